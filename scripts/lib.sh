@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# What the scripts share: where things live, and how to install what is missing.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${SLINGRAIL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/slingrail}
+export root cache
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+  printf 'error: %s\n' "$*" >&2
+  exit 1
+}
+
+# need_packages NAME...: installs the Debian packages that are missing.
+need_packages() {
+  local name missing=() sudo=()
+  command -v dpkg-query >/dev/null || return 0
+  for name; do
+    [ "$(dpkg-query -W -f '${db:Status-Status}' "$name" 2>/dev/null)" = installed ] || missing+=("$name")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  if [ "$(id -u)" != 0 ]; then
+    command -v sudo >/dev/null || die "ask an administrator to install: ${missing[*]}"
+    sudo=(sudo)
+  fi
+  say "installing ${missing[*]}"
+  "${sudo[@]}" apt-get -qq update >&2
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get -qq -o DPkg::Lock::Timeout=300 install -y --no-install-recommends "${missing[@]}" >&2
+}
+
+# once DIR COMMAND...: runs COMMAND to fill DIR, unless an earlier run of it finished.
+once() {
+  local directory=$1
+  shift
+  [ ! -e "$directory/.ready" ] || return 0
+  mkdir -p "$(dirname "$directory")"
+  (
+    set -e
+    flock 9
+    [ ! -e "$directory/.ready" ] || exit 0
+    rm -rf "$directory"
+    mkdir "$directory"
+    "$@" >&2
+    touch "$directory/.ready"
+  ) 9>"$directory.lock"
+}

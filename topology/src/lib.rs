@@ -1,0 +1,1 @@
+//! Pairs GPUs and NUMA nodes with their nearest NICs.
