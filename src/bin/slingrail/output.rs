@@ -1,0 +1,102 @@
+//! Everything that the program prints: results on stdout, warnings and errors on stderr.
+//!
+//! Commands never use `println!`, which panics when the reader has gone.
+
+use std::cell::Cell;
+use std::env;
+use std::fmt::Display;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+
+use clap::builder::styling::{AnsiColor, Style};
+use serde::Serialize;
+
+use crate::failure::Failure;
+
+pub const HEADING: Style = Style::new().bold();
+pub const FAINT: Style = Style::new().dimmed();
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const WARNING: Style = AnsiColor::Yellow.on_default().bold();
+pub const ERROR: Style = AnsiColor::Red.on_default().bold();
+
+/// Styles text for one stream, or leaves it plain.
+#[derive(Clone, Copy)]
+pub struct Painter {
+    colour: bool,
+}
+
+impl Painter {
+    fn for_stream(stream: &impl IsTerminal) -> Self {
+        let declined = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+            || env::var_os("TERM").is_some_and(|term| term == "dumb");
+        Self {
+            colour: stream.is_terminal() && !declined,
+        }
+    }
+
+    pub fn paint(self, style: Style, text: impl Display) -> String {
+        if self.colour {
+            format!("{style}{text}{style:#}")
+        } else {
+            text.to_string()
+        }
+    }
+}
+
+pub struct Output {
+    json: bool,
+    reported: Cell<bool>,
+}
+
+impl Output {
+    pub fn new(json: bool) -> Self {
+        Self {
+            json,
+            reported: Cell::new(false),
+        }
+    }
+
+    /// Prints a command's result: `value` under `--json`, or else what `text` makes.
+    pub fn report(
+        &self,
+        value: &impl Serialize,
+        text: impl FnOnce(Painter) -> String,
+    ) -> Result<(), Failure> {
+        self.reported.set(true);
+        let mut stdout = io::stdout().lock();
+        let text = if self.json {
+            serde_json::to_string_pretty(value).map_err(|error| {
+                Failure::Failed(format!("cannot write the result as JSON: {error}"))
+            })?
+        } else {
+            text(Painter::for_stream(&stdout))
+        };
+        match writeln!(stdout, "{}", text.trim_end()).and_then(|()| stdout.flush()) {
+            // A reader such as `head` has all that it wants.
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+                Err(Failure::Failed(format!("cannot write the result: {error}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn warn(&self, message: impl Display) {
+        complain(WARNING, "warning:", message);
+    }
+
+    /// Prints the error. Under `--json`, it also stands in for a result that was never printed.
+    pub fn fail(&self, failure: &Failure) {
+        complain(ERROR, "error:", failure);
+        if self.json && !self.reported.get() {
+            let _ = self.report(&serde_json::json!({ "error": failure.to_string() }), |_| {
+                String::new()
+            });
+        }
+    }
+}
+
+fn complain(style: Style, label: &str, message: impl Display) {
+    let mut stderr = io::stderr().lock();
+    let label = Painter::for_stream(&stderr).paint(style, label);
+    // There is nowhere left to report a failure to write here.
+    let _ = writeln!(stderr, "{label} {message}");
+}
