@@ -1,0 +1,30 @@
+# Builds the simulated ROCm into $(OUT). scripts/with-sim runs this; HSA_INCLUDE holds hsa/hsa.h.
+# $(OUT)/5, 6 and 7 each have the libraries of that release, under its names.
+
+FLAGS = -std=c++20 -O1 -g1 -Wall -Wextra -Werror -fPIC -pthread -I. -isystem $(HSA_INCLUDE)
+# Threads and exit handlers outlive a client's dlclose, so the libraries stay loaded.
+LINK = $(CXX) -shared -pthread -Wl,-z,nodelete,-z,defs,-rpath,'$$ORIGIN',-rpath,'$$ORIGIN/..' -o $@ -Wl,-soname,$(@F)
+
+all: $(foreach version,5 6 7,$(OUT)/$(version)/libamdhip64.so.$(version))
+
+# One translation unit a library: the standard headers cost more than the sources.
+$(OUT)/%.o:
+	printf '#include "%s"\n' $(sort $(wildcard $*/*.cpp)) | $(CXX) $(FLAGS) -c -o $@ -x c++ -
+
+$(OUT)/libsimrocm.so: $(OUT)/core.o
+	$(LINK) $^
+
+$(OUT)/libhsa-runtime64.so.1: $(OUT)/hsa.o $(OUT)/libsimrocm.so
+	$(LINK) $^
+
+define release
+$(OUT)/$1/libamdhip64.so.$1: $(OUT)/hip.o $(OUT)/libsimrocm.so | $(OUT)/libhsa-runtime64.so.1
+	mkdir -p $$(@D)
+	$$(LINK) $$^ $(if $(filter 7,$1),,-Xlinker --version-script=hip/before-7.map)
+	ln -s $$(@F) $$(@D)/libamdhip64.so
+	ln -s ../libhsa-runtime64.so.1 $$(@D)/libhsa-runtime64.so.1
+	ln -s ../libhsa-runtime64.so.1 $$(@D)/libhsa-runtime64.so
+endef
+$(foreach version,5 6 7,$(eval $(call release,$(version))))
+
+.INTERMEDIATE: $(OUT)/core.o $(OUT)/hip.o $(OUT)/hsa.o

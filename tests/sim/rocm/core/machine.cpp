@@ -1,0 +1,72 @@
+#include "core/machine.h"
+
+#include <algorithm>
+#include <cinttypes>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+
+#include "core/calls.h"
+
+namespace sim {
+namespace {
+
+uint64_t number_from_environment(const char *name, uint64_t otherwise) {
+  const char *text = getenv(name);
+  if (!text || !*text) return otherwise;
+  char *end;
+  uint64_t value = strtoull(text, &end, 10);
+  if (*end || *text == '-') fault("%s takes a whole number, not '%s'", name, text);
+  return value;
+}
+
+std::optional<Gpu> named_gpu(const std::vector<Gpu> &gpus, std::string_view entry) {
+  for (size_t index = 0; index < gpus.size(); index++) {
+    char by_uuid[24];
+    snprintf(by_uuid, sizeof by_uuid, "GPU-%016" PRIx64, uuid(gpus[index]));
+    if (entry == std::to_string(index) || entry == by_uuid) return gpus[index];
+  }
+  return {};
+}
+
+// Applies a visibility list, which ends at its first bad entry.
+std::vector<Gpu> visible(const std::vector<Gpu> &gpus, const char *list) {
+  if (!list) return gpus;
+  std::vector<Gpu> chosen;
+  for (std::string_view rest = list; !rest.empty();) {
+    std::string_view entry = rest.substr(0, rest.find(','));
+    rest.remove_prefix(std::min(rest.size(), entry.size() + 1));
+    auto gpu = named_gpu(gpus, entry);
+    if (!gpu || std::count(chosen.begin(), chosen.end(), *gpu)) break;
+    chosen.push_back(*gpu);
+  }
+  return chosen;
+}
+
+const char *hip_visibility_list() {
+  for (const char *name : {"HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"})
+    if (const char *list = getenv(name); list && *list) return list;
+  return nullptr;
+}
+
+} // namespace
+
+Machine::Machine()
+    : version(number_from_environment("SIM_ROCM_VERSION", 7)),
+      gpu_memory(number_from_environment("SIM_ROCM_MEMORY", 64ull << 30)),
+      stream_delay_us(number_from_environment("SIM_ROCM_DELAY_US", 200)),
+      hsa_gpus(visible({0, 1, 2, 3, 4, 5, 6, 7}, getenv("ROCR_VISIBLE_DEVICES"))),
+      hip_gpus(visible(hsa_gpus, hip_visibility_list())), vmm_supported(version >= 6) {
+  if (version < 5 || version > 7) fault("SIM_ROCM_VERSION takes 5, 6 or 7");
+}
+
+Machine &machine() { return immortal<Machine>(); }
+
+unsigned pci_bus(Gpu gpu) {
+  static constexpr unsigned kEx235aBuses[kGpuCount] = {0xc1, 0xc6, 0xc9, 0xce, 0xd1, 0xd6, 0xd9, 0xde};
+  return kEx235aBuses[gpu];
+}
+
+uint64_t uuid(Gpu gpu) { return 0x5100000000000000 + pci_bus(gpu); }
+
+} // namespace sim

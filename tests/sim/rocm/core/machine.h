@@ -1,0 +1,35 @@
+// The simulated node: its ROCm version, its GPUs, and which of them a process sees.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace sim {
+
+// A GPU's place in the node, from 0 to 7, whatever the visibility variables say.
+using Gpu = int;
+constexpr int kGpuCount = 8;
+constexpr size_t kPageSize = 4096;
+
+struct Machine {
+  Machine();
+
+  int version;
+  size_t gpu_memory;
+  uint64_t stream_delay_us;
+  std::vector<Gpu> hsa_gpus;
+  std::vector<Gpu> hip_gpus;
+
+  std::atomic<bool> vmm_supported;
+  std::atomic<bool> unreachable[kGpuCount][kGpuCount] = {};
+  // Indexed by the GPU that accesses, then by the owner of the memory.
+  std::atomic<bool> peer_enabled[kGpuCount][kGpuCount] = {};
+};
+
+Machine &machine();
+unsigned pci_bus(Gpu gpu);
+uint64_t uuid(Gpu gpu);
+
+} // namespace sim

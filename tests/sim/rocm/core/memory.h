@@ -1,0 +1,132 @@
+// The allocation table that HIP and HSA share.
+//
+// A device address is mapped without access rights, so the CPU and the kernel's system calls fault
+// on it. The simulator reaches the same pages through a second mapping, which clients never see.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "core/machine.h"
+
+namespace sim {
+
+using Address = uintptr_t;
+inline Address address_of(const void *pointer) { return reinterpret_cast<Address>(pointer); }
+inline char *pointer_to(Address address) { return reinterpret_cast<char *>(address); }
+inline size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+// The values of hipMemAccessFlags.
+enum Access : uint8_t { kNoAccess = 0, kRead = 1, kReadWrite = 3 };
+
+// Physical memory. It lives as long as an address, a handle or a NIC refers to it.
+class Pages {
+public:
+  // Charged to the GPU if there is one. Null when memory has run out.
+  static std::shared_ptr<Pages> allocate(size_t size, std::optional<Gpu> gpu);
+  static size_t bytes_in_use(Gpu gpu);
+  Pages(char *bytes, size_t size, std::optional<Gpu> gpu) : bytes(bytes), size(size), gpu_(gpu) {}
+  Pages(const Pages &) = delete;
+  ~Pages();
+
+  // Puts the pages behind reserved addresses, with the given protection for the CPU.
+  bool map_at(Address base, int protection) const;
+
+  char *const bytes;
+  const size_t size;
+
+private:
+  const std::optional<Gpu> gpu_;
+};
+
+// Addresses with nothing behind them. Zero when there are none left.
+Address reserve_addresses(size_t size, size_t alignment, Address hint);
+void unmap_addresses(Address base, size_t size);
+void release_addresses(Address base, size_t size);
+
+struct Range {
+  Address base;
+  size_t size;
+
+  Address end() const { return base + size; }
+  bool contains(Address address, size_t length) const {
+    return address >= base && address - base <= size && length <= size - (address - base);
+  }
+};
+
+// Disjoint ranges, looked up by any address inside them.
+template <class T> struct RangeMap : std::map<Address, T> {
+  T *containing(Address address) {
+    auto after = this->upper_bound(address);
+    if (after == this->begin()) return nullptr;
+    T &candidate = std::prev(after)->second;
+    return candidate.contains(address, 1) ? &candidate : nullptr;
+  }
+
+  bool overlaps(Range range) {
+    auto next = this->lower_bound(range.base);
+    return containing(range.base) || (next != this->end() && next->first < range.end());
+  }
+};
+
+struct Handle;
+
+struct FreeCallback {
+  void *pointer;
+  void (*function)(void *pointer, void *user_data);
+  void *user_data;
+};
+
+enum class Kind { Device, Chunk, Pinned, Registered, Managed };
+
+// One allocation, host registration or mapped VMM chunk.
+struct Block : Range {
+  Kind kind;
+  Gpu gpu;
+  std::shared_ptr<Pages> pages = {}; // None for Registered.
+  unsigned flags = 0;
+  std::shared_ptr<Handle> handle = {}; // For Chunk, like the grants.
+  Access grants[kGpuCount] = {};
+
+  bool on_gpu() const { return kind == Kind::Device || kind == Kind::Chunk; }
+  // HSA and the NIC deal in whole pages, while HIP knows the size that was asked for.
+  Range whole_pages() const { return {base, pages ? pages->size : size}; }
+  char *bytes_at(Address address) const { return pages ? pages->bytes + (address - base) : pointer_to(address); }
+  bool grants_to(Gpu accessor, Access access) const {
+    return kind != Kind::Chunk || (grants[accessor] & access) == access;
+  }
+};
+
+struct Table {
+  RangeMap<Block> blocks;
+  RangeMap<Range> reservations;
+  std::vector<FreeCallback> free_callbacks;
+
+  bool is_gpu_address(Address address) {
+    Block *block = blocks.containing(address);
+    return block ? block->on_gpu() : reservations.containing(address) != nullptr;
+  }
+};
+
+// Exclusive use of the table while it lives.
+class LockedTable {
+public:
+  LockedTable();
+  Table *operator->() const { return &table_; }
+
+private:
+  std::lock_guard<std::mutex> lock_;
+  Table &table_;
+};
+
+// Calls and forgets the HSA deallocation callbacks in a range. The table must not be locked.
+void run_free_callbacks(Range range);
+
+// A descriptor that stands for an exported block: it has the block's size, but not its contents.
+int export_dmabuf(const Block &block);
+uint64_t open_dmabufs();
+
+} // namespace sim
