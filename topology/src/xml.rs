@@ -21,6 +21,9 @@ const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_DEPTH: usize = 100;
 /// hwloc sizes its bitmaps by the largest CPU and NUMA node number.
 const MAX_OS_INDEX: u32 = 1 << 20;
+/// The only ones that we read. Given the board's name, recent hwloc tries its own repair of the
+/// EX235a, and prints a banner where that fails.
+const KEPT_INFOS: [&str; 2] = ["DMIProductName", "PCIDevice"];
 
 type Attributes = BTreeMap<String, String>;
 
@@ -187,7 +190,13 @@ fn copy_objects(reader: &mut Reader<&[u8]>, xml: &mut String) -> Result<(), Faul
             }
             Event::Start(element) => {
                 if depth > 0 && element.name().as_ref() == b"info" {
-                    write_tag(xml, "info", &attributes(&element)?, "/>\n");
+                    let info = attributes(&element)?;
+                    if info
+                        .get("name")
+                        .is_some_and(|name| KEPT_INFOS.contains(&name.as_str()))
+                    {
+                        write_tag(xml, "info", &info, "/>\n");
+                    }
                 }
                 reader.read_to_end(element.name()).map_err(damaged)?;
             }

@@ -6,6 +6,7 @@ mod nixl;
 mod output;
 mod topo;
 
+use std::env;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -42,6 +43,11 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    if env::var_os("HWLOC_HIDE_ERRORS").is_none() {
+        // hwloc has no other switch for its banners about firmware faults that we work around.
+        // SAFETY: No other thread exists yet.
+        unsafe { env::set_var("HWLOC_HIDE_ERRORS", "2") };
+    }
     let cli = Cli::parse();
     let output = Output::new(cli.json);
     let outcome = match &cli.command {

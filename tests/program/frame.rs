@@ -1,0 +1,68 @@
+//! What every command has in common.
+
+use std::fs::File;
+use std::io;
+
+use crate::{Outcome, PROGRAM, isolated};
+
+#[test]
+fn every_command_has_help_with_an_example_and_exit_codes() {
+    let overview = Outcome::of(isolated(PROGRAM).arg("--help"))
+        .succeeds()
+        .stdout;
+    let listed = overview
+        .lines()
+        .skip_while(|&line| line != "Commands:")
+        .skip(1);
+    let commands: Vec<_> = listed
+        .map_while(|line| line.split_whitespace().next())
+        .filter(|&name| name != "help")
+        .collect();
+    assert!(commands.contains(&"topo") && commands.contains(&"install"));
+    for command in commands {
+        let help = Outcome::of(isolated(PROGRAM).args([command, "--help"]))
+            .succeeds()
+            .stdout;
+        for expected in ["--json", "Example", "Exit codes"] {
+            assert!(help.contains(expected), "{command} --help lacks {expected}");
+        }
+    }
+}
+
+#[test]
+fn an_unknown_flag_exits_with_2() {
+    Outcome::of(isolated(PROGRAM).args(["topo", "--xlm"])).fails(2, "--xlm");
+}
+
+#[test]
+fn a_closed_pipe_is_no_error_but_a_full_disk_is() {
+    let (reader, writer) = io::pipe().unwrap();
+    drop(reader);
+    let outcome = Outcome::of(isolated(PROGRAM).arg("topo").stdout(writer)).succeeds();
+    assert!(!outcome.stderr.contains("error"), "{}", outcome.stderr);
+
+    let full = File::options().write(true).open("/dev/full").unwrap();
+    Outcome::of(isolated(PROGRAM).arg("topo").stdout(full)).fails(1, "cannot write the result");
+}
+
+#[test]
+fn colour_needs_a_terminal_and_yields_to_no_color() {
+    let on_terminal = |no_color| {
+        let mut script = isolated("script");
+        script
+            .args(["-qec", "\"$PROGRAM\" topo", "/dev/null"])
+            .env("PROGRAM", PROGRAM)
+            .env("TERM", "xterm");
+        Outcome::of(script.env("NO_COLOR", no_color))
+            .succeeds()
+            .stdout
+    };
+    assert!(on_terminal("").contains('\x1b'));
+    assert!(!on_terminal("1").contains('\x1b'));
+    assert!(
+        !Outcome::of(isolated(PROGRAM).arg("topo"))
+            .succeeds()
+            .stdout
+            .contains('\x1b')
+    );
+}
