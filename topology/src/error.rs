@@ -31,7 +31,7 @@ pub enum Error {
     /// The file's format is newer than the hwloc library in use.
     #[error(
         "{path:?} is in hwloc XML format {version}, which the hwloc library in use cannot read; \
-         use a newer hwloc, or export format 2 with `lstopo --export-xml-flags v2 node.xml`"
+         use a newer hwloc, or export the topology again with the `lstopo` of hwloc 2"
     )]
     UnsupportedFormat { path: PathBuf, version: String },
 
