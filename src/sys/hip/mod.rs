@@ -1,0 +1,49 @@
+//! ROCm's libraries: HIP, the HSA runtime beneath it, and the run-time compiler.
+//!
+//! `scripts/generate-gpu-bindings` writes `bindings.rs` and `hsa.rs`.
+
+use std::path::{Path, PathBuf};
+
+use super::library::{Family, Library};
+
+#[allow(nonstandard_style, clippy::undocumented_unsafe_blocks)]
+mod bindings;
+#[allow(nonstandard_style)]
+pub mod hsa;
+pub mod rtc;
+
+pub use bindings::*;
+
+pub static HIP: Family = Family::new("libamdhip64");
+static HSA: Family = Family::new("libhsa-runtime64");
+static RTC: Family = Family::new("libhiprtc");
+
+pub fn open() -> Result<Library, String> {
+    // Version 5 comes last, and is only loaded in order to be refused by name.
+    let names = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"];
+    let mut candidates = places(&names);
+    candidates.extend(places(&["libamdhip64.so.5"]));
+    HIP.open(candidates)
+}
+
+/// The HSA runtime that HIP has loaded.
+pub fn open_hsa() -> Result<Library, String> {
+    HSA.open(Vec::new())
+}
+
+/// The compiler that belongs to the HIP library at `hip`, of release `major`.
+pub fn open_rtc(hip: &Path, major: i32) -> Result<Library, String> {
+    let names = [&format!("libhiprtc.so.{major}"), "libhiprtc.so"];
+    let beside = names.map(|name| hip.with_file_name(name));
+    RTC.open(beside.into_iter().chain(places(&names)).collect())
+}
+
+/// The loader's own search for each name, then ROCm's directory.
+fn places(names: &[&str]) -> Vec<PathBuf> {
+    let rocm = std::env::var_os("ROCM_PATH").filter(|path| !path.is_empty());
+    let rocm = rocm.map_or("/opt/rocm".into(), PathBuf::from).join("lib");
+    let searched = names.iter().map(PathBuf::from);
+    searched
+        .chain(names.iter().map(|name| rocm.join(name)))
+        .collect()
+}
