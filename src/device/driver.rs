@@ -1,0 +1,231 @@
+//! The one trait over HIP and CUDA, and the manners with which it is called.
+
+use std::ffi::{CStr, c_char};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use super::error::Result;
+use super::{Chunk, DeviceError, Runtime};
+
+/// What a device may do with mapped memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// Neither read nor write.
+    None,
+    /// Only read.
+    Read,
+    /// Read and write.
+    ReadWrite,
+}
+
+/// Memory exported for a NIC's driver.
+#[derive(Debug)]
+pub(crate) struct DmaBuf {
+    pub fd: OwnedFd,
+    /// Where the chunk starts within the dma-buf.
+    pub offset: u64,
+}
+
+/// What a runtime knows an address to be.
+#[derive(Clone, Copy)]
+pub(crate) enum Location {
+    /// Host memory, or nothing that this runtime made.
+    Elsewhere,
+    Device(u32),
+    Managed,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    ToDevice,
+    ToHost,
+    WithinDevice,
+}
+
+/// One launch of a kernel whose arguments are all 64 bits wide.
+pub(crate) struct Launch {
+    pub function: usize,
+    pub blocks: u32,
+    pub threads: u32,
+    pub arguments: [u64; 4],
+}
+
+/// A runtime's calls, with addresses and handles as integers.
+///
+/// The first group needs only [`politely`]. The others act on the thread's current device, and are
+/// reached through `Device::enter`. No method leaves a last error behind.
+///
+/// # Safety
+///
+/// An unsafe method needs live handles that this driver made, and ranges that stay valid until the
+/// work has finished. Nothing may use what a method frees, unmaps or unpins.
+pub(crate) trait Driver: Send + Sync {
+    fn runtime(&self) -> Runtime;
+    fn library(&self) -> &Path;
+    fn version(&self) -> Result<String>;
+    /// Whether the application has yet to read an error on this thread.
+    fn has_pending_error(&self) -> bool;
+    /// Initialises the runtime.
+    fn device_count(&self) -> Result<u32>;
+    fn pci_bus_id(&self, ordinal: u32) -> Result<String>;
+    fn locate(&self, address: usize) -> Result<Location>;
+    fn supports_dmabuf(&self, ordinal: u32) -> bool;
+    /// Makes a device current, and returns what `restore_device` needs to undo that.
+    fn switch_device(&self, ordinal: u32) -> Result<Option<u32>>;
+    fn restore_device(&self, saved: u32) -> Result<()>;
+    /// Sets the thread's capture mode (`None`: relaxed), and returns the one it had.
+    fn exchange_capture_mode(&self, mode: Option<u32>) -> Result<u32>;
+
+    fn can_reach(&self, ordinal: u32, owner: u32) -> Result<bool>;
+    fn enable_peer_access(&self, owner: u32) -> Result<()>;
+    fn total_memory(&self) -> Result<usize>;
+    /// The allocation or mapping at `address`, and what device `ordinal` may do with it.
+    fn chunk_at(&self, ordinal: u32, address: usize) -> Result<Option<(Chunk, Access)>>;
+    fn export_dmabuf(&self, chunk: &Chunk) -> Result<Option<DmaBuf>>;
+
+    fn allocate(&self, size: usize) -> Result<usize>;
+    unsafe fn free(&self, address: usize) -> Result<()>;
+    /// Pinned, coherent memory that every device can address.
+    fn allocate_host(&self, size: usize) -> Result<usize>;
+    unsafe fn free_host(&self, address: usize) -> Result<()>;
+    fn device_address_of_host(&self, address: usize) -> Result<usize>;
+    unsafe fn pin(&self, address: usize, len: usize) -> Result<()>;
+    unsafe fn unpin(&self, address: usize) -> Result<()>;
+
+    /// A stream that does not synchronise with the default one.
+    fn create_stream(&self) -> Result<usize>;
+    unsafe fn destroy_stream(&self, stream: usize) -> Result<()>;
+    unsafe fn synchronize(&self, stream: usize) -> Result<()>;
+    /// Fails if work on the stream has failed. Does not wait.
+    unsafe fn check_stream(&self, stream: usize) -> Result<()>;
+    unsafe fn is_capturing(&self, stream: usize) -> Result<bool>;
+    unsafe fn write_value(&self, stream: usize, address: usize, value: u64) -> Result<()>;
+    unsafe fn copy(
+        &self,
+        stream: usize,
+        direction: Direction,
+        to: usize,
+        from: usize,
+        len: usize,
+    ) -> Result<()>;
+
+    /// The gather and scatter kernel, in a form that `load_module` takes.
+    fn kernel_image(&self, ordinal: u32) -> Result<&[u8], String>;
+    unsafe fn load_module(&self, image: &[u8]) -> Result<usize>;
+    unsafe fn unload_module(&self, module: usize) -> Result<()>;
+    unsafe fn function(&self, module: usize, name: &CStr) -> Result<usize>;
+    unsafe fn launch(&self, stream: usize, launch: Launch) -> Result<()>;
+
+    fn supports_vmm(&self, ordinal: u32) -> Result<bool>;
+    fn granularity(&self, ordinal: u32) -> Result<usize>;
+    fn create_physical(&self, ordinal: u32, size: usize) -> Result<u64>;
+    unsafe fn release_physical(&self, handle: u64) -> Result<()>;
+    fn reserve(&self, size: usize, alignment: usize) -> Result<usize>;
+    unsafe fn unreserve(&self, address: usize, size: usize) -> Result<()>;
+    unsafe fn map(&self, address: usize, size: usize, handle: u64) -> Result<()>;
+    unsafe fn unmap(&self, address: usize, size: usize) -> Result<()>;
+    unsafe fn set_access(
+        &self,
+        address: usize,
+        size: usize,
+        grants: &[(u32, Access)],
+    ) -> Result<()>;
+    fn access(&self, ordinal: u32, address: usize) -> Result<Access>;
+}
+
+/// Calls a function of `$driver.api`, and hands its status to `$driver.check`.
+macro_rules! call {
+    ($driver:ident.$name:ident($($argument:expr),* $(,)?)) => {
+        match $driver.api.$name {
+            Some(function) => $driver.check(stringify!($name), function($($argument),*)),
+            None => Err($crate::device::DeviceError::MissingFunction {
+                runtime: $driver.runtime(),
+                call: stringify!($name),
+            }),
+        }
+    };
+}
+pub(super) use call;
+
+/// Whether a call succeeded, where failing with one of `expected` is an answer and no error.
+pub(super) fn succeeded(result: Result<()>, expected: &[u32]) -> Result<bool> {
+    match result {
+        Ok(()) => Ok(true),
+        Err(DeviceError::Call { code, .. }) if expected.contains(&code) => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// # Safety
+///
+/// `text` must be null or a C string.
+pub(super) unsafe fn string_from(text: *const c_char) -> String {
+    if text.is_null() {
+        return "unknown error".into();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }
+        .to_string_lossy()
+        .into_owned()
+}
+
+/// Runs `work` without disturbing an error that the application has yet to read.
+///
+/// HIP's last error cannot be set, only overwritten: by any call on ROCm 6, by any failure on
+/// ROCm 7. It is per thread, though, so in this rare case another thread does the work.
+pub(super) fn politely<T: Send>(
+    driver: &dyn Driver,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    if driver.has_pending_error() {
+        on_another_thread(work)
+    } else {
+        work()
+    }
+}
+
+pub(super) fn on_another_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().name("slingrail-gpu".into());
+        let thread = thread
+            .spawn_scoped(scope, work)
+            .map_err(|error| DeviceError::Call {
+                call: "pthread_create",
+                code: error.raw_os_error().unwrap_or_default().unsigned_abs(),
+                message: error.kind().to_string(),
+            })?;
+        thread
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// While it lives, a device is current and calls cannot invalidate the application's stream capture.
+pub(super) struct Scope<'a> {
+    driver: &'a dyn Driver,
+    capture_mode: u32,
+    device: Option<u32>,
+}
+
+impl<'a> Scope<'a> {
+    pub fn enter(driver: &'a dyn Driver, ordinal: u32) -> Result<Self> {
+        let capture_mode = driver.exchange_capture_mode(None)?;
+        let mut scope = Self {
+            driver,
+            capture_mode,
+            device: None,
+        };
+        scope.device = driver.switch_device(ordinal)?;
+        Ok(scope)
+    }
+}
+
+impl Drop for Scope<'_> {
+    fn drop(&mut self) {
+        let device = self
+            .device
+            .map_or(Ok(()), |saved| self.driver.restore_device(saved));
+        let mode = self.driver.exchange_capture_mode(Some(self.capture_mode));
+        super::warn_if_failed("restore the thread's GPU state", device.and(mode.map(drop)));
+    }
+}

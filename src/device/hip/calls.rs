@@ -1,0 +1,388 @@
+//! Each operation of the trait, as calls into HIP.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::path::Path;
+use std::ptr::null_mut;
+
+use super::{Hip, access_flags, compile, location, properties};
+use crate::device::driver::{
+    Access, Direction, DmaBuf, Driver, Launch, Location, call, string_from, succeeded,
+};
+use crate::device::{Chunk, DeviceError, Result, Runtime};
+use crate::sys::hip::{self as sys, *};
+
+impl Driver for Hip {
+    fn runtime(&self) -> Runtime {
+        Runtime::Hip
+    }
+
+    fn library(&self) -> &Path {
+        self.library.path()
+    }
+
+    fn version(&self) -> Result<String> {
+        self.require_supported()?;
+        Ok(match self.major() {
+            0 => "unknown".into(),
+            major => format!("{major}.{}", self.version / 100_000 % 100),
+        })
+    }
+
+    fn has_pending_error(&self) -> bool {
+        let peek = self
+            .api
+            .hipPeekAtLastError
+            .filter(|_| !self.kernels.is_empty());
+        // SAFETY: the call takes nothing.
+        peek.is_some_and(|peek| unsafe { peek() } != hipSuccess)
+    }
+
+    fn device_count(&self) -> Result<u32> {
+        self.require_supported().map(|()| self.kernels.len() as u32)
+    }
+
+    fn pci_bus_id(&self, ordinal: u32) -> Result<String> {
+        let mut text = [0; 32];
+        // SAFETY: the call writes at most the length given.
+        unsafe { call!(self.hipDeviceGetPCIBusId(text.as_mut_ptr(), 31, ordinal as c_int)) }?;
+        // SAFETY: the last byte was left zero.
+        Ok(unsafe { string_from(text.as_ptr()) })
+    }
+
+    fn locate(&self, address: usize) -> Result<Location> {
+        if self.kernels.is_empty() {
+            return Ok(Location::Elsewhere);
+        }
+        let mut found = hipPointerAttribute_t::default();
+        // SAFETY: the answers go to locals of their sizes; the address is only looked up.
+        let result = unsafe { call!(self.hipPointerGetAttributes(&mut found, address as _)) };
+        // ROCm 5 fails on ordinary host memory, which therefore stays usable beside it.
+        if !succeeded(result, &[hipErrorInvalidValue])? {
+            return Ok(Location::Elsewhere);
+        }
+        self.require_supported()?;
+        Ok(
+            if found.isManaged != 0 || found.type_ == hipMemoryTypeManaged {
+                Location::Managed
+            } else if found.type_ == hipMemoryTypeDevice {
+                Location::Device(found.device as u32)
+            } else {
+                Location::Elsewhere
+            },
+        )
+    }
+
+    fn supports_dmabuf(&self, _: u32) -> bool {
+        let hsa = self
+            .hsa
+            .as_ref()
+            .filter(|hsa| hsa.hsa_amd_portable_export_dmabuf.is_some());
+        let Some(query) = hsa.and_then(|hsa| hsa.hsa_system_get_info) else {
+            return false;
+        };
+        // The answer is a C `bool`.
+        let mut supported = 0u64;
+        let question = hsa::HSA_AMD_SYSTEM_INFO_DMABUF_SUPPORTED;
+        // SAFETY: the call writes only to the locals given.
+        let status = unsafe { query(question, (&raw mut supported).cast()) };
+        status == hsa::HSA_STATUS_SUCCESS && supported != 0
+    }
+
+    fn switch_device(&self, ordinal: u32) -> Result<Option<u32>> {
+        let mut current = 0;
+        // SAFETY: the call writes only to the locals given.
+        unsafe { call!(self.hipGetDevice(&mut current)) }?;
+        if current as u32 == ordinal {
+            return Ok(None);
+        }
+        // SAFETY: the call takes no pointer.
+        unsafe { call!(self.hipSetDevice(ordinal as c_int)) }?;
+        Ok(Some(current as u32))
+    }
+
+    fn restore_device(&self, saved: u32) -> Result<()> {
+        // SAFETY: the call takes no pointer.
+        unsafe { call!(self.hipSetDevice(saved as c_int)) }
+    }
+
+    fn exchange_capture_mode(&self, mode: Option<u32>) -> Result<u32> {
+        let mut mode = mode.unwrap_or(hipStreamCaptureModeRelaxed);
+        // SAFETY: the call writes only to the locals given.
+        unsafe { call!(self.hipThreadExchangeStreamCaptureMode(&mut mode)) }.map(|()| mode)
+    }
+
+    fn can_reach(&self, ordinal: u32, owner: u32) -> Result<bool> {
+        let mut can = 0;
+        // SAFETY: the call writes only to the locals given.
+        unsafe { call!(self.hipDeviceCanAccessPeer(&mut can, ordinal as c_int, owner as c_int)) }?;
+        Ok(can != 0)
+    }
+
+    fn enable_peer_access(&self, owner: u32) -> Result<()> {
+        // SAFETY: the call takes no pointer.
+        let result = unsafe { call!(self.hipDeviceEnablePeerAccess(owner as c_int, 0)) };
+        succeeded(result, &[hipErrorPeerAccessAlreadyEnabled]).map(drop)
+    }
+
+    fn total_memory(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the call writes only to the locals given.
+        unsafe { call!(self.hipMemGetInfo(&mut free, &mut total)) }.map(|()| total)
+    }
+
+    fn chunk_at(&self, ordinal: u32, address: usize) -> Result<Option<(Chunk, Access)>> {
+        let (mut base, mut len) = (null_mut(), 0);
+        // SAFETY: the call writes only to locals; the address is only looked up.
+        let result =
+            unsafe { call!(self.hipMemGetAddressRange(&mut base, &mut len, address as _)) };
+        if !succeeded(result, &[hipErrorNotFound])? {
+            return Ok(None);
+        }
+        let base = base as usize;
+        // `hipMemRetainAllocationHandle` would also tell, but crashes on ordinary allocations.
+        let access = self.vmm_access(ordinal, base)?;
+        let chunk = Chunk {
+            base,
+            len,
+            vmm: access.is_some(),
+        };
+        Ok(Some((chunk, access.unwrap_or(Access::ReadWrite))))
+    }
+
+    fn export_dmabuf(&self, chunk: &Chunk) -> Result<Option<DmaBuf>> {
+        let exported = match chunk.vmm {
+            true => self.export_mapping(chunk)?,
+            false => self.export_allocation(chunk),
+        };
+        let own = |(fd, offset)| DmaBuf {
+            // SAFETY: the descriptor was just made for us.
+            fd: unsafe { OwnedFd::from_raw_fd(fd) },
+            offset,
+        };
+        Ok(exported.filter(|&(fd, _)| fd >= 0).map(own))
+    }
+
+    fn allocate(&self, size: usize) -> Result<usize> {
+        let mut address = null_mut();
+        // SAFETY: the call writes only to the locals given.
+        unsafe { call!(self.hipMalloc(&mut address, size)) }.map(|()| address as usize)
+    }
+
+    unsafe fn free(&self, address: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipFree(address as _)) }
+    }
+
+    fn allocate_host(&self, size: usize) -> Result<usize> {
+        let mut address = null_mut();
+        let flags = hipHostMallocPortable | hipHostMallocMapped | hipHostMallocCoherent;
+        // SAFETY: the call writes only to the locals given.
+        unsafe { call!(self.hipHostMalloc(&mut address, size, flags)) }.map(|()| address as usize)
+    }
+
+    unsafe fn free_host(&self, address: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipHostFree(address as _)) }
+    }
+
+    fn device_address_of_host(&self, address: usize) -> Result<usize> {
+        let mut mapped = null_mut();
+        // SAFETY: the call writes only to a local; the address is only looked up.
+        unsafe { call!(self.hipHostGetDevicePointer(&mut mapped, address as _, 0)) }?;
+        Ok(mapped as usize)
+    }
+
+    unsafe fn pin(&self, address: usize, len: usize) -> Result<()> {
+        let flags = hipHostRegisterPortable | hipHostRegisterMapped;
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipHostRegister(address as _, len, flags)) }
+    }
+
+    unsafe fn unpin(&self, address: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipHostUnregister(address as _)) }
+    }
+
+    fn create_stream(&self) -> Result<usize> {
+        let mut stream = null_mut();
+        // SAFETY: the call writes only to the locals given.
+        unsafe { call!(self.hipStreamCreateWithFlags(&mut stream, hipStreamNonBlocking)) }?;
+        Ok(stream as usize)
+    }
+
+    unsafe fn destroy_stream(&self, stream: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipStreamDestroy(stream as _)) }
+    }
+
+    unsafe fn synchronize(&self, stream: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipStreamSynchronize(stream as _)) }
+    }
+
+    unsafe fn check_stream(&self, stream: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        let result = unsafe { call!(self.hipStreamQuery(stream as _)) };
+        succeeded(result, &[hipErrorNotReady]).map(drop)
+    }
+
+    unsafe fn is_capturing(&self, stream: usize) -> Result<bool> {
+        let mut status = hipStreamCaptureStatusNone;
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipStreamIsCapturing(stream as _, &mut status)) }?;
+        Ok(status != hipStreamCaptureStatusNone)
+    }
+
+    unsafe fn write_value(&self, stream: usize, address: usize, value: u64) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipStreamWriteValue64(stream as _, address as _, value, 0)) }
+    }
+
+    unsafe fn copy(
+        &self,
+        stream: usize,
+        direction: Direction,
+        to: usize,
+        from: usize,
+        len: usize,
+    ) -> Result<()> {
+        let kind = match direction {
+            Direction::ToDevice => hipMemcpyHostToDevice,
+            Direction::ToHost => hipMemcpyDeviceToHost,
+            Direction::WithinDevice => hipMemcpyDeviceToDevice,
+        };
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipMemcpyAsync(to as _, from as _, len, kind, stream as _)) }
+    }
+
+    fn kernel_image(&self, ordinal: u32) -> Result<&[u8], String> {
+        let kernel = self
+            .kernels
+            .get(ordinal as usize)
+            .ok_or("there is no such device")?;
+        let image = kernel.get_or_init(|| {
+            // With no option, hiprtc compiles for the current device.
+            compile::kernel(&sys::open_rtc(self.library.path(), self.major())?, &[])
+        });
+        image.as_deref().map_err(String::clone)
+    }
+
+    unsafe fn load_module(&self, image: &[u8]) -> Result<usize> {
+        let mut module = null_mut();
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipModuleLoadData(&mut module, image.as_ptr().cast())) }?;
+        Ok(module as usize)
+    }
+
+    unsafe fn unload_module(&self, module: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipModuleUnload(module as _)) }
+    }
+
+    unsafe fn function(&self, module: usize, name: &CStr) -> Result<usize> {
+        let mut function = null_mut();
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipModuleGetFunction(&mut function, module as _, name.as_ptr())) }?;
+        Ok(function as usize)
+    }
+
+    unsafe fn launch(&self, stream: usize, launch: Launch) -> Result<()> {
+        let Launch {
+            function,
+            blocks,
+            threads,
+            mut arguments,
+        } = launch;
+        let mut pointers = arguments
+            .each_mut()
+            .map(|value| (&raw mut *value).cast::<c_void>());
+        let (function, stream, arguments) = (function as _, stream as _, pointers.as_mut_ptr());
+        // SAFETY: the trait's contract.
+        unsafe {
+            call!(self.hipModuleLaunchKernel(
+                function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream,
+                arguments,
+                null_mut()
+            ))
+        }
+    }
+
+    fn supports_vmm(&self, ordinal: u32) -> Result<bool> {
+        let (mut value, attribute) = (0, hipDeviceAttributeVirtualMemoryManagementSupported);
+        // SAFETY: the call writes only to the locals given.
+        unsafe { call!(self.hipDeviceGetAttribute(&mut value, attribute, ordinal as c_int)) }?;
+        Ok(value != 0)
+    }
+
+    fn granularity(&self, ordinal: u32) -> Result<usize> {
+        let (mut size, kind) = (0, hipMemAllocationGranularityRecommended);
+        // SAFETY: the call writes only to the locals given.
+        unsafe {
+            call!(self.hipMemGetAllocationGranularity(&mut size, &properties(ordinal), kind))
+        }?;
+        Ok(size)
+    }
+
+    fn create_physical(&self, ordinal: u32, size: usize) -> Result<u64> {
+        let mut handle = null_mut();
+        // SAFETY: the call writes only to the locals given.
+        unsafe { call!(self.hipMemCreate(&mut handle, size, &properties(ordinal), 0)) }?;
+        Ok(handle as u64)
+    }
+
+    unsafe fn release_physical(&self, handle: u64) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipMemRelease(handle as _)) }
+    }
+
+    fn reserve(&self, size: usize, alignment: usize) -> Result<usize> {
+        let mut address = null_mut();
+        // SAFETY: the call writes only to the locals given.
+        unsafe { call!(self.hipMemAddressReserve(&mut address, size, alignment, null_mut(), 0)) }?;
+        Ok(address as usize)
+    }
+
+    unsafe fn unreserve(&self, address: usize, size: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipMemAddressFree(address as _, size)) }
+    }
+
+    unsafe fn map(&self, address: usize, size: usize, handle: u64) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipMemMap(address as _, size, 0, handle as _, 0)) }
+    }
+
+    unsafe fn unmap(&self, address: usize, size: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipMemUnmap(address as _, size)) }
+    }
+
+    unsafe fn set_access(
+        &self,
+        address: usize,
+        size: usize,
+        grants: &[(u32, Access)],
+    ) -> Result<()> {
+        let describe = |&(ordinal, access)| hipMemAccessDesc {
+            location: location(ordinal),
+            flags: access_flags(access),
+        };
+        let grants: Vec<_> = grants.iter().map(describe).collect();
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipMemSetAccess(address as _, size, grants.as_ptr(), grants.len())) }
+    }
+
+    fn access(&self, ordinal: u32, address: usize) -> Result<Access> {
+        let access = self.vmm_access(ordinal, address)?;
+        access.ok_or_else(|| DeviceError::invalid(format!("{address:#x} is in no VMM mapping")))
+    }
+}

@@ -1,0 +1,162 @@
+//! The driver for AMD GPUs.
+
+mod calls;
+pub(crate) mod compile;
+
+use std::ffi::c_int;
+use std::sync::OnceLock;
+
+use super::driver::{Access, Driver, call, on_another_thread, string_from, succeeded};
+use super::error::Result;
+use super::{Chunk, DeviceError, Runtime};
+use crate::sys::hip::{self as sys, *};
+use crate::sys::library::Library;
+
+pub(super) struct Hip {
+    library: Library,
+    api: Functions,
+    hsa: Option<hsa::Functions>,
+    /// As `hipRuntimeGetVersion` gives it.
+    version: c_int,
+    /// One entry per device, since each may have its own instruction set.
+    kernels: Vec<OnceLock<Result<Vec<u8>, String>>>,
+}
+
+impl Hip {
+    pub fn load() -> Result<Self> {
+        let runtime = Runtime::Hip;
+        let library = sys::open().map_err(|reason| DeviceError::Unavailable { runtime, reason })?;
+        let api = Functions::of(&library);
+        let mut hip = Self {
+            library,
+            api,
+            hsa: None,
+            version: 0,
+            kernels: Vec::new(),
+        };
+        // Until this has run, a pending error cannot be told from a runtime that failed to start.
+        on_another_thread(move || {
+            let (mut version, mut count) = (0, 0);
+            // SAFETY: both calls write only to the local given.
+            unsafe {
+                succeeded(
+                    call!(hip.hipRuntimeGetVersion(&mut version)),
+                    &[hipErrorNoDevice],
+                )?;
+                succeeded(
+                    call!(hip.hipGetDeviceCount(&mut count)),
+                    &[hipErrorNoDevice],
+                )?;
+            }
+            hip.version = version;
+            hip.kernels
+                .resize_with(count.max(0) as usize, OnceLock::new);
+            hip.hsa = sys::open_hsa().ok().map(|hsa| hsa::Functions::of(&hsa));
+            Ok(hip)
+        })
+    }
+
+    fn major(&self) -> c_int {
+        self.version / 10_000_000
+    }
+
+    fn require_supported(&self) -> Result<()> {
+        match self.major() {
+            // A runtime without devices may decline to give its version.
+            0 if self.kernels.is_empty() => Ok(()),
+            6 | 7 => Ok(()),
+            major => Err(DeviceError::UnsupportedRocm {
+                major: major as u32,
+                library: self.library.path().to_owned(),
+            }),
+        }
+    }
+
+    fn check(&self, call: &'static str, code: hipError_t) -> Result<()> {
+        if code == hipSuccess {
+            return Ok(());
+        }
+        // SAFETY: neither call takes a pointer, and the description is a static string.
+        let message = unsafe {
+            let text = self.api.hipGetErrorString.map(|describe| describe(code));
+            if let Some(clear) = self.api.hipGetLastError {
+                clear();
+            }
+            string_from(text.unwrap_or(std::ptr::null()))
+        };
+        Err(match code == hipErrorOutOfMemory {
+            true => DeviceError::OutOfMemory { call },
+            false => DeviceError::Call {
+                call,
+                code,
+                message,
+            },
+        })
+    }
+
+    /// `None` where the address is not in a VMM mapping.
+    fn vmm_access(&self, ordinal: u32, address: usize) -> Result<Option<Access>> {
+        // ROCm 6.0 has no VMM, and succeeds without writing an answer.
+        let mut flags = u64::MAX;
+        // SAFETY: the call reads the location and writes `flags`; the address is only looked up.
+        let result =
+            unsafe { call!(self.hipMemGetAccess(&mut flags, &location(ordinal), address as _)) };
+        let known = succeeded(result, &[hipErrorInvalidValue, hipErrorNotSupported])?;
+        let all = [Access::None, Access::Read, Access::ReadWrite];
+        Ok(all
+            .into_iter()
+            .find(|&access| known && u64::from(access_flags(access)) == flags))
+    }
+
+    /// HIP's own export reports no offset, so an ordinary allocation goes through HSA.
+    fn export_allocation(&self, chunk: &Chunk) -> Option<(c_int, u64)> {
+        let export = self.hsa.as_ref()?.hsa_amd_portable_export_dmabuf?;
+        let (mut fd, mut offset) = (-1, 0);
+        // SAFETY: the call writes only the two locals; the range is only looked up.
+        let status = unsafe { export(chunk.base as _, chunk.len, &mut fd, &mut offset) };
+        if status != hsa::HSA_STATUS_SUCCESS {
+            tracing::debug!(
+                "HSA exports no dma-buf for {:#x}: status {status:#x}",
+                chunk.base
+            );
+            return None;
+        }
+        Some((fd, offset))
+    }
+
+    fn export_mapping(&self, chunk: &Chunk) -> Result<Option<(c_int, u64)>> {
+        if self.api.hipMemGetHandleForAddressRange.is_none() {
+            return Ok(None);
+        }
+        let mut fd: c_int = -1;
+        let (handle, kind) = ((&raw mut fd).cast(), hipMemRangeHandleTypeDmaBufFd);
+        // SAFETY: this kind of handle is an `int`; the range is only looked up.
+        let result = unsafe {
+            call!(self.hipMemGetHandleForAddressRange(handle, chunk.base as _, chunk.len, kind, 0))
+        };
+        Ok(succeeded(result, &[hipErrorNotSupported, hipErrorInvalidValue])?.then_some((fd, 0)))
+    }
+}
+
+fn location(ordinal: u32) -> hipMemLocation {
+    hipMemLocation {
+        type_: hipMemLocationTypeDevice,
+        id: ordinal as c_int,
+    }
+}
+
+fn properties(ordinal: u32) -> hipMemAllocationProp {
+    hipMemAllocationProp {
+        type_: hipMemAllocationTypePinned,
+        location: location(ordinal),
+        ..Default::default()
+    }
+}
+
+fn access_flags(access: Access) -> hipMemAccessFlags {
+    match access {
+        Access::None => hipMemAccessFlagsProtNone,
+        Access::Read => hipMemAccessFlagsProtRead,
+        Access::ReadWrite => hipMemAccessFlagsProtReadWrite,
+    }
+}

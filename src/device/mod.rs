@@ -1,0 +1,31 @@
+//! GPUs and their memory, on HIP and CUDA alike.
+//!
+//! Every call leaves the thread's current device or context, its capture mode and HIP's last error
+//! as it found them, and none uses the default stream.
+
+mod buffer;
+mod copier;
+mod cuda;
+mod driver;
+mod error;
+mod gpu;
+pub(crate) mod hip;
+mod host;
+mod kernel;
+mod runtime;
+mod stream;
+mod timeline;
+
+pub use buffer::DeviceBuffer;
+pub use driver::Access;
+pub use error::DeviceError;
+pub use gpu::Device;
+pub use runtime::{Runtime, RuntimeInfo};
+pub use stream::Stream;
+
+pub(crate) use error::{Result, warn_if_failed};
+pub(crate) use gpu::Chunk;
+pub(crate) use timeline::{Ticket, Timeline};
+pub(crate) use {
+    copier::Copier, driver::DmaBuf, host::Pinned, kernel::Extent, runtime::runtime_is_loaded,
+};

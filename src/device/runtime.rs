@@ -1,0 +1,114 @@
+//! The GPU runtimes, each loaded at most once.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use super::cuda::Cuda;
+use super::driver::Driver;
+use super::error::{DeviceError, Result};
+use super::hip::Hip;
+use crate::sys;
+
+static HIP: OnceLock<Hip> = OnceLock::new();
+static CUDA: OnceLock<Cuda> = OnceLock::new();
+
+/// A GPU vendor's runtime. It is loaded when needed; nothing links against it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Runtime {
+    /// AMD's HIP, of ROCm 6 or 7.
+    Hip,
+    /// NVIDIA's CUDA driver.
+    Cuda,
+}
+
+/// What was found on loading a runtime.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RuntimeInfo {
+    /// The release, as `major.minor`.
+    pub version: String,
+    /// The file that was loaded.
+    pub library: PathBuf,
+    /// How many GPUs this process sees.
+    pub devices: u32,
+    /// Whether there are GPUs, and all can export their memory as dma-bufs.
+    pub dmabuf: bool,
+}
+
+impl Runtime {
+    /// Every runtime, in the order in which they are asked about an address.
+    pub const ALL: [Self; 2] = [Self::Hip, Self::Cuda];
+
+    /// Loads and initialises the runtime, and describes it.
+    ///
+    /// # Errors
+    ///
+    /// [`DeviceError::Unavailable`] if it is not installed; others if it is but does not work.
+    pub fn probe(self) -> Result<RuntimeInfo, DeviceError> {
+        let driver = self.load()?;
+        let (version, devices) = (driver.version()?, driver.device_count()?);
+        let dmabuf = devices > 0 && (0..devices).all(|ordinal| driver.supports_dmabuf(ordinal));
+        Ok(RuntimeInfo {
+            version,
+            library: driver.library().to_owned(),
+            devices,
+            dmabuf,
+        })
+    }
+
+    /// Whether the application, or an earlier call of ours, has loaded the library.
+    pub(super) fn is_loaded(self) -> bool {
+        match self {
+            Self::Hip => HIP.get().is_some() || sys::hip::HIP.loaded_path().is_some(),
+            Self::Cuda => CUDA.get().is_some() || sys::cuda::CUDA.loaded_path().is_some(),
+        }
+    }
+
+    pub(super) fn load(self) -> Result<&'static dyn Driver> {
+        match self {
+            Self::Hip => keep(&HIP, Hip::load),
+            Self::Cuda => keep(&CUDA, Cuda::load),
+        }
+    }
+
+    pub(super) fn how_to_install(self) -> &'static str {
+        match self {
+            Self::Hip => "install ROCm 6 or 7, and name it in ROCM_PATH or LD_LIBRARY_PATH",
+            Self::Cuda => "install NVIDIA's driver, or name its directory in LD_LIBRARY_PATH",
+        }
+    }
+
+    pub(super) fn how_to_grant_access(self) -> &'static str {
+        match self {
+            Self::Hip => "grant it with hipMemSetAccess",
+            Self::Cuda => "grant it with cuMemSetAccess, or allocate in the primary context",
+        }
+    }
+}
+
+/// A failure is not kept, since the application may yet load the library from a place of its own.
+fn keep<D: Driver>(
+    slot: &'static OnceLock<D>,
+    load: fn() -> Result<D>,
+) -> Result<&'static dyn Driver> {
+    if let Some(driver) = slot.get() {
+        return Ok(driver);
+    }
+    let driver = load()?;
+    Ok(slot.get_or_init(|| driver))
+}
+
+impl fmt::Display for Runtime {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Hip => "HIP",
+            Self::Cuda => "CUDA",
+        })
+    }
+}
+
+/// Whether the process could hold GPU memory at all. Loads nothing.
+pub(crate) fn runtime_is_loaded() -> bool {
+    Runtime::ALL.into_iter().any(Runtime::is_loaded)
+}

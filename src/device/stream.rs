@@ -1,0 +1,218 @@
+//! Streams: a GPU's ordered queues of work.
+
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use super::Device;
+use super::driver::Direction;
+use super::error::{DeviceError, Result, warn_if_failed};
+use crate::Memory;
+
+/// A HIP or CUDA stream. Clones are the same stream.
+#[derive(Clone, Debug)]
+pub struct Stream(Arc<Handle>);
+
+#[derive(Debug)]
+struct Handle {
+    device: Device,
+    raw: usize,
+    owned: bool,
+}
+
+impl Stream {
+    /// A new stream that does not synchronise with the default stream.
+    pub fn new(device: &Device) -> Result<Self, DeviceError> {
+        let raw = device.enter(|driver| driver.create_stream())?;
+        Ok(Self(Arc::new(Handle {
+            device: device.clone(),
+            raw,
+            owned: true,
+        })))
+    }
+
+    /// Borrows the application's `hipStream_t` or `CUstream`.
+    ///
+    /// # Safety
+    ///
+    /// `raw` must be a stream of `device` (on CUDA, of its primary context), other than the
+    /// per-thread default one. It must outlive the result and everything made from it.
+    pub unsafe fn from_raw(device: &Device, raw: *mut c_void) -> Self {
+        Self(Arc::new(Handle {
+            device: device.clone(),
+            raw: raw as usize,
+            owned: false,
+        }))
+    }
+
+    /// The stream that all buffers of a device share for their `read` and `write`.
+    pub(crate) fn shared(device: &Device) -> Result<Self> {
+        static SHARED: Mutex<Vec<Weak<Handle>>> = Mutex::new(Vec::new());
+        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        shared.retain(|stream| stream.strong_count() > 0);
+        let mut live = shared.iter().filter_map(Weak::upgrade);
+        if let Some(handle) = live.find(|handle| handle.device == *device) {
+            return Ok(Self(handle));
+        }
+        let stream = Self::new(device)?;
+        shared.push(Arc::downgrade(&stream.0));
+        Ok(stream)
+    }
+
+    /// The `hipStream_t` or `CUstream`, on which the application may launch its own work.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.0.raw as _
+    }
+
+    pub(super) fn handle(&self) -> usize {
+        self.0.raw
+    }
+
+    /// The device on which its work runs.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Waits for everything queued so far, however long that takes.
+    pub fn synchronize(&self) -> Result<(), DeviceError> {
+        // SAFETY: the stream is live.
+        self.device()
+            .enter(|driver| unsafe { driver.synchronize(self.handle()) })
+    }
+
+    /// Whether work queued now would be recorded into a graph and not run.
+    pub(crate) fn is_capturing(&self) -> Result<bool> {
+        // SAFETY: the stream is live.
+        self.device()
+            .enter(|driver| unsafe { driver.is_capturing(self.handle()) })
+    }
+
+    /// Queues a copy of `len` bytes of GPU memory. Either range may span several allocations or
+    /// reservations; the copy is split there, as the runtimes require.
+    ///
+    /// # Safety
+    ///
+    /// The ranges must not overlap, and must stay mapped until the stream has passed the copy, even
+    /// if an error is returned. This stream's device must have access to both.
+    pub unsafe fn copy(&self, to: usize, from: usize, len: usize) -> Result<(), DeviceError> {
+        if len == 0 {
+            return Ok(());
+        }
+        let mut cuts = self.seams(to, len)?;
+        cuts.extend(self.seams(from, len)?);
+        cuts.sort_unstable();
+        cuts.dedup();
+        let starts = std::iter::once(&0).chain(&cuts);
+        let parts = starts
+            .zip(&cuts)
+            .map(|(start, end)| (to + start, from + start, end - start));
+        // SAFETY: the caller's promise, and no part crosses a seam.
+        unsafe { self.copy_unsplit(parts) }
+    }
+
+    /// Queues copies, each given as destination, source and length.
+    ///
+    /// # Safety
+    ///
+    /// As for `copy`, and each range must lie in one chunk.
+    pub(crate) unsafe fn copy_unsplit(
+        &self,
+        mut copies: impl Iterator<Item = (usize, usize, usize)> + Send,
+    ) -> Result<()> {
+        self.device().enter(|driver| {
+            // SAFETY: the caller's promise.
+            copies.try_for_each(|(to, from, len)| unsafe {
+                driver.copy(self.handle(), Direction::WithinDevice, to, from, len)
+            })
+        })
+    }
+
+    /// The offsets at which a range's chunks end, the last being `len`.
+    fn seams(&self, address: usize, len: usize) -> Result<Vec<usize>> {
+        let owner = Device::of(address)?.filter(|owner| owner.runtime() == self.device().runtime());
+        let chunks = owner
+            .as_ref()
+            .unwrap_or(self.device())
+            .chunks(address, len)?;
+        Ok(chunks
+            .iter()
+            .map(|chunk| len.min(chunk.base + chunk.len - address))
+            .collect())
+    }
+
+    /// Copies `bytes` into `memory`, which lies in one allocation or reservation, and waits.
+    pub(crate) fn write(&self, memory: &dyn Memory, offset: usize, bytes: &[u8]) -> Result<()> {
+        let to = address_within(memory, offset, bytes.len())?;
+        // SAFETY: both ranges are borrowed for the whole call.
+        unsafe {
+            self.copy_now(
+                Direction::ToDevice,
+                to,
+                bytes.as_ptr() as usize,
+                bytes.len(),
+            )
+        }
+    }
+
+    /// Fills `bytes` from `memory`, which lies in one allocation or reservation.
+    pub(crate) fn read(&self, memory: &dyn Memory, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let from = address_within(memory, offset, bytes.len())?;
+        // SAFETY: both ranges are borrowed for the whole call.
+        unsafe {
+            self.copy_now(
+                Direction::ToHost,
+                bytes.as_mut_ptr() as usize,
+                from,
+                bytes.len(),
+            )
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Both ranges must be valid during the call.
+    unsafe fn copy_now(
+        &self,
+        direction: Direction,
+        to: usize,
+        from: usize,
+        len: usize,
+    ) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise; the copy has ended when this returns.
+        self.device().enter(|driver| unsafe {
+            if driver.is_capturing(self.handle())? {
+                return Err(Self::capturing());
+            }
+            driver.copy(self.handle(), direction, to, from, len)?;
+            driver.synchronize(self.handle())
+        })
+    }
+
+    pub(crate) fn capturing() -> DeviceError {
+        DeviceError::invalid("the stream is being captured into a graph; end the capture first")
+    }
+}
+
+fn address_within(memory: &dyn Memory, offset: usize, len: usize) -> Result<usize> {
+    let size = memory.size();
+    if offset > size || len > size - offset {
+        return Err(DeviceError::invalid(format!(
+            "{len} bytes at offset {offset} do not fit in a buffer of {size} bytes"
+        )));
+    }
+    Ok(memory.address() + offset)
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: the stream is ours; the runtime lets its queued work finish.
+            let result = self
+                .device
+                .enter(|driver| unsafe { driver.destroy_stream(self.raw) });
+            warn_if_failed("destroy a stream", result);
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Following a stream's progress with a plain load, and no call into the runtime.
+
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use super::Stream;
+use super::driver::Driver;
+use super::error::{DeviceError, Result};
+use super::host::HostAllocation;
+
+/// How long the stream may be awaited before the runtime is asked whether it has failed.
+const HEALTH_INTERVAL: Duration = Duration::from_millis(1);
+/// How long a wait spins before it starts to sleep.
+const SPIN: Duration = Duration::from_micros(200);
+
+/// A point in a stream. Tickets finish in their order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ticket(u64);
+
+/// A counter in host memory, to which the stream writes each ticket as it gets there.
+#[derive(Debug)]
+pub(crate) struct Timeline {
+    stream: Stream,
+    counter: ManuallyDrop<HostAllocation>,
+    counter_on_device: usize,
+    issued: Ticket,
+    checked_at: Instant,
+}
+
+impl Timeline {
+    /// The longest that anything waits for a stream, unless its caller says otherwise.
+    pub const PATIENCE: Duration = Duration::from_secs(10);
+
+    pub fn new(stream: Stream) -> Result<Self> {
+        let device = stream.device();
+        let counter = HostAllocation::new(device, size_of::<u64>())?;
+        // SAFETY: the allocation is fresh, aligned and large enough.
+        unsafe { (counter.address() as *mut u64).write(0) };
+        let counter_on_device =
+            device.enter(|driver| driver.device_address_of_host(counter.address()))?;
+        Ok(Self {
+            stream,
+            counter: ManuallyDrop::new(counter),
+            counter_on_device,
+            issued: Ticket(0),
+            checked_at: Instant::now(),
+        })
+    }
+
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// A ticket for everything queued on the stream so far.
+    pub fn mark(&mut self) -> Result<Ticket> {
+        self.stream
+            .device()
+            .clone()
+            .enter(|driver| self.mark_with(driver))
+    }
+
+    /// The same, for a caller that has already entered the device.
+    pub(super) fn mark_with(&mut self, driver: &dyn Driver) -> Result<Ticket> {
+        let next = self.issued.0 + 1;
+        // SAFETY: the stream is live, and the counter is not freed before the write has happened.
+        unsafe { driver.write_value(self.stream.handle(), self.counter_on_device, next) }?;
+        self.issued = Ticket(next);
+        Ok(self.issued)
+    }
+
+    pub fn latest(&self) -> Ticket {
+        self.issued
+    }
+
+    pub fn has_passed(&self, ticket: Ticket) -> bool {
+        // SAFETY: the counter is aligned and live, and the GPU writes it whole.
+        let counter = unsafe { AtomicU64::from_ptr(self.counter.address() as *mut u64) };
+        counter.load(Ordering::Acquire) >= ticket.0
+    }
+
+    /// Like `has_passed`, but now and then also finds out whether the stream never will.
+    pub fn poll(&mut self, ticket: Ticket) -> Result<bool> {
+        if self.has_passed(ticket) {
+            return Ok(true);
+        }
+        if self.checked_at.elapsed() >= HEALTH_INTERVAL {
+            let stream = self.stream.handle();
+            // SAFETY: the stream is live.
+            self.stream.device().enter(|driver| unsafe {
+                // Querying a stream would invalidate its capture.
+                if driver.is_capturing(stream)? {
+                    Ok(())
+                } else {
+                    driver.check_stream(stream)
+                }
+            })?;
+            self.checked_at = Instant::now();
+        }
+        Ok(false)
+    }
+
+    pub fn wait(&mut self, ticket: Ticket, timeout: Duration) -> Result<()> {
+        let start = Instant::now();
+        while !self.poll(ticket)? {
+            match start.elapsed() {
+                waited if waited >= timeout && !self.has_passed(ticket) => {
+                    let device = self.stream.device().clone();
+                    return Err(DeviceError::TimedOut { device, timeout });
+                }
+                waited if waited < SPIN => std::thread::yield_now(),
+                waited => std::thread::sleep(HEALTH_INTERVAL.min(waited / 8)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for everything on the stream, marked or not.
+    pub fn drain(&mut self) -> Result<()> {
+        if self.stream.is_capturing()? {
+            return Err(Stream::capturing());
+        }
+        let ticket = self.mark()?;
+        self.wait(ticket, Self::PATIENCE)
+    }
+}
+
+impl Drop for Timeline {
+    fn drop(&mut self) {
+        // Owners wait first. If that failed, the write may still come, and must find its page.
+        if self.has_passed(self.issued) {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.counter) };
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! Layer 4: allocation within a budget, with frees that follow a stream.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crossbeam::queue::SegQueue;
+
+use super::{Allocator, Mapping};
+use crate::Memory;
+use crate::device::{Device, DeviceError, Result, Stream, Ticket, Timeline};
+
+/// How much physical memory a [`Pool`] may hold.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Budget {
+    /// This many bytes.
+    Bytes(usize),
+    /// This share of the device's memory, from 0 to 1.
+    Fraction(f64),
+}
+
+/// Allocates on one device within a budget, and frees in the order of one stream.
+///
+/// A freed block is *pending*: it stays mapped until the stream has finished all that was queued
+/// before the free. A request of the same size, once rounded, takes a pending block at once and at
+/// the same address, since new work on the stream comes after the old.
+///
+/// A NIC does not follow the stream. Before a transfer uses a block, [synchronise](Stream::synchronize).
+///
+/// ```no_run
+/// # fn main() -> Result<(), slingrail::DeviceError> {
+/// use slingrail::vmm::{Budget, Pool, Stream};
+/// use slingrail::{Device, Memory, Runtime};
+///
+/// let stream = Stream::new(&Device::new(Runtime::Hip, 0)?)?;
+/// let pool = Pool::new(&stream, Budget::Fraction(0.5))?;
+/// let block = pool.allocate(64 << 20)?;
+/// let address = block.address();
+/// // Launch kernels on `stream.as_raw()`, then free without waiting for them.
+/// pool.free(block)?;
+/// assert_eq!(pool.allocate(64 << 20)?.address(), address);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Pool(Arc<Shared>);
+
+/// Memory from a [`Pool`]. It goes back there when dropped, which for an `Arc` that an engine shares
+/// is after its last registration and transfer.
+#[derive(Debug)]
+pub struct Block {
+    /// `None` in an empty block.
+    mapping: Option<Mapping>,
+    size: usize,
+    pool: Arc<Shared>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    allocator: Allocator,
+    stream: Stream,
+    budget: usize,
+    /// Blocks dropped since the stream was last marked. A drop may happen on an engine's thread,
+    /// which must neither wait for the lock nor touch the application's stream.
+    dropped: SegQueue<Mapping>,
+    ledger: Mutex<Ledger>,
+}
+
+#[derive(Debug)]
+struct Ledger {
+    timeline: Timeline,
+    /// Oldest first. The newest have no ticket until the stream can be marked.
+    pending: VecDeque<(Mapping, Option<Ticket>)>,
+    used: usize,
+}
+
+impl Pool {
+    /// A pool on the stream's device.
+    pub fn new(stream: &Stream, budget: Budget) -> Result<Self, DeviceError> {
+        let device = stream.device();
+        let budget = match budget {
+            Budget::Bytes(bytes) => bytes,
+            Budget::Fraction(share) if (0.0..=1.0).contains(&share) => {
+                (device.enter(|driver| driver.total_memory())? as f64 * share) as usize
+            }
+            Budget::Fraction(share) => {
+                let reason = format!("a budget's fraction must be from 0 to 1, not {share}");
+                return Err(DeviceError::invalid(reason));
+            }
+        };
+        let allocator = Allocator::new(device)?;
+        let timeline = Timeline::new(stream.clone())?;
+        let ledger = Mutex::new(Ledger {
+            timeline,
+            pending: VecDeque::new(),
+            used: 0,
+        });
+        let (stream, dropped) = (stream.clone(), SegQueue::new());
+        Ok(Self(Arc::new(Shared {
+            allocator,
+            stream,
+            budget,
+            dropped,
+            ledger,
+        })))
+    }
+
+    /// The device on which it allocates.
+    pub fn device(&self) -> &Device {
+        self.0.stream.device()
+    }
+
+    /// The stream that its frees follow.
+    pub fn stream(&self) -> &Stream {
+        &self.0.stream
+    }
+
+    /// The budget in bytes.
+    pub fn budget(&self) -> usize {
+        self.0.budget
+    }
+
+    /// The physical bytes that it holds, in live and pending blocks.
+    pub fn used(&self) -> usize {
+        self.0.ledger().used
+    }
+
+    /// The physical bytes of pending blocks.
+    pub fn pending(&self) -> usize {
+        self.0.ledger().pending_bytes()
+    }
+
+    /// Allocates `size` bytes of unspecified content. An empty block has address 0.
+    ///
+    /// If only pending blocks are in the way, this waits for them: up to 10 s for each.
+    ///
+    /// # Errors
+    ///
+    /// [`DeviceError::OverBudget`] if live blocks leave no room; [`DeviceError::TimedOut`] if the
+    /// stream does not get on.
+    pub fn allocate(&self, size: usize) -> Result<Block, DeviceError> {
+        let mapping = (size > 0).then(|| self.0.take(size)).transpose()?;
+        Ok(Block {
+            mapping,
+            size,
+            pool: self.0.clone(),
+        })
+    }
+
+    /// Drops a block, or one `Arc` of it, and marks the stream. Never waits for the GPU.
+    ///
+    /// A plain drop is just as safe. The mark is then made by the pool's next call.
+    pub fn free(&self, block: impl Into<Arc<Block>>) -> Result<(), DeviceError> {
+        let block = block.into();
+        let home = block.pool.clone();
+        drop(block);
+        home.ledger().mark()
+    }
+
+    /// Gives the pending blocks that the stream has passed back to the device. Never waits.
+    pub fn reclaim(&self) -> Result<(), DeviceError> {
+        self.0.ledger().reclaim()
+    }
+}
+
+impl Shared {
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        let mut ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
+        let dropped = std::iter::from_fn(|| self.dropped.pop());
+        ledger
+            .pending
+            .extend(dropped.map(|mapping| (mapping, None)));
+        ledger
+    }
+
+    fn take(&self, size: usize) -> Result<Mapping> {
+        let requested = self.allocator.support.round_up(size)?;
+        let mut ledger = self.ledger();
+        if let Some(mapping) = ledger.reuse(requested) {
+            return Ok(mapping);
+        }
+        ledger.reclaim()?;
+        let live = ledger.used - ledger.pending_bytes();
+        if requested > self.budget - live {
+            return Err(DeviceError::OverBudget {
+                requested,
+                used: live,
+                budget: self.budget,
+            });
+        }
+        while requested > self.budget - ledger.used {
+            ledger.await_oldest()?;
+        }
+        let mapping = loop {
+            match self.allocator.map(requested) {
+                // The device can be full before the budget is.
+                Err(DeviceError::OutOfMemory { .. }) if !ledger.pending.is_empty() => {
+                    ledger.await_oldest()?
+                }
+                result => break result?,
+            }
+        };
+        ledger.used += requested;
+        Ok(mapping)
+    }
+}
+
+impl Ledger {
+    fn pending_bytes(&self) -> usize {
+        self.pending.iter().map(|(mapping, _)| mapping.size()).sum()
+    }
+
+    fn reuse(&mut self, size: usize) -> Option<Mapping> {
+        let index = self
+            .pending
+            .iter()
+            .position(|(mapping, _)| mapping.size() == size)?;
+        self.pending.remove(index).map(|(mapping, _)| mapping)
+    }
+
+    /// Gives a ticket to the blocks that lack one, unless it would end up in a captured graph.
+    fn mark(&mut self) -> Result<()> {
+        let unmarked = matches!(self.pending.back(), Some((_, None)));
+        if unmarked && !self.timeline.stream().is_capturing()? {
+            let mark = Some(self.timeline.mark()?);
+            let newest = self.pending.iter_mut().rev().map(|(_, ticket)| ticket);
+            newest
+                .take_while(|ticket| ticket.is_none())
+                .for_each(|ticket| *ticket = mark);
+        }
+        Ok(())
+    }
+
+    fn reclaim(&mut self) -> Result<()> {
+        self.mark()?;
+        while let Some(&(ref mapping, Some(ticket))) = self.pending.front()
+            && self.timeline.has_passed(ticket)
+        {
+            self.used -= mapping.size();
+            self.pending.pop_front();
+        }
+        Ok(())
+    }
+
+    fn await_oldest(&mut self) -> Result<()> {
+        let oldest = self.pending.front().and_then(|&(_, ticket)| ticket);
+        self.timeline
+            .wait(oldest.ok_or_else(Stream::capturing)?, Timeline::PATIENCE)?;
+        self.reclaim()
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let mut ledger = self.ledger();
+        if !ledger.pending.is_empty()
+            && let Err(error) = ledger.timeline.drain()
+        {
+            tracing::warn!("leaking a pool's blocks, which may still be in use: {error}");
+            std::mem::forget(std::mem::take(&mut ledger.pending));
+        }
+    }
+}
+
+impl Block {
+    /// The device that holds it.
+    pub fn device(&self) -> &Device {
+        self.pool.stream.device()
+    }
+
+    /// Copies `bytes` in at `offset` on the pool's stream, and waits for that stream.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), DeviceError> {
+        self.pool.stream.write(self, offset, bytes)
+    }
+
+    /// Fills `bytes` from `offset` on the pool's stream, and waits for that stream.
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), DeviceError> {
+        self.pool.stream.read(self, offset, bytes)
+    }
+}
+
+// SAFETY: the range lies in a mapping that does not change, and is not handed on, before the drop.
+unsafe impl Memory for Block {
+    fn address(&self) -> usize {
+        self.mapping.as_ref().map_or(0, Mapping::address)
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Some(mapping) = self.mapping.take() {
+            self.pool.dropped.push(mapping);
+        }
+    }
+}
