@@ -5,7 +5,7 @@ FLAGS = -std=c++20 -O1 -g1 -Wall -Wextra -Werror -fPIC -pthread -I. -isystem $(H
 # Threads and exit handlers outlive a client's dlclose, so the libraries stay loaded.
 LINK = $(CXX) -shared -pthread -Wl,-z,nodelete,-z,defs,-rpath,'$$ORIGIN',-rpath,'$$ORIGIN/..' -o $@ -Wl,-soname,$(@F)
 
-all: $(foreach version,5 6 7,$(OUT)/$(version)/libamdhip64.so.$(version))
+all: $(foreach version,5 6 7,$(OUT)/$(version)/libamdhip64.so.$(version) $(OUT)/$(version)/libhiprtc.so.$(version))
 
 # One translation unit a library: the standard headers cost more than the sources.
 $(OUT)/%.o:
@@ -24,7 +24,12 @@ $(OUT)/$1/libamdhip64.so.$1: $(OUT)/hip.o $(OUT)/libsimrocm.so | $(OUT)/libhsa-r
 	ln -s $$(@F) $$(@D)/libamdhip64.so
 	ln -s ../libhsa-runtime64.so.1 $$(@D)/libhsa-runtime64.so.1
 	ln -s ../libhsa-runtime64.so.1 $$(@D)/libhsa-runtime64.so
+
+$(OUT)/$1/libhiprtc.so.$1: $(OUT)/rtc.o $(OUT)/libsimrocm.so
+	mkdir -p $$(@D)
+	$$(LINK) $$^
+	ln -s $$(@F) $$(@D)/libhiprtc.so
 endef
 $(foreach version,5 6 7,$(eval $(call release,$(version))))
 
-.INTERMEDIATE: $(OUT)/core.o $(OUT)/hip.o $(OUT)/hsa.o
+.INTERMEDIATE: $(addprefix $(OUT)/,core.o hip.o hsa.o rtc.o)

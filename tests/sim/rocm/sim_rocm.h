@@ -17,12 +17,12 @@ extern "C" {
  *   captures_invalidated   calls that broke the capture of sim_rocm_set_capturing
  *   live_allocations (device, pinned, managed), live_registrations, live_handles,
  *   live_reservations, live_mappings, live_streams, live_events, live_modules, live_dmabufs,
- *   live_dma_maps, and live for their sum */
+ *   live_dma_maps, live_programs (hiprtc), and live for their sum */
 uint64_t sim_rocm_counter(const char *name);
 
-/* The nth call from now (1 is the next) of the HIP or HSA function `name` does nothing and returns
- * `error`, once. NULL stands for every HIP function except those that report errors. An nth of 0
- * disarms. An error of 0 makes a call claim a success that it did not have, as hipMemMap can. */
+/* The nth call from now (1 is the next) of the HIP, hiprtc or HSA function `name` does nothing and
+ * returns `error`, once. NULL stands for every function of libamdhip64 except those that report
+ * errors. An nth of 0 disarms. An error of 0 fakes a success, which the real hipMemMap can do. */
 void sim_rocm_fail_call(const char *name, uint64_t nth, int error);
 /* Whether the failure that was armed last has fired, and in which function (NULL if it has not).
  * Disarming keeps the answer. */
@@ -41,6 +41,9 @@ void sim_rocm_set_vmm_supported(int supported);
 /* Acts as if another thread were capturing a graph in global mode: calls that allocate, free,
  * synchronize or query then fail, unless hipThreadExchangeStreamCaptureMode exempts the caller. */
 void sim_rocm_set_capturing(int capturing);
+
+/* Acts as if a created stream were being captured: what is queued on it meanwhile never runs. */
+void sim_rocm_set_stream_capturing(void *stream, int capturing);
 
 /* What a NIC sees: a CPU-accessible alias of the pages that are now behind a range inside one
  * allocation or one VMM chunk, or NULL for any other range. The alias keeps those same pages

@@ -23,7 +23,7 @@ struct Failure {
   std::atomic<const char *> fired_in{nullptr};
 
   bool applies_to(std::string_view name) const {
-    return function.empty() ? name.starts_with("hip") : name == function;
+    return function.empty() ? name.starts_with("hip") && !name.starts_with("hiprtc") : name == function;
   }
 };
 

@@ -68,6 +68,7 @@ void Queue::hold_all_created(bool held) {
 }
 
 Mark Queue::submit(Work work, const Mark &after) {
+  if (capturing) return {};
   std::lock_guard lock(scheduler().mutex);
   std::vector<Mark> dependencies = implicit_dependencies();
   if (after.queue) dependencies.push_back(after);

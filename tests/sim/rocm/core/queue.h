@@ -47,6 +47,8 @@ public:
 
   const Gpu gpu;
   const Role role;
+  // Work for a queue that is being captured goes into a graph, which nothing ever launches.
+  std::atomic<bool> capturing = false;
 
 private:
   friend Mark;

@@ -64,6 +64,7 @@ enum hipStreamCaptureMode : int {
   hipStreamCaptureModeRelaxed = 2,
 };
 
+enum hipStreamCaptureStatus : int { hipStreamCaptureStatusNone = 0, hipStreamCaptureStatusActive = 1 };
 enum hipMemAllocationType : int { hipMemAllocationTypePinned = 1, hipMemAllocationTypeUncached = 0x40000000 };
 enum hipMemAllocationHandleType : int { hipMemHandleTypeNone = 0, hipMemHandleTypePosixFileDescriptor = 1 };
 enum hipMemLocationType : int { hipMemLocationTypeDevice = 1 };
@@ -181,6 +182,7 @@ hipError_t hipStreamCreateWithPriority(hipStream_t *stream, unsigned flags, int)
 hipError_t hipStreamDestroy(hipStream_t stream);
 hipError_t hipStreamQuery(hipStream_t stream);
 hipError_t hipStreamSynchronize(hipStream_t stream);
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *status);
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t handle, unsigned flags);
 hipError_t hipLaunchHostFunc(hipStream_t stream, hipHostFn_t function, void *user_data);
 hipError_t hipEventCreate(hipEvent_t *event);
@@ -203,5 +205,10 @@ hipError_t hipMemUnmap(void *pointer, size_t size);
 hipError_t hipMemSetAccess(void *pointer, size_t size, const hipMemAccessDesc *grants, size_t count);
 hipError_t hipMemGetAccess(unsigned long long *flags, const hipMemLocation *location, void *pointer);
 hipError_t hipMemGetHandleForAddressRange(void *descriptor, void *pointer, size_t size, hipMemRangeHandleType type, unsigned long long);
+
+hipError_t hipModuleLoadData(hipModule_t *handle, const void *image);
+hipError_t hipModuleUnload(hipModule_t handle);
+hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t handle, const char *name);
+hipError_t hipModuleLaunchKernel(hipFunction_t handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes, hipStream_t stream, void **parameters, void **extra);
 
 } // extern "C"

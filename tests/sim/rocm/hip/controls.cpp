@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::string_view kLiveCounters[] = {
     "live_allocations", "live_registrations", "live_handles", "live_reservations", "live_mappings",
-    "live_streams",     "live_events",        "live_modules", "live_dmabufs",      "live_dma_maps",
+    "live_streams",     "live_events",        "live_modules", "live_dmabufs",      "live_dma_maps", "live_programs",
 };
 
 bool is_counter(std::string_view name) {
@@ -21,6 +21,12 @@ bool is_counter(std::string_view name) {
 }
 
 uint64_t value_of(std::string_view name) { return name == "live_dmabufs" ? open_dmabufs() : counter(name).load(); }
+
+std::shared_ptr<Queue> existing_queue(void *stream) {
+  auto queue = queue_of(static_cast<hipStream_t>(stream));
+  if (!queue) fault("%p is not a stream", stream);
+  return queue;
+}
 
 // Guarded by the allocation table's lock.
 auto &dma_maps = *new std::multimap<std::pair<Address, size_t>, std::shared_ptr<Pages>>;
@@ -41,11 +47,7 @@ const char *sim_rocm_failed_call() { return failed_function(); }
 
 void sim_rocm_hold_streams(int held) { Queue::hold_all_created(held); }
 
-void sim_rocm_hold_stream(void *stream, int held) {
-  auto queue = queue_of(static_cast<hipStream_t>(stream));
-  if (!queue) fault("sim_rocm_hold_stream: %p is not a stream", stream);
-  queue->hold(held);
-}
+void sim_rocm_hold_stream(void *stream, int held) { existing_queue(stream)->hold(held); }
 
 void sim_rocm_set_peer_reachable(int device, int peer_device, int reachable) {
   auto gpu = gpu_of(device), peer = gpu_of(peer_device);
@@ -55,6 +57,8 @@ void sim_rocm_set_peer_reachable(int device, int peer_device, int reachable) {
 
 void sim_rocm_set_vmm_supported(int supported) { machine().vmm_supported = supported; }
 void sim_rocm_set_capturing(int capturing) { set_capturing(capturing); }
+
+void sim_rocm_set_stream_capturing(void *stream, int capturing) { existing_queue(stream)->capturing = capturing; }
 
 void *sim_rocm_dma_map(const void *pointer, size_t length) {
   Address address = address_of(pointer);

@@ -86,6 +86,7 @@ hipError_t hipStreamQuery(hipStream_t stream) {
   return call(__func__, kBreaksCapture, [&] {
     auto queue = queue_of(stream);
     if (!queue) return hipErrorContextIsDestroyed;
+    if (queue->capturing) return hipErrorStreamCaptureUnsupported;
     return queue->end().reached() ? hipSuccess : hipErrorNotReady;
   });
 }
@@ -94,7 +95,18 @@ hipError_t hipStreamSynchronize(hipStream_t stream) {
   return call(__func__, kBreaksCapture, [&] {
     auto queue = queue_of(stream);
     if (!queue) return hipErrorContextIsDestroyed;
+    if (queue->capturing) return hipErrorStreamCaptureUnsupported;
     queue->end().wait();
+    return hipSuccess;
+  });
+}
+
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *status) {
+  return call(__func__, [&] {
+    auto queue = queue_of(stream);
+    if (!queue) return hipErrorContextIsDestroyed;
+    if (!status) return hipErrorInvalidValue;
+    *status = queue->capturing ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
     return hipSuccess;
   });
 }
