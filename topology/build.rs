@@ -1,7 +1,7 @@
 //! Finds the shared hwloc library, or says how to get it.
 //!
-//! Having no dependencies, this script tends to run before that of `hwlocality-sys`, whose own
-//! failure offers no cure.
+//! In a checkout, `.cargo/config.toml` turns off the script of `hwlocality-sys` in favour of this
+//! one. `cargo install` does not read that file, so there the other script may fail first.
 
 use std::env;
 use std::process::{Command, ExitCode};
@@ -11,7 +11,7 @@ slingrail needs hwloc 2.1 or a later 2.x with its development files, and pkg-con
 
 Without root, do one of these:
   * Load your site's module:  module load hwloc
-  * Install from conda-forge: conda create -p ~/hwloc -c conda-forge libhwloc libxml2-devel pkg-config
+  * Install from conda-forge: conda create -p ~/hwloc -c conda-forge libhwloc libxml2-devel zlib pkg-config
   * Build hwloc's source:     ./configure --prefix=$HOME/hwloc && make install
 After either of the last two:
     export PATH=$PATH:~/hwloc/bin PKG_CONFIG_PATH=~/hwloc/lib/pkgconfig LD_LIBRARY_PATH=~/hwloc/lib
