@@ -1,0 +1,63 @@
+#include "run.hpp"
+#include "sim_cxi.h"
+
+#include <cerrno>
+
+namespace {
+using namespace cxi;
+
+bool valid_nic(int nic) { return nic >= SIM_CXI_ALL && nic < int(nic_count); }
+bool chosen(int choice, int candidate) { return choice == SIM_CXI_ALL || choice == candidate; }
+
+Ledger *ledger_of(int pid) {
+  self();
+  if (pid == SIM_CXI_ALL) return &run().ledger;
+  for (uint64_t index = 0; index < run().processes_used; index++)
+    if (run().processes[index].pid == pid) return &run().processes[index].ledger;
+  return nullptr;
+}
+
+int set_fault(int pid, int nic, Fault fault, uint64_t value) {
+  if (!valid_nic(nic)) return -EINVAL;
+  Ledger *ledger = ledger_of(pid);
+  if (!ledger) return -ESRCH;
+  bool pooled = nic == SIM_CXI_ALL && (fault == failing_rma || fault == lost_acks);
+  for (unsigned index = 0; index < nic_count; index++)
+    if (chosen(nic, index)) ledger->faults[index][fault] = pooled ? 0 : value;
+  if (pooled) ledger->faults[nic_count][fault] = value;
+  return 0;
+}
+
+} // namespace
+
+int sim_cxi_read_counters(int pid, int nic, sim_cxi_counters *counters) {
+  if (!valid_nic(nic) || !counters) return -EINVAL;
+  Ledger *ledger = ledger_of(pid);
+  if (!ledger) return -ESRCH;
+  *counters = {};
+  for (unsigned index = 0; index < nic_count; index++) {
+    if (!chosen(nic, index)) continue;
+    const Word *totals = ledger->totals[index];
+    counters->rma_bytes_out += totals[rma_bytes_out];
+    counters->rma_bytes_in += totals[rma_bytes_in];
+    counters->rma_ops_out += totals[rma_ops_out];
+    counters->rma_ops_in += totals[rma_ops_in];
+    counters->message_bytes_out += totals[message_bytes_out];
+    counters->message_bytes_in += totals[message_bytes_in];
+    counters->rules_broken += totals[rules_broken];
+    for (uint64_t place = 0; place < run().processes_used; place++) {
+      const Process &process = run().processes[place];
+      if (!chosen(pid, process.pid) || !process.running()) continue;
+      counters->live_mrs += process.gauges[index][open_mrs];
+      counters->endpoints += process.gauges[index][open_endpoints];
+      counters->list_entries += process.gauges[index][list_entries];
+    }
+  }
+  return 0;
+}
+
+int sim_cxi_set_link(int pid, int nic, int up) { return set_fault(pid, nic, link_down, !up); }
+int sim_cxi_set_eagain(int pid, int nic, int on) { return set_fault(pid, nic, endless_eagain, on != 0); }
+int sim_cxi_set_rate(int pid, int nic, uint64_t rate) { return set_fault(pid, nic, rate_limit, rate); }
+int sim_cxi_fail_rma(int pid, int nic, uint64_t count) { return set_fault(pid, nic, failing_rma, count); }
+int sim_cxi_lose_acks(int pid, int nic, uint64_t count) { return set_fault(pid, nic, lost_acks, count); }

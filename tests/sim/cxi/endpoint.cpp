@@ -1,0 +1,197 @@
+// An endpoint's life: open, bind, enable, close.
+#include "objects.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace cxi {
+namespace {
+
+// Three overflow buffers and the control queue.
+constexpr uint64_t list_entries_per_endpoint = 4;
+constexpr size_t max_min_multi_recv = (1 << 24) - 1;
+
+// What an endpoint answers before it is enabled, or without the capability.
+fi_ops_msg no_message_ops{sizeof(fi_ops_msg), unsupported, unsupported, unsupported, unsupported,
+                          unsupported,        unsupported, unsupported, unsupported, unsupported};
+fi_ops_rma no_rma_ops{sizeof(fi_ops_rma), unsupported, unsupported, unsupported, unsupported,
+                      unsupported,        unsupported, unsupported, unsupported, unsupported};
+
+int bind_cq(Endpoint &endpoint, Cq &cq, uint64_t flags) {
+  if (cq.domain != endpoint.domain || flags & ~(FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION)) return -FI_EINVAL;
+  if ((flags & FI_TRANSMIT && endpoint.tx_cq) || (flags & FI_RECV && endpoint.rx_cq)) return -FI_EINVAL;
+  if (flags & (FI_TRANSMIT | FI_RECV) && endpoint.tx_cq != &cq && endpoint.rx_cq != &cq) cq.endpoints.push_back(&endpoint);
+  if (flags & FI_TRANSMIT) {
+    endpoint.tx_cq = &cq;
+    endpoint.tx_selective = flags & FI_SELECTIVE_COMPLETION;
+  }
+  if (flags & FI_RECV) {
+    endpoint.rx_cq = &cq;
+    endpoint.rx_selective = flags & FI_SELECTIVE_COMPLETION;
+  }
+  return 0;
+}
+
+int bind_endpoint(fid_t fid, fid_t to, uint64_t flags) {
+  Endpoint &endpoint = object<Endpoint>(fid);
+  Call call("fi_ep_bind", endpoint);
+  if (endpoint.ticket) return -FI_EOPBADSTATE;
+  if (to->fclass == FI_CLASS_CQ) return bind_cq(endpoint, object<Cq>(to), flags);
+  if (to->fclass != FI_CLASS_AV || endpoint.av || object<Av>(to).domain != endpoint.domain) return -FI_EINVAL;
+  endpoint.av = &object<Av>(to);
+  endpoint.av->endpoints++;
+  return 0;
+}
+
+// Takes the lowest free port, so that a restarted process gets its old name.
+bool take_port(Endpoint &endpoint) {
+  Ticket ticket = new_ticket();
+  for (unsigned index = 0; index < settings().endpoints; index++) {
+    Name name = Name::of(settings().node, endpoint.nic(), index);
+    Port &port = port_at(name);
+    Ticket old = port.endpoint;
+    if (held(old) || !port.endpoint.compare_exchange_strong(old, ticket)) continue;
+    port.vni = endpoint.vni;
+    port.unexpected_bytes = 0;
+    endpoint.name = name;
+    endpoint.ticket = ticket;
+    return true;
+  }
+  return false;
+}
+
+int enable_endpoint(Endpoint &endpoint) {
+  if (endpoint.ticket) return 0;
+  if (!endpoint.av) return -FI_ENOAV;
+  if (!endpoint.tx_cq || !endpoint.rx_cq) return -FI_ENOCQ;
+  if (!reserve(endpoint.nic(), list_entries, list_entries_per_endpoint, settings().list_entries)) return -FI_ENOSPC;
+  if (!take_port(endpoint)) {
+    adjust(endpoint.nic(), list_entries, -list_entries_per_endpoint);
+    return -FI_ENOSPC;
+  }
+  endpoint.post_random = Random(2 * endpoint.name.id());
+  endpoint.wire_random = Random(2 * endpoint.name.id() + 1);
+  if ((endpoint.tx.caps | endpoint.rx.caps) & FI_MSG) endpoint.msg = &message_ops;
+  if (endpoint.tx.caps & FI_RMA && endpoint.tx.caps & (FI_READ | FI_WRITE)) endpoint.rma = &rma_ops;
+  host().endpoints[endpoint.ticket] = &endpoint;
+  adjust(endpoint.nic(), open_endpoints, 1);
+  return 0;
+}
+
+int control_endpoint(fid_t fid, int command, void *argument) {
+  Endpoint &endpoint = object<Endpoint>(fid);
+  Call call("fi_control of an endpoint", endpoint);
+  if (command == FI_ENABLE) return enable_endpoint(endpoint);
+  if ((command != FI_GETOPSFLAG && command != FI_SETOPSFLAG) || !argument) return -FI_EINVAL;
+  uint64_t &flags = *static_cast<uint64_t *>(argument), side = flags & (FI_TRANSMIT | FI_RECV);
+  if (side != FI_TRANSMIT && side != FI_RECV) return -FI_EINVAL;
+  uint64_t &defaults = side == FI_TRANSMIT ? endpoint.tx.op_flags : endpoint.rx.op_flags;
+  if (command == FI_GETOPSFLAG) flags = defaults;
+  else defaults = flags & ~side;
+  return 0;
+}
+
+void drop_operations(Endpoint &endpoint) {
+  auto drop = [](const OpPtr &op) {
+    if (op && op->mr) op->mr->operations--;
+    if (op && op->offered) revoke(*op->offered);
+  };
+  drop(endpoint.transfer);
+  for (const OpPtr &op : endpoint.commands) drop(op);
+  for (const OpPtr &op : endpoint.transfers) drop(op);
+  for (const auto &[peer, queue] : endpoint.letters)
+    for (const OpPtr &op : queue) drop(op);
+  for (const auto &[key, op] : endpoint.offers) drop(op);
+  for (const auto &[due, op] : endpoint.failing) drop(op);
+  for (const Event &event : endpoint.tx_events) drop(event.op);
+}
+
+int close_endpoint(fid_t fid) {
+  Endpoint &endpoint = object<Endpoint>(fid);
+  Call call("fi_close of an endpoint", endpoint);
+  if (endpoint.bound_mrs) return -FI_EBUSY;
+  if (endpoint.ticket) {
+    host().endpoints.erase(endpoint.ticket);
+    unschedule(endpoint, call.lock);
+    port_at(endpoint.name).endpoint = 0;
+    drop_operations(endpoint);
+    drop_receives(endpoint);
+    adjust(endpoint.nic(), list_entries, -list_entries_per_endpoint);
+    adjust(endpoint.nic(), open_endpoints, -1);
+  }
+  for (Cq *cq : {endpoint.tx_cq, endpoint.rx_cq})
+    if (cq) std::erase(cq->endpoints, &endpoint);
+  if (endpoint.av) endpoint.av->endpoints--;
+  endpoint.domain->children--;
+  delete &endpoint;
+  return 0;
+}
+
+ssize_t cancel(fid_t fid, void *context) {
+  Endpoint &endpoint = object<Endpoint>(fid);
+  Call call("fi_cancel", endpoint);
+  return cancel_receive(endpoint, context);
+}
+
+int get_endpoint_option(fid_t fid, int level, int option, void *value, size_t *size) {
+  if (level != FI_OPT_ENDPOINT || option != FI_OPT_MIN_MULTI_RECV) return -FI_ENOPROTOOPT;
+  if (!value || !size) return -FI_EINVAL;
+  if (*size < sizeof(size_t)) return -FI_ETOOSMALL;
+  *static_cast<size_t *>(value) = object<Endpoint>(fid).min_multi_recv;
+  *size = sizeof(size_t);
+  return 0;
+}
+
+int set_endpoint_option(fid_t fid, int level, int option, const void *value, size_t) {
+  if (level == FI_OPT_ENDPOINT && option == FI_OPT_CUDA_API_PERMITTED) return -FI_EOPNOTSUPP;
+  if (level != FI_OPT_ENDPOINT || option != FI_OPT_MIN_MULTI_RECV) return -FI_ENOPROTOOPT;
+  if (!value || *static_cast<const size_t *>(value) > max_min_multi_recv) return -FI_EINVAL;
+  Endpoint &endpoint = object<Endpoint>(fid);
+  Call call("fi_setopt", endpoint);
+  endpoint.min_multi_recv = *static_cast<const size_t *>(value);
+  return 0;
+}
+
+int get_name(fid_t fid, void *name, size_t *size) {
+  const Endpoint &endpoint = object<Endpoint>(fid);
+  if (!endpoint.ticket) return -FI_EOPBADSTATE;
+  size_t room = std::min(*size, sizeof(Name));
+  if (room) memcpy(name, &endpoint.name, room);
+  *size = sizeof(Name);
+  return room == sizeof(Name) ? 0 : -FI_ETOOSMALL;
+}
+
+fi_ops endpoint_fid_ops{sizeof(fi_ops), close_endpoint, bind_endpoint, control_endpoint, unsupported, nullptr, unsupported};
+fi_ops_ep endpoint_ops{sizeof(fi_ops_ep), cancel,      get_endpoint_option, set_endpoint_option,
+                       unsupported,       unsupported, unsupported,         unsupported};
+fi_ops_cm naming_ops{sizeof(fi_ops_cm), unsupported, get_name,    unsupported, unsupported,
+                     unsupported,       unsupported, unsupported, unsupported, unsupported};
+
+} // namespace
+
+int open_endpoint(fid_domain *fid, fi_info *info, fid_ep **result, void *context) {
+  Domain &domain = object<Domain>(fid);
+  if (!info || !info->ep_attr || !info->tx_attr || !info->rx_attr || !info->domain_attr || !info->src_addr) return -FI_EINVAL;
+  if (!acceptable(*info) || !auth_keys_valid(*info, domain.nic)) return -FI_EINVAL;
+  if (static_cast<Name *>(info->src_addr)->nic != Name::of(settings().node, domain.nic, 0).nic) return -FI_EINVAL;
+  AuthKey auth_key = domain.auth_key;
+  if (info->ep_attr->auth_key) memcpy(&auth_key, info->ep_attr->auth_key, sizeof auth_key);
+  if (auth_key.service != domain.auth_key.service) return -FI_EINVAL;
+
+  Call call("fi_endpoint", domain);
+  auto *endpoint = new Endpoint();
+  endpoint->fid = {FI_CLASS_EP, context, &endpoint_fid_ops};
+  endpoint->ops = &endpoint_ops;
+  endpoint->cm = &naming_ops;
+  endpoint->msg = &no_message_ops;
+  endpoint->rma = &no_rma_ops;
+  endpoint->domain = &domain;
+  endpoint->tx = *info->tx_attr;
+  endpoint->rx = *info->rx_attr;
+  endpoint->vni = auth_key.vni;
+  domain.children++;
+  *result = endpoint;
+  return 0;
+}
+
+} // namespace cxi

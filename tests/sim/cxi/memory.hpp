@@ -1,0 +1,34 @@
+// Local memory as the NIC sees it: host pages, or GPU pages behind an alias.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+namespace cxi {
+
+class Mapping {
+public:
+  // 0, or the error that cxi gives. `hmem` says whether the domain has FI_HMEM.
+  static int create(unsigned nic, bool hmem, const void *buffer, size_t length, std::shared_ptr<Mapping> &mapping);
+
+  Mapping(const void *buffer, size_t length);
+  Mapping(const Mapping &) = delete;
+  ~Mapping();
+
+  bool covers(const void *buffer, size_t length) const;
+  char *for_nic(const void *buffer) const;
+  // Whether the client still has this memory.
+  bool allocated(const void *buffer, size_t length) const;
+  bool cached() const { return cached_; }
+
+private:
+  const char *start_;
+  size_t length_;
+  char *alias_ = nullptr;
+  bool cached_ = false;
+};
+
+// Small transmits are copied by the CPU. Fails the test where that would crash.
+void check_cpu_copy(unsigned nic, bool hmem, const void *buffer, size_t length);
+
+} // namespace cxi

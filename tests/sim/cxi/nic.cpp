@@ -1,0 +1,118 @@
+// Who does the NIC's work: a thread that sleeps while there is none, and any thread that polls an
+// empty CQ, which would otherwise spin on a core that the NIC thread needs.
+#include "objects.hpp"
+
+#include <algorithm>
+#include <csignal>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+namespace cxi {
+namespace {
+
+constexpr size_t turns_per_poll = 4;
+constexpr useconds_t nap_while_helped = 200;
+
+// Gives up to `most` endpoints a turn, and says when there will be more to do.
+Time step(Lock &lock, size_t most) {
+  Host &state = host();
+  state.stepping = true;
+  empty_inbox();
+  Time due = never;
+  for (size_t turns = std::min(most, state.scheduled.size()); turns && !state.scheduled.empty(); turns--) {
+    Endpoint &endpoint = *state.scheduled.front();
+    state.scheduled.pop_front();
+    state.advancing = &endpoint;
+    due = std::min(due, advance(endpoint, lock));
+    state.advancing = nullptr;
+    endpoint.scheduled = !endpoint.closing && has_work(endpoint);
+    if (endpoint.scheduled) state.scheduled.push_back(&endpoint);
+  }
+  state.stepping = false;
+  state.changed.notify_all();
+  return due;
+}
+
+void sleep_until(uint32_t doorbell, Time due) {
+  timespec end{time_t(due / second), long(due % second)};
+  self().asleep = 1;
+  syscall(SYS_futex, &self().doorbell, FUTEX_WAIT_BITSET, doorbell, due == never ? nullptr : &end, nullptr, FUTEX_BITSET_MATCH_ANY);
+  self().asleep = 0;
+}
+
+void *run_nic(void *) {
+  Host &state = host();
+  pthread_setname_np(pthread_self(), "sim-cxi");
+  pthread_mutex_lock(&self().heartbeat);
+  Lock lock(state.mutex);
+  state.changed.notify_all();
+  while (!state.stopping) {
+    uint32_t doorbell = self().doorbell;
+    bool helped = state.stepping;
+    Time due = helped ? 0 : step(lock, SIZE_MAX);
+    lock.unlock();
+    if (helped) usleep(nap_while_helped);
+    else if (due > now()) sleep_until(doorbell, due);
+    lock.lock();
+  }
+  pthread_mutex_unlock(&self().heartbeat);
+  return nullptr;
+}
+
+} // namespace
+
+void start_nic_thread() {
+  Host &state = host();
+  std::lock_guard one_at_a_time(state.thread_mutex);
+  if (state.thread_users++) return;
+  Lock lock(state.mutex);
+  state.stopping = false;
+  // The application's signals are not for this thread.
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  if (pthread_create(&state.thread, nullptr, run_nic, nullptr)) fatal("cannot start the NIC thread");
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  state.changed.wait(lock, [] { return self().running(); });
+}
+
+void stop_nic_thread() {
+  Host &state = host();
+  std::lock_guard one_at_a_time(state.thread_mutex);
+  if (--state.thread_users) return;
+  {
+    Lock lock(state.mutex);
+    state.stopping = true;
+    self().wake();
+  }
+  pthread_join(state.thread, nullptr);
+}
+
+void schedule(Endpoint &endpoint) {
+  if (endpoint.closing) return;
+  if (!endpoint.scheduled) host().scheduled.push_back(&endpoint);
+  endpoint.scheduled = true;
+  self().wake();
+}
+
+void unschedule(Endpoint &endpoint, Lock &lock) {
+  Host &state = host();
+  endpoint.closing = true;
+  std::erase(state.scheduled, &endpoint);
+  state.changed.wait(lock, [&] { return state.advancing != &endpoint; });
+  // Writes that have completed are the target's already, and must still land.
+  if (endpoint.landings.empty()) return;
+  state.changed.wait(lock, [&] { return !state.stepping; });
+  state.stepping = true;
+  land_all(endpoint, lock);
+  state.stepping = false;
+  state.changed.notify_all();
+}
+
+void help_nic(Lock &lock) {
+  Host &state = host();
+  if (!state.stepping && (!state.scheduled.empty() || self().inbox().ready)) step(lock, turns_per_poll);
+}
+
+} // namespace cxi

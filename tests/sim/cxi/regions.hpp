@@ -1,0 +1,52 @@
+// The memory that peers can reach by key, and the copies that reach it.
+#pragma once
+
+#include "run.hpp"
+
+namespace cxi {
+
+// The bits of a provider key, as cxi has them.
+namespace key {
+constexpr uint64_t provider = 1ull << 63, cached = 1ull << 62, optimized = 1ull << 61;
+constexpr uint64_t id_mask = 0xffff, sequence_mask = (1ull << 44) - 1;
+constexpr unsigned sequence_shift = 16;
+constexpr uint64_t optimized_provider_ids = 92, optimized_client_keys = 100;
+// Marks the buffer of a large send. No well-formed key has this without `provider`.
+constexpr uint64_t message = 1ull << 60;
+
+bool well_formed(uint64_t key);
+bool is_optimized(uint64_t key);
+} // namespace key
+
+// Null when the NIC's table is full.
+Region *expose(Name name, Ticket endpoint, uint64_t key, const char *address, size_t length, uint64_t access);
+
+// On return no copy touches the region, and none ever will, even by a process now suspended.
+void revoke(Region &region);
+
+struct Access {
+  Name target;
+  Ticket endpoint;
+  uint64_t key, offset;
+  size_t length;
+  bool write;
+};
+
+// What the target NIC says to an access, before any byte moves.
+enum class Verdict { allowed, unknown_key, refused, reused_slot };
+
+struct Match {
+  Verdict verdict;
+  Region *region;
+  Ticket ticket;
+  uint64_t address;
+};
+
+Match look_up(const Access &access);
+
+enum class Copied { all, revoked, peer_gone, bad_address };
+
+// Moves `length` bytes, which start `skip` bytes into the access. One thread of a process at a time.
+Copied copy(const Access &access, const Match &match, size_t skip, char *local, size_t length);
+
+} // namespace cxi

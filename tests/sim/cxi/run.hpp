@@ -1,0 +1,155 @@
+// The memory that all processes of a run share: it stands for the NICs and the network.
+//
+// Nothing here is locked, since a process may be suspended or killed at any instruction.
+// All zeroes is the initial state, and pages cost nothing until they are used.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <pthread.h>
+#include <sys/types.h>
+
+namespace cxi {
+
+constexpr unsigned node_count = 8;
+constexpr unsigned nic_count = 5;
+constexpr unsigned unplugged_nic = 4;
+constexpr unsigned port_count = 511;
+constexpr unsigned region_count = 65536;
+constexpr unsigned process_count = 1024;
+constexpr unsigned inbox_size = 64;
+constexpr size_t eager_capacity = 4097;
+
+using Word = std::atomic<uint64_t>;
+using Time = uint64_t; // nanoseconds of CLOCK_MONOTONIC
+constexpr Time microsecond = 1000, millisecond = 1000 * microsecond, second = 1000 * millisecond;
+constexpr Time never = UINT64_MAX;
+Time now();
+
+// Names one thing for the whole run, and the process that holds it. Never 0.
+using Ticket = uint64_t;
+
+// An endpoint's name, laid out as cxi's.
+struct Name {
+  uint32_t port : 9;
+  uint32_t nic : 20;
+  uint32_t unused : 3;
+  uint32_t vni;
+
+  static Name of(unsigned node, unsigned nic, unsigned port);
+  bool exists() const;
+  unsigned node_index() const;
+  unsigned nic_index() const;
+  uint32_t id() const { return nic << 9 | port; }
+};
+
+// Cassini's return codes, which a client sees as prov_errno.
+enum class Code : int { ok = 1, undeliverable = 2, no_translation = 16, no_vni = 25, no_port = 26, no_entry = 28 };
+
+enum Total { rma_bytes_out, rma_bytes_in, rma_ops_out, rma_ops_in, message_bytes_out, message_bytes_in, rules_broken, total_count };
+enum Gauge { open_domains, open_endpoints, open_mrs, list_entries, table_entries, gauge_count };
+enum Fault { link_down, endless_eagain, rate_limit, failing_rma, lost_acks, fault_count };
+
+// The counters and faults of one process, or of the run.
+struct Ledger {
+  Word totals[nic_count][total_count];
+  Word faults[nic_count + 1][fault_count]; // the last row holds counts that all NICs draw on
+};
+
+struct Envelope {
+  enum Kind { eager, offer, ack } kind;
+  uint64_t sequence;
+  Ticket from, to;
+  Name source;
+  uint64_t length;
+  uint64_t key; // of the region that holds an offered message
+  uint64_t data;
+  bool has_data;
+  Code code; // of an ack
+};
+
+struct Letter {
+  Envelope envelope;
+  char payload[eager_capacity];
+};
+
+struct Inbox {
+  Word ready; // a bit for each letter
+  Word sequence;
+  Word writers[inbox_size];
+  Letter letters[inbox_size];
+};
+
+// The copy that a process is making to or from a region. The kernel reads `address` and `length`
+// as the iovec, so whoever closes the region can empty a copy that has not yet begun.
+struct Copy {
+  Word address, length;
+  Word region;
+  std::atomic<pid_t> thread;
+};
+
+struct Process {
+  std::atomic<pid_t> pid;
+  std::atomic<unsigned> node;
+  Word first_ticket;
+  pthread_mutex_t heartbeat; // robust; held by the NIC thread, so the kernel marks a death in it
+  std::atomic<uint32_t> doorbell, asleep;
+  Copy copy;
+  Word gauges[nic_count][gauge_count];
+  Ledger ledger;
+
+  bool running() const;
+  Inbox &inbox();
+  void wake();
+};
+
+struct Port {
+  Word endpoint;
+  Word vni;
+  Word unexpected_bytes;
+};
+
+struct Region {
+  Word ticket;
+  Word endpoint, key, address, length, access;
+};
+
+struct Nic {
+  Word out_free_at, in_free_at;
+  Port ports[port_count + 1];
+  Region regions[region_count];
+};
+
+struct Run {
+  Word tickets;
+  Word processes_used;
+  Ledger ledger;
+  Process processes[process_count];
+  Inbox inboxes[process_count];
+  Nic nics[node_count][nic_count];
+};
+
+Run &run();
+Process &self();
+Nic &nic_at(Name name);
+Port &port_at(Name name);
+
+Ticket new_ticket();
+Process &holder(Ticket ticket);
+bool held(Ticket ticket); // by a process that still lives
+
+void count(Process &process, unsigned nic, Total total, uint64_t amount);
+void adjust(unsigned nic, Gauge gauge, int64_t change);
+// Takes from a resource that the node's processes share on this NIC.
+bool reserve(unsigned nic, Gauge gauge, uint64_t amount, uint64_t limit);
+
+uint64_t fault(const Process &process, unsigned nic, Fault fault);
+bool use_fault(unsigned nic, Fault fault); // counts one down
+bool link_up(const Process &process, unsigned nic);
+
+[[noreturn, gnu::format(printf, 1, 2)]] void fatal(const char *format, ...);
+// Where cxi would hang, abort or corrupt memory.
+[[noreturn, gnu::format(printf, 3, 4)]] void broken(int rule, unsigned nic, const char *format, ...);
+
+} // namespace cxi

@@ -1,0 +1,94 @@
+#include "settings.hpp"
+
+#include "run.hpp"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+#include <strings.h>
+
+namespace cxi {
+namespace {
+
+uint64_t number(const char *name, uint64_t fallback, uint64_t most = UINT32_MAX) {
+  const char *text = getenv(name);
+  if (!text || !*text) return fallback;
+  char *end;
+  uint64_t value = strtoull(text, &end, 0);
+  if (*end || value > most) fatal("%s takes a whole number up to %lu, not \"%s\"", name, most, text);
+  return value;
+}
+
+bool is(const char *name, const char *value) {
+  const char *text = getenv(name);
+  return text && !strcasecmp(text, value);
+}
+
+bool flag(const char *name, bool fallback) {
+  for (const char *word : {"1", "on", "yes", "true"})
+    if (is(name, word)) return true;
+  for (const char *word : {"0", "off", "no", "false"})
+    if (is(name, word)) return false;
+  return fallback;
+}
+
+std::vector<std::string> list(const char *name) {
+  std::vector<std::string> items;
+  for (const char *at = getenv(name); at && *at; at += strspn(at, ",")) {
+    size_t length = strcspn(at, ",");
+    if (length) items.emplace_back(at, length);
+    at += length;
+  }
+  return items;
+}
+
+Settings read_settings() {
+  bool cache = number("FI_MR_CACHE_MAX_COUNT", 1, UINT64_MAX) != 0;
+  return {
+      .seed = number("SIM_CXI_SEED", 1, UINT64_MAX),
+      .node = unsigned(number("SIM_CXI_NODE", 0, node_count - 1)),
+      .bytes_per_second = number("SIM_CXI_RATE", 0) * 1'000'000,
+      .error_delay_ns = number("SIM_CXI_ERROR_DELAY_MS", 1000) * millisecond,
+      .list_entries = number("SIM_CXI_LIST_ENTRIES", 16384, region_count / 2),
+      .endpoints = unsigned(number("SIM_CXI_ENDPOINTS", port_count, port_count)),
+      .refuse_vmm = flag("SIM_CXI_REFUSE_VMM", false),
+      .release_1_22 = is("SIM_CXI_RELEASE", "1.22"),
+      .tx_size = std::clamp<uint64_t>(number("FI_CXI_DEFAULT_TX_SIZE", 512), 16, 16384),
+      .rx_size = std::clamp<uint64_t>(number("FI_CXI_DEFAULT_RX_SIZE", 512), 16, 15360),
+      .eager_limit = std::min<uint64_t>(
+          number("FI_CXI_RDZV_THRESHOLD", 2048) + number("FI_CXI_RDZV_GET_MIN", 2049), eager_capacity),
+      .optimized_mrs = flag("FI_CXI_OPTIMIZED_MRS", true),
+      .key_cache = flag("FI_CXI_PROV_KEY_CACHE", true),
+      .match_events = flag("FI_CXI_MR_MATCH_EVENTS", false),
+      .hardware_matching = !is("FI_CXI_RX_MATCH_MODE", "hybrid") && !is("FI_CXI_RX_MATCH_MODE", "software"),
+      .host_cache = cache && !is("FI_MR_CACHE_MONITOR", "disabled"),
+      .gpu_cache = cache && flag("FI_MR_ROCR_CACHE_MONITOR_ENABLED", true),
+      .dmabuf = flag("FI_HMEM_ROCR_USE_DMABUF", true),
+      .cpu_copies_gpu = !flag("FI_CXI_DISABLE_HMEM_DEV_REGISTER", false),
+  };
+}
+
+} // namespace
+
+const Settings &settings() {
+  static const Settings read = read_settings();
+  return read;
+}
+
+bool Service::admits(const AuthKey &key) const {
+  return id && key.service == id && std::count(vnis.begin(), vnis.end(), key.vni);
+}
+
+Service launcher_service(unsigned nic) {
+  auto devices = list("SLINGSHOT_DEVICES"), ids = list("SLINGSHOT_SVC_IDS");
+  size_t position = std::find(devices.begin(), devices.end(), "cxi" + std::to_string(nic)) - devices.begin();
+  Service service;
+  for (const auto &vni : list("SLINGSHOT_VNIS")) service.vnis.push_back(uint16_t(atoi(vni.c_str())));
+  if (position < devices.size() && position < ids.size() && !service.vnis.empty())
+    service.id = uint32_t(atoi(ids[position].c_str()));
+  return service;
+}
+
+} // namespace cxi

@@ -1,0 +1,50 @@
+// What the environment says: the simulator's options, cxi's own settings, and the launcher's service.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace cxi {
+
+// Read once, when the provider loads, as the real provider does.
+struct Settings {
+  uint64_t seed;
+  unsigned node;
+  uint64_t bytes_per_second;
+  uint64_t error_delay_ns;
+  uint64_t list_entries;
+  unsigned endpoints;
+  bool refuse_vmm;
+  bool release_1_22;
+
+  uint64_t tx_size;
+  uint64_t rx_size;
+  uint64_t eager_limit;
+  bool optimized_mrs;
+  bool key_cache;
+  bool match_events;
+  bool hardware_matching;
+  bool host_cache;
+  bool gpu_cache;
+  bool dmabuf;
+  bool cpu_copies_gpu;
+};
+
+const Settings &settings();
+
+struct AuthKey {
+  uint32_t service;
+  uint16_t vni;
+};
+
+// The service that the launcher made on a NIC; its id is 0 where there is none.
+struct Service {
+  uint32_t id = 0;
+  std::vector<uint16_t> vnis;
+
+  bool admits(const AuthKey &key) const;
+};
+
+Service launcher_service(unsigned nic);
+
+} // namespace cxi
