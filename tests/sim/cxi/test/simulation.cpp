@@ -1,0 +1,186 @@
+// What the simulator offers beyond the rules: processes, GPU memory, faults, counters and seeds.
+#include "client.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <cstring>
+#include <sched.h>
+#include <unistd.h>
+
+namespace {
+
+void exchange_with(Peer peer, const char *memory) {
+  Client client({.nic = 2});
+  char *source = patterned(mebibyte), *back = pages(mebibyte);
+  OK(client.written(source, mebibyte, peer.target));
+  OK(memcmp(memory, source, mebibyte));
+  OK(client.read(back, page, peer.target, page));
+  OK(client.next().err);
+  OK(memcmp(back, source + page, page));
+  EQUAL(counters(getpid(), 2).rma_bytes_out, mebibyte);
+  EQUAL(counters(getpid(), SIM_CXI_ALL).rma_bytes_in, page);
+  EQUAL(counters(peer.pid, 1).rma_bytes_in, mebibyte);
+  EQUAL(counters(peer.pid, 1).rma_ops_in, 2);
+  EQUAL(counters(peer.pid, 0).rma_bytes_in, 0);
+}
+
+TEST(rma_reaches_a_suspended_process_on_another_node) {
+  char *memory = pages(mebibyte);
+  Peer peer = spawn_peer(memory, mebibyte, {.nic = 1}, [] { setenv("SIM_CXI_NODE", "1", 1); });
+  OK(kill(peer.pid, SIGSTOP));
+  exchange_with(peer, memory);
+}
+
+TEST(rma_crosses_network_namespaces) {
+  if (unshare(CLONE_NEWNET)) skip("making a network namespace needs CAP_SYS_ADMIN");
+  char *memory = pages(mebibyte);
+  exchange_with(spawn_peer(memory, mebibyte, {.nic = 1}, [] { OK(unshare(CLONE_NEWNET)); }), memory);
+}
+
+TEST(gpu_memory_moves_between_processes) {
+  Target &target = shared<Target>();
+  spawn([&] { target = (new Client)->expose(gpu_memory(2 * mebibyte) + page, mebibyte); });
+  Client client;
+  char *pattern = patterned(mebibyte), *result = pages(mebibyte), *source = gpu_memory(mebibyte), *back = gpu_memory(mebibyte);
+  gpu_copy(source, pattern, mebibyte);
+  OK(client.written(source, mebibyte, target));
+  OK(client.read(back, mebibyte, target));
+  OK(client.next().err);
+  gpu_copy(result, back, mebibyte);
+  OK(memcmp(result, pattern, mebibyte));
+}
+
+TEST(messages_from_several_processes_all_arrive) {
+  constexpr size_t senders = 3, each = 300, largest = 3 * page;
+  auto length_of = [](size_t index) { return 1 + index * 997 % largest; };
+  Client receiver;
+  char *source = patterned(largest), *into = pages(largest);
+  uint64_t name = receiver.name();
+  size_t expected = 0;
+  for (size_t sender = 0; sender < senders; sender++) {
+    spawn([&] {
+      auto *client = new Client({.nic = unsigned(sender), .threading = FI_THREAD_SAFE});
+      for (size_t index = 0; index < each; index++) OK(client->send(source, length_of(index), name));
+    });
+    for (size_t index = 0; index < each; index++) expected += length_of(index);
+  }
+  for (size_t message = 0; message < senders * each; message++) {
+    memset(into, 0, largest);
+    OK(receiver.receive(into, largest));
+    fi_cq_err_entry entry = receiver.next();
+    OK(entry.err);
+    OK(memcmp(into, source, entry.len));
+    expected -= entry.len;
+  }
+  EQUAL(expected, 0);
+}
+
+TEST(closing_an_mr_stops_a_write_that_is_arriving) {
+  constexpr size_t length = 64 * mebibyte;
+  Client writer, owner({.nic = 1});
+  char *memory = pages(length);
+  fid_mr *mr = owner.enabled_mr(memory, length);
+  OK(sim_cxi_set_rate(getpid(), 0, mebibyte));
+  OK(writer.write(memset(pages(length), 1, mebibyte), length, {owner.name(), fi_mr_key(mr)}));
+  CHECK(eventually([&] { return memory[0]; }));
+  OK(fi_close(&mr->fid));
+  memset(memory, 0, mebibyte);
+  EQUAL(writer.next().err, FI_EIO);
+  OK(memcmp(memory, pages(mebibyte), mebibyte));
+}
+
+TEST(vmm_memory_moves) {
+  Client client;
+  char *memory = vmm_memory(2 * mebibyte), *source = patterned(page), *result = pages(page);
+  OK(client.written(source, page, client.expose(memory, 2 * mebibyte), page));
+  gpu_copy(result, memory + page, page);
+  OK(memcmp(result, source, page));
+}
+
+TEST(vmm_memory_can_be_refused) {
+  setenv("SIM_CXI_REFUSE_VMM", "1", 1);
+  Client client;
+  fid_mr *mr;
+  EQUAL(client.try_register(vmm_memory(2 * mebibyte), 2 * mebibyte, any_access, &mr), -FI_EIO);
+  OK(client.try_register(gpu_memory(page), page, any_access, &mr));
+}
+
+TEST(a_link_goes_down_and_comes_back) {
+  setenv("SIM_CXI_ERROR_DELAY_MS", "1", 1);
+  char *memory = pages(page), *source = patterned(page);
+  Peer cut = spawn_peer(memory, page, {.nic = 1}), spared = spawn_peer(pages(page), page, {.nic = 1});
+  Client client;
+  for (auto [pid, nic] : {std::pair(cut.pid, 1), std::pair(getpid(), 0)}) {
+    OK(sim_cxi_set_link(pid, nic, 0));
+    EQUAL(client.written(source, page, cut.target), FI_EHOSTUNREACH);
+    EQUAL(client.written(source, page, spared.target), pid == cut.pid ? 0 : FI_EHOSTUNREACH);
+    OK(sim_cxi_set_link(pid, nic, 1));
+  }
+  EQUAL(memory[0], 0);
+  OK(client.written(source, page, cut.target));
+}
+
+TEST(operations_fail_on_demand) {
+  setenv("SIM_CXI_ERROR_DELAY_MS", "1", 1);
+  Client client;
+  char *memory = pages(page), *source = patterned(page);
+  Target target = client.expose(memory, page);
+  OK(sim_cxi_fail_rma(getpid(), SIM_CXI_ALL, 1));
+  EQUAL(client.written(source, page, target), FI_EIO);
+  EQUAL(memory[0], 0);
+  OK(sim_cxi_lose_acks(getpid(), 0, 1));
+  EQUAL(client.written(source, page, target), FI_EHOSTUNREACH);
+  EQUAL(memory[0], 1);
+  OK(sim_cxi_set_eagain(getpid(), 0, 1));
+  for (int post = 0; post < 100; post++, client.poll())
+    EQUAL(fi_send(client.endpoint, nullptr, 0, nullptr, client.address(target.name), nullptr), -FI_EAGAIN);
+  OK(sim_cxi_set_eagain(getpid(), 0, 0));
+  OK(client.written(source, page, target));
+}
+
+TEST(controls_refuse_bad_arguments) {
+  EQUAL(sim_cxi_set_link(SIM_CXI_ALL, 5, 0), -EINVAL);
+  EQUAL(sim_cxi_read_counters(SIM_CXI_ALL, 0, nullptr), -EINVAL);
+  EQUAL(sim_cxi_set_link(getppid(), 0, 0), -ESRCH);
+}
+
+TEST(a_broken_rule_is_counted) {
+  uint64_t before = counters(SIM_CXI_ALL, 2).rules_broken;
+  if (!fork()) fi_send(Client({.nic = 2}).endpoint, nullptr, 0, nullptr, 7, nullptr), _exit(0);
+  CHECK(eventually([&] { return counters(SIM_CXI_ALL, 2).rules_broken == before + 1; }));
+}
+
+TEST(a_rate_limit_holds_bytes_back) {
+  setenv("SIM_CXI_RATE", "10", 1);
+  Client client;
+  Target target = client.expose(pages(mebibyte), mebibyte);
+  double start = seconds();
+  OK(client.written(pages(mebibyte), mebibyte, target));
+  CHECK(seconds() - start >= mebibyte / 10.1e6);
+}
+
+using Order = std::array<size_t, 32>;
+
+Order completion_order(const char *seed) {
+  Order &order = shared<Order>();
+  kill_child(spawn([&] {
+    setenv("SIM_CXI_SEED", seed, 1);
+    Client client;
+    char *source = pages(page);
+    Target target = client.expose(pages(page), page);
+    for (size_t index = 0; index < order.size(); index++)
+      OK(client.write(source + index, 1, target, 0, index + 1 < order.size() ? FI_MORE : 0));
+    for (size_t &place : order) place = static_cast<char *>(client.next().op_context) - source;
+  }));
+  return order;
+}
+
+TEST(the_seed_decides_the_order) {
+  CHECK(completion_order("7") == completion_order("7"));
+  CHECK(completion_order("7") != completion_order("8"));
+}
+
+} // namespace
