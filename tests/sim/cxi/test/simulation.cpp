@@ -162,6 +162,21 @@ TEST(a_rate_limit_holds_bytes_back) {
   CHECK(seconds() - start >= mebibyte / 10.1e6);
 }
 
+TEST(release_1_22_offers_no_newer_api) {
+  setenv("SIM_CXI_RELEASE", "1.22", 1);
+  fi_info *info;
+  OK(fi_getinfo(FI_VERSION(1, 21), nullptr, nullptr, 0, new_hints(), &info));
+  EQUAL(fi_getinfo(FI_VERSION(2, 0), nullptr, nullptr, 0, new_hints(), &info), -FI_ENODATA);
+}
+
+TEST(a_nic_runs_out_of_endpoints) {
+  setenv("SIM_CXI_ENDPOINTS", "1", 1);
+  Client first({.nic = 3}), second({.nic = 3, .enable = false});
+  EQUAL(fi_enable(second.endpoint), -FI_ENOSPC);
+  OK(fi_close(&first.endpoint->fid));
+  OK(fi_enable(second.endpoint));
+}
+
 using Order = std::array<size_t, 32>;
 
 Order completion_order(const char *seed) {
