@@ -124,8 +124,15 @@ void choose_transfer(Endpoint &endpoint) {
   auto chosen = endpoint.transfers.begin() + endpoint.wire_random.below(among);
   OpPtr op = std::move(*chosen);
   endpoint.transfers.erase(chosen);
-  if (op->kind != Op::pull && use_fault(endpoint.nic(), failing_rma)) fail(endpoint, std::move(op), Code::no_translation, 0);
+  if (op->kind != Op::pull && !op->moved && use_fault(endpoint.nic(), failing_rma)) fail(endpoint, std::move(op), Code::no_translation, 0);
   else endpoint.transfer = std::move(op);
+}
+
+// Between two chunks, RMA makes way for an incoming message, which on a real link travels the other way.
+void yield_to_pull(Endpoint &endpoint) {
+  OpPtr &op = endpoint.transfer;
+  if (!op || op->kind == Op::pull || op->paid != op->moved || endpoint.transfers.empty()) return;
+  if (endpoint.transfers.front()->kind == Op::pull) std::swap(op, endpoint.transfers.front());
 }
 
 Time move_transfers(Endpoint &endpoint, Lock &lock) {
@@ -134,6 +141,7 @@ Time move_transfers(Endpoint &endpoint, Lock &lock) {
   for (size_t chunks = 0; chunks < chunks_per_turn && bytes < chunk_size && !endpoint.closing; chunks++) {
     if (!op && endpoint.transfers.empty()) return chunks ? 0 : never;
     if (!op) choose_transfer(endpoint);
+    yield_to_pull(endpoint);
     if (!op || !route(endpoint, op)) continue;
     if (op->paid == op->moved) pay_for_chunk(endpoint, *op);
     if (op->due > now()) return chunks ? 0 : op->due;

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <sched.h>
+#include <thread>
 #include <unistd.h>
 
 namespace {
@@ -90,6 +91,51 @@ TEST(closing_an_mr_stops_a_write_that_is_arriving) {
   memset(memory, 0, mebibyte);
   EQUAL(writer.next().err, FI_EIO);
   OK(memcmp(memory, pages(mebibyte), mebibyte));
+}
+
+TEST(a_long_write_does_not_hold_up_incoming_messages) {
+  constexpr size_t length = 1024 * mebibyte;
+  Client busy, other({.nic = 1});
+  char *memory = pages(length), *into = pages(2 * page);
+  OK(sim_cxi_set_rate(getpid(), 0, mebibyte));
+  OK(busy.write(memset(pages(length), 1, page), length, other.expose(memory, length)));
+  CHECK(eventually([&] { return memory[0]; }));
+  OK(busy.receive(into, 2 * page));
+  OK(other.send(pages(2 * page), 2 * page, busy.name()));
+  EQUAL(busy.next().op_context, into);
+}
+
+TEST(endpoints_close_under_load_from_several_threads) {
+  char *memory = pages(mebibyte), *source = patterned(mebibyte);
+  Peer peer = spawn_peer(memory, mebibyte);
+  auto churn = [&](unsigned nic) {
+    for (size_t round = 0; round < 40; round++) {
+      Client client({.nic = nic});
+      OK(client.receive(pages(2 * page), 2 * page));
+      OK(client.send(source, 2 * page, client.name()));
+      for (int post = 0; post < 8; post++) OK(client.write(source, mebibyte / 2, peer.target, 0, post % 2 ? FI_DELIVERY_COMPLETE : 0));
+      for (size_t taken = 0; taken < round % 8; taken++) OK(client.next().err);
+      for (fid *object : {&client.endpoint->fid, &client.cq->fid, &client.av->fid, &client.domain->fid}) OK(fi_close(object));
+    }
+  };
+  { std::jthread first(churn, 1), second(churn, 2), third(churn, 2); }
+  OK(memcmp(memory, source, mebibyte / 2 - page));
+  EQUAL(counters(getpid(), SIM_CXI_ALL).list_entries, 0);
+}
+
+TEST(every_operation_ends_when_the_peer_dies_midway) {
+  setenv("SIM_CXI_ERROR_DELAY_MS", "1", 1);
+  char *memory = pages(mebibyte), *source = patterned(mebibyte);
+  Client client;
+  for (int round = 0; round < 10; round++) {
+    Peer peer = spawn_peer(memory, mebibyte, {.nic = 1});
+    OK(client.send(source, mebibyte, peer.target.name));
+    for (int post = 0; post < 32; post++) OK(client.write(source, mebibyte, peer.target));
+    kill_child(peer.pid);
+    int failures = 0;
+    for (int post = 0; post <= 32; post++) failures += client.next().err != 0;
+    CHECK(failures > 0);
+  }
 }
 
 TEST(vmm_memory_moves) {
