@@ -214,6 +214,11 @@ CAUGHT(8, rule_08_a_small_gpu_send_without_hmem) {
   client.send(gpu_memory(page), 8, client.name());
 }
 
+CAUGHT(8, rule_08_a_small_write_from_vmm_memory_to_an_optimized_key) {
+  Client client({.optimized_keys = true});
+  client.write(vmm_memory(2 * mebibyte), 8, client.expose(pages(page), page));
+}
+
 CAUGHT(8, rule_08_the_inside_of_a_gpu_allocation_with_the_cache_off) {
   setenv("FI_MR_CACHE_MAX_COUNT", "0", 1);
   Client().expose(gpu_memory(2 * page) + page, page);

@@ -110,6 +110,25 @@ CAUGHT(10, rule_10_a_gpu_read_buffer_freed_early) {
   pair.near.next();
 }
 
+CAUGHT(10, rule_10_a_receive_buffer_freed_early) {
+  Pair pair;
+  char *buffer = gpu_memory(page);
+  OK(pair.far.receive(buffer, page));
+  OK(hipFree(buffer));
+  OK(pair.near.send(pair.source, 8, pair.target.name));
+  pair.far.next();
+}
+
+CAUGHT(10, rule_10_a_send_buffer_freed_early) {
+  Pair pair;
+  iovec local{gpu_memory(page), page};
+  fi_msg message{&local, nullptr, 1, pair.near.address(pair.target.name), nullptr, 0};
+  OK(pair.near.retry([&] { return fi_sendmsg(pair.near.endpoint, &message, FI_MORE); }));
+  OK(hipFree(local.iov_base));
+  pair.ring();
+  pair.near.next(), pair.near.next();
+}
+
 CAUGHT(10, rule_10_an_mr_closed_early) {
   Pair pair;
   fid_mr *mr = pair.near.enabled_mr(pair.source, page);
