@@ -23,12 +23,17 @@ pub(crate) struct Copier {
 impl Copier {
     /// The first one on a device compiles the kernel, which can take a second.
     pub fn new(device: &Device) -> Result<Self> {
-        let stream = Stream::new(device)?;
-        let kernel = Kernel::load(&stream)?;
+        let mut copier = Self::without_kernel(device)?;
+        copier.kernel = Kernel::load(copier.timeline.stream())?;
+        Ok(copier)
+    }
+
+    /// Makes a copy call for each piece.
+    pub fn without_kernel(device: &Device) -> Result<Self> {
         Ok(Self {
             device: device.clone(),
-            kernel,
-            timeline: Timeline::new(stream)?,
+            kernel: None,
+            timeline: Timeline::new(Stream::new(device)?)?,
         })
     }
 

@@ -52,25 +52,28 @@ struct Module {
 }
 
 impl Kernel {
-    /// `None`, with one warning per process, where the kernel cannot be compiled.
+    /// `None`, with one warning per process, where the kernel cannot be compiled or loaded.
     pub fn load(stream: &Stream) -> Result<Option<Self>> {
         static WARNING: Once = Once::new();
         let device = stream.device();
         device.enter(|driver| {
-            let image = match driver.kernel_image(device.ordinal()) {
-                Ok(image) => image,
+            let loaded = driver.kernel_image(device.ordinal()).and_then(|image| {
+                // SAFETY: the image is the driver's own.
+                unsafe { driver.load_module(image) }.map_err(|error| error.to_string())
+            });
+            let raw = match loaded {
+                Ok(raw) => raw,
                 Err(reason) => {
                     WARNING.call_once(|| {
                         tracing::warn!(
                             "small pieces of GPU memory are copied one by one, which is slow: \
-                             {reason}; install ROCm's hiprtc and comgr libraries"
+                             {reason}; {}",
+                            device.runtime().how_to_get_a_compiler()
                         );
                     });
                     return Ok(None);
                 }
             };
-            // SAFETY: the image is the driver's own.
-            let raw = unsafe { driver.load_module(image) }?;
             let module = Module {
                 device: device.clone(),
                 raw,

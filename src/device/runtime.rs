@@ -79,6 +79,13 @@ impl Runtime {
         }
     }
 
+    pub(super) fn how_to_get_a_compiler(self) -> &'static str {
+        match self {
+            Self::Hip => "install ROCm's hiprtc and comgr libraries",
+            Self::Cuda => "install the driver's libnvidia-ptxjitcompiler",
+        }
+    }
+
     pub(super) fn how_to_grant_access(self) -> &'static str {
         match self {
             Self::Hip => "grant it with hipMemSetAccess",

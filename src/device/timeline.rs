@@ -4,10 +4,10 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use super::Stream;
 use super::driver::Driver;
 use super::error::{DeviceError, Result};
 use super::host::HostAllocation;
+use super::{Device, Stream};
 
 /// How long the stream may be awaited before the runtime is asked whether it has failed.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(1);
@@ -101,18 +101,31 @@ impl Timeline {
     }
 
     pub fn wait(&mut self, ticket: Ticket, timeout: Duration) -> Result<()> {
+        let device = self.stream.device().clone();
+        Self::wait_until(&device, timeout, || self.poll(ticket))
+    }
+
+    /// The same wait, for an owner that must let go of a lock between polls.
+    pub fn wait_until(
+        device: &Device,
+        timeout: Duration,
+        mut is_done: impl FnMut() -> Result<bool>,
+    ) -> Result<()> {
         let start = Instant::now();
-        while !self.poll(ticket)? {
-            match start.elapsed() {
-                waited if waited >= timeout && !self.has_passed(ticket) => {
-                    let device = self.stream.device().clone();
-                    return Err(DeviceError::TimedOut { device, timeout });
-                }
-                waited if waited < SPIN => std::thread::yield_now(),
-                waited => std::thread::sleep(HEALTH_INTERVAL.min(waited / 8)),
+        loop {
+            // Read first, so that a thread that was descheduled still gets a last look.
+            let waited = start.elapsed();
+            if is_done()? {
+                return Ok(());
+            } else if waited >= timeout {
+                let device = device.clone();
+                return Err(DeviceError::TimedOut { device, timeout });
+            } else if waited < SPIN {
+                std::thread::yield_now();
+            } else {
+                std::thread::sleep(HEALTH_INTERVAL.min(waited / 8));
             }
         }
-        Ok(())
     }
 
     /// Waits for everything on the stream, marked or not.

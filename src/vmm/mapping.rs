@@ -182,8 +182,13 @@ impl Mapping {
     fn unmap(&mut self, address: usize) -> Result<()> {
         let size = self.slices.get(&address).map_or(0, |slice| slice.size());
         let device = self.device();
-        // SAFETY: the slice is mapped there, and `&mut self` shows that no transfer uses it.
-        device.enter(|driver| unsafe { driver.unmap(address, size) })?;
+        device.enter(|driver| {
+            // SAFETY: the slice is mapped there, and `&mut self` shows that no transfer uses it.
+            let result = unsafe { driver.unmap(address, size) };
+            // `hipMemMap` can report a mapping that it did not make.
+            let absent = || matches!(driver.chunk_at(device.ordinal(), address), Ok(None));
+            result.or_else(|error| absent().then_some(()).ok_or(error))
+        })?;
         self.slices.remove(&address);
         Ok(())
     }

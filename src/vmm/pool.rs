@@ -171,11 +171,27 @@ impl Shared {
         ledger
     }
 
+    /// Waits without the lock, so that frees on other threads never wait for the GPU.
     fn take(&self, size: usize) -> Result<Mapping> {
         let requested = self.allocator.support.round_up(size)?;
-        let mut ledger = self.ledger();
+        loop {
+            let mut ledger = self.ledger();
+            if let Some(mapping) = self.try_take(&mut ledger, requested)? {
+                return Ok(mapping);
+            }
+            let oldest = ledger.pending.front().and_then(|&(_, ticket)| ticket);
+            let oldest = oldest.ok_or_else(Stream::capturing)?;
+            drop(ledger);
+            Timeline::wait_until(self.stream.device(), Timeline::PATIENCE, || {
+                self.ledger().timeline.poll(oldest)
+            })?;
+        }
+    }
+
+    /// `None` if pending blocks are in the way.
+    fn try_take(&self, ledger: &mut Ledger, requested: usize) -> Result<Option<Mapping>> {
         if let Some(mapping) = ledger.reuse(requested) {
-            return Ok(mapping);
+            return Ok(Some(mapping));
         }
         ledger.reclaim()?;
         let live = ledger.used - ledger.pending_bytes();
@@ -186,20 +202,18 @@ impl Shared {
                 budget: self.budget,
             });
         }
-        while requested > self.budget - ledger.used {
-            ledger.await_oldest()?;
+        if requested > self.budget - ledger.used {
+            return Ok(None);
         }
-        let mapping = loop {
-            match self.allocator.map(requested) {
-                // The device can be full before the budget is.
-                Err(DeviceError::OutOfMemory { .. }) if !ledger.pending.is_empty() => {
-                    ledger.await_oldest()?
-                }
-                result => break result?,
+        match self.allocator.map(requested) {
+            // The device can be full before the budget is.
+            Err(DeviceError::OutOfMemory { .. }) if !ledger.pending.is_empty() => Ok(None),
+            Err(error) => Err(error),
+            Ok(mapping) => {
+                ledger.used += requested;
+                Ok(Some(mapping))
             }
-        };
-        ledger.used += requested;
-        Ok(mapping)
+        }
     }
 }
 
@@ -238,13 +252,6 @@ impl Ledger {
             self.pending.pop_front();
         }
         Ok(())
-    }
-
-    fn await_oldest(&mut self) -> Result<()> {
-        let oldest = self.pending.front().and_then(|&(_, ticket)| ticket);
-        self.timeline
-            .wait(oldest.ok_or_else(Stream::capturing)?, Timeline::PATIENCE)?;
-        self.reclaim()
     }
 }
 
