@@ -17,10 +17,11 @@ $(OUT)/libsimrocm.so: $(OUT)/core.o
 $(OUT)/libhsa-runtime64.so.1: $(OUT)/hsa.o $(OUT)/libsimrocm.so
 	$(LINK) $^
 
+# Like the real one, HIP loads HSA.
 define release
-$(OUT)/$1/libamdhip64.so.$1: $(OUT)/hip.o $(OUT)/libsimrocm.so | $(OUT)/libhsa-runtime64.so.1
+$(OUT)/$1/libamdhip64.so.$1: $(OUT)/hip.o $(OUT)/libsimrocm.so $(OUT)/libhsa-runtime64.so.1
 	mkdir -p $$(@D)
-	$$(LINK) $$^ $(if $(filter 7,$1),,-Xlinker --version-script=hip/before-7.map)
+	$$(LINK) -Wl,--no-as-needed $$^ $(if $(filter 7,$1),,-Xlinker --version-script=hip/before-7.map)
 	ln -s $$(@F) $$(@D)/libamdhip64.so
 	ln -s ../libhsa-runtime64.so.1 $$(@D)/libhsa-runtime64.so.1
 	ln -s ../libhsa-runtime64.so.1 $$(@D)/libhsa-runtime64.so
