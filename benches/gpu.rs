@@ -1,0 +1,120 @@
+//! On a real GPU: copying against remapping, and the gather kernel against a copy for each piece.
+
+#[path = "../tests/gpu/private.rs"]
+mod private;
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use device::{Copier, Extent};
+use private::{device, sys, twin};
+use slingrail::vmm::{Allocator, Cutoff, Stream, Window};
+use slingrail::{Device, DeviceBuffer, Memory};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+fn main() -> Result {
+    let Some(device) = Device::all()?.into_iter().next() else {
+        println!("skipped: needs a HIP or CUDA GPU");
+        return Ok(());
+    };
+    println!("{device:?}, version {}", device.runtime().probe()?.version);
+    copy_against_remap(&device)?;
+    kernel_against_copies(&device)
+}
+
+/// The median of `runs`, after one that warms up.
+fn median(runs: usize, mut run: impl FnMut() -> Result) -> Result<Duration> {
+    run()?;
+    let timed = |_| {
+        let start = Instant::now();
+        run().map(|()| start.elapsed())
+    };
+    let mut times = (0..runs).map(timed).collect::<Result<Vec<_>>>()?;
+    times.sort();
+    Ok(times[runs / 2])
+}
+
+fn label(bytes: usize) -> String {
+    match bytes {
+        MIB.. => format!("{} MiB", bytes / MIB),
+        KIB.. => format!("{} KiB", bytes / KIB),
+        _ => format!("{bytes} B"),
+    }
+}
+
+/// A step shows a new buffer in a window of one slot, writes it back, and waits.
+fn copy_against_remap(device: &Device) -> Result {
+    let (allocator, stream) = (Allocator::new(device)?, Stream::new(device)?);
+    println!("\n| Buffer | Copy in and out, µs | Remap, µs |\n|---|---|---|");
+    for size in [4, 64, 1024, 8192, 32_768, 131_072, 524_288].map(|kib| kib * KIB) {
+        let mut buffers = [allocator.allocate(size)?, allocator.allocate(size)?].map(Arc::new);
+        let mut step_micros = |cutoff| -> Result<f64> {
+            let mut window = Window::new(&stream, &[size], cutoff)?;
+            let time = median(101, || {
+                buffers.swap(0, 1);
+                window.bind(&buffers[..1])?;
+                window.write_back()?;
+                Ok(stream.synchronize()?)
+            })?;
+            Ok(time.as_secs_f64() * 1e6)
+        };
+        let copy = step_micros(Cutoff::Bytes(usize::MAX))?;
+        let remap = step_micros(Cutoff::Off)?;
+        println!("| {} | {copy:.0} | {remap:.0} |", label(size));
+    }
+    let automatic = Window::new(&stream, &[1], Cutoff::Automatic)?.cutoff();
+    println!("\nThe automatic cutoff is {}.", label(automatic));
+    Ok(())
+}
+
+/// Moves every other piece of a buffer to pinned host memory and back, 1 MiB a call.
+fn kernel_against_copies(device: &Device) -> Result {
+    const TOTAL: usize = 32 * MIB;
+    let (buffer, private) = (DeviceBuffer::new(device, 2 * TOTAL)?, twin(device));
+    let mut host = vec![0u8; TOTAL];
+    let host = host.as_mut_ptr();
+    // SAFETY: the vector outlives the pin, and the pin the copiers.
+    let _pinned = unsafe { private.pin(host as usize, TOTAL) }?;
+    let mut with_kernel = Copier::new(&private)?;
+    let mut without = Copier::without_kernel(&private)?;
+    let rate = |time: Duration| TOTAL as f64 / time.as_secs_f64() / 1e9;
+
+    println!("\n| Piece | Gather, GB/s | Scatter, GB/s | Gather by copy calls, GB/s |");
+    println!("|---|---|---|---|");
+    for len in [256, 4 * KIB, 32 * KIB, MIB] {
+        let piece = |index| Extent {
+            address: buffer.address() + 2 * index * len,
+            len,
+        };
+        let pieces: Vec<_> = (0..TOTAL / len).map(piece).collect();
+        let measure = |runs, copier: &mut Copier, gathers| {
+            let time = median(runs, || {
+                for (call, pieces) in pieces.chunks(MIB / len).enumerate() {
+                    // SAFETY: both ends outlive the wait, and each call has its own host bytes.
+                    unsafe {
+                        let host = host.add(call * MIB);
+                        match gathers {
+                            true => copier.gather(pieces, host)?,
+                            false => copier.scatter(host, pieces)?,
+                        };
+                    }
+                }
+                Ok(copier.wait(Duration::from_secs(60))?)
+            });
+            time.map(rate)
+        };
+        let gather = measure(21, &mut with_kernel, true)?;
+        let scatter = measure(21, &mut with_kernel, false)?;
+        let copies = measure(3, &mut without, true)?;
+        println!(
+            "| {} | {gather:.1} | {scatter:.1} | {copies:.2} |",
+            label(len)
+        );
+    }
+    Ok(())
+}

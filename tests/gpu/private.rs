@@ -1,0 +1,23 @@
+//! A second copy of the crate's device layer, to reach the calls that only the engine may make.
+//!
+//! The including crate's root must import `device`, `sys` and `slingrail::Memory`.
+#![allow(dead_code, unused_imports, reason = "only a part is used")]
+
+#[path = "../../src/device/mod.rs"]
+pub mod device;
+
+#[path = "../../src/sys"]
+pub mod sys {
+    pub mod cuda;
+    pub mod hip;
+    pub mod library;
+}
+
+/// The same GPU, as this copy knows it.
+pub fn twin(public: &slingrail::Device) -> device::Device {
+    let runtime = match public.runtime() {
+        slingrail::Runtime::Hip => device::Runtime::Hip,
+        slingrail::Runtime::Cuda => device::Runtime::Cuda,
+    };
+    device::Device::new(runtime, public.ordinal()).expect("the device exists")
+}
