@@ -43,6 +43,7 @@ impl Cutoff {
     }
 }
 
+/// Of one step, to the end of the wait for the stream. A copy goes in and out.
 struct Costs {
     remap: Duration,
     copy_of_a_byte: Duration,
@@ -54,9 +55,11 @@ impl Costs {
         let support = &allocator.support;
         let stream = Stream::new(allocator.device())?;
         let (to, from) = (allocator.map(TRIAL_BYTES)?, allocator.map(TRIAL_BYTES)?);
+        let (to, from) = (to.address(), from.address());
         let copy = |len| {
-            // SAFETY: both mappings are ours, and outlive the wait.
-            let queued = unsafe { stream.copy(to.address(), from.address(), len) };
+            let in_and_out = [(to, from, len), (from, to, len)];
+            // SAFETY: each mapping is one chunk, and outlives the wait.
+            let queued = unsafe { stream.copy_unsplit(in_and_out.into_iter()) };
             queued.and(stream.synchronize())
         };
         let copy_of_a_byte = fastest(|| copy(1))?;
@@ -67,7 +70,7 @@ impl Costs {
         let mut mapping = Reservation::with(support.clone(), 1)?.map(0, &slices[..1])?;
         let remap = fastest(|| {
             slices.swap(0, 1);
-            mapping.remap(&slices[..1])
+            mapping.remap(&slices[..1]).and(stream.synchronize())
         })?;
         Ok(Self {
             remap,
@@ -76,9 +79,9 @@ impl Costs {
         })
     }
 
-    /// A shadow is copied twice, and a copy's time is linear in its size.
+    /// A copy's time is linear in its size.
     fn break_even(&self) -> usize {
-        let allowed = (self.remap / 2).saturating_sub(self.copy_of_a_byte);
+        let allowed = self.remap.saturating_sub(self.copy_of_a_byte);
         let needed = self.copy_of_the_trial.saturating_sub(self.copy_of_a_byte);
         let bytes = TRIAL_BYTES as u128 * allowed.as_nanos() / needed.as_nanos().max(1);
         bytes.min(TRIAL_BYTES as u128) as usize
@@ -108,13 +111,13 @@ mod tests {
     }
 
     #[test]
-    fn the_cutoff_is_where_two_copies_cost_a_remap() {
-        assert_eq!(break_even(220, 10, 410), 8 << 20);
+    fn the_cutoff_is_where_copying_costs_a_remap() {
+        assert_eq!(break_even(110, 10, 410), 8 << 20);
     }
 
     #[test]
     fn nothing_is_copied_where_remapping_is_cheaper() {
-        assert_eq!(break_even(15, 10, 410), 0);
+        assert_eq!(break_even(9, 10, 410), 0);
     }
 
     #[test]

@@ -24,6 +24,9 @@ pub enum Budget {
 /// before the free. A request of the same size, once rounded, takes a pending block at once and at
 /// the same address, since new work on the stream comes after the old.
 ///
+/// Clones are the same pool. It ends with its last clone or block, whose drop waits up to 10 s for
+/// the stream.
+///
 /// A NIC does not follow the stream. Before a transfer uses a block, [synchronise](Stream::synchronize).
 ///
 /// ```no_run

@@ -29,6 +29,14 @@ use crate::device::{DeviceError, Result, Stream, Ticket, Timeline};
 /// stream.synchronize()?;
 /// # Ok(()) }
 /// ```
+///
+/// While an engine shares it, it cannot be bound anew:
+///
+/// ```compile_fail,E0596
+/// fn swap(registered: std::sync::Arc<slingrail::vmm::Window>) {
+///     registered.bind(&[]);
+/// }
+/// ```
 #[derive(Debug)]
 pub struct Window {
     slots: Vec<Slot>,

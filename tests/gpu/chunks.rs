@@ -132,7 +132,9 @@ fn a_missing_grant_is_named() -> Outcome {
         // SAFETY: nothing uses the slice.
         device.enter(|driver| unsafe { driver.set_access(address, granule, &grant) })?;
         let (refusal, device) = (device.chunks(base, 3 * granule), device.clone());
-        assert_eq!(refusal, Err(DeviceError::NoAccess { device, address }));
+        let expected = Err(DeviceError::NoAccess { device, address });
+        assert_eq!(refusal, expected, "{access:?}");
+        assert_eq!(Device::of(address)?.as_ref(), Some(mapping.device()));
     }
     Ok(())
 }

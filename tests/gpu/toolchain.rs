@@ -18,7 +18,7 @@ rig::tests![
     the_hsa_bindings_match_rocm_7,
     the_cuda_bindings_match_cuda_12,
     a_real_rocm_6_has_every_function,
-    the_hip_kernel_compiles_for_gfx90a_and_gfx942,
+    a_real_rocm_6_compiles_the_kernel_for_gfx90a_and_gfx942,
     the_ptx_kernel_assembles,
 ];
 
@@ -148,7 +148,7 @@ fn a_real_rocm_6_has_every_function() -> Outcome {
     })
 }
 
-fn the_hip_kernel_compiles_for_gfx90a_and_gfx942() -> Outcome {
+fn a_real_rocm_6_compiles_the_kernel_for_gfx90a_and_gfx942() -> Outcome {
     on_real_rocm(|| {
         let hiprtc = hip::open_rtc(hip::open().unwrap().path(), 6).unwrap();
         for (target, machine) in [("gfx90a", 0x3f), ("gfx942", 0x4c)] {

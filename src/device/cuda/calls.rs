@@ -133,7 +133,10 @@ impl Driver for Cuda {
         let result =
             unsafe { call!(self.cuMemGetAddressRange_v2(&mut base, &mut len, address as _)) };
         if !succeeded(result, &[CUDA_ERROR_NOT_FOUND, CUDA_ERROR_INVALID_VALUE])? {
-            return Ok(None);
+            // A context does not find a mapping to which it has no access, nor learn its bounds.
+            let (base, len, vmm) = (address, 1, true);
+            let hidden = (Chunk { base, len, vmm }, Access::None);
+            return Ok(self.is_vmm(address)?.then_some(hidden));
         }
         let chunk = Chunk {
             base: base as usize,
