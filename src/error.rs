@@ -1,0 +1,93 @@
+//! The crate's error type.
+
+use std::time::Duration;
+
+use crate::device::DeviceError;
+
+/// The result of a call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. Each message names the cause and, where there is one, the cure.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)] // The messages document the variants.
+pub enum Error {
+    #[error("setting `{name}` cannot be {value:?}: it takes {takes}")]
+    Setting { name: String, value: String, takes: &'static str },
+
+    #[error("there is no setting `{0}`; the settings are {names}", names = crate::settings::names())]
+    UnknownSetting(String),
+
+    #[error(
+        "cannot use libfabric.so.1: {0}; load the site's libfabric module, or put release 1.17 \
+         or newer on LD_LIBRARY_PATH"
+    )]
+    Library(String),
+
+    #[error("no usable network: {0}; `slingrail info` shows what libfabric offers")]
+    NoProvider(String),
+
+    #[error("{nic}: {reason}")]
+    Fabric { nic: String, reason: String },
+
+    #[error("cannot {action}: {reason}")]
+    System { action: &'static str, reason: String },
+
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+
+    #[error("{0}")]
+    InvalidArgument(String),
+
+    #[error("unusable metadata: {0}")]
+    Metadata(String),
+
+    #[error("{what} is limited to {limit}, but {asked} were asked for")]
+    Limit { what: &'static str, limit: usize, asked: usize },
+
+    #[error(
+        "GPU memory would have to be staged through the host, since {0}; set gpu_path=auto to \
+         allow that"
+    )]
+    StagingForbidden(String),
+
+    #[error("no path leads to peer {peer:?}: {reason}")]
+    Unreachable { peer: String, reason: String },
+
+    #[error("lost peer {peer:?}: {reason}; load its metadata again once it is back")]
+    PeerLost { peer: String, reason: String },
+
+    #[error(
+        "a transfer with peer {peer:?} made no progress for {timeout:?}, although the peer \
+         answers ({reason}); check the links, or raise `timeout`"
+    )]
+    Stalled { peer: String, timeout: Duration, reason: String },
+
+    #[error("peer {peer:?} refused the transfer: {reason}")]
+    Refused { peer: String, reason: String },
+
+    #[error("peer {0:?} has too many uncollected notifications; collect them there, or raise its `notification_limit`")]
+    NotificationsFull(String),
+
+    #[error("the transfer was cancelled: {0}")]
+    Cancelled(&'static str),
+
+    #[error("the transfer is still running; wait for it or cancel it before posting it again")]
+    StillRunning,
+
+    #[error("the transfer has not been posted")]
+    NotPosted,
+
+    #[error("the engine has been closed")]
+    Closed,
+}
+
+impl Error {
+    pub(crate) fn system(action: &'static str) -> impl FnOnce(std::io::Error) -> Self {
+        move |error| Self::System { action, reason: error.to_string() }
+    }
+
+    pub(crate) fn check_limit(what: &'static str, limit: usize, asked: usize) -> Result<()> {
+        if asked > limit { Err(Self::Limit { what, limit, asked }) } else { Ok(()) }
+    }
+}

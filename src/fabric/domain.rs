@@ -1,0 +1,97 @@
+//! A domain (one NIC) and its table of peers' addresses.
+
+use std::cell::RefCell;
+use std::ptr;
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::handle::{FabricError, Handle, Result, check};
+use super::info::Info;
+use crate::sys::libfabric::*;
+
+pub(crate) struct Domain {
+    pub(super) handle: Handle<fid_domain>,
+    pub(super) fabric: Handle<fid_fabric>,
+    pub info: Info,
+}
+
+impl Domain {
+    pub fn open(info: Info) -> Result<Rc<Self>> {
+        let (raw, none) = (info.raw(), ptr::null_mut());
+        // SAFETY: the description came from `fi_getinfo`, and the fabric outlives the domain.
+        unsafe {
+            let fabric = Handle::open("fi_fabric", |out| (info.library.fabric)((*raw).fabric_attr, out, none) as isize)?;
+            let parent = fabric.raw();
+            let handle = Handle::open("fi_domain", |out| call!((*parent).ops, domain(parent, raw, out, none)))?;
+            Ok(Rc::new(Self { handle, fabric, info }))
+        }
+    }
+
+    /// Whether the descriptor of the queue `fid` will now signal its next event.
+    pub(super) fn try_wait<T>(&self, queue: &Handle<T>) -> bool {
+        let (fabric, mut queue) = (self.fabric.raw(), queue.fid());
+        // SAFETY: both are open.
+        unsafe { call!((*fabric).ops, trywait(fabric, &mut queue, 1)) == 0 }
+    }
+}
+
+/// The longest endpoint name of any provider.
+pub(super) const MAX_NAME: usize = 256;
+
+/// A copy of a peer's endpoint name that a provider can read in full, whatever its format.
+pub(super) fn padded(name: &[u8]) -> Result<[u8; MAX_NAME + 1]> {
+    let mut padded = [0; MAX_NAME + 1];
+    let room = padded[..MAX_NAME].get_mut(..name.len());
+    room.ok_or(FabricError { call: "reading an address", code: libc::ENAMETOOLONG })?.copy_from_slice(name);
+    Ok(padded)
+}
+
+/// Counts the users of each address itself, since providers disagree on inserting one twice.
+pub(crate) struct AddressVector {
+    pub(super) handle: Handle<fid_av>,
+    entries: RefCell<FxHashMap<Vec<u8>, (fi_addr_t, usize)>>,
+    _domain: Rc<Domain>,
+}
+
+impl AddressVector {
+    pub fn open(domain: &Rc<Domain>) -> Result<Rc<Self>> {
+        let mut attributes = Roomy::<fi_av_attr>::default();
+        attributes.record.type_ = domain.info.domain_attr().av_type;
+        let parent = domain.handle.raw();
+        // SAFETY: the domain is open, and we keep it so.
+        let handle = unsafe {
+            Handle::open("fi_av_open", |out| call!((*parent).ops, av_open(parent, &mut attributes.record, out, ptr::null_mut())))?
+        };
+        Ok(Rc::new(Self { handle, entries: RefCell::default(), _domain: domain.clone() }))
+    }
+
+    pub fn insert(&self, name: &[u8]) -> Result<fi_addr_t> {
+        let mut entries = self.entries.borrow_mut();
+        if let Some((address, users)) = entries.get_mut(name) {
+            *users += 1;
+            return Ok(*address);
+        }
+        let (av, padded, mut address) = (self.handle.raw(), padded(name)?, 0);
+        // SAFETY: one name, padded to the longest there is, gives one address.
+        let status = unsafe { call!((*av).ops, insert(av, padded.as_ptr().cast(), 1, &mut address, 0, ptr::null_mut())) };
+        if check("fi_av_insert", status)? != 1 {
+            return Err(FabricError { call: "fi_av_insert", code: libc::EADDRNOTAVAIL });
+        }
+        entries.insert(name.to_vec(), (address, 1));
+        Ok(address)
+    }
+
+    /// Undoes one `insert`. No operation of that user may be in flight.
+    pub fn remove(&self, name: &[u8]) {
+        let mut entries = self.entries.borrow_mut();
+        let Some((address, users)) = entries.get_mut(name) else { return };
+        *users -= 1;
+        if *users == 0 {
+            let av = self.handle.raw();
+            // SAFETY: the address is in the vector.
+            unsafe { call!((*av).ops, remove(av, address, 1, 0)) };
+            entries.remove(name);
+        }
+    }
+}

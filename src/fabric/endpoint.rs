@@ -1,0 +1,200 @@
+//! Endpoints of each kind, and posting on them.
+
+use std::any::Any;
+use std::ptr;
+use std::rc::Rc;
+
+use super::domain::{AddressVector, Domain, MAX_NAME, padded};
+use super::handle::{Handle, Result, check};
+use super::info::Info;
+use super::queue::{CompletionQueue, EventQueue};
+use crate::sys::libfabric::*;
+
+/// The most pieces that any provider takes in one operation.
+pub(crate) const MAX_IOV: usize = 4;
+
+/// Scratch space that the provider owns while an operation is in flight.
+pub(crate) type Context = [u64; 8];
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Verb {
+    #[default]
+    Send,
+    Read,
+    Write,
+}
+
+/// One operation, as plain numbers.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Request {
+    pub verb: Verb,
+    pub pieces: usize,
+    pub local: [usize; MAX_IOV],
+    pub remote: [u64; MAX_IOV],
+    pub len: [usize; MAX_IOV],
+    /// Of the local registration that covers all the pieces.
+    pub descriptor: usize,
+    pub key: u64,
+}
+
+pub(crate) struct Endpoint {
+    pub(super) handle: Handle<fid_ep>,
+    _parents: Vec<Rc<dyn Any>>,
+}
+
+impl Endpoint {
+    fn open(domain: &Rc<Domain>, info: &Info, cq: &Rc<CompletionQueue>, mut parents: Vec<Rc<dyn Any>>) -> Result<Self> {
+        let parent = domain.handle.raw();
+        // SAFETY: the domain is open, and we keep it so.
+        let handle = unsafe { Handle::open("fi_endpoint", |out| call!((*parent).ops, endpoint(parent, info.raw(), out, ptr::null_mut())))? };
+        parents.extend([cq.clone() as Rc<dyn Any>, domain.clone()]);
+        let endpoint = Self { handle, _parents: parents };
+        endpoint.handle.bind("fi_ep_bind", &cq.handle, (FI_TRANSMIT | FI_RECV).into())?;
+        Ok(endpoint)
+    }
+
+    fn enable(self) -> Result<Self> {
+        // SAFETY: the command takes no argument.
+        unsafe { self.handle.control("fi_enable", FI_ENABLE as _, ptr::null_mut()) }?;
+        Ok(self)
+    }
+
+    /// An endpoint that reaches every address in `av`.
+    pub fn datagram(domain: &Rc<Domain>, info: &Info, cq: &Rc<CompletionQueue>, av: &Rc<AddressVector>) -> Result<Self> {
+        let endpoint = Self::open(domain, info, cq, vec![av.clone()])?;
+        endpoint.handle.bind("fi_ep_bind", &av.handle, 0)?;
+        endpoint.enable()
+    }
+
+    /// A receive queue for connections to share.
+    pub fn shared_receiver(domain: &Rc<Domain>) -> Result<Self> {
+        let parent = domain.handle.raw();
+        // SAFETY: the domain is open, and we keep it so.
+        let handle = unsafe {
+            let attributes = (*domain.info.raw()).rx_attr;
+            Handle::open("fi_srx_context", |out| call!((*parent).ops, srx_ctx(parent, attributes, out, ptr::null_mut())))?
+        };
+        Ok(Self { handle, _parents: vec![domain.clone()] })
+    }
+
+    pub fn id(&self) -> usize {
+        self.handle.fid() as usize
+    }
+
+    pub fn name(&self) -> Result<Vec<u8>> {
+        // SAFETY: the endpoint is open, and the table is its own.
+        unsafe { name_of(&self.handle, (*self.handle.raw()).cm) }
+    }
+
+    /// Posts a receive.
+    ///
+    /// # Safety
+    ///
+    /// The buffer and the context are the provider's until the completion or our closing.
+    pub unsafe fn receive(&self, address: usize, len: usize, descriptor: usize, context: *mut Context) -> Result<()> {
+        let ep = self.handle.raw();
+        // SAFETY: the caller's promise.
+        let status = unsafe { call!((*ep).msg, recv(ep, address as *mut _, len, descriptor as *mut _, u64::MAX, context.cast())) };
+        check("fi_recv", status).map(drop)
+    }
+
+    /// Posts `request`. With `more`, it may not start until a post without that is accepted.
+    ///
+    /// # Safety
+    ///
+    /// The local pieces stay registered, and they and the context stay the provider's, until the
+    /// completion or our closing.
+    pub unsafe fn post(&self, request: &Request, to: fi_addr_t, context: *mut Context, more: bool) -> Result<()> {
+        let ep = self.handle.raw();
+        let local: [_; MAX_IOV] = std::array::from_fn(|i| libc::iovec { iov_base: request.local[i] as *mut _, iov_len: request.len[i] });
+        let remote: [_; MAX_IOV] = std::array::from_fn(|i| fi_rma_iov { addr: request.remote[i], len: request.len[i], key: request.key });
+        let mut descriptors = [request.descriptor as *mut _; MAX_IOV];
+        let (msg_iov, desc, iov_count) = (local.as_ptr(), descriptors.as_mut_ptr(), request.pieces.min(MAX_IOV));
+        let context = context.cast();
+        let rma = fi_msg_rma { msg_iov, desc, iov_count, addr: to, rma_iov: remote.as_ptr(), rma_iov_count: iov_count, context, data: 0 };
+        let flags = u64::from(FI_COMPLETION | if more { FI_MORE } else { 0 });
+        // SAFETY: the caller's promise. The provider copies the lists before it returns.
+        unsafe {
+            match request.verb {
+                Verb::Send => {
+                    let message = fi_msg { msg_iov, desc, iov_count, addr: to, context, data: 0 };
+                    check("fi_sendmsg", call!((*ep).msg, sendmsg(ep, &message, flags)))
+                }
+                Verb::Read => check("fi_readmsg", call!((*ep).rma, readmsg(ep, &rma, flags))),
+                Verb::Write => check("fi_writemsg", call!((*ep).rma, writemsg(ep, &rma, flags | u64::from(FI_DELIVERY_COMPLETE)))),
+            }
+        }
+        .map(drop)
+    }
+}
+
+/// # Safety
+///
+/// `table` belongs to `endpoint`.
+unsafe fn name_of<T>(endpoint: &Handle<T>, table: *mut fi_ops_cm) -> Result<Vec<u8>> {
+    let (mut name, mut len) = (vec![0; MAX_NAME], MAX_NAME);
+    // SAFETY: the caller's promise; at most `len` bytes are written.
+    check("fi_getname", unsafe { call!(table, getname(endpoint.fid(), name.as_mut_ptr().cast(), &mut len)) })?;
+    name.truncate(len);
+    Ok(name)
+}
+
+/// A passive endpoint, and the queues that all connections of its domain share.
+pub(crate) struct Listener {
+    handle: Handle<fid_pep>,
+    pub receiver: Rc<Endpoint>,
+    pub events: Rc<EventQueue>,
+    cq: Rc<CompletionQueue>,
+    domain: Rc<Domain>,
+}
+
+impl Listener {
+    pub fn open(domain: &Rc<Domain>, cq: &Rc<CompletionQueue>) -> Result<Self> {
+        let (events, receiver) = (EventQueue::open(domain)?, Rc::new(Endpoint::shared_receiver(domain)?));
+        let fabric = domain.fabric.raw();
+        // SAFETY: the fabric and the queue are open, and we keep them so.
+        unsafe {
+            let handle = Handle::open("fi_passive_ep", |out| call!((*fabric).ops, passive_ep(fabric, domain.info.raw(), out, ptr::null_mut())))?;
+            handle.bind("fi_pep_bind", &events.handle, 0)?;
+            check("fi_listen", call!((*handle.raw()).cm, listen(handle.raw())))?;
+            Ok(Self { handle, receiver, events, cq: cq.clone(), domain: domain.clone() })
+        }
+    }
+
+    pub fn name(&self) -> Result<Vec<u8>> {
+        // SAFETY: the endpoint is open, and the table is its own.
+        unsafe { name_of(&self.handle, (*self.handle.raw()).cm) }
+    }
+
+    fn connection(&self, info: &Info) -> Result<Endpoint> {
+        let endpoint = Endpoint::open(&self.domain, info, &self.cq, vec![self.receiver.clone(), self.events.clone()])?;
+        endpoint.handle.bind("fi_ep_bind", &self.events.handle, 0)?;
+        endpoint.handle.bind("fi_ep_bind", &self.receiver.handle, 0)?;
+        endpoint.enable()
+    }
+
+    /// Starts to connect. The outcome is an event.
+    pub fn connect(&self, name: &[u8], data: &[u8]) -> Result<Endpoint> {
+        let (endpoint, name) = (self.connection(&self.domain.info)?, padded(name)?);
+        let ep = endpoint.handle.raw();
+        // SAFETY: the name is padded to the longest there is, and the data is copied.
+        check("fi_connect", unsafe { call!((*ep).cm, connect(ep, name.as_ptr().cast(), data.as_ptr().cast(), data.len())) })?;
+        Ok(endpoint)
+    }
+
+    pub fn accept(&self, request: Info) -> Result<Endpoint> {
+        // SAFETY: the description is ours alone. The provider leaves the shared context out of it.
+        unsafe { (*(*request.raw()).ep_attr).rx_ctx_cnt = usize::MAX };
+        let endpoint = self.connection(&request)?;
+        let ep = endpoint.handle.raw();
+        // SAFETY: the endpoint was made from a connection request.
+        check("fi_accept", unsafe { call!((*ep).cm, accept(ep, ptr::null(), 0)) })?;
+        Ok(endpoint)
+    }
+
+    pub fn reject(&self, request: Info) {
+        let pep = self.handle.raw();
+        // SAFETY: the request came to this listener and has not been answered.
+        unsafe { call!((*pep).cm, reject(pep, (*request.raw()).handle, ptr::null(), 0)) };
+    }
+}

@@ -1,0 +1,89 @@
+//! What every libfabric object shares: closing, binding, and how failure is reported.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::{self, NonNull};
+
+use crate::sys::libfabric::{Libfabric, fid};
+
+/// A libfabric call that failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{call} failed: {}", describe(*.code))]
+pub(crate) struct FabricError {
+    pub call: &'static str,
+    /// Positive, and the same as `errno` where that has one.
+    pub code: i32,
+}
+
+impl FabricError {
+    pub fn is_busy(&self) -> bool {
+        self.code == libc::EAGAIN
+    }
+}
+
+pub(super) type Result<T> = std::result::Result<T, FabricError>;
+
+pub(super) fn check(call: &'static str, status: isize) -> Result<usize> {
+    usize::try_from(status).map_err(|_| FabricError { call, code: -status as i32 })
+}
+
+pub(super) fn describe(code: i32) -> String {
+    // SAFETY: `fi_strerror` gives a static string for any code.
+    let known = Libfabric::get().map(|library| unsafe { text((library.strerror)(code)) });
+    format!("{} ({code})", known.unwrap_or_default())
+}
+
+/// # Safety
+///
+/// `string` is null or ends in a NUL.
+pub(super) unsafe fn text(string: *const c_char) -> String {
+    if string.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
+}
+
+/// An open libfabric object, which begins with a `fid` as all do.
+pub(super) struct Handle<T>(NonNull<T>);
+
+impl<T> Handle<T> {
+    /// # Safety
+    ///
+    /// On success `open` leaves a new object that begins with a `fid` in its argument.
+    pub unsafe fn open(call: &'static str, open: impl FnOnce(*mut *mut T) -> isize) -> Result<Self> {
+        let mut object = ptr::null_mut();
+        check(call, open(&mut object))?;
+        NonNull::new(object).map(Self).ok_or(FabricError { call, code: libc::EFAULT })
+    }
+
+    pub fn raw(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+
+    pub fn fid(&self) -> *mut fid {
+        self.raw().cast()
+    }
+
+    /// The caller keeps `other` open for as long as this object is.
+    pub fn bind<U>(&self, call: &'static str, other: &Handle<U>, flags: u64) -> Result<()> {
+        // SAFETY: both objects are open.
+        check(call, unsafe { call!((*self.fid()).ops, bind(self.fid(), other.fid(), flags)) }).map(drop)
+    }
+
+    /// # Safety
+    ///
+    /// `argument` is what `command` takes.
+    pub unsafe fn control(&self, call: &'static str, command: c_int, argument: *mut c_void) -> Result<()> {
+        // SAFETY: the object is open, and the rest is the caller's promise.
+        check(call, unsafe { call!((*self.fid()).ops, control(self.fid(), command, argument)) }).map(drop)
+    }
+}
+
+impl<T> Drop for Handle<T> {
+    fn drop(&mut self) {
+        // SAFETY: the object is open, and its children have closed, since they held it.
+        if let Err(error) = check("fi_close", unsafe { call!((*self.fid()).ops, close(self.fid())) }) {
+            tracing::warn!("closing a {}: {error}", std::any::type_name::<T>());
+        }
+    }
+}

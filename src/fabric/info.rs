@@ -1,0 +1,214 @@
+//! Discovery: what a provider offers, one description per domain.
+
+use std::ffi::CString;
+use std::ptr::{self, NonNull};
+
+use slingrail_topology::PciAddress;
+
+use super::handle::{FabricError, Result, check, text};
+use super::profile::Profile;
+use crate::sys::libfabric::*;
+use crate::sys::process::keeping_signal_handlers;
+
+/// Sends arrive in the order sent. A macro in the headers that the generator does not evaluate.
+const FI_ORDER_SAS: u64 = 1 << 8;
+
+/// One `fi_info`, owned. libfabric fills in all of its attribute records.
+pub(crate) struct Info {
+    raw: NonNull<fi_info>,
+    pub(super) library: &'static Libfabric,
+}
+
+impl Info {
+    /// The domains of `provider` that can do our work, with GPU memory if `gpu`.
+    pub fn query(library: &'static Libfabric, provider: &str, profile: &Profile, gpu: bool) -> Result<Vec<Self>> {
+        let hints = Self::hints(library, provider, profile, gpu)?;
+        let mut list = ptr::null_mut();
+        // The first call starts every provider, and some install signal handlers.
+        // SAFETY: the hints are whole, and `list` receives a list that is ours.
+        let status = keeping_signal_handlers(|| unsafe {
+            (library.getinfo)(library.api_version(), ptr::null(), ptr::null(), 0, hints.raw(), &mut list)
+        });
+        if status == -libc::ENODATA {
+            return Ok(Vec::new());
+        }
+        check("fi_getinfo", status as isize)?;
+        let mut found = Vec::new();
+        while let Some(mut raw) = NonNull::new(list) {
+            // SAFETY: the list is ours, and an entry that is cut from it can be freed alone.
+            list = std::mem::take(unsafe { &mut raw.as_mut().next });
+            found.push(Self { raw, library });
+        }
+        Ok(found)
+    }
+
+    fn hints(library: &'static Libfabric, provider: &str, profile: &Profile, gpu: bool) -> Result<Self> {
+        let provider = CString::new(provider).map_err(|_| FabricError { call: "fi_getinfo", code: libc::EINVAL })?;
+        let hints = Self::copy(library, ptr::null())?;
+        let mut mr_mode = FI_MR_LOCAL | FI_MR_ALLOCATED | FI_MR_ENDPOINT | FI_MR_HMEM;
+        if profile.provider_keys {
+            mr_mode |= FI_MR_PROV_KEY | FI_MR_VIRT_ADDR;
+        }
+        // SAFETY: a fresh `fi_info` has all its records, and `fi_freeinfo` frees the copied name.
+        unsafe {
+            let raw = &mut *hints.raw();
+            raw.caps = u64::from(FI_MSG | FI_RMA) | if gpu { FI_HMEM } else { 0 };
+            raw.mode = FI_CONTEXT | FI_CONTEXT2;
+            (*raw.fabric_attr).prov_name = libc::strdup(provider.as_ptr());
+            (*raw.ep_attr).type_ = if profile.connected { FI_EP_MSG } else { FI_EP_RDM };
+            (*raw.domain_attr).mr_mode = mr_mode as i32;
+            (*raw.domain_attr).threading = FI_THREAD_DOMAIN;
+            (*raw.domain_attr).data_progress = FI_PROGRESS_MANUAL;
+            (*raw.tx_attr).msg_order = FI_ORDER_SAS;
+            (*raw.rx_attr).msg_order = FI_ORDER_SAS;
+            if profile.hint_delivery {
+                (*raw.tx_attr).op_flags = FI_DELIVERY_COMPLETE.into();
+            }
+            if profile.connected {
+                (*raw.ep_attr).rx_ctx_cnt = usize::MAX; // FI_SHARED_CONTEXT
+            }
+        }
+        Ok(hints)
+    }
+
+    fn copy(library: &'static Libfabric, original: *const fi_info) -> Result<Self> {
+        // SAFETY: `original` is null, which asks for a blank one, or one that we own.
+        let raw = NonNull::new(unsafe { (library.dupinfo)(original) });
+        Ok(Self { raw: raw.ok_or(FabricError { call: "fi_dupinfo", code: libc::ENOMEM })?, library })
+    }
+
+    /// # Safety
+    ///
+    /// `raw` came from libfabric, and nobody else frees it.
+    pub(super) unsafe fn adopt(library: &'static Libfabric, raw: *mut fi_info) -> Option<Self> {
+        Some(Self { raw: NonNull::new(raw)?, library })
+    }
+
+    pub(super) fn raw(&self) -> *mut fi_info {
+        self.raw.as_ptr()
+    }
+
+    fn get(&self) -> &fi_info {
+        // SAFETY: we own it.
+        unsafe { self.raw.as_ref() }
+    }
+
+    pub(super) fn domain_attr(&self) -> &fi_domain_attr {
+        // SAFETY: the record is always there, and lives as long as we do.
+        unsafe { &*self.get().domain_attr }
+    }
+
+    fn tx_attr(&self) -> &fi_tx_attr {
+        // SAFETY: as for `domain_attr`.
+        unsafe { &*self.get().tx_attr }
+    }
+
+    fn link(&self) -> Option<&fi_link_attr> {
+        // SAFETY: each pointer is null or to a record that lives as long as we do.
+        unsafe { self.get().nic.as_ref()?.link_attr.as_ref() }
+    }
+
+    pub fn provider(&self) -> String {
+        // SAFETY: the record is always there, and its names are C strings or null.
+        unsafe { text((*self.get().fabric_attr).prov_name) }
+    }
+
+    /// The fabric's name, which for IP providers is the subnet.
+    pub fn network(&self) -> String {
+        // SAFETY: as for `provider`.
+        unsafe { text((*self.get().fabric_attr).name) }
+    }
+
+    pub fn domain(&self) -> String {
+        // SAFETY: the name is a C string or null.
+        unsafe { text(self.domain_attr().name) }
+    }
+
+    pub fn pci_address(&self) -> Option<PciAddress> {
+        // SAFETY: each pointer is null or to a record of ours, and `pci` is the union's one member.
+        let (kind, pci) = unsafe {
+            let bus = self.get().nic.as_ref()?.bus_attr.as_ref()?;
+            (bus.bus_type, bus.attr.pci)
+        };
+        (kind == FI_BUS_PCI).then(|| PciAddress::new(pci.domain_id.into(), pci.bus_id, pci.device_id, pci.function_id))
+    }
+
+    pub fn link_is_down(&self) -> bool {
+        self.link().is_some_and(|link| link.state == FI_LINK_DOWN)
+    }
+
+    pub fn bits_per_second(&self) -> Option<u64> {
+        self.link().map(|link| link.speed as u64).filter(|&speed| speed > 0)
+    }
+
+    pub fn is_ipv6(&self) -> bool {
+        self.get().addr_format == FI_SOCKADDR_IN6
+    }
+
+    pub fn takes_gpu_memory(&self) -> bool {
+        self.get().caps & FI_HMEM != 0
+    }
+
+    pub(super) fn has_mr_mode(&self, bit: u32) -> bool {
+        self.domain_attr().mr_mode as u32 & bit != 0
+    }
+
+    pub fn queue_depth(&self) -> usize {
+        self.tx_attr().size
+    }
+
+    /// The most pieces in one RMA operation.
+    pub fn max_pieces(&self) -> usize {
+        self.tx_attr().iov_limit.min(self.tx_attr().rma_iov_limit).clamp(1, super::MAX_IOV)
+    }
+
+    pub fn max_bytes(&self) -> usize {
+        // SAFETY: as for `domain_attr`.
+        unsafe { (*self.get().ep_attr).max_msg_size }
+    }
+
+    /// A copy whose endpoint will have the address `source`.
+    pub fn with_source(&self, source: &[u8]) -> Result<Self> {
+        let copy = Self::copy(self.library, self.raw())?;
+        // SAFETY: the copy is ours alone, and its address came from `malloc` or is null.
+        unsafe {
+            let raw = &mut *copy.raw();
+            raw.src_addrlen = replace(ptr::from_mut(&mut raw.src_addr).cast(), source);
+        }
+        Ok(copy)
+    }
+
+    pub(super) fn set_auth_key(&mut self, key: &[u8]) {
+        // SAFETY: the records are ours alone, and their keys came from `malloc` or are null.
+        unsafe {
+            let (domain, endpoint) = (&mut *self.get().domain_attr, &mut *self.get().ep_attr);
+            domain.auth_key_size = replace(&mut domain.auth_key, key);
+            endpoint.auth_key_size = replace(&mut endpoint.auth_key, key);
+        }
+    }
+}
+
+/// Puts a copy of `bytes`, which `fi_freeinfo` can free, in `field`. Gives the length stored.
+///
+/// # Safety
+///
+/// `field` is valid, and holds null or a block from `malloc`.
+unsafe fn replace(field: *mut *mut u8, bytes: &[u8]) -> usize {
+    // SAFETY: the caller's promise; the new block has room for the bytes.
+    unsafe {
+        libc::free((*field).cast());
+        *field = libc::calloc(bytes.len() + 1, 1).cast();
+        if (*field).is_null() {
+            return 0;
+        }
+        ptr::copy_nonoverlapping(bytes.as_ptr(), *field, bytes.len());
+    }
+    bytes.len()
+}
+
+impl Drop for Info {
+    fn drop(&mut self) {
+        // SAFETY: we own it, and it is no part of a list.
+        unsafe { (self.library.freeinfo)(self.raw()) }
+    }
+}

@@ -1,0 +1,31 @@
+//! Owning handles over libfabric's objects, and the table of how providers differ.
+//!
+//! A child holds an `Rc` of its parents, so objects close in the order that providers demand.
+//! None is `Sync`: one owner per domain is what `FI_THREAD_DOMAIN` asks for.
+
+/// Calls `$operation` in one of a libfabric object's tables, as the C headers' inline functions do.
+macro_rules! call {
+    ($table:expr, $operation:ident($($argument:expr),* $(,)?)) => {
+        match (*$table).$operation {
+            Some(function) => function($($argument),*) as isize,
+            None => -(libc::ENOSYS as isize),
+        }
+    };
+}
+
+pub(crate) mod cxi;
+mod domain;
+mod endpoint;
+mod handle;
+mod info;
+mod memory;
+mod profile;
+mod queue;
+
+pub(crate) use domain::{AddressVector, Domain};
+pub(crate) use endpoint::{Context, Endpoint, Listener, MAX_IOV, Request, Verb};
+pub(crate) use handle::FabricError;
+pub(crate) use info::Info;
+pub(crate) use memory::{Exposure, MemoryRegion};
+pub(crate) use profile::{Profile, SHM, Tuning};
+pub(crate) use queue::{Completion, CompletionQueue, Connection, EventQueue};

@@ -1,0 +1,165 @@
+//! Completion queues, and the event queues on which connections are made and lost.
+
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+use std::ptr;
+use std::rc::Rc;
+
+use super::domain::Domain;
+use super::handle::{Handle, Result, describe, text};
+use super::info::Info;
+use crate::sys::libfabric::*;
+
+const ERROR_WAITING: isize = -(FI_EAVAIL as isize);
+
+fn wait_descriptor<T>(queue: &Handle<T>) -> Option<RawFd> {
+    let mut fd: RawFd = -1;
+    // SAFETY: for a queue opened with `FI_WAIT_FD` this command writes one descriptor.
+    unsafe { queue.control("fi_control", FI_GETWAIT as _, ptr::from_mut(&mut fd).cast()) }.ok()?;
+    Some(fd)
+}
+
+/// The end of one operation.
+pub(crate) struct Completion {
+    /// The address of the operation's context.
+    pub context: usize,
+    /// The bytes received, or the error's code and the provider's words for it.
+    pub result: std::result::Result<usize, (i32, String)>,
+}
+
+pub(crate) struct CompletionQueue {
+    pub(super) handle: Handle<fid_cq>,
+    fd: Option<RawFd>,
+    domain: Rc<Domain>,
+}
+
+impl CompletionQueue {
+    /// Opens it with a descriptor to sleep on, if the provider has those.
+    pub fn open(domain: &Rc<Domain>, size: usize) -> Result<Rc<Self>> {
+        let parent = domain.handle.raw();
+        let open = |wait_obj| {
+            let mut attributes = Roomy::<fi_cq_attr>::default();
+            attributes.record = fi_cq_attr { size, format: FI_CQ_FORMAT_DATA, wait_obj, ..attributes.record };
+            // SAFETY: the domain is open, and we keep it so.
+            unsafe {
+                Handle::open("fi_cq_open", |out| call!((*parent).ops, cq_open(parent, &mut attributes.record, out, ptr::null_mut())))
+            }
+        };
+        let (fd, handle) = match open(FI_WAIT_FD) {
+            Ok(handle) => (wait_descriptor(&handle), handle),
+            Err(_) => (None, open(FI_WAIT_NONE)?),
+        };
+        Ok(Rc::new(Self { handle, fd, domain: domain.clone() }))
+    }
+
+    /// Drives the provider and hands over a bounded batch of completions. Gives their number.
+    pub fn poll(&self, mut each: impl FnMut(Completion)) -> usize {
+        let cq = self.handle.raw();
+        let mut entries = [MaybeUninit::<fi_cq_data_entry>::uninit(); 128];
+        // SAFETY: the array has room for that many entries of the queue's format.
+        let status = unsafe { call!((*cq).ops, read(cq, entries.as_mut_ptr().cast(), entries.len())) };
+        if status == ERROR_WAITING {
+            return self.read_error().map(each).into_iter().count();
+        }
+        let count = usize::try_from(status).unwrap_or(0);
+        for entry in entries.iter().take(count) {
+            // SAFETY: the provider filled in `count` entries.
+            let entry = unsafe { entry.assume_init_ref() };
+            each(Completion { context: entry.op_context as usize, result: Ok(entry.len) });
+        }
+        count
+    }
+
+    #[cold]
+    fn read_error(&self) -> Option<Completion> {
+        let cq = self.handle.raw();
+        let (mut entry, mut words) = (Roomy::<fi_cq_err_entry>::default(), [0; 256]);
+        let entry = &mut entry.record;
+        // SAFETY: the entry has room for any release's fields, and its error data is passed back
+        // before the next read. The provider's words end in a NUL.
+        let detail = unsafe {
+            if call!((*cq).ops, readerr(cq, entry, 0)) != 1 {
+                return None;
+            }
+            let explain = (*(*cq).ops).strerror.filter(|_| entry.prov_errno != 0);
+            explain.map(|explain| text(explain(cq, entry.prov_errno, entry.err_data, words.as_mut_ptr(), words.len() - 1)))
+        };
+        let reason = match detail {
+            Some(detail) => format!("{}: {detail}", describe(entry.err)),
+            None => describe(entry.err),
+        };
+        Some(Completion { context: entry.op_context as usize, result: Err((entry.err, reason)) })
+    }
+
+    pub fn can_wait(&self) -> bool {
+        self.fd.is_some()
+    }
+
+    /// The descriptor that signals the next completion, or `None` if one may be waiting already.
+    pub fn arm(&self) -> Option<RawFd> {
+        self.fd.filter(|_| self.domain.try_wait(&self.handle))
+    }
+}
+
+/// What happened to a connection. Endpoints are named by [`super::Endpoint::id`].
+pub(crate) enum Connection {
+    Requested { request: Info, data: Vec<u8> },
+    Made { endpoint: usize },
+    Lost { endpoint: usize, code: i32, reason: String },
+}
+
+pub(crate) struct EventQueue {
+    pub(super) handle: Handle<fid_eq>,
+    fd: Option<RawFd>,
+    domain: Rc<Domain>,
+}
+
+impl EventQueue {
+    pub fn open(domain: &Rc<Domain>) -> Result<Rc<Self>> {
+        let mut attributes = Roomy::<fi_eq_attr>::default();
+        attributes.record.wait_obj = FI_WAIT_FD;
+        let parent = domain.fabric.raw();
+        // SAFETY: the fabric is open, and the domain keeps it so.
+        let handle = unsafe {
+            Handle::open("fi_eq_open", |out| call!((*parent).ops, eq_open(parent, &mut attributes.record, out, ptr::null_mut())))?
+        };
+        Ok(Rc::new(Self { fd: wait_descriptor(&handle), handle, domain: domain.clone() }))
+    }
+
+    pub fn poll(&self) -> Option<Connection> {
+        #[repr(C)]
+        struct Entry {
+            endpoint: *mut fid,
+            request: *mut fi_info,
+            data: [u8; 256],
+        }
+        let (eq, mut kind) = (self.handle.raw(), 0);
+        let mut entry = Entry { endpoint: ptr::null_mut(), request: ptr::null_mut(), data: [0; 256] };
+        // SAFETY: `Entry` is an `fi_eq_cm_entry` with room for the most connection data there is.
+        let status = unsafe { call!((*eq).ops, read(eq, &mut kind, ptr::from_mut(&mut entry).cast(), size_of::<Entry>(), 0)) };
+        if status == ERROR_WAITING {
+            let mut error = Roomy::<fi_eq_err_entry>::default();
+            // SAFETY: the entry has room for any release's fields.
+            let status = unsafe { call!((*eq).ops, readerr(eq, &mut error.record, 0)) };
+            let (endpoint, code) = (error.record.fid as usize, error.record.err.abs());
+            return (status > 0).then(|| Connection::Lost { endpoint, code, reason: describe(code) });
+        }
+        let data_len = usize::try_from(status).ok()?.saturating_sub(size_of::<fi_eq_cm_entry>());
+        let endpoint = entry.endpoint as usize;
+        match kind {
+            FI_CONNREQ => Some(Connection::Requested {
+                // SAFETY: a request's description is the reader's to free.
+                request: unsafe { Info::adopt(self.domain.info.library, entry.request) }?,
+                data: entry.data.get(..data_len)?.to_vec(),
+            }),
+            FI_CONNECTED => Some(Connection::Made { endpoint }),
+            FI_SHUTDOWN => Some(Connection::Lost { endpoint, code: libc::ECONNRESET, reason: "the connection was closed".into() }),
+            _ => None,
+        }
+    }
+
+    /// The descriptor that signals the next event, or `None` if one may be waiting already.
+    pub fn arm(&self) -> Option<RawFd> {
+        self.fd.filter(|_| self.domain.try_wait(&self.handle))
+    }
+}

@@ -1,0 +1,177 @@
+//! Turns descriptors into a plan: plain data that rails drain, as often as it is posted.
+//!
+//! Neighbours are merged, pieces are cut at the seams between registrations, and what is left is
+//! grouped by the pair of registrations that it joins and by whether it is small enough to pack.
+
+#![forbid(unsafe_code)]
+
+mod span;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+pub(crate) use span::Span;
+
+/// The direction of a transfer, as its initiator sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operation {
+    /// From the peer's memory to ours.
+    Read,
+    /// From our memory to the peer's.
+    Write,
+}
+
+/// Where each segment of a region ends, as ascending offsets. A segment is one registration.
+#[derive(Clone, Debug)]
+pub(crate) struct Seams(pub Arc<[u64]>);
+
+impl Seams {
+    pub fn len(&self) -> u64 {
+        self.0.last().copied().unwrap_or(0)
+    }
+
+    /// The segment's first and one-past-last offsets.
+    pub fn bounds(&self, segment: usize) -> Option<(u64, u64)> {
+        let end = *self.0.get(segment)?;
+        Some((segment.checked_sub(1).map_or(0, |before| self.0[before]), end))
+    }
+
+    /// The segment that holds `offset`, the offset within it, and the bytes left in it.
+    fn locate(&self, offset: u64) -> (u32, u64, u64) {
+        let segment = self.0.partition_point(|&end| end <= offset);
+        let (start, end) = self.bounds(segment).unwrap_or((offset, u64::MAX));
+        (segment as u32, offset - start, end - offset)
+    }
+}
+
+/// Bytes to move, by their offsets on the two sides.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Piece {
+    pub local: u64,
+    pub remote: u64,
+    pub len: u64,
+}
+
+/// A local and a remote region, as numbered by the planner.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Regions {
+    pub local: u32,
+    pub remote: u32,
+}
+
+/// A local and a remote segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Pair {
+    pub regions: Regions,
+    pub local_segment: u32,
+    pub remote_segment: u32,
+}
+
+/// Pieces that travel alike. Their offsets count from the starts of the two segments.
+#[derive(Debug)]
+pub(crate) struct Group {
+    pub pair: Pair,
+    pub small: bool,
+    pub bytes: u64,
+    pub pieces: Vec<Piece>,
+}
+
+/// What the planner keeps for each pair of segments.
+struct Sorter {
+    pair: Pair,
+    small_below: u64,
+    /// The groups of its large and its small pieces.
+    groups: [Option<usize>; 2],
+}
+
+pub(crate) struct Planner {
+    locals: Vec<Seams>,
+    remotes: Vec<Seams>,
+    /// The last descriptor, held back in case the next continues it.
+    pending: (Regions, Piece),
+    pending_small_below: u64,
+    sorters: Vec<Sorter>,
+    sorter_of: FxHashMap<Pair, usize>,
+    last_sorter: usize,
+    groups: Vec<Group>,
+    /// Descriptors that may still come, which saves the first group from growing step by step.
+    expected: usize,
+}
+
+impl Planner {
+    pub fn new(expected: usize) -> Self {
+        Self {
+            locals: Vec::new(),
+            remotes: Vec::new(),
+            pending: Default::default(),
+            pending_small_below: 0,
+            sorters: Vec::new(),
+            sorter_of: FxHashMap::default(),
+            last_sorter: 0,
+            groups: Vec::new(),
+            expected,
+        }
+    }
+
+    pub fn add_local(&mut self, seams: &Seams) -> u32 {
+        self.locals.push(seams.clone());
+        self.locals.len() as u32 - 1
+    }
+
+    pub fn add_remote(&mut self, seams: &Seams) -> u32 {
+        self.remotes.push(seams.clone());
+        self.remotes.len() as u32 - 1
+    }
+
+    /// Adds a descriptor that lies inside its regions. `small_below` depends on them alone.
+    #[inline]
+    pub fn push(&mut self, regions: Regions, piece: Piece, small_below: u64) {
+        let (last_regions, last) = &mut self.pending;
+        if *last_regions == regions && last.len > 0 && last.local + last.len == piece.local && last.remote + last.len == piece.remote {
+            last.len += piece.len;
+        } else if piece.len > 0 {
+            self.flush();
+            self.pending = (regions, piece);
+            self.pending_small_below = small_below;
+        }
+    }
+
+    pub fn finish(mut self) -> Vec<Group> {
+        self.flush();
+        self.groups
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        let (regions, mut rest) = self.pending;
+        while rest.len > 0 {
+            let (local_segment, local, local_left) = self.locals[regions.local as usize].locate(rest.local);
+            let (remote_segment, remote, remote_left) = self.remotes[regions.remote as usize].locate(rest.remote);
+            let len = rest.len.min(local_left).min(remote_left);
+            let group = self.group_for(Pair { regions, local_segment, remote_segment }, len);
+            group.pieces.push(Piece { local, remote, len });
+            group.bytes += len;
+            rest = Piece { local: rest.local + len, remote: rest.remote + len, len: rest.len - len };
+        }
+    }
+
+    #[inline]
+    fn group_for(&mut self, pair: Pair, len: u64) -> &mut Group {
+        if self.sorters.get(self.last_sorter).is_none_or(|last| last.pair != pair) {
+            self.last_sorter = *self.sorter_of.entry(pair).or_insert_with(|| {
+                self.sorters.push(Sorter { pair, small_below: self.pending_small_below, groups: [None; 2] });
+                self.sorters.len() - 1
+            });
+        }
+        let sorter = &mut self.sorters[self.last_sorter];
+        let small = len < sorter.small_below;
+        let index = *sorter.groups[usize::from(small)].get_or_insert_with(|| {
+            let pieces = Vec::with_capacity(std::mem::take(&mut self.expected));
+            self.groups.push(Group { pair, small, bytes: 0, pieces });
+            self.groups.len() - 1
+        });
+        &mut self.groups[index]
+    }
+}

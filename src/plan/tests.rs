@@ -1,0 +1,94 @@
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+const SIZE: u64 = 600;
+
+fn seams() -> impl Strategy<Value = Seams> {
+    proptest::collection::btree_set(1..SIZE, 0..6).prop_map(|cuts| Seams(cuts.into_iter().chain([SIZE]).collect()))
+}
+
+/// Descriptors, of which about half continue the one before.
+fn descriptors() -> impl Strategy<Value = Vec<(Regions, Piece)>> {
+    vec((0..2u32, 0..2u32, 0..SIZE, 0..SIZE, 0..200u64, any::<bool>()), 0..40).prop_map(|rows| {
+        let mut list: Vec<(Regions, Piece)> = Vec::new();
+        for (local_region, remote_region, local, remote, len, follows) in rows {
+            let (regions, local, remote) = match list.last().filter(|_| follows) {
+                Some((regions, last)) => (*regions, last.local + last.len, last.remote + last.len),
+                None => (Regions { local: local_region, remote: remote_region }, local, remote),
+            };
+            list.push((regions, Piece { local, remote, len: len.min(SIZE - local.max(remote)) }));
+        }
+        list
+    })
+}
+
+fn bytes_of(regions: Regions, piece: Piece) -> impl Iterator<Item = [u64; 4]> {
+    (0..piece.len).map(move |i| [regions.local.into(), piece.local + i, regions.remote.into(), piece.remote + i])
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn operations_cover_every_byte_once_and_cross_no_seam_or_limit(
+        layouts in vec(seams(), 4),
+        descriptors in descriptors(),
+        small_below in 0..100u64,
+        limits in vec((13..300u64, 0..13u64, 1..6usize), 2),
+    ) {
+        let mut planner = Planner::new(descriptors.len());
+        for side in layouts.chunks(2) {
+            planner.add_local(&side[0]);
+            planner.add_remote(&side[1]);
+        }
+        for &(regions, piece) in &descriptors {
+            planner.push(regions, piece, small_below);
+        }
+
+        let mut moved = Vec::new();
+        for (index, group) in planner.finish().iter().enumerate() {
+            prop_assert!(group.pieces.iter().all(|piece| (piece.len < small_below) == group.small));
+            let Pair { regions, local_segment, remote_segment } = group.pair;
+            let local = layouts[2 * regions.local as usize].bounds(local_segment as usize).unwrap();
+            let remote = layouts[2 * regions.remote as usize + 1].bounds(remote_segment as usize).unwrap();
+            // The second round cuts each operation again, as a replay on another rail does.
+            let mut spans = vec![Span::whole(index, group.bytes)];
+            for &(budget, overhead, max_pieces) in &limits {
+                for mut rest in std::mem::take(&mut spans) {
+                    while rest.bytes > 0 {
+                        let (head, count, tail) = rest.split(&group.pieces, budget, overhead, max_pieces);
+                        prop_assert!(head.bytes > 0 && head.bytes + overhead * count as u64 <= budget);
+                        prop_assert!(count <= max_pieces && count == head.pieces(&group.pieces).count());
+                        spans.push(head);
+                        rest = tail;
+                    }
+                }
+            }
+            for piece in spans.iter().flat_map(|span| span.pieces(&group.pieces)) {
+                let whole = Piece { local: local.0 + piece.local, remote: remote.0 + piece.remote, ..piece };
+                prop_assert!(whole.local + whole.len <= local.1 && whole.remote + whole.len <= remote.1);
+                moved.extend(bytes_of(regions, whole));
+            }
+        }
+
+        let mut wanted: Vec<_> = descriptors.iter().flat_map(|&(regions, piece)| bytes_of(regions, piece)).collect();
+        wanted.sort_unstable();
+        moved.sort_unstable();
+        prop_assert_eq!(moved, wanted);
+    }
+}
+
+#[test]
+fn neighbours_merge_only_when_dense_on_both_sides() {
+    let mut planner = Planner::new(0);
+    let seams = Seams([1000].into());
+    let regions = Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
+    for (local, remote, len) in [(0, 100, 10), (500, 500, 0), (10, 110, 10), (20, 200, 10)] {
+        planner.push(regions, Piece { local, remote, len }, 0);
+    }
+    let merged = [Piece { local: 0, remote: 100, len: 20 }, Piece { local: 20, remote: 200, len: 10 }];
+    assert_eq!(planner.finish()[0].pieces, merged);
+}

@@ -1,0 +1,169 @@
+//! The messages between engines: a head of fixed size, and a tail that the head describes.
+//!
+//! Requests go from an initiator to a target, which need not know the initiator; replies go back.
+
+use serde::{Deserialize, Serialize};
+
+use super::{VERSION, WireError};
+
+/// The version and a postcard record, padded so that the tail starts on a cache line.
+pub(crate) const HEAD_BYTES: usize = 64;
+/// An offset of eight bytes and a length of four.
+pub(crate) const ROW_BYTES: usize = 12;
+pub(crate) const MAX_ROWS: usize = 16_384;
+pub(crate) const MAX_NOTIFICATION_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Head {
+    /// The target's secret, in both directions.
+    #[serde(with = "postcard::fixint::le")]
+    pub secret: u64,
+    /// The sender's instance.
+    #[serde(with = "postcard::fixint::le")]
+    pub sender: u64,
+    /// The initiator's epoch. A target that sees a new one lets nothing of older ones land.
+    #[serde(with = "postcard::fixint::le")]
+    pub epoch: u64,
+    pub body: Body,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Body {
+    /// Asks whether a lane works.
+    Probe { lane: u8 },
+    /// Asks for leave to reach a region by RMA.
+    Lease { region: u64 },
+    /// Says that nothing more will reach a revoked region.
+    Release { region: u64 },
+    /// The tail is a table of rows and then their bytes.
+    Write(Relay),
+    /// The tail is a table of rows.
+    Read(Relay),
+    /// The tail is part of a notification.
+    Note(Fragment),
+    Reply(Reply),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Answer { lane: u8 },
+    Grant { region: u64 },
+    /// The region is gone, or is going.
+    Revoke { region: u64 },
+    /// After a read, the tail is the bytes.
+    Relayed { operation: u64, refusal: Option<Refusal> },
+    Receipt(Receipt),
+}
+
+/// Names the bytes that a target is asked to copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Relay {
+    pub operation: u64,
+    pub region: u64,
+    pub segment: u32,
+    pub rows: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("the region has been deregistered there; load its current metadata")]
+    NoSuchRegion,
+    #[error("a range lies outside its region")]
+    OutOfRange,
+    #[error("it has gpu_path=direct, which forbids staging")]
+    StagingForbidden,
+    #[error("a GPU copy failed there; its log has the reason")]
+    CopyFailed,
+    #[error("too many requests wait there")]
+    Overloaded,
+}
+
+/// A place in the stream of notifications from one engine to another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Position {
+    pub note: u64,
+    pub offset: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Fragment {
+    pub at: Position,
+    /// The size of the whole note.
+    pub total: u32,
+    /// How many earlier notes the sender still holds. Those before them will never come again.
+    pub held: u32,
+    /// Counts the sender's restarts, so that it can ignore complaints about earlier ones.
+    pub attempt: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Receipt {
+    /// Everything before this has arrived.
+    pub next: Position,
+    /// How many more bytes of notifications the target would take.
+    pub room: u64,
+    /// Why the fragment at `next` has to be sent again, and in which attempt that arose.
+    pub complaint: Option<(Complaint, u32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Complaint {
+    Gap,
+    Full,
+}
+
+impl Head {
+    pub fn encode(&self) -> [u8; HEAD_BYTES] {
+        let mut bytes = [0; HEAD_BYTES];
+        bytes[0] = VERSION;
+        // A test shows that the largest head fits.
+        let _ = postcard::to_slice(self, &mut bytes[1..]);
+        bytes
+    }
+
+    /// Gives the head and the tail.
+    pub fn decode(message: &[u8]) -> Result<(Self, &[u8]), WireError> {
+        match message.split_first_chunk::<HEAD_BYTES>().ok_or(WireError::Damaged)? {
+            ([VERSION, record @ ..], tail) => Ok((postcard::from_bytes(record).map_err(|_| WireError::Damaged)?, tail)),
+            ([other, ..], _) => Err(WireError::Version(*other)),
+        }
+    }
+}
+
+/// The size of a table, padded so that the bytes after it start on a cache line.
+pub(crate) fn table_bytes(rows: usize) -> usize {
+    (rows * ROW_BYTES).next_multiple_of(64)
+}
+
+/// Fills `table` with (offset, length) rows and zeroes.
+pub(crate) fn write_table(table: &mut [u8], rows: impl Iterator<Item = (u64, u32)>) {
+    let mut used = 0;
+    for (row, (offset, len)) in table.as_chunks_mut::<ROW_BYTES>().0.iter_mut().zip(rows) {
+        row[..8].copy_from_slice(&offset.to_le_bytes());
+        row[8..].copy_from_slice(&len.to_le_bytes());
+        used += ROW_BYTES;
+    }
+    table[used..].fill(0);
+}
+
+/// Splits a relay's tail into its (offset, length) rows and the bytes after them.
+pub(crate) fn read_table(tail: &[u8], rows: u32) -> Option<(impl Iterator<Item = (u64, u32)>, &[u8])> {
+    let rows = Some(rows as usize).filter(|&rows| rows <= MAX_ROWS)?;
+    let (table, rest) = tail.split_at_checked(table_bytes(rows))?;
+    let decode = |&[offset @ .., a, b, c, d]: &[u8; ROW_BYTES]| (u64::from_le_bytes(offset), u32::from_le_bytes([a, b, c, d]));
+    Some((table.as_chunks().0[..rows].iter().map(decode), rest))
+}
+
+/// A note is a message, its sender's name, and the name's length in two bytes.
+pub(crate) fn seal_note(sender: &str, message: &[u8]) -> Vec<u8> {
+    [message, sender.as_bytes(), &(sender.len() as u16).to_le_bytes()].concat()
+}
+
+/// Gives the sender's name and the message.
+pub(crate) fn open_note(mut note: Vec<u8>) -> Option<(String, Vec<u8>)> {
+    let (rest, name_len) = note.split_last_chunk()?;
+    let message_len = rest.len().checked_sub(u16::from_le_bytes(*name_len).into())?;
+    let sender = String::from_utf8_lossy(&rest[message_len..]).into_owned();
+    note.truncate(message_len);
+    Some((sender, note))
+}

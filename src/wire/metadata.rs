@@ -1,0 +1,128 @@
+//! What an engine tells its peers about itself and its regions.
+//!
+//! A blob is four bytes of magic, the version, a postcard record, and a CRC-32 of all that.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{VERSION, WireError};
+
+/// The most rails that an engine has, so that a set of them is one word.
+pub(crate) const MAX_RAILS: usize = 64;
+pub(crate) const MAX_NAME_BYTES: usize = 4096;
+
+pub(crate) trait Metadata: Serialize + DeserializeOwned {
+    const MAGIC: [u8; 4];
+    const DESCRIPTION: &'static str;
+
+    fn is_sound(&self) -> bool;
+
+    fn encode(&self) -> Vec<u8> {
+        let head = [&Self::MAGIC[..], &[VERSION]].concat();
+        // Writing plain records to a vector cannot fail.
+        let mut blob = postcard::to_extend(self, head).unwrap_or_default();
+        blob.extend(crc32fast::hash(&blob).to_le_bytes());
+        blob
+    }
+
+    fn decode(blob: &[u8]) -> Result<Self, WireError> {
+        match blob.strip_prefix(&Self::MAGIC).ok_or(WireError::Foreign(Self::DESCRIPTION))? {
+            [VERSION, ..] => {}
+            [other, ..] => return Err(WireError::Version(*other)),
+            [] => return Err(WireError::Damaged),
+        }
+        let (checked, crc) = blob.split_last_chunk().ok_or(WireError::Damaged)?;
+        let record = checked.get(Self::MAGIC.len() + 1..).filter(|_| crc32fast::hash(checked).to_le_bytes() == *crc);
+        match record.map(postcard::take_from_bytes::<Self>) {
+            Some(Ok((metadata, []))) if metadata.is_sound() => Ok(metadata),
+            _ => Err(WireError::Damaged),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct EngineMetadata {
+    pub name: String,
+    /// Random, so that a restarted process is never mistaken for its predecessor.
+    pub instance: u64,
+    /// Proves, in each request, that its sender holds this metadata.
+    pub secret: u64,
+    /// Whether it answers while its application is busy elsewhere.
+    pub active: bool,
+    pub notification_limit: u64,
+    pub rails: Vec<RailAddress>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct RailAddress {
+    /// Only rails of one provider can be joined.
+    pub provider: String,
+    /// Rails with the same network are known to reach each other: an IP subnet, or a VNI.
+    pub network: String,
+    pub endpoint: Vec<u8>,
+    /// What a link has to show to be let in.
+    pub token: u64,
+    /// The largest message that it receives.
+    pub message_bytes: u32,
+}
+
+/// The least that a rail may state as its largest message.
+pub(crate) const MIN_MESSAGE_BYTES: u32 = 1024;
+
+impl Metadata for EngineMetadata {
+    const MAGIC: [u8; 4] = *b"SLRe";
+    const DESCRIPTION: &'static str = "a slingrail engine's metadata";
+
+    fn is_sound(&self) -> bool {
+        self.name.len() <= MAX_NAME_BYTES
+            && self.rails.len() <= MAX_RAILS
+            && self.rails.iter().all(|rail| rail.message_bytes >= MIN_MESSAGE_BYTES)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct RegionMetadata {
+    pub instance: u64,
+    /// Random, so that it never names a later registration of the same addresses.
+    pub id: u64,
+    pub address: u64,
+    pub kind: RegionKind,
+    /// The rails that serve it best, by their place in the engine's metadata.
+    pub near: u64,
+    /// The rails on which it is registered.
+    pub rails: u64,
+    /// Where each segment ends, as an offset.
+    pub seams: Vec<u64>,
+    /// For each segment in turn, one key for each of `rails`.
+    pub keys: Vec<RemoteKey>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum RegionKind {
+    Host,
+    /// GPU memory, and whether its owner lets it pass through host buffers.
+    Gpu { may_stage: bool },
+}
+
+/// How one rail reaches one segment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct RemoteKey {
+    pub key: u64,
+    /// What the rail calls the segment's first byte.
+    pub origin: u64,
+}
+
+/// No address space is larger, and sums of such numbers cannot overflow.
+const ADDRESS_LIMIT: u64 = 1 << 62;
+
+impl Metadata for RegionMetadata {
+    const MAGIC: [u8; 4] = *b"SLRr";
+    const DESCRIPTION: &'static str = "a slingrail region's metadata";
+
+    fn is_sound(&self) -> bool {
+        let numbers = self.seams.iter().chain(self.keys.iter().map(|key| &key.origin));
+        numbers.chain([&self.address]).all(|&number| number < ADDRESS_LIMIT)
+            && [0].iter().chain(&self.seams).is_sorted_by(|a, b| a < b)
+            && self.keys.len() == self.seams.len() * self.rails.count_ones() as usize
+    }
+}

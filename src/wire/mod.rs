@@ -1,0 +1,26 @@
+//! Everything that crosses between processes: metadata and messages, each with its version.
+//!
+//! Decoders trust nothing. They allocate no more than their input's size, give or take a constant.
+
+#![forbid(unsafe_code)]
+
+mod message;
+mod metadata;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use message::*;
+pub(crate) use metadata::*;
+
+/// Raised whenever a release could not understand an older one.
+pub(crate) const VERSION: u8 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum WireError {
+    #[error("it is not {0}; pass on the bytes that the peer exported, whole")]
+    Foreign(&'static str),
+    #[error("it has wire version {0}, and this release speaks version {VERSION}; use the same slingrail release on both sides")]
+    Version(u8),
+    #[error("it is truncated or was altered on the way; export it again")]
+    Damaged,
+}

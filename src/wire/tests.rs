@@ -1,0 +1,131 @@
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+fn engine() -> EngineMetadata {
+    let rail = RailAddress { provider: "cxi".into(), network: "VNI 7".into(), endpoint: vec![1, 2], token: 3, message_bytes: 4096 };
+    EngineMetadata { name: "a".into(), instance: 1, secret: 2, active: true, notification_limit: 4096, rails: vec![rail] }
+}
+
+fn region() -> RegionMetadata {
+    let keys = vec![RemoteKey { key: 5, origin: 0 }, RemoteKey { key: 6, origin: 9 }];
+    RegionMetadata { instance: 1, id: 2, address: 4096, kind: RegionKind::Gpu { may_stage: true }, near: 2, rails: 2, seams: vec![10, 30], keys }
+}
+
+fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
+    let at = Position { note: wide, offset: narrow };
+    let relay = Relay { operation: wide, region: wide, segment: narrow, rows: narrow };
+    let replies = [
+        Reply::Answer { lane: narrow as u8 },
+        Reply::Grant { region: wide },
+        Reply::Revoke { region: wide },
+        Reply::Relayed { operation: wide, refusal: Some(Refusal::Overloaded) },
+        Reply::Receipt(Receipt { next: at, room: wide, complaint: Some((Complaint::Full, narrow)) }),
+    ];
+    let requests = [
+        Body::Probe { lane: narrow as u8 },
+        Body::Lease { region: wide },
+        Body::Release { region: wide },
+        Body::Write(relay),
+        Body::Read(relay),
+        Body::Note(Fragment { at, total: narrow, held: narrow, attempt: narrow }),
+    ];
+    requests.into_iter().chain(replies.map(Body::Reply)).collect()
+}
+
+fn round_trips(wide: u64, narrow: u32) -> bool {
+    bodies(wide, narrow).into_iter().all(|body| {
+        let head = Head { secret: wide, sender: !wide, epoch: wide / 3, body };
+        Head::decode(&[&head.encode()[..], b"tail"].concat()) == Ok((head, &b"tail"[..]))
+    })
+}
+
+#[test]
+fn the_largest_heads_fit() {
+    assert!(round_trips(u64::MAX, u32::MAX));
+}
+
+/// A change here breaks peers of the last release, and needs a new version.
+#[test]
+fn version_1_keeps_its_bytes() {
+    let without_crc = |blob: Vec<u8>| blob[..blob.len() - 4].to_vec();
+    assert_eq!(without_crc(engine().encode()), b"SLRe\x01\x01a\x01\x02\x01\x80\x20\x01\x03cxi\x05VNI 7\x02\x01\x02\x03\x80\x20");
+    assert_eq!(without_crc(region().encode()), b"SLRr\x01\x01\x02\x80\x20\x01\x01\x02\x02\x02\x0a\x1e\x02\x05\x00\x06\x09");
+    let encoded: Vec<_> = bodies(9, 8).into_iter().map(|body| Head { secret: 1, sender: 2, epoch: 3, body }.encode()).collect();
+    assert_eq!(encoded[0][..25], [[1].as_slice(), &1u64.to_le_bytes(), &2u64.to_le_bytes(), &3u64.to_le_bytes()].concat());
+    let bodies: [&[u8]; 11] = [
+        &[0, 8], &[1, 9], &[2, 9], &[3, 9, 9, 8, 8], &[4, 9, 9, 8, 8], &[5, 9, 8, 8, 8, 8],
+        &[6, 0, 8], &[6, 1, 9], &[6, 2, 9], &[6, 3, 9, 1, 4], &[6, 4, 9, 8, 9, 1, 1, 8],
+    ];
+    for (head, body) in encoded.iter().zip(bodies) {
+        assert_eq!(head[25..][..body.len() + 1], [body, &[0]].concat());
+    }
+}
+
+#[test]
+fn every_truncation_and_flipped_bit_of_metadata_is_noticed() {
+    let blob = region().encode();
+    assert_eq!(RegionMetadata::decode(&blob), Ok(region()));
+    for at in 0..blob.len() {
+        assert!(RegionMetadata::decode(&blob[..at]).is_err());
+        for bit in 0..8 {
+            let mut altered = blob.clone();
+            altered[at] ^= 1 << bit;
+            assert!(RegionMetadata::decode(&altered).is_err());
+        }
+    }
+}
+
+#[test]
+fn another_version_or_kind_is_named() {
+    let mut blob = engine().encode();
+    assert!(matches!(RegionMetadata::decode(&blob), Err(WireError::Foreign(_))));
+    blob[4] = 2;
+    assert_eq!(EngineMetadata::decode(&blob), Err(WireError::Version(2)));
+    assert_eq!(Head::decode(&[2; HEAD_BYTES]), Err(WireError::Version(2)));
+}
+
+#[test]
+fn regions_that_contradict_themselves_are_refused() {
+    for unsound in [
+        RegionMetadata { seams: vec![30, 10], ..region() },
+        RegionMetadata { seams: vec![0, 10], ..region() },
+        RegionMetadata { seams: vec![10, u64::MAX], ..region() },
+        RegionMetadata { address: u64::MAX, ..region() },
+        RegionMetadata { rails: 3, ..region() },
+    ] {
+        assert_eq!(RegionMetadata::decode(&unsound.encode()), Err(WireError::Damaged));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn heads_round_trip(wide: u64, narrow: u32) {
+        prop_assert!(round_trips(wide, narrow));
+    }
+
+    #[test]
+    fn tables_round_trip_and_short_ones_are_refused(rows in vec(any::<(u64, u32)>(), 1..50)) {
+        let mut table = vec![0xff; table_bytes(rows.len())];
+        write_table(&mut table, rows.iter().copied());
+        let (read, rest) = read_table(&table, rows.len() as u32).unwrap();
+        prop_assert_eq!((read.collect::<Vec<_>>(), rest.len()), (rows.clone(), 0));
+        prop_assert!(read_table(&table[1..], rows.len() as u32).is_none());
+    }
+
+    #[test]
+    fn notes_round_trip(sender: String, message: Vec<u8>) {
+        prop_assert_eq!(open_note(seal_note(&sender, &message)), Some((sender, message)));
+    }
+
+    #[test]
+    fn noise_under_a_right_checksum_decodes_to_sound_metadata_or_not_at_all(noise in vec(0..6u8, 0..40)) {
+        let mut blob = [&RegionMetadata::MAGIC[..], &[VERSION], &noise].concat();
+        blob.extend(crc32fast::hash(&blob).to_le_bytes());
+        prop_assert!(RegionMetadata::decode(&blob).ok().is_none_or(|region| region.is_sound()));
+    }
+}
