@@ -27,6 +27,9 @@ pub enum Error {
     #[error("no usable network: {0}; `slingrail info` shows what libfabric offers")]
     NoProvider(String),
 
+    #[error("cannot use the setting `topology`: {0}")]
+    Topology(String),
+
     #[error("{nic}: {reason}")]
     Fabric { nic: String, reason: String },
 
@@ -80,6 +83,12 @@ pub enum Error {
 
     #[error("the engine has been closed")]
     Closed,
+}
+
+impl From<crate::wire::WireError> for Error {
+    fn from(error: crate::wire::WireError) -> Self {
+        Self::Metadata(error.to_string())
+    }
 }
 
 impl Error {

@@ -1,11 +1,55 @@
 //! One-sided RDMA for GPU and host memory over libfabric.
+//!
+//! An [`Engine`] registers memory and exports metadata, which reaches its peers by whatever channel
+//! the application has. A peer that has loaded it can then read and write that memory, and send
+//! notifications. Here one engine is its own peer:
+//!
+//! ```
+//! use std::sync::Arc;
+//! use slingrail::{Descriptor, Engine, HostBuffer, Operation, Settings};
+//!
+//! let mut settings = Settings::default();
+//! settings.set("provider", "shm")?; // Only this host. Leave it out to use the network too.
+//! let engine = Engine::new("prefill", settings)?;
+//! let (source, target) = (Arc::new(HostBuffer::new(4096)?), Arc::new(HostBuffer::new(4096)?));
+//! source.write(0, b"keys and values")?;
+//! let (local, exposed) = (engine.register(source)?, engine.register(target.clone())?);
+//!
+//! let peer = engine.add_peer(&engine.metadata())?;
+//! let remote = peer.load_region(&exposed.metadata())?;
+//! let piece = Descriptor { local: &local, local_offset: 0, remote: &remote, remote_offset: 100, len: 15 };
+//! let transfer = peer.prepare(Operation::Write, [piece])?;
+//! transfer.post(Some(b"request 7"))?;
+//! transfer.wait()?;
+//!
+//! let mut landed = [0; 15];
+//! target.read(100, &mut landed)?;
+//! assert_eq!(&landed, b"keys and values");
+//! assert_eq!(engine.notifications()[0].message, b"request 7");
+//! # Ok::<(), slingrail::Error>(())
+//! ```
 
-#[allow(dead_code, unused_imports)] // Until the engine uses it.
+mod bits;
 mod device;
+mod engine;
+mod error;
+mod fabric;
 mod memory;
+mod nixl;
+mod plan;
+mod protocol;
+mod rail;
+mod settings;
+mod sync;
 mod sys;
 pub mod vmm;
+mod wire;
 
 pub use device::{Device, DeviceBuffer, DeviceError, Runtime, RuntimeInfo};
+pub use engine::{Descriptor, Engine, HostBuffer, Path, Peer, RailInfo, Region, RemoteRegion, Transfer};
+pub use error::{Error, Result};
 pub use memory::Memory;
+pub use plan::Operation;
+pub use protocol::{Counters, Estimate, Notification};
+pub use settings::{GpuPath, Settings};
 pub use slingrail_topology as topology;

@@ -37,6 +37,18 @@ pub(crate) struct Request {
     pub key: u64,
 }
 
+impl Request {
+    /// Takes the pieces as local address, remote address and length.
+    #[inline]
+    pub fn set_rma(&mut self, verb: Verb, descriptor: usize, key: u64, pieces: impl Iterator<Item = (usize, u64, usize)>) {
+        (self.verb, self.descriptor, self.key, self.pieces) = (verb, descriptor, key, 0);
+        for (index, piece) in pieces.take(MAX_IOV).enumerate() {
+            (self.local[index], self.remote[index], self.len[index]) = piece;
+            self.pieces = index + 1;
+        }
+    }
+}
+
 pub(crate) struct Endpoint {
     pub(super) handle: Handle<fid_ep>,
     _parents: Vec<Rc<dyn Any>>,

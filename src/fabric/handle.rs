@@ -18,6 +18,18 @@ impl FabricError {
     pub fn is_busy(&self) -> bool {
         self.code == libc::EAGAIN
     }
+
+    /// The message for a failed registration, with the likely cure.
+    pub fn explain_registration(&self) -> String {
+        let cure = match self.code {
+            libc::ENOSYS => "this libfabric was built without support for that GPU runtime, or cannot load it",
+            libc::ENOSPC => "the NIC's limit on registrations is reached; use fewer and larger regions or VMM chunks",
+            libc::ENOMEM | libc::EPERM => "the limit on locked memory may be reached; raise `ulimit -l`",
+            libc::EMFILE => "the limit on descriptors is reached; raise `ulimit -n`",
+            _ => "the provider does not take this memory; FI_LOG_LEVEL=warn shows why",
+        };
+        format!("{self}: {cure}")
+    }
 }
 
 pub(super) type Result<T> = std::result::Result<T, FabricError>;

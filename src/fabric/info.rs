@@ -20,7 +20,25 @@ pub(crate) struct Info {
 }
 
 impl Info {
-    /// The domains of `provider` that can do our work, with GPU memory if `gpu`.
+    /// One description for each domain of `provider` that can do our work, in order of name.
+    pub fn domains(library: &'static Libfabric, provider: &str, profile: &Profile) -> Vec<Self> {
+        let query = |gpu| {
+            let found = Self::query(library, provider, profile, gpu);
+            found.inspect_err(|error| tracing::warn!("{provider}: {error}")).unwrap_or_default()
+        };
+        let mut found = if profile.connected { Vec::new() } else { query(true) };
+        if found.is_empty() {
+            found = query(false);
+        }
+        // Link-local IPv6 addresses mean nothing to a peer, and rxd is RDMA in name only.
+        let has_ipv4 = found.iter().any(|info| !info.is_ipv6() && !info.is_loopback());
+        found.retain(|info| !(info.is_ipv6() && (has_ipv4 || info.network().starts_with("fe80"))) && !info.provider().ends_with("ofi_rxd"));
+        found.sort_by_key(|info| (info.domain(), info.is_ipv6()));
+        found.dedup_by_key(|info| info.domain());
+        found
+    }
+
+    /// What `provider` offers that can do our work, with GPU memory if `gpu`.
     pub fn query(library: &'static Libfabric, provider: &str, profile: &Profile, gpu: bool) -> Result<Vec<Self>> {
         let hints = Self::hints(library, provider, profile, gpu)?;
         let mut list = ptr::null_mut();
@@ -141,7 +159,15 @@ impl Info {
         self.link().map(|link| link.speed as u64).filter(|&speed| speed > 0)
     }
 
-    pub fn is_ipv6(&self) -> bool {
+    pub fn is_loopback(&self) -> bool {
+        self.domain() == "lo"
+    }
+
+    pub fn needs_local_registration(&self) -> bool {
+        self.has_mr_mode(FI_MR_LOCAL)
+    }
+
+    fn is_ipv6(&self) -> bool {
         self.get().addr_format == FI_SOCKADDR_IN6
     }
 

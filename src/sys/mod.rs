@@ -1,5 +1,10 @@
-//! Raw bindings, and the run-time loading of the libraries behind them.
+//! Raw bindings, the run-time loading of the libraries behind them, and calls into the kernel.
 
 pub mod cuda;
+pub mod files;
 pub mod hip;
+pub mod libfabric;
 pub mod library;
+pub mod mapping;
+pub mod process;
+pub mod scatter;

@@ -1,8 +1,11 @@
 //! The few things that we ask of the host process and the kernel's scheduler.
 
+use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use std::{mem, ptr};
@@ -111,16 +114,17 @@ impl Waker {
         let _ = (&self.0).write(&1u64.to_ne_bytes());
     }
 
-    /// Sleeps until woken, until one of `others` is readable, or for `limit`.
-    pub fn sleep(&self, others: &[RawFd], limit: Duration) {
+    /// Sleeps until woken, until one of `others` is readable, or for `limit`. Says whether it ended early.
+    pub fn sleep(&self, others: &[RawFd], limit: Duration) -> bool {
         let watch = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
         let mut watched: Vec<_> = [self.0.as_raw_fd()].iter().chain(others).map(watch).collect();
         let limit = libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
         // SAFETY: the pointers are to live values, and the count is the vector's own.
-        unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &limit, ptr::null()) };
+        let ready = unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &limit, ptr::null()) };
         if watched[0].revents != 0 {
             let _ = (&self.0).read(&mut [0; 8]);
         }
+        ready > 0
     }
 }
 
@@ -128,4 +132,20 @@ impl Waker {
 pub(crate) fn random() -> u64 {
     // The kernel's generator is missing only in odd sandboxes; distinct values still matter there.
     getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)).max(1)
+}
+
+/// The file that this code was loaded from, under the name that it was loaded by.
+pub(crate) fn own_library() -> Option<PathBuf> {
+    // SAFETY: all zeroes is a valid `Dl_info`, and the name that it gets lives as long as our code.
+    unsafe {
+        let mut info: libc::Dl_info = mem::zeroed();
+        let found = libc::dladdr(own_library as *const _, &mut info) != 0 && !info.dli_fname.is_null();
+        found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
+    }
+}
+
+/// The files that the process has mapped.
+pub(crate) fn loaded_libraries() -> Vec<PathBuf> {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    maps.lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
 }

@@ -12,6 +12,8 @@ pub(crate) const HEAD_BYTES: usize = 64;
 pub(crate) const ROW_BYTES: usize = 12;
 pub(crate) const MAX_ROWS: usize = 16_384;
 pub(crate) const MAX_NOTIFICATION_BYTES: usize = 16 << 20;
+/// A notification with its sender's name.
+pub(crate) const MAX_NOTE_BYTES: usize = MAX_NOTIFICATION_BYTES + super::MAX_NAME_BYTES + 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Head {
@@ -53,6 +55,10 @@ pub(crate) enum Reply {
     /// After a read, the tail is the bytes.
     Relayed { operation: u64, refusal: Option<Refusal> },
     Receipt(Receipt),
+    /// The target has cut this epoch off, so the initiator has to start another.
+    Stale,
+    /// The secret is not the target's: the request was meant for a process that has ended.
+    Stranger,
 }
 
 /// Names the bytes that a target is asked to copy.
@@ -94,6 +100,16 @@ pub(crate) struct Fragment {
     pub held: u32,
     /// Counts the sender's restarts, so that it can ignore complaints about earlier ones.
     pub attempt: u32,
+}
+
+impl Fragment {
+    /// Where the stream goes on if the fragment has `len` bytes, which lie inside its note.
+    pub fn end(&self, len: usize) -> Position {
+        match self.at.offset + len as u32 {
+            offset if offset < self.total => Position { offset, ..self.at },
+            _ => Position { note: self.at.note + 1, offset: 0 },
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ use super::{VERSION, WireError};
 
 /// The most rails that an engine has, so that a set of them is one word.
 pub(crate) const MAX_RAILS: usize = 64;
+pub(crate) const MAX_PEERS: usize = 65_536;
 pub(crate) const MAX_NAME_BYTES: usize = 4096;
 
 pub(crate) trait Metadata: Serialize + DeserializeOwned {

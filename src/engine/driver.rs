@@ -1,0 +1,262 @@
+//! Who drives the node: the progress thread, or a caller that polls.
+//!
+//! A caller that polls without pause does the work itself while the thread stays out of its way,
+//! which spares a core and every hand-over. Any other call returns at once and leaves the work to
+//! the thread.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crossbeam::queue::SegQueue;
+
+use crate::error::{Error, Result};
+use crate::protocol::{Job, Node};
+use crate::sync::lock;
+use crate::sys::process::{self, Waker};
+
+/// About how many bytes one turn moves.
+const TURN_BYTES: usize = 2 << 20;
+/// A transfer up to this size is posted by the caller, which is quicker than waking the thread.
+const INLINE_BYTES: u64 = 32 << 10;
+const INLINE_PIECES: usize = 8;
+/// Polls that are closer than this come from a caller that does nothing else.
+const EAGER_GAP: Duration = Duration::from_micros(50);
+const SHORTEST_NAP: Duration = Duration::from_micros(50);
+const LONGEST_NAP_FOR_CALLER: Duration = Duration::from_millis(1);
+/// Deadlines are kept at least this often while there is work.
+const LONGEST_NAP_WITH_WORK: Duration = Duration::from_millis(10);
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+const SHORTEST_SPIN: Duration = Duration::from_micros(50);
+const LONGEST_SPIN: Duration = Duration::from_millis(2);
+/// How long closing waits for notifications to leave and operations to drain.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(super) struct Driver {
+    /// Absent once the engine is closed.
+    node: Mutex<Option<Node>>,
+    /// Callers that need the lock, to which those who only drive give way.
+    claimants: AtomicUsize,
+    posts: SegQueue<(Arc<Job>, Option<Vec<u8>>)>,
+    waker: Waker,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    has_thread: AtomicBool,
+    is_asleep: AtomicBool,
+    is_closed: AtomicBool,
+    /// In nanoseconds since `born`: when a caller last polled, and since when it has done so eagerly.
+    last_poll: AtomicU64,
+    eager_since: AtomicU64,
+    born: Instant,
+}
+
+const NOT_EAGER: u64 = u64::MAX;
+
+impl Driver {
+    pub fn new(node: Node) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            node: Mutex::new(Some(node)),
+            claimants: AtomicUsize::new(0),
+            posts: SegQueue::new(),
+            waker: Waker::new().map_err(Error::system("make an event descriptor"))?,
+            thread: Mutex::new(None),
+            has_thread: AtomicBool::new(false),
+            is_asleep: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
+            last_poll: AtomicU64::new(0),
+            eager_since: AtomicU64::new(NOT_EAGER),
+            born: Instant::now(),
+        }))
+    }
+
+    pub fn start_thread(self: &Arc<Self>, cpus: Vec<usize>) -> Result<()> {
+        let driver = self.clone();
+        let thread = std::thread::Builder::new().name("slingrail".into()).spawn(move || {
+            process::block_signals();
+            process::prefer_cpus(&cpus);
+            if catch_unwind(AssertUnwindSafe(|| driver.run())).is_err() {
+                tracing::error!("the progress thread failed, so the engine is closing; please report this");
+                driver.close_now();
+            }
+        });
+        *lock(&self.thread) = Some(thread.map_err(Error::system("start the progress thread"))?);
+        self.has_thread.store(true, SeqCst);
+        Ok(())
+    }
+
+    fn stamp(&self, time: Instant) -> u64 {
+        (time - self.born).as_nanos() as u64
+    }
+
+    /// Brings the node up to date with the clock and with what has been posted.
+    fn refresh<'a>(&self, guard: &'a mut MutexGuard<Option<Node>>, now: Instant) -> Result<&'a mut Node> {
+        let node = guard.as_mut().ok_or(Error::Closed)?;
+        node.tick(now);
+        while let Some((job, note)) = self.posts.pop() {
+            node.start(job, note);
+        }
+        Ok(node)
+    }
+
+    fn try_lock(&self) -> Option<MutexGuard<'_, Option<Node>>> {
+        match (self.claimants.load(Relaxed) == 0).then(|| self.node.try_lock())? {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(guard)) => Some(guard.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    /// Whatever a caller does with the node undoes the thread's preparations for sleep.
+    pub fn rouse(&self) {
+        if self.is_asleep.load(SeqCst) && self.is_asleep.swap(false, SeqCst) {
+            self.waker.wake();
+        }
+    }
+
+    pub fn with_node<T>(&self, work: impl FnOnce(&mut Node) -> T) -> Result<T> {
+        self.claimants.fetch_add(1, SeqCst);
+        let mut guard = lock(&self.node);
+        self.claimants.fetch_sub(1, SeqCst);
+        let result = self.refresh(&mut guard, Instant::now()).map(work);
+        drop(guard);
+        self.rouse();
+        result
+    }
+
+    /// Drives the node until `is_over`, which a deadline in the node has to bring about.
+    pub fn drive_until(&self, mut is_over: impl FnMut(&mut Node) -> bool) {
+        let mut last_active = Instant::now();
+        while let Ok(Some(active)) = self.with_node(|node| (!is_over(node)).then(|| node.turn(TURN_BYTES))) {
+            pause(active, &mut last_active);
+        }
+    }
+
+    /// Records a call, and says whether it came hard on the heels of the last.
+    fn note_call(&self, now: Instant) -> bool {
+        let now = self.stamp(now);
+        let is_eager = now.saturating_sub(self.last_poll.swap(now, Relaxed)) < EAGER_GAP.as_nanos() as u64;
+        if !is_eager || self.eager_since.load(Relaxed) == NOT_EAGER {
+            self.eager_since.store(if is_eager { now } else { NOT_EAGER }, Relaxed);
+        }
+        is_eager
+    }
+
+    /// Lends the engine this thread for one turn, if that helps. Says whether anything happened.
+    pub fn poll(&self) -> bool {
+        let now = Instant::now();
+        if !self.note_call(now) && self.has_thread.load(Relaxed) {
+            return false;
+        }
+        let Some(mut guard) = self.try_lock() else { return true };
+        let active = self.refresh(&mut guard, now).is_ok_and(|node| node.turn(TURN_BYTES));
+        self.last_poll.store(self.stamp(Instant::now()), Relaxed);
+        drop(guard);
+        self.rouse();
+        active
+    }
+
+    /// The job has begun.
+    pub fn post(&self, job: Arc<Job>, note: Option<Vec<u8>>) {
+        let is_small = job.bytes <= INLINE_BYTES && job.pieces <= INLINE_PIECES;
+        let now = Instant::now();
+        self.note_call(now);
+        if let Some(mut guard) = is_small.then(|| self.try_lock()).flatten() {
+            match self.refresh(&mut guard, now) {
+                Ok(node) => {
+                    node.start(job, note);
+                    node.post(INLINE_BYTES as usize);
+                }
+                Err(error) => job.finish(Err(error)),
+            }
+        } else {
+            self.posts.push((job, note));
+            // The caller may not poll next, so the thread must not stay away for long.
+            self.eager_since.store(NOT_EAGER, Relaxed);
+            if self.is_closed.load(SeqCst) {
+                self.fail_posts();
+            }
+        }
+        self.rouse();
+    }
+
+    fn fail_posts(&self) {
+        while let Some((job, _)) = self.posts.pop() {
+            job.finish(Err(Error::Closed));
+        }
+    }
+
+    /// How long to leave the node to a caller that is driving it. The longer that has gone on, the
+    /// less likely it is to end now.
+    fn nap_for_caller(&self, now: Instant, is_locked: bool) -> Option<Duration> {
+        let now = self.stamp(now);
+        let streak = now.checked_sub(self.eager_since.load(Relaxed));
+        let is_polling = streak.is_some() && now.saturating_sub(self.last_poll.load(Relaxed)) < EAGER_GAP.as_nanos() as u64;
+        (is_polling || is_locked).then(|| Duration::from_nanos(streak.unwrap_or(0) / 2).clamp(SHORTEST_NAP, LONGEST_NAP_FOR_CALLER))
+    }
+
+    fn run(&self) {
+        let (mut last_active, mut spin, mut descriptors) = (Instant::now(), SHORTEST_SPIN, Vec::new());
+        while !self.is_closed.load(Relaxed) {
+            let now = Instant::now();
+            let guard = self.nap_for_caller(now, false).is_none().then(|| self.try_lock()).flatten();
+            let Some(mut guard) = guard else {
+                self.waker.sleep(&[], self.nap_for_caller(now, true).unwrap_or(SHORTEST_NAP));
+                last_active = Instant::now();
+                continue;
+            };
+            let Ok(node) = self.refresh(&mut guard, now) else { return };
+            if node.turn(TURN_BYTES) {
+                last_active = Instant::now();
+            }
+            let idle = now.saturating_duration_since(last_active);
+            if idle < spin {
+                continue;
+            }
+            descriptors.clear();
+            let wanted = if node.has_work() { (idle / 8).clamp(SHORTEST_NAP, LONGEST_NAP_WITH_WORK) } else { LONGEST_SLEEP };
+            let limit = node.arm(&mut descriptors).min(wanted);
+            self.is_asleep.store(true, SeqCst);
+            drop(guard);
+            let was_called = limit.is_zero() || !self.posts.is_empty() || self.waker.sleep(&descriptors, limit);
+            self.is_asleep.store(false, SeqCst);
+            if was_called {
+                // Serving RMA shows in no completion. Being woken again at once is the sign of it.
+                last_active = Instant::now();
+                spin = if last_active - now < 2 * SHORTEST_SPIN { (2 * spin).min(LONGEST_SPIN) } else { SHORTEST_SPIN };
+            }
+        }
+    }
+
+    /// Cancels every transfer, lets notifications leave, and closes the rails.
+    pub fn close(&self) {
+        let _ = self.with_node(Node::cancel_everything);
+        let deadline = Instant::now() + CLOSING_PATIENCE;
+        self.drive_until(|node| !node.is_unfinished() || Instant::now() >= deadline);
+        self.close_now();
+        self.waker.wake();
+        let thread = lock(&self.thread).take();
+        thread.map(JoinHandle::join);
+    }
+
+    fn close_now(&self) {
+        self.claimants.fetch_add(1, SeqCst);
+        // The lock is held until the rails have gone, so that whoever sees no node can free memory.
+        let mut guard = lock(&self.node);
+        self.claimants.fetch_sub(1, SeqCst);
+        guard.take().map(Node::close);
+        self.is_closed.store(true, SeqCst);
+        self.fail_posts();
+    }
+}
+
+/// Between the polls of a blocking call: nothing while things move, and growing naps while they do not.
+pub(super) fn pause(active: bool, last_active: &mut Instant) {
+    let now = Instant::now();
+    if active {
+        *last_active = now;
+    } else if now - *last_active > LONGEST_SPIN {
+        std::thread::sleep(((now - *last_active) / 16).min(LONGEST_NAP_FOR_CALLER));
+    }
+}

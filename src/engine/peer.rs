@@ -1,0 +1,132 @@
+//! The handle to another engine.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Core, Region, RemoteRegion, Transfer};
+use crate::error::{Error, Result};
+use crate::plan::{Operation, Piece};
+use crate::protocol::{Contact, Counters, JobBuilder, Joint};
+use crate::wire::{Metadata, RegionMetadata};
+
+const MAX_DESCRIPTORS: usize = 16 << 20;
+
+/// One contiguous piece of a transfer. An empty one moves nothing.
+#[derive(Clone, Copy, Debug)]
+pub struct Descriptor<'a> {
+    /// Our region.
+    pub local: &'a Region,
+    /// Where the piece starts in it.
+    pub local_offset: usize,
+    /// The peer's region.
+    pub remote: &'a RemoteRegion,
+    /// Where the piece starts in that.
+    pub remote_offset: usize,
+    /// The size in bytes.
+    pub len: usize,
+}
+
+/// An engine whose metadata we have loaded. It need not have loaded ours.
+///
+/// Dropping it cancels its transfers, and returns once they move nothing any more. Notifications
+/// that were sent still arrive.
+pub struct Peer {
+    pub(super) core: Arc<Core>,
+    pub(super) contact: Arc<Contact>,
+}
+
+impl Peer {
+    /// The name of its engine.
+    pub fn name(&self) -> &str {
+        &self.contact.metadata.name
+    }
+
+    /// Loads what [`Region::metadata`] gave the peer.
+    pub fn load_region(&self, metadata: &[u8]) -> Result<RemoteRegion> {
+        let metadata = RegionMetadata::decode(metadata)?;
+        if metadata.instance != self.contact.metadata.instance {
+            let name = self.name();
+            return Err(Error::Metadata(format!("the region is not of this instance of {name:?}; export its engine and regions again")));
+        }
+        Ok(RemoteRegion { instance: metadata.instance, inner: Arc::new(metadata.into()) })
+    }
+
+    /// Checks and plans a transfer, which can then be posted any number of times.
+    pub fn prepare<'a>(&self, operation: Operation, descriptors: impl IntoIterator<Item = Descriptor<'a>>) -> Result<Transfer> {
+        let descriptors = descriptors.into_iter();
+        let expected = descriptors.size_hint().0;
+        self.prepare_expecting(operation, descriptors, expected)
+    }
+
+    pub(crate) fn prepare_expecting<'a>(&self, operation: Operation, descriptors: impl Iterator<Item = Descriptor<'a>>, expected: usize) -> Result<Transfer> {
+        let check_count = |count| Error::check_limit("the number of descriptors in a transfer", MAX_DESCRIPTORS, count);
+        check_count(expected)?;
+        let mut builder = JobBuilder::new(&self.contact, operation, expected);
+        let mut last: Option<(&Region, &RemoteRegion, Joint, usize, usize)> = None;
+        for (index, descriptor) in descriptors.enumerate() {
+            check_count(index + 1)?;
+            let Descriptor { local, local_offset, remote, remote_offset, len } = descriptor;
+            let (.., joint, local_size, remote_size) = match last {
+                Some(same) if std::ptr::eq(same.0, local) && std::ptr::eq(same.1, remote) => same,
+                _ => *last.insert((local, remote, self.join(&mut builder, local, remote)?, local.size(), remote.size())),
+            };
+            if local_offset.saturating_add(len) > local_size || remote_offset.saturating_add(len) > remote_size {
+                return Err(outside(index, &descriptor));
+            }
+            builder.push(joint, Piece { local: local_offset as u64, remote: remote_offset as u64, len: len as u64 });
+        }
+        Ok(Transfer { core: self.core.clone(), job: builder.finish() })
+    }
+
+    fn join(&self, builder: &mut JobBuilder, local: &Region, remote: &RemoteRegion) -> Result<Joint> {
+        if !Arc::ptr_eq(&local.core, &self.core) {
+            return Err(Error::InvalidArgument("a local region belongs to another engine".into()));
+        }
+        if remote.instance != self.contact.metadata.instance {
+            return Err(Error::InvalidArgument(format!("a remote region is not one of peer {:?}", self.name())));
+        }
+        builder.join(&local.inner, &remote.inner)
+    }
+
+    /// Sends a notification of up to 16 MiB, and returns without waiting for it to arrive.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotificationsFull`] while the peer has no room, and [`Error::PeerLost`] once after
+    /// earlier ones could not be delivered. This one has then not been sent.
+    pub fn notify(&self, message: &[u8]) -> Result<()> {
+        let note = self.core.seal(message)?;
+        self.core.driver.with_node(|node| node.notify(&self.contact, note).map(|()| drop(node.post(0))))?
+    }
+
+    /// The totals of our transfers with it.
+    pub fn counters(&self) -> Counters {
+        self.core.driver.with_node(|node| node.counters_of(&self.contact)).unwrap_or_default()
+    }
+}
+
+#[cold]
+fn outside(index: usize, descriptor: &Descriptor) -> Error {
+    let Descriptor { local, local_offset, remote, remote_offset, len } = descriptor;
+    Error::InvalidArgument(format!(
+        "descriptor {index} lies outside a region: {len} bytes at offset {local_offset} of {} here, and at offset {remote_offset} of {} there",
+        local.size(),
+        remote.size()
+    ))
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        let _ = self.core.driver.with_node(|node| {
+            node.remove_peer(&self.contact);
+            node.post(0)
+        });
+        self.core.driver.drive_until(|node| !node.is_in_use(&self.contact));
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "peer {:?}", self.name())
+    }
+}

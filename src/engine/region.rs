@@ -1,0 +1,114 @@
+//! Handles to registered memory, ours and our peers'.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Core;
+use crate::device::Device;
+use crate::memory::Memory;
+use crate::protocol::{LocalRegion, PeerRegion};
+use crate::wire::Metadata;
+
+/// How a region's bytes reach the network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Path {
+    /// The provider reads and writes the memory itself.
+    Direct,
+    /// Direct for peers on this host, and staged for the others.
+    DirectOnThisHost,
+    /// Through pinned host buffers.
+    Staged,
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Direct => "direct",
+            Self::DirectOnThisHost => "direct on this host",
+            Self::Staged => "staged",
+        })
+    }
+}
+
+/// Registered memory.
+///
+/// Dropping it deregisters: transfers that use it fail, ours and our peers', and once the drop
+/// returns nothing moves in it any more.
+pub struct Region {
+    pub(super) core: Arc<Core>,
+    pub(super) inner: Arc<LocalRegion>,
+    pub(super) path: Path,
+    pub(super) _owner: Option<Arc<dyn Memory>>,
+}
+
+impl Region {
+    /// What a peer passes to [`Peer::load_region`](crate::Peer::load_region).
+    pub fn metadata(&self) -> Vec<u8> {
+        self.inner.metadata(self.core.identity.instance).encode()
+    }
+
+    /// The address of the first byte.
+    pub fn address(&self) -> usize {
+        self.inner.address as usize
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> usize {
+        self.inner.seams.len() as usize
+    }
+
+    /// The GPU that holds it, or `None` for host memory.
+    pub fn device(&self) -> Option<&Device> {
+        self.inner.device.as_ref()
+    }
+
+    /// How its bytes reach the network.
+    pub fn path(&self) -> Path {
+        self.path
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.core.withdraw(&self.inner);
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let place = self.device().map_or("host memory".into(), Device::to_string);
+        write!(formatter, "{} bytes of {place} at {:#x}, {}", self.size(), self.address(), self.path)
+    }
+}
+
+/// A peer's registered memory. Cheap to clone.
+#[derive(Clone)]
+pub struct RemoteRegion {
+    pub(super) instance: u64,
+    pub(super) inner: Arc<PeerRegion>,
+}
+
+impl RemoteRegion {
+    /// The address of the first byte, in the peer's process.
+    pub fn address(&self) -> usize {
+        self.inner.address as usize
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> usize {
+        self.inner.seams.len() as usize
+    }
+
+    /// Whether it is GPU memory.
+    pub fn is_gpu(&self) -> bool {
+        self.inner.is_gpu()
+    }
+}
+
+impl fmt::Debug for RemoteRegion {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{} bytes of a peer at {:#x}", self.size(), self.address())
+    }
+}

@@ -1,0 +1,170 @@
+//! Registration: finds out what memory is, cuts it into segments, and offers those to each rail.
+
+use std::sync::Arc;
+
+use super::{Core, Path, exit};
+use crate::device::{Chunk, Copier, Device, DmaBuf};
+use crate::error::{Error, Result};
+use crate::fabric::{Exposure, cxi};
+use crate::protocol::LocalRegion;
+use crate::rail::{Registration, Role, Traits};
+use crate::settings::GpuPath;
+use crate::sys::process;
+use crate::wire::RegionKind;
+
+/// The part of a region that one registration covers.
+struct Segment {
+    address: usize,
+    len: usize,
+    /// The allocation or VMM mapping that it lies in.
+    chunk: Chunk,
+}
+
+/// Cuts the range at the edges of `chunks`, and into parts of at most `limit` bytes.
+fn segments(address: usize, len: usize, chunks: &[Chunk], limit: usize) -> Vec<Segment> {
+    let cut = |&chunk: &Chunk| {
+        let (start, end) = (chunk.base.max(address), (chunk.base + chunk.len).min(address + len));
+        (start..end).step_by(limit).map(move |address| Segment { address, len: limit.min(end - address), chunk })
+    };
+    chunks.iter().flat_map(cut).collect()
+}
+
+impl Core {
+    /// # Safety
+    ///
+    /// The range stays mapped until it has been withdrawn, and peers may change it until then.
+    pub(super) unsafe fn register(&self, address: usize, len: usize, device: Option<Device>) -> Result<(Arc<LocalRegion>, Path)> {
+        if len == 0 || address == 0 || address.checked_add(len).is_none_or(|end| end >= 1 << 62) {
+            return Err(Error::InvalidArgument(format!("{len} bytes at {address:#x} are no range that can be registered")));
+        }
+        let (chunks, kind) = match &device {
+            Some(device) => (device.chunks(address, len)?, RegionKind::Gpu { may_stage: self.settings.gpu_path != GpuPath::Direct }),
+            None if process::is_mapped(address, len) => (vec![Chunk { base: address, len, vmm: false }], RegionKind::Host),
+            None => return Err(Error::InvalidArgument(format!("not all of the {len} bytes at {address:#x} are mapped"))),
+        };
+        if let Some(device) = &device {
+            self.prepare_gpu(device, kind)?;
+        }
+        let from_base = device.is_some() && self.misplaces_inner_ranges();
+        let is_whole = from_base || chunks.iter().any(|chunk| chunk.vmm);
+        let limit = self.rails.iter().map(|rail| rail.registration_bytes).filter(|_| !is_whole).min().unwrap_or(usize::MAX);
+        let segments = segments(address, len, &chunks, limit);
+
+        let (mut taken, mut refusals) = (Vec::new(), Vec::new());
+        let is_offered = |rail: &Traits| device.is_none() || (rail.takes_gpu && self.settings.gpu_path != GpuPath::Staged);
+        for (index, rail) in self.rails.iter().enumerate().filter(|(_, rail)| is_offered(rail)) {
+            // SAFETY: the caller's promise.
+            match unsafe { self.register_on(index, &segments, device.as_ref(), from_base) } {
+                Ok(registrations) => taken.push((index, registrations)),
+                Err(reason) => refusals.push((rail, reason)),
+            }
+        }
+        let seams = segments.iter().map(|segment| (segment.address + segment.len - address) as u64).collect();
+        let near = self.placement.rails_near(address, device.as_ref());
+        let region = Arc::new(LocalRegion::new(address, kind, seams, near, device).with_registrations(&taken));
+        match self.judge(&region, &refusals) {
+            Ok(path) => self.driver.with_node(|node| node.add_region(region.clone())).map(|()| (region, path)),
+            Err(error) => {
+                self.withdraw(&region);
+                Err(error)
+            }
+        }
+    }
+
+    /// Makes the device's copier now, outside the lock, since that can take a second.
+    fn prepare_gpu(&self, device: &Device, kind: RegionKind) -> Result<()> {
+        if kind == (RegionKind::Gpu { may_stage: true }) && !self.driver.with_node(|node| node.can_stage(device))? {
+            let copier = Copier::new(device)?;
+            self.driver.with_node(|node| node.add_copier(device.clone(), copier))?;
+        }
+        exit::close_before_gpu_runtime();
+        Ok(())
+    }
+
+    fn misplaces_inner_ranges(&self) -> bool {
+        let setting = self.rails.iter().any(|rail| rail.slingshot).then(|| cxi::misplaces_inner_ranges(&cxi::environment)).flatten();
+        setting.inspect(|setting| {
+            self.warn_once(format!(
+                "with {setting} as it is, cxi moves the wrong bytes for pointers inside an allocation, so GPU memory is \
+                 registered from its allocation's start; unset it, or set FI_HMEM_ROCR_USE_DMABUF=0"
+            ));
+        })
+        .is_some()
+    }
+
+    /// Registers every segment, or none. The lock is taken for each, so that transfers go on.
+    unsafe fn register_on(&self, rail: usize, segments: &[Segment], device: Option<&Device>, from_base: bool) -> Result<Vec<Registration>, String> {
+        let mut done: Vec<Registration> = Vec::new();
+        for segment in segments {
+            // cxi pairs a VMM mapping's dma-buf with its start, whatever the address that it is given.
+            let from_base = self.rails[rail].slingshot && (from_base || segment.chunk.vmm);
+            let address = if from_base { segment.chunk.base } else { segment.address };
+            let export = device.filter(|_| self.rails[rail].takes_dmabuf).and_then(|device| device.export_dmabuf(&segment.chunk).ok().flatten());
+            let dmabuf = export.map(|export| DmaBuf { offset: export.offset + (address - segment.chunk.base) as u64, ..export });
+            let range = Exposure { address, len: segment.address + segment.len - address, device, dmabuf: dmabuf.as_ref(), remote: true };
+            // SAFETY: the caller's promise, and what precedes the range in its chunk is mapped too.
+            let result = self.driver.with_node(|node| unsafe { node.rail(rail).register(range) });
+            match result.unwrap_or_else(|closed| Err(closed.to_string())) {
+                Ok(mut registration) => {
+                    registration.key.origin += (segment.address - address) as u64;
+                    done.push(registration);
+                }
+                Err(reason) => {
+                    let _ = self.driver.with_node(|node| done.iter().for_each(|registration| node.rail(rail).deregister(registration.handle)));
+                    return Err(if done.is_empty() { reason } else { format!("after {} of {} parts, {reason}", done.len(), segments.len()) });
+                }
+            }
+        }
+        Ok(done)
+    }
+
+    /// Names the region's path, and reports whatever makes that slower than it could be.
+    fn judge(&self, region: &LocalRegion, refusals: &[(&Traits, String)]) -> Result<Path> {
+        let is_on = |test: &dyn Fn(Role) -> bool| crate::bits::members(region.rails).any(|rail| test(self.rails[rail].role));
+        let network = self.rails.iter().find(|rail| rail.role.is_network());
+        let path = match network {
+            _ if is_on(&Role::is_network) => Path::Direct,
+            _ if !is_on(&|_| true) => Path::Staged,
+            Some(_) => Path::DirectOnThisHost,
+            None => Path::Direct,
+        };
+        let refusal = |(rail, reason): &(&Traits, String)| format!("{} refused it: {reason}", rail.name);
+        if region.device.is_none() {
+            if let Some((rail, reason)) = refusals.iter().find(|(rail, _)| rail.role.is_network() && path != Path::Direct) {
+                return Err(Error::Fabric { nic: rail.name.clone(), reason: reason.clone() });
+            }
+        } else if path != Path::Direct && self.settings.gpu_path != GpuPath::Staged {
+            let unable = network.filter(|rail| !rail.takes_gpu).map(|rail| format!("{} takes no GPU memory", rail.address.provider));
+            let reasons: Vec<_> = unable.into_iter().chain(refusals.first().map(refusal)).collect();
+            let reason = if reasons.is_empty() { "this libfabric takes no GPU memory".into() } else { reasons.join(", and ") };
+            match (path, self.settings.gpu_path) {
+                (Path::Staged, GpuPath::Direct) => return Err(Error::StagingForbidden(reason)),
+                (Path::Staged, _) => self.warn_once(format!("GPU memory is staged through host buffers, since {reason}")),
+                (_, GpuPath::Direct) => self.warn_once(format!("GPU memory can reach only peers on this host, since {reason}")),
+                _ => self.warn_once(format!("GPU memory is staged through host buffers for peers on other hosts, since {reason}")),
+            }
+            return Ok(path);
+        }
+        refusals.iter().for_each(|refused| self.warn_once(format!("some memory has to do without a rail, since {}", refusal(refused))));
+        Ok(path)
+    }
+
+    /// Returns once nothing moves in the region any more.
+    pub(super) fn withdraw(&self, region: &Arc<LocalRegion>) {
+        if let Ok(mut withdrawal) = self.driver.with_node(|node| node.withdraw(region)) {
+            self.driver.drive_until(|node| node.try_finish(&mut withdrawal));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn segments_end_at_chunk_edges_and_at_the_limit() {
+        let chunks = [(100, 50), (150, 100), (250, 50)].map(|(base, len)| Chunk { base, len, vmm: false });
+        let cut: Vec<_> = segments(120, 140, &chunks, 60).iter().map(|segment| (segment.address, segment.len)).collect();
+        assert_eq!(cut, [(120, 30), (150, 60), (210, 40), (250, 10)]);
+    }
+}

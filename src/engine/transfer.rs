@@ -1,0 +1,93 @@
+//! The handle to a prepared transfer.
+
+use std::fmt;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Instant;
+
+use super::{Core, driver};
+use crate::bits;
+use crate::error::Result;
+use crate::protocol::{Estimate, Job};
+
+/// A planned transfer. Dropping it cancels it.
+///
+/// Once it has ended, in any way, it moves nothing in local memory any more.
+pub struct Transfer {
+    pub(super) core: Arc<Core>,
+    pub(super) job: Arc<Job>,
+}
+
+impl Transfer {
+    /// Starts it, and returns at once, whatever its size.
+    ///
+    /// The peer gets `notification` after all the bytes have been delivered, and never otherwise.
+    pub fn post(&self, notification: Option<&[u8]>) -> Result<()> {
+        let note = notification.map(|message| self.core.seal(message)).transpose()?;
+        self.job.begin()?;
+        self.core.driver.post(self.job.clone(), note);
+        Ok(())
+    }
+
+    /// How it stands, without driving the engine.
+    pub(crate) fn status(&self) -> Poll<Result<()>> {
+        self.job.outcome().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// How it stands. Success means that the bytes are in the memory that they were meant for.
+    pub fn poll(&self) -> Poll<Result<()>> {
+        if self.job.is_running() {
+            self.core.driver.poll();
+        }
+        self.status()
+    }
+
+    /// Waits for it to end, which it does with an error after `timeout` without progress.
+    pub fn wait(&self) -> Result<()> {
+        let mut last_active = Instant::now();
+        loop {
+            if let Poll::Ready(result) = self.status() {
+                return result;
+            }
+            driver::pause(self.core.driver.poll(), &mut last_active);
+        }
+    }
+
+    /// Stops it, and returns once nothing of it moves in local memory. It can be posted again.
+    pub fn cancel(&self) {
+        if self.job.is_running() {
+            // Cancelled anew on each turn, since another thread may post it again meanwhile.
+            self.core.driver.drive_until(|node| {
+                node.cancel(&self.job, "its owner cancelled or released it");
+                !self.job.is_running()
+            });
+        }
+    }
+
+    /// The bytes that one posting moves.
+    pub fn size(&self) -> usize {
+        self.job.bytes as usize
+    }
+
+    /// How long it should take, going by the transfers with this peer so far.
+    pub fn estimate(&self) -> Estimate {
+        let Job { contact, legs, bytes, pieces, .. } = &*self.job;
+        let lanes = bits::members(legs.iter().fold(0, |set, leg| set | leg.route.preferred));
+        let rails = lanes.fold(0, |set, lane| set | 1 << contact.lanes[lane].local);
+        let speed = bits::members(rails).map(|rail| self.core.rails[rail].bits_per_second).sum::<Option<u64>>();
+        contact.meter.estimate(*bytes, *pieces, speed.filter(|&speed| speed > 0))
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}
+
+impl fmt::Debug for Transfer {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Job { operation, bytes, pieces, contact, .. } = &*self.job;
+        write!(formatter, "{operation:?} of {bytes} bytes in {pieces} pieces with peer {:?}", contact.metadata.name)
+    }
+}

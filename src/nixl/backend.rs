@@ -1,0 +1,119 @@
+//! An engine as NIXL sees it: peers go by name, and descriptors by address.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, PoisonError, RwLock};
+
+use super::status::{Failure, Status};
+use super::{host, log};
+use crate::device::{self, Device, DeviceError};
+use crate::{Descriptor, Engine, Error, Operation, Peer, Region, RemoteRegion, Settings, Transfer};
+
+pub(super) type Result<T> = std::result::Result<T, Failure>;
+
+/// One side of one of NIXL's descriptors. Its region is the pointer that we gave NIXL for it.
+#[repr(C)]
+pub(super) struct Side<'a, R> {
+    address: usize,
+    len: usize,
+    _device: u64,
+    region: Option<&'a R>,
+}
+
+pub(super) struct Backend {
+    /// Declared first, so that all transfers are cancelled at once and not peer by peer.
+    pub engine: Engine,
+    own: Arc<Peer>,
+    peers: RwLock<HashMap<Vec<u8>, Arc<Peer>>>,
+    has_warned_of_device: AtomicBool,
+}
+
+impl Backend {
+    pub fn new(agent: &[u8], parameters: &[(&[u8], &[u8])], progress_thread: bool) -> Result<Self> {
+        let mut settings = Settings { progress_thread, ..Settings::default() };
+        for (name, value) in parameters {
+            match settings.set(&String::from_utf8_lossy(name), &String::from_utf8_lossy(value)) {
+                // Clients pass other backends' parameters, above all when we answer to such a name.
+                Err(error @ Error::UnknownSetting(_)) => tracing::warn!("ignoring a parameter: {error}"),
+                result => result?,
+            }
+        }
+        let settings = settings.with_environment()?;
+        log::set_level(settings.log);
+        host::check_release().map_err(|reason| Failure(Status::NotSupported, reason))?;
+        let engine = Engine::new(&String::from_utf8_lossy(agent), settings)?;
+        let own = Arc::new(engine.add_peer(&engine.metadata())?);
+        let peers = RwLock::new(HashMap::from([(agent.to_vec(), own.clone())]));
+        Ok(Self { engine, own, peers, has_warned_of_device: AtomicBool::new(false) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Engine::register_raw`].
+    pub unsafe fn register(&self, address: usize, len: usize, stated_device: u64, is_vram: bool) -> Result<Region> {
+        let device = Device::of(address).map_err(Error::from)?;
+        match &device {
+            None if is_vram && !device::runtime_is_loaded() => return Err(Error::from(DeviceError::NoRuntime).into()),
+            None if is_vram => return Err(Failure(Status::InvalidParameter, format!("{address:#x} is host memory; register it as DRAM"))),
+            // Clients pass a rank as the device id.
+            Some(device) if (!is_vram || stated_device != device.ordinal().into()) && !self.has_warned_of_device.swap(true, Relaxed) => {
+                let stated = if is_vram { format!("VRAM of device {stated_device}") } else { "DRAM".into() };
+                tracing::warn!("{address:#x} was offered as {stated}, but is on {device}; the pointer decides, here and from now on");
+            }
+            _ => {}
+        }
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.engine.register_located(address, len, device) }?)
+    }
+
+    pub fn peer(&self, agent: &[u8]) -> Result<Arc<Peer>> {
+        let peer = self.peers.read().unwrap_or_else(PoisonError::into_inner).get(agent).cloned();
+        peer.ok_or_else(|| Failure(Status::NotFound, format!("the metadata of agent {:?} has not been loaded", String::from_utf8_lossy(agent))))
+    }
+
+    pub fn add_peer(&self, agent: &[u8], metadata: &[u8]) -> Result<()> {
+        let peer = Arc::new(self.engine.add_peer(metadata)?);
+        let replaced = self.peers.write().unwrap_or_else(PoisonError::into_inner).insert(agent.to_vec(), peer);
+        // Outside the lock, since it waits for the old peer's transfers to stop.
+        drop(replaced);
+        Ok(())
+    }
+
+    pub fn remove_peer(&self, agent: &[u8]) {
+        if agent != self.engine.name().as_bytes() {
+            let removed = self.peers.write().unwrap_or_else(PoisonError::into_inner).remove(agent);
+            removed.inspect(|peer| tracing::info!("removing {peer:?}: {:?}", peer.counters()));
+        }
+    }
+
+    pub fn load_own_region(&self, region: &Region) -> Result<RemoteRegion> {
+        Ok(self.own.load_region(&region.metadata())?)
+    }
+
+    pub fn prepare(&self, operation: Operation, local: &[Side<Region>], remote: &[Side<RemoteRegion>], agent: &[u8]) -> Result<Transfer> {
+        let invalid = |reason| Failure(Status::InvalidParameter, reason);
+        if local.len() != remote.len() {
+            return Err(invalid(format!("there are {} local descriptors and {} remote ones", local.len(), remote.len())));
+        }
+        let mut misfit = None;
+        let mut sides = local.iter().zip(remote).enumerate();
+        let descriptors = std::iter::from_fn(|| {
+            let (index, (ours, theirs)) = sides.next()?;
+            let Some((local, remote)) = ours.region.zip(theirs.region).filter(|_| ours.len == theirs.len) else {
+                misfit = Some(index);
+                return None;
+            };
+            // An address below its region wraps to an offset that is refused.
+            let (local_offset, remote_offset) = (ours.address.wrapping_sub(local.address()), theirs.address.wrapping_sub(remote.address()));
+            Some(Descriptor { local, local_offset, remote, remote_offset, len: ours.len })
+        });
+        let transfer = self.peer(agent)?.prepare_expecting(operation, descriptors, local.len())?;
+        misfit.map_or(Ok(transfer), |index| Err(invalid(format!("the two sides of descriptor {index} differ in length, or one is not registered"))))
+    }
+}
+
+impl Drop for Backend {
+    fn drop(&mut self) {
+        self.engine.log_counters();
+    }
+}

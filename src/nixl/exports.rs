@@ -1,0 +1,248 @@
+//! The functions that `shim.cpp` calls. Each turns pointers into references and lets no panic out.
+//!
+//! # Safety
+//!
+//! The shim passes live buffers, and NIXL passes back only the pointers that these functions gave
+//! it, each until the call that frees it. The references in the signatures say just that.
+
+use std::ffi::{c_char, c_void};
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::task::Poll;
+
+use super::backend::{Backend, Result, Side};
+use super::status::{Failure, Status};
+use super::{host, log};
+use crate::{Operation, Region, RemoteRegion, Transfer, settings};
+
+#[repr(C)]
+struct Slice<'a, T> {
+    data: *const T,
+    len: usize,
+    lifetime: PhantomData<&'a T>,
+}
+
+type Bytes<'a> = Slice<'a, u8>;
+
+impl<'a, T> Slice<'a, T> {
+    fn of(items: &'a [T]) -> Self {
+        Self { data: items.as_ptr(), len: items.len(), lifetime: PhantomData }
+    }
+
+    fn get(&self) -> &'a [T] {
+        // SAFETY: the shim passes a string's or a vector's own pointer and length.
+        if self.len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.data, self.len) } }
+    }
+}
+
+#[repr(C)]
+struct Pair<'a>(Bytes<'a>, Bytes<'a>);
+
+type Sink = extern "C" fn(*mut c_void, Pair) -> bool;
+
+/// Where a new object's pointer goes. What is there before may be garbage.
+type Out<'a, T> = &'a mut std::mem::MaybeUninit<Box<T>>;
+
+fn hand_over(context: *mut c_void, sink: Sink, first: &[u8], second: &[u8]) -> Result<()> {
+    let is_taken = sink(context, Pair(Slice::of(first), Slice::of(second)));
+    is_taken.then_some(()).ok_or_else(|| Failure(Status::Backend, "out of memory".into()))
+}
+
+fn give<T>(out: Out<T>, value: T) {
+    out.write(Box::new(value));
+}
+
+/// Logs a failure, since NIXL passes on only the status.
+#[inline]
+fn guard_status(action: &str, work: impl FnOnce() -> Result<Status>) -> Status {
+    let panicked = |_| Err(Failure(Status::Backend, "slingrail has a bug; please report the message above".into()));
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked).unwrap_or_else(|Failure(status, reason)| {
+        tracing::error!("{action}: {reason}");
+        status
+    })
+}
+
+#[inline]
+fn guard(action: &str, work: impl FnOnce() -> Result<()>) -> Status {
+    guard_status(action, || work().map(|()| Status::Success))
+}
+
+fn free<T>(action: &str, object: Option<Box<T>>) -> Status {
+    guard(action, || {
+        drop(object);
+        Ok(())
+    })
+}
+
+fn status_of(poll: Poll<crate::Result<()>>) -> Result<Status> {
+    match poll {
+        Poll::Pending => Ok(Status::InProgress),
+        Poll::Ready(result) => Ok(result.map(|()| Status::Success)?),
+    }
+}
+
+fn prepared(request: Option<&Transfer>) -> Result<&Transfer> {
+    request.ok_or_else(|| Failure(Status::InvalidParameter, "the request has not been prepared".into()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nixl_plugin_init() -> *const c_void {
+    unsafe extern "C" {
+        safe fn slingrail_plugin_record() -> *const c_void;
+    }
+    let _ = catch_unwind(log::start);
+    slingrail_plugin_record()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nixl_plugin_fini() {}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_plugin_name() -> *const c_char {
+    host::backend_name().as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_plugin_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_default_options(context: *mut c_void, sink: Sink) -> Status {
+    let each = |setting: &settings::Setting| hand_over(context, sink, setting.name.as_bytes(), setting.default.as_bytes());
+    guard("cannot list the settings", || settings::TABLE.iter().try_for_each(each))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_create(agent: Bytes, parameters: Slice<Pair>, progress_thread: bool, out: Out<Backend>) -> Status {
+    guard("cannot create the backend", || {
+        let parameters: Vec<_> = parameters.get().iter().map(|Pair(name, value)| (name.get(), value.get())).collect();
+        Backend::new(agent.get(), &parameters, progress_thread).map(|backend| give(out, backend))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_refuse_layout() -> Status {
+    let reason = "this NIXL lays its records out in a way that slingrail does not know; use NIXL 1.0 to 1.5, or a newer slingrail";
+    guard("cannot create the backend", || Err(Failure(Status::NotSupported, reason.into())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_destroy(backend: Option<Box<Backend>>) {
+    free("cannot close the backend", backend);
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn slingrail_register(backend: &Backend, address: usize, len: usize, device: u64, memory: i32, out: Out<Region>) -> Status {
+    guard("cannot register memory", || match memory {
+        // SAFETY: NIXL's users promise that memory stays while it is registered.
+        0 | 1 => unsafe { backend.register(address, len, device, memory == 1) }.map(|region| give(out, region)),
+        _ => Err(Failure(Status::NotSupported, "only DRAM and VRAM can be registered".into())),
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_deregister(region: Option<Box<Region>>) -> Status {
+    free("cannot deregister memory", region)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_export_region(region: &Region, context: *mut c_void, sink: Sink) -> Status {
+    guard("cannot export a region", || hand_over(context, sink, &region.metadata(), &[]))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_export_engine(backend: &Backend, context: *mut c_void, sink: Sink) -> Status {
+    guard("cannot export the metadata", || hand_over(context, sink, &backend.engine.metadata(), &[]))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_add_peer(backend: &Backend, agent: Bytes, metadata: Bytes) -> Status {
+    guard("cannot load an agent", || backend.add_peer(agent.get(), metadata.get()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_connect(backend: &Backend, agent: Bytes) -> Status {
+    guard("cannot connect", || backend.peer(agent.get()).map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_remove_peer(backend: &Backend, agent: Bytes) -> Status {
+    guard("cannot remove an agent", || {
+        backend.remove_peer(agent.get());
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_load_region(backend: &Backend, agent: Bytes, metadata: Bytes, out: Out<RemoteRegion>) -> Status {
+    guard("cannot load an agent's region", || Ok(backend.peer(agent.get())?.load_region(metadata.get()).map(|region| give(out, region))?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_load_own_region(backend: &Backend, region: &Region, out: Out<RemoteRegion>) -> Status {
+    guard("cannot register memory", || backend.load_own_region(region).map(|region| give(out, region)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_unload_region(region: Option<Box<RemoteRegion>>) -> Status {
+    free("cannot unload a region", region)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_prepare(
+    backend: &Backend,
+    operation: i32,
+    local: Slice<Side<Region>>,
+    remote: Slice<Side<RemoteRegion>>,
+    agent: Bytes,
+    out: Out<Transfer>,
+) -> Status {
+    guard("cannot prepare a transfer", || {
+        let operation = match operation {
+            0 => Operation::Read,
+            1 => Operation::Write,
+            _ => return Err(Failure(Status::InvalidParameter, format!("there is no operation {operation}"))),
+        };
+        backend.prepare(operation, local.get(), remote.get(), agent.get()).map(|transfer| give(out, transfer))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_post(request: Option<&Transfer>, notification: Option<&Bytes>) -> Status {
+    guard_status("cannot post a transfer", || {
+        let transfer = prepared(request)?;
+        transfer.post(notification.map(Slice::get))?;
+        status_of(transfer.status())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_check(request: Option<&Transfer>) -> Status {
+    guard_status("a transfer failed", || status_of(prepared(request)?.poll()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_release(request: Option<Box<Transfer>>) -> Status {
+    free("cannot release a transfer", request)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_estimate(request: Option<&Transfer>, duration: &mut i64, margin: &mut i64) -> Status {
+    guard("cannot estimate a transfer", || {
+        let estimate = prepared(request)?.estimate();
+        [*duration, *margin] = [estimate.duration, estimate.margin].map(|time| time.as_nanos().div_ceil(1000).try_into().unwrap_or(i64::MAX));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_notify(backend: &Backend, agent: Bytes, message: Bytes) -> Status {
+    guard("cannot send a notification", || Ok(backend.peer(agent.get())?.notify(message.get())?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn slingrail_collect(backend: &Backend, context: *mut c_void, sink: Sink) -> Status {
+    let each = |found: &crate::Notification| hand_over(context, sink, found.sender.as_bytes(), &found.message);
+    guard("cannot collect notifications", || backend.engine.notifications().iter().try_for_each(each))
+}

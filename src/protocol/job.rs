@@ -1,0 +1,160 @@
+//! A prepared transfer: its plan, its routes, and the outcome of its latest posting.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
+
+use super::contact::{Contact, Mode, Route, Ways};
+use super::region::{LocalRegion, PeerRegion};
+use crate::error::{Error, Result};
+use crate::plan::{Group, Operation, Piece, Planner, Regions};
+use crate::sync::lock;
+
+const UNPOSTED: u8 = 0;
+const RUNNING: u8 = 1;
+const DONE: u8 = 2;
+const FAILED: u8 = 3;
+
+/// A group of pieces and how it travels.
+#[derive(Debug)]
+pub(crate) struct Leg {
+    pub group: Group,
+    pub mode: Mode,
+    pub route: Route,
+}
+
+#[derive(Debug)]
+pub(crate) struct Job {
+    pub contact: Arc<Contact>,
+    pub operation: Operation,
+    pub locals: Vec<Arc<LocalRegion>>,
+    pub remotes: Vec<Arc<PeerRegion>>,
+    pub legs: Vec<Leg>,
+    pub bytes: u64,
+    pub pieces: usize,
+    /// Finds its run among its peer's.
+    pub(super) run: AtomicU64,
+    state: AtomicU8,
+    error: Mutex<Option<Error>>,
+}
+
+impl Job {
+    pub fn local(&self, leg: &Leg) -> &LocalRegion {
+        &self.locals[leg.group.pair.regions.local as usize]
+    }
+
+    pub fn remote(&self, leg: &Leg) -> &PeerRegion {
+        &self.remotes[leg.group.pair.regions.remote as usize]
+    }
+
+    pub fn uses(&self, local: &LocalRegion) -> bool {
+        self.locals.iter().any(|region| region.id == local.id)
+    }
+
+    pub fn reaches(&self, remote: u64) -> bool {
+        self.remotes.iter().any(|region| region.id == remote)
+    }
+
+    /// Marks it as running, unless it is.
+    pub fn begin(&self) -> Result<()> {
+        if self.state.swap(RUNNING, AcqRel) == RUNNING { Err(Error::StillRunning) } else { Ok(()) }
+    }
+
+    pub fn finish(&self, result: Result<()>) {
+        let state = if result.is_ok() { DONE } else { FAILED };
+        if let Err(error) = result {
+            *lock(&self.error) = Some(error);
+        }
+        self.state.store(state, Release);
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state.load(Acquire) == RUNNING
+    }
+
+    /// `None` while it runs.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        match self.state.load(Acquire) {
+            RUNNING => None,
+            DONE => Some(Ok(())),
+            _ => Some(Err(lock(&self.error).clone().unwrap_or(Error::NotPosted))),
+        }
+    }
+
+    /// Why it may not start any more, if so.
+    pub(super) fn check_is_current(&self) -> Result<()> {
+        if self.contact.removed.load(Relaxed) {
+            Err(Error::Cancelled(PEER_REMOVED))
+        } else if self.locals.iter().any(|region| region.withdrawn.load(Relaxed)) {
+            Err(Error::Cancelled(REGION_DEREGISTERED))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+pub(super) const PEER_REMOVED: &str = "its peer was removed";
+pub(super) const REGION_DEREGISTERED: &str = "one of its local regions was deregistered";
+
+/// Two regions that a builder has been told of.
+#[derive(Clone, Copy)]
+pub(crate) struct Joint {
+    regions: Regions,
+    pack_below: u64,
+}
+
+pub(crate) struct JobBuilder {
+    job: Job,
+    planner: Planner,
+    /// The planner's numbers for regions, by the address of their description.
+    numbers: FxHashMap<usize, u32>,
+    ways: FxHashMap<Regions, Ways>,
+}
+
+impl JobBuilder {
+    pub fn new(contact: &Arc<Contact>, operation: Operation, expected: usize) -> Self {
+        let (locals, remotes, legs, run, error) = Default::default();
+        let (contact, state) = (contact.clone(), AtomicU8::new(UNPOSTED));
+        let job = Job { contact, operation, locals, remotes, legs, bytes: 0, pieces: 0, run, state, error };
+        Self { job, planner: Planner::new(expected), numbers: FxHashMap::default(), ways: FxHashMap::default() }
+    }
+
+    pub fn join(&mut self, local: &Arc<LocalRegion>, remote: &Arc<PeerRegion>) -> Result<Joint> {
+        let Self { job, planner, numbers, ways } = self;
+        let regions = Regions {
+            local: *numbers.entry(Arc::as_ptr(local) as usize).or_insert_with(|| {
+                job.locals.push(local.clone());
+                planner.add_local(&local.seams)
+            }),
+            remote: *numbers.entry(Arc::as_ptr(remote) as usize).or_insert_with(|| {
+                job.remotes.push(remote.clone());
+                planner.add_remote(&remote.seams)
+            }),
+        };
+        let found = match ways.get(&regions) {
+            Some(found) => found,
+            None => ways.entry(regions).or_insert(job.contact.ways(local, remote)?),
+        };
+        Ok(Joint { regions, pack_below: found.pack_below })
+    }
+
+    /// The piece lies inside both regions.
+    #[inline]
+    pub fn push(&mut self, joint: Joint, piece: Piece) {
+        self.planner.push(joint.regions, piece, joint.pack_below);
+    }
+
+    pub fn finish(self) -> Arc<Job> {
+        let Self { mut job, planner, ways, .. } = self;
+        for group in planner.finish() {
+            let ways = &ways[&group.pair.regions];
+            let packs = group.small && group.pieces.len() >= ways.pack_from_pieces;
+            let (mode, route) = if packs { (Mode::Packed, ways.packed) } else { ways.usual };
+            (job.bytes, job.pieces) = (job.bytes.saturating_add(group.bytes), job.pieces + group.pieces.len());
+            job.legs.push(Leg { group, mode, route });
+        }
+        Arc::new(job)
+    }
+}

@@ -1,0 +1,166 @@
+//! The notifications on their way to one peer: an ordered stream, sent again from the first that is
+//! unconfirmed whenever something may have been lost. It does no I/O.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::error::Error;
+use crate::protocol::inbox::cost;
+use crate::protocol::job::Job;
+use crate::wire::{Complaint, Fragment, Position, Receipt};
+
+const WINDOW_FRAGMENTS: usize = 32;
+/// How long the peer's word on its room is believed.
+const ROOM_LIFETIME: Duration = Duration::from_secs(1);
+const RETRY_WHEN_FULL: Duration = Duration::from_millis(100);
+
+struct Note {
+    bytes: Vec<u8>,
+    /// The transfer that ends when this is confirmed.
+    job: Option<Arc<Job>>,
+    queued_at: Instant,
+}
+
+pub(super) struct Notes {
+    queue: VecDeque<Note>,
+    /// The number of the first in the queue.
+    first: u64,
+    cursor: Position,
+    /// Where each unconfirmed fragment ends.
+    in_flight: VecDeque<Position>,
+    attempt: u32,
+    queued_cost: usize,
+    attached: usize,
+    limit: usize,
+    room: Option<(usize, Instant)>,
+    /// Set while the peer has no room for the first.
+    retry_at: Option<Instant>,
+}
+
+impl Notes {
+    pub fn new(first: u64, limit: usize) -> Self {
+        let (queue, in_flight, cursor) = (VecDeque::new(), VecDeque::new(), Position { note: first, offset: 0 });
+        Self { queue, first, cursor, in_flight, attempt: 0, queued_cost: 0, attached: 0, limit, room: None, retry_at: None }
+    }
+
+    pub fn len(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    pub fn awaits_receipt(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
+    pub fn is_all_sent(&self) -> bool {
+        self.cursor.note - self.first == self.queue.len() as u64
+    }
+
+    pub fn has_room_for(&self, len: usize, now: Instant) -> bool {
+        let room = self.room.filter(|&(_, since)| now - since < ROOM_LIFETIME).map_or(self.limit, |(room, _)| room);
+        self.retry_at.is_none() && self.queued_cost + cost(len) <= room
+    }
+
+    pub fn push(&mut self, bytes: Vec<u8>, job: Option<Arc<Job>>, now: Instant) {
+        self.queued_cost += cost(bytes.len());
+        self.attached += usize::from(job.is_some());
+        self.queue.push_back(Note { bytes, job, queued_at: now });
+    }
+
+    /// The fragment to send next, of at most `max_bytes`.
+    pub fn peek(&self, max_bytes: usize, now: Instant) -> Option<(Fragment, &[u8])> {
+        let held = self.cursor.note - self.first;
+        let may_send = match self.retry_at {
+            Some(at) => now >= at && self.in_flight.is_empty(),
+            None => self.in_flight.len() < WINDOW_FRAGMENTS,
+        };
+        let bytes = &self.queue.get(held as usize).filter(|_| may_send)?.bytes;
+        let rest = &bytes[self.cursor.offset as usize..];
+        let fragment = Fragment { at: self.cursor, total: bytes.len() as u32, held: held as u32, attempt: self.attempt };
+        Some((fragment, &rest[..rest.len().min(max_bytes)]))
+    }
+
+    pub fn sent(&mut self, fragment: Fragment, len: usize) {
+        self.cursor = fragment.end(len);
+        self.in_flight.push_back(self.cursor);
+    }
+
+    pub fn rewind(&mut self) {
+        self.cursor = Position { note: self.first, offset: 0 };
+        self.in_flight.clear();
+        self.attempt = self.attempt.wrapping_add(1);
+    }
+
+    pub fn on_receipt(&mut self, receipt: Receipt, now: Instant, full: impl Fn() -> Error) {
+        self.room = Some((usize::try_from(receipt.room).unwrap_or(usize::MAX), now));
+        while self.in_flight.front().is_some_and(|&end| end <= receipt.next) {
+            self.in_flight.pop_front();
+            self.retry_at = None;
+        }
+        while self.first < receipt.next.note && self.pop(Ok(())) {
+            self.retry_at = None;
+        }
+        self.cursor = self.cursor.max(Position { note: self.first, offset: 0 });
+        match receipt.complaint.filter(|&(_, attempt)| attempt == self.attempt) {
+            Some((Complaint::Gap, _)) => self.rewind(),
+            Some((Complaint::Full, _)) => {
+                // None of the queue has been taken, so its notes can be numbered anew.
+                for note in std::mem::take(&mut self.queue) {
+                    match note.job {
+                        Some(job) => {
+                            self.queued_cost -= cost(note.bytes.len());
+                            job.finish(Err(full()));
+                        }
+                        None => self.queue.push_back(note),
+                    }
+                }
+                self.attached = 0;
+                self.rewind();
+                self.retry_at = (!self.is_empty()).then_some(now + RETRY_WHEN_FULL);
+            }
+            None if self.queue.front().is_some_and(|note| cost(note.bytes.len()) as u64 <= receipt.room) => self.retry_at = None,
+            None => {}
+        }
+    }
+
+    fn pop(&mut self, result: Result<(), Error>) -> bool {
+        let Some(note) = self.queue.pop_front() else { return false };
+        self.first += 1;
+        self.queued_cost -= cost(note.bytes.len());
+        if let Some(job) = note.job {
+            self.attached -= 1;
+            job.finish(result);
+        }
+        true
+    }
+
+    /// Ends the transfers that pass `test`, which also gets the time of queuing. Their notes go on.
+    pub fn detach(&mut self, test: impl Fn(&Job, Instant) -> bool, result: &Result<(), Error>) {
+        let mut unseen = self.attached;
+        for note in self.queue.iter_mut().rev() {
+            if unseen == 0 {
+                break;
+            }
+            unseen -= usize::from(note.job.is_some());
+            if let Some(job) = note.job.take_if(|job| test(job, note.queued_at)) {
+                self.attached -= 1;
+                job.finish(result.clone());
+            }
+        }
+    }
+
+    /// Drops them all. Gives the number that had no transfer to report that.
+    pub fn abandon(&mut self, error: &Error) -> usize {
+        let unreported = self.queue.len() - self.attached;
+        while !self.is_empty() {
+            self.pop(Err(error.clone()));
+        }
+        self.retry_at = None;
+        self.rewind();
+        unreported
+    }
+}

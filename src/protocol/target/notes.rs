@@ -1,0 +1,66 @@
+//! Puts one visitor's notifications together, each once and in order. It does no I/O.
+
+use crate::protocol::inbox::{Inbox, Notification, cost};
+use crate::wire::{self, Complaint, Fragment, MAX_NOTE_BYTES, Position, Receipt};
+
+#[derive(Default)]
+pub(super) struct Assembler {
+    next: Position,
+    /// The note in hand and its full size, for which the inbox holds room.
+    partial: Option<(Vec<u8>, usize)>,
+    complaint: Option<(Complaint, u32)>,
+}
+
+impl Assembler {
+    pub fn take(&mut self, fragment: Fragment, bytes: &[u8], inbox: &Inbox) {
+        let Fragment { at, total, held, attempt } = fragment;
+        let total = total as usize;
+        if total > MAX_NOTE_BYTES || at.offset as usize + bytes.len() > total || at.note == u64::MAX {
+            return;
+        }
+        let oldest = at.note.saturating_sub(held.into());
+        if oldest > self.next.note {
+            self.drop_partial(inbox);
+            self.next.note = oldest;
+        }
+        if at != self.next {
+            if at > self.next && self.complaint.is_none_or(|(_, earlier)| earlier != attempt) {
+                self.complaint = Some((Complaint::Gap, attempt));
+            }
+            return;
+        }
+        if self.partial.is_none() && !inbox.reserve(cost(total)) {
+            self.complaint = Some((Complaint::Full, attempt));
+            return;
+        }
+        // It grows with the bytes that come, not with the size that was announced.
+        let (note, expected) = self.partial.get_or_insert_with(|| (Vec::new(), total));
+        if *expected != total {
+            return self.drop_partial(inbox);
+        }
+        note.extend_from_slice(bytes);
+        (self.next, self.complaint) = (fragment.end(bytes.len()), None);
+        if let Some((mut note, _)) = self.partial.take_if(|(note, _)| note.len() == total) {
+            note.shrink_to_fit();
+            match wire::open_note(note) {
+                Some((sender, message)) => inbox.deliver(Notification { sender, message }, cost(total)),
+                None => inbox.unreserve(cost(total)),
+            }
+        }
+    }
+
+    pub fn has_partial(&self) -> bool {
+        self.partial.is_some()
+    }
+
+    pub fn drop_partial(&mut self, inbox: &Inbox) {
+        self.partial.take().inspect(|(_, total)| inbox.unreserve(cost(*total)));
+        (self.next.offset, self.complaint) = (0, None);
+    }
+
+    pub fn receipt(&mut self, inbox: &Inbox) -> Receipt {
+        // The sender counts the note in hand itself.
+        let room = inbox.room() + self.partial.as_ref().map_or(0, |(_, total)| cost(*total));
+        Receipt { next: self.next, room: room as u64, complaint: self.complaint.take() }
+    }
+}

@@ -1,0 +1,305 @@
+//! A file in shared memory through which the processes of one host send a rail messages.
+//!
+//! Senders claim a slot, fill it in place and mark it ready. No lock is involved, so a sender that
+//! is suspended or killed ties up only the slots that it holds.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use crate::rail::buffer::{Arena, Buffer};
+use crate::sys::mapping::Mapping;
+use crate::sys::{files, process};
+
+const DIRECTORY: &str = "/dev/shm";
+const PREFIX: &str = "slingrail-";
+const HEADER_BYTES: usize = 8192;
+const SLOTS: usize = 64;
+const SMALL_SLOTS: usize = 48;
+pub(super) const SMALL_BYTES: usize = 4096;
+
+/// The sizes of the parts that differ between rails.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    pub large_bytes: usize,
+    pub annex_bytes: usize,
+}
+
+impl Layout {
+    fn offset(self, slot: usize) -> usize {
+        HEADER_BYTES + slot.min(SMALL_SLOTS) * SMALL_BYTES + slot.saturating_sub(SMALL_SLOTS) * self.large_bytes
+    }
+
+    fn len(self) -> usize {
+        self.offset(SLOTS) + self.annex_bytes
+    }
+}
+
+/// Enough to find a mailbox and to be let in.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Address {
+    pub id: u64,
+    pub token: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// The first message of a link.
+    Hello,
+    Message,
+    /// The link has been closed.
+    Goodbye,
+}
+
+/// Says where a message came from.
+#[derive(Clone, Copy)]
+pub(super) struct Label {
+    pub kind: Kind,
+    pub nonce: u64,
+    pub sender: Address,
+}
+
+#[repr(C, align(64))]
+struct Slot {
+    /// The id of the sender's own mailbox, or zero if the slot is free.
+    holder: AtomicU64,
+    token: AtomicU64,
+    ticket: AtomicU64,
+    nonce: AtomicU64,
+    kind: AtomicU64,
+    len: AtomicU64,
+}
+
+#[repr(C)]
+struct Header {
+    slots: [Slot; SLOTS],
+    /// One bit for each slot that waits to be read.
+    ready: AtomicU64,
+    tickets: AtomicU64,
+    asleep: AtomicU64,
+    nudged: AtomicU64,
+    /// Zero once the owner has closed it.
+    token: AtomicU64,
+}
+
+const _: () = assert!(size_of::<Header>() <= HEADER_BYTES);
+
+/// The name of a file that belongs to the mailbox `id`, and is swept with it.
+pub(super) fn file_name(id: u64, suffix: &str) -> String {
+    format!("{PREFIX}{id:016x}{suffix}")
+}
+
+fn path(id: u64, suffix: &str) -> PathBuf {
+    Path::new(DIRECTORY).join(file_name(id, suffix))
+}
+
+fn options() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(0o600).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW);
+    options
+}
+
+/// Whether the process that owns the mailbox `id` may still be running.
+pub(super) fn is_alive(id: u64) -> bool {
+    match options().open(path(id, "")) {
+        // An empty one is being made, and is about to be locked.
+        Ok(file) => files::is_locked(&file) || file.metadata().is_ok_and(|file| file.len() == 0),
+        Err(error) => error.kind() != io::ErrorKind::NotFound,
+    }
+}
+
+/// Removes the files that killed processes left.
+pub(super) fn sweep() {
+    for entry in fs::read_dir(DIRECTORY).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let id = name.to_str().and_then(|name| u64::from_str_radix(name.strip_prefix(PREFIX)?.get(..16)?, 16).ok());
+        if id.is_some_and(|id| !is_alive(id)) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
+/// A mailbox, ours or another's, as mapped here.
+pub(super) struct Mailbox {
+    pub address: Address,
+    pub arena: Arc<Arena>,
+    layout: Layout,
+}
+
+impl Mailbox {
+    pub fn open(address: Address, layout: Layout) -> io::Result<Self> {
+        let file = options().open(path(address.id, ""))?;
+        let gone = || io::Error::from(io::ErrorKind::NotFound);
+        if file.metadata()?.len() != layout.len() as u64 {
+            return Err(gone());
+        }
+        let mailbox = Self { address, arena: Arena::new(Mapping::shared(&file, layout.len())?), layout };
+        if mailbox.is_open() { Ok(mailbox) } else { Err(gone()) }
+    }
+
+    fn header(&self) -> &Header {
+        header_of(&self.arena)
+    }
+
+    /// The address of the part that the rail may lay out as it likes. It starts as zeroes.
+    pub fn annex(&self) -> usize {
+        self.arena.mapping.address() + self.layout.offset(SLOTS)
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.header().token.load(Acquire) == self.address.token
+    }
+
+    fn capacity(&self, slot: usize) -> usize {
+        self.layout.offset(slot + 1) - self.layout.offset(slot)
+    }
+
+    /// # Safety
+    ///
+    /// The slot has been claimed by, or handed to, the caller.
+    unsafe fn buffer(&self, slot: usize, len: usize) -> Buffer {
+        let address = self.arena.mapping.address() + self.layout.offset(slot);
+        // SAFETY: the caller's promise, and the length is cut to the slot.
+        unsafe { Buffer::new(&self.arena, slot, address, len.min(self.capacity(slot))) }
+    }
+
+    /// Claims a slot, unless `sender` already holds as many as are free.
+    pub fn claim(&self, sender: u64, len: usize) -> Option<Buffer> {
+        let slots = &self.header().slots;
+        let class = if len <= SMALL_BYTES { 0..SMALL_SLOTS } else { SMALL_SLOTS..SLOTS };
+        let (mut held, mut free) = (0, 0);
+        for slot in class.clone() {
+            let holder = slots[slot].holder.load(Relaxed);
+            held += usize::from(holder == sender);
+            free += usize::from(holder == 0);
+            if free > SLOTS - SMALL_SLOTS + held {
+                break;
+            }
+        }
+        let claimed = |&slot: &usize| len <= self.capacity(slot) && slots[slot].holder.compare_exchange(0, sender, Acquire, Relaxed).is_ok();
+        let slot = class.take_while(|_| held < free).find(claimed)?;
+        // SAFETY: we have just claimed it.
+        Some(unsafe { self.buffer(slot, len) })
+    }
+
+    pub fn deliver(&self, buffer: Buffer, label: Label) {
+        let header = self.header();
+        let slot = &header.slots[buffer.slot];
+        slot.token.store(label.sender.token, Relaxed);
+        slot.nonce.store(label.nonce, Relaxed);
+        slot.kind.store(label.kind as u64, Relaxed);
+        slot.len.store(buffer.bytes().len() as u64, Relaxed);
+        slot.ticket.store(header.tickets.fetch_add(1, Relaxed), Relaxed);
+        header.ready.fetch_or(1 << buffer.slot, SeqCst);
+        self.ring();
+    }
+
+    /// Tells the owner that something other than a message needs its attention.
+    pub fn nudge(&self) {
+        self.header().nudged.store(1, SeqCst);
+        self.ring();
+    }
+
+    fn ring(&self) {
+        let asleep = &self.header().asleep;
+        if asleep.load(SeqCst) != 0 && asleep.swap(0, SeqCst) != 0 {
+            // Opened anew each time, so that a peer costs no descriptor.
+            let _ = options().open(path(self.address.id, "-bell")).and_then(|mut bell| bell.write(&[0]));
+        }
+    }
+}
+
+fn header_of(arena: &Arena) -> &Header {
+    // SAFETY: a mailbox's arena starts with a header, which is all atomics and valid as any bytes.
+    unsafe { &*(arena.mapping.address() as *const Header) }
+}
+
+/// Frees the slot of a buffer that came from a mailbox.
+pub(super) fn free(buffer: Buffer) {
+    header_of(&buffer.arena).slots[buffer.slot].holder.store(0, Release);
+}
+
+/// Removes a file when it is dropped.
+struct Unlink(PathBuf);
+
+impl Drop for Unlink {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+/// Our own mailbox.
+pub(super) struct Inbox {
+    pub mailbox: Arc<Mailbox>,
+    bell: File,
+    armed: bool,
+    _files: [Unlink; 2],
+    _lock: File,
+}
+
+impl Inbox {
+    pub fn create(layout: Layout) -> io::Result<Self> {
+        let address = Address { id: process::random(), token: process::random() };
+        let (main, bell) = (path(address.id, ""), path(address.id, "-bell"));
+        let file = options().create_new(true).open(&main)?;
+        let files = [Unlink(bell.clone()), Unlink(main)];
+        files::lock(&file)?;
+        files::allocate(&file, layout.len())?;
+        files::make_pipe(&bell)?;
+        let mailbox = Mailbox { address, arena: Arena::new(Mapping::shared(&file, layout.len())?), layout };
+        mailbox.header().token.store(address.token, Release);
+        Ok(Self { mailbox: Arc::new(mailbox), bell: options().open(&bell)?, armed: false, _files: files, _lock: file })
+    }
+
+    /// Hands over the messages that wait, each sender's in order. Says whether we were nudged.
+    pub fn collect(&mut self, messages: &mut Vec<(u64, Label, Buffer)>) -> bool {
+        let header = self.mailbox.header();
+        if std::mem::take(&mut self.armed) && header.asleep.swap(0, SeqCst) == 0 {
+            let _ = self.bell.read(&mut [0; 64]);
+        }
+        let take = |word: &AtomicU64| if word.load(Relaxed) == 0 { 0 } else { word.swap(0, SeqCst) };
+        for index in crate::bits::members(take(&header.ready)) {
+            let slot = &header.slots[index];
+            let kinds = [Kind::Hello, Kind::Message, Kind::Goodbye];
+            let kind = kinds.get(slot.kind.load(Relaxed) as usize).copied().unwrap_or(Kind::Goodbye);
+            let sender = Address { id: slot.holder.swap(self.mailbox.address.id, Relaxed), token: slot.token.load(Relaxed) };
+            // SAFETY: its sender has handed the slot over.
+            let buffer = unsafe { self.mailbox.buffer(index, slot.len.load(Relaxed) as usize) };
+            messages.push((slot.ticket.load(Relaxed), Label { kind, nonce: slot.nonce.load(Relaxed), sender }, buffer));
+        }
+        messages.sort_unstable_by_key(|(ticket, ..)| *ticket);
+        take(&header.nudged) != 0
+    }
+
+    /// The descriptor that signals the next message, or `None` if one waits already.
+    pub fn arm(&mut self) -> Option<RawFd> {
+        let header = self.mailbox.header();
+        // A sender that saw us asleep last time may have rung only after we had looked.
+        let _ = self.bell.read(&mut [0; 64]);
+        self.armed = true;
+        header.asleep.store(1, SeqCst);
+        (header.ready.load(SeqCst) | header.nudged.load(SeqCst) == 0).then(|| self.bell.as_raw_fd())
+    }
+
+    /// Frees the slots that senders had claimed when they died.
+    pub fn reclaim(&self) {
+        let header = self.mailbox.header();
+        for (index, slot) in header.slots.iter().enumerate() {
+            let holder = slot.holder.load(Relaxed);
+            if ![0, self.mailbox.address.id].contains(&holder) && !is_alive(holder) && header.ready.load(SeqCst) >> index & 1 == 0 {
+                let _ = slot.holder.compare_exchange(holder, 0, Relaxed, Relaxed);
+            }
+        }
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        self.mailbox.header().token.store(0, SeqCst);
+    }
+}

@@ -1,0 +1,222 @@
+//! RMA on GPU memory by libfabric's shm provider.
+//!
+//! That provider cannot cut one peer off, lets a stalled one block the rest, and has room for 256.
+//! So each link gets a pair of endpoints to itself, named after its nonce. Two endpoints of one
+//! process share their mappings and cannot be closed apart. So the process has one domain, and a
+//! link within it is a single endpoint that talks to itself.
+
+use std::cell::UnsafeCell;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+use slotmap::SecondaryMap;
+
+use super::Mover;
+use super::mailbox::{self, Layout, Mailbox};
+use crate::fabric::{AddressVector, CompletionQueue, Context, Domain, Endpoint, Exposure, FabricError, Info, MemoryRegion, Request};
+use crate::rail::{Cause, Event, Fault, LinkId, Posted, Reach, Registration, Rma, Token};
+use crate::sync::lock;
+use crate::sys::process::{keeping_signal_handlers, random};
+use crate::wire::RemoteKey;
+
+/// The most operations in flight on a link.
+const DEPTH: usize = 16;
+/// Progress within an operation shows in no completion, so we keep polling for this long.
+const EAGERNESS: Duration = Duration::from_millis(50);
+
+struct End {
+    endpoint: Endpoint,
+    cq: Rc<CompletionQueue>,
+    av: Rc<AddressVector>,
+    other_name: Vec<u8>,
+    other: Option<u64>,
+    contexts: Box<[UnsafeCell<Context>; DEPTH]>,
+}
+
+/// What the engines of a process share.
+struct Provider {
+    /// By nonce, whose lowest bit differs between the two ends of a link.
+    ends: FxHashMap<u64, End>,
+    regions: Slab<MemoryRegion>,
+    domain: Rc<Domain>,
+}
+
+// SAFETY: every `Rc` that leads to its objects is inside it, and it is used only under its mutex.
+unsafe impl Send for Provider {}
+
+fn name(mailbox: u64, nonce: u64) -> Vec<u8> {
+    mailbox::file_name(mailbox, &format!("-{nonce:016x}\0")).into_bytes()
+}
+
+impl End {
+    fn open(domain: &Rc<Domain>, own_name: &[u8], other_name: Vec<u8>) -> Result<Self, FabricError> {
+        let (av, cq) = (AddressVector::open(domain)?, CompletionQueue::open(domain, 4 * DEPTH)?);
+        let info = domain.info.with_source(own_name)?;
+        let endpoint = keeping_signal_handlers(|| Endpoint::datagram(domain, &info, &cq, &av))?;
+        Ok(Self { endpoint, cq, av, other_name, other: None, contexts: Box::default() })
+    }
+
+    /// Looked up late, since the other end is made only when our first message arrives.
+    fn other(&mut self) -> Result<u64, FabricError> {
+        match self.other {
+            Some(address) => Ok(address),
+            None => Ok(*self.other.insert(self.av.insert(&self.other_name)?)),
+        }
+    }
+}
+
+struct Link {
+    /// Names its end in [`Provider::ends`].
+    nonce: u64,
+    peer: Arc<Mailbox>,
+    /// The end is that of an initiator in this process. We may close it, but not poll it.
+    borrowed: bool,
+    operations: [Option<Token>; DEPTH],
+    /// The provider turns posts away until the target has seen our name.
+    turned_away: bool,
+    quiet_since: Option<Instant>,
+}
+
+pub(super) struct Shm {
+    provider: Arc<Mutex<Provider>>,
+    own: Arc<Mailbox>,
+    links: SecondaryMap<LinkId, Link>,
+    handles: Slab<usize>,
+    events: Vec<Event>,
+}
+
+/// Marks this process's mailboxes in their annex.
+fn process_mark() -> u64 {
+    static MARK: LazyLock<u64> = LazyLock::new(random);
+    *MARK ^ u64::from(std::process::id())
+}
+
+fn mark_of(mailbox: &Mailbox) -> &AtomicU64 {
+    // SAFETY: the mailbox was opened with our layout, whose annex is this one word.
+    unsafe { &*(mailbox.annex() as *const _) }
+}
+
+impl Shm {
+    pub const LAYOUT: Layout = Layout { large_bytes: 0, annex_bytes: 8 };
+
+    pub fn new(info: Info, own: &Arc<Mailbox>) -> Result<Self, FabricError> {
+        static PROVIDER: Mutex<Weak<Mutex<Provider>>> = Mutex::new(Weak::new());
+        let mut shared = lock(&PROVIDER);
+        let provider = match shared.upgrade() {
+            Some(provider) => provider,
+            None => Arc::new(Mutex::new(Provider { ends: FxHashMap::default(), regions: Slab::new(), domain: Domain::open(info)? })),
+        };
+        *shared = Arc::downgrade(&provider);
+        mark_of(own).store(process_mark(), Relaxed);
+        Ok(Self { provider, own: own.clone(), links: SecondaryMap::new(), handles: Slab::new(), events: Vec::new() })
+    }
+}
+
+impl Mover for Shm {
+    unsafe fn register(&mut self, range: Exposure) -> Result<Registration, String> {
+        let mut provider = lock(&self.provider);
+        // SAFETY: the caller's promise.
+        let region = unsafe { MemoryRegion::register(&provider.domain, None, range) }.map_err(|error| error.explain_registration())?;
+        let (descriptor, key) = (region.descriptor(), RemoteKey { key: region.key(), origin: region.origin });
+        Ok(Registration { handle: self.handles.insert(provider.regions.insert(region)), descriptor, key })
+    }
+
+    fn deregister(&mut self, handle: usize) {
+        if let Some(region) = self.handles.try_remove(handle) {
+            lock(&self.provider).regions.try_remove(region);
+        }
+    }
+
+    fn reach(&self, _: &Mailbox) -> Reach {
+        Reach::Rma
+    }
+
+    fn attach(&mut self, link: LinkId, peer: &Arc<Mailbox>, mut nonce: u64, outbound: bool) -> Result<(), Fault> {
+        let within_process = mark_of(peer).load(Relaxed) == process_mark();
+        let borrowed = within_process && !outbound;
+        if borrowed {
+            nonce ^= 1;
+        } else {
+            let own_name = name(self.own.address.id, nonce);
+            let other_name = if within_process { own_name.clone() } else { name(peer.address.id, nonce ^ 1) };
+            let mut provider = lock(&self.provider);
+            let end = End::open(&provider.domain, &own_name, other_name).map_err(|error| {
+                tracing::warn!("cannot open an shm endpoint: {error}; check the room in /dev/shm");
+                Fault::new(Cause::Unreachable, error)
+            })?;
+            provider.ends.insert(nonce, end);
+        }
+        let operations = [None; DEPTH];
+        self.links.insert(link, Link { nonce, peer: peer.clone(), borrowed, operations, turned_away: false, quiet_since: None });
+        Ok(())
+    }
+
+    fn detach(&mut self, link: LinkId) {
+        let Some(link) = self.links.remove(link) else { return };
+        lock(&self.provider).ends.remove(&link.nonce);
+        let aborted = link.operations.into_iter().flatten();
+        self.events.extend(aborted.map(|token| Event::Completed { token, result: Err(Fault::closed()) }));
+    }
+
+    unsafe fn post(&mut self, link: LinkId, _: &Mailbox, rma: &Rma, token: Token) -> Posted {
+        let mut provider = lock(&self.provider);
+        let Some(link) = self.links.get_mut(link) else { return Posted::Busy };
+        let (Some(end), Some(slot)) = (provider.ends.get_mut(&link.nonce), link.operations.iter().position(Option::is_none)) else {
+            return Posted::Busy;
+        };
+        let mut request = Request::default();
+        request.set_rma(rma.operation.into(), rma.descriptor, rma.remote.key, rma.pieces());
+        // SAFETY: the caller's promise, and the context is not reused until it has completed.
+        let result = end.other().and_then(|other| unsafe { end.endpoint.post(&request, other, end.contexts[slot].get(), false) });
+        link.turned_away = result.as_ref().is_err_and(FabricError::is_busy);
+        link.peer.nudge();
+        match result {
+            Ok(()) => link.operations[slot] = Some(token),
+            Err(_) if link.turned_away => return Posted::Busy,
+            Err(error) => self.events.push(Event::Completed { token, result: Err(Fault::new(Cause::Rejected, error)) }),
+        }
+        Posted::Pending
+    }
+
+    fn poll(&mut self, now: Instant, events: &mut Vec<Event>) -> bool {
+        events.append(&mut self.events);
+        if self.links.is_empty() {
+            return false;
+        }
+        let (provider, mut eager) = (lock(&self.provider), false);
+        for link in self.links.values_mut() {
+            let Some(end) = provider.ends.get(&link.nonce).filter(|_| !link.borrowed) else { continue };
+            let completed = end.cq.poll(|completion| {
+                let slot = completion.context.wrapping_sub(end.contexts.as_ptr() as usize) / size_of::<Context>();
+                if let Some(token) = link.operations.get_mut(slot).and_then(Option::take) {
+                    let result = completion.result.map(drop).map_err(|(_, reason)| Fault::new(Cause::Rejected, reason));
+                    events.push(Event::Completed { token, result });
+                }
+            });
+            if completed > 0 {
+                link.quiet_since = None;
+            }
+            if std::mem::take(&mut link.turned_away) || link.operations.iter().any(Option::is_some) {
+                link.peer.nudge();
+                eager |= now - *link.quiet_since.get_or_insert(now) < EAGERNESS;
+            }
+        }
+        eager
+    }
+
+    fn longest_sleep(&self) -> Duration {
+        if self.events.is_empty() { Duration::MAX } else { Duration::ZERO }
+    }
+}
+
+impl Drop for Shm {
+    fn drop(&mut self) {
+        let mut provider = lock(&self.provider);
+        self.links.values().for_each(|link| drop(provider.ends.remove(&link.nonce)));
+        self.handles.drain().for_each(|region| drop(provider.regions.try_remove(region)));
+    }
+}

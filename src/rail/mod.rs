@@ -1,0 +1,201 @@
+//! Rails: the ways out of this process, each a state machine with one owner.
+//!
+//! A rail offers links, which carry RMA and ordered messages and can be cut off one by one. It knows
+//! nothing of peers, transfers or retries.
+
+mod buffer;
+mod host;
+mod network;
+mod select;
+
+use std::os::fd::RawFd;
+use std::time::{Duration, Instant};
+
+#[cfg(test)]
+pub(crate) use buffer::Arena;
+pub(crate) use buffer::Buffer;
+pub(crate) use select::open_rails;
+use slingrail_topology::PciAddress;
+
+use crate::fabric::{Exposure, Tuning};
+use crate::plan::{Operation, Piece, Span};
+use crate::wire::{RailAddress, RemoteKey};
+
+slotmap::new_key_type! {
+    /// Never reused, so a closed link's id is harmless.
+    pub(crate) struct LinkId;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// A NIC that moves the bytes itself.
+    Hardware,
+    /// A network whose bytes the CPU moves.
+    Software,
+    /// Messages and host memory, between the processes of one host.
+    Host,
+    /// GPU memory between the processes of one host. It carries no large messages.
+    HostGpu,
+}
+
+impl Role {
+    pub fn is_network(self) -> bool {
+        matches!(self, Self::Hardware | Self::Software)
+    }
+}
+
+/// What never changes about a rail.
+#[derive(Clone, Debug)]
+pub(crate) struct Traits {
+    pub name: String,
+    pub role: Role,
+    pub address: RailAddress,
+    pub pci: Option<PciAddress>,
+    pub bits_per_second: Option<u64>,
+    /// See [`crate::fabric::Profile::one_sided`].
+    pub one_sided: bool,
+    pub takes_gpu: bool,
+    pub takes_dmabuf: bool,
+    pub slingshot: bool,
+    pub registration_bytes: usize,
+    pub max_pieces: usize,
+    pub tuning: Tuning,
+}
+
+/// What a link to some address could carry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reach {
+    Nothing,
+    Messages,
+    Rma,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Registration {
+    pub handle: usize,
+    pub descriptor: usize,
+    pub key: RemoteKey,
+}
+
+/// Comes back with an operation's end.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Token {
+    pub owner: u64,
+    pub operation: u64,
+}
+
+/// One RMA operation between two segments.
+pub(crate) struct Rma<'a> {
+    pub operation: Operation,
+    pub group: &'a [Piece],
+    pub span: Span,
+    /// The address of the local segment.
+    pub local: usize,
+    pub descriptor: usize,
+    pub remote: RemoteKey,
+}
+
+impl Rma<'_> {
+    /// Each piece's local address, remote address and length.
+    #[inline]
+    pub fn pieces(&self) -> impl Iterator<Item = (usize, u64, usize)> {
+        let place = |piece: Piece| (self.local + piece.local as usize, self.remote.origin + piece.remote, piece.len as usize);
+        self.span.pieces(self.group).map(place)
+    }
+}
+
+pub(crate) enum Posted {
+    /// An event will report it.
+    Pending,
+    Delivered,
+    /// Nothing was done; try again later.
+    Busy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cause {
+    /// The peer has certainly ended.
+    Gone,
+    /// Nobody, or somebody else, is at that address.
+    Refused,
+    /// The way there is down.
+    Unreachable,
+    /// The operation's key or range was not accepted. On cxi a dead peer looks the same.
+    Rejected,
+    /// The link was closed, at either end.
+    Aborted,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Fault {
+    pub cause: Cause,
+    pub reason: String,
+}
+
+impl Fault {
+    pub fn new(cause: Cause, reason: impl ToString) -> Self {
+        Self { cause, reason: reason.to_string() }
+    }
+
+    pub fn closed() -> Self {
+        Self::new(Cause::Aborted, "the link was closed")
+    }
+}
+
+pub(crate) enum Event {
+    /// The operation will touch local memory no more.
+    Completed { token: Token, result: Result<(), Fault> },
+    /// The buffer has to be recycled. The link leads back to the sender.
+    Received { link: LinkId, buffer: Buffer },
+    /// Messages may have been lost, so the link has to be closed. Inbound links have no owner.
+    Broken { link: LinkId, owner: Option<u64>, fault: Fault },
+}
+
+pub(crate) enum NoBuffer {
+    Busy,
+    Closed,
+}
+
+pub(crate) trait Rail {
+    /// # Safety
+    ///
+    /// The range stays mapped until it is deregistered, and peers may change it until then.
+    unsafe fn register(&mut self, range: Exposure) -> Result<Registration, String>;
+
+    /// None of our operations may still use it. Unless the rail is one-sided, nor may any peer's.
+    fn deregister(&mut self, handle: usize);
+
+    fn reach(&self, _address: &RailAddress) -> Reach {
+        Reach::Rma
+    }
+
+    /// Starts a link, which takes messages at once.
+    fn open(&mut self, address: &RailAddress, owner: u64) -> Result<LinkId, Fault>;
+
+    /// Cuts the link off. Each of its operations then reports soon, whatever the peer does.
+    fn close(&mut self, link: LinkId);
+
+    /// # Safety
+    ///
+    /// The local pieces stay registered until the operation has reported.
+    unsafe fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted;
+
+    /// Room for a message of `len` bytes, which has to be sent or recycled.
+    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Buffer, NoBuffer>;
+
+    fn send(&mut self, link: LinkId, buffer: Buffer);
+
+    fn recycle(&mut self, buffer: Buffer);
+
+    /// Whether all that the link was given has left.
+    fn is_quiet(&self, link: LinkId) -> bool;
+
+    /// Starts whatever was held back to share a doorbell.
+    fn flush(&mut self) {}
+
+    /// Makes progress. Says whether there was any that shows in no event.
+    fn poll(&mut self, now: Instant, events: &mut Vec<Event>) -> bool;
+
+    /// Prepares for sleep: adds the descriptors that end it, and gives the longest that it may last.
+    fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration;
+}

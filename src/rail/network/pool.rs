@@ -1,0 +1,102 @@
+//! A network rail's fixed slots: one for each operation that can be in flight, most with a buffer.
+
+use std::cell::UnsafeCell;
+use std::io;
+use std::sync::Arc;
+
+use crate::fabric::{Context, Tuning};
+use crate::rail::buffer::{Arena, Buffer};
+use crate::sys::mapping::Mapping;
+
+/// Precedes each message, and tells the receiving rail which link it came by.
+pub(super) type Envelope = [u8; ENVELOPE_BYTES];
+pub(super) const ENVELOPE_BYTES: usize = 64;
+
+const SMALL_BYTES: usize = 4096;
+const SMALL_BUFFERS: usize = 128;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Receive,
+    Large,
+    Small,
+    Rma,
+}
+
+impl Kind {
+    pub const ALL: [Self; 4] = [Self::Receive, Self::Large, Self::Small, Self::Rma];
+
+    pub fn for_message(len: usize) -> Self {
+        if len <= SMALL_BYTES { Self::Small } else { Self::Large }
+    }
+}
+
+pub(super) struct Pool {
+    pub arena: Arc<Arena>,
+    pub message_bytes: usize,
+    /// For each slot, its kind and where its envelope starts.
+    places: Vec<(Kind, usize)>,
+    contexts: Box<[UnsafeCell<Context>]>,
+    /// Stacks, so that the buffers in use stay few and in the cache.
+    free: [Vec<usize>; 4],
+}
+
+impl Pool {
+    pub fn new(tuning: &Tuning, operations: usize) -> io::Result<Self> {
+        let (mut places, mut free, mut end) = (Vec::new(), <[Vec<usize>; 4]>::default(), 0);
+        for kind in Kind::ALL {
+            let (count, stride) = match kind {
+                Kind::Receive | Kind::Large => (tuning.buffers, ENVELOPE_BYTES + tuning.message_bytes),
+                Kind::Small => (SMALL_BUFFERS, ENVELOPE_BYTES + SMALL_BYTES),
+                Kind::Rma => (operations, 0),
+            };
+            free[kind as usize].extend((places.len()..places.len() + count).rev());
+            places.extend((0..count).map(|index| (kind, end + index * stride)));
+            end += count * stride;
+        }
+        let arena = Arena::new(Mapping::anonymous(end.next_multiple_of(2 << 20))?.prefer_huge_pages());
+        let contexts = places.iter().map(|_| UnsafeCell::default()).collect();
+        Ok(Self { arena, message_bytes: tuning.message_bytes, places, contexts, free })
+    }
+
+    pub fn slots(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn free(&self, kind: Kind) -> usize {
+        self.free[kind as usize].len()
+    }
+
+    pub fn take(&mut self, kind: Kind) -> Option<usize> {
+        self.free[kind as usize].pop()
+    }
+
+    pub fn give(&mut self, slot: usize) {
+        self.free[self.places[slot].0 as usize].push(slot);
+    }
+
+    pub fn kind(&self, slot: usize) -> Kind {
+        self.places[slot].0
+    }
+
+    pub fn context(&self, slot: usize) -> *mut Context {
+        self.contexts[slot].get()
+    }
+
+    pub fn slot_of(&self, context: usize) -> Option<usize> {
+        let slot = context.checked_sub(self.contexts.as_ptr() as usize)? / size_of::<Context>();
+        (slot < self.slots()).then_some(slot)
+    }
+
+    pub fn envelope(&self, slot: usize) -> *mut Envelope {
+        (self.arena.mapping.address() + self.places[slot].1) as *mut _
+    }
+
+    /// # Safety
+    ///
+    /// The caller has taken the slot, no operation uses it, and it has room for `len` bytes.
+    pub unsafe fn buffer(&self, slot: usize, len: usize) -> Buffer {
+        // SAFETY: the caller's promise.
+        unsafe { Buffer::new(&self.arena, slot, self.envelope(slot) as usize + ENVELOPE_BYTES, len) }
+    }
+}

@@ -1,0 +1,289 @@
+//! The one posting path and the one completion path of a network rail.
+//!
+//! Each link queues what it is given, so one that the provider keeps refusing holds up no other.
+//! A link takes a slot only while it holds fewer than are free, so a stalled one starves no other.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Instant;
+
+use slotmap::SlotMap;
+
+use super::pool::{ENVELOPE_BYTES, Envelope, Kind, Pool};
+use crate::fabric::{Completion, CompletionQueue, Endpoint, Profile, Request, Verb};
+use crate::rail::{Buffer, Cause, Event, Fault, LinkId, NoBuffer, Posted, Rma, Token};
+
+/// The most operations that share a doorbell.
+const RUN_LENGTH: usize = 32;
+
+pub(super) struct Link {
+    /// Absent until the link can be posted on.
+    pub path: Option<(Rc<Endpoint>, u64)>,
+    pub owner: Option<u64>,
+    envelope: Envelope,
+    queue: VecDeque<usize>,
+    held: [usize; 4],
+    pub posted: usize,
+    /// Since when it has had work and no completion. The transport's upkeep sets it.
+    pub quiet_since: Option<Instant>,
+    pub closing: bool,
+}
+
+impl Link {
+    pub fn is_busy(&self) -> bool {
+        self.posted > 0 || !self.queue.is_empty()
+    }
+
+    pub fn holds_rma(&self) -> bool {
+        self.held[Kind::Rma as usize] > 0
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    link: LinkId,
+    token: Token,
+    request: Request,
+    posted: bool,
+}
+
+pub(super) struct Traffic {
+    pub links: SlotMap<LinkId, Link>,
+    pub cq: Rc<CompletionQueue>,
+    pub events: Vec<Event>,
+    /// Messages whose link has yet to be found.
+    pub arrived: Vec<(Envelope, Buffer)>,
+    /// Whether the last post that was accepted withheld the doorbell.
+    pub run_is_open: bool,
+    slots: Vec<Slot>,
+    /// The links that have something queued.
+    waiting: Vec<LinkId>,
+    posted: usize,
+    receives: usize,
+    depth: usize,
+    /// Of the pool, where the provider needs it registered.
+    descriptor: usize,
+    profile: &'static Profile,
+    pool: Pool,
+}
+
+impl Traffic {
+    pub fn new(pool: Pool, descriptor: usize, cq: Rc<CompletionQueue>, depth: usize, profile: &'static Profile) -> Self {
+        Self {
+            links: SlotMap::default(),
+            cq,
+            events: Vec::new(),
+            arrived: Vec::new(),
+            run_is_open: false,
+            slots: vec![Slot::default(); pool.slots()],
+            waiting: Vec::new(),
+            posted: 0,
+            receives: 0,
+            depth,
+            descriptor,
+            profile,
+            pool,
+        }
+    }
+
+    pub fn add_link(&mut self, owner: Option<u64>, envelope: Envelope, path: Option<(Rc<Endpoint>, u64)>) -> LinkId {
+        let queue = VecDeque::new();
+        self.links.insert(Link { path, owner, envelope, queue, held: [0; 4], posted: 0, quiet_since: None, closing: false })
+    }
+
+    #[inline]
+    fn take(&mut self, id: LinkId, kind: Kind) -> Result<usize, NoBuffer> {
+        let link = self.links.get_mut(id).filter(|link| !link.closing).ok_or(NoBuffer::Closed)?;
+        let held = &mut link.held[kind as usize];
+        if *held >= self.pool.free(kind) {
+            return Err(NoBuffer::Busy);
+        }
+        let slot = self.pool.take(kind).ok_or(NoBuffer::Busy)?;
+        *held += 1;
+        self.slots[slot].link = id;
+        Ok(slot)
+    }
+
+    #[inline]
+    pub fn release(&mut self, slot: usize) {
+        if let Some(link) = self.links.get_mut(self.slots[slot].link) {
+            link.held[self.pool.kind(slot) as usize] -= 1;
+        }
+        self.pool.give(slot);
+    }
+
+    pub fn reserve(&mut self, link: LinkId, len: usize) -> Result<Buffer, NoBuffer> {
+        if len > self.pool.message_bytes {
+            return Err(NoBuffer::Closed);
+        }
+        let slot = self.take(link, Kind::for_message(len))?;
+        // SAFETY: we have just taken the slot, and its kind has that much room.
+        Ok(unsafe { self.pool.buffer(slot, len) })
+    }
+
+    pub fn send(&mut self, id: LinkId, buffer: Buffer) {
+        let Some(link) = self.links.get(id).filter(|link| !link.closing) else { return self.release(buffer.slot) };
+        let envelope = self.pool.envelope(buffer.slot);
+        // SAFETY: the envelope belongs to the buffer's slot.
+        unsafe { envelope.write(link.envelope) };
+        let request = &mut self.slots[buffer.slot].request;
+        (request.verb, request.pieces, request.descriptor) = (Verb::Send, 1, self.descriptor);
+        (request.local[0], request.len[0]) = (envelope as usize, ENVELOPE_BYTES + buffer.bytes().len());
+        self.enqueue(id, buffer.slot);
+    }
+
+    #[inline]
+    pub fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted {
+        let Ok(slot) = self.take(link, Kind::Rma) else { return Posted::Busy };
+        self.slots[slot].token = token;
+        self.slots[slot].request.set_rma(rma.operation.into(), rma.descriptor, rma.remote.key, rma.pieces());
+        self.enqueue(link, slot);
+        Posted::Pending
+    }
+
+    #[inline]
+    fn enqueue(&mut self, id: LinkId, slot: usize) {
+        let Some(link) = self.links.get_mut(id) else { return };
+        if link.queue.is_empty() && !self.waiting.contains(&id) {
+            self.waiting.push(id);
+        }
+        link.queue.push_back(slot);
+        // Without batching there is nothing to wait for, and the bytes are still in the cache.
+        if !self.profile.batches || link.queue.len() == RUN_LENGTH {
+            self.flush_link(id);
+        }
+    }
+
+    pub fn flush(&mut self) {
+        let mut waiting = std::mem::take(&mut self.waiting);
+        waiting.retain(|&link| !self.flush_link(link));
+        self.waiting = waiting;
+    }
+
+    /// Whether the provider has turned away something that is ready to go.
+    pub fn is_backed_up(&self) -> bool {
+        self.run_is_open || self.waiting.iter().any(|&id| self.links.get(id).is_some_and(|link| link.path.is_some()))
+    }
+
+    /// Says whether the link's queue is now empty.
+    fn flush_link(&mut self, id: LinkId) -> bool {
+        // A run that a refusal left open is ended by the very next post.
+        let mut run = if self.run_is_open { RUN_LENGTH } else { 0 };
+        loop {
+            let Some(link) = self.links.get_mut(id) else { return true };
+            let Some(&slot) = link.queue.front() else { return true };
+            let Some((endpoint, address)) = link.path.as_ref().filter(|_| self.posted < self.depth) else { return false };
+            run += 1;
+            let more = self.profile.batches && run < RUN_LENGTH && link.queue.len() > 1 && self.posted + 1 < self.depth;
+            // SAFETY: the slot is not reused until it has completed or its endpoint has closed, and
+            // the caller of `Rail::post` vouched for the pieces.
+            match unsafe { endpoint.post(&self.slots[slot].request, *address, self.pool.context(slot), more) } {
+                Ok(()) => {
+                    link.queue.pop_front();
+                    link.posted += 1;
+                    self.posted += 1;
+                    self.slots[slot].posted = true;
+                    self.run_is_open = more;
+                    run = if more { run } else { 0 };
+                }
+                Err(error) if error.is_busy() => return false,
+                Err(error) => {
+                    link.queue.pop_front();
+                    self.finish(slot, Err(self.fault(error.code, error.to_string())));
+                }
+            }
+        }
+    }
+
+    /// Keeps few receives posted, but more than stalled links can tie up in mid-message.
+    pub fn receive_on(&mut self, endpoint: &Endpoint) {
+        while self.receives < 2 + self.links.len().max(2) {
+            let Some(slot) = self.pool.take(Kind::Receive) else { return };
+            let (address, len) = (self.pool.envelope(slot) as usize, ENVELOPE_BYTES + self.pool.message_bytes);
+            // SAFETY: the slot is not reused until it has completed, and the pool outlives the endpoint.
+            if unsafe { endpoint.receive(address, len, self.descriptor, self.pool.context(slot)) }.is_err() {
+                return self.pool.give(slot);
+            }
+            self.receives += 1;
+        }
+    }
+
+    /// Reads one batch of completions, and gives their number.
+    pub fn reap(&mut self) -> usize {
+        self.cq.clone().poll(|completion| self.complete(completion))
+    }
+
+    #[inline]
+    fn complete(&mut self, completion: Completion) {
+        let Some(slot) = self.pool.slot_of(completion.context) else { return };
+        if self.pool.kind(slot) == Kind::Receive {
+            self.receives -= 1;
+            match completion.result.ok().and_then(|len| len.checked_sub(ENVELOPE_BYTES)) {
+                // SAFETY: the provider has given the slot back, and the length is cut to its room.
+                Some(len) => self.arrived.push(unsafe { (self.pool.envelope(slot).read(), self.pool.buffer(slot, len.min(self.pool.message_bytes))) }),
+                None => self.pool.give(slot),
+            }
+        } else if self.slots[slot].posted {
+            let result = completion.result.map(drop).map_err(|(code, reason)| self.fault(code, reason));
+            self.finish(slot, result);
+        }
+    }
+
+    #[inline]
+    fn finish(&mut self, slot: usize, result: Result<(), Fault>) {
+        let (id, was_posted) = (self.slots[slot].link, std::mem::take(&mut self.slots[slot].posted));
+        self.posted -= usize::from(was_posted);
+        if let Some(link) = self.links.get_mut(id) {
+            link.posted -= usize::from(was_posted);
+            link.quiet_since = None;
+        }
+        self.release(slot);
+        match (self.pool.kind(slot), result) {
+            (Kind::Rma, result) => self.events.push(Event::Completed { token: self.slots[slot].token, result }),
+            (_, Err(fault)) => self.report(id, fault),
+            (_, Ok(())) => {}
+        }
+    }
+
+    pub fn report(&mut self, id: LinkId, fault: Fault) {
+        if let Some(link) = self.links.get(id).filter(|link| !link.closing) {
+            self.events.push(Event::Broken { link: id, owner: link.owner, fault });
+        }
+    }
+
+    pub fn drop_queued(&mut self, id: LinkId) {
+        while let Some(slot) = self.links.get_mut(id).and_then(|link| link.queue.pop_front()) {
+            self.finish(slot, Err(Fault::closed()));
+        }
+    }
+
+    /// Ends what was posted on the links that have no path. Their endpoint has just been closed.
+    pub fn abort_posted(&mut self) {
+        // Closing can write completions, which must not be taken for those of a slot's next use.
+        while self.reap() > 0 {}
+        for slot in 0..self.slots.len() {
+            let Slot { posted, link, .. } = self.slots[slot];
+            if posted && self.links.get(link).is_none_or(|link| link.path.is_none()) {
+                self.finish(slot, Err(Fault::closed()));
+            }
+        }
+    }
+
+    #[cold]
+    pub fn fault(&self, code: i32, reason: String) -> Fault {
+        match code {
+            libc::ENOTCONN if self.profile.slingshot => {
+                let cure = crate::fabric::cxi::OTHER_VNI_CURE;
+                Fault::new(Cause::Refused, format!("{reason}; the peer has ended or is on another VNI ({cure})"))
+            }
+            libc::ECONNREFUSED => Fault::new(Cause::Refused, reason),
+            libc::EHOSTUNREACH | libc::ENETUNREACH | libc::ENETDOWN | libc::EHOSTDOWN | libc::ETIMEDOUT | libc::EADDRNOTAVAIL => {
+                Fault::new(Cause::Unreachable, reason)
+            }
+            libc::ECANCELED | libc::ENOTCONN | libc::ECONNRESET | libc::ECONNABORTED | libc::EPIPE | libc::ESHUTDOWN => {
+                Fault::new(Cause::Aborted, reason)
+            }
+            _ => Fault::new(Cause::Rejected, reason),
+        }
+    }
+}
