@@ -87,10 +87,7 @@ fn kernel_against_copies(device: &Device) -> Result {
     println!("\n| Piece | Gather, GB/s | Scatter, GB/s | Gather by copy calls, GB/s |");
     println!("|---|---|---|---|");
     for len in [256, 4 * KIB, 32 * KIB, MIB] {
-        let piece = |index| Extent {
-            address: buffer.address() + 2 * index * len,
-            len,
-        };
+        let piece = |index| Extent { address: buffer.address() + 2 * index * len, len };
         let pieces: Vec<_> = (0..TOTAL / len).map(piece).collect();
         let measure = |runs, copier: &mut Copier, gathers| {
             let time = median(runs, || {
@@ -111,10 +108,7 @@ fn kernel_against_copies(device: &Device) -> Result {
         let gather = measure(21, &mut with_kernel, true)?;
         let scatter = measure(21, &mut with_kernel, false)?;
         let copies = measure(3, &mut without, true)?;
-        println!(
-            "| {} | {gather:.1} | {scatter:.1} | {copies:.2} |",
-            label(len)
-        );
+        println!("| {} | {gather:.1} | {scatter:.1} | {copies:.2} |", label(len));
     }
     Ok(())
 }

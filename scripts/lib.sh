@@ -46,3 +46,15 @@ once() {
     touch "$directory/.ready"
   ) 9>"$directory.lock"
 }
+
+# need_build_tools: installs a compiler, hwloc and Rust where they are missing.
+need_build_tools() {
+  # A site's own compiler and hwloc will do, and need no root.
+  command -v c++ >/dev/null || need_packages g++
+  pkg-config --exists hwloc 2>/dev/null || need_packages pkg-config libhwloc-dev
+  PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+  command -v cargo >/dev/null && return
+  say "installing Rust"
+  need_packages curl ca-certificates
+  curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path >&2
+}

@@ -12,8 +12,15 @@ pub(crate) fn members(mut set: u64) -> impl Iterator<Item = usize> + Clone {
 
 /// The set of the places at which `items` pass `test`.
 #[inline]
-pub(crate) fn set_of<T>(items: impl IntoIterator<Item = T>, mut test: impl FnMut(T) -> bool) -> u64 {
-    items.into_iter().take(64).enumerate().fold(0, |set, (place, item)| set | u64::from(test(item)) << place)
+pub(crate) fn set_of<T>(
+    items: impl IntoIterator<Item = T>,
+    mut test: impl FnMut(T) -> bool,
+) -> u64 {
+    items
+        .into_iter()
+        .take(64)
+        .enumerate()
+        .fold(0, |set, (place, item)| set | u64::from(test(item)) << place)
 }
 
 #[inline]

@@ -69,7 +69,9 @@ pub enum Error {
     #[error("peer {peer:?} refused the transfer: {reason}")]
     Refused { peer: String, reason: String },
 
-    #[error("peer {0:?} has too many uncollected notifications; collect them there, or raise its `notification_limit`")]
+    #[error(
+        "peer {0:?} has too many uncollected notifications; collect them there, or raise its `notification_limit`"
+    )]
     NotificationsFull(String),
 
     #[error("the transfer was cancelled: {0}")]

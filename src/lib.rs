@@ -46,7 +46,9 @@ pub mod vmm;
 mod wire;
 
 pub use device::{Device, DeviceBuffer, DeviceError, Runtime, RuntimeInfo};
-pub use engine::{Descriptor, Engine, HostBuffer, Path, Peer, RailInfo, Region, RemoteRegion, Transfer};
+pub use engine::{
+    Descriptor, Engine, HostBuffer, Path, Peer, RailInfo, Region, RemoteRegion, Transfer,
+};
 pub use error::{Error, Result};
 pub use memory::Memory;
 pub use plan::Operation;

@@ -27,9 +27,8 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let pkg_config = env::var_os("PKG_CONFIG").unwrap_or_else(|| "pkg-config".into());
-    let answer = Command::new(pkg_config)
-        .args(["--libs-only-L", "hwloc >= 2.1", "hwloc < 3"])
-        .output();
+    let answer =
+        Command::new(pkg_config).args(["--libs-only-L", "hwloc >= 2.1", "hwloc < 3"]).output();
     match answer {
         Ok(answer) if answer.status.success() => {
             for flag in String::from_utf8_lossy(&answer.stdout).split_whitespace() {

@@ -35,11 +35,7 @@ impl DeviceBuffer {
             0 => 0,
             _ => stream.device().enter(|driver| driver.allocate(size))?,
         };
-        Ok(Self {
-            address,
-            size,
-            stream,
-        })
+        Ok(Self { address, size, stream })
     }
 
     /// The device that holds it.
@@ -73,9 +69,7 @@ impl Drop for DeviceBuffer {
     fn drop(&mut self) {
         if self.size > 0 {
             // SAFETY: the allocation is ours, and the runtime waits for work that uses it.
-            let result = self
-                .device()
-                .enter(|driver| unsafe { driver.free(self.address) });
+            let result = self.device().enter(|driver| unsafe { driver.free(self.address) });
             warn_if_failed("free GPU memory", result);
         }
     }

@@ -82,11 +82,7 @@ impl Copier {
         let total: usize = pieces.iter().map(|piece| piece.len).sum();
         let many_and_small =
             pieces.len() > FEW_PIECES && (1..pieces.len() * LARGE_PIECE).contains(&total);
-        let Self {
-            device,
-            kernel,
-            timeline,
-        } = self;
+        let Self { device, kernel, timeline } = self;
         // SAFETY: the caller's promise, and the stream is waited for after an error.
         device.enter(|driver| unsafe {
             let result = match kernel.as_mut().filter(|_| many_and_small) {

@@ -164,9 +164,7 @@ pub(super) unsafe fn string_from(text: *const c_char) -> String {
         return "unknown error".into();
     }
     // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(text) }
-        .to_string_lossy()
-        .into_owned()
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }
 
 /// Runs `work` without disturbing an error that the application has yet to read.
@@ -177,26 +175,18 @@ pub(super) fn politely<T: Send>(
     driver: &dyn Driver,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
-    if driver.has_pending_error() {
-        on_another_thread(work)
-    } else {
-        work()
-    }
+    if driver.has_pending_error() { on_another_thread(work) } else { work() }
 }
 
 pub(super) fn on_another_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().name("slingrail-gpu".into());
-        let thread = thread
-            .spawn_scoped(scope, work)
-            .map_err(|error| DeviceError::Call {
-                call: "pthread_create",
-                code: error.raw_os_error().unwrap_or_default().unsigned_abs(),
-                message: error.kind().to_string(),
-            })?;
-        thread
-            .join()
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        let thread = thread.spawn_scoped(scope, work).map_err(|error| DeviceError::Call {
+            call: "pthread_create",
+            code: error.raw_os_error().unwrap_or_default().unsigned_abs(),
+            message: error.kind().to_string(),
+        })?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }
 
@@ -210,11 +200,7 @@ pub(super) struct Scope<'a> {
 impl<'a> Scope<'a> {
     pub fn enter(driver: &'a dyn Driver, ordinal: u32) -> Result<Self> {
         let capture_mode = driver.exchange_capture_mode(None)?;
-        let mut scope = Self {
-            driver,
-            capture_mode,
-            device: None,
-        };
+        let mut scope = Self { driver, capture_mode, device: None };
         scope.device = driver.switch_device(ordinal)?;
         Ok(scope)
     }
@@ -222,9 +208,7 @@ impl<'a> Scope<'a> {
 
 impl Drop for Scope<'_> {
     fn drop(&mut self) {
-        let device = self
-            .device
-            .map_or(Ok(()), |saved| self.driver.restore_device(saved));
+        let device = self.device.map_or(Ok(()), |saved| self.driver.restore_device(saved));
         let mode = self.driver.exchange_capture_mode(Some(self.capture_mode));
         super::warn_if_failed("restore the thread's GPU state", device.and(mode.map(drop)));
     }

@@ -29,21 +29,14 @@ pub enum DeviceError {
 
     /// The runtime is too old for the operation.
     #[error("this {runtime} library has no {call}; upgrade it")]
-    MissingFunction {
-        runtime: Runtime,
-        call: &'static str,
-    },
+    MissingFunction { runtime: Runtime, call: &'static str },
 
     /// No device has this ordinal.
     #[error(
         "there is no {runtime} device {ordinal}: this process sees {count}; check the \
          *_VISIBLE_DEVICES variables"
     )]
-    NoSuchDevice {
-        runtime: Runtime,
-        ordinal: u32,
-        count: u32,
-    },
+    NoSuchDevice { runtime: Runtime, ordinal: u32, count: u32 },
 
     /// The runtime ran out of memory.
     #[error(
@@ -53,11 +46,7 @@ pub enum DeviceError {
 
     /// Any other failure of a call into the runtime.
     #[error("{call} failed: {message} (error {code})")]
-    Call {
-        call: &'static str,
-        code: u32,
-        message: String,
-    },
+    Call { call: &'static str, code: u32, message: String },
 
     /// The memory is managed, so its pages move between host and GPU.
     #[error(
@@ -95,11 +84,7 @@ pub enum DeviceError {
         "{requested} more bytes do not fit in a budget of {budget}, of which {used} are in use; \
          free or deregister some blocks, or raise the budget"
     )]
-    OverBudget {
-        requested: usize,
-        used: usize,
-        budget: usize,
-    },
+    OverBudget { requested: usize, used: usize, budget: usize },
 
     /// Work on a stream did not finish in time.
     #[error(
@@ -114,10 +99,6 @@ pub enum DeviceError {
 }
 
 impl DeviceError {
-    pub(crate) fn no_runtime() -> Self {
-        Self::NoRuntime
-    }
-
     pub(crate) fn invalid(reason: impl Into<String>) -> Self {
         Self::InvalidArgument(reason.into())
     }

@@ -42,11 +42,7 @@ impl Device {
         let driver = runtime.load()?;
         let count = driver.device_count()?;
         if ordinal >= count {
-            return Err(DeviceError::NoSuchDevice {
-                runtime,
-                ordinal,
-                count,
-            });
+            return Err(DeviceError::NoSuchDevice { runtime, ordinal, count });
         }
         politely(driver, || Self::identify(driver, ordinal))
     }
@@ -76,11 +72,7 @@ impl Device {
     fn all_of(runtime: Runtime) -> Result<Vec<Self>> {
         let driver = runtime.load()?;
         let ordinals = 0..driver.device_count()?;
-        politely(driver, || {
-            ordinals
-                .map(|ordinal| Self::identify(driver, ordinal))
-                .collect()
-        })
+        politely(driver, || ordinals.map(|ordinal| Self::identify(driver, ordinal)).collect())
     }
 
     /// The device that holds `address`, or `None` for host memory, pinned or not.
@@ -92,10 +84,7 @@ impl Device {
     /// Managed memory is refused with [`DeviceError::Managed`]. Its pages migrate, so it is
     /// neither kind of memory to a NIC.
     pub fn of(address: usize) -> Result<Option<Self>, DeviceError> {
-        for runtime in Runtime::ALL
-            .into_iter()
-            .filter(|runtime| runtime.is_loaded())
-        {
+        for runtime in Runtime::ALL.into_iter().filter(|runtime| runtime.is_loaded()) {
             let driver = runtime.load()?;
             let device = politely(driver, || match driver.locate(address)? {
                 Location::Elsewhere => Ok(None),
@@ -111,11 +100,7 @@ impl Device {
 
     fn identify(driver: &'static dyn Driver, ordinal: u32) -> Result<Self> {
         let pci_bus_id = driver.pci_bus_id(ordinal)?.to_ascii_lowercase();
-        Ok(Self(Arc::new(Identity {
-            driver,
-            ordinal,
-            pci_bus_id,
-        })))
+        Ok(Self(Arc::new(Identity { driver, ordinal, pci_bus_id })))
     }
 
     /// The runtime that drives it.
@@ -148,10 +133,7 @@ impl Device {
             return Ok(());
         }
         if !self.can_reach(owner)? {
-            return Err(DeviceError::NotPeers {
-                device: self.clone(),
-                owner: owner.clone(),
-            });
+            return Err(DeviceError::NotPeers { device: self.clone(), owner: owner.clone() });
         }
         self.enter(|driver| driver.enable_peer_access(owner.ordinal()))
     }
@@ -171,9 +153,7 @@ impl Device {
     /// The whole chunks under a range, in order. All are on this device, readable and writable.
     pub(crate) fn chunks(&self, address: usize, len: usize) -> Result<Vec<Chunk>> {
         let end = address.checked_add(len).ok_or_else(|| {
-            DeviceError::invalid(format!(
-                "{len} bytes at {address:#x} overflow the address space"
-            ))
+            DeviceError::invalid(format!("{len} bytes at {address:#x} overflow the address space"))
         })?;
         self.enter(|driver| {
             let (mut chunks, mut cursor) = (Vec::new(), address);
@@ -197,14 +177,8 @@ impl Device {
         let holds_address = |chunk: &Chunk| address.wrapping_sub(chunk.base) < chunk.len;
         match found.filter(|(chunk, _)| holds_address(chunk)) {
             Some((chunk, Access::ReadWrite)) => Ok(chunk),
-            Some(_) => Err(DeviceError::NoAccess {
-                device: self.clone(),
-                address,
-            }),
-            None => Err(DeviceError::Unmapped {
-                device: self.clone(),
-                address,
-            }),
+            Some(_) => Err(DeviceError::NoAccess { device: self.clone(), address }),
+            None => Err(DeviceError::Unmapped { device: self.clone(), address }),
         }
     }
 

@@ -19,19 +19,14 @@ impl Device {
     pub(crate) unsafe fn pin(&self, address: usize, len: usize) -> Result<Pinned> {
         // SAFETY: the caller's promise.
         self.enter(|driver| unsafe { driver.pin(address, len) })?;
-        Ok(Pinned {
-            device: self.clone(),
-            address,
-        })
+        Ok(Pinned { device: self.clone(), address })
     }
 }
 
 impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: the caller of `pin` promised that no copy is still under way.
-        let result = self
-            .device
-            .enter(|driver| unsafe { driver.unpin(self.address) });
+        let result = self.device.enter(|driver| unsafe { driver.unpin(self.address) });
         warn_if_failed("unpin host memory", result);
     }
 }
@@ -46,10 +41,7 @@ pub(super) struct HostAllocation {
 impl HostAllocation {
     pub fn new(device: &Device, size: usize) -> Result<Self> {
         let address = device.enter(|driver| driver.allocate_host(size))?;
-        Ok(Self {
-            device: device.clone(),
-            address,
-        })
+        Ok(Self { device: device.clone(), address })
     }
 
     /// Aligned for any scalar.
@@ -61,9 +53,7 @@ impl HostAllocation {
 impl Drop for HostAllocation {
     fn drop(&mut self) {
         // SAFETY: the memory is ours, and its owner has waited for the GPU.
-        let result = self
-            .device
-            .enter(|driver| unsafe { driver.free_host(self.address) });
+        let result = self.device.enter(|driver| unsafe { driver.free_host(self.address) });
         warn_if_failed("free pinned host memory", result);
     }
 }

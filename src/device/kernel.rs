@@ -74,19 +74,11 @@ impl Kernel {
                     return Ok(None);
                 }
             };
-            let module = Module {
-                device: device.clone(),
-                raw,
-            };
+            let module = Module { device: device.clone(), raw };
             // SAFETY: the module is live.
             let function = unsafe { driver.function(module.raw, c"move_pieces") }?;
             let staging = DeviceBuffer::on(stream.clone(), MAX_BYTES + TABLE_BYTES)?;
-            Ok(Some(Self {
-                module,
-                function,
-                staging,
-                tables: VecDeque::new(),
-            }))
+            Ok(Some(Self { module, function, staging, tables: VecDeque::new() }))
         })
     }
 
@@ -120,12 +112,7 @@ impl Kernel {
             function: self.function,
             blocks: (count * LANES).div_ceil(THREADS_PER_BLOCK) as u32,
             threads: THREADS_PER_BLOCK as u32,
-            arguments: [
-                device_table as u64,
-                count as u64,
-                packed as u64,
-                gather.into(),
-            ],
+            arguments: [device_table as u64, count as u64, packed as u64, gather.into()],
         };
         // SAFETY: the caller vouches for the pieces and the host range; the rest is ours.
         unsafe {
@@ -153,10 +140,8 @@ impl Kernel {
 
     /// Puts a table that the GPU has finished with, or a new one, last in the queue.
     fn free_table(&mut self, timeline: &Timeline) -> Result<usize> {
-        let oldest_is_free = self
-            .tables
-            .front()
-            .is_some_and(|&(_, ticket)| timeline.has_passed(ticket));
+        let oldest_is_free =
+            self.tables.front().is_some_and(|&(_, ticket)| timeline.has_passed(ticket));
         let table = match oldest_is_free.then(|| self.tables.pop_front()).flatten() {
             Some((table, _)) => table,
             None => HostAllocation::new(&self.module.device, TABLE_BYTES)?,
@@ -177,11 +162,7 @@ unsafe fn write_entries(table: *mut Entry, pieces: &[Extent]) -> usize {
     for piece in pieces {
         for start in (0..piece.len).step_by(MAX_ENTRY_BYTES) {
             let len = MAX_ENTRY_BYTES.min(piece.len - start) as u32;
-            let entry = Entry {
-                address: (piece.address + start) as u64,
-                offset,
-                len,
-            };
+            let entry = Entry { address: (piece.address + start) as u64, offset, len };
             // SAFETY: the caller's promise.
             unsafe { table.add(count).write(entry) };
             count += 1;
@@ -194,9 +175,7 @@ unsafe fn write_entries(table: *mut Entry, pieces: &[Extent]) -> usize {
 impl Drop for Module {
     fn drop(&mut self) {
         // SAFETY: the module is ours, and its owner has waited for the stream.
-        let result = self
-            .device
-            .enter(|driver| unsafe { driver.unload_module(self.raw) });
+        let result = self.device.enter(|driver| unsafe { driver.unload_module(self.raw) });
         warn_if_failed("unload the copy kernel", result);
     }
 }

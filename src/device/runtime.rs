@@ -49,12 +49,7 @@ impl Runtime {
         let driver = self.load()?;
         let (version, devices) = (driver.version()?, driver.device_count()?);
         let dmabuf = devices > 0 && (0..devices).all(|ordinal| driver.supports_dmabuf(ordinal));
-        Ok(RuntimeInfo {
-            version,
-            library: driver.library().to_owned(),
-            devices,
-            dmabuf,
-        })
+        Ok(RuntimeInfo { version, library: driver.library().to_owned(), devices, dmabuf })
     }
 
     /// Whether the application, or an earlier call of ours, has loaded the library.

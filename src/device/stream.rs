@@ -23,11 +23,7 @@ impl Stream {
     /// A new stream that does not synchronise with the default stream.
     pub fn new(device: &Device) -> Result<Self, DeviceError> {
         let raw = device.enter(|driver| driver.create_stream())?;
-        Ok(Self(Arc::new(Handle {
-            device: device.clone(),
-            raw,
-            owned: true,
-        })))
+        Ok(Self(Arc::new(Handle { device: device.clone(), raw, owned: true })))
     }
 
     /// Borrows the application's `hipStream_t` or `CUstream`.
@@ -37,11 +33,7 @@ impl Stream {
     /// `raw` must be a stream of `device` (on CUDA, of its primary context), other than the
     /// per-thread default one. It must outlive the result and everything made from it.
     pub unsafe fn from_raw(device: &Device, raw: *mut c_void) -> Self {
-        Self(Arc::new(Handle {
-            device: device.clone(),
-            raw: raw as usize,
-            owned: false,
-        }))
+        Self(Arc::new(Handle { device: device.clone(), raw: raw as usize, owned: false }))
     }
 
     /// The stream that all buffers of a device share for their `read` and `write`.
@@ -75,15 +67,13 @@ impl Stream {
     /// Waits for everything queued so far, however long that takes.
     pub fn synchronize(&self) -> Result<(), DeviceError> {
         // SAFETY: the stream is live.
-        self.device()
-            .enter(|driver| unsafe { driver.synchronize(self.handle()) })
+        self.device().enter(|driver| unsafe { driver.synchronize(self.handle()) })
     }
 
     /// Whether work queued now would be recorded into a graph and not run.
     pub(crate) fn is_capturing(&self) -> Result<bool> {
         // SAFETY: the stream is live.
-        self.device()
-            .enter(|driver| unsafe { driver.is_capturing(self.handle()) })
+        self.device().enter(|driver| unsafe { driver.is_capturing(self.handle()) })
     }
 
     /// Queues a copy of `len` bytes of GPU memory. Either range may span several allocations or
@@ -102,9 +92,7 @@ impl Stream {
         cuts.sort_unstable();
         cuts.dedup();
         let starts = std::iter::once(&0).chain(&cuts);
-        let parts = starts
-            .zip(&cuts)
-            .map(|(start, end)| (to + start, from + start, end - start));
+        let parts = starts.zip(&cuts).map(|(start, end)| (to + start, from + start, end - start));
         // SAFETY: the caller's promise, and no part crosses a seam.
         unsafe { self.copy_unsplit(parts) }
     }
@@ -129,42 +117,22 @@ impl Stream {
     /// The offsets at which a range's chunks end, the last being `len`.
     fn seams(&self, address: usize, len: usize) -> Result<Vec<usize>> {
         let owner = Device::of(address)?.filter(|owner| owner.runtime() == self.device().runtime());
-        let chunks = owner
-            .as_ref()
-            .unwrap_or(self.device())
-            .chunks(address, len)?;
-        Ok(chunks
-            .iter()
-            .map(|chunk| len.min(chunk.base + chunk.len - address))
-            .collect())
+        let chunks = owner.as_ref().unwrap_or(self.device()).chunks(address, len)?;
+        Ok(chunks.iter().map(|chunk| len.min(chunk.base + chunk.len - address)).collect())
     }
 
     /// Copies `bytes` into `memory`, which lies in one allocation or reservation, and waits.
     pub(crate) fn write(&self, memory: &dyn Memory, offset: usize, bytes: &[u8]) -> Result<()> {
         let to = address_within(memory, offset, bytes.len())?;
         // SAFETY: both ranges are borrowed for the whole call.
-        unsafe {
-            self.copy_now(
-                Direction::ToDevice,
-                to,
-                bytes.as_ptr() as usize,
-                bytes.len(),
-            )
-        }
+        unsafe { self.copy_now(Direction::ToDevice, to, bytes.as_ptr() as usize, bytes.len()) }
     }
 
     /// Fills `bytes` from `memory`, which lies in one allocation or reservation.
     pub(crate) fn read(&self, memory: &dyn Memory, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let from = address_within(memory, offset, bytes.len())?;
         // SAFETY: both ranges are borrowed for the whole call.
-        unsafe {
-            self.copy_now(
-                Direction::ToHost,
-                bytes.as_mut_ptr() as usize,
-                from,
-                bytes.len(),
-            )
-        }
+        unsafe { self.copy_now(Direction::ToHost, bytes.as_mut_ptr() as usize, from, bytes.len()) }
     }
 
     /// # Safety
@@ -209,9 +177,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         if self.owned {
             // SAFETY: the stream is ours; the runtime lets its queued work finish.
-            let result = self
-                .device
-                .enter(|driver| unsafe { driver.destroy_stream(self.raw) });
+            let result = self.device.enter(|driver| unsafe { driver.destroy_stream(self.raw) });
             warn_if_failed("destroy a stream", result);
         }
     }

@@ -54,10 +54,7 @@ impl Timeline {
 
     /// A ticket for everything queued on the stream so far.
     pub fn mark(&mut self) -> Result<Ticket> {
-        self.stream
-            .device()
-            .clone()
-            .enter(|driver| self.mark_with(driver))
+        self.stream.device().clone().enter(|driver| self.mark_with(driver))
     }
 
     /// The same, for a caller that has already entered the device.
@@ -89,11 +86,7 @@ impl Timeline {
             // SAFETY: the stream is live.
             self.stream.device().enter(|driver| unsafe {
                 // Querying a stream would invalidate its capture.
-                if driver.is_capturing(stream)? {
-                    Ok(())
-                } else {
-                    driver.check_stream(stream)
-                }
+                if driver.is_capturing(stream)? { Ok(()) } else { driver.check_stream(stream) }
             })?;
             self.checked_at = Instant::now();
         }

@@ -77,7 +77,9 @@ impl Driver {
             process::block_signals();
             process::prefer_cpus(&cpus);
             if catch_unwind(AssertUnwindSafe(|| driver.run())).is_err() {
-                tracing::error!("the progress thread failed, so the engine is closing; please report this");
+                tracing::error!(
+                    "the progress thread failed, so the engine is closing; please report this"
+                );
                 driver.close_now();
             }
         });
@@ -91,7 +93,11 @@ impl Driver {
     }
 
     /// Brings the node up to date with the clock and with what has been posted.
-    fn refresh<'a>(&self, guard: &'a mut MutexGuard<Option<Node>>, now: Instant) -> Result<&'a mut Node> {
+    fn refresh<'a>(
+        &self,
+        guard: &'a mut MutexGuard<Option<Node>>,
+        now: Instant,
+    ) -> Result<&'a mut Node> {
         let node = guard.as_mut().ok_or(Error::Closed)?;
         node.tick(now);
         while let Some((job, note)) = self.posts.pop() {
@@ -128,7 +134,9 @@ impl Driver {
     /// Drives the node until `is_over`, which a deadline in the node has to bring about.
     pub fn drive_until(&self, mut is_over: impl FnMut(&mut Node) -> bool) {
         let mut last_active = Instant::now();
-        while let Ok(Some(active)) = self.with_node(|node| (!is_over(node)).then(|| node.turn(TURN_BYTES))) {
+        while let Ok(Some(active)) =
+            self.with_node(|node| (!is_over(node)).then(|| node.turn(TURN_BYTES)))
+        {
             pause(active, &mut last_active);
         }
     }
@@ -136,7 +144,8 @@ impl Driver {
     /// Records a call, and says whether it came hard on the heels of the last.
     fn note_call(&self, now: Instant) -> bool {
         let now = self.stamp(now);
-        let is_eager = now.saturating_sub(self.last_poll.swap(now, Relaxed)) < EAGER_GAP.as_nanos() as u64;
+        let is_eager =
+            now.saturating_sub(self.last_poll.swap(now, Relaxed)) < EAGER_GAP.as_nanos() as u64;
         if !is_eager || self.eager_since.load(Relaxed) == NOT_EAGER {
             self.eager_since.store(if is_eager { now } else { NOT_EAGER }, Relaxed);
         }
@@ -192,15 +201,21 @@ impl Driver {
     fn nap_for_caller(&self, now: Instant, is_locked: bool) -> Option<Duration> {
         let now = self.stamp(now);
         let streak = now.checked_sub(self.eager_since.load(Relaxed));
-        let is_polling = streak.is_some() && now.saturating_sub(self.last_poll.load(Relaxed)) < EAGER_GAP.as_nanos() as u64;
-        (is_polling || is_locked).then(|| Duration::from_nanos(streak.unwrap_or(0) / 2).clamp(SHORTEST_NAP, LONGEST_NAP_FOR_CALLER))
+        let is_polling = streak.is_some()
+            && now.saturating_sub(self.last_poll.load(Relaxed)) < EAGER_GAP.as_nanos() as u64;
+        (is_polling || is_locked).then(|| {
+            Duration::from_nanos(streak.unwrap_or(0) / 2)
+                .clamp(SHORTEST_NAP, LONGEST_NAP_FOR_CALLER)
+        })
     }
 
     fn run(&self) {
-        let (mut last_active, mut spin, mut descriptors) = (Instant::now(), SHORTEST_SPIN, Vec::new());
+        let (mut last_active, mut spin, mut descriptors) =
+            (Instant::now(), SHORTEST_SPIN, Vec::new());
         while !self.is_closed.load(Relaxed) {
             let now = Instant::now();
-            let guard = self.nap_for_caller(now, false).is_none().then(|| self.try_lock()).flatten();
+            let guard =
+                self.nap_for_caller(now, false).is_none().then(|| self.try_lock()).flatten();
             let Some(mut guard) = guard else {
                 self.waker.sleep(&[], self.nap_for_caller(now, true).unwrap_or(SHORTEST_NAP));
                 last_active = Instant::now();
@@ -215,16 +230,25 @@ impl Driver {
                 continue;
             }
             descriptors.clear();
-            let wanted = if node.has_work() { (idle / 8).clamp(SHORTEST_NAP, LONGEST_NAP_WITH_WORK) } else { LONGEST_SLEEP };
+            let wanted = if node.has_work() {
+                (idle / 8).clamp(SHORTEST_NAP, LONGEST_NAP_WITH_WORK)
+            } else {
+                LONGEST_SLEEP
+            };
             let limit = node.arm(&mut descriptors).min(wanted);
             self.is_asleep.store(true, SeqCst);
             drop(guard);
-            let was_called = limit.is_zero() || !self.posts.is_empty() || self.waker.sleep(&descriptors, limit);
+            let was_called =
+                limit.is_zero() || !self.posts.is_empty() || self.waker.sleep(&descriptors, limit);
             self.is_asleep.store(false, SeqCst);
             if was_called {
                 // Serving RMA shows in no completion. Being woken again at once is the sign of it.
                 last_active = Instant::now();
-                spin = if last_active - now < 2 * SHORTEST_SPIN { (2 * spin).min(LONGEST_SPIN) } else { SHORTEST_SPIN };
+                spin = if last_active - now < 2 * SHORTEST_SPIN {
+                    (2 * spin).min(LONGEST_SPIN)
+                } else {
+                    SHORTEST_SPIN
+                };
             }
         }
     }

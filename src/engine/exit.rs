@@ -29,6 +29,8 @@ pub(super) fn close_before_gpu_runtime() {
 extern "C" fn close_all() {
     let Ok(mut open) = OPEN.try_lock() else { return };
     for (_, driver) in open.drain(..).filter(|(process, _)| *process == std::process::id()) {
-        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| driver.upgrade().inspect(|driver| driver.close()).is_some()));
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            driver.upgrade().inspect(|driver| driver.close()).is_some()
+        }));
     }
 }

@@ -15,12 +15,19 @@ pub struct HostBuffer(Mapping);
 impl HostBuffer {
     /// Allocates `size` bytes, in huge pages where the system gives them.
     pub fn new(size: usize) -> Result<Self> {
-        Ok(Self(Mapping::anonymous(size).map_err(Error::system("allocate a host buffer"))?.prefer_huge_pages()))
+        Ok(Self(
+            Mapping::anonymous(size)
+                .map_err(Error::system("allocate a host buffer"))?
+                .prefer_huge_pages(),
+        ))
     }
 
     fn at(&self, offset: usize, len: usize) -> Result<*mut u8> {
         if offset.saturating_add(len) > self.size() {
-            return Err(Error::InvalidArgument(format!("{len} bytes at offset {offset} lie outside a buffer of {}", self.size())));
+            return Err(Error::InvalidArgument(format!(
+                "{len} bytes at offset {offset} lie outside a buffer of {}",
+                self.size()
+            )));
         }
         Ok((self.address() + offset) as *mut u8)
     }

@@ -45,7 +45,11 @@ struct Core {
 
 impl Core {
     fn seal(&self, message: &[u8]) -> Result<Vec<u8>> {
-        Error::check_limit("the size of a notification in bytes", MAX_NOTIFICATION_BYTES, message.len())?;
+        Error::check_limit(
+            "the size of a notification in bytes",
+            MAX_NOTIFICATION_BYTES,
+            message.len(),
+        )?;
         Ok(wire::seal_note(&self.identity.name, message))
     }
 
@@ -86,7 +90,13 @@ impl Engine {
         let settings = settings.with_environment()?;
         let identity = Identity { name: name.into(), instance: random(), secret: random() };
         let inbox = Arc::new(Inbox::new(settings.notification_limit));
-        let node = Node::new(identity.clone(), rail::open_rails(&settings)?, inbox.clone(), settings.timeout, Instant::now());
+        let node = Node::new(
+            identity.clone(),
+            rail::open_rails(&settings)?,
+            inbox.clone(),
+            settings.timeout,
+            Instant::now(),
+        );
         let rails = node.traits().clone();
         let placement = Placement::new(&settings, &rails)?;
         let driver = Driver::new(node)?;
@@ -94,9 +104,18 @@ impl Engine {
             driver.start_thread(placement.cpus())?;
         }
         exit::close_at_exit(&driver);
-        let names: Vec<_> = rails.iter().map(|rail| format!("{} ({})", rail.name, rail.address.provider)).collect();
+        let names: Vec<_> =
+            rails.iter().map(|rail| format!("{} ({})", rail.name, rail.address.provider)).collect();
         tracing::info!("engine {name:?} has the rails {}", names.join(", "));
-        Ok(Self(Arc::new(Core { driver, identity, settings, rails, placement, inbox, warnings: Mutex::default() })))
+        Ok(Self(Arc::new(Core {
+            driver,
+            identity,
+            settings,
+            rails,
+            placement,
+            inbox,
+            warnings: Mutex::default(),
+        })))
     }
 
     /// Its name.
@@ -110,7 +129,8 @@ impl Engine {
         let Core { identity, settings, rails, .. } = &*self.0;
         let Identity { name, instance, secret } = identity.clone();
         let rails = rails.iter().map(|rail| rail.address.clone()).collect();
-        let (active, notification_limit) = (settings.progress_thread, settings.notification_limit as u64);
+        let (active, notification_limit) =
+            (settings.progress_thread, settings.notification_limit as u64);
         EngineMetadata { name, instance, secret, active, notification_limit, rails }.encode()
     }
 
@@ -136,7 +156,12 @@ impl Engine {
     /// # Safety
     ///
     /// As for `register_raw`, and `device` is what `Device::of` gave.
-    pub(crate) unsafe fn register_located(&self, address: usize, size: usize, device: Option<Device>) -> Result<Region> {
+    pub(crate) unsafe fn register_located(
+        &self,
+        address: usize,
+        size: usize,
+        device: Option<Device>,
+    ) -> Result<Region> {
         // SAFETY: the caller's promise, and the region withdraws it when dropped.
         let (inner, path) = unsafe { self.0.register(address, size, device) }?;
         let region = Region { core: self.0.clone(), inner, path, _owner: None };
@@ -148,7 +173,8 @@ impl Engine {
     pub fn add_peer(&self, metadata: &[u8]) -> Result<Peer> {
         let metadata = EngineMetadata::decode(metadata)?;
         let contact = self.0.driver.with_node(|node| node.add_peer(metadata))??;
-        let mut rails: Vec<_> = contact.lanes.iter().map(|lane| self.0.rails[lane.local].name.as_str()).collect();
+        let mut rails: Vec<_> =
+            contact.lanes.iter().map(|lane| self.0.rails[lane.local].name.as_str()).collect();
         rails.sort_unstable();
         rails.dedup();
         tracing::info!("peer {:?} is reached by {}", contact.metadata.name, rails.join(", "));
@@ -173,7 +199,8 @@ impl Engine {
 
     /// Its rails, with their counters.
     pub fn rails(&self) -> Vec<RailInfo> {
-        let counters = self.0.driver.with_node(|node| node.rail_counters().to_vec()).unwrap_or_default();
+        let counters =
+            self.0.driver.with_node(|node| node.rail_counters().to_vec()).unwrap_or_default();
         let describe = |(rail, counters): (&Traits, Counters)| RailInfo {
             name: rail.name.clone(),
             provider: rail.address.provider.clone(),
@@ -186,9 +213,18 @@ impl Engine {
 
     /// Logs the counters of each rail and peer, at the level `info`.
     pub fn log_counters(&self) {
-        self.rails().iter().for_each(|rail| tracing::info!("rail {}: {:?}", rail.name, rail.counters));
-        let peers = self.0.driver.with_node(|node| node.peer_counters().map(|(contact, counters)| (contact.name(), counters)).collect::<Vec<_>>());
-        peers.iter().flatten().for_each(|(name, counters)| tracing::info!("peer {name:?}: {counters:?}"));
+        self.rails()
+            .iter()
+            .for_each(|rail| tracing::info!("rail {}: {:?}", rail.name, rail.counters));
+        let peers = self.0.driver.with_node(|node| {
+            node.peer_counters()
+                .map(|(contact, counters)| (contact.name(), counters))
+                .collect::<Vec<_>>()
+        });
+        peers
+            .iter()
+            .flatten()
+            .for_each(|(name, counters)| tracing::info!("peer {name:?}: {counters:?}"));
     }
 }
 

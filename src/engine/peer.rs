@@ -46,20 +46,33 @@ impl Peer {
         let metadata = RegionMetadata::decode(metadata)?;
         if metadata.instance != self.contact.metadata.instance {
             let name = self.name();
-            return Err(Error::Metadata(format!("the region is not of this instance of {name:?}; export its engine and regions again")));
+            return Err(Error::Metadata(format!(
+                "the region is not of this instance of {name:?}; export its engine and regions again"
+            )));
         }
         Ok(RemoteRegion { instance: metadata.instance, inner: Arc::new(metadata.into()) })
     }
 
     /// Checks and plans a transfer, which can then be posted any number of times.
-    pub fn prepare<'a>(&self, operation: Operation, descriptors: impl IntoIterator<Item = Descriptor<'a>>) -> Result<Transfer> {
+    pub fn prepare<'a>(
+        &self,
+        operation: Operation,
+        descriptors: impl IntoIterator<Item = Descriptor<'a>>,
+    ) -> Result<Transfer> {
         let descriptors = descriptors.into_iter();
         let expected = descriptors.size_hint().0;
         self.prepare_expecting(operation, descriptors, expected)
     }
 
-    pub(crate) fn prepare_expecting<'a>(&self, operation: Operation, descriptors: impl Iterator<Item = Descriptor<'a>>, expected: usize) -> Result<Transfer> {
-        let check_count = |count| Error::check_limit("the number of descriptors in a transfer", MAX_DESCRIPTORS, count);
+    pub(crate) fn prepare_expecting<'a>(
+        &self,
+        operation: Operation,
+        descriptors: impl Iterator<Item = Descriptor<'a>>,
+        expected: usize,
+    ) -> Result<Transfer> {
+        let check_count = |count| {
+            Error::check_limit("the number of descriptors in a transfer", MAX_DESCRIPTORS, count)
+        };
         check_count(expected)?;
         let mut builder = JobBuilder::new(&self.contact, operation, expected);
         let mut last: Option<(&Region, &RemoteRegion, Joint, usize, usize)> = None;
@@ -68,22 +81,41 @@ impl Peer {
             let Descriptor { local, local_offset, remote, remote_offset, len } = descriptor;
             let (.., joint, local_size, remote_size) = match last {
                 Some(same) if std::ptr::eq(same.0, local) && std::ptr::eq(same.1, remote) => same,
-                _ => *last.insert((local, remote, self.join(&mut builder, local, remote)?, local.size(), remote.size())),
+                _ => *last.insert((
+                    local,
+                    remote,
+                    self.join(&mut builder, local, remote)?,
+                    local.size(),
+                    remote.size(),
+                )),
             };
-            if local_offset.saturating_add(len) > local_size || remote_offset.saturating_add(len) > remote_size {
+            if local_offset.saturating_add(len) > local_size
+                || remote_offset.saturating_add(len) > remote_size
+            {
                 return Err(outside(index, &descriptor));
             }
-            builder.push(joint, Piece { local: local_offset as u64, remote: remote_offset as u64, len: len as u64 });
+            builder.push(
+                joint,
+                Piece { local: local_offset as u64, remote: remote_offset as u64, len: len as u64 },
+            );
         }
         Ok(Transfer { core: self.core.clone(), job: builder.finish() })
     }
 
-    fn join(&self, builder: &mut JobBuilder, local: &Region, remote: &RemoteRegion) -> Result<Joint> {
+    fn join(
+        &self,
+        builder: &mut JobBuilder,
+        local: &Region,
+        remote: &RemoteRegion,
+    ) -> Result<Joint> {
         if !Arc::ptr_eq(&local.core, &self.core) {
             return Err(Error::InvalidArgument("a local region belongs to another engine".into()));
         }
         if remote.instance != self.contact.metadata.instance {
-            return Err(Error::InvalidArgument(format!("a remote region is not one of peer {:?}", self.name())));
+            return Err(Error::InvalidArgument(format!(
+                "a remote region is not one of peer {:?}",
+                self.name()
+            )));
         }
         builder.join(&local.inner, &remote.inner)
     }
@@ -96,7 +128,9 @@ impl Peer {
     /// earlier ones could not be delivered. This one has then not been sent.
     pub fn notify(&self, message: &[u8]) -> Result<()> {
         let note = self.core.seal(message)?;
-        self.core.driver.with_node(|node| node.notify(&self.contact, note).map(|()| drop(node.post(0))))?
+        self.core
+            .driver
+            .with_node(|node| node.notify(&self.contact, note).inspect(|()| _ = node.post(0)))?
     }
 
     /// The totals of our transfers with it.

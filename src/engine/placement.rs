@@ -21,9 +21,14 @@ impl Placement {
         let rails: Vec<_> = rails.iter().map(|rail| rail.pci).collect();
         let nics: Vec<_> = rails.iter().flatten().copied().collect();
         let topology = match &settings.topology {
-            Some(path) => Some(Topology::from_xml_file(path).map_err(|error| Error::Topology(error.to_string()))?),
+            Some(path) => Some(
+                Topology::from_xml_file(path)
+                    .map_err(|error| Error::Topology(error.to_string()))?,
+            ),
             None if nics.is_empty() => None,
-            None => Topology::discover().inspect_err(|error| tracing::warn!("all NICs will serve all memory: {error}")).ok(),
+            None => Topology::discover()
+                .inspect_err(|error| tracing::warn!("all NICs will serve all memory: {error}"))
+                .ok(),
         };
         for warning in topology.iter().flat_map(Topology::warnings).filter(|_| nics.len() > 1) {
             tracing::warn!("{warning}");
@@ -32,14 +37,27 @@ impl Placement {
     }
 
     pub fn rails_near(&self, address: usize, device: Option<&Device>) -> u64 {
-        let near = self.topology.as_ref().filter(|_| self.nics.len() > 1).and_then(|topology| match device {
-            Some(device) => Some(topology.nics_near_gpu(device.pci_bus_id().parse().ok()?, &self.nics)),
-            None => Some(topology.nics_near_numa_node(process::bound_numa_node(address)?, &self.nics)),
-        });
-        set_of(&self.rails, |pci| near.as_ref().zip(*pci).is_none_or(|(near, pci)| near.contains(&pci)))
+        let near =
+            self.topology.as_ref().filter(|_| self.nics.len() > 1).and_then(
+                |topology| match device {
+                    Some(device) => {
+                        Some(topology.nics_near_gpu(device.pci_bus_id().parse().ok()?, &self.nics))
+                    }
+                    None => Some(
+                        topology
+                            .nics_near_numa_node(process::bound_numa_node(address)?, &self.nics),
+                    ),
+                },
+            );
+        set_of(&self.rails, |pci| {
+            near.as_ref().zip(*pci).is_none_or(|(near, pci)| near.contains(&pci))
+        })
     }
 
     pub fn cpus(&self) -> Vec<usize> {
-        self.topology.iter().flat_map(|topology| self.nics.iter().flat_map(|&nic| topology.cpus_near(nic))).collect()
+        self.topology
+            .iter()
+            .flat_map(|topology| self.nics.iter().flat_map(|&nic| topology.cpus_near(nic)))
+            .collect()
     }
 }

@@ -79,7 +79,13 @@ impl Drop for Region {
 impl fmt::Debug for Region {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let place = self.device().map_or("host memory".into(), Device::to_string);
-        write!(formatter, "{} bytes of {place} at {:#x}, {}", self.size(), self.address(), self.path)
+        write!(
+            formatter,
+            "{} bytes of {place} at {:#x}, {}",
+            self.size(),
+            self.address(),
+            self.path
+        )
     }
 }
 

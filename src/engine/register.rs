@@ -24,7 +24,11 @@ struct Segment {
 fn segments(address: usize, len: usize, chunks: &[Chunk], limit: usize) -> Vec<Segment> {
     let cut = |&chunk: &Chunk| {
         let (start, end) = (chunk.base.max(address), (chunk.base + chunk.len).min(address + len));
-        (start..end).step_by(limit).map(move |address| Segment { address, len: limit.min(end - address), chunk })
+        (start..end).step_by(limit).map(move |address| Segment {
+            address,
+            len: limit.min(end - address),
+            chunk,
+        })
     };
     chunks.iter().flat_map(cut).collect()
 }
@@ -33,25 +37,49 @@ impl Core {
     /// # Safety
     ///
     /// The range stays mapped until it has been withdrawn, and peers may change it until then.
-    pub(super) unsafe fn register(&self, address: usize, len: usize, device: Option<Device>) -> Result<(Arc<LocalRegion>, Path)> {
+    pub(super) unsafe fn register(
+        &self,
+        address: usize,
+        len: usize,
+        device: Option<Device>,
+    ) -> Result<(Arc<LocalRegion>, Path)> {
         if len == 0 || address == 0 || address.checked_add(len).is_none_or(|end| end >= 1 << 62) {
-            return Err(Error::InvalidArgument(format!("{len} bytes at {address:#x} are no range that can be registered")));
+            return Err(Error::InvalidArgument(format!(
+                "{len} bytes at {address:#x} are no range that can be registered"
+            )));
         }
         let (chunks, kind) = match &device {
-            Some(device) => (device.chunks(address, len)?, RegionKind::Gpu { may_stage: self.settings.gpu_path != GpuPath::Direct }),
-            None if process::is_mapped(address, len) => (vec![Chunk { base: address, len, vmm: false }], RegionKind::Host),
-            None => return Err(Error::InvalidArgument(format!("not all of the {len} bytes at {address:#x} are mapped"))),
+            Some(device) => (
+                device.chunks(address, len)?,
+                RegionKind::Gpu { may_stage: self.settings.gpu_path != GpuPath::Direct },
+            ),
+            None if process::is_mapped(address, len) => {
+                (vec![Chunk { base: address, len, vmm: false }], RegionKind::Host)
+            }
+            None => {
+                return Err(Error::InvalidArgument(format!(
+                    "not all of the {len} bytes at {address:#x} are mapped"
+                )));
+            }
         };
         if let Some(device) = &device {
             self.prepare_gpu(device, kind)?;
         }
         let from_base = device.is_some() && self.misplaces_inner_ranges();
         let is_whole = from_base || chunks.iter().any(|chunk| chunk.vmm);
-        let limit = self.rails.iter().map(|rail| rail.registration_bytes).filter(|_| !is_whole).min().unwrap_or(usize::MAX);
+        let limit = self
+            .rails
+            .iter()
+            .map(|rail| rail.registration_bytes)
+            .filter(|_| !is_whole)
+            .min()
+            .unwrap_or(usize::MAX);
         let segments = segments(address, len, &chunks, limit);
 
         let (mut taken, mut refusals) = (Vec::new(), Vec::new());
-        let is_offered = |rail: &Traits| device.is_none() || (rail.takes_gpu && self.settings.gpu_path != GpuPath::Staged);
+        let is_offered = |rail: &Traits| {
+            device.is_none() || (rail.takes_gpu && self.settings.gpu_path != GpuPath::Staged)
+        };
         for (index, rail) in self.rails.iter().enumerate().filter(|(_, rail)| is_offered(rail)) {
             // SAFETY: the caller's promise.
             match unsafe { self.register_on(index, &segments, device.as_ref(), from_base) } {
@@ -59,11 +87,19 @@ impl Core {
                 Err(reason) => refusals.push((rail, reason)),
             }
         }
-        let seams = segments.iter().map(|segment| (segment.address + segment.len - address) as u64).collect();
+        let seams = segments
+            .iter()
+            .map(|segment| (segment.address + segment.len - address) as u64)
+            .collect();
         let near = self.placement.rails_near(address, device.as_ref());
-        let region = Arc::new(LocalRegion::new(address, kind, seams, near, device).with_registrations(&taken));
+        let region = Arc::new(
+            LocalRegion::new(address, kind, seams, near, device).with_registrations(&taken),
+        );
         match self.judge(&region, &refusals) {
-            Ok(path) => self.driver.with_node(|node| node.add_region(region.clone())).map(|()| (region, path)),
+            Ok(path) => self
+                .driver
+                .with_node(|node| node.add_region(region.clone()))
+                .map(|()| (region, path)),
             Err(error) => {
                 self.withdraw(&region);
                 Err(error)
@@ -73,7 +109,9 @@ impl Core {
 
     /// Makes the device's copier now, outside the lock, since that can take a second.
     fn prepare_gpu(&self, device: &Device, kind: RegionKind) -> Result<()> {
-        if kind == (RegionKind::Gpu { may_stage: true }) && !self.driver.with_node(|node| node.can_stage(device))? {
+        if kind == (RegionKind::Gpu { may_stage: true })
+            && !self.driver.with_node(|node| node.can_stage(device))?
+        {
             let copier = Copier::new(device)?;
             self.driver.with_node(|node| node.add_copier(device.clone(), copier))?;
         }
@@ -82,7 +120,12 @@ impl Core {
     }
 
     fn misplaces_inner_ranges(&self) -> bool {
-        let setting = self.rails.iter().any(|rail| rail.slingshot).then(|| cxi::misplaces_inner_ranges(&cxi::environment)).flatten();
+        let setting = self
+            .rails
+            .iter()
+            .any(|rail| rail.slingshot)
+            .then(|| cxi::misplaces_inner_ranges(&cxi::environment))
+            .flatten();
         setting.inspect(|setting| {
             self.warn_once(format!(
                 "with {setting} as it is, cxi moves the wrong bytes for pointers inside an allocation, so GPU memory is \
@@ -93,15 +136,32 @@ impl Core {
     }
 
     /// Registers every segment, or none. The lock is taken for each, so that transfers go on.
-    unsafe fn register_on(&self, rail: usize, segments: &[Segment], device: Option<&Device>, from_base: bool) -> Result<Vec<Registration>, String> {
+    unsafe fn register_on(
+        &self,
+        rail: usize,
+        segments: &[Segment],
+        device: Option<&Device>,
+        from_base: bool,
+    ) -> Result<Vec<Registration>, String> {
         let mut done: Vec<Registration> = Vec::new();
         for segment in segments {
             // cxi pairs a VMM mapping's dma-buf with its start, whatever the address that it is given.
             let from_base = self.rails[rail].slingshot && (from_base || segment.chunk.vmm);
             let address = if from_base { segment.chunk.base } else { segment.address };
-            let export = device.filter(|_| self.rails[rail].takes_dmabuf).and_then(|device| device.export_dmabuf(&segment.chunk).ok().flatten());
-            let dmabuf = export.map(|export| DmaBuf { offset: export.offset + (address - segment.chunk.base) as u64, ..export });
-            let range = Exposure { address, len: segment.address + segment.len - address, device, dmabuf: dmabuf.as_ref(), remote: true };
+            let export = device
+                .filter(|_| self.rails[rail].takes_dmabuf)
+                .and_then(|device| device.export_dmabuf(&segment.chunk).ok().flatten());
+            let dmabuf = export.map(|export| DmaBuf {
+                offset: export.offset + (address - segment.chunk.base) as u64,
+                ..export
+            });
+            let range = Exposure {
+                address,
+                len: segment.address + segment.len - address,
+                device,
+                dmabuf: dmabuf.as_ref(),
+                remote: true,
+            };
             // SAFETY: the caller's promise, and what precedes the range in its chunk is mapped too.
             let result = self.driver.with_node(|node| unsafe { node.rail(rail).register(range) });
             match result.unwrap_or_else(|closed| Err(closed.to_string())) {
@@ -110,8 +170,16 @@ impl Core {
                     done.push(registration);
                 }
                 Err(reason) => {
-                    let _ = self.driver.with_node(|node| done.iter().for_each(|registration| node.rail(rail).deregister(registration.handle)));
-                    return Err(if done.is_empty() { reason } else { format!("after {} of {} parts, {reason}", done.len(), segments.len()) });
+                    let _ = self.driver.with_node(|node| {
+                        done.iter().for_each(|registration| {
+                            node.rail(rail).deregister(registration.handle)
+                        })
+                    });
+                    return Err(if done.is_empty() {
+                        reason
+                    } else {
+                        format!("after {} of {} parts, {reason}", done.len(), segments.len())
+                    });
                 }
             }
         }
@@ -120,7 +188,9 @@ impl Core {
 
     /// Names the region's path, and reports whatever makes that slower than it could be.
     fn judge(&self, region: &LocalRegion, refusals: &[(&Traits, String)]) -> Result<Path> {
-        let is_on = |test: &dyn Fn(Role) -> bool| crate::bits::members(region.rails).any(|rail| test(self.rails[rail].role));
+        let is_on = |test: &dyn Fn(Role) -> bool| {
+            crate::bits::members(region.rails).any(|rail| test(self.rails[rail].role))
+        };
         let network = self.rails.iter().find(|rail| rail.role.is_network());
         let path = match network {
             _ if is_on(&Role::is_network) => Path::Direct,
@@ -128,15 +198,24 @@ impl Core {
             Some(_) => Path::DirectOnThisHost,
             None => Path::Direct,
         };
-        let refusal = |(rail, reason): &(&Traits, String)| format!("{} refused it: {reason}", rail.name);
+        let refusal =
+            |(rail, reason): &(&Traits, String)| format!("{} refused it: {reason}", rail.name);
         if region.device.is_none() {
-            if let Some((rail, reason)) = refusals.iter().find(|(rail, _)| rail.role.is_network() && path != Path::Direct) {
+            if let Some((rail, reason)) =
+                refusals.iter().find(|(rail, _)| rail.role.is_network() && path != Path::Direct)
+            {
                 return Err(Error::Fabric { nic: rail.name.clone(), reason: reason.clone() });
             }
         } else if path != Path::Direct && self.settings.gpu_path != GpuPath::Staged {
-            let unable = network.filter(|rail| !rail.takes_gpu).map(|rail| format!("{} takes no GPU memory", rail.address.provider));
+            let unable = network
+                .filter(|rail| !rail.takes_gpu)
+                .map(|rail| format!("{} takes no GPU memory", rail.address.provider));
             let reasons: Vec<_> = unable.into_iter().chain(refusals.first().map(refusal)).collect();
-            let reason = if reasons.is_empty() { "this libfabric takes no GPU memory".into() } else { reasons.join(", and ") };
+            let reason = if reasons.is_empty() {
+                "this libfabric takes no GPU memory".into()
+            } else {
+                reasons.join(", and ")
+            };
             match (path, self.settings.gpu_path) {
                 (Path::Staged, GpuPath::Direct) => return Err(Error::StagingForbidden(reason)),
                 (Path::Staged, _) => self.warn_once(format!("GPU memory is staged through host buffers, since {reason}")),
@@ -145,7 +224,12 @@ impl Core {
             }
             return Ok(path);
         }
-        refusals.iter().for_each(|refused| self.warn_once(format!("some memory has to do without a rail, since {}", refusal(refused))));
+        refusals.iter().for_each(|refused| {
+            self.warn_once(format!(
+                "some memory has to do without a rail, since {}",
+                refusal(refused)
+            ))
+        });
         Ok(path)
     }
 
@@ -163,8 +247,12 @@ mod tests {
 
     #[test]
     fn segments_end_at_chunk_edges_and_at_the_limit() {
-        let chunks = [(100, 50), (150, 100), (250, 50)].map(|(base, len)| Chunk { base, len, vmm: false });
-        let cut: Vec<_> = segments(120, 140, &chunks, 60).iter().map(|segment| (segment.address, segment.len)).collect();
+        let chunks =
+            [(100, 50), (150, 100), (250, 50)].map(|(base, len)| Chunk { base, len, vmm: false });
+        let cut: Vec<_> = segments(120, 140, &chunks, 60)
+            .iter()
+            .map(|segment| (segment.address, segment.len))
+            .collect();
         assert_eq!(cut, [(120, 30), (150, 60), (210, 40), (250, 10)]);
     }
 }

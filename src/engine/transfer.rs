@@ -74,7 +74,9 @@ impl Transfer {
         let Job { contact, legs, bytes, pieces, .. } = &*self.job;
         let lanes = bits::members(legs.iter().fold(0, |set, leg| set | leg.route.preferred));
         let rails = lanes.fold(0, |set, lane| set | 1 << contact.lanes[lane].local);
-        let speed = bits::members(rails).map(|rail| self.core.rails[rail].bits_per_second).sum::<Option<u64>>();
+        let speed = bits::members(rails)
+            .map(|rail| self.core.rails[rail].bits_per_second)
+            .sum::<Option<u64>>();
         contact.meter.estimate(*bytes, *pieces, speed.filter(|&speed| speed > 0))
     }
 }
@@ -88,6 +90,10 @@ impl Drop for Transfer {
 impl fmt::Debug for Transfer {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let Job { operation, bytes, pieces, contact, .. } = &*self.job;
-        write!(formatter, "{operation:?} of {bytes} bytes in {pieces} pieces with peer {:?}", contact.metadata.name)
+        write!(
+            formatter,
+            "{operation:?} of {bytes} bytes in {pieces} pieces with peer {:?}",
+            contact.metadata.name
+        )
     }
 }

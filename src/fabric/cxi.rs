@@ -33,16 +33,27 @@ const DEFAULT_SERVICE: u32 = 1;
 
 impl Credentials {
     /// The launcher's credentials for `nic`. `None` leaves the choice to the provider.
-    pub fn find(nic: &str, vni: Option<u16>, variables: Variables) -> std::result::Result<Option<Self>, String> {
+    pub fn find(
+        nic: &str,
+        vni: Option<u16>,
+        variables: Variables,
+    ) -> std::result::Result<Option<Self>, String> {
         let list = |name| -> Vec<String> {
             let value = variables(name).unwrap_or_default();
-            value.split(',').map(str::trim).filter(|item| !item.is_empty()).map(Into::into).collect()
+            value
+                .split(',')
+                .map(str::trim)
+                .filter(|item| !item.is_empty())
+                .map(Into::into)
+                .collect()
         };
         let (vnis, services) = (list("SLINGSHOT_VNIS"), list("SLINGSHOT_SVC_IDS"));
         // The first VNI is the step's own. The second, if any, spans the job's steps.
         let vni = match (vni, vnis.get(1).or(vnis.first())) {
             (Some(vni), _) => vni,
-            (None, Some(text)) => text.parse().map_err(|_| format!("SLINGSHOT_VNIS holds {text:?}, which is no VNI"))?,
+            (None, Some(text)) => text
+                .parse()
+                .map_err(|_| format!("SLINGSHOT_VNIS holds {text:?}, which is no VNI"))?,
             (None, None) => return Ok(None),
         };
         if services.is_empty() {
@@ -52,7 +63,9 @@ impl Credentials {
         let service = position.and_then(|position| services.get(position)).ok_or_else(|| {
             format!("SLINGSHOT_DEVICES and SLINGSHOT_SVC_IDS do not cover it: {NO_SERVICE_CURE}")
         })?;
-        let service = service.parse().map_err(|_| format!("SLINGSHOT_SVC_IDS holds {service:?}, which is no service id"))?;
+        let service = service
+            .parse()
+            .map_err(|_| format!("SLINGSHOT_SVC_IDS holds {service:?}, which is no service id"))?;
         Ok(Some(Self { service, vni }))
     }
 
@@ -76,13 +89,18 @@ pub(crate) fn trust_descriptors(domain: &Domain) -> Result<()> {
     // SAFETY: under this name the provider gives a static table that begins as `Operations` does.
     unsafe {
         let out = ptr::from_mut(&mut table).cast();
-        check("fi_open_ops", call!((*fid).ops, ops_open(fid, c"dom_ops_v3".as_ptr(), 0, out, ptr::null_mut())))?;
+        check(
+            "fi_open_ops",
+            call!((*fid).ops, ops_open(fid, c"dom_ops_v3".as_ptr(), 0, out, ptr::null_mut())),
+        )?;
         check("enable_hybrid_mr_desc", call!(table, enable_hybrid_mr_desc(fid, true))).map(drop)
     }
 }
 
 fn is_off(variables: Variables, name: &str) -> bool {
-    variables(name).is_some_and(|value| ["0", "false", "no", "off"].contains(&value.trim().to_lowercase().as_str()))
+    variables(name).is_some_and(|value| {
+        ["0", "false", "no", "off"].contains(&value.trim().to_lowercase().as_str())
+    })
 }
 
 /// The inherited setting, if any, under which cxi moves the wrong bytes for a GPU range that
@@ -91,7 +109,8 @@ pub(crate) fn misplaces_inner_ranges(variables: Variables) -> Option<&'static st
     if is_off(variables, "FI_HMEM_ROCR_USE_DMABUF") {
         return None;
     }
-    let monitor_is_off = variables("FI_MR_CACHE_MONITOR").is_some_and(|value| value.trim() == "disabled");
+    let monitor_is_off =
+        variables("FI_MR_CACHE_MONITOR").is_some_and(|value| value.trim() == "disabled");
     ["FI_MR_CACHE_MAX_COUNT", "FI_MR_ROCR_CACHE_MONITOR_ENABLED"]
         .into_iter()
         .find(|name| is_off(variables, name))
@@ -106,8 +125,11 @@ mod tests {
         |name| pairs.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
     }
 
-    const STEP: &[(&str, &str)] =
-        &[("SLINGSHOT_VNIS", "1034,2001"), ("SLINGSHOT_DEVICES", "cxi1,cxi0"), ("SLINGSHOT_SVC_IDS", "7,9")];
+    const STEP: &[(&str, &str)] = &[
+        ("SLINGSHOT_VNIS", "1034,2001"),
+        ("SLINGSHOT_DEVICES", "cxi1,cxi0"),
+        ("SLINGSHOT_SVC_IDS", "7,9"),
+    ];
 
     #[test]
     fn the_job_wide_vni_is_preferred_and_the_setting_overrides_it() {
@@ -123,7 +145,9 @@ mod tests {
 
     #[test]
     fn a_nic_without_a_service_names_the_cure() {
-        assert!(Credentials::find("cxi2", None, &given(STEP)).unwrap_err().contains("srun --network"));
+        assert!(
+            Credentials::find("cxi2", None, &given(STEP)).unwrap_err().contains("srun --network")
+        );
         let garbled = given(&[("SLINGSHOT_VNIS", "x")]);
         assert!(Credentials::find("cxi0", None, &garbled).unwrap_err().contains("SLINGSHOT_VNIS"));
     }

@@ -21,9 +21,13 @@ impl Domain {
         let (raw, none) = (info.raw(), ptr::null_mut());
         // SAFETY: the description came from `fi_getinfo`, and the fabric outlives the domain.
         unsafe {
-            let fabric = Handle::open("fi_fabric", |out| (info.library.fabric)((*raw).fabric_attr, out, none) as isize)?;
+            let fabric = Handle::open("fi_fabric", |out| {
+                (info.library.fabric)((*raw).fabric_attr, out, none) as isize
+            })?;
             let parent = fabric.raw();
-            let handle = Handle::open("fi_domain", |out| call!((*parent).ops, domain(parent, raw, out, none)))?;
+            let handle = Handle::open("fi_domain", |out| {
+                call!((*parent).ops, domain(parent, raw, out, none))
+            })?;
             Ok(Rc::new(Self { handle, fabric, info }))
         }
     }
@@ -43,7 +47,8 @@ pub(super) const MAX_NAME: usize = 256;
 pub(super) fn padded(name: &[u8]) -> Result<[u8; MAX_NAME + 1]> {
     let mut padded = [0; MAX_NAME + 1];
     let room = padded[..MAX_NAME].get_mut(..name.len());
-    room.ok_or(FabricError { call: "reading an address", code: libc::ENAMETOOLONG })?.copy_from_slice(name);
+    room.ok_or(FabricError { call: "reading an address", code: libc::ENAMETOOLONG })?
+        .copy_from_slice(name);
     Ok(padded)
 }
 
@@ -61,7 +66,9 @@ impl AddressVector {
         let parent = domain.handle.raw();
         // SAFETY: the domain is open, and we keep it so.
         let handle = unsafe {
-            Handle::open("fi_av_open", |out| call!((*parent).ops, av_open(parent, &mut attributes.record, out, ptr::null_mut())))?
+            Handle::open("fi_av_open", |out| {
+                call!((*parent).ops, av_open(parent, &mut attributes.record, out, ptr::null_mut()))
+            })?
         };
         Ok(Rc::new(Self { handle, entries: RefCell::default(), _domain: domain.clone() }))
     }
@@ -74,7 +81,12 @@ impl AddressVector {
         }
         let (av, padded, mut address) = (self.handle.raw(), padded(name)?, 0);
         // SAFETY: one name, padded to the longest there is, gives one address.
-        let status = unsafe { call!((*av).ops, insert(av, padded.as_ptr().cast(), 1, &mut address, 0, ptr::null_mut())) };
+        let status = unsafe {
+            call!(
+                (*av).ops,
+                insert(av, padded.as_ptr().cast(), 1, &mut address, 0, ptr::null_mut())
+            )
+        };
         if check("fi_av_insert", status)? != 1 {
             return Err(FabricError { call: "fi_av_insert", code: libc::EADDRNOTAVAIL });
         }

@@ -40,7 +40,13 @@ pub(crate) struct Request {
 impl Request {
     /// Takes the pieces as local address, remote address and length.
     #[inline]
-    pub fn set_rma(&mut self, verb: Verb, descriptor: usize, key: u64, pieces: impl Iterator<Item = (usize, u64, usize)>) {
+    pub fn set_rma(
+        &mut self,
+        verb: Verb,
+        descriptor: usize,
+        key: u64,
+        pieces: impl Iterator<Item = (usize, u64, usize)>,
+    ) {
         (self.verb, self.descriptor, self.key, self.pieces) = (verb, descriptor, key, 0);
         for (index, piece) in pieces.take(MAX_IOV).enumerate() {
             (self.local[index], self.remote[index], self.len[index]) = piece;
@@ -55,10 +61,19 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
-    fn open(domain: &Rc<Domain>, info: &Info, cq: &Rc<CompletionQueue>, mut parents: Vec<Rc<dyn Any>>) -> Result<Self> {
+    fn open(
+        domain: &Rc<Domain>,
+        info: &Info,
+        cq: &Rc<CompletionQueue>,
+        mut parents: Vec<Rc<dyn Any>>,
+    ) -> Result<Self> {
         let parent = domain.handle.raw();
         // SAFETY: the domain is open, and we keep it so.
-        let handle = unsafe { Handle::open("fi_endpoint", |out| call!((*parent).ops, endpoint(parent, info.raw(), out, ptr::null_mut())))? };
+        let handle = unsafe {
+            Handle::open("fi_endpoint", |out| {
+                call!((*parent).ops, endpoint(parent, info.raw(), out, ptr::null_mut()))
+            })?
+        };
         parents.extend([cq.clone() as Rc<dyn Any>, domain.clone()]);
         let endpoint = Self { handle, _parents: parents };
         endpoint.handle.bind("fi_ep_bind", &cq.handle, (FI_TRANSMIT | FI_RECV).into())?;
@@ -72,7 +87,12 @@ impl Endpoint {
     }
 
     /// An endpoint that reaches every address in `av`.
-    pub fn datagram(domain: &Rc<Domain>, info: &Info, cq: &Rc<CompletionQueue>, av: &Rc<AddressVector>) -> Result<Self> {
+    pub fn datagram(
+        domain: &Rc<Domain>,
+        info: &Info,
+        cq: &Rc<CompletionQueue>,
+        av: &Rc<AddressVector>,
+    ) -> Result<Self> {
         let endpoint = Self::open(domain, info, cq, vec![av.clone()])?;
         endpoint.handle.bind("fi_ep_bind", &av.handle, 0)?;
         endpoint.enable()
@@ -84,7 +104,9 @@ impl Endpoint {
         // SAFETY: the domain is open, and we keep it so.
         let handle = unsafe {
             let attributes = (*domain.info.raw()).rx_attr;
-            Handle::open("fi_srx_context", |out| call!((*parent).ops, srx_ctx(parent, attributes, out, ptr::null_mut())))?
+            Handle::open("fi_srx_context", |out| {
+                call!((*parent).ops, srx_ctx(parent, attributes, out, ptr::null_mut()))
+            })?
         };
         Ok(Self { handle, _parents: vec![domain.clone()] })
     }
@@ -103,10 +125,21 @@ impl Endpoint {
     /// # Safety
     ///
     /// The buffer and the context are the provider's until the completion or our closing.
-    pub unsafe fn receive(&self, address: usize, len: usize, descriptor: usize, context: *mut Context) -> Result<()> {
+    pub unsafe fn receive(
+        &self,
+        address: usize,
+        len: usize,
+        descriptor: usize,
+        context: *mut Context,
+    ) -> Result<()> {
         let ep = self.handle.raw();
         // SAFETY: the caller's promise.
-        let status = unsafe { call!((*ep).msg, recv(ep, address as *mut _, len, descriptor as *mut _, u64::MAX, context.cast())) };
+        let status = unsafe {
+            call!(
+                (*ep).msg,
+                recv(ep, address as *mut _, len, descriptor as *mut _, u64::MAX, context.cast())
+            )
+        };
         check("fi_recv", status).map(drop)
     }
 
@@ -116,14 +149,37 @@ impl Endpoint {
     ///
     /// The local pieces stay registered, and they and the context stay the provider's, until the
     /// completion or our closing.
-    pub unsafe fn post(&self, request: &Request, to: fi_addr_t, context: *mut Context, more: bool) -> Result<()> {
+    pub unsafe fn post(
+        &self,
+        request: &Request,
+        to: fi_addr_t,
+        context: *mut Context,
+        more: bool,
+    ) -> Result<()> {
         let ep = self.handle.raw();
-        let local: [_; MAX_IOV] = std::array::from_fn(|i| libc::iovec { iov_base: request.local[i] as *mut _, iov_len: request.len[i] });
-        let remote: [_; MAX_IOV] = std::array::from_fn(|i| fi_rma_iov { addr: request.remote[i], len: request.len[i], key: request.key });
+        let local: [_; MAX_IOV] = std::array::from_fn(|i| libc::iovec {
+            iov_base: request.local[i] as *mut _,
+            iov_len: request.len[i],
+        });
+        let remote: [_; MAX_IOV] = std::array::from_fn(|i| fi_rma_iov {
+            addr: request.remote[i],
+            len: request.len[i],
+            key: request.key,
+        });
         let mut descriptors = [request.descriptor as *mut _; MAX_IOV];
-        let (msg_iov, desc, iov_count) = (local.as_ptr(), descriptors.as_mut_ptr(), request.pieces.min(MAX_IOV));
+        let (msg_iov, desc, iov_count) =
+            (local.as_ptr(), descriptors.as_mut_ptr(), request.pieces.min(MAX_IOV));
         let context = context.cast();
-        let rma = fi_msg_rma { msg_iov, desc, iov_count, addr: to, rma_iov: remote.as_ptr(), rma_iov_count: iov_count, context, data: 0 };
+        let rma = fi_msg_rma {
+            msg_iov,
+            desc,
+            iov_count,
+            addr: to,
+            rma_iov: remote.as_ptr(),
+            rma_iov_count: iov_count,
+            context,
+            data: 0,
+        };
         let flags = u64::from(FI_COMPLETION | if more { FI_MORE } else { 0 });
         // SAFETY: the caller's promise. The provider copies the lists before it returns.
         unsafe {
@@ -133,7 +189,10 @@ impl Endpoint {
                     check("fi_sendmsg", call!((*ep).msg, sendmsg(ep, &message, flags)))
                 }
                 Verb::Read => check("fi_readmsg", call!((*ep).rma, readmsg(ep, &rma, flags))),
-                Verb::Write => check("fi_writemsg", call!((*ep).rma, writemsg(ep, &rma, flags | u64::from(FI_DELIVERY_COMPLETE)))),
+                Verb::Write => check(
+                    "fi_writemsg",
+                    call!((*ep).rma, writemsg(ep, &rma, flags | u64::from(FI_DELIVERY_COMPLETE))),
+                ),
             }
         }
         .map(drop)
@@ -146,7 +205,9 @@ impl Endpoint {
 unsafe fn name_of<T>(endpoint: &Handle<T>, table: *mut fi_ops_cm) -> Result<Vec<u8>> {
     let (mut name, mut len) = (vec![0; MAX_NAME], MAX_NAME);
     // SAFETY: the caller's promise; at most `len` bytes are written.
-    check("fi_getname", unsafe { call!(table, getname(endpoint.fid(), name.as_mut_ptr().cast(), &mut len)) })?;
+    check("fi_getname", unsafe {
+        call!(table, getname(endpoint.fid(), name.as_mut_ptr().cast(), &mut len))
+    })?;
     name.truncate(len);
     Ok(name)
 }
@@ -162,11 +223,14 @@ pub(crate) struct Listener {
 
 impl Listener {
     pub fn open(domain: &Rc<Domain>, cq: &Rc<CompletionQueue>) -> Result<Self> {
-        let (events, receiver) = (EventQueue::open(domain)?, Rc::new(Endpoint::shared_receiver(domain)?));
+        let (events, receiver) =
+            (EventQueue::open(domain)?, Rc::new(Endpoint::shared_receiver(domain)?));
         let fabric = domain.fabric.raw();
         // SAFETY: the fabric and the queue are open, and we keep them so.
         unsafe {
-            let handle = Handle::open("fi_passive_ep", |out| call!((*fabric).ops, passive_ep(fabric, domain.info.raw(), out, ptr::null_mut())))?;
+            let handle = Handle::open("fi_passive_ep", |out| {
+                call!((*fabric).ops, passive_ep(fabric, domain.info.raw(), out, ptr::null_mut()))
+            })?;
             handle.bind("fi_pep_bind", &events.handle, 0)?;
             check("fi_listen", call!((*handle.raw()).cm, listen(handle.raw())))?;
             Ok(Self { handle, receiver, events, cq: cq.clone(), domain: domain.clone() })
@@ -179,7 +243,12 @@ impl Listener {
     }
 
     fn connection(&self, info: &Info) -> Result<Endpoint> {
-        let endpoint = Endpoint::open(&self.domain, info, &self.cq, vec![self.receiver.clone(), self.events.clone()])?;
+        let endpoint = Endpoint::open(
+            &self.domain,
+            info,
+            &self.cq,
+            vec![self.receiver.clone(), self.events.clone()],
+        )?;
         endpoint.handle.bind("fi_ep_bind", &self.events.handle, 0)?;
         endpoint.handle.bind("fi_ep_bind", &self.receiver.handle, 0)?;
         endpoint.enable()
@@ -190,7 +259,9 @@ impl Listener {
         let (endpoint, name) = (self.connection(&self.domain.info)?, padded(name)?);
         let ep = endpoint.handle.raw();
         // SAFETY: the name is padded to the longest there is, and the data is copied.
-        check("fi_connect", unsafe { call!((*ep).cm, connect(ep, name.as_ptr().cast(), data.as_ptr().cast(), data.len())) })?;
+        check("fi_connect", unsafe {
+            call!((*ep).cm, connect(ep, name.as_ptr().cast(), data.as_ptr().cast(), data.len()))
+        })?;
         Ok(endpoint)
     }
 

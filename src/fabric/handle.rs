@@ -22,9 +22,15 @@ impl FabricError {
     /// The message for a failed registration, with the likely cure.
     pub fn explain_registration(&self) -> String {
         let cure = match self.code {
-            libc::ENOSYS => "this libfabric was built without support for that GPU runtime, or cannot load it",
-            libc::ENOSPC => "the NIC's limit on registrations is reached; use fewer and larger regions or VMM chunks",
-            libc::ENOMEM | libc::EPERM => "the limit on locked memory may be reached; raise `ulimit -l`",
+            libc::ENOSYS => {
+                "this libfabric was built without support for that GPU runtime, or cannot load it"
+            }
+            libc::ENOSPC => {
+                "the NIC's limit on registrations is reached; use fewer and larger regions or VMM chunks"
+            }
+            libc::ENOMEM | libc::EPERM => {
+                "the limit on locked memory may be reached; raise `ulimit -l`"
+            }
             libc::EMFILE => "the limit on descriptors is reached; raise `ulimit -n`",
             _ => "the provider does not take this memory; FI_LOG_LEVEL=warn shows why",
         };
@@ -62,7 +68,10 @@ impl<T> Handle<T> {
     /// # Safety
     ///
     /// On success `open` leaves a new object that begins with a `fid` in its argument.
-    pub unsafe fn open(call: &'static str, open: impl FnOnce(*mut *mut T) -> isize) -> Result<Self> {
+    pub unsafe fn open(
+        call: &'static str,
+        open: impl FnOnce(*mut *mut T) -> isize,
+    ) -> Result<Self> {
         let mut object = ptr::null_mut();
         check(call, open(&mut object))?;
         NonNull::new(object).map(Self).ok_or(FabricError { call, code: libc::EFAULT })
@@ -79,22 +88,31 @@ impl<T> Handle<T> {
     /// The caller keeps `other` open for as long as this object is.
     pub fn bind<U>(&self, call: &'static str, other: &Handle<U>, flags: u64) -> Result<()> {
         // SAFETY: both objects are open.
-        check(call, unsafe { call!((*self.fid()).ops, bind(self.fid(), other.fid(), flags)) }).map(drop)
+        check(call, unsafe { call!((*self.fid()).ops, bind(self.fid(), other.fid(), flags)) })
+            .map(drop)
     }
 
     /// # Safety
     ///
     /// `argument` is what `command` takes.
-    pub unsafe fn control(&self, call: &'static str, command: c_int, argument: *mut c_void) -> Result<()> {
+    pub unsafe fn control(
+        &self,
+        call: &'static str,
+        command: c_int,
+        argument: *mut c_void,
+    ) -> Result<()> {
         // SAFETY: the object is open, and the rest is the caller's promise.
-        check(call, unsafe { call!((*self.fid()).ops, control(self.fid(), command, argument)) }).map(drop)
+        check(call, unsafe { call!((*self.fid()).ops, control(self.fid(), command, argument)) })
+            .map(drop)
     }
 }
 
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
         // SAFETY: the object is open, and its children have closed, since they held it.
-        if let Err(error) = check("fi_close", unsafe { call!((*self.fid()).ops, close(self.fid())) }) {
+        if let Err(error) =
+            check("fi_close", unsafe { call!((*self.fid()).ops, close(self.fid())) })
+        {
             tracing::warn!("closing a {}: {error}", std::any::type_name::<T>());
         }
     }

@@ -32,20 +32,35 @@ impl Info {
         }
         // Link-local IPv6 addresses mean nothing to a peer, and rxd is RDMA in name only.
         let has_ipv4 = found.iter().any(|info| !info.is_ipv6() && !info.is_loopback());
-        found.retain(|info| !(info.is_ipv6() && (has_ipv4 || info.network().starts_with("fe80"))) && !info.provider().ends_with("ofi_rxd"));
+        found.retain(|info| {
+            !(info.is_ipv6() && (has_ipv4 || info.network().starts_with("fe80")))
+                && !info.provider().ends_with("ofi_rxd")
+        });
         found.sort_by_key(|info| (info.domain(), info.is_ipv6()));
         found.dedup_by_key(|info| info.domain());
         found
     }
 
     /// What `provider` offers that can do our work, with GPU memory if `gpu`.
-    pub fn query(library: &'static Libfabric, provider: &str, profile: &Profile, gpu: bool) -> Result<Vec<Self>> {
+    pub fn query(
+        library: &'static Libfabric,
+        provider: &str,
+        profile: &Profile,
+        gpu: bool,
+    ) -> Result<Vec<Self>> {
         let hints = Self::hints(library, provider, profile, gpu)?;
         let mut list = ptr::null_mut();
         // The first call starts every provider, and some install signal handlers.
         // SAFETY: the hints are whole, and `list` receives a list that is ours.
         let status = keeping_signal_handlers(|| unsafe {
-            (library.getinfo)(library.api_version(), ptr::null(), ptr::null(), 0, hints.raw(), &mut list)
+            (library.getinfo)(
+                library.api_version(),
+                ptr::null(),
+                ptr::null(),
+                0,
+                hints.raw(),
+                &mut list,
+            )
         });
         if status == -libc::ENODATA {
             return Ok(Vec::new());
@@ -60,8 +75,14 @@ impl Info {
         Ok(found)
     }
 
-    fn hints(library: &'static Libfabric, provider: &str, profile: &Profile, gpu: bool) -> Result<Self> {
-        let provider = CString::new(provider).map_err(|_| FabricError { call: "fi_getinfo", code: libc::EINVAL })?;
+    fn hints(
+        library: &'static Libfabric,
+        provider: &str,
+        profile: &Profile,
+        gpu: bool,
+    ) -> Result<Self> {
+        let provider = CString::new(provider)
+            .map_err(|_| FabricError { call: "fi_getinfo", code: libc::EINVAL })?;
         let hints = Self::copy(library, ptr::null())?;
         let mut mr_mode = FI_MR_LOCAL | FI_MR_ALLOCATED | FI_MR_ENDPOINT | FI_MR_HMEM;
         if profile.provider_keys {
@@ -92,7 +113,10 @@ impl Info {
     fn copy(library: &'static Libfabric, original: *const fi_info) -> Result<Self> {
         // SAFETY: `original` is null, which asks for a blank one, or one that we own.
         let raw = NonNull::new(unsafe { (library.dupinfo)(original) });
-        Ok(Self { raw: raw.ok_or(FabricError { call: "fi_dupinfo", code: libc::ENOMEM })?, library })
+        Ok(Self {
+            raw: raw.ok_or(FabricError { call: "fi_dupinfo", code: libc::ENOMEM })?,
+            library,
+        })
     }
 
     /// # Safety
@@ -148,7 +172,9 @@ impl Info {
             let bus = self.get().nic.as_ref()?.bus_attr.as_ref()?;
             (bus.bus_type, bus.attr.pci)
         };
-        (kind == FI_BUS_PCI).then(|| PciAddress::new(pci.domain_id.into(), pci.bus_id, pci.device_id, pci.function_id))
+        (kind == FI_BUS_PCI).then(|| {
+            PciAddress::new(pci.domain_id.into(), pci.bus_id, pci.device_id, pci.function_id)
+        })
     }
 
     pub fn link_is_down(&self) -> bool {

@@ -40,29 +40,47 @@ impl MemoryRegion {
     /// # Safety
     ///
     /// The range stays mapped until the region is dropped, and peers may change it until then.
-    pub unsafe fn register(domain: &Rc<Domain>, endpoint: Option<&Rc<Endpoint>>, range: Exposure) -> Result<Self> {
-        let taken = |result: &Result<Self>| result.as_ref().is_err_and(|error| error.code == FI_ENOKEY as i32);
+    pub unsafe fn register(
+        domain: &Rc<Domain>,
+        endpoint: Option<&Rc<Endpoint>>,
+        range: Exposure,
+    ) -> Result<Self> {
+        let taken = |result: &Result<Self>| {
+            result.as_ref().is_err_and(|error| error.code == FI_ENOKEY as i32)
+        };
         // SAFETY: the caller's promise.
-        let mut attempts = std::iter::repeat_with(|| unsafe { Self::with_random_key(domain, endpoint, range) }).take(16);
-        attempts.find(|result| !taken(result)).unwrap_or(Err(FabricError { call: "fi_mr_regattr", code: FI_ENOKEY as i32 }))
+        let mut attempts =
+            std::iter::repeat_with(|| unsafe { Self::with_random_key(domain, endpoint, range) })
+                .take(16);
+        attempts
+            .find(|result| !taken(result))
+            .unwrap_or(Err(FabricError { call: "fi_mr_regattr", code: FI_ENOKEY as i32 }))
     }
 
-    unsafe fn with_random_key(domain: &Rc<Domain>, endpoint: Option<&Rc<Endpoint>>, range: Exposure) -> Result<Self> {
+    unsafe fn with_random_key(
+        domain: &Rc<Domain>,
+        endpoint: Option<&Rc<Endpoint>>,
+        range: Exposure,
+    ) -> Result<Self> {
         let info = &domain.info;
         let iov = libc::iovec { iov_base: range.address as *mut _, iov_len: range.len };
-        let dmabuf = range.dmabuf.filter(|_| info.library.release >= version(1, 20)).map(|export| fi_mr_dmabuf {
-            fd: export.fd.as_raw_fd(),
-            offset: export.offset,
-            len: range.len,
-            base_addr: range.address.wrapping_sub(export.offset as usize) as *mut _,
-        });
+        let dmabuf =
+            range.dmabuf.filter(|_| info.library.release >= version(1, 20)).map(|export| {
+                fi_mr_dmabuf {
+                    fd: export.fd.as_raw_fd(),
+                    offset: export.offset,
+                    len: range.len,
+                    base_addr: range.address.wrapping_sub(export.offset as usize) as *mut _,
+                }
+            });
         let key_bits = 8 * info.domain_attr().mr_key_size.clamp(1, 8);
         let largest_key = u64::MAX >> (64 - key_bits);
         let remote = if range.remote { FI_REMOTE_READ | FI_REMOTE_WRITE } else { 0 };
 
         let mut attributes = Roomy::<fi_mr_attr>::default();
         let record = &mut attributes.record;
-        record.mr_iov = dmabuf.as_ref().map_or(&raw const iov, |dmabuf| ptr::from_ref(dmabuf).cast());
+        record.mr_iov =
+            dmabuf.as_ref().map_or(&raw const iov, |dmabuf| ptr::from_ref(dmabuf).cast());
         record.iov_count = 1;
         record.access = (FI_SEND | FI_RECV | FI_READ | FI_WRITE | remote).into();
         record.requested_key = FIRST_KEY + random() % (largest_key - FIRST_KEY);
@@ -78,7 +96,11 @@ impl MemoryRegion {
 
         let parent = domain.handle.raw();
         // SAFETY: the attributes point at values that outlive the call; the rest is the caller's.
-        let handle = unsafe { Handle::open("fi_mr_regattr", |out| call!((*parent).mr, regattr(parent.cast(), record, flags, out)))? };
+        let handle = unsafe {
+            Handle::open("fi_mr_regattr", |out| {
+                call!((*parent).mr, regattr(parent.cast(), record, flags, out))
+            })?
+        };
         let endpoint = endpoint.filter(|_| info.has_mr_mode(FI_MR_ENDPOINT));
         if let Some(endpoint) = endpoint {
             handle.bind("fi_mr_bind", &endpoint.handle, 0)?;

@@ -28,4 +28,4 @@ pub(crate) use handle::FabricError;
 pub(crate) use info::Info;
 pub(crate) use memory::{Exposure, MemoryRegion};
 pub(crate) use profile::{Profile, SHM, Tuning};
-pub(crate) use queue::{Completion, CompletionQueue, Connection, EventQueue};
+pub(crate) use queue::{Completion, CompletionQueue, Connection};

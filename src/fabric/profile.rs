@@ -94,7 +94,12 @@ pub(crate) const SHM: Profile = Profile {
     software: true,
     provider_keys: false,
     batches: false,
-    tuning: Tuning { window_bytes: 2 * MIB, pack_below: 16 * KIB, pack_from_pieces: 8, ..OTHER.tuning },
+    tuning: Tuning {
+        window_bytes: 2 * MIB,
+        pack_below: 16 * KIB,
+        pack_from_pieces: 8,
+        ..OTHER.tuning
+    },
     ..OTHER
 };
 

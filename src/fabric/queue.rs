@@ -39,10 +39,16 @@ impl CompletionQueue {
         let parent = domain.handle.raw();
         let open = |wait_obj| {
             let mut attributes = Roomy::<fi_cq_attr>::default();
-            attributes.record = fi_cq_attr { size, format: FI_CQ_FORMAT_DATA, wait_obj, ..attributes.record };
+            attributes.record =
+                fi_cq_attr { size, format: FI_CQ_FORMAT_DATA, wait_obj, ..attributes.record };
             // SAFETY: the domain is open, and we keep it so.
             unsafe {
-                Handle::open("fi_cq_open", |out| call!((*parent).ops, cq_open(parent, &mut attributes.record, out, ptr::null_mut())))
+                Handle::open("fi_cq_open", |out| {
+                    call!(
+                        (*parent).ops,
+                        cq_open(parent, &mut attributes.record, out, ptr::null_mut())
+                    )
+                })
             }
         };
         let (fd, handle) = match open(FI_WAIT_FD) {
@@ -57,7 +63,8 @@ impl CompletionQueue {
         let cq = self.handle.raw();
         let mut entries = [MaybeUninit::<fi_cq_data_entry>::uninit(); 128];
         // SAFETY: the array has room for that many entries of the queue's format.
-        let status = unsafe { call!((*cq).ops, read(cq, entries.as_mut_ptr().cast(), entries.len())) };
+        let status =
+            unsafe { call!((*cq).ops, read(cq, entries.as_mut_ptr().cast(), entries.len())) };
         if status == ERROR_WAITING {
             return self.read_error().map(each).into_iter().count();
         }
@@ -82,7 +89,15 @@ impl CompletionQueue {
                 return None;
             }
             let explain = (*(*cq).ops).strerror.filter(|_| entry.prov_errno != 0);
-            explain.map(|explain| text(explain(cq, entry.prov_errno, entry.err_data, words.as_mut_ptr(), words.len() - 1)))
+            explain.map(|explain| {
+                text(explain(
+                    cq,
+                    entry.prov_errno,
+                    entry.err_data,
+                    words.as_mut_ptr(),
+                    words.len() - 1,
+                ))
+            })
         };
         let reason = match detail {
             Some(detail) => format!("{}: {detail}", describe(entry.err)),
@@ -121,7 +136,9 @@ impl EventQueue {
         let parent = domain.fabric.raw();
         // SAFETY: the fabric is open, and the domain keeps it so.
         let handle = unsafe {
-            Handle::open("fi_eq_open", |out| call!((*parent).ops, eq_open(parent, &mut attributes.record, out, ptr::null_mut())))?
+            Handle::open("fi_eq_open", |out| {
+                call!((*parent).ops, eq_open(parent, &mut attributes.record, out, ptr::null_mut()))
+            })?
         };
         Ok(Rc::new(Self { fd: wait_descriptor(&handle), handle, domain: domain.clone() }))
     }
@@ -134,15 +151,25 @@ impl EventQueue {
             data: [u8; 256],
         }
         let (eq, mut kind) = (self.handle.raw(), 0);
-        let mut entry = Entry { endpoint: ptr::null_mut(), request: ptr::null_mut(), data: [0; 256] };
+        let mut entry =
+            Entry { endpoint: ptr::null_mut(), request: ptr::null_mut(), data: [0; 256] };
         // SAFETY: `Entry` is an `fi_eq_cm_entry` with room for the most connection data there is.
-        let status = unsafe { call!((*eq).ops, read(eq, &mut kind, ptr::from_mut(&mut entry).cast(), size_of::<Entry>(), 0)) };
+        let status = unsafe {
+            call!(
+                (*eq).ops,
+                read(eq, &mut kind, ptr::from_mut(&mut entry).cast(), size_of::<Entry>(), 0)
+            )
+        };
         if status == ERROR_WAITING {
             let mut error = Roomy::<fi_eq_err_entry>::default();
             // SAFETY: the entry has room for any release's fields.
             let status = unsafe { call!((*eq).ops, readerr(eq, &mut error.record, 0)) };
             let (endpoint, code) = (error.record.fid as usize, error.record.err.abs());
-            return (status > 0).then(|| Connection::Lost { endpoint, code, reason: describe(code) });
+            return (status > 0).then(|| Connection::Lost {
+                endpoint,
+                code,
+                reason: describe(code),
+            });
         }
         let data_len = usize::try_from(status).ok()?.saturating_sub(size_of::<fi_eq_cm_entry>());
         let endpoint = entry.endpoint as usize;
@@ -153,7 +180,11 @@ impl EventQueue {
                 data: entry.data.get(..data_len)?.to_vec(),
             }),
             FI_CONNECTED => Some(Connection::Made { endpoint }),
-            FI_SHUTDOWN => Some(Connection::Lost { endpoint, code: libc::ECONNRESET, reason: "the connection was closed".into() }),
+            FI_SHUTDOWN => Some(Connection::Lost {
+                endpoint,
+                code: libc::ECONNRESET,
+                reason: "the connection was closed".into(),
+            }),
             _ => None,
         }
     }

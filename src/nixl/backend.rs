@@ -34,7 +34,9 @@ impl Backend {
         for (name, value) in parameters {
             match settings.set(&String::from_utf8_lossy(name), &String::from_utf8_lossy(value)) {
                 // Clients pass other backends' parameters, above all when we answer to such a name.
-                Err(error @ Error::UnknownSetting(_)) => tracing::warn!("ignoring a parameter: {error}"),
+                Err(error @ Error::UnknownSetting(_)) => {
+                    tracing::warn!("ignoring a parameter: {error}")
+                }
                 result => result?,
             }
         }
@@ -50,15 +52,34 @@ impl Backend {
     /// # Safety
     ///
     /// As for [`Engine::register_raw`].
-    pub unsafe fn register(&self, address: usize, len: usize, stated_device: u64, is_vram: bool) -> Result<Region> {
+    pub unsafe fn register(
+        &self,
+        address: usize,
+        len: usize,
+        stated_device: u64,
+        is_vram: bool,
+    ) -> Result<Region> {
         let device = Device::of(address).map_err(Error::from)?;
         match &device {
-            None if is_vram && !device::runtime_is_loaded() => return Err(Error::from(DeviceError::NoRuntime).into()),
-            None if is_vram => return Err(Failure(Status::InvalidParameter, format!("{address:#x} is host memory; register it as DRAM"))),
+            None if is_vram && !device::runtime_is_loaded() => {
+                return Err(Error::from(DeviceError::NoRuntime).into());
+            }
+            None if is_vram => {
+                return Err(Failure(
+                    Status::InvalidParameter,
+                    format!("{address:#x} is host memory; register it as DRAM"),
+                ));
+            }
             // Clients pass a rank as the device id.
-            Some(device) if (!is_vram || stated_device != device.ordinal().into()) && !self.has_warned_of_device.swap(true, Relaxed) => {
-                let stated = if is_vram { format!("VRAM of device {stated_device}") } else { "DRAM".into() };
-                tracing::warn!("{address:#x} was offered as {stated}, but is on {device}; the pointer decides, here and from now on");
+            Some(device)
+                if (!is_vram || stated_device != device.ordinal().into())
+                    && !self.has_warned_of_device.swap(true, Relaxed) =>
+            {
+                let stated =
+                    if is_vram { format!("VRAM of device {stated_device}") } else { "DRAM".into() };
+                tracing::warn!(
+                    "{address:#x} was offered as {stated}, but is on {device}; the pointer decides, here and from now on"
+                );
             }
             _ => {}
         }
@@ -68,12 +89,21 @@ impl Backend {
 
     pub fn peer(&self, agent: &[u8]) -> Result<Arc<Peer>> {
         let peer = self.peers.read().unwrap_or_else(PoisonError::into_inner).get(agent).cloned();
-        peer.ok_or_else(|| Failure(Status::NotFound, format!("the metadata of agent {:?} has not been loaded", String::from_utf8_lossy(agent))))
+        peer.ok_or_else(|| {
+            Failure(
+                Status::NotFound,
+                format!(
+                    "the metadata of agent {:?} has not been loaded",
+                    String::from_utf8_lossy(agent)
+                ),
+            )
+        })
     }
 
     pub fn add_peer(&self, agent: &[u8], metadata: &[u8]) -> Result<()> {
         let peer = Arc::new(self.engine.add_peer(metadata)?);
-        let replaced = self.peers.write().unwrap_or_else(PoisonError::into_inner).insert(agent.to_vec(), peer);
+        let replaced =
+            self.peers.write().unwrap_or_else(PoisonError::into_inner).insert(agent.to_vec(), peer);
         // Outside the lock, since it waits for the old peer's transfers to stop.
         drop(replaced);
         Ok(())
@@ -90,25 +120,44 @@ impl Backend {
         Ok(self.own.load_region(&region.metadata())?)
     }
 
-    pub fn prepare(&self, operation: Operation, local: &[Side<Region>], remote: &[Side<RemoteRegion>], agent: &[u8]) -> Result<Transfer> {
+    pub fn prepare(
+        &self,
+        operation: Operation,
+        local: &[Side<Region>],
+        remote: &[Side<RemoteRegion>],
+        agent: &[u8],
+    ) -> Result<Transfer> {
         let invalid = |reason| Failure(Status::InvalidParameter, reason);
         if local.len() != remote.len() {
-            return Err(invalid(format!("there are {} local descriptors and {} remote ones", local.len(), remote.len())));
+            return Err(invalid(format!(
+                "there are {} local descriptors and {} remote ones",
+                local.len(),
+                remote.len()
+            )));
         }
         let mut misfit = None;
         let mut sides = local.iter().zip(remote).enumerate();
         let descriptors = std::iter::from_fn(|| {
             let (index, (ours, theirs)) = sides.next()?;
-            let Some((local, remote)) = ours.region.zip(theirs.region).filter(|_| ours.len == theirs.len) else {
+            let Some((local, remote)) =
+                ours.region.zip(theirs.region).filter(|_| ours.len == theirs.len)
+            else {
                 misfit = Some(index);
                 return None;
             };
             // An address below its region wraps to an offset that is refused.
-            let (local_offset, remote_offset) = (ours.address.wrapping_sub(local.address()), theirs.address.wrapping_sub(remote.address()));
+            let (local_offset, remote_offset) = (
+                ours.address.wrapping_sub(local.address()),
+                theirs.address.wrapping_sub(remote.address()),
+            );
             Some(Descriptor { local, local_offset, remote, remote_offset, len: ours.len })
         });
         let transfer = self.peer(agent)?.prepare_expecting(operation, descriptors, local.len())?;
-        misfit.map_or(Ok(transfer), |index| Err(invalid(format!("the two sides of descriptor {index} differ in length, or one is not registered"))))
+        misfit.map_or(Ok(transfer), |index| {
+            Err(invalid(format!(
+                "the two sides of descriptor {index} differ in length, or one is not registered"
+            )))
+        })
     }
 }
 

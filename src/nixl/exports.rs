@@ -55,11 +55,15 @@ fn give<T>(out: Out<T>, value: T) {
 /// Logs a failure, since NIXL passes on only the status.
 #[inline]
 fn guard_status(action: &str, work: impl FnOnce() -> Result<Status>) -> Status {
-    let panicked = |_| Err(Failure(Status::Backend, "slingrail has a bug; please report the message above".into()));
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked).unwrap_or_else(|Failure(status, reason)| {
-        tracing::error!("{action}: {reason}");
-        status
-    })
+    let panicked = |_| {
+        Err(Failure(Status::Backend, "slingrail has a bug; please report the message above".into()))
+    };
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked).unwrap_or_else(
+        |Failure(status, reason)| {
+            tracing::error!("{action}: {reason}");
+            status
+        },
+    )
 }
 
 #[inline]
@@ -82,7 +86,9 @@ fn status_of(poll: Poll<crate::Result<()>>) -> Result<Status> {
 }
 
 fn prepared(request: Option<&Transfer>) -> Result<&Transfer> {
-    request.ok_or_else(|| Failure(Status::InvalidParameter, "the request has not been prepared".into()))
+    request.ok_or_else(|| {
+        Failure(Status::InvalidParameter, "the request has not been prepared".into())
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -109,14 +115,22 @@ extern "C" fn slingrail_plugin_version() -> *const c_char {
 
 #[unsafe(no_mangle)]
 extern "C" fn slingrail_default_options(context: *mut c_void, sink: Sink) -> Status {
-    let each = |setting: &settings::Setting| hand_over(context, sink, setting.name.as_bytes(), setting.default.as_bytes());
+    let each = |setting: &settings::Setting| {
+        hand_over(context, sink, setting.name.as_bytes(), setting.default.as_bytes())
+    };
     guard("cannot list the settings", || settings::TABLE.iter().try_for_each(each))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn slingrail_create(agent: Bytes, parameters: Slice<Pair>, progress_thread: bool, out: Out<Backend>) -> Status {
+extern "C" fn slingrail_create(
+    agent: Bytes,
+    parameters: Slice<Pair>,
+    progress_thread: bool,
+    out: Out<Backend>,
+) -> Status {
     guard("cannot create the backend", || {
-        let parameters: Vec<_> = parameters.get().iter().map(|Pair(name, value)| (name.get(), value.get())).collect();
+        let parameters: Vec<_> =
+            parameters.get().iter().map(|Pair(name, value)| (name.get(), value.get())).collect();
         Backend::new(agent.get(), &parameters, progress_thread).map(|backend| give(out, backend))
     })
 }
@@ -133,10 +147,18 @@ extern "C" fn slingrail_destroy(backend: Option<Box<Backend>>) {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn slingrail_register(backend: &Backend, address: usize, len: usize, device: u64, memory: i32, out: Out<Region>) -> Status {
+unsafe extern "C" fn slingrail_register(
+    backend: &Backend,
+    address: usize,
+    len: usize,
+    device: u64,
+    memory: i32,
+    out: Out<Region>,
+) -> Status {
     guard("cannot register memory", || match memory {
         // SAFETY: NIXL's users promise that memory stays while it is registered.
-        0 | 1 => unsafe { backend.register(address, len, device, memory == 1) }.map(|region| give(out, region)),
+        0 | 1 => unsafe { backend.register(address, len, device, memory == 1) }
+            .map(|region| give(out, region)),
         _ => Err(Failure(Status::NotSupported, "only DRAM and VRAM can be registered".into())),
     })
 }
@@ -152,8 +174,14 @@ extern "C" fn slingrail_export_region(region: &Region, context: *mut c_void, sin
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn slingrail_export_engine(backend: &Backend, context: *mut c_void, sink: Sink) -> Status {
-    guard("cannot export the metadata", || hand_over(context, sink, &backend.engine.metadata(), &[]))
+extern "C" fn slingrail_export_engine(
+    backend: &Backend,
+    context: *mut c_void,
+    sink: Sink,
+) -> Status {
+    guard("cannot export the metadata", || {
+        hand_over(context, sink, &backend.engine.metadata(), &[])
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -175,13 +203,29 @@ extern "C" fn slingrail_remove_peer(backend: &Backend, agent: Bytes) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn slingrail_load_region(backend: &Backend, agent: Bytes, metadata: Bytes, out: Out<RemoteRegion>) -> Status {
-    guard("cannot load an agent's region", || Ok(backend.peer(agent.get())?.load_region(metadata.get()).map(|region| give(out, region))?))
+extern "C" fn slingrail_load_region(
+    backend: &Backend,
+    agent: Bytes,
+    metadata: Bytes,
+    out: Out<RemoteRegion>,
+) -> Status {
+    guard("cannot load an agent's region", || {
+        Ok(backend
+            .peer(agent.get())?
+            .load_region(metadata.get())
+            .map(|region| give(out, region))?)
+    })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn slingrail_load_own_region(backend: &Backend, region: &Region, out: Out<RemoteRegion>) -> Status {
-    guard("cannot register memory", || backend.load_own_region(region).map(|region| give(out, region)))
+extern "C" fn slingrail_load_own_region(
+    backend: &Backend,
+    region: &Region,
+    out: Out<RemoteRegion>,
+) -> Status {
+    guard("cannot register memory", || {
+        backend.load_own_region(region).map(|region| give(out, region))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -202,9 +246,16 @@ extern "C" fn slingrail_prepare(
         let operation = match operation {
             0 => Operation::Read,
             1 => Operation::Write,
-            _ => return Err(Failure(Status::InvalidParameter, format!("there is no operation {operation}"))),
+            _ => {
+                return Err(Failure(
+                    Status::InvalidParameter,
+                    format!("there is no operation {operation}"),
+                ));
+            }
         };
-        backend.prepare(operation, local.get(), remote.get(), agent.get()).map(|transfer| give(out, transfer))
+        backend
+            .prepare(operation, local.get(), remote.get(), agent.get())
+            .map(|transfer| give(out, transfer))
     })
 }
 
@@ -228,10 +279,15 @@ extern "C" fn slingrail_release(request: Option<Box<Transfer>>) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn slingrail_estimate(request: Option<&Transfer>, duration: &mut i64, margin: &mut i64) -> Status {
+extern "C" fn slingrail_estimate(
+    request: Option<&Transfer>,
+    duration: &mut i64,
+    margin: &mut i64,
+) -> Status {
     guard("cannot estimate a transfer", || {
         let estimate = prepared(request)?.estimate();
-        [*duration, *margin] = [estimate.duration, estimate.margin].map(|time| time.as_nanos().div_ceil(1000).try_into().unwrap_or(i64::MAX));
+        [*duration, *margin] = [estimate.duration, estimate.margin]
+            .map(|time| time.as_nanos().div_ceil(1000).try_into().unwrap_or(i64::MAX));
         Ok(())
     })
 }
@@ -243,6 +299,10 @@ extern "C" fn slingrail_notify(backend: &Backend, agent: Bytes, message: Bytes) 
 
 #[unsafe(no_mangle)]
 extern "C" fn slingrail_collect(backend: &Backend, context: *mut c_void, sink: Sink) -> Status {
-    let each = |found: &crate::Notification| hand_over(context, sink, found.sender.as_bytes(), &found.message);
-    guard("cannot collect notifications", || backend.engine.notifications().iter().try_for_each(each))
+    let each = |found: &crate::Notification| {
+        hand_over(context, sink, found.sender.as_bytes(), &found.message)
+    };
+    guard("cannot collect notifications", || {
+        backend.engine.notifications().iter().try_for_each(each)
+    })
 }

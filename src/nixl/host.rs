@@ -13,7 +13,9 @@ const TESTED: [(u32, u32); 2] = [(1, 0), (1, 5)];
 pub(super) fn backend_name() -> &'static CStr {
     static NAME: LazyLock<CString> = LazyLock::new(|| {
         let path = process::own_library().unwrap_or_default();
-        let name = path.file_name().and_then(|name| name.to_str()?.strip_prefix("libplugin_")?.strip_suffix(".so"));
+        let name = path
+            .file_name()
+            .and_then(|name| name.to_str()?.strip_prefix("libplugin_")?.strip_suffix(".so"));
         name.and_then(|name| CString::new(name).ok()).unwrap_or(c"SLINGRAIL".into())
     });
     &NAME
@@ -22,12 +24,17 @@ pub(super) fn backend_name() -> &'static CStr {
 /// The API version has stayed 1 while layouts changed, so the release is all that there is to go by.
 /// Gives the reason if it is known not to work.
 pub(super) fn check_release() -> Result<(), String> {
-    let is_common = |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("libnixl_common"));
+    let is_common = |path: &Path| {
+        path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("libnixl_common"))
+    };
     let library = process::loaded_libraries().into_iter().find(|path| is_common(path));
     let [oldest, newest] = TESTED;
     match library.and_then(|path| release_in(&std::fs::read(path).ok()?)) {
         Some((major, minor)) if (major, minor) < oldest => {
-            return Err(format!("this is NIXL {major}.{minor}, whose plugin interface differs; use NIXL {}.{} or newer", oldest.0, oldest.1));
+            return Err(format!(
+                "this is NIXL {major}.{minor}, whose plugin interface differs; use NIXL {}.{} or newer",
+                oldest.0, oldest.1
+            ));
         }
         Some((major, minor)) if (major, minor) > newest => tracing::warn!(
             "this is NIXL {major}.{minor}, and slingrail was tested up to {}.{}; if the process crashes, NIXL's plugin interface \
@@ -43,7 +50,11 @@ pub(super) fn check_release() -> Result<(), String> {
 /// NIXL exports no version function, but its common library holds the release as a string of its own.
 fn release_in(library: &[u8]) -> Option<(u32, u32)> {
     library.split(|&byte| byte == 0).filter(|text| (5..12).contains(&text.len())).find_map(|text| {
-        let numbers: Vec<u32> = str::from_utf8(text).ok()?.split('.').map(|number| number.parse().ok()).collect::<Option<_>>()?;
+        let numbers: Vec<u32> = str::from_utf8(text)
+            .ok()?
+            .split('.')
+            .map(|number| number.parse().ok())
+            .collect::<Option<_>>()?;
         (numbers.len() == 3).then(|| (numbers[0], numbers[1]))
     })
 }

@@ -13,9 +13,12 @@ static LEVEL: Mutex<LevelFilter> = Mutex::new(LevelFilter::WARN);
 
 pub(super) fn start() {
     let is_wanted = dynamic_filter_fn(|metadata, _| *metadata.level() <= *lock(&LEVEL));
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(LevelFilter::TRACE);
+    let log =
+        tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(LevelFilter::TRACE);
     // It fails only if this has run before.
-    let _ = tracing::subscriber::set_global_default(log.log_internal_errors(false).finish().with(is_wanted));
+    let _ = tracing::subscriber::set_global_default(
+        log.log_internal_errors(false).finish().with(is_wanted),
+    );
 }
 
 pub(super) fn set_level(level: LevelFilter) {

@@ -27,10 +27,19 @@ pub(super) struct Failure(pub Status, pub String);
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status = match &error {
-            Error::Setting { .. } | Error::UnknownSetting(_) | Error::InvalidArgument(_) | Error::Limit { .. } => Status::InvalidParameter,
-            Error::Device(DeviceError::Unmapped { .. } | DeviceError::NoAccess { .. } | DeviceError::Managed { .. }) => Status::InvalidParameter,
+            Error::Setting { .. }
+            | Error::UnknownSetting(_)
+            | Error::InvalidArgument(_)
+            | Error::Limit { .. } => Status::InvalidParameter,
+            Error::Device(
+                DeviceError::Unmapped { .. }
+                | DeviceError::NoAccess { .. }
+                | DeviceError::Managed { .. },
+            ) => Status::InvalidParameter,
             Error::Metadata(_) => Status::Mismatch,
-            Error::StagingForbidden(_) | Error::Device(DeviceError::NoRuntime) => Status::NotSupported,
+            Error::StagingForbidden(_) | Error::Device(DeviceError::NoRuntime) => {
+                Status::NotSupported
+            }
             Error::PeerLost { .. } => Status::RemoteDisconnect,
             Error::NotificationsFull(_) => Status::NotAllowed,
             Error::Cancelled(_) | Error::Closed => Status::Cancelled,

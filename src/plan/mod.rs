@@ -129,7 +129,11 @@ impl Planner {
     #[inline]
     pub fn push(&mut self, regions: Regions, piece: Piece, small_below: u64) {
         let (last_regions, last) = &mut self.pending;
-        if *last_regions == regions && last.len > 0 && last.local + last.len == piece.local && last.remote + last.len == piece.remote {
+        if *last_regions == regions
+            && last.len > 0
+            && last.local + last.len == piece.local
+            && last.remote + last.len == piece.remote
+        {
             last.len += piece.len;
         } else if piece.len > 0 {
             self.flush();
@@ -147,13 +151,16 @@ impl Planner {
     fn flush(&mut self) {
         let (regions, mut rest) = self.pending;
         while rest.len > 0 {
-            let (local_segment, local, local_left) = self.locals[regions.local as usize].locate(rest.local);
-            let (remote_segment, remote, remote_left) = self.remotes[regions.remote as usize].locate(rest.remote);
+            let (local_segment, local, local_left) =
+                self.locals[regions.local as usize].locate(rest.local);
+            let (remote_segment, remote, remote_left) =
+                self.remotes[regions.remote as usize].locate(rest.remote);
             let len = rest.len.min(local_left).min(remote_left);
             let group = self.group_for(Pair { regions, local_segment, remote_segment }, len);
             group.pieces.push(Piece { local, remote, len });
             group.bytes += len;
-            rest = Piece { local: rest.local + len, remote: rest.remote + len, len: rest.len - len };
+            rest =
+                Piece { local: rest.local + len, remote: rest.remote + len, len: rest.len - len };
         }
     }
 
@@ -161,7 +168,11 @@ impl Planner {
     fn group_for(&mut self, pair: Pair, len: u64) -> &mut Group {
         if self.sorters.get(self.last_sorter).is_none_or(|last| last.pair != pair) {
             self.last_sorter = *self.sorter_of.entry(pair).or_insert_with(|| {
-                self.sorters.push(Sorter { pair, small_below: self.pending_small_below, groups: [None; 2] });
+                self.sorters.push(Sorter {
+                    pair,
+                    small_below: self.pending_small_below,
+                    groups: [None; 2],
+                });
                 self.sorters.len() - 1
             });
         }

@@ -20,7 +20,13 @@ impl Span {
     /// Splits off as much as fits `max_pieces` and `budget`, where each piece costs its bytes and
     /// `overhead`. Gives the head, its number of pieces, and the rest.
     #[inline]
-    pub fn split(self, pieces: &[Piece], mut budget: u64, overhead: u64, max_pieces: usize) -> (Self, usize, Self) {
+    pub fn split(
+        self,
+        pieces: &[Piece],
+        mut budget: u64,
+        overhead: u64,
+        max_pieces: usize,
+    ) -> (Self, usize, Self) {
         let (mut rest, mut count) = (self, 0);
         while rest.bytes > 0 && count < max_pieces && budget > overhead {
             let left = pieces[rest.piece as usize].len - rest.skip;
@@ -30,7 +36,8 @@ impl Span {
                 break;
             }
             let len = wanted.min(room);
-            (rest.piece, rest.skip) = if len == left { (rest.piece + 1, 0) } else { (rest.piece, rest.skip + len) };
+            (rest.piece, rest.skip) =
+                if len == left { (rest.piece + 1, 0) } else { (rest.piece, rest.skip + len) };
             rest.bytes -= len;
             budget -= len + overhead;
             count += 1;

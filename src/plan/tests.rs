@@ -7,7 +7,8 @@ use super::*;
 const SIZE: u64 = 600;
 
 fn seams() -> impl Strategy<Value = Seams> {
-    proptest::collection::btree_set(1..SIZE, 0..6).prop_map(|cuts| Seams(cuts.into_iter().chain([SIZE]).collect()))
+    proptest::collection::btree_set(1..SIZE, 0..6)
+        .prop_map(|cuts| Seams(cuts.into_iter().chain([SIZE]).collect()))
 }
 
 /// Descriptors, of which about half continue the one before.
@@ -26,7 +27,9 @@ fn descriptors() -> impl Strategy<Value = Vec<(Regions, Piece)>> {
 }
 
 fn bytes_of(regions: Regions, piece: Piece) -> impl Iterator<Item = [u64; 4]> {
-    (0..piece.len).map(move |i| [regions.local.into(), piece.local + i, regions.remote.into(), piece.remote + i])
+    (0..piece.len).map(move |i| {
+        [regions.local.into(), piece.local + i, regions.remote.into(), piece.remote + i]
+    })
 }
 
 proptest! {
@@ -89,6 +92,7 @@ fn neighbours_merge_only_when_dense_on_both_sides() {
     for (local, remote, len) in [(0, 100, 10), (500, 500, 0), (10, 110, 10), (20, 200, 10)] {
         planner.push(regions, Piece { local, remote, len }, 0);
     }
-    let merged = [Piece { local: 0, remote: 100, len: 20 }, Piece { local: 20, remote: 200, len: 10 }];
+    let merged =
+        [Piece { local: 0, remote: 100, len: 20 }, Piece { local: 20, remote: 200, len: 10 }];
     assert_eq!(planner.finish()[0].pieces, merged);
 }

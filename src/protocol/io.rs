@@ -51,11 +51,31 @@ pub(super) struct Io {
 }
 
 impl Io {
-    pub fn new(identity: Identity, rails: Vec<(Traits, Box<dyn Rail>)>, timeout: Duration, now: Instant) -> Self {
+    pub fn new(
+        identity: Identity,
+        rails: Vec<(Traits, Box<dyn Rail>)>,
+        timeout: Duration,
+        now: Instant,
+    ) -> Self {
         let (traits, rails): (Vec<_>, Vec<_>) = rails.into_iter().unzip();
-        let (counters, last_epoch) = (vec![Counters::default(); rails.len()], crate::sys::process::random() >> 1);
+        let (counters, last_epoch) =
+            (vec![Counters::default(); rails.len()], crate::sys::process::random() >> 1);
         let (staging, extents, unconfirmed, waiting) = Default::default();
-        Self { staging, rails, traits: traits.into(), counters, identity, timeout, now, budget: 0, extents, unconfirmed, last_epoch, notes_sent: 0, waiting }
+        Self {
+            staging,
+            rails,
+            traits: traits.into(),
+            counters,
+            identity,
+            timeout,
+            now,
+            budget: 0,
+            extents,
+            unconfirmed,
+            last_epoch,
+            notes_sent: 0,
+            waiting,
+        }
     }
 
     pub fn next_epoch(&mut self) -> u64 {

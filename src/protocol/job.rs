@@ -117,8 +117,24 @@ impl JobBuilder {
     pub fn new(contact: &Arc<Contact>, operation: Operation, expected: usize) -> Self {
         let (locals, remotes, legs, run, error) = Default::default();
         let (contact, state) = (contact.clone(), AtomicU8::new(UNPOSTED));
-        let job = Job { contact, operation, locals, remotes, legs, bytes: 0, pieces: 0, run, state, error };
-        Self { job, planner: Planner::new(expected), numbers: FxHashMap::default(), ways: FxHashMap::default() }
+        let job = Job {
+            contact,
+            operation,
+            locals,
+            remotes,
+            legs,
+            bytes: 0,
+            pieces: 0,
+            run,
+            state,
+            error,
+        };
+        Self {
+            job,
+            planner: Planner::new(expected),
+            numbers: FxHashMap::default(),
+            ways: FxHashMap::default(),
+        }
     }
 
     pub fn join(&mut self, local: &Arc<LocalRegion>, remote: &Arc<PeerRegion>) -> Result<Joint> {
@@ -152,7 +168,8 @@ impl JobBuilder {
             let ways = &ways[&group.pair.regions];
             let packs = group.small && group.pieces.len() >= ways.pack_from_pieces;
             let (mode, route) = if packs { (Mode::Packed, ways.packed) } else { ways.usual };
-            (job.bytes, job.pieces) = (job.bytes.saturating_add(group.bytes), job.pieces + group.pieces.len());
+            (job.bytes, job.pieces) =
+                (job.bytes.saturating_add(group.bytes), job.pieces + group.pieces.len());
             job.legs.push(Leg { group, mode, route });
         }
         Arc::new(job)

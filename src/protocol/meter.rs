@@ -30,7 +30,8 @@ struct Average {
 
 impl Average {
     fn add(average: &mut Option<Self>, sample: f64) {
-        let Self { mean, deviation } = average.get_or_insert(Self { mean: sample, deviation: sample / 2.0 });
+        let Self { mean, deviation } =
+            average.get_or_insert(Self { mean: sample, deviation: sample / 2.0 });
         *deviation += ((sample - *mean).abs() - *deviation) / 4.0;
         *mean += (sample - *mean) / 4.0;
     }
@@ -61,17 +62,28 @@ impl Meter {
         if bytes < LARGE_BYTES {
             Average::add(&mut averages.latency, took.as_secs_f64());
         } else {
-            Average::add(&mut averages.pace[class(bytes, pieces)], took.as_secs_f64() / bytes as f64);
+            Average::add(
+                &mut averages.pace[class(bytes, pieces)],
+                took.as_secs_f64() / bytes as f64,
+            );
         }
     }
 
     pub fn estimate(&self, bytes: u64, pieces: usize, bits_per_second: Option<u64>) -> Estimate {
         let mut averages = lock(&self.0);
         let (averages, class) = (averages.get_or_insert_default(), class(bytes, pieces));
-        let nearest = averages.pace.iter().enumerate().filter_map(|(other, pace)| Some((other.abs_diff(class), (*pace)?.mean))).min_by_key(|(distance, _)| *distance);
-        let assumed = nearest.map(|(_, mean)| mean).or(bits_per_second.map(|speed| 8.0 / speed as f64));
-        let pace = averages.pace[class].unwrap_or(Average::guess(assumed.unwrap_or(ASSUMED_SECONDS_PER_BYTE)));
-        let moving = Average { mean: pace.mean * bytes as f64, deviation: pace.deviation * bytes as f64 };
+        let nearest = averages
+            .pace
+            .iter()
+            .enumerate()
+            .filter_map(|(other, pace)| Some((other.abs_diff(class), (*pace)?.mean)))
+            .min_by_key(|(distance, _)| *distance);
+        let assumed =
+            nearest.map(|(_, mean)| mean).or(bits_per_second.map(|speed| 8.0 / speed as f64));
+        let pace = averages.pace[class]
+            .unwrap_or(Average::guess(assumed.unwrap_or(ASSUMED_SECONDS_PER_BYTE)));
+        let moving =
+            Average { mean: pace.mean * bytes as f64, deviation: pace.deviation * bytes as f64 };
         // Each measurement includes the other's share.
         let latency = averages.latency.unwrap_or(Average::guess(ASSUMED_SECONDS));
         let larger = if moving.mean > latency.mean { moving } else { latency };
@@ -93,7 +105,10 @@ mod tests {
             meter.record(gigabyte, 1, Duration::from_millis(100));
             meter.record(gigabyte, 4_000_000, Duration::from_millis(500));
         }
-        let millis = |pieces| meter.estimate(2 * gigabyte, pieces, None).duration.as_secs_f64().mul_add(1e3, 0.5) as u64;
+        let millis = |pieces| {
+            meter.estimate(2 * gigabyte, pieces, None).duration.as_secs_f64().mul_add(1e3, 0.5)
+                as u64
+        };
         assert_eq!((millis(2), millis(8_000_000)), (200, 1000));
         assert!(meter.estimate(gigabyte, 1, None).margin < Duration::from_millis(1));
     }

@@ -53,10 +53,25 @@ pub(crate) struct Node {
 unsafe impl Send for Node {}
 
 impl Node {
-    pub fn new(identity: Identity, rails: Vec<(Traits, Box<dyn Rail>)>, inbox: Arc<Inbox>, timeout: Duration, now: Instant) -> Self {
+    pub fn new(
+        identity: Identity,
+        rails: Vec<(Traits, Box<dyn Rail>)>,
+        inbox: Arc<Inbox>,
+        timeout: Duration,
+        now: Instant,
+    ) -> Self {
         let (io, target) = (Io::new(identity, rails, timeout, now), Target::new(inbox));
         let (peers, schedule, events) = Default::default();
-        Self { io, target, peers, schedule, events, last_tick: now, next_watch: now, next_sweep: now }
+        Self {
+            io,
+            target,
+            peers,
+            schedule,
+            events,
+            last_tick: now,
+            next_watch: now,
+            next_sweep: now,
+        }
     }
 
     pub fn traits(&self) -> &Arc<[Traits]> {
@@ -72,7 +87,10 @@ impl Node {
     }
 
     pub fn peer_counters(&self) -> impl Iterator<Item = (&Contact, Counters)> {
-        self.peers.values().filter(|peer| peer.handles > 0).map(|peer| (&*peer.contact, peer.counters))
+        self.peers
+            .values()
+            .filter(|peer| peer.handles > 0)
+            .map(|peer| (&*peer.contact, peer.counters))
     }
 
     pub fn counters_of(&self, contact: &Contact) -> Counters {
@@ -99,12 +117,16 @@ impl Node {
         while let Some(copied) = self.io.staging.poll(self.io.now, self.io.timeout) {
             active = true;
             match copied.errand.party {
-                Party::Initiator { peer, operation } => self.with_peer(peer, |peer, io| peer.on_copied(operation, copied, io)).unwrap_or(()),
+                Party::Initiator { peer, operation } => self
+                    .with_peer(peer, |peer, io| peer.on_copied(operation, copied, io))
+                    .unwrap_or(()),
                 Party::Target { .. } => self.target.on_copied(copied, &mut self.io),
             }
         }
         self.keep_deadlines();
-        self.post(budget) | active | self.io.staging.busy_since().is_some_and(|since| self.io.now - since < COPY_EAGERNESS)
+        self.post(budget)
+            | active
+            | self.io.staging.busy_since().is_some_and(|since| self.io.now - since < COPY_EAGERNESS)
     }
 
     /// The posting half of a turn.
@@ -162,7 +184,9 @@ impl Node {
     fn on_event(&mut self, rail: usize, event: Event) {
         match event {
             Event::Completed { token, result } => {
-                self.with_peer(token.owner, |peer, io| peer.on_completed(KeyData::from_ffi(token.operation).into(), result, io));
+                self.with_peer(token.owner, |peer, io| {
+                    peer.on_completed(KeyData::from_ffi(token.operation).into(), result, io)
+                });
             }
             Event::Received { link, buffer } => {
                 if let Some(buffer) = self.on_message(Port { rail, link }, buffer) {
@@ -172,7 +196,9 @@ impl Node {
             Event::Broken { link, owner: Some(owner), fault } => {
                 self.with_peer(owner, |peer, io| peer.on_broken(Port { rail, link }, fault, io));
             }
-            Event::Broken { link, owner: None, .. } => self.target.on_broken(Port { rail, link }, &mut self.io),
+            Event::Broken { link, owner: None, .. } => {
+                self.target.on_broken(Port { rail, link }, &mut self.io)
+            }
         }
     }
 
@@ -184,11 +210,19 @@ impl Node {
                 return Some(buffer);
             }
         };
-        let Body::Reply(reply) = head.body else { return self.target.on_request(head, port, buffer, &mut self.io) };
+        let Body::Reply(reply) = head.body else {
+            return self.target.on_request(head, port, buffer, &mut self.io);
+        };
         let is_answered = |peer: &&Peer| peer.is_answered_by(&head);
-        let peer = if reply == Reply::Stranger { self.peers.values().find(is_answered) } else { self.peers.get(&head.sender).filter(is_answered) };
+        let peer = if reply == Reply::Stranger {
+            self.peers.values().find(is_answered)
+        } else {
+            self.peers.get(&head.sender).filter(is_answered)
+        };
         match peer.map(|peer| peer.contact.metadata.instance) {
-            Some(id) => self.with_peer(id, |peer, io| peer.on_reply(reply, port, buffer, io)).flatten(),
+            Some(id) => {
+                self.with_peer(id, |peer, io| peer.on_reply(reply, port, buffer, io)).flatten()
+            }
             None => Some(buffer),
         }
     }
@@ -206,7 +240,10 @@ impl Node {
 
     /// Whether something waits that no descriptor would announce.
     pub fn has_work(&self) -> bool {
-        !self.schedule.is_empty() || self.target.has_work() || self.io.has_waiting() || self.io.staging.busy_since().is_some()
+        !self.schedule.is_empty()
+            || self.target.has_work()
+            || self.io.has_waiting()
+            || self.io.staging.busy_since().is_some()
     }
 
     /// See [`Rail::arm`].
@@ -216,15 +253,26 @@ impl Node {
 
     pub fn add_peer(&mut self, metadata: EngineMetadata) -> Result<Arc<Contact>> {
         let contact = Arc::new(match self.peers.get(&metadata.instance) {
-            Some(known) if known.contact.metadata == metadata => Contact::with_lanes(metadata, known.contact.lanes.clone()),
-            Some(_) => return Err(Error::Metadata("it differs from what the same engine exported before; export it again".into())),
+            Some(known) if known.contact.metadata == metadata => {
+                Contact::with_lanes(metadata, known.contact.lanes.clone())
+            }
+            Some(_) => {
+                return Err(Error::Metadata(
+                    "it differs from what the same engine exported before; export it again".into(),
+                ));
+            }
             None => {
                 Error::check_limit("the number of peers", MAX_PEERS, self.peers.len() + 1)?;
                 let addresses = metadata.rails.clone();
-                Contact::new(&self.io.traits, metadata, |local, remote| self.io.rails[local].reach(&addresses[remote]))?
+                Contact::new(&self.io.traits, metadata, |local, remote| {
+                    self.io.rails[local].reach(&addresses[remote])
+                })?
             }
         });
-        let peer = self.peers.entry(contact.metadata.instance).or_insert_with(|| Peer::new(contact.clone(), &mut self.io));
+        let peer = self
+            .peers
+            .entry(contact.metadata.instance)
+            .or_insert_with(|| Peer::new(contact.clone(), &mut self.io));
         peer.handles += 1;
         peer.undelivered = None;
         Ok(contact)
@@ -235,28 +283,39 @@ impl Node {
         contact.removed.store(true, Relaxed);
         self.with_peer(contact.metadata.instance, |peer, io| {
             peer.handles -= 1;
-            peer.cancel_all(|job| Arc::ptr_eq(&job.contact, contact), &Error::Cancelled(PEER_REMOVED), io);
+            peer.cancel_all(
+                |job| Arc::ptr_eq(&job.contact, contact),
+                &Error::Cancelled(PEER_REMOVED),
+                io,
+            );
         });
     }
 
     pub fn is_in_use(&self, contact: &Arc<Contact>) -> bool {
-        self.peers.get(&contact.metadata.instance).is_some_and(|peer| peer.has_run(|job| Arc::ptr_eq(&job.contact, contact)))
+        self.peers
+            .get(&contact.metadata.instance)
+            .is_some_and(|peer| peer.has_run(|job| Arc::ptr_eq(&job.contact, contact)))
     }
 
     pub fn start(&mut self, job: Arc<Job>, note: Option<Vec<u8>>) {
         match job.contact.metadata.instance {
-            id if self.peers.contains_key(&id) => self.with_peer(id, |peer, io| peer.start(job, note, io)).unwrap_or(()),
+            id if self.peers.contains_key(&id) => {
+                self.with_peer(id, |peer, io| peer.start(job, note, io)).unwrap_or(())
+            }
             _ => job.finish(Err(Error::Cancelled(PEER_REMOVED))),
         }
     }
 
     /// The job has stopped once it is no longer running.
     pub fn cancel(&mut self, job: &Job, reason: &'static str) {
-        self.with_peer(job.contact.metadata.instance, |peer, io| peer.cancel(job, Error::Cancelled(reason), io));
+        self.with_peer(job.contact.metadata.instance, |peer, io| {
+            peer.cancel(job, Error::Cancelled(reason), io)
+        });
     }
 
     pub fn notify(&mut self, contact: &Contact, note: Vec<u8>) -> Result<()> {
-        self.with_peer(contact.metadata.instance, |peer, io| peer.notify(note, io)).unwrap_or(Err(Error::Cancelled(PEER_REMOVED)))
+        self.with_peer(contact.metadata.instance, |peer, io| peer.notify(note, io))
+            .unwrap_or(Err(Error::Cancelled(PEER_REMOVED)))
     }
 
     pub fn can_stage(&self, device: &Device) -> bool {
@@ -273,17 +332,31 @@ impl Node {
 
     pub fn withdraw(&mut self, region: &Arc<LocalRegion>) -> Withdrawal {
         region.withdrawn.store(true, Relaxed);
-        self.with_scheduled_peers(|peer, io| peer.fail_runs(|job| job.uses(region), &Error::Cancelled(REGION_DEREGISTERED), io));
-        Withdrawal { region: region.clone(), lessees: self.target.withdraw(region.id, &mut self.io), since: self.io.now }
+        self.with_scheduled_peers(|peer, io| {
+            peer.fail_runs(|job| job.uses(region), &Error::Cancelled(REGION_DEREGISTERED), io)
+        });
+        Withdrawal {
+            region: region.clone(),
+            lessees: self.target.withdraw(region.id, &mut self.io),
+            since: self.io.now,
+        }
     }
 
     /// Once nothing can move in the region any more, deregisters it and says so.
     pub fn try_finish(&mut self, withdrawal: &mut Withdrawal) -> bool {
         let Withdrawal { region, lessees, since } = withdrawal;
-        self.target.await_release(region.id, lessees, self.io.now - *since >= RELEASE_PATIENCE, &mut self.io);
-        let is_still = lessees.is_empty() && !self.any_scheduled_peer(|peer| peer.has_run(|job| job.uses(region)));
+        self.target.await_release(
+            region.id,
+            lessees,
+            self.io.now - *since >= RELEASE_PATIENCE,
+            &mut self.io,
+        );
+        let is_still = lessees.is_empty()
+            && !self.any_scheduled_peer(|peer| peer.has_run(|job| job.uses(region)));
         if is_still {
-            region.registrations().for_each(|(rail, handle)| self.io.rails[rail].deregister(handle));
+            region
+                .registrations()
+                .for_each(|(rail, handle)| self.io.rails[rail].deregister(handle));
         }
         is_still
     }

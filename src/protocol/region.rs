@@ -25,7 +25,8 @@ impl<K: Copy> Region<K> {
     /// `rail` is one of its rails.
     #[inline]
     pub fn key(&self, segment: u32, rail: usize) -> K {
-        self.keys[segment as usize * self.rails.count_ones() as usize + bits::rank(self.rails, rail)]
+        self.keys
+            [segment as usize * self.rails.count_ones() as usize + bits::rank(self.rails, rail)]
     }
 
     pub fn is_gpu(&self) -> bool {
@@ -70,9 +71,16 @@ impl std::ops::Deref for LocalRegion {
 }
 
 impl LocalRegion {
-    pub fn new(address: usize, kind: RegionKind, seams: Vec<u64>, near: u64, device: Option<Device>) -> Self {
+    pub fn new(
+        address: usize,
+        kind: RegionKind,
+        seams: Vec<u64>,
+        near: u64,
+        device: Option<Device>,
+    ) -> Self {
         let (id, seams) = (crate::sys::process::random(), Seams(seams.into()));
-        let region = Region { id, address: address as u64, kind, seams, near, rails: 0, keys: Vec::new() };
+        let region =
+            Region { id, address: address as u64, kind, seams, near, rails: 0, keys: Vec::new() };
         Self { region, device, withdrawn: AtomicBool::new(false) }
     }
 
@@ -80,18 +88,30 @@ impl LocalRegion {
     pub fn with_registrations(mut self, by_rail: &[(usize, Vec<Registration>)]) -> Self {
         self.region.rails = by_rail.iter().fold(0, |set, (rail, _)| set | 1 << rail);
         let segments = 0..self.seams.0.len();
-        self.region.keys = segments.flat_map(|segment| by_rail.iter().map(move |(_, all)| all[segment])).collect();
+        self.region.keys =
+            segments.flat_map(|segment| by_rail.iter().map(move |(_, all)| all[segment])).collect();
         self
     }
 
     /// Each registration's rail and handle.
     pub fn registrations(&self) -> impl Iterator<Item = (usize, usize)> {
-        bits::members(self.rails).cycle().zip(self.keys.iter().map(|registration| registration.handle))
+        bits::members(self.rails)
+            .cycle()
+            .zip(self.keys.iter().map(|registration| registration.handle))
     }
 
     pub fn metadata(&self, instance: u64) -> RegionMetadata {
         let Region { id, address, kind, near, rails, .. } = self.region;
         let keys = self.keys.iter().map(|registration| registration.key).collect();
-        RegionMetadata { instance, id, address, kind, near, rails, seams: self.seams.0.to_vec(), keys }
+        RegionMetadata {
+            instance,
+            id,
+            address,
+            kind,
+            near,
+            rails,
+            seams: self.seams.0.to_vec(),
+            keys,
+        }
     }
 }

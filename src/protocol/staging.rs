@@ -67,7 +67,15 @@ impl Staging {
     ///
     /// The extents lie in one registered region of `device`, which stays so until the result is given
     /// or `settle` has returned. Their total is the number of bytes after `offset`.
-    pub unsafe fn copy(&mut self, errand: Errand, device: Option<&Device>, extents: &[Extent], mut buffer: Buffer, offset: usize, now: Instant) -> Option<Copied> {
+    pub unsafe fn copy(
+        &mut self,
+        errand: Errand,
+        device: Option<&Device>,
+        extents: &[Extent],
+        mut buffer: Buffer,
+        offset: usize,
+        now: Instant,
+    ) -> Option<Copied> {
         let packed = buffer.bytes_mut()[offset..].as_mut_ptr();
         let Some(device) = device else {
             let pieces = extents.iter().map(|extent| (extent.address, extent.len));
@@ -81,7 +89,11 @@ impl Staging {
             return Some(Copied { errand, buffer: Some(buffer), error: None });
         };
         let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.device == *device) else {
-            return Some(Copied { errand, buffer: Some(buffer), error: Some(DeviceError::invalid("staging is off")) });
+            return Some(Copied {
+                errand,
+                buffer: Some(buffer),
+                error: Some(DeviceError::invalid("staging is off")),
+            });
         };
         buffer.arena.pin_for(device);
         // SAFETY: the caller's promise, and we hold the buffer until the ticket is done.
@@ -104,7 +116,9 @@ impl Staging {
             let &(ticket, started, errand, _) = gpu.pending.front()?;
             let (error, hangs) = match gpu.copier.is_done(ticket) {
                 Ok(false) if now - started < timeout => return None,
-                Ok(false) => (Some(DeviceError::TimedOut { device: gpu.device.clone(), timeout }), true),
+                Ok(false) => {
+                    (Some(DeviceError::TimedOut { device: gpu.device.clone(), timeout }), true)
+                }
                 done => (done.err(), false),
             };
             let mut buffer = gpu.pending.pop_front().map(|(.., buffer)| buffer);
@@ -121,7 +135,9 @@ impl Staging {
     /// Waits until no copy that has been started touches memory any more.
     pub fn settle(&mut self, timeout: Duration) {
         for gpu in self.gpus.iter_mut().filter(|gpu| !gpu.pending.is_empty()) {
-            gpu.copier.wait(timeout).unwrap_or_else(|error| tracing::error!("staged copies may still run: {error}"));
+            gpu.copier
+                .wait(timeout)
+                .unwrap_or_else(|error| tracing::error!("staged copies may still run: {error}"));
         }
     }
 }

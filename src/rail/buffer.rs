@@ -23,7 +23,9 @@ impl Arena {
         if pins.iter().all(|(runtime, _)| *runtime != device.runtime()) {
             // SAFETY: the mapping outlives the pin, and a copy holds a buffer, which holds us.
             let pin = unsafe { device.pin(self.mapping.address(), self.mapping.len()) };
-            let pin = pin.inspect_err(|error| tracing::warn!("staging buffers stay unpinned, which is slower: {error}"));
+            let pin = pin.inspect_err(|error| {
+                tracing::warn!("staging buffers stay unpinned, which is slower: {error}")
+            });
             pins.push((device.runtime(), pin.ok()));
         }
     }

@@ -99,7 +99,13 @@ impl Rma<'_> {
     /// Each piece's local address, remote address and length.
     #[inline]
     pub fn pieces(&self) -> impl Iterator<Item = (usize, u64, usize)> {
-        let place = |piece: Piece| (self.local + piece.local as usize, self.remote.origin + piece.remote, piece.len as usize);
+        let place = |piece: Piece| {
+            (
+                self.local + piece.local as usize,
+                self.remote.origin + piece.remote,
+                piece.len as usize,
+            )
+        };
         self.span.pieces(self.group).map(place)
     }
 }

@@ -26,19 +26,26 @@ impl Choice {
         let variable = variable.unwrap_or_default().to_lowercase();
         let list = setting.unwrap_or(variable.trim());
         let excluding = list.starts_with('^');
-        let names = list.trim_start_matches('^').split(',').map(|name| Profile::core_of(name.trim()));
-        let names: Vec<_> = names.filter(|name| !name.is_empty() && !name.starts_with("ofi_")).collect();
+        let names =
+            list.trim_start_matches('^').split(',').map(|name| Profile::core_of(name.trim()));
+        let names: Vec<_> =
+            names.filter(|name| !name.is_empty() && !name.starts_with("ofi_")).collect();
         let allows = |name: &str| names.is_empty() || names.contains(&name) != excluding;
         let known = Profile::networks().map(|profile| profile.name).filter(|name| allows(name));
-        let others = names.iter().copied().filter(|name| !excluding && Profile::of(name).name.is_empty());
-        Self { networks: others.chain(known).map(Into::into).collect(), same_host: allows(SHM.name) }
+        let others =
+            names.iter().copied().filter(|name| !excluding && Profile::of(name).name.is_empty());
+        Self {
+            networks: others.chain(known).map(Into::into).collect(),
+            same_host: allows(SHM.name),
+        }
     }
 }
 
 /// Opens the rails of the best network, and then those for this host.
 pub(crate) fn open_rails(settings: &Settings) -> Result<Vec<Opened>> {
     let library = Libfabric::get().map_err(|reason| Error::Library(reason.into()))?;
-    let choice = Choice::new(settings.provider.as_deref(), cxi::environment("FI_PROVIDER").as_deref());
+    let choice =
+        Choice::new(settings.provider.as_deref(), cxi::environment("FI_PROVIDER").as_deref());
     let mut rails = match open_network(library, &choice.networks, settings) {
         Ok(rails) => rails,
         Err(Error::NoProvider(_)) if choice.networks.is_empty() && choice.same_host => Vec::new(),
@@ -49,17 +56,24 @@ pub(crate) fn open_rails(settings: &Settings) -> Result<Vec<Opened>> {
         Err(error) => return Err(error),
     };
     if choice.same_host {
-        let nic_takes_gpu = rails.iter().any(|(traits, _)| traits.role == Role::Hardware && traits.takes_gpu);
+        let nic_takes_gpu =
+            rails.iter().any(|(traits, _)| traits.role == Role::Hardware && traits.takes_gpu);
         match host::open(library, !nic_takes_gpu) {
             Ok(same_host) => rails.extend(same_host),
             Err(error) if rails.is_empty() => return Err(error),
-            Err(error) => tracing::warn!("peers on this host are reached through the network: {error}"),
+            Err(error) => {
+                tracing::warn!("peers on this host are reached through the network: {error}")
+            }
         }
     }
     Ok(rails)
 }
 
-fn open_network(library: &'static Libfabric, providers: &[String], settings: &Settings) -> Result<Vec<Opened>> {
+fn open_network(
+    library: &'static Libfabric,
+    providers: &[String],
+    settings: &Settings,
+) -> Result<Vec<Opened>> {
     let (mut passed_over, mut seen) = (Vec::new(), Vec::new());
     for provider in providers {
         let profile = Profile::of(provider);
@@ -81,7 +95,10 @@ fn open_network(library: &'static Libfabric, providers: &[String], settings: &Se
             }
         }
         // Whoever has Slingshot wants it, and would not notice a fall to tcp.
-        if let Some(error) = failures.first().filter(|_| rails.is_empty() && (profile.slingshot || providers.len() == 1)) {
+        if let Some(error) = failures
+            .first()
+            .filter(|_| rails.is_empty() && (profile.slingshot || providers.len() == 1))
+        {
             return Err(error.clone());
         }
         failures.iter().for_each(|error| tracing::warn!("skipping {error}"));
@@ -92,7 +109,9 @@ fn open_network(library: &'static Libfabric, providers: &[String], settings: &Se
     }
     if !settings.nics.is_empty() && !seen.is_empty() {
         let (wanted, seen) = (settings.nics.join(","), seen.join(", "));
-        passed_over = vec![format!("no provider has all of nics={wanted} in working order (the domains are {seen})")];
+        passed_over = vec![format!(
+            "no provider has all of nics={wanted} in working order (the domains are {seen})"
+        )];
     }
     if let Some(filter) = cxi::environment("FI_PROVIDER") {
         passed_over.push(format!("FI_PROVIDER is {filter:?}"));
@@ -102,7 +121,10 @@ fn open_network(library: &'static Libfabric, providers: &[String], settings: &Se
 
 /// Narrows `domains` to those to open. Says whether they include every one of `nics`.
 fn keep_wanted(domains: &mut Vec<Info>, nics: &[String], profile: &Profile) -> bool {
-    let is = |info: &Info, nic: &String| info.domain().eq_ignore_ascii_case(nic) || nic.parse().ok().is_some_and(|pci| info.pci_address() == Some(pci));
+    let is = |info: &Info, nic: &String| {
+        info.domain().eq_ignore_ascii_case(nic)
+            || nic.parse().ok().is_some_and(|pci| info.pci_address() == Some(pci))
+    };
     if !nics.iter().all(|nic| domains.iter().any(|info| is(info, nic))) {
         return false;
     }
@@ -120,19 +142,30 @@ fn keep_wanted(domains: &mut Vec<Info>, nics: &[String], profile: &Profile) -> b
     true
 }
 
-fn open_nic(mut info: Info, profile: &'static Profile, settings: &Settings) -> Result<Opened, String> {
+fn open_nic(
+    mut info: Info,
+    profile: &'static Profile,
+    settings: &Settings,
+) -> Result<Opened, String> {
     if info.link_is_down() {
         return Err("its link is down".into());
     }
     let mut network = None;
     if profile.slingshot {
         let credentials = Credentials::find(&info.domain(), settings.vni, &cxi::environment)?;
-        network = Some(credentials.map(|credentials| format!("VNI {}", credentials.vni)).unwrap_or_default());
+        network = Some(
+            credentials.map(|credentials| format!("VNI {}", credentials.vni)).unwrap_or_default(),
+        );
         credentials.inspect(|credentials| credentials.apply(&mut info));
     }
     network::open(info, profile, network.clone(), settings.timeout).map_err(|error| match network {
-        Some(vni) if error.call == "fi_domain" && vni.is_empty() => format!("{error}: {}", cxi::NO_SERVICE_CURE),
-        Some(vni) if matches!(error.call, "fi_domain" | "fi_enable") => format!("{error}: no service may be there, or none with {vni}; {}", cxi::NO_SERVICE_CURE),
+        Some(vni) if error.call == "fi_domain" && vni.is_empty() => {
+            format!("{error}: {}", cxi::NO_SERVICE_CURE)
+        }
+        Some(vni) if matches!(error.call, "fi_domain" | "fi_enable") => format!(
+            "{error}: no service may be there, or none with {vni}; {}",
+            cxi::NO_SERVICE_CURE
+        ),
         _ => error.to_string(),
     })
 }
@@ -155,7 +188,11 @@ mod tests {
             (Some("shm"), None, "", true),
         ] {
             let choice = Choice::new(setting, variable);
-            assert_eq!((choice.networks.join(" ").as_str(), choice.same_host), (networks, same_host), "{setting:?} {variable:?}");
+            assert_eq!(
+                (choice.networks.join(" ").as_str(), choice.same_host),
+                (networks, same_host),
+                "{setting:?} {variable:?}"
+            );
         }
     }
 }

@@ -28,7 +28,9 @@ pub(crate) fn allocate(file: &File, len: usize) -> io::Result<()> {
         // SAFETY: the descriptor is open.
         match check(unsafe { libc::fallocate(file.as_raw_fd(), 0, 0, len as _) }) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) if error.kind() == io::ErrorKind::Unsupported => return file.set_len(len as u64),
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                return file.set_len(len as u64);
+            }
             result => return result,
         }
     }

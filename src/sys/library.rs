@@ -55,10 +55,7 @@ pub struct Family {
 
 impl Family {
     pub const fn new(stem: &'static str) -> Self {
-        Self {
-            stem,
-            absent_at: AtomicU64::new(u64::MAX),
-        }
+        Self { stem, absent_at: AtomicU64::new(u64::MAX) }
     }
 
     /// The path of a member that the process has loaded. Touches no file.
@@ -133,10 +130,7 @@ unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, search: *mut
 /// Accepts `stem.so`, `stem.so.6` and the `stem-0123abcd.so.6` of a repaired wheel.
 fn is_member(stem: &str, path: &Path) -> bool {
     let name = path.file_name().and_then(OsStr::to_str).unwrap_or_default();
-    let Some((tag, _)) = name
-        .strip_prefix(stem)
-        .and_then(|rest| rest.split_once(".so"))
-    else {
+    let Some((tag, _)) = name.strip_prefix(stem).and_then(|rest| rest.split_once(".so")) else {
         return false;
     };
     let is_hash = |hash: &str| hash.bytes().all(|digit| digit.is_ascii_hexdigit());
@@ -150,15 +144,9 @@ mod tests {
     #[test]
     fn members_are_told_from_namesakes() {
         assert!(is_member("libcuda", Path::new("/usr/lib/libcuda.so.1")));
-        assert!(is_member(
-            "libhiprtc",
-            Path::new("torch.libs/libhiprtc-1f2e3d4c.so.7")
-        ));
+        assert!(is_member("libhiprtc", Path::new("torch.libs/libhiprtc-1f2e3d4c.so.7")));
         assert!(!is_member("libcuda", Path::new("/usr/lib/libcudart.so.12")));
-        assert!(!is_member(
-            "libhiprtc",
-            Path::new("libhiprtc-builtins.so.6")
-        ));
+        assert!(!is_member("libhiprtc", Path::new("libhiprtc-builtins.so.6")));
         assert!(!is_member("libcuda", Path::new("")));
     }
 

@@ -80,7 +80,14 @@ pub(crate) fn bound_numa_node(address: usize) -> Option<u32> {
     let (mut policy, mut nodes) = (0i32, [0u64; 16]);
     // SAFETY: the kernel writes one int and at most the 1,024 bits that `nodes` holds.
     let status = unsafe {
-        libc::syscall(libc::SYS_get_mempolicy, &mut policy, &mut nodes, 1024usize, address, MPOL_F_ADDR)
+        libc::syscall(
+            libc::SYS_get_mempolicy,
+            &mut policy,
+            &mut nodes,
+            1024usize,
+            address,
+            MPOL_F_ADDR,
+        )
     };
     let mut members = (0..1024).filter(|node| nodes[*node as usize / 64] >> (node % 64) & 1 == 1);
     members.next().filter(|_| status == 0 && members.next().is_none())
@@ -118,9 +125,11 @@ impl Waker {
     pub fn sleep(&self, others: &[RawFd], limit: Duration) -> bool {
         let watch = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
         let mut watched: Vec<_> = [self.0.as_raw_fd()].iter().chain(others).map(watch).collect();
-        let limit = libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
+        let limit =
+            libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
         // SAFETY: the pointers are to live values, and the count is the vector's own.
-        let ready = unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &limit, ptr::null()) };
+        let ready =
+            unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &limit, ptr::null()) };
         if watched[0].revents != 0 {
             let _ = (&self.0).read(&mut [0; 8]);
         }
@@ -139,7 +148,8 @@ pub(crate) fn own_library() -> Option<PathBuf> {
     // SAFETY: all zeroes is a valid `Dl_info`, and the name that it gets lives as long as our code.
     unsafe {
         let mut info: libc::Dl_info = mem::zeroed();
-        let found = libc::dladdr(own_library as *const _, &mut info) != 0 && !info.dli_fname.is_null();
+        let found =
+            libc::dladdr(own_library as *const _, &mut info) != 0 && !info.dli_fname.is_null();
         found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
     }
 }

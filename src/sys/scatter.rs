@@ -18,7 +18,10 @@ fn prefetch((address, len): (usize, usize)) {
 }
 
 #[inline]
-fn each(pieces: impl Iterator<Item = (usize, usize)> + Clone, mut copy: impl FnMut(usize, usize, usize)) {
+fn each(
+    pieces: impl Iterator<Item = (usize, usize)> + Clone,
+    mut copy: impl FnMut(usize, usize, usize),
+) {
     let (mut ahead, mut offset) = (pieces.clone().skip(PREFETCH_PIECES), 0);
     for (address, len) in pieces {
         ahead.next().map(prefetch);
@@ -32,13 +35,20 @@ fn each(pieces: impl Iterator<Item = (usize, usize)> + Clone, mut copy: impl FnM
 /// The pieces are readable, and `packed` has room for them all and overlaps none.
 pub(crate) unsafe fn gather(pieces: impl Iterator<Item = (usize, usize)> + Clone, packed: *mut u8) {
     // SAFETY: the caller's promise.
-    each(pieces, |address, offset, len| unsafe { ptr::copy_nonoverlapping(address as *const u8, packed.add(offset), len) });
+    each(pieces, |address, offset, len| unsafe {
+        ptr::copy_nonoverlapping(address as *const u8, packed.add(offset), len)
+    });
 }
 
 /// # Safety
 ///
 /// The pieces are writable, and `packed` has bytes for them all and overlaps none.
-pub(crate) unsafe fn scatter(packed: *const u8, pieces: impl Iterator<Item = (usize, usize)> + Clone) {
+pub(crate) unsafe fn scatter(
+    packed: *const u8,
+    pieces: impl Iterator<Item = (usize, usize)> + Clone,
+) {
     // SAFETY: the caller's promise.
-    each(pieces, |address, offset, len| unsafe { ptr::copy_nonoverlapping(packed.add(offset), address as *mut u8, len) });
+    each(pieces, |address, offset, len| unsafe {
+        ptr::copy_nonoverlapping(packed.add(offset), address as *mut u8, len)
+    });
 }

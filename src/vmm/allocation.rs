@@ -22,11 +22,7 @@ impl Allocation {
     pub(super) fn with(support: &Support, size: usize) -> Result<Self> {
         let (device, size) = (support.device.clone(), support.whole_granules(size)?);
         let handle = device.enter(|driver| driver.create_physical(device.ordinal(), size))?;
-        Ok(Self {
-            device,
-            handle,
-            size,
-        })
+        Ok(Self { device, handle, size })
     }
 
     /// The device that holds it.
@@ -48,9 +44,7 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: the handle is ours, and is released once.
-        let result = self
-            .device
-            .enter(|driver| unsafe { driver.release_physical(self.handle) });
+        let result = self.device.enter(|driver| unsafe { driver.release_physical(self.handle) });
         warn_if_failed("release physical GPU memory", result);
     }
 }

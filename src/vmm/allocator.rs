@@ -31,10 +31,7 @@ impl Allocator {
     ///
     /// [`DeviceError::NoVmm`] if the device has no virtual memory management.
     pub fn new(device: &Device) -> Result<Self, DeviceError> {
-        Ok(Self {
-            support: Support::probe(device)?,
-            stream: Stream::shared(device)?,
-        })
+        Ok(Self { support: Support::probe(device)?, stream: Stream::shared(device)? })
     }
 
     /// The device on which it allocates.
@@ -51,11 +48,7 @@ impl Allocator {
     /// it may read and write. An empty buffer takes no memory, and has address 0.
     pub fn allocate(&self, size: usize) -> Result<Buffer, DeviceError> {
         let mapping = (size > 0).then(|| self.map(size)).transpose()?;
-        Ok(Buffer {
-            mapping,
-            size,
-            stream: self.stream.clone(),
-        })
+        Ok(Buffer { mapping, size, stream: self.stream.clone() })
     }
 
     pub(super) fn map(&self, size: usize) -> Result<Mapping> {
@@ -77,9 +70,7 @@ impl Buffer {
 
     /// Asks the runtime what `device` may do with it.
     pub fn access(&self, device: &Device) -> Result<Access, DeviceError> {
-        self.mapping
-            .as_ref()
-            .map_or(Ok(Access::None), |mapping| mapping.access(device))
+        self.mapping.as_ref().map_or(Ok(Access::None), |mapping| mapping.access(device))
     }
 
     /// Copies `bytes` in at `offset`. Waits for that copy, but not for the application's streams.

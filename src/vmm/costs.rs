@@ -72,11 +72,7 @@ impl Costs {
             slices.swap(0, 1);
             mapping.remap(&slices[..1]).and(stream.synchronize())
         })?;
-        Ok(Self {
-            remap,
-            copy_of_a_byte,
-            copy_of_the_trial,
-        })
+        Ok(Self { remap, copy_of_a_byte, copy_of_the_trial })
     }
 
     /// A copy's time is linear in its size.
@@ -102,12 +98,7 @@ mod tests {
     fn break_even(remap: u64, byte: u64, trial: u64) -> usize {
         let [remap, copy_of_a_byte, copy_of_the_trial] =
             [remap, byte, trial].map(Duration::from_micros);
-        Costs {
-            remap,
-            copy_of_a_byte,
-            copy_of_the_trial,
-        }
-        .break_even()
+        Costs { remap, copy_of_a_byte, copy_of_the_trial }.break_even()
     }
 
     #[test]

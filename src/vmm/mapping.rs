@@ -62,18 +62,12 @@ impl Reservation {
                 self.size()
             )));
         }
-        let devices = support
-            .peers
-            .iter()
-            .copied()
-            .chain([self.device().ordinal()]);
+        let devices = support.peers.iter().copied().chain([self.device().ordinal()]);
         let mut mapping = Mapping {
             address: self.address() + offset,
             size: 0,
             slices: BTreeMap::new(),
-            grants: devices
-                .map(|ordinal| (ordinal, Access::ReadWrite))
-                .collect(),
+            grants: devices.map(|ordinal| (ordinal, Access::ReadWrite)).collect(),
             stream: Stream::shared(self.device())?,
             lease,
         };
@@ -102,9 +96,7 @@ impl Mapping {
         if self.size == 0 {
             // Whatever a failed remap could not unmap may never have been granted to anyone.
             let leftovers: Vec<_> = self.slices.keys().copied().collect();
-            leftovers
-                .into_iter()
-                .try_for_each(|address| self.unmap(address))?;
+            leftovers.into_iter().try_for_each(|address| self.unmap(address))?;
         }
         let result = self.change_to(wanted, size);
         if result.is_err() {
@@ -145,29 +137,19 @@ impl Mapping {
     ) -> Result<()> {
         let mut stale = Vec::new();
         for (&address, old) in &self.slices {
-            if wanted
-                .get(&address)
-                .is_some_and(|new| Arc::ptr_eq(old, new))
-            {
+            if wanted.get(&address).is_some_and(|new| Arc::ptr_eq(old, new)) {
                 wanted.remove(&address);
             } else {
                 stale.push(address);
             }
         }
         self.size = size;
-        stale
-            .into_iter()
-            .try_for_each(|address| self.unmap(address))?;
+        stale.into_iter().try_for_each(|address| self.unmap(address))?;
         if wanted.is_empty() {
             return Ok(());
         }
-        let granted = self
-            .grants
-            .iter()
-            .filter(|&(_, &access)| access != Access::None);
-        let grants: Vec<_> = granted
-            .map(|(&ordinal, &access)| (ordinal, access))
-            .collect();
+        let granted = self.grants.iter().filter(|&(_, &access)| access != Access::None);
+        let grants: Vec<_> = granted.map(|(&ordinal, &access)| (ordinal, access)).collect();
         // SAFETY: the addresses are ours and free, and each slice is held while it is mapped.
         self.stream.device().enter(|driver| unsafe {
             for (address, slice) in wanted {
@@ -206,8 +188,7 @@ impl Mapping {
         if self.size == 0 || device.runtime() != self.device().runtime() {
             return Ok(Access::None);
         }
-        self.device()
-            .enter(|driver| driver.access(device.ordinal(), self.address))
+        self.device().enter(|driver| driver.access(device.ordinal(), self.address))
     }
 
     /// Sets what a peer may do with the memory, now and after a remap.
@@ -253,10 +234,7 @@ impl Mapping {
 
     /// Whether a remap to as many slices, of the same sizes, would take any pages away.
     pub(super) fn would_unmap(&self, slices: &[Arc<Allocation>]) -> bool {
-        self.slices
-            .values()
-            .zip(slices)
-            .any(|(old, new)| !Arc::ptr_eq(old, new))
+        self.slices.values().zip(slices).any(|(old, new)| !Arc::ptr_eq(old, new))
     }
 
     pub(super) fn first_slice(&self) -> Option<&Arc<Allocation>> {

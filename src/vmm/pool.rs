@@ -91,19 +91,9 @@ impl Pool {
         };
         let allocator = Allocator::new(device)?;
         let timeline = Timeline::new(stream.clone())?;
-        let ledger = Mutex::new(Ledger {
-            timeline,
-            pending: VecDeque::new(),
-            used: 0,
-        });
+        let ledger = Mutex::new(Ledger { timeline, pending: VecDeque::new(), used: 0 });
         let (stream, dropped) = (stream.clone(), SegQueue::new());
-        Ok(Self(Arc::new(Shared {
-            allocator,
-            stream,
-            budget,
-            dropped,
-            ledger,
-        })))
+        Ok(Self(Arc::new(Shared { allocator, stream, budget, dropped, ledger })))
     }
 
     /// The device on which it allocates.
@@ -141,11 +131,7 @@ impl Pool {
     /// stream does not get on.
     pub fn allocate(&self, size: usize) -> Result<Block, DeviceError> {
         let mapping = (size > 0).then(|| self.0.take(size)).transpose()?;
-        Ok(Block {
-            mapping,
-            size,
-            pool: self.0.clone(),
-        })
+        Ok(Block { mapping, size, pool: self.0.clone() })
     }
 
     /// Drops a block, or one `Arc` of it, and marks the stream. Never waits for the GPU.
@@ -168,9 +154,7 @@ impl Shared {
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
         let mut ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
         let dropped = std::iter::from_fn(|| self.dropped.pop());
-        ledger
-            .pending
-            .extend(dropped.map(|mapping| (mapping, None)));
+        ledger.pending.extend(dropped.map(|mapping| (mapping, None)));
         ledger
     }
 
@@ -199,11 +183,7 @@ impl Shared {
         ledger.reclaim()?;
         let live = ledger.used - ledger.pending_bytes();
         if requested > self.budget - live {
-            return Err(DeviceError::OverBudget {
-                requested,
-                used: live,
-                budget: self.budget,
-            });
+            return Err(DeviceError::OverBudget { requested, used: live, budget: self.budget });
         }
         if requested > self.budget - ledger.used {
             return Ok(None);
@@ -226,10 +206,7 @@ impl Ledger {
     }
 
     fn reuse(&mut self, size: usize) -> Option<Mapping> {
-        let index = self
-            .pending
-            .iter()
-            .position(|(mapping, _)| mapping.size() == size)?;
+        let index = self.pending.iter().position(|(mapping, _)| mapping.size() == size)?;
         self.pending.remove(index).map(|(mapping, _)| mapping)
     }
 
@@ -239,9 +216,7 @@ impl Ledger {
         if unmarked && !self.timeline.stream().is_capturing()? {
             let mark = Some(self.timeline.mark()?);
             let newest = self.pending.iter_mut().rev().map(|(_, ticket)| ticket);
-            newest
-                .take_while(|ticket| ticket.is_none())
-                .for_each(|ticket| *ticket = mark);
+            newest.take_while(|ticket| ticket.is_none()).for_each(|ticket| *ticket = mark);
         }
         Ok(())
     }

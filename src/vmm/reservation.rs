@@ -35,15 +35,8 @@ impl Reservation {
 
     pub(super) fn with(support: Arc<Support>, size: usize) -> Result<Self> {
         let size = support.whole_granules(size)?;
-        let address = support
-            .device
-            .enter(|driver| driver.reserve(size, support.granularity))?;
-        Ok(Self(Arc::new(Range {
-            support,
-            address,
-            size,
-            leased: AtomicBool::new(false),
-        })))
+        let address = support.device.enter(|driver| driver.reserve(size, support.granularity))?;
+        Ok(Self(Arc::new(Range { support, address, size, leased: AtomicBool::new(false) })))
     }
 
     /// The device whose memory it takes.
@@ -81,10 +74,7 @@ impl Drop for Range {
     fn drop(&mut self) {
         let (address, size) = (self.address, self.size);
         // SAFETY: the range is ours, and its mapping, which held it, is gone.
-        let result = self
-            .support
-            .device
-            .enter(|driver| unsafe { driver.unreserve(address, size) });
+        let result = self.support.device.enter(|driver| unsafe { driver.unreserve(address, size) });
         warn_if_failed("free a range of GPU addresses", result);
     }
 }

@@ -18,9 +18,7 @@ impl Support {
         let owner = device.ordinal();
         device.enter(|driver| {
             if !driver.supports_vmm(owner)? {
-                return Err(DeviceError::NoVmm {
-                    device: device.clone(),
-                });
+                return Err(DeviceError::NoVmm { device: device.clone() });
             }
             let granularity = driver.granularity(owner)?;
             let mut peers = Vec::new();
@@ -32,27 +30,20 @@ impl Support {
                     peers.push(ordinal);
                 }
             }
-            Ok(Arc::new(Self {
-                device: device.clone(),
-                granularity,
-                peers,
-            }))
+            Ok(Arc::new(Self { device: device.clone(), granularity, peers }))
         })
     }
 
     pub fn round_up(&self, size: usize) -> Result<usize> {
-        size.checked_next_multiple_of(self.granularity)
-            .ok_or_else(|| {
-                DeviceError::invalid(format!("{size} bytes are more than can be addressed"))
-            })
+        size.checked_next_multiple_of(self.granularity).ok_or_else(|| {
+            DeviceError::invalid(format!("{size} bytes are more than can be addressed"))
+        })
     }
 
     /// The size of an allocation or a reservation, neither of which can be empty.
     pub fn whole_granules(&self, size: usize) -> Result<usize> {
         if size == 0 {
-            return Err(DeviceError::invalid(
-                "the size is 0; ask for at least one byte",
-            ));
+            return Err(DeviceError::invalid("the size is 0; ask for at least one byte"));
         }
         self.round_up(size)
     }

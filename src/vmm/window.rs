@@ -64,19 +64,13 @@ impl Window {
         let (support, cutoff) = (&allocator.support, cutoff.bytes(&allocator)?);
         let spans = sizes.iter().map(|&size| support.whole_granules(size));
         let spans = spans.collect::<Result<Vec<_>>>()?;
-        let total = spans
-            .iter()
-            .fold(0, |total: usize, &span| total.saturating_add(span));
+        let total = spans.iter().fold(0, |total: usize, &span| total.saturating_add(span));
         let mapping = Reservation::with(support.clone(), total)?.map(0, &[])?;
 
         let (mut slots, mut address) = (Vec::new(), mapping.address());
         for (&size, span) in sizes.iter().zip(spans) {
             let shadow = (size < cutoff).then(|| Allocation::with(support, size).map(Arc::new));
-            slots.push(Slot {
-                address,
-                size,
-                shadow: shadow.transpose()?,
-            });
+            slots.push(Slot { address, size, shadow: shadow.transpose()? });
             address += span;
         }
         Ok(Self {
@@ -113,17 +107,11 @@ impl Window {
             return Err(Stream::capturing());
         }
         let passed = self.timeline.mark()?;
-        if self
-            .mapping
-            .as_ref()
-            .is_some_and(|mapping| mapping.would_unmap(&slices))
-        {
+        if self.mapping.as_ref().is_some_and(|mapping| mapping.would_unmap(&slices)) {
             self.timeline.wait(passed, Timeline::PATIENCE)?;
         }
-        self.retired
-            .push_back((std::mem::take(&mut self.bound), passed));
-        self.retired
-            .retain(|&(_, ticket)| !self.timeline.has_passed(ticket));
+        self.retired.push_back((std::mem::take(&mut self.bound), passed));
+        self.retired.retain(|&(_, ticket)| !self.timeline.has_passed(ticket));
         if let Some(mapping) = &mut self.mapping {
             mapping.remap(&slices)?;
         }
@@ -147,11 +135,7 @@ impl Window {
         }
         let slice = |(index, (slot, buffer)): (usize, (&Slot, &Arc<Buffer>))| {
             let fits = buffer.size() == slot.size && buffer.device() == device;
-            let slice = slot
-                .shadow
-                .as_ref()
-                .or(buffer.allocation())
-                .filter(|_| fits);
+            let slice = slot.shadow.as_ref().or(buffer.allocation()).filter(|_| fits);
             slice.cloned().ok_or_else(|| {
                 DeviceError::invalid(format!(
                     "slot {index} takes {} bytes on {device}, not {} bytes on {}",
@@ -161,21 +145,12 @@ impl Window {
                 ))
             })
         };
-        self.slots
-            .iter()
-            .zip(buffers)
-            .enumerate()
-            .map(slice)
-            .collect()
+        self.slots.iter().zip(buffers).enumerate().map(slice).collect()
     }
 
     /// `ends` turns the addresses of a slot and its buffer into a destination and a source.
     fn copy_shadows(&self, ends: fn(usize, usize) -> (usize, usize)) -> Result<()> {
-        let shadowed = self
-            .slots
-            .iter()
-            .zip(&self.bound)
-            .filter(|(slot, _)| slot.shadow.is_some());
+        let shadowed = self.slots.iter().zip(&self.bound).filter(|(slot, _)| slot.shadow.is_some());
         let copies = shadowed.map(|(slot, buffer)| {
             let (to, from) = ends(slot.address, buffer.address());
             (to, from, slot.size)
@@ -200,10 +175,7 @@ impl Drop for Window {
     fn drop(&mut self) {
         if let Err(error) = self.timeline.drain() {
             tracing::warn!("leaking a window's memory, which may still be in use: {error}");
-            let buffers = (
-                std::mem::take(&mut self.bound),
-                std::mem::take(&mut self.retired),
-            );
+            let buffers = (std::mem::take(&mut self.bound), std::mem::take(&mut self.retired));
             std::mem::forget((self.mapping.take(), buffers));
         }
     }

@@ -32,11 +32,17 @@ pub(crate) struct Head {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Body {
     /// Asks whether a lane works.
-    Probe { lane: u8 },
+    Probe {
+        lane: u8,
+    },
     /// Asks for leave to reach a region by RMA.
-    Lease { region: u64 },
+    Lease {
+        region: u64,
+    },
     /// Says that nothing more will reach a revoked region.
-    Release { region: u64 },
+    Release {
+        region: u64,
+    },
     /// The tail is a table of rows and then their bytes.
     Write(Relay),
     /// The tail is a table of rows.
@@ -48,12 +54,21 @@ pub(crate) enum Body {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Reply {
-    Answer { lane: u8 },
-    Grant { region: u64 },
+    Answer {
+        lane: u8,
+    },
+    Grant {
+        region: u64,
+    },
     /// The region is gone, or is going.
-    Revoke { region: u64 },
+    Revoke {
+        region: u64,
+    },
     /// After a read, the tail is the bytes.
-    Relayed { operation: u64, refusal: Option<Refusal> },
+    Relayed {
+        operation: u64,
+        refusal: Option<Refusal>,
+    },
     Receipt(Receipt),
     /// The target has cut this epoch off, so the initiator has to start another.
     Stale,
@@ -140,7 +155,9 @@ impl Head {
     /// Gives the head and the tail.
     pub fn decode(message: &[u8]) -> Result<(Self, &[u8]), WireError> {
         match message.split_first_chunk::<HEAD_BYTES>().ok_or(WireError::Damaged)? {
-            ([VERSION, record @ ..], tail) => Ok((postcard::from_bytes(record).map_err(|_| WireError::Damaged)?, tail)),
+            ([VERSION, record @ ..], tail) => {
+                Ok((postcard::from_bytes(record).map_err(|_| WireError::Damaged)?, tail))
+            }
             ([other, ..], _) => Err(WireError::Version(*other)),
         }
     }
@@ -163,10 +180,15 @@ pub(crate) fn write_table(table: &mut [u8], rows: impl Iterator<Item = (u64, u32
 }
 
 /// Splits a relay's tail into its (offset, length) rows and the bytes after them.
-pub(crate) fn read_table(tail: &[u8], rows: u32) -> Option<(impl Iterator<Item = (u64, u32)>, &[u8])> {
+pub(crate) fn read_table(
+    tail: &[u8],
+    rows: u32,
+) -> Option<(impl Iterator<Item = (u64, u32)>, &[u8])> {
     let rows = Some(rows as usize).filter(|&rows| rows <= MAX_ROWS)?;
     let (table, rest) = tail.split_at_checked(table_bytes(rows))?;
-    let decode = |&[offset @ .., a, b, c, d]: &[u8; ROW_BYTES]| (u64::from_le_bytes(offset), u32::from_le_bytes([a, b, c, d]));
+    let decode = |&[offset @ .., a, b, c, d]: &[u8; ROW_BYTES]| {
+        (u64::from_le_bytes(offset), u32::from_le_bytes([a, b, c, d]))
+    };
     Some((table.as_chunks().0[..rows].iter().map(decode), rest))
 }
 

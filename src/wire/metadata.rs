@@ -33,7 +33,9 @@ pub(crate) trait Metadata: Serialize + DeserializeOwned {
             [] => return Err(WireError::Damaged),
         }
         let (checked, crc) = blob.split_last_chunk().ok_or(WireError::Damaged)?;
-        let record = checked.get(Self::MAGIC.len() + 1..).filter(|_| crc32fast::hash(checked).to_le_bytes() == *crc);
+        let record = checked
+            .get(Self::MAGIC.len() + 1..)
+            .filter(|_| crc32fast::hash(checked).to_le_bytes() == *crc);
         match record.map(postcard::take_from_bytes::<Self>) {
             Some(Ok((metadata, []))) if metadata.is_sound() => Ok(metadata),
             _ => Err(WireError::Damaged),
@@ -102,7 +104,9 @@ pub(crate) struct RegionMetadata {
 pub(crate) enum RegionKind {
     Host,
     /// GPU memory, and whether its owner lets it pass through host buffers.
-    Gpu { may_stage: bool },
+    Gpu {
+        may_stage: bool,
+    },
 }
 
 /// How one rail reaches one segment.

@@ -19,7 +19,9 @@ pub(crate) const VERSION: u8 = 1;
 pub(crate) enum WireError {
     #[error("it is not {0}; pass on the bytes that the peer exported, whole")]
     Foreign(&'static str),
-    #[error("it has wire version {0}, and this release speaks version {VERSION}; use the same slingrail release on both sides")]
+    #[error(
+        "it has wire version {0}, and this release speaks version {VERSION}; use the same slingrail release on both sides"
+    )]
     Version(u8),
     #[error("it is truncated or was altered on the way; export it again")]
     Damaged,

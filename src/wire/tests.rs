@@ -5,13 +5,35 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 fn engine() -> EngineMetadata {
-    let rail = RailAddress { provider: "cxi".into(), network: "VNI 7".into(), endpoint: vec![1, 2], token: 3, message_bytes: 4096 };
-    EngineMetadata { name: "a".into(), instance: 1, secret: 2, active: true, notification_limit: 4096, rails: vec![rail] }
+    let rail = RailAddress {
+        provider: "cxi".into(),
+        network: "VNI 7".into(),
+        endpoint: vec![1, 2],
+        token: 3,
+        message_bytes: 4096,
+    };
+    EngineMetadata {
+        name: "a".into(),
+        instance: 1,
+        secret: 2,
+        active: true,
+        notification_limit: 4096,
+        rails: vec![rail],
+    }
 }
 
 fn region() -> RegionMetadata {
     let keys = vec![RemoteKey { key: 5, origin: 0 }, RemoteKey { key: 6, origin: 9 }];
-    RegionMetadata { instance: 1, id: 2, address: 4096, kind: RegionKind::Gpu { may_stage: true }, near: 2, rails: 2, seams: vec![10, 30], keys }
+    RegionMetadata {
+        instance: 1,
+        id: 2,
+        address: 4096,
+        kind: RegionKind::Gpu { may_stage: true },
+        near: 2,
+        rails: 2,
+        seams: vec![10, 30],
+        keys,
+    }
 }
 
 fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
@@ -22,7 +44,11 @@ fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
         Reply::Grant { region: wide },
         Reply::Revoke { region: wide },
         Reply::Relayed { operation: wide, refusal: Some(Refusal::Overloaded) },
-        Reply::Receipt(Receipt { next: at, room: wide, complaint: Some((Complaint::Full, narrow)) }),
+        Reply::Receipt(Receipt {
+            next: at,
+            room: wide,
+            complaint: Some((Complaint::Full, narrow)),
+        }),
     ];
     let requests = [
         Body::Probe { lane: narrow as u8 },
@@ -51,13 +77,34 @@ fn the_largest_heads_fit() {
 #[test]
 fn version_1_keeps_its_bytes() {
     let without_crc = |blob: Vec<u8>| blob[..blob.len() - 4].to_vec();
-    assert_eq!(without_crc(engine().encode()), b"SLRe\x01\x01a\x01\x02\x01\x80\x20\x01\x03cxi\x05VNI 7\x02\x01\x02\x03\x80\x20");
-    assert_eq!(without_crc(region().encode()), b"SLRr\x01\x01\x02\x80\x20\x01\x01\x02\x02\x02\x0a\x1e\x02\x05\x00\x06\x09");
-    let encoded: Vec<_> = bodies(9, 8).into_iter().map(|body| Head { secret: 1, sender: 2, epoch: 3, body }.encode()).collect();
-    assert_eq!(encoded[0][..25], [[1].as_slice(), &1u64.to_le_bytes(), &2u64.to_le_bytes(), &3u64.to_le_bytes()].concat());
+    assert_eq!(
+        without_crc(engine().encode()),
+        b"SLRe\x01\x01a\x01\x02\x01\x80\x20\x01\x03cxi\x05VNI 7\x02\x01\x02\x03\x80\x20"
+    );
+    assert_eq!(
+        without_crc(region().encode()),
+        b"SLRr\x01\x01\x02\x80\x20\x01\x01\x02\x02\x02\x0a\x1e\x02\x05\x00\x06\x09"
+    );
+    let encoded: Vec<_> = bodies(9, 8)
+        .into_iter()
+        .map(|body| Head { secret: 1, sender: 2, epoch: 3, body }.encode())
+        .collect();
+    assert_eq!(
+        encoded[0][..25],
+        [[1].as_slice(), &1u64.to_le_bytes(), &2u64.to_le_bytes(), &3u64.to_le_bytes()].concat()
+    );
     let bodies: [&[u8]; 11] = [
-        &[0, 8], &[1, 9], &[2, 9], &[3, 9, 9, 8, 8], &[4, 9, 9, 8, 8], &[5, 9, 8, 8, 8, 8],
-        &[6, 0, 8], &[6, 1, 9], &[6, 2, 9], &[6, 3, 9, 1, 4], &[6, 4, 9, 8, 9, 1, 1, 8],
+        &[0, 8],
+        &[1, 9],
+        &[2, 9],
+        &[3, 9, 9, 8, 8],
+        &[4, 9, 9, 8, 8],
+        &[5, 9, 8, 8, 8, 8],
+        &[6, 0, 8],
+        &[6, 1, 9],
+        &[6, 2, 9],
+        &[6, 3, 9, 1, 4],
+        &[6, 4, 9, 8, 9, 1, 1, 8],
     ];
     for (head, body) in encoded.iter().zip(bodies) {
         assert_eq!(head[25..][..body.len() + 1], [body, &[0]].concat());

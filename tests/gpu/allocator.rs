@@ -47,14 +47,7 @@ fn bytes_make_a_round_trip() -> Outcome {
 fn the_granularity_is_the_runtimes() -> Outcome {
     let simulator = Simulator::find()?;
     let granule = Allocator::new(&simulator.device(0))?.granularity();
-    assert_eq!(
-        granule,
-        if simulator.release() == 6 {
-            4096
-        } else {
-            2 * MIB
-        }
-    );
+    assert_eq!(granule, if simulator.release() == 6 { 4096 } else { 2 * MIB });
     Ok(())
 }
 
@@ -64,10 +57,7 @@ fn only_reachable_peers_get_access() -> Outcome {
     let buffer = Allocator::new(&simulator.device(1))?.allocate(1)?;
     assert_eq!(buffer.access(&simulator.device(0))?, Access::None);
     for ordinal in 1..8 {
-        assert_eq!(
-            buffer.access(&simulator.device(ordinal))?,
-            Access::ReadWrite
-        );
+        assert_eq!(buffer.access(&simulator.device(ordinal))?, Access::ReadWrite);
     }
     Ok(())
 }

@@ -77,10 +77,7 @@ impl Bench {
 }
 
 fn extents(memory: &impl Memory, layout: &[(usize, usize)]) -> Vec<Extent> {
-    let extent = |&(offset, len)| Extent {
-        address: memory.address() + offset,
-        len,
-    };
+    let extent = |&(offset, len)| Extent { address: memory.address() + offset, len };
     layout.iter().map(extent).collect()
 }
 

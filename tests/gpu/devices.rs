@@ -44,11 +44,7 @@ fn an_unknown_ordinal_is_refused() -> Outcome {
     let runtime = rig::gpu()?.runtime();
     let count = runtime.probe()?.devices;
     for ordinal in [count, u32::MAX] {
-        let expected = DeviceError::NoSuchDevice {
-            runtime,
-            ordinal,
-            count,
-        };
+        let expected = DeviceError::NoSuchDevice { runtime, ordinal, count };
         assert_eq!(Device::new(runtime, ordinal), Err(expected));
     }
     Ok(())
@@ -125,10 +121,7 @@ fn running_out_of_memory_is_named() -> Outcome {
 
 fn a_stream_copies_between_buffers() -> Outcome {
     let device = rig::gpu()?;
-    let (to, from) = (
-        DeviceBuffer::new(&device, 64)?,
-        DeviceBuffer::new(&device, 64)?,
-    );
+    let (to, from) = (DeviceBuffer::new(&device, 64)?, DeviceBuffer::new(&device, 64)?);
     from.write(0, &pattern(2, 64))?;
     let stream = Stream::new(&device)?;
     // SAFETY: the buffers outlive the wait.
@@ -163,11 +156,8 @@ fn the_probe_names_the_release() -> Outcome {
 fn on_rocm_5(body: impl FnOnce() -> Outcome) -> Outcome {
     Simulator::find()?;
     let libraries = std::env::var("SIM_ROCM_DIR")? + "/../5";
-    let variables = [
-        ("SIM_ROCM_VERSION", "5"),
-        ("LD_LIBRARY_PATH", &libraries),
-        ("ROCM_PATH", &libraries),
-    ];
+    let variables =
+        [("SIM_ROCM_VERSION", "5"), ("LD_LIBRARY_PATH", &libraries), ("ROCM_PATH", &libraries)];
     rig::in_child(&variables, body)
 }
 

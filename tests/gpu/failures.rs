@@ -42,11 +42,8 @@ impl Drop for Made {
 }
 
 /// Failures that an operation outlasts: it restores the thread's state, or has a slower way.
-const TOLERATED: [&str; 3] = [
-    "hipSetDevice",
-    "hipThreadExchangeStreamCaptureMode",
-    "hipModuleLoadData",
-];
+const TOLERATED: [&str; 3] =
+    ["hipSetDevice", "hipThreadExchangeStreamCaptureMode", "hipModuleLoadData"];
 
 /// Runs `scenario` once for each call that it makes, with that call failing. It must reach `calls`.
 fn fail_each_call(calls: &[&str], scenario: fn(&Device, &mut Made) -> Outcome) -> Outcome {
@@ -75,10 +72,7 @@ fn fail_each_call(calls: &[&str], scenario: fn(&Device, &mut Made) -> Outcome) -
         assert!(native.current() == 4 || call == "hipSetDevice", "{context}");
         failed.insert(call);
     }
-    let missed: Vec<_> = calls
-        .iter()
-        .filter(|call| !failed.contains(*call))
-        .collect();
+    let missed: Vec<_> = calls.iter().filter(|call| !failed.contains(*call)).collect();
     assert!(missed.is_empty(), "never failed: {missed:?}");
     Ok(())
 }
@@ -102,9 +96,8 @@ fn a_copier_leaks_nothing() -> Outcome {
         let address = made.keep(DeviceBuffer::new(device, 64)?).address();
         let private = crate::device::Device::of(address)?.unwrap();
         let host = made.keep([0u8; 64]).as_mut_ptr();
-        let pieces: Vec<_> = (address..address + 8)
-            .map(|address| Extent { address, len: 1 })
-            .collect();
+        let pieces: Vec<_> =
+            (address..address + 8).map(|address| Extent { address, len: 1 }).collect();
         // SAFETY: the copier is dropped first, then the pin, then the memory.
         unsafe {
             made.keep(private.pin(host as usize, 64)?);
@@ -118,12 +111,7 @@ fn a_copier_leaks_nothing() -> Outcome {
 }
 
 fn a_remap_leaks_nothing() -> Outcome {
-    let calls = [
-        "hipMemCreate",
-        "hipMemMap",
-        "hipMemUnmap",
-        "hipMemGetAccess",
-    ];
+    let calls = ["hipMemCreate", "hipMemMap", "hipMemUnmap", "hipMemGetAccess"];
     fail_each_call(&calls, |device, made| {
         let mut slices = Vec::new();
         for _ in 0..4 {
@@ -160,9 +148,7 @@ fn a_pool_leaks_nothing() -> Outcome {
     fail_each_call(&calls, |device, made| {
         let stream = made.keep(Stream::new(device)?).clone();
         let pool = made.keep(Pool::new(&stream, Budget::Fraction(0.5))?);
-        let first = pool
-            .allocate(1)
-            .inspect_err(|_| assert_eq!(pool.used(), 0))?;
+        let first = pool.allocate(1).inspect_err(|_| assert_eq!(pool.used(), 0))?;
         let second = pool.allocate(1)?;
         pool.free(first)?;
         pool.free(pool.allocate(1)?)?;

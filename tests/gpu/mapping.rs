@@ -120,10 +120,7 @@ fn one_allocation_is_mapped_twice() -> Outcome {
 
 fn a_drop_unmaps() -> Outcome {
     let (device, granule) = rig::vmm_gpu()?;
-    let (reservation, slices) = (
-        Reservation::new(&device, granule)?,
-        rig::slices::<1>(&device),
-    );
+    let (reservation, slices) = (Reservation::new(&device, granule)?, rig::slices::<1>(&device));
     reservation.map(0, &slices)?.write(0, b"kept")?;
     let under = crate::private::twin(&device).chunks(reservation.address(), 1);
     assert_refused(under, "has a hole");
@@ -206,10 +203,7 @@ fn the_access_of_a_peer_can_be_set() -> Outcome {
 fn the_owner_keeps_its_access() -> Outcome {
     let device = rig::gpu()?;
     let mut mapping = map(&device, &rig::slices::<1>(&device))?;
-    assert_refused(
-        mapping.set_access(&device, Access::Read),
-        "keeps its access",
-    );
+    assert_refused(mapping.set_access(&device, Access::Read), "keeps its access");
     assert_eq!(mapping.access(&device)?, Access::ReadWrite);
     Ok(())
 }

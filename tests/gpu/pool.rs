@@ -70,10 +70,7 @@ fn the_pool_names_its_stream_and_device() -> Outcome {
     let stream = Stream::new(&rig::gpu()?)?;
     let pool = Pool::new(&stream, Budget::Bytes(usize::MAX))?;
     assert_eq!(pool.stream().as_raw(), stream.as_raw());
-    assert_eq!(
-        (pool.device(), pool.budget()),
-        (stream.device(), usize::MAX)
-    );
+    assert_eq!((pool.device(), pool.budget()), (stream.device(), usize::MAX));
     assert_eq!(pool.allocate(1)?.device(), stream.device());
     Ok(())
 }
@@ -111,11 +108,8 @@ fn a_fraction_outside_0_to_1_is_refused() -> Outcome {
 fn live_blocks_are_bounded_by_the_budget() -> Outcome {
     let (pool, granule) = pool_of(3)?;
     let _live = pool.allocate(2 * granule)?;
-    let expected = DeviceError::OverBudget {
-        requested: 2 * granule,
-        used: 2 * granule,
-        budget: 3 * granule,
-    };
+    let expected =
+        DeviceError::OverBudget { requested: 2 * granule, used: 2 * granule, budget: 3 * granule };
     assert_eq!(pool.allocate(granule + 1).err(), Some(expected));
     assert_refused(pool.allocate(usize::MAX), "can be addressed");
     let _last = pool.allocate(granule)?;

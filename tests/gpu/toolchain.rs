@@ -25,10 +25,8 @@ rig::tests![
 const HIP: &str = include_str!("../../src/sys/hip/bindings.rs");
 const HSA: &str = include_str!("../../src/sys/hip/hsa.rs");
 const CUDA: &str = include_str!("../../src/sys/cuda/bindings.rs");
-const NEW_IN_ROCM_7: [&str; 2] = [
-    "hipMemGetHandleForAddressRange",
-    "hipMemRangeHandleTypeDmaBufFd",
-];
+const NEW_IN_ROCM_7: [&str; 2] =
+    ["hipMemGetHandleForAddressRange", "hipMemRangeHandleTypeDmaBufFd"];
 
 fn directory(variable: &str) -> Outcome<String> {
     let reason = format!("needs {variable}, which scripts/checks/gpu sets");
@@ -88,11 +86,7 @@ fn assert_in_c(headers: &str, header: &str, facts: &[String]) -> Outcome {
     let file = tempfile::Builder::new().suffix(".c").tempfile()?;
     std::fs::write(&file, source)?;
     let include = Path::new(&directory("GPU_HEADERS")?).join(headers);
-    let flags = [
-        "-fsyntax-only",
-        "-Werror=implicit",
-        "-D__HIP_PLATFORM_AMD__",
-    ];
+    let flags = ["-fsyntax-only", "-Werror=implicit", "-D__HIP_PLATFORM_AMD__"];
     let mut compiler = Command::new("cc");
     succeed(compiler.args(flags).arg("-I").args([&include, file.path()]))
 }
@@ -159,9 +153,7 @@ fn a_real_rocm_6_compiles_the_kernel_for_gfx90a_and_gfx942() -> Outcome {
             assert_eq!(object.ehdr.e_machine, elf::abi::EM_AMDGPU);
             assert_eq!(object.ehdr.e_flags & 0xff, machine);
             let (symbols, names) = object.dynamic_symbol_table()?.unwrap();
-            let mut names = symbols
-                .iter()
-                .flat_map(|one| names.get(one.st_name as usize));
+            let mut names = symbols.iter().flat_map(|one| names.get(one.st_name as usize));
             assert!(names.any(|name| name == "move_pieces.kd"));
         }
         Ok(())
@@ -170,10 +162,7 @@ fn a_real_rocm_6_compiles_the_kernel_for_gfx90a_and_gfx942() -> Outcome {
 
 fn the_ptx_kernel_assembles() -> Outcome {
     let ptxas = Path::new(&directory("GPU_HEADERS")?).join("ptxas");
-    let source = concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/src/device/cuda/move_pieces.ptx"
-    );
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/device/cuda/move_pieces.ptx");
     for target in ["sm_80", "sm_90"] {
         let output = tempfile::NamedTempFile::new()?;
         let arguments = ["--warning-as-error", "-arch", target, source, "-o"];

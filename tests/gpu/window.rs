@@ -30,10 +30,8 @@ fn buffers(stream: &Stream, step: u64) -> Outcome<Vec<Arc<Buffer>>> {
 
 fn slots_show_each_steps_buffers_at_any_cutoff() -> Outcome {
     let stream = Stream::new(&rig::gpu()?)?;
-    let (seen, result) = (
-        DeviceBuffer::new(stream.device(), 70_000)?,
-        DeviceBuffer::new(stream.device(), 6)?,
-    );
+    let (seen, result) =
+        (DeviceBuffer::new(stream.device(), 70_000)?, DeviceBuffer::new(stream.device(), 6)?);
     result.write(0, b"result")?;
     for cutoff in [Cutoff::Off, Cutoff::Bytes(4096), Cutoff::Automatic] {
         let mut window = Window::new(&stream, &SIZES, cutoff)?;

@@ -7,22 +7,15 @@ use crate::{Outcome, PROGRAM, isolated};
 
 #[test]
 fn every_command_has_help_with_an_example_and_exit_codes() {
-    let overview = Outcome::of(isolated(PROGRAM).arg("--help"))
-        .succeeds()
-        .stdout;
-    let listed = overview
-        .lines()
-        .skip_while(|&line| line != "Commands:")
-        .skip(1);
+    let overview = Outcome::of(isolated(PROGRAM).arg("--help")).succeeds().stdout;
+    let listed = overview.lines().skip_while(|&line| line != "Commands:").skip(1);
     let commands: Vec<_> = listed
         .map_while(|line| line.split_whitespace().next())
         .filter(|&name| name != "help")
         .collect();
     assert!(commands.contains(&"topo") && commands.contains(&"install"));
     for command in commands {
-        let help = Outcome::of(isolated(PROGRAM).args([command, "--help"]))
-            .succeeds()
-            .stdout;
+        let help = Outcome::of(isolated(PROGRAM).args([command, "--help"])).succeeds().stdout;
         for expected in ["--json", "Example", "Exit codes"] {
             assert!(help.contains(expected), "{command} --help lacks {expected}");
         }
@@ -53,16 +46,9 @@ fn colour_needs_a_terminal_and_yields_to_no_color() {
             .args(["-qec", "\"$PROGRAM\" topo", "/dev/null"])
             .env("PROGRAM", PROGRAM)
             .env("TERM", "xterm");
-        Outcome::of(script.env("NO_COLOR", no_color))
-            .succeeds()
-            .stdout
+        Outcome::of(script.env("NO_COLOR", no_color)).succeeds().stdout
     };
     assert!(on_terminal("").contains('\x1b'));
     assert!(!on_terminal("1").contains('\x1b'));
-    assert!(
-        !Outcome::of(isolated(PROGRAM).arg("topo"))
-            .succeeds()
-            .stdout
-            .contains('\x1b')
-    );
+    assert!(!Outcome::of(isolated(PROGRAM).arg("topo")).succeeds().stdout.contains('\x1b'));
 }

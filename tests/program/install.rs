@@ -32,10 +32,7 @@ struct Site {
 impl Site {
     fn new() -> Self {
         let scratch = tempfile::tempdir().unwrap();
-        let site = Self {
-            root: scratch.path().canonicalize().unwrap(),
-            _scratch: scratch,
-        };
+        let site = Self { root: scratch.path().canonicalize().unwrap(), _scratch: scratch };
         site.compile("loader", LOADER, &["-ldl"]);
         site.library("venv/lib/slingrail/libdeep.so.1", "deep", None);
         site.library(
@@ -51,9 +48,7 @@ impl Site {
         site.write("venv/lib/slingrail/libunrelated.so", "");
         // A copy made by this process could still be open in another test's child when it is run.
         Outcome::of(
-            Command::new("install")
-                .args(["-D", PROGRAM])
-                .arg(site.path("venv/bin/slingrail")),
+            Command::new("install").args(["-D", PROGRAM]).arg(site.path("venv/bin/slingrail")),
         )
         .succeeds();
         site
@@ -72,8 +67,7 @@ impl Site {
         self.write("source.c", source);
         self.write(output, "");
         let mut cc = Command::new("cc");
-        cc.current_dir(&self.root)
-            .args(["-Wall", "-Wextra", "-Werror", "source.c", "-o", output]);
+        cc.current_dir(&self.root).args(["-Wall", "-Wextra", "-Werror", "source.c", "-o", output]);
         Outcome::of(cc.args(flags)).succeeds();
     }
 
@@ -87,13 +81,7 @@ impl Site {
         self.compile(
             path,
             &source,
-            &[
-                "-shared",
-                "-fPIC",
-                &soname,
-                library,
-                &format!("-Wl,-rpath,{run_path}"),
-            ],
+            &["-shared", "-fPIC", &soname, library, &format!("-Wl,-rpath,{run_path}")],
         );
     }
 
@@ -169,22 +157,15 @@ impl Site {
             "-printf",
             "%P %y\n",
         ]);
-        let mut lines: Vec<_> = Outcome::of(&mut find)
-            .succeeds()
-            .stdout
-            .lines()
-            .map(String::from)
-            .collect();
+        let mut lines: Vec<_> =
+            Outcome::of(&mut find).succeeds().stdout.lines().map(String::from).collect();
         lines.sort();
         lines
     }
 }
 
 fn plugin_dir(outcome: Outcome) -> PathBuf {
-    outcome.succeeds().json()["installed"][0]["plugin_dir"]
-        .as_str()
-        .unwrap()
-        .into()
+    outcome.succeeds().json()["installed"][0]["plugin_dir"].as_str().unwrap().into()
 }
 
 #[test]
@@ -195,34 +176,23 @@ fn it_installs_beside_every_wheel_and_uninstalls_without_a_trace() {
     site.install("--nixl venv").succeeds();
     let report = site.install("--nixl venv --json").succeeds().json();
     for (position, directory) in directories.iter().enumerate() {
-        assert_eq!(
-            report["installed"][position]["plugin_dir"],
-            directory.to_str().unwrap()
-        );
+        assert_eq!(report["installed"][position]["plugin_dir"], directory.to_str().unwrap());
         assert_eq!(report["installed"][position]["separate"], false);
         assert_eq!(
-            [
-                site.owner(directory, "SLINGRAIL"),
-                site.owner(directory, "UCX")
-            ],
+            [site.owner(directory, "SLINGRAIL"), site.owner(directory, "UCX")],
             ["slingrail", "ucx"]
         );
         assert!(!directory.join("libunrelated.so").exists());
     }
     assert_eq!(
-        site.install("--nixl venv --uninstall --json")
-            .succeeds()
-            .json()["removed"]
+        site.install("--nixl venv --uninstall --json").succeeds().json()["removed"]
             .as_array()
             .unwrap()
             .len(),
         3
     );
     assert_eq!(site.listing(""), before);
-    assert_eq!(
-        site.install("--nixl venv --uninstall").succeeds().stdout,
-        "Nothing to uninstall\n"
-    );
+    assert_eq!(site.install("--nixl venv --uninstall").succeeds().stdout, "Nothing to uninstall\n");
 }
 
 #[test]
@@ -236,10 +206,7 @@ fn it_finds_nixl_through_python_and_in_prefixes() {
     site.compile("venv/bin/python3", &python, &[]);
     assert_eq!(plugin_dir(site.install("--json")), in_wheel);
 
-    for lib in [
-        "lib64",
-        &format!("lib/{}-linux-gnu", std::env::consts::ARCH),
-    ] {
+    for lib in ["lib64", &format!("lib/{}-linux-gnu", std::env::consts::ARCH)] {
         let in_prefix = site.prefix(lib);
         assert_eq!(plugin_dir(site.install("--json --nixl opt")), in_prefix);
         assert_eq!(
@@ -272,19 +239,10 @@ fn a_read_only_nixl_gets_a_separate_directory_that_keeps_ucx() {
 
     let outcome = as_user("--nixl venv");
     assert!(outcome.stderr.contains("read-only"));
-    let directory = Path::new(
-        outcome
-            .stdout
-            .split_once("export NIXL_PLUGIN_DIR=")
-            .unwrap()
-            .1
-            .trim(),
-    );
+    let directory =
+        Path::new(outcome.stdout.split_once("export NIXL_PLUGIN_DIR=").unwrap().1.trim());
     assert_eq!(
-        [
-            site.owner(directory, "SLINGRAIL"),
-            site.owner(directory, "UCX")
-        ],
+        [site.owner(directory, "SLINGRAIL"), site.owner(directory, "UCX")],
         ["slingrail", "ucx"]
     );
 
@@ -303,10 +261,7 @@ fn an_alias_goes_into_its_own_directory_and_overwrites_nothing() {
     let as_libfabric = plugin_dir(site.install("--nixl opt --json --as LIBFABRIC"));
     assert_eq!(site.owner(&as_ucx, "UCX"), "slingrail");
     assert_eq!(
-        [
-            site.owner(&as_libfabric, "LIBFABRIC"),
-            site.owner(&as_libfabric, "UCX")
-        ],
+        [site.owner(&as_libfabric, "LIBFABRIC"), site.owner(&as_libfabric, "UCX")],
         ["slingrail", "ucx"]
     );
     assert_eq!(site.owner(&own, "UCX"), "ucx");
@@ -330,18 +285,14 @@ fn a_chosen_directory_can_be_refilled_and_keeps_the_users_files() {
             .stdout
             .ends_with("/it'\\''s/plugins'\n")
     );
-    assert_eq!(
-        [site.owner(&directory, "UCX"), site.owner(&own, "UCX")],
-        ["slingrail", "ucx"]
-    );
+    assert_eq!([site.owner(&directory, "UCX"), site.owner(&own, "UCX")], ["slingrail", "ucx"]);
     site.install("--nixl venv --dir it's").succeeds();
     assert_eq!(site.owner(&directory, "UCX"), "ucx");
 
     site.write("it's/notes", "mine");
     site.install("--uninstall --dir it's").succeeds();
     assert_eq!(site.listing("it's"), ["notes 4"]);
-    site.install("--nixl venv --dir it's")
-        .fails(2, "holds other files");
+    site.install("--nixl venv --dir it's").fails(2, "holds other files");
 }
 
 #[test]
@@ -352,20 +303,12 @@ fn an_upgrade_drops_old_libraries_and_spares_those_of_others() {
     site.install("--nixl opt").succeeds();
     assert!(own.join("libbundled.so.15").exists());
 
-    site.shared(
-        "venv/plugins/libplugin_SLINGRAIL.so",
-        "nixl_plugin_init",
-        "checkout",
-        None,
-    );
+    site.shared("venv/plugins/libplugin_SLINGRAIL.so", "nixl_plugin_init", "checkout", None);
     site.install("--nixl opt").succeeds();
     assert_eq!(site.owner(&own, "SLINGRAIL"), "checkout");
     assert!(!own.join("libbundled.so.15").exists());
     site.install("--nixl opt --uninstall").succeeds();
-    assert_eq!(
-        fs::read_to_string(own.join("libdeep.so.1")).unwrap(),
-        "not ours"
-    );
+    assert_eq!(fs::read_to_string(own.join("libdeep.so.1")).unwrap(), "not ours");
 }
 
 #[test]
@@ -373,20 +316,13 @@ fn mistakes_get_their_cause_and_cure() {
     let site = Site::new();
     site.prefix("lib");
     site.install("--nixl venv").fails(3, "cannot find NIXL");
-    site.install("--nixl opt --plugin absent.so")
-        .fails(2, "absent.so");
-    site.install("--nixl opt --plugin source.c")
-        .fails(2, "not a NIXL plugin");
-    site.install("--nixl opt --plugin opt/lib/libnixl.so")
-        .fails(2, "not a NIXL plugin");
-    site.install("--nixl opt --as ../UCX")
-        .fails(2, "letters, digits and underscores");
+    site.install("--nixl opt --plugin absent.so").fails(2, "absent.so");
+    site.install("--nixl opt --plugin source.c").fails(2, "not a NIXL plugin");
+    site.install("--nixl opt --plugin opt/lib/libnixl.so").fails(2, "not a NIXL plugin");
+    site.install("--nixl opt --as ../UCX").fails(2, "letters, digits and underscores");
     site.install("--nixl opt --dir source.c").fails(1, "--dir");
-    Outcome::of(
-        site.command("--nixl opt")
-            .env("NIXL_PLUGIN_DIR", site.path("venv")),
-    )
-    .fails(0, "unset it");
+    Outcome::of(site.command("--nixl opt").env("NIXL_PLUGIN_DIR", site.path("venv")))
+        .fails(0, "unset it");
     fs::remove_dir_all(site.path("venv/lib/slingrail")).unwrap();
     site.install("--nixl opt").fails(3, "--plugin FILE");
 }

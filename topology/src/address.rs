@@ -30,12 +30,7 @@ pub struct PciAddress {
 impl PciAddress {
     /// The address `domain:bus:device.function`.
     pub const fn new(domain: u32, bus: u8, device: u8, function: u8) -> Self {
-        Self {
-            domain,
-            bus,
-            device,
-            function,
-        }
+        Self { domain, bus, device, function }
     }
 
     pub(crate) fn same_device(self, other: Self) -> bool {
@@ -47,30 +42,18 @@ impl PciAddress {
         let (rest, device) = rest.rsplit_once(':')?;
         let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
         let byte = |digits| u8::try_from(parse_hex(digits)?).ok();
-        Some(Self::new(
-            parse_hex(domain)?,
-            byte(bus)?,
-            byte(device)?,
-            byte(function)?,
-        ))
+        Some(Self::new(parse_hex(domain)?, byte(bus)?, byte(device)?, byte(function)?))
     }
 }
 
 /// Reads bare hexadecimal digits, without the sign that `from_str_radix` allows.
 pub(crate) fn parse_hex(digits: &str) -> Option<u32> {
-    u32::from_str_radix(digits, 16)
-        .ok()
-        .filter(|_| !digits.starts_with('+'))
+    u32::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+'))
 }
 
 impl fmt::Display for PciAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            domain,
-            bus,
-            device,
-            function,
-        } = self;
+        let Self { domain, bus, device, function } = self;
         f.pad(&format!("{domain:04x}:{bus:02x}:{device:02x}.{function:x}"))
     }
 }
@@ -97,8 +80,6 @@ impl Serialize for PciAddress {
 
 impl<'de> Deserialize<'de> for PciAddress {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?
-            .parse()
-            .map_err(de::Error::custom)
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }
 }

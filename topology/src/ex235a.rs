@@ -18,49 +18,25 @@ const fn bus(number: u8) -> PciAddress {
 }
 
 static MODULES: [Module; 4] = [
-    Module {
-        gpus: [bus(0xc1), bus(0xc6)],
-        nic: bus(0xc5),
-        numa_node: 3,
-    },
-    Module {
-        gpus: [bus(0xc9), bus(0xce)],
-        nic: bus(0xcd),
-        numa_node: 1,
-    },
-    Module {
-        gpus: [bus(0xd1), bus(0xd6)],
-        nic: bus(0xd5),
-        numa_node: 0,
-    },
-    Module {
-        gpus: [bus(0xd9), bus(0xde)],
-        nic: bus(0xdd),
-        numa_node: 2,
-    },
+    Module { gpus: [bus(0xc1), bus(0xc6)], nic: bus(0xc5), numa_node: 3 },
+    Module { gpus: [bus(0xc9), bus(0xce)], nic: bus(0xcd), numa_node: 1 },
+    Module { gpus: [bus(0xd1), bus(0xd6)], nic: bus(0xd5), numa_node: 0 },
+    Module { gpus: [bus(0xd9), bus(0xde)], nic: bus(0xdd), numa_node: 2 },
 ];
 
 fn module_of(address: PciAddress) -> Option<&'static Module> {
-    MODULES
-        .iter()
-        .find(|module| module.nic == address || module.gpus.contains(&address))
+    MODULES.iter().find(|module| module.nic == address || module.gpus.contains(&address))
 }
 
 /// Goes by the devices and their addresses, since exports often have the product name scrubbed.
 pub(crate) fn is_blade(tree: &Tree) -> bool {
-    let mut cassinis = tree
-        .nics
-        .iter()
-        .filter(|nic| nic.ids.nic_kind() == Some(NicKind::Cassini))
-        .peekable();
+    let mut cassinis =
+        tree.nics.iter().filter(|nic| nic.ids.nic_kind() == Some(NicKind::Cassini)).peekable();
     !tree.gpus.is_empty()
         && cassinis.peek().is_some()
         && cassinis.all(|nic| MODULES.iter().any(|module| module.nic == nic.address))
         && tree.gpus.iter().all(|gpu| {
-            gpu.ids.is_mi250x()
-                && MODULES
-                    .iter()
-                    .any(|module| module.gpus.contains(&gpu.address))
+            gpu.ids.is_mi250x() && MODULES.iter().any(|module| module.gpus.contains(&gpu.address))
         })
 }
 
@@ -74,17 +50,10 @@ pub(crate) fn restore_locality(tree: &mut Tree) {
     if !is_blade(tree) || !tree.memories.iter().map(|memory| memory.os_index).eq(0..4) {
         return;
     }
-    for device in tree
-        .gpus
-        .iter_mut()
-        .chain(&mut tree.nics)
-        .filter(|device| device.lost_locality)
-    {
+    for device in tree.gpus.iter_mut().chain(&mut tree.nics).filter(|device| device.lost_locality) {
         if let Some(module) = module_of(device.address) {
             let memory = &tree.memories[module.numa_node as usize];
-            device
-                .ancestors
-                .splice(..0, memory.ancestors.iter().copied());
+            device.ancestors.splice(..0, memory.ancestors.iter().copied());
             device.numa_nodes = vec![module.numa_node];
         }
     }

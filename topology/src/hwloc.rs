@@ -35,18 +35,13 @@ pub(crate) fn discover() -> Result<Tree, Error> {
 pub(crate) fn import(path: &Path) -> Result<Tree, Error> {
     let export = Export::read(path)?;
     let builder = TopologyBuilder::new().from_xml(&export.xml).ok();
-    builder
-        .and_then(|builder| load(builder).ok())
-        .ok_or_else(|| match export.recent_format() {
-            Some(version) => Error::UnsupportedFormat {
-                path: path.into(),
-                version: version.into(),
-            },
-            None => Error::Damaged {
-                path: path.into(),
-                reason: "hwloc refuses its objects (HWLOC_XML_VERBOSE=1 shows why)".into(),
-            },
-        })
+    builder.and_then(|builder| load(builder).ok()).ok_or_else(|| match export.recent_format() {
+        Some(version) => Error::UnsupportedFormat { path: path.into(), version: version.into() },
+        None => Error::Damaged {
+            path: path.into(),
+            reason: "hwloc refuses its objects (HWLOC_XML_VERBOSE=1 shows why)".into(),
+        },
+    })
 }
 
 fn load(builder: TopologyBuilder) -> Result<Tree, Box<dyn std::error::Error>> {
@@ -67,10 +62,7 @@ struct Copier<'a> {
 
 impl<'a> Copier<'a> {
     fn new(topology: &'a Topology) -> Self {
-        Self {
-            topology,
-            ids: HashMap::new(),
-        }
+        Self { topology, ids: HashMap::new() }
     }
 
     fn tree(mut self) -> Tree {
@@ -81,21 +73,15 @@ impl<'a> Copier<'a> {
             has_pci: false,
             gpus: Vec::new(),
             nics: Vec::new(),
-            memories: self
-                .all(ObjectType::NUMANode)
-                .filter_map(|node| self.memory(node))
-                .collect(),
+            memories: self.all(ObjectType::NUMANode).filter_map(|node| self.memory(node)).collect(),
         };
         for object in self.all(ObjectType::PCIDevice) {
             let Some(ObjectAttributes::PCIDevice(pci)) = object.attributes() else {
                 continue;
             };
             tree.has_pci = true;
-            let ids = Ids {
-                class: pci.class_id(),
-                vendor: pci.vendor_id(),
-                device: pci.device_id(),
-            };
+            let ids =
+                Ids { class: pci.class_id(), vendor: pci.vendor_id(), device: pci.device_id() };
             if ids.is_gpu() {
                 tree.gpus.push(self.device(object, pci, ids));
             } else if ids.nic_kind().is_some() {
@@ -123,9 +109,7 @@ impl<'a> Copier<'a> {
     }
 
     fn device(&mut self, object: &TopologyObject, pci: &PCIDeviceAttributes, ids: Ids) -> Device {
-        let host = object
-            .first_non_io_ancestor()
-            .unwrap_or(self.topology.root_object());
+        let host = object.first_non_io_ancestor().unwrap_or(self.topology.root_object());
         let lost_locality = host.parent().is_none() && self.spans_numa_domains(host);
         let mut numa_nodes: Vec<u32> = self
             .numa_nodes(host)
@@ -142,10 +126,7 @@ impl<'a> Copier<'a> {
             ),
             ids,
             listed_name: text(object.info("PCIDevice")),
-            os_names: object
-                .io_children()
-                .filter_map(|child| text(child.name()))
-                .collect(),
+            os_names: object.io_children().filter_map(|child| text(child.name())).collect(),
             ancestors: self.ancestors(object),
             numa_nodes,
             lost_locality,
@@ -154,16 +135,10 @@ impl<'a> Copier<'a> {
 
     fn ancestors(&mut self, object: &TopologyObject) -> Vec<Ancestor> {
         let mut ancestors = Vec::new();
-        for ancestor in object
-            .ancestors()
-            .filter(|ancestor| ancestor.parent().is_some())
-        {
+        for ancestor in object.ancestors().filter(|ancestor| ancestor.parent().is_some()) {
             let next_id = self.ids.len();
             let id = *self.ids.entry(ancestor).or_insert(next_id);
-            ancestors.push(Ancestor {
-                id,
-                nearness: self.nearness(ancestor),
-            });
+            ancestors.push(Ancestor { id, nearness: self.nearness(ancestor) });
         }
         ancestors.reverse();
         ancestors
@@ -171,14 +146,8 @@ impl<'a> Copier<'a> {
 
     fn nearness(&self, object: &TopologyObject) -> Reason {
         if object.cpuset().is_none() {
-            let below_bridge = object
-                .parent()
-                .is_some_and(|parent| parent.cpuset().is_none());
-            return if below_bridge {
-                Reason::SamePcieSwitch
-            } else {
-                Reason::SameHostBridge
-            };
+            let below_bridge = object.parent().is_some_and(|parent| parent.cpuset().is_none());
+            return if below_bridge { Reason::SamePcieSwitch } else { Reason::SameHostBridge };
         }
         let overlaps = |package: &&TopologyObject| {
             package
@@ -197,17 +166,13 @@ impl<'a> Copier<'a> {
 
     fn numa_nodes(&self, object: &TopologyObject) -> impl Iterator<Item = &'a TopologyObject> {
         self.all(ObjectType::NUMANode).filter(move |node| {
-            node.nodeset()
-                .zip(object.nodeset())
-                .is_some_and(|(one, all)| all.intersects(one))
+            node.nodeset().zip(object.nodeset()).is_some_and(|(one, all)| all.intersects(one))
         })
     }
 
     /// NUMA nodes that share their CPUs, as DDR and HBM do, or have none, are not separate domains.
     fn spans_numa_domains(&self, object: &TopologyObject) -> bool {
-        let first_cpus = self
-            .numa_nodes(object)
-            .filter_map(|node| node.cpuset()?.first_set());
+        let first_cpus = self.numa_nodes(object).filter_map(|node| node.cpuset()?.first_set());
         first_cpus.collect::<BTreeSet<_>>().len() > 1
     }
 
@@ -215,11 +180,8 @@ impl<'a> Copier<'a> {
     fn cpus(&self, object: &TopologyObject) -> Vec<usize> {
         let is_inside =
             |cpu: &&TopologyObject| object.cpuset().is_some_and(|set| cpu.is_inside_cpuset(set));
-        let mut cpus: Vec<_> = self
-            .all(ObjectType::PU)
-            .filter(is_inside)
-            .filter_map(|cpu| cpu.os_index())
-            .collect();
+        let mut cpus: Vec<_> =
+            self.all(ObjectType::PU).filter(is_inside).filter_map(|cpu| cpu.os_index()).collect();
         cpus.sort_unstable();
         cpus
     }

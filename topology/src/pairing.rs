@@ -14,11 +14,8 @@ pub(crate) struct Pairing {
 /// Pairs every GPU with some of `candidates`, in the order of `tree.gpus`.
 pub(crate) fn pair_gpus(tree: &Tree, candidates: &[PciAddress]) -> Vec<Pairing> {
     let is_ex235a = ex235a::is_blade(tree);
-    let mut pairings: Vec<_> = tree
-        .gpus
-        .iter()
-        .map(|gpu| pair(tree, gpu, candidates, is_ex235a))
-        .collect();
+    let mut pairings: Vec<_> =
+        tree.gpus.iter().map(|gpu| pair(tree, gpu, candidates, is_ex235a)).collect();
     balance(&mut pairings, candidates);
     pairings
 }
@@ -33,28 +30,17 @@ pub(crate) fn nearest(
 ) -> (Vec<PciAddress>, Option<Ancestor>) {
     let shared = |&address: &PciAddress| {
         let theirs = tree.nic(address).map_or(&[][..], |nic| &nic.ancestors);
-        ancestors
-            .iter()
-            .zip(theirs)
-            .take_while(|(ours, theirs)| ours == theirs)
-            .count()
+        ancestors.iter().zip(theirs).take_while(|(ours, theirs)| ours == theirs).count()
     };
     let most = candidates.iter().map(shared).max().unwrap_or(0);
-    let nics = candidates
-        .iter()
-        .copied()
-        .filter(|nic| shared(nic) == most)
-        .collect();
+    let nics = candidates.iter().copied().filter(|nic| shared(nic) == most).collect();
     (nics, ancestors[..most].last().copied())
 }
 
 fn pair(tree: &Tree, gpu: &Device, candidates: &[PciAddress], is_ex235a: bool) -> Pairing {
     let (nics, meeting) = nearest(tree, &gpu.ancestors, candidates);
     if nics.is_empty() {
-        return Pairing {
-            nics,
-            reason: Reason::NoNic,
-        };
+        return Pairing { nics, reason: Reason::NoNic };
     }
     let known = || nics.iter().filter_map(|&nic| tree.nic(nic));
     let lost_locality = gpu.lost_locality || known().any(|nic| nic.lost_locality);
@@ -64,10 +50,7 @@ fn pair(tree: &Tree, gpu: &Device, candidates: &[PciAddress], is_ex235a: bool) -
     let wired = ex235a::wired_nic(gpu.address)
         .filter(|nic| is_ex235a && tree_is_unsure && nics.contains(nic));
     if let Some(nic) = wired {
-        return Pairing {
-            nics: vec![nic],
-            reason: Reason::Ex235aWiring,
-        };
+        return Pairing { nics: vec![nic], reason: Reason::Ex235aWiring };
     }
     let reason = match meeting {
         Some(ancestor) => ancestor.nearness,
@@ -79,9 +62,8 @@ fn pair(tree: &Tree, gpu: &Device, candidates: &[PciAddress], is_ex235a: bool) -
 
 /// Narrows the ties that come from missing locality, so that all NICs carry a like load.
 fn balance(pairings: &mut [Pairing], candidates: &[PciAddress]) {
-    let (mut tied, settled): (Vec<_>, Vec<_>) = pairings
-        .iter_mut()
-        .partition(|pairing| pairing.reason == Reason::Balanced);
+    let (mut tied, settled): (Vec<_>, Vec<_>) =
+        pairings.iter_mut().partition(|pairing| pairing.reason == Reason::Balanced);
     let mut load: BTreeMap<PciAddress, usize> = candidates.iter().map(|&nic| (nic, 0)).collect();
     for &nic in settled.iter().flat_map(|pairing| &pairing.nics) {
         *load.entry(nic).or_default() += 1;

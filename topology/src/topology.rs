@@ -39,24 +39,16 @@ impl Topology {
 
     fn new(mut tree: Tree) -> Self {
         ex235a::restore_locality(&mut tree);
-        let fabric: Vec<_> = tree
-            .nics
-            .iter()
-            .filter(|nic| nic.is_fabric_nic())
-            .map(|nic| nic.address)
-            .collect();
-        let gpus = tree
-            .gpus
-            .iter()
-            .zip(pair_gpus(&tree, &fabric))
-            .map(|(gpu, pairing)| Gpu {
-                pci_bus_id: gpu.address,
-                model: gpu.ids.gpu_model(gpu.listed_name.as_deref()),
-                os_names: gpu.os_names.clone(),
-                numa_nodes: gpu.numa_nodes.clone(),
-                nics: pairing.nics,
-                reason: pairing.reason,
-            });
+        let fabric: Vec<_> =
+            tree.nics.iter().filter(|nic| nic.is_fabric_nic()).map(|nic| nic.address).collect();
+        let gpus = tree.gpus.iter().zip(pair_gpus(&tree, &fabric)).map(|(gpu, pairing)| Gpu {
+            pci_bus_id: gpu.address,
+            model: gpu.ids.gpu_model(gpu.listed_name.as_deref()),
+            os_names: gpu.os_names.clone(),
+            numa_nodes: gpu.numa_nodes.clone(),
+            nics: pairing.nics,
+            reason: pairing.reason,
+        });
         let nics = tree.nics.iter().filter_map(|nic| {
             Some(Nic {
                 pci_bus_id: nic.address,
@@ -72,13 +64,7 @@ impl Topology {
         });
         let (gpus, nics, numa_nodes): (Vec<_>, _, _) =
             (gpus.collect(), nics.collect(), numa_nodes.collect());
-        Self {
-            warnings: warnings(&tree, &gpus),
-            tree,
-            gpus,
-            nics,
-            numa_nodes,
-        }
+        Self { warnings: warnings(&tree, &gpus), tree, gpus, nics, numa_nodes }
     }
 
     /// The NICs among `usable` that memory on `gpu` should use, in the order of `usable`.
@@ -104,14 +90,8 @@ impl Topology {
     ///
     /// They include CPUs that this process may not run on.
     pub fn cpus_near(&self, nic: PciAddress) -> Vec<usize> {
-        let nodes = self
-            .tree
-            .nic(nic)
-            .into_iter()
-            .flat_map(|nic| &nic.numa_nodes);
-        let cpus = nodes
-            .filter_map(|&node| self.tree.memory(node))
-            .flat_map(|memory| &memory.cpus);
+        let nodes = self.tree.nic(nic).into_iter().flat_map(|nic| &nic.numa_nodes);
+        let cpus = nodes.filter_map(|&node| self.tree.memory(node)).flat_map(|memory| &memory.cpus);
         cpus.copied().collect::<BTreeSet<_>>().into_iter().collect()
     }
 
@@ -120,21 +100,11 @@ impl Topology {
         let Some(is_fabric) = self.tree.nic(nic).map(|nic| nic.is_fabric_nic()) else {
             return Vec::new();
         };
-        let rivals = self
-            .tree
-            .nics
-            .iter()
-            .filter(|rival| rival.is_fabric_nic() == is_fabric);
-        let pairings = pair_gpus(
-            &self.tree,
-            &rivals.map(|rival| rival.address).collect::<Vec<_>>(),
-        );
-        let users = self
-            .tree
-            .gpus
-            .iter()
-            .zip(pairings)
-            .filter(|(_, pairing)| pairing.nics.contains(&nic));
+        let rivals = self.tree.nics.iter().filter(|rival| rival.is_fabric_nic() == is_fabric);
+        let pairings =
+            pair_gpus(&self.tree, &rivals.map(|rival| rival.address).collect::<Vec<_>>());
+        let users =
+            self.tree.gpus.iter().zip(pairings).filter(|(_, pairing)| pairing.nics.contains(&nic));
         users.map(|(gpu, _)| gpu.address).collect()
     }
 

@@ -13,10 +13,7 @@ pub(crate) struct Ancestor {
 
 impl Ancestor {
     pub fn is_bridge(self) -> bool {
-        matches!(
-            self.nearness,
-            Reason::SamePcieSwitch | Reason::SameHostBridge
-        )
+        matches!(self.nearness, Reason::SamePcieSwitch | Reason::SameHostBridge)
     }
 }
 
@@ -68,18 +65,12 @@ impl Tree {
     }
 
     pub fn memory(&self, os_index: u32) -> Option<&Memory> {
-        self.memories
-            .iter()
-            .find(|memory| memory.os_index == os_index)
+        self.memories.iter().find(|memory| memory.os_index == os_index)
     }
 
     /// The position in `gpus`. ROCm gives a GPU's partitions function numbers that PCI does not have.
     pub fn gpu_position(&self, address: PciAddress) -> Option<usize> {
         let exact = self.gpus.iter().position(|gpu| gpu.address == address);
-        exact.or_else(|| {
-            self.gpus
-                .iter()
-                .position(|gpu| gpu.address.same_device(address))
-        })
+        exact.or_else(|| self.gpus.iter().position(|gpu| gpu.address.same_device(address)))
     }
 }

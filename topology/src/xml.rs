@@ -39,10 +39,7 @@ impl Export {
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-            .map_err(|cause| Error::Unreadable {
-                path: path.into(),
-                cause,
-            })?;
+            .map_err(|cause| Error::Unreadable { path: path.into(), cause })?;
         if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(Error::TooLarge { path: path.into() });
         }
@@ -50,22 +47,15 @@ impl Export {
         let mut reader = Reader::from_str(&text);
         rewrite(&mut reader).map_err(|fault| {
             let path = path.into();
-            let (before, after) = text
-                .as_bytes()
-                .split_at(text.len().min(reader.buffer_position() as usize));
+            let (before, after) =
+                text.as_bytes().split_at(text.len().min(reader.buffer_position() as usize));
             let cut_short =
                 after.trim_ascii().is_empty() && !text.trim_end().ends_with("</topology>");
             match fault {
-                Fault::Foreign(reason) => Error::Foreign {
-                    path,
-                    reason: printable(&reason),
-                },
+                Fault::Foreign(reason) => Error::Foreign { path, reason: printable(&reason) },
                 Fault::Damaged(reason) if !cut_short => {
                     let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
-                    Error::Damaged {
-                        path,
-                        reason: format!("line {line}: {}", printable(&reason)),
-                    }
+                    Error::Damaged { path, reason: format!("line {line}: {}", printable(&reason)) }
                 }
                 Fault::Damaged(_) | Fault::Truncated => Error::Truncated { path },
             }
@@ -74,9 +64,7 @@ impl Export {
 
     /// The format's version, if it is one that only recent hwloc libraries read.
     pub fn recent_format(&self) -> Option<&str> {
-        self.version
-            .as_deref()
-            .filter(|version| !version.starts_with("2."))
+        self.version.as_deref().filter(|version| !version.starts_with("2."))
     }
 }
 
@@ -93,10 +81,7 @@ fn damaged(reason: impl ToString) -> Fault {
 /// Decodes UTF-8, or UTF-16 after a byte-order mark.
 fn decode(bytes: &[u8]) -> String {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest
-            .chunks_exact(2)
-            .map(|pair| unit([pair[0], pair[1]]))
-            .collect();
+        let units: Vec<u16> = rest.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
         String::from_utf16_lossy(&units)
     };
     match bytes {
@@ -148,9 +133,7 @@ fn read_root(reader: &mut Reader<&[u8]>) -> Result<Option<String>, Fault> {
     match numbers.as_deref() {
         Ok([0 | 1, _]) => Ok(None),
         Ok([major, minor]) => Ok(Some(format!("{major}.{minor}"))),
-        _ => Err(Fault::Foreign(format!(
-            "its format version is \"{version:.40}\""
-        ))),
+        _ => Err(Fault::Foreign(format!("its format version is \"{version:.40}\""))),
     }
 }
 
@@ -162,9 +145,7 @@ fn copy_objects(reader: &mut Reader<&[u8]>, xml: &mut String) -> Result<(), Faul
         match reader.read_event().map_err(damaged)? {
             Event::Start(element) if element.name().as_ref() == b"object" => {
                 let mut object = attributes(&element)?;
-                let kind = object
-                    .remove("type")
-                    .ok_or_else(|| damaged("an object has no type"))?;
+                let kind = object.remove("type").ok_or_else(|| damaged("an object has no type"))?;
                 if (depth == 0) != matches!(&*kind, "Machine" | "System")
                     || (depth == 0 && has_machine)
                 {
@@ -181,20 +162,12 @@ fn copy_objects(reader: &mut Reader<&[u8]>, xml: &mut String) -> Result<(), Faul
                 }
                 check_object(&kind, &mut object)?;
                 // hwloc needs the type before any other attribute.
-                write_tag(
-                    xml,
-                    &format!("object type=\"{}\"", escape(&kind)),
-                    &object,
-                    ">\n",
-                );
+                write_tag(xml, &format!("object type=\"{}\"", escape(&kind)), &object, ">\n");
             }
             Event::Start(element) => {
                 if depth > 0 && element.name().as_ref() == b"info" {
                     let info = attributes(&element)?;
-                    if info
-                        .get("name")
-                        .is_some_and(|name| KEPT_INFOS.contains(&name.as_str()))
-                    {
+                    if info.get("name").is_some_and(|name| KEPT_INFOS.contains(&name.as_str())) {
                         write_tag(xml, "info", &info, "/>\n");
                     }
                 }
@@ -240,18 +213,12 @@ fn check_object(kind: &str, object: &mut Attributes) -> Result<(), Fault> {
             _ => true,
         };
         if !valid {
-            return Err(damaged(format!(
-                "\"{value:.40}\" is not a valid {name:.40}"
-            )));
+            return Err(damaged(format!("\"{value:.40}\" is not a valid {name:.40}")));
         }
     }
-    let os_index = object
-        .get("os_index")
-        .and_then(|index| index.parse::<u32>().ok());
+    let os_index = object.get("os_index").and_then(|index| index.parse::<u32>().ok());
     if matches!(kind, "PU" | "NUMANode") && os_index.is_none_or(|index| index >= MAX_OS_INDEX) {
-        return Err(damaged(format!(
-            "a {kind} needs an os_index below {MAX_OS_INDEX}"
-        )));
+        return Err(damaged(format!("a {kind} needs an os_index below {MAX_OS_INDEX}")));
     }
     if kind == "PCIDev" && !(object.contains_key("pci_busid") && object.contains_key("pci_type")) {
         return Err(damaged("a PCIDev needs a pci_busid and a pci_type"));
@@ -281,17 +248,10 @@ fn attributes(element: &BytesStart<'_>) -> Result<Attributes, Fault> {
         let attribute = attribute.map_err(damaged)?;
         let name = String::from_utf8_lossy(attribute.key.as_ref());
         // hwloc stops reading a tag's attributes at any other name.
-        if name
-            .bytes()
-            .all(|byte| byte.is_ascii_lowercase() || byte == b'_')
-        {
+        if name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_') {
             found.insert(
                 name.into_owned(),
-                attribute
-                    .unescape_value()
-                    .map_err(damaged)?
-                    .trim()
-                    .to_owned(),
+                attribute.unescape_value().map_err(damaged)?.trim().to_owned(),
             );
         }
     }

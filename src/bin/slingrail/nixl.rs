@@ -7,12 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
-const USUAL_PREFIXES: [&str; 4] = [
-    "/opt/nvidia/nvda_nixl",
-    "/usr/local/nixl",
-    "/usr/local",
-    "/usr",
-];
+const USUAL_PREFIXES: [&str; 4] =
+    ["/opt/nvidia/nvda_nixl", "/usr/local/nixl", "/usr/local", "/usr"];
 const PRINT_PYTHON_PATH: &str =
     r"import os, sys; sys.stdout.buffer.write(b'\0'.join(map(os.fsencode, [''] + sys.path)))";
 
@@ -31,14 +27,9 @@ impl Installation {
     }
 
     fn at(directory: &Path) -> Option<Self> {
-        let library_dir = directory
-            .canonicalize()
-            .ok()
-            .filter(|dir| dir.join("libnixl.so").is_file())?;
-        Some(Self {
-            name: wheel_name(&library_dir).unwrap_or("nixl").to_owned(),
-            library_dir,
-        })
+        let library_dir =
+            directory.canonicalize().ok().filter(|dir| dir.join("libnixl.so").is_file())?;
+        Some(Self { name: wheel_name(&library_dir).unwrap_or("nixl").to_owned(), library_dir })
     }
 }
 
@@ -53,22 +44,16 @@ pub fn plugin_file_name(backend: &str) -> String {
 /// virtual environment, that on `PATH`, `LD_LIBRARY_PATH`, and the usual prefixes.
 pub fn find() -> Vec<Installation> {
     let pythons = [
-        env::current_exe()
-            .ok()
-            .map(|program| program.with_file_name("python3")),
+        env::current_exe().ok().map(|program| program.with_file_name("python3")),
         env::var_os("VIRTUAL_ENV").map(|root| Path::new(&root).join("bin/python3")),
         Some("python3".into()),
     ];
     let library_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let in_wheels = pythons
-        .into_iter()
-        .flatten()
-        .map(|python| wheels_of(&python));
+    let in_wheels = pythons.into_iter().flatten().map(|python| wheels_of(&python));
     let on_library_path =
         env::split_paths(&library_path).map(|directory| installations([directory]));
-    let in_prefixes = USUAL_PREFIXES
-        .iter()
-        .map(|prefix| installations(library_dirs(prefix.as_ref())));
+    let in_prefixes =
+        USUAL_PREFIXES.iter().map(|prefix| installations(library_dirs(prefix.as_ref())));
     in_wheels
         .chain(on_library_path)
         .chain(in_prefixes)
@@ -84,9 +69,8 @@ pub fn find_in(path: &Path) -> Vec<Installation> {
     }
     candidates.extend(wheel_dirs(path));
     for library_dir in library_dirs(path) {
-        for python in children(&library_dir)
-            .into_iter()
-            .filter(|child| name(child).starts_with("python"))
+        for python in
+            children(&library_dir).into_iter().filter(|child| name(child).starts_with("python"))
         {
             candidates.extend(wheel_dirs(&python.join("site-packages")));
             candidates.extend(wheel_dirs(&python.join("dist-packages")));
@@ -98,10 +82,8 @@ pub fn find_in(path: &Path) -> Vec<Installation> {
 
 /// Asks Python for its path only, because importing NIXL would load torch.
 fn wheels_of(python: &Path) -> Vec<Installation> {
-    let Ok(answer) = Command::new(python)
-        .args(["-c", PRINT_PYTHON_PATH])
-        .stdin(Stdio::null())
-        .output()
+    let Ok(answer) =
+        Command::new(python).args(["-c", PRINT_PYTHON_PATH]).stdin(Stdio::null()).output()
     else {
         return Vec::new();
     };
@@ -117,35 +99,22 @@ fn wheels_of(python: &Path) -> Vec<Installation> {
 
 fn installations(directories: impl IntoIterator<Item = PathBuf>) -> Vec<Installation> {
     let mut seen = HashSet::new();
-    let found = directories
-        .into_iter()
-        .filter_map(|directory| Installation::at(&directory));
-    found
-        .filter(|installation| seen.insert(installation.library_dir.clone()))
-        .collect()
+    let found = directories.into_iter().filter_map(|directory| Installation::at(&directory));
+    found.filter(|installation| seen.insert(installation.library_dir.clone())).collect()
 }
 
 fn library_dirs(prefix: &Path) -> [PathBuf; 3] {
-    [
-        "lib",
-        "lib64",
-        &format!("lib/{}-linux-gnu", env::consts::ARCH),
-    ]
-    .map(|directory| prefix.join(directory))
+    ["lib", "lib64", &format!("lib/{}-linux-gnu", env::consts::ARCH)]
+        .map(|directory| prefix.join(directory))
 }
 
 fn wheel_dirs(packages: &Path) -> Vec<PathBuf> {
-    children(packages)
-        .into_iter()
-        .filter(|child| wheel_name(child).is_some())
-        .collect()
+    children(packages).into_iter().filter(|child| wheel_name(child).is_some()).collect()
 }
 
 /// A wheel keeps its libraries in a directory like `.nixl_cu12.mesonpy.libs`.
 fn wheel_name(directory: &Path) -> Option<&str> {
-    name(directory)
-        .strip_prefix('.')?
-        .strip_suffix(".mesonpy.libs")
+    name(directory).strip_prefix('.')?.strip_suffix(".mesonpy.libs")
 }
 
 fn name(path: &Path) -> &str {
@@ -153,12 +122,8 @@ fn name(path: &Path) -> &str {
 }
 
 fn children(directory: &Path) -> Vec<PathBuf> {
-    let mut children: Vec<_> = fs::read_dir(directory)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
-        .collect();
+    let mut children: Vec<_> =
+        fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
     children.sort();
     children
 }

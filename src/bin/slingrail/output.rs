@@ -28,17 +28,11 @@ impl Painter {
     fn for_stream(stream: &impl IsTerminal) -> Self {
         let declined = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
             || env::var_os("TERM").is_some_and(|term| term == "dumb");
-        Self {
-            colour: stream.is_terminal() && !declined,
-        }
+        Self { colour: stream.is_terminal() && !declined }
     }
 
     pub fn paint(self, style: Style, text: impl Display) -> String {
-        if self.colour {
-            format!("{style}{text}{style:#}")
-        } else {
-            text.to_string()
-        }
+        if self.colour { format!("{style}{text}{style:#}") } else { text.to_string() }
     }
 }
 
@@ -49,10 +43,7 @@ pub struct Output {
 
 impl Output {
     pub fn new(json: bool) -> Self {
-        Self {
-            json,
-            reported: Cell::new(false),
-        }
+        Self { json, reported: Cell::new(false) }
     }
 
     /// Prints a command's result: `value` under `--json`, or else what `text` makes.
@@ -87,9 +78,8 @@ impl Output {
     pub fn fail(&self, failure: &Failure) {
         complain(ERROR, "error:", failure);
         if self.json && !self.reported.get() {
-            let _ = self.report(&serde_json::json!({ "error": failure.to_string() }), |_| {
-                String::new()
-            });
+            let _ = self
+                .report(&serde_json::json!({ "error": failure.to_string() }), |_| String::new());
         }
     }
 }

@@ -32,10 +32,7 @@ impl Driver for Cuda {
         let result = unsafe { call!(self.cuDriverGetVersion(&mut version)) };
         if !succeeded(result, &[CUDA_ERROR_STUB_LIBRARY])? {
             let reason = format!("{} is a stub for linking", self.library().display());
-            return Err(DeviceError::Unavailable {
-                runtime: Runtime::Cuda,
-                reason,
-            });
+            return Err(DeviceError::Unavailable { runtime: Runtime::Cuda, reason });
         }
         Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
     }
@@ -69,9 +66,7 @@ impl Driver for Cuda {
             CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
         ];
         let mut answers = [0u32; 3];
-        let mut slots = answers
-            .each_mut()
-            .map(|answer| (&raw mut *answer).cast::<c_void>());
+        let mut slots = answers.each_mut().map(|answer| (&raw mut *answer).cast::<c_void>());
         let (questions, slots) = (questions.as_mut_ptr(), slots.as_mut_ptr());
         // SAFETY: the answers go to locals of their sizes; the address is only looked up.
         let result =
@@ -138,11 +133,7 @@ impl Driver for Cuda {
             let hidden = (Chunk { base, len, vmm }, Access::None);
             return Ok(self.is_vmm(address)?.then_some(hidden));
         }
-        let chunk = Chunk {
-            base: base as usize,
-            len,
-            vmm: self.is_vmm(address)?,
-        };
+        let chunk = Chunk { base: base as usize, len, vmm: self.is_vmm(address)? };
         let access = match chunk.vmm {
             true => self.access(ordinal, chunk.base)?,
             false => self.context_access(chunk.base)?,
@@ -158,20 +149,14 @@ impl Driver for Cuda {
         // SAFETY: the call takes no pointer.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         let offset = chunk.base % page;
-        let (start, len) = (
-            chunk.base - offset,
-            (offset + chunk.len).next_multiple_of(page),
-        );
+        let (start, len) = (chunk.base - offset, (offset + chunk.len).next_multiple_of(page));
         let mut fd: c_int = -1;
         let (handle, kind) = ((&raw mut fd).cast(), CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
         // SAFETY: this kind of handle is an `int`; the range is only looked up.
         let result =
             unsafe { call!(self.cuMemGetHandleForAddressRange(handle, start as _, len, kind, 0)) };
         // Memory that was not made capable of RDMA is an "invalid value".
-        let exported = succeeded(
-            result,
-            &[CUDA_ERROR_NOT_SUPPORTED, CUDA_ERROR_INVALID_VALUE],
-        )?;
+        let exported = succeeded(result, &[CUDA_ERROR_NOT_SUPPORTED, CUDA_ERROR_INVALID_VALUE])?;
         let own = || DmaBuf {
             // SAFETY: the descriptor was just made for us.
             fd: unsafe { OwnedFd::from_raw_fd(fd) },
@@ -305,15 +290,8 @@ impl Driver for Cuda {
     }
 
     unsafe fn launch(&self, stream: usize, launch: Launch) -> Result<()> {
-        let Launch {
-            function,
-            blocks,
-            threads,
-            mut arguments,
-        } = launch;
-        let mut pointers = arguments
-            .each_mut()
-            .map(|value| (&raw mut *value).cast::<c_void>());
+        let Launch { function, blocks, threads, mut arguments } = launch;
+        let mut pointers = arguments.each_mut().map(|value| (&raw mut *value).cast::<c_void>());
         let (function, stream, arguments) = (function as _, stream as _, pointers.as_mut_ptr());
         // SAFETY: the trait's contract.
         unsafe {
@@ -334,10 +312,7 @@ impl Driver for Cuda {
     }
 
     fn supports_vmm(&self, ordinal: u32) -> Result<bool> {
-        self.has(
-            ordinal,
-            CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
-        )
+        self.has(ordinal, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
     }
 
     fn granularity(&self, ordinal: u32) -> Result<usize> {
@@ -401,9 +376,6 @@ impl Driver for Cuda {
         // SAFETY: the call writes only to a local; the address is only looked up.
         unsafe { call!(self.cuMemGetAccess(&mut flags, &location(ordinal), address as _)) }?;
         let granted = |&access: &Access| u64::from(access_flags(access)) == flags;
-        Ok([Access::Read, Access::ReadWrite]
-            .into_iter()
-            .find(granted)
-            .unwrap_or(Access::None))
+        Ok([Access::Read, Access::ReadWrite].into_iter().find(granted).unwrap_or(Access::None))
     }
 }

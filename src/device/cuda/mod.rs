@@ -25,11 +25,7 @@ impl Cuda {
     pub fn load() -> Result<Self> {
         let runtime = Runtime::Cuda;
         let library = sys::open().map_err(|reason| DeviceError::Unavailable { runtime, reason })?;
-        Ok(Self {
-            api: Functions::of(&library),
-            library,
-            contexts: Mutex::default(),
-        })
+        Ok(Self { api: Functions::of(&library), library, contexts: Mutex::default() })
     }
 
     fn check(&self, call: &'static str, code: CUresult) -> Result<()> {
@@ -45,11 +41,7 @@ impl Cuda {
                     }
                     string_from(text)
                 };
-                Err(DeviceError::Call {
-                    call,
-                    code,
-                    message,
-                })
+                Err(DeviceError::Call { call, code, message })
             }
         }
     }
@@ -81,10 +73,8 @@ impl Cuda {
     }
 
     fn properties(&self, ordinal: u32) -> Result<CUmemAllocationProp> {
-        let rdma = self.has(
-            ordinal,
-            CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
-        )?;
+        let rdma =
+            self.has(ordinal, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
         let mut properties = CUmemAllocationProp {
             type_: CU_MEM_ALLOCATION_TYPE_PINNED,
             location: location(ordinal),
@@ -99,10 +89,7 @@ impl Cuda {
         // SAFETY: the address is only looked up, and the reference taken is given back at once.
         unsafe {
             let result = call!(self.cuMemRetainAllocationHandle(&mut handle, address as _));
-            let vmm = succeeded(
-                result,
-                &[CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NOT_SUPPORTED],
-            )?;
+            let vmm = succeeded(result, &[CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NOT_SUPPORTED])?;
             if vmm {
                 self.release_physical(handle)?;
             }
@@ -117,19 +104,12 @@ impl Cuda {
         // SAFETY: this attribute is a `CUdeviceptr`; the address is only looked up.
         let result = unsafe { call!(self.cuPointerGetAttribute(answer, question, address as _)) };
         let reachable = succeeded(result, &[CUDA_ERROR_INVALID_VALUE])?;
-        Ok(if reachable {
-            Access::ReadWrite
-        } else {
-            Access::None
-        })
+        Ok(if reachable { Access::ReadWrite } else { Access::None })
     }
 }
 
 fn location(ordinal: u32) -> CUmemLocation {
-    CUmemLocation {
-        type_: CU_MEM_LOCATION_TYPE_DEVICE,
-        id: ordinal as c_int,
-    }
+    CUmemLocation { type_: CU_MEM_LOCATION_TYPE_DEVICE, id: ordinal as c_int }
 }
 
 fn access_flags(access: Access) -> CUmemAccess_flags {

@@ -30,10 +30,7 @@ impl Driver for Hip {
     }
 
     fn has_pending_error(&self) -> bool {
-        let peek = self
-            .api
-            .hipPeekAtLastError
-            .filter(|_| !self.kernels.is_empty());
+        let peek = self.api.hipPeekAtLastError.filter(|_| !self.kernels.is_empty());
         // SAFETY: the call takes nothing.
         peek.is_some_and(|peek| unsafe { peek() } != hipSuccess)
     }
@@ -62,22 +59,17 @@ impl Driver for Hip {
             return Ok(Location::Elsewhere);
         }
         self.require_supported()?;
-        Ok(
-            if found.isManaged != 0 || found.type_ == hipMemoryTypeManaged {
-                Location::Managed
-            } else if found.type_ == hipMemoryTypeDevice {
-                Location::Device(found.device as u32)
-            } else {
-                Location::Elsewhere
-            },
-        )
+        Ok(if found.isManaged != 0 || found.type_ == hipMemoryTypeManaged {
+            Location::Managed
+        } else if found.type_ == hipMemoryTypeDevice {
+            Location::Device(found.device as u32)
+        } else {
+            Location::Elsewhere
+        })
     }
 
     fn supports_dmabuf(&self, _: u32) -> bool {
-        let hsa = self
-            .hsa
-            .as_ref()
-            .filter(|hsa| hsa.hsa_amd_portable_export_dmabuf.is_some());
+        let hsa = self.hsa.as_ref().filter(|hsa| hsa.hsa_amd_portable_export_dmabuf.is_some());
         let Some(query) = hsa.and_then(|hsa| hsa.hsa_system_get_info) else {
             return false;
         };
@@ -142,11 +134,7 @@ impl Driver for Hip {
         let base = base as usize;
         // `hipMemRetainAllocationHandle` would also tell, but crashes on ordinary allocations.
         let access = self.vmm_access(ordinal, base)?;
-        let chunk = Chunk {
-            base,
-            len,
-            vmm: access.is_some(),
-        };
+        let chunk = Chunk { base, len, vmm: access.is_some() };
         Ok(Some((chunk, access.unwrap_or(Access::ReadWrite))))
     }
 
@@ -257,10 +245,7 @@ impl Driver for Hip {
     }
 
     fn kernel_image(&self, ordinal: u32) -> Result<&[u8], String> {
-        let kernel = self
-            .kernels
-            .get(ordinal as usize)
-            .ok_or("there is no such device")?;
+        let kernel = self.kernels.get(ordinal as usize).ok_or("there is no such device")?;
         let image = kernel.get_or_init(|| {
             // With no option, hiprtc compiles for the current device.
             compile::kernel(&sys::open_rtc(self.library.path(), self.major())?, &[])
@@ -288,15 +273,8 @@ impl Driver for Hip {
     }
 
     unsafe fn launch(&self, stream: usize, launch: Launch) -> Result<()> {
-        let Launch {
-            function,
-            blocks,
-            threads,
-            mut arguments,
-        } = launch;
-        let mut pointers = arguments
-            .each_mut()
-            .map(|value| (&raw mut *value).cast::<c_void>());
+        let Launch { function, blocks, threads, mut arguments } = launch;
+        let mut pointers = arguments.each_mut().map(|value| (&raw mut *value).cast::<c_void>());
         let (function, stream, arguments) = (function as _, stream as _, pointers.as_mut_ptr());
         // SAFETY: the trait's contract.
         unsafe {

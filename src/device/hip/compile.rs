@@ -14,25 +14,16 @@ type CopyOut = unsafe extern "C" fn(Program, *mut c_char) -> c_int;
 /// Returns the code object, or the reason why there is none.
 pub(crate) fn kernel(hiprtc: &Library, options: &[&CStr]) -> Result<Vec<u8>, String> {
     let api = Functions::of(hiprtc);
-    let (Some(create), Some(compile), Some(destroy)) = (
-        api.hiprtcCreateProgram,
-        api.hiprtcCompileProgram,
-        api.hiprtcDestroyProgram,
-    ) else {
+    let (Some(create), Some(compile), Some(destroy)) =
+        (api.hiprtcCreateProgram, api.hiprtcCompileProgram, api.hiprtcDestroyProgram)
+    else {
         return Err(format!("{} is not hiprtc", hiprtc.path().display()));
     };
     let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
     let (mut program, name) = (null_mut(), c"move_pieces.hip");
     // SAFETY: the strings end in NUL, and the program is used only between `create` and `destroy`.
     unsafe {
-        let status = create(
-            &mut program,
-            SOURCE.as_ptr().cast(),
-            name.as_ptr(),
-            0,
-            null(),
-            null(),
-        );
+        let status = create(&mut program, SOURCE.as_ptr().cast(), name.as_ptr(), 0, null(), null());
         if status != SUCCESS {
             return Err(format!("hiprtcCreateProgram failed with error {status}"));
         }
@@ -41,16 +32,10 @@ pub(crate) fn kernel(hiprtc: &Library, options: &[&CStr]) -> Result<Vec<u8>, Str
             let code = fetch(program, api.hiprtcGetCodeSize, api.hiprtcGetCode);
             code.ok_or_else(|| "hiprtc returned no code".to_owned())
         } else {
-            let log = fetch(
-                program,
-                api.hiprtcGetProgramLogSize,
-                api.hiprtcGetProgramLog,
-            );
+            let log = fetch(program, api.hiprtcGetProgramLogSize, api.hiprtcGetProgramLog);
             let log = String::from_utf8_lossy(log.as_deref().unwrap_or_default());
             let log = log.trim_end_matches(['\0', '\n']);
-            Err(format!(
-                "hiprtcCompileProgram failed with error {status}: {log}"
-            ))
+            Err(format!("hiprtcCompileProgram failed with error {status}: {log}"))
         };
         destroy(&mut program);
         image

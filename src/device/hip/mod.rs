@@ -27,30 +27,17 @@ impl Hip {
         let runtime = Runtime::Hip;
         let library = sys::open().map_err(|reason| DeviceError::Unavailable { runtime, reason })?;
         let api = Functions::of(&library);
-        let mut hip = Self {
-            library,
-            api,
-            hsa: None,
-            version: 0,
-            kernels: Vec::new(),
-        };
+        let mut hip = Self { library, api, hsa: None, version: 0, kernels: Vec::new() };
         // Until this has run, a pending error cannot be told from a runtime that failed to start.
         on_another_thread(move || {
             let (mut version, mut count) = (0, 0);
             // SAFETY: both calls write only to the local given.
             unsafe {
-                succeeded(
-                    call!(hip.hipRuntimeGetVersion(&mut version)),
-                    &[hipErrorNoDevice],
-                )?;
-                succeeded(
-                    call!(hip.hipGetDeviceCount(&mut count)),
-                    &[hipErrorNoDevice],
-                )?;
+                succeeded(call!(hip.hipRuntimeGetVersion(&mut version)), &[hipErrorNoDevice])?;
+                succeeded(call!(hip.hipGetDeviceCount(&mut count)), &[hipErrorNoDevice])?;
             }
             hip.version = version;
-            hip.kernels
-                .resize_with(count.max(0) as usize, OnceLock::new);
+            hip.kernels.resize_with(count.max(0) as usize, OnceLock::new);
             hip.hsa = sys::open_hsa().ok().map(|hsa| hsa::Functions::of(&hsa));
             Ok(hip)
         })
@@ -86,11 +73,7 @@ impl Hip {
         };
         Err(match code == hipErrorOutOfMemory {
             true => DeviceError::OutOfMemory { call },
-            false => DeviceError::Call {
-                call,
-                code,
-                message,
-            },
+            false => DeviceError::Call { call, code, message },
         })
     }
 
@@ -103,9 +86,7 @@ impl Hip {
             unsafe { call!(self.hipMemGetAccess(&mut flags, &location(ordinal), address as _)) };
         let known = succeeded(result, &[hipErrorInvalidValue, hipErrorNotSupported])?;
         let all = [Access::None, Access::Read, Access::ReadWrite];
-        Ok(all
-            .into_iter()
-            .find(|&access| known && u64::from(access_flags(access)) == flags))
+        Ok(all.into_iter().find(|&access| known && u64::from(access_flags(access)) == flags))
     }
 
     /// HIP's own export reports no offset, so an ordinary allocation goes through HSA.
@@ -115,10 +96,7 @@ impl Hip {
         // SAFETY: the call writes only the two locals; the range is only looked up.
         let status = unsafe { export(chunk.base as _, chunk.len, &mut fd, &mut offset) };
         if status != hsa::HSA_STATUS_SUCCESS {
-            tracing::debug!(
-                "HSA exports no dma-buf for {:#x}: status {status:#x}",
-                chunk.base
-            );
+            tracing::debug!("HSA exports no dma-buf for {:#x}: status {status:#x}", chunk.base);
             return None;
         }
         Some((fd, offset))
@@ -139,10 +117,7 @@ impl Hip {
 }
 
 fn location(ordinal: u32) -> hipMemLocation {
-    hipMemLocation {
-        type_: hipMemLocationTypeDevice,
-        id: ordinal as c_int,
-    }
+    hipMemLocation { type_: hipMemLocationTypeDevice, id: ordinal as c_int }
 }
 
 fn properties(ordinal: u32) -> hipMemAllocationProp {

@@ -42,7 +42,8 @@ impl Peer {
 
     fn post_all(&mut self, io: &mut Io) {
         let (mut full, mut index) = (Full::default(), 0);
-        while let Some(&key) = self.queue.get(index).filter(|_| io.budget > 0 && index < LOOKAHEAD) {
+        while let Some(&key) = self.queue.get(index).filter(|_| io.budget > 0 && index < LOOKAHEAD)
+        {
             self.advance(key, &mut full, io);
             // Posting can fail a lane, and so change the queue.
             match self.runs.get_mut(key) {
@@ -53,7 +54,10 @@ impl Peer {
                     self.queue.remove(index);
                 }
             }
-            if self.lanes.up != 0 && (full.for_rma | full.for_messages).count_ones() as usize == self.lanes.states.len() {
+            if self.lanes.up != 0
+                && (full.for_rma | full.for_messages).count_ones() as usize
+                    == self.lanes.states.len()
+            {
                 break;
             }
         }
@@ -68,21 +72,35 @@ impl Peer {
     /// Posts as much of one run as can go now.
     fn advance(&mut self, key: RunKey, full: &mut Full, io: &mut Io) {
         let Some(job) = self.runs.get(key).map(|run| run.job.clone()) else { return };
-        while let Some((run, span)) = self.runs.get_mut(key).filter(|_| io.budget > 0).and_then(|run| run.peek().map(|span| (run, span))) {
+        while let Some((run, span)) = self
+            .runs
+            .get_mut(key)
+            .filter(|_| io.budget > 0)
+            .and_then(|run| run.peek().map(|span| (run, span)))
+        {
             let leg = &job.legs[span.group as usize];
             let usable = self.lanes.usable(leg.route);
             if let Some(reason) = run.rejection.take_if(|_| usable != 0) {
                 return self.fail(key, Error::Refused { peer: self.contact.name(), reason }, io);
             }
-            run.is_waiting = usable == 0 || (leg.mode == Mode::Direct { leased: true } && self.leases.get(&job.remote(leg).id) != Some(&true));
+            run.is_waiting = usable == 0
+                || (leg.mode == Mode::Direct { leased: true }
+                    && self.leases.get(&job.remote(leg).id) != Some(&true));
             if run.is_waiting {
                 return self.ask_for_leases(&job, span, io);
             }
             let is_direct = matches!(leg.mode, Mode::Direct { .. });
             let full = if is_direct { &mut full.for_rma } else { &mut full.for_messages };
             let states = &self.lanes.states;
-            let Some(lane) = bits::members(usable & !*full).min_by_key(|&lane| states[lane].bytes) else { return };
-            let posted = if is_direct { self.post_rma(key, &job, span, lane, usable, io) } else { self.post_relay(key, &job, span, lane, io) };
+            let Some(lane) = bits::members(usable & !*full).min_by_key(|&lane| states[lane].bytes)
+            else {
+                return;
+            };
+            let posted = if is_direct {
+                self.post_rma(key, &job, span, lane, usable, io)
+            } else {
+                self.post_relay(key, &job, span, lane, io)
+            };
             *full |= u64::from(!posted) << lane;
         }
     }
@@ -91,7 +109,11 @@ impl Peer {
     fn ask_for_leases(&mut self, job: &Job, next: Span, io: &mut Io) {
         let is_leased = |leg: &&Leg| leg.mode == Mode::Direct { leased: true };
         let legs = &job.legs[next.group as usize..];
-        if legs.first().filter(is_leased).is_none_or(|leg| self.leases.contains_key(&job.remote(leg).id)) {
+        if legs
+            .first()
+            .filter(is_leased)
+            .is_none_or(|leg| self.leases.contains_key(&job.remote(leg).id))
+        {
             return;
         }
         let Some((_, port)) = self.lanes.control(self.contact.message_lanes()) else { return };
@@ -118,12 +140,32 @@ impl Peer {
     }
 
     #[inline]
-    fn post_rma(&mut self, run: RunKey, job: &Job, whole: Span, index: usize, usable: u64, io: &mut Io) -> bool {
-        let (leg, lane, state) = (&job.legs[whole.group as usize], &self.contact.lanes[index], &self.lanes.states[index]);
-        let Some(port) = state.port.filter(|_| state.bytes < lane.tuning.window_bytes as u64) else { return false };
+    fn post_rma(
+        &mut self,
+        run: RunKey,
+        job: &Job,
+        whole: Span,
+        index: usize,
+        usable: u64,
+        io: &mut Io,
+    ) -> bool {
+        let (leg, lane, state) = (
+            &job.legs[whole.group as usize],
+            &self.contact.lanes[index],
+            &self.lanes.states[index],
+        );
+        let Some(port) = state.port.filter(|_| state.bytes < lane.tuning.window_bytes as u64)
+        else {
+            return false;
+        };
         let mut budget = lane.tuning.operation_bytes as u64;
         if usable.count_ones() > 1 {
-            budget = budget.min(job.bytes.div_ceil(usable.count_ones().into()).next_multiple_of(4096).max(MIN_STRIPE_BYTES));
+            budget = budget.min(
+                job.bytes
+                    .div_ceil(usable.count_ones().into())
+                    .next_multiple_of(4096)
+                    .max(MIN_STRIPE_BYTES),
+            );
         }
         let (span, _, rest) = whole.split(&leg.group.pieces, budget, 0, lane.max_pieces);
         let (local, pair) = (job.local(leg), leg.group.pair);
@@ -153,13 +195,32 @@ impl Peer {
     }
 
     /// Asks the target to copy some pieces, whose bytes travel in this message or in its reply.
-    fn post_relay(&mut self, run: RunKey, job: &Job, whole: Span, index: usize, io: &mut Io) -> bool {
-        let (leg, tuning, state) = (&job.legs[whole.group as usize], self.contact.lanes[index].tuning, &self.lanes.states[index]);
-        let Some(port) = state.port.filter(|_| state.messages < tuning.window_messages) else { return false };
+    fn post_relay(
+        &mut self,
+        run: RunKey,
+        job: &Job,
+        whole: Span,
+        index: usize,
+        io: &mut Io,
+    ) -> bool {
+        let (leg, tuning, state) = (
+            &job.legs[whole.group as usize],
+            self.contact.lanes[index].tuning,
+            &self.lanes.states[index],
+        );
+        let Some(port) = state.port.filter(|_| state.messages < tuning.window_messages) else {
+            return false;
+        };
         let budget = tuning.message_bytes - HEAD_BYTES - wire::table_bytes(1);
-        let (span, rows, rest) = whole.split(&leg.group.pieces, budget as u64, ROW_BYTES as u64, MAX_ROWS);
-        let (table_bytes, is_write) = (wire::table_bytes(rows), job.operation == plan::Operation::Write);
-        let Ok(mut buffer) = io.reserve(port, table_bytes + if is_write { span.bytes as usize } else { 0 }) else { return false };
+        let (span, rows, rest) =
+            whole.split(&leg.group.pieces, budget as u64, ROW_BYTES as u64, MAX_ROWS);
+        let (table_bytes, is_write) =
+            (wire::table_bytes(rows), job.operation == plan::Operation::Write);
+        let Ok(mut buffer) =
+            io.reserve(port, table_bytes + if is_write { span.bytes as usize } else { 0 })
+        else {
+            return false;
+        };
 
         let key = self.begin(run, span, index, Stage::Relayed);
         self.load(run, span, rest, index);
@@ -169,7 +230,10 @@ impl Peer {
         let head = self.head(io, if is_write { Body::Write(relay) } else { Body::Read(relay) });
         let (head_bytes, tail) = buffer.bytes_mut().split_at_mut(HEAD_BYTES);
         head_bytes.copy_from_slice(&head.encode());
-        wire::write_table(&mut tail[..table_bytes], span.pieces(&leg.group.pieces).map(|piece| (piece.remote, piece.len as u32)));
+        wire::write_table(
+            &mut tail[..table_bytes],
+            span.pieces(&leg.group.pieces).map(|piece| (piece.remote, piece.len as u32)),
+        );
         if is_write {
             io.spend(span.bytes);
             self.copy(key, Direction::Gather, port, buffer, HEAD_BYTES + table_bytes, io);
@@ -181,8 +245,20 @@ impl Peer {
     }
 
     /// Copies between an operation's local pieces and all of the buffer from `offset` on.
-    pub(super) fn copy(&mut self, key: OperationKey, direction: Direction, port: Port, buffer: Buffer, offset: usize, io: &mut Io) {
-        let errand = Errand { party: Party::Initiator { peer: self.instance(), operation: key }, direction, port };
+    pub(super) fn copy(
+        &mut self,
+        key: OperationKey,
+        direction: Direction,
+        port: Port,
+        buffer: Buffer,
+        offset: usize,
+        io: &mut Io,
+    ) {
+        let errand = Errand {
+            party: Party::Initiator { peer: self.instance(), operation: key },
+            direction,
+            port,
+        };
         let operation = &mut self.operations[key];
         operation.stage = Stage::Copying;
         let job = &self.runs[operation.run].job;
@@ -190,10 +266,17 @@ impl Peer {
         let local = job.local(leg);
         let base = local.segment(leg.group.pair.local_segment).map_or(0, |segment| segment.address);
         io.extents.clear();
-        io.extents.extend(operation.span.pieces(&leg.group.pieces).map(|piece| Extent { address: base + piece.local as usize, len: piece.len as usize }));
+        io.extents.extend(
+            operation.span.pieces(&leg.group.pieces).map(|piece| Extent {
+                address: base + piece.local as usize,
+                len: piece.len as usize,
+            }),
+        );
         // SAFETY: the plan keeps pieces inside their region, which stays until its runs have drained.
         // Both callers have made the buffer's rest as long as the span.
-        if let Some(copied) = unsafe { io.staging.copy(errand, local.device.as_ref(), &io.extents, buffer, offset, io.now) } {
+        if let Some(copied) = unsafe {
+            io.staging.copy(errand, local.device.as_ref(), &io.extents, buffer, offset, io.now)
+        } {
             self.on_copied(key, copied, io);
         }
     }
@@ -201,7 +284,9 @@ impl Peer {
     fn release_drained_regions(&mut self, io: &mut Io) {
         let Some((_, port)) = self.lanes.control(self.contact.message_lanes()) else { return };
         let mut releasing = std::mem::take(&mut self.releasing);
-        for region in releasing.extract_if(.., |&mut region| !self.runs.values().any(|run| run.in_flight > 0 && run.job.reaches(region))) {
+        for region in releasing.extract_if(.., |&mut region| {
+            !self.runs.values().any(|run| run.in_flight > 0 && run.job.reaches(region))
+        }) {
             io.tell(port, self.head(io, Body::Release { region }));
         }
         self.releasing = releasing;
@@ -220,7 +305,10 @@ impl Peer {
         }
         if !self.contact.metadata.active {
             let have_left = self.have_notes_left(io);
-            self.notes.detach(|_, queued_at| have_left || io.now - queued_at >= PASSIVE_PATIENCE, &Ok(()));
+            self.notes.detach(
+                |_, queued_at| have_left || io.now - queued_at >= PASSIVE_PATIENCE,
+                &Ok(()),
+            );
         }
     }
 }

@@ -48,7 +48,9 @@ impl Lanes {
     /// The lanes that work on `route` can use now. Those that it could use are marked as wanted.
     #[inline]
     pub fn usable(&mut self, route: Route) -> u64 {
-        let choice = Some(route.preferred & !self.failed).filter(|&healthy| healthy != 0).unwrap_or(route.allowed);
+        let choice = Some(route.preferred & !self.failed)
+            .filter(|&healthy| healthy != 0)
+            .unwrap_or(route.allowed);
         self.wanted |= route.preferred | choice;
         choice & self.up
     }
@@ -57,7 +59,8 @@ impl Lanes {
         if self.control.is_none() {
             // One lane is enough, and one that is on its way up will do.
             let first = |set: u64| set & set.wrapping_neg();
-            let candidates = [allowed & self.up, allowed & (self.open | self.wanted) & !self.failed, allowed];
+            let candidates =
+                [allowed & self.up, allowed & (self.open | self.wanted) & !self.failed, allowed];
             let preferred = first(candidates.into_iter().find(|&set| set != 0)?);
             self.control = bits::members(self.usable(Route { preferred, allowed })).next();
         }
@@ -67,7 +70,9 @@ impl Lanes {
     /// The wanted lanes that are closed and have waited out their backoff.
     pub fn take_due(&mut self, now: Instant) -> u64 {
         let closed = std::mem::take(&mut self.wanted) & !self.open;
-        bits::members(closed).filter(|&lane| self.states[lane].retry_at.is_none_or(|at| now >= at)).fold(0, |set, lane| set | 1 << lane)
+        bits::members(closed)
+            .filter(|&lane| self.states[lane].retry_at.is_none_or(|at| now >= at))
+            .fold(0, |set, lane| set | 1 << lane)
     }
 
     pub fn opened(&mut self, lane: usize, port: Port) {

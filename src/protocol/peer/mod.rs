@@ -83,7 +83,12 @@ impl Peer {
     }
 
     fn head(&self, io: &Io, body: Body) -> Head {
-        Head { secret: self.contact.metadata.secret, sender: io.identity.instance, epoch: self.epoch, body }
+        Head {
+            secret: self.contact.metadata.secret,
+            sender: io.identity.instance,
+            epoch: self.epoch,
+            body,
+        }
     }
 
     /// Whether `head` answers something of this epoch.
@@ -111,14 +116,22 @@ impl Peer {
     }
 
     pub fn start(&mut self, job: Arc<Job>, note: Option<Vec<u8>>, io: &mut Io) {
-        if let Err(error) = job.check_is_current().and_then(|()| note.as_ref().map_or(Ok(()), |note| self.check_room(note, io))) {
+        if let Err(error) = job
+            .check_is_current()
+            .and_then(|()| note.as_ref().map_or(Ok(()), |note| self.check_room(note, io)))
+        {
             return job.finish(Err(error));
         }
         let is_small = job.bytes <= SMALL_BYTES;
         let key = self.runs.insert(Run::new(job, note, io.now));
         self.runs[key].job.run.store(key.data().as_ffi(), Relaxed);
         // It passes only a large one, so that small ones keep their order and starve nobody.
-        let passes = is_small && self.queue.front().and_then(|&first| self.runs.get(first)).is_some_and(|first| first.job.bytes > SMALL_BYTES);
+        let passes = is_small
+            && self
+                .queue
+                .front()
+                .and_then(|&first| self.runs.get(first))
+                .is_some_and(|first| first.job.bytes > SMALL_BYTES);
         self.enqueue(key, passes);
         self.settle(key, io);
     }
@@ -130,7 +143,11 @@ impl Peer {
     }
 
     fn check_room(&self, note: &[u8], io: &Io) -> Result<()> {
-        if self.notes.has_room_for(note.len(), io.now) { Ok(()) } else { Err(Error::NotificationsFull(self.contact.name())) }
+        if self.notes.has_room_for(note.len(), io.now) {
+            Ok(())
+        } else {
+            Err(Error::NotificationsFull(self.contact.name()))
+        }
     }
 
     fn queue_note(&mut self, note: Vec<u8>, job: Option<Arc<Job>>, io: &mut Io) {
@@ -170,7 +187,8 @@ impl Peer {
 
     /// Fails the transfers that pass `test` and still move data.
     pub fn fail_runs(&mut self, test: impl Fn(&Job) -> bool, error: &Error, io: &mut Io) {
-        let keys: Vec<_> = self.runs.iter().filter(|(_, run)| test(&run.job)).map(|(key, _)| key).collect();
+        let keys: Vec<_> =
+            self.runs.iter().filter(|(_, run)| test(&run.job)).map(|(key, _)| key).collect();
         keys.into_iter().for_each(|key| self.fail(key, error.clone(), io));
     }
 
@@ -193,7 +211,11 @@ impl Peer {
     pub fn abandon(mut self, error: &Error) {
         self.runs.values().for_each(|run| run.job.finish(Err(error.clone())));
         if self.contact.metadata.active && !self.notes.is_empty() {
-            tracing::warn!("peer {:?} has not confirmed {} notifications", self.contact.metadata.name, self.notes.len());
+            tracing::warn!(
+                "peer {:?} has not confirmed {} notifications",
+                self.contact.metadata.name,
+                self.notes.len()
+            );
         }
         self.notes.abandon(error);
     }

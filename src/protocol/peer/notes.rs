@@ -40,8 +40,20 @@ pub(super) struct Notes {
 
 impl Notes {
     pub fn new(first: u64, limit: usize) -> Self {
-        let (queue, in_flight, cursor) = (VecDeque::new(), VecDeque::new(), Position { note: first, offset: 0 });
-        Self { queue, first, cursor, in_flight, attempt: 0, queued_cost: 0, attached: 0, limit, room: None, retry_at: None }
+        let (queue, in_flight, cursor) =
+            (VecDeque::new(), VecDeque::new(), Position { note: first, offset: 0 });
+        Self {
+            queue,
+            first,
+            cursor,
+            in_flight,
+            attempt: 0,
+            queued_cost: 0,
+            attached: 0,
+            limit,
+            room: None,
+            retry_at: None,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -61,7 +73,10 @@ impl Notes {
     }
 
     pub fn has_room_for(&self, len: usize, now: Instant) -> bool {
-        let room = self.room.filter(|&(_, since)| now - since < ROOM_LIFETIME).map_or(self.limit, |(room, _)| room);
+        let room = self
+            .room
+            .filter(|&(_, since)| now - since < ROOM_LIFETIME)
+            .map_or(self.limit, |(room, _)| room);
         self.retry_at.is_none() && self.queued_cost + cost(len) <= room
     }
 
@@ -80,7 +95,12 @@ impl Notes {
         };
         let bytes = &self.queue.get(held as usize).filter(|_| may_send)?.bytes;
         let rest = &bytes[self.cursor.offset as usize..];
-        let fragment = Fragment { at: self.cursor, total: bytes.len() as u32, held: held as u32, attempt: self.attempt };
+        let fragment = Fragment {
+            at: self.cursor,
+            total: bytes.len() as u32,
+            held: held as u32,
+            attempt: self.attempt,
+        };
         Some((fragment, &rest[..rest.len().min(max_bytes)]))
     }
 
@@ -122,7 +142,13 @@ impl Notes {
                 self.rewind();
                 self.retry_at = (!self.is_empty()).then_some(now + RETRY_WHEN_FULL);
             }
-            None if self.queue.front().is_some_and(|note| cost(note.bytes.len()) as u64 <= receipt.room) => self.retry_at = None,
+            None if self
+                .queue
+                .front()
+                .is_some_and(|note| cost(note.bytes.len()) as u64 <= receipt.room) =>
+            {
+                self.retry_at = None
+            }
             None => {}
         }
     }

@@ -20,7 +20,9 @@ const FAILOVER_DIVISOR: u32 = 5;
 impl Peer {
     /// Whether the lane can work without a word from the peer, which may never poll.
     fn needs_no_answer(&self, lane: usize, io: &Io) -> bool {
-        !self.contact.metadata.active && self.contact.lanes[lane].one_sided && !io.unconfirmed.contains(&self.instance())
+        !self.contact.metadata.active
+            && self.contact.lanes[lane].one_sided
+            && !io.unconfirmed.contains(&self.instance())
     }
 
     /// Says whether any lane has come up.
@@ -32,7 +34,9 @@ impl Peer {
         }
         for lane in bits::members(self.lanes.take_due(io.now)) {
             let ends = self.contact.lanes[lane];
-            match io.rails[ends.local].open(&self.contact.metadata.rails[ends.remote], self.instance()) {
+            match io.rails[ends.local]
+                .open(&self.contact.metadata.rails[ends.remote], self.instance())
+            {
                 Ok(link) => self.probe(lane, Port { rail: ends.local, link }, io),
                 Err(fault) => self.on_lane_failed(lane, fault, io),
             }
@@ -54,7 +58,10 @@ impl Peer {
 
     fn describe(&self, lane: usize, io: &Io) -> String {
         let ends = self.contact.lanes[lane];
-        format!("{} to rail {} of peer {:?}", io.traits[ends.local].name, ends.remote, self.contact.metadata.name)
+        format!(
+            "{} to rail {} of peer {:?}",
+            io.traits[ends.local].name, ends.remote, self.contact.metadata.name
+        )
     }
 
     pub(super) fn on_lane_up(&mut self, lane: usize, io: &Io) {
@@ -77,10 +84,19 @@ impl Peer {
     }
 
     pub(super) fn on_lane_failed(&mut self, lane: usize, fault: Fault, io: &mut Io) {
-        let reason = format!("{}: {}", io.traits[self.contact.lanes[lane].local].name, fault.reason);
+        let reason =
+            format!("{}: {}", io.traits[self.contact.lanes[lane].local].name, fault.reason);
         let was_up = bits::has(self.lanes.up, lane);
-        if was_up && self.is_busy(lane) && self.has_alternative(lane) && fault.cause != Cause::Rejected {
-            tracing::warn!("lane from {} failed, so the others take over: {}", self.describe(lane, io), fault.reason);
+        if was_up
+            && self.is_busy(lane)
+            && self.has_alternative(lane)
+            && fault.cause != Cause::Rejected
+        {
+            tracing::warn!(
+                "lane from {} failed, so the others take over: {}",
+                self.describe(lane, io),
+                fault.reason
+            );
             self.counters.failovers += 1;
             io.counters[self.contact.lanes[lane].local].failovers += 1;
         } else {
@@ -101,9 +117,16 @@ impl Peer {
             Cause::Gone | Cause::Aborted => {}
         }
         // A link may come back, but a host that says that nobody is there is believed.
-        let (all, sure) = (self.network_lanes(), self.contact.lanes_where(|lane| lane.role.is_network() && !lane.spare));
+        let (all, sure) = (
+            self.network_lanes(),
+            self.contact.lanes_where(|lane| lane.role.is_network() && !lane.spare),
+        );
         let (refused, unreachable) = (self.lanes.refused & all, self.lanes.unreachable);
-        if self.lanes.up == 0 && refused != 0 && sure & !refused == 0 && all & !(refused | unreachable) == 0 {
+        if self.lanes.up == 0
+            && refused != 0
+            && sure & !refused == 0
+            && all & !(refused | unreachable) == 0
+        {
             self.lose(reason, io);
         }
     }
@@ -119,7 +142,12 @@ impl Peer {
         self.releasing.clear();
         self.notes.rewind();
         self.stale_operations = self.operations.len();
-        let relayed: Vec<_> = self.operations.iter().filter(|(_, operation)| operation.stage == Stage::Relayed).map(|(key, operation)| (key, operation.run)).collect();
+        let relayed: Vec<_> = self
+            .operations
+            .iter()
+            .filter(|(_, operation)| operation.stage == Stage::Relayed)
+            .map(|(key, operation)| (key, operation.run))
+            .collect();
         for (key, run) in relayed {
             if self.runs[run].job.operation == Operation::Write {
                 io.unconfirmed.insert(self.instance());
@@ -142,7 +170,8 @@ impl Peer {
     }
 
     fn is_busy(&self, lane: usize) -> bool {
-        let awaits_reply = self.leases_asked > 0 || (self.contact.metadata.active && self.notes.awaits_receipt());
+        let awaits_reply =
+            self.leases_asked > 0 || (self.contact.metadata.active && self.notes.awaits_receipt());
         self.lanes.states[lane].operations > 0 || (self.lanes.control == Some(lane) && awaits_reply)
     }
 
@@ -155,13 +184,20 @@ impl Peer {
     /// Keeps every deadline. The paths that run for each operation only clear what this sets.
     pub fn watch(&mut self, io: &mut Io) {
         // A peer without a progress thread takes its notifications whenever it likes.
-        let is_expected = !self.runs.is_empty() || self.contact.metadata.active || self.handles == 0;
-        let silence = if is_expected { io.now - *self.silent_since.get_or_insert(io.now) } else { Duration::ZERO };
+        let is_expected =
+            !self.runs.is_empty() || self.contact.metadata.active || self.handles == 0;
+        let silence = if is_expected {
+            io.now - *self.silent_since.get_or_insert(io.now)
+        } else {
+            Duration::ZERO
+        };
         if silence >= io.timeout {
             return self.lose_to_silence(io);
         }
         self.watch_lanes(io);
-        let overdue = |run: &Run| run.failure.as_ref().is_some_and(|(_, since)| io.now - *since >= DRAIN_PATIENCE);
+        let overdue = |run: &Run| {
+            run.failure.as_ref().is_some_and(|(_, since)| io.now - *since >= DRAIN_PATIENCE)
+        };
         if self.lanes.open != 0 && self.runs.values().any(overdue) {
             self.reset(io);
         }
@@ -169,33 +205,63 @@ impl Peer {
             if silence >= io.timeout / 2 {
                 return self.lose_to_silence(io);
             }
-            let reason = self.lanes.last_reason.clone().unwrap_or_else(|| "no lane that suits its memory works".into());
-            self.fail(key, Error::Stalled { peer: self.contact.name(), timeout: io.timeout, reason }, io);
+            let reason = self
+                .lanes
+                .last_reason
+                .clone()
+                .unwrap_or_else(|| "no lane that suits its memory works".into());
+            self.fail(
+                key,
+                Error::Stalled { peer: self.contact.name(), timeout: io.timeout, reason },
+                io,
+            );
         }
     }
 
     fn lose_to_silence(&mut self, io: &mut Io) {
-        let last = self.lanes.last_reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
-        let hint = if self.contact.metadata.active { "" } else { ", and has no progress thread, so it has to poll" };
+        let last = self
+            .lanes
+            .last_reason
+            .as_ref()
+            .map(|reason| format!(" ({reason})"))
+            .unwrap_or_default();
+        let hint = if self.contact.metadata.active {
+            ""
+        } else {
+            ", and has no progress thread, so it has to poll"
+        };
         self.lose(format!("it has been silent for {:?}{last}{hint}", io.timeout), io);
     }
 
     fn watch_lanes(&mut self, io: &mut Io) {
         for lane in bits::members(self.lanes.open) {
-            let (Some(port), is_up) = (self.lanes.states[lane].port, bits::has(self.lanes.up, lane)) else { continue };
+            let (Some(port), is_up) =
+                (self.lanes.states[lane].port, bits::has(self.lanes.up, lane))
+            else {
+                continue;
+            };
             if is_up && !self.is_busy(lane) {
                 self.lanes.states[lane].quiet_since = None;
                 continue;
             }
             let since = *self.lanes.states[lane].quiet_since.get_or_insert(io.now);
-            let is_suspect = self.has_alternative(lane) && io.now - since >= io.timeout / FAILOVER_DIVISOR;
+            let is_suspect =
+                self.has_alternative(lane) && io.now - since >= io.timeout / FAILOVER_DIVISOR;
             if !is_up && self.needs_no_answer(lane, io) && io.is_quiet(port) {
                 self.on_lane_up(lane, io);
             } else if io.now - since >= io.timeout || (is_up && is_suspect) {
-                for operation in self.operations.values().filter(|operation| operation.lane == lane) {
+                for operation in self.operations.values().filter(|operation| operation.lane == lane)
+                {
                     self.runs[operation.run].stuck_since.get_or_insert(since);
                 }
-                self.on_lane_failed(lane, Fault::new(Cause::Aborted, format!("nothing completed for {:.1?}", io.now - since)), io);
+                self.on_lane_failed(
+                    lane,
+                    Fault::new(
+                        Cause::Aborted,
+                        format!("nothing completed for {:.1?}", io.now - since),
+                    ),
+                    io,
+                );
             } else if is_suspect {
                 // Its probe goes on, but work no longer waits for it.
                 self.lanes.failed |= 1 << lane;
@@ -209,7 +275,8 @@ impl Peer {
         for (key, run) in self.runs.iter_mut().filter(|(_, run)| run.failure.is_none()) {
             let is_blocked = run.peek().filter(|_| run.is_waiting).is_some_and(|span| {
                 let leg = &run.job.legs[span.group as usize];
-                let lacks_lease = leg.mode == Mode::Direct { leased: true } && self.leases.get(&run.job.remote(leg).id) != Some(&true);
+                let lacks_lease = leg.mode == Mode::Direct { leased: true }
+                    && self.leases.get(&run.job.remote(leg).id) != Some(&true);
                 leg.route.allowed & self.lanes.up == 0 || lacks_lease
             });
             if !is_blocked && !run.is_failing {

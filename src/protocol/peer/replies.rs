@@ -17,7 +17,13 @@ impl Peer {
     /// Ends an operation. If it failed, its span goes again, and its lane has failed too.
     #[inline]
     pub fn on_completed(&mut self, key: OperationKey, result: Result<(), Fault>, io: &mut Io) {
-        let Some(lane) = self.operations.get(key).map(|operation| (operation.epoch == self.epoch).then_some(operation.lane)) else { return };
+        let Some(lane) = self
+            .operations
+            .get(key)
+            .map(|operation| (operation.epoch == self.epoch).then_some(operation.lane))
+        else {
+            return;
+        };
         match result {
             Ok(()) => self.retire(key, true, io),
             Err(fault) => {
@@ -47,7 +53,8 @@ impl Peer {
         } else {
             self.stale_operations -= 1;
         }
-        let counters = [&mut self.counters, &mut io.counters[self.contact.lanes[operation.lane].local]];
+        let counters =
+            [&mut self.counters, &mut io.counters[self.contact.lanes[operation.lane].local]];
         if delivered {
             (run.is_failing, run.stuck_since, self.silent_since) = (false, None, None);
             for counters in counters {
@@ -72,7 +79,9 @@ impl Peer {
     pub fn on_copied(&mut self, key: OperationKey, copied: Copied, io: &mut Io) {
         let Copied { errand, mut buffer, error } = copied;
         let (rail, operation) = (&mut io.rails[errand.port.rail], &mut self.operations[key]);
-        let goes_on = error.is_none() && operation.epoch == self.epoch && self.runs[operation.run].failure.is_none();
+        let goes_on = error.is_none()
+            && operation.epoch == self.epoch
+            && self.runs[operation.run].failure.is_none();
         if let Some(buffer) = buffer.take_if(|_| goes_on && errand.direction == Direction::Gather) {
             operation.stage = Stage::Relayed;
             return rail.send(errand.port.link, buffer);
@@ -85,10 +94,24 @@ impl Peer {
     }
 
     /// Takes a reply of this epoch. Gives the buffer back unless it has been used.
-    pub fn on_reply(&mut self, reply: Reply, port: Port, buffer: Buffer, io: &mut Io) -> Option<Buffer> {
+    pub fn on_reply(
+        &mut self,
+        reply: Reply,
+        port: Port,
+        buffer: Buffer,
+        io: &mut Io,
+    ) -> Option<Buffer> {
         self.silent_since = None;
         match reply {
-            Reply::Relayed { operation, refusal } => return self.on_relayed(KeyData::from_ffi(operation).into(), refusal, port, buffer, io),
+            Reply::Relayed { operation, refusal } => {
+                return self.on_relayed(
+                    KeyData::from_ffi(operation).into(),
+                    refusal,
+                    port,
+                    buffer,
+                    io,
+                );
+            }
             Reply::Answer { lane } => {
                 io.unconfirmed.remove(&self.instance());
                 if bits::has(self.lanes.open & !self.lanes.up, lane.into()) {
@@ -109,7 +132,8 @@ impl Peer {
                 self.control_progressed();
             }
             Reply::Receipt(receipt) => {
-                self.notes.on_receipt(receipt, io.now, || Error::NotificationsFull(self.contact.name()));
+                self.notes
+                    .on_receipt(receipt, io.now, || Error::NotificationsFull(self.contact.name()));
                 self.control_progressed();
             }
             Reply::Stale => self.reset(io),
@@ -120,7 +144,9 @@ impl Peer {
 
     fn control_progressed(&mut self) {
         // A lane that also carries data is judged by that, or receipts could hide its stall.
-        if let Some(lane) = self.lanes.control.filter(|&lane| self.lanes.states[lane].operations == 0) {
+        if let Some(lane) =
+            self.lanes.control.filter(|&lane| self.lanes.states[lane].operations == 0)
+        {
             self.lanes.progressed(lane);
         }
     }
@@ -129,8 +155,19 @@ impl Peer {
         Error::Refused { peer: self.contact.name(), reason: reason.to_string() }
     }
 
-    fn on_relayed(&mut self, key: OperationKey, refusal: Option<Refusal>, port: Port, buffer: Buffer, io: &mut Io) -> Option<Buffer> {
-        let Some(operation) = self.operations.get(key).filter(|operation| operation.stage == Stage::Relayed) else { return Some(buffer) };
+    fn on_relayed(
+        &mut self,
+        key: OperationKey,
+        refusal: Option<Refusal>,
+        port: Port,
+        buffer: Buffer,
+        io: &mut Io,
+    ) -> Option<Buffer> {
+        let Some(operation) =
+            self.operations.get(key).filter(|operation| operation.stage == Stage::Relayed)
+        else {
+            return Some(buffer);
+        };
         let run = &self.runs[operation.run];
         match refusal {
             Some(refusal) => self.fail_operation(key, self.refused(refusal), io),

@@ -54,7 +54,11 @@ impl Run {
     /// What is to be posted next.
     #[inline]
     pub fn peek(&self) -> Option<Span> {
-        self.replay.last().copied().or(Some(self.rest).filter(|rest| rest.bytes > 0)).filter(|_| self.failure.is_none())
+        self.replay
+            .last()
+            .copied()
+            .or(Some(self.rest).filter(|rest| rest.bytes > 0))
+            .filter(|_| self.failure.is_none())
     }
 
     /// Records that, of what `peek` gave, only `rest` is left.

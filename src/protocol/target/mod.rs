@@ -42,7 +42,12 @@ impl Visitor {
 }
 
 fn reply(io: &Io, epoch: u64, reply: Reply) -> Head {
-    Head { secret: io.identity.secret, sender: io.identity.instance, epoch, body: Body::Reply(reply) }
+    Head {
+        secret: io.identity.secret,
+        sender: io.identity.instance,
+        epoch,
+        body: Body::Reply(reply),
+    }
 }
 
 #[derive(Default)]
@@ -68,19 +73,37 @@ impl Target {
     }
 
     /// Gives the buffer back unless it has been used.
-    pub fn on_request(&mut self, head: Head, port: Port, buffer: Buffer, io: &mut Io) -> Option<Buffer> {
+    pub fn on_request(
+        &mut self,
+        head: Head,
+        port: Port,
+        buffer: Buffer,
+        io: &mut Io,
+    ) -> Option<Buffer> {
         if head.secret != io.identity.secret {
             io.tell(port, Head { secret: head.secret, ..reply(io, head.epoch, Reply::Stranger) });
             return Some(buffer);
         }
-        let is_live = matches!(head.body, Body::Lease { region } if self.regions.contains_key(&region));
-        let Some(visitor) = self.admit(&head, port, io).then(|| self.visitors.get_mut(&head.sender)).flatten() else { return Some(buffer) };
+        let is_live =
+            matches!(head.body, Body::Lease { region } if self.regions.contains_key(&region));
+        let Some(visitor) =
+            self.admit(&head, port, io).then(|| self.visitors.get_mut(&head.sender)).flatten()
+        else {
+            return Some(buffer);
+        };
         match head.body {
             Body::Probe { lane } => io.tell(port, reply(io, head.epoch, Reply::Answer { lane })),
             Body::Lease { region } => {
                 visitor.control = Some(port);
                 visitor.leases.extend(is_live.then_some(region));
-                io.tell(port, reply(io, head.epoch, if is_live { Reply::Grant { region } } else { Reply::Revoke { region } }));
+                io.tell(
+                    port,
+                    reply(
+                        io,
+                        head.epoch,
+                        if is_live { Reply::Grant { region } } else { Reply::Revoke { region } },
+                    ),
+                );
             }
             Body::Release { region } => drop(visitor.leases.remove(&region)),
             Body::Write(relay) => return self.on_write(&head, relay, port, buffer, io),
@@ -101,7 +124,9 @@ impl Target {
     fn admit(&mut self, head: &Head, port: Port, io: &mut Io) -> bool {
         match self.visitors.get(&head.sender) {
             Some(visitor) if head.epoch < visitor.epoch => return false,
-            Some(visitor) if head.epoch > visitor.epoch => self.end_epoch(head.sender, Some(port), io),
+            Some(visitor) if head.epoch > visitor.epoch => {
+                self.end_epoch(head.sender, Some(port), io)
+            }
             Some(visitor) if visitor.is_cut_off => {
                 io.tell(port, reply(io, head.epoch, Reply::Stale));
                 return false;
@@ -111,7 +136,16 @@ impl Target {
         }
         let visitor = self.visitors.entry(head.sender).or_insert_with(|| {
             let (ports, control, leases, reads, notes) = Default::default();
-            Visitor { epoch: head.epoch, is_cut_off: false, ports, control, leases, reads, notes, last_heard: io.now }
+            Visitor {
+                epoch: head.epoch,
+                is_cut_off: false,
+                ports,
+                control,
+                leases,
+                reads,
+                notes,
+                last_heard: io.now,
+            }
         });
         (visitor.epoch, visitor.is_cut_off, visitor.last_heard) = (head.epoch, false, io.now);
         if !visitor.ports.contains(&port) {
@@ -123,7 +157,9 @@ impl Target {
 
     /// After this, nothing that the visitor has started so far lands.
     fn end_epoch(&mut self, id: u64, spared: Option<Port>, io: &mut Io) {
-        let Some(visitor) = self.visitors.get_mut(&id).filter(|visitor| !visitor.is_cut_off) else { return };
+        let Some(visitor) = self.visitors.get_mut(&id).filter(|visitor| !visitor.is_cut_off) else {
+            return;
+        };
         for port in std::mem::take(&mut visitor.ports) {
             // A restarted process can have taken over its predecessor's address.
             if self.visitor_at.get(&port) == Some(&id) && Some(port) != spared {
@@ -131,7 +167,8 @@ impl Target {
                 io.close(port);
             }
         }
-        (visitor.is_cut_off, visitor.control, visitor.leases, visitor.reads) = (true, None, Default::default(), VecDeque::new());
+        (visitor.is_cut_off, visitor.control, visitor.leases, visitor.reads) =
+            (true, None, Default::default(), VecDeque::new());
         visitor.notes.drop_partial(&self.inbox);
         io.staging.settle(io.timeout);
     }
@@ -163,7 +200,10 @@ impl Target {
                 self.inbox.was_short.store(true, SeqCst);
             }
             if let Some(port) = visitor.control {
-                io.tell(port, reply(io, visitor.epoch, Reply::Receipt(visitor.notes.receipt(&self.inbox))));
+                io.tell(
+                    port,
+                    reply(io, visitor.epoch, Reply::Receipt(visitor.notes.receipt(&self.inbox))),
+                );
             }
         }
         self.serve_reads(io);
@@ -174,24 +214,44 @@ impl Target {
         self.regions.remove(&region);
         io.staging.settle(io.timeout);
         let mut lessees = Vec::new();
-        for (&id, visitor) in self.visitors.iter().filter(|(_, visitor)| visitor.leases.contains(&region)) {
-            visitor.control.inspect(|&port| io.tell(port, reply(io, visitor.epoch, Reply::Revoke { region })));
+        for (&id, visitor) in
+            self.visitors.iter().filter(|(_, visitor)| visitor.leases.contains(&region))
+        {
+            visitor
+                .control
+                .inspect(|&port| io.tell(port, reply(io, visitor.epoch, Reply::Revoke { region })));
             lessees.push(id);
         }
         lessees
     }
 
     /// Keeps those of `lessees` that still hold the region, unless they are `overdue` and get cut off.
-    pub fn await_release(&mut self, region: u64, lessees: &mut Vec<u64>, overdue: bool, io: &mut Io) {
-        lessees.retain(|id| self.visitors.get(id).is_some_and(|visitor| visitor.leases.contains(&region)));
+    pub fn await_release(
+        &mut self,
+        region: u64,
+        lessees: &mut Vec<u64>,
+        overdue: bool,
+        io: &mut Io,
+    ) {
+        lessees.retain(|id| {
+            self.visitors.get(id).is_some_and(|visitor| visitor.leases.contains(&region))
+        });
         lessees.extract_if(.., |_| overdue).for_each(|id| self.cut_off(id, io));
     }
 
     /// Frees what is held for visitors that have gone without a word.
     pub fn sweep(&mut self, io: &mut Io) {
         let idle = |visitor: &Visitor| io.now - visitor.last_heard;
-        let is_stalled = |visitor: &Visitor| (visitor.notes.has_partial() || !visitor.reads.is_empty()) && idle(visitor) >= 2 * io.timeout;
-        let stalled: Vec<_> = self.visitors.iter().filter(|(_, visitor)| is_stalled(visitor)).map(|(&id, _)| id).collect();
+        let is_stalled = |visitor: &Visitor| {
+            (visitor.notes.has_partial() || !visitor.reads.is_empty())
+                && idle(visitor) >= 2 * io.timeout
+        };
+        let stalled: Vec<_> = self
+            .visitors
+            .iter()
+            .filter(|(_, visitor)| is_stalled(visitor))
+            .map(|(&id, _)| id)
+            .collect();
         stalled.into_iter().for_each(|id| self.cut_off(id, io));
         if let Some(cutoff) = io.now.checked_sub(VISITOR_LIFETIME.max(4 * io.timeout)) {
             self.forget_silent_since(cutoff, io);
@@ -204,7 +264,12 @@ impl Target {
     }
 
     fn forget_silent_since(&mut self, cutoff: Instant, io: &mut Io) {
-        let silent: Vec<_> = self.visitors.iter().filter(|(_, visitor)| visitor.last_heard <= cutoff).map(|(&id, _)| id).collect();
+        let silent: Vec<_> = self
+            .visitors
+            .iter()
+            .filter(|(_, visitor)| visitor.last_heard <= cutoff)
+            .map(|(&id, _)| id)
+            .collect();
         for id in silent {
             self.cut_off(id, io);
             self.visitors.remove(&id);

@@ -15,7 +15,8 @@ impl Assembler {
     pub fn take(&mut self, fragment: Fragment, bytes: &[u8], inbox: &Inbox) {
         let Fragment { at, total, held, attempt } = fragment;
         let total = total as usize;
-        if total > MAX_NOTE_BYTES || at.offset as usize + bytes.len() > total || at.note == u64::MAX {
+        if total > MAX_NOTE_BYTES || at.offset as usize + bytes.len() > total || at.note == u64::MAX
+        {
             return;
         }
         let oldest = at.note.saturating_sub(held.into());
@@ -43,7 +44,9 @@ impl Assembler {
         if let Some((mut note, _)) = self.partial.take_if(|(note, _)| note.len() == total) {
             note.shrink_to_fit();
             match wire::open_note(note) {
-                Some((sender, message)) => inbox.deliver(Notification { sender, message }, cost(total)),
+                Some((sender, message)) => {
+                    inbox.deliver(Notification { sender, message }, cost(total))
+                }
                 None => inbox.unreserve(cost(total)),
             }
         }

@@ -20,12 +20,18 @@ pub(super) struct Read {
 }
 
 /// Fills `extents` from a message's table. Gives their total and the number of bytes after the table.
-fn check(region: &LocalRegion, relay: Relay, message: &Buffer, extents: &mut Vec<Extent>) -> Result<(usize, usize), Refusal> {
+fn check(
+    region: &LocalRegion,
+    relay: Relay,
+    message: &Buffer,
+    extents: &mut Vec<Extent>,
+) -> Result<(usize, usize), Refusal> {
     if !region.may_stage() {
         return Err(Refusal::StagingForbidden);
     }
     let segment = region.segment(relay.segment).ok_or(Refusal::OutOfRange)?;
-    let (rows, rest) = wire::read_table(&message.bytes()[HEAD_BYTES..], relay.rows).ok_or(Refusal::OutOfRange)?;
+    let (rows, rest) =
+        wire::read_table(&message.bytes()[HEAD_BYTES..], relay.rows).ok_or(Refusal::OutOfRange)?;
     let (mut total, mut all_inside) = (0, true);
     extents.clear();
     extents.extend(rows.map(|(offset, len)| {
@@ -41,17 +47,28 @@ fn errand(visitor: u64, epoch: u64, relay: Relay, direction: Direction, port: Po
 }
 
 fn refuse(port: Port, epoch: u64, relay: Relay, refusal: Refusal, io: &mut Io) {
-    io.tell(port, reply(io, epoch, Reply::Relayed { operation: relay.operation, refusal: Some(refusal) }));
+    io.tell(
+        port,
+        reply(io, epoch, Reply::Relayed { operation: relay.operation, refusal: Some(refusal) }),
+    );
 }
 
 impl Target {
     /// Gives the buffer back unless it has been used.
-    pub(super) fn on_write(&mut self, head: &Head, relay: Relay, port: Port, buffer: Buffer, io: &mut Io) -> Option<Buffer> {
+    pub(super) fn on_write(
+        &mut self,
+        head: &Head,
+        relay: Relay,
+        port: Port,
+        buffer: Buffer,
+        io: &mut Io,
+    ) -> Option<Buffer> {
         let region = self.regions.get(&relay.region).ok_or(Refusal::NoSuchRegion);
-        let checked = region.and_then(|region| match check(region, relay, &buffer, &mut io.extents)? {
-            (total, given) if total == given => Ok((region, total)),
-            _ => Err(Refusal::OutOfRange),
-        });
+        let checked =
+            region.and_then(|region| match check(region, relay, &buffer, &mut io.extents)? {
+                (total, given) if total == given => Ok((region, total)),
+                _ => Err(Refusal::OutOfRange),
+            });
         let (region, total) = match checked {
             Ok(checked) => checked,
             Err(refusal) => {
@@ -59,15 +76,27 @@ impl Target {
                 return Some(buffer);
             }
         };
-        let (errand, offset) = (errand(head.sender, head.epoch, relay, Direction::Scatter, port), buffer.bytes().len() - total);
+        let (errand, offset) = (
+            errand(head.sender, head.epoch, relay, Direction::Scatter, port),
+            buffer.bytes().len() - total,
+        );
         // SAFETY: the extents were checked against a live region, and withdrawing one settles copies.
-        if let Some(copied) = unsafe { io.staging.copy(errand, region.device.as_ref(), &io.extents, buffer, offset, io.now) } {
+        if let Some(copied) = unsafe {
+            io.staging.copy(errand, region.device.as_ref(), &io.extents, buffer, offset, io.now)
+        } {
             self.on_copied(copied, io);
         }
         None
     }
 
-    pub(super) fn on_read(&mut self, head: &Head, relay: Relay, port: Port, buffer: &Buffer, io: &mut Io) {
+    pub(super) fn on_read(
+        &mut self,
+        head: &Head,
+        relay: Relay,
+        port: Port,
+        buffer: &Buffer,
+        io: &mut Io,
+    ) {
         let Some(visitor) = self.visitors.get_mut(&head.sender) else { return };
         let mut extents = self.spare_extents.pop().unwrap_or_default();
         let region = self.regions.get(&relay.region).ok_or(Refusal::NoSuchRegion);
@@ -110,14 +139,27 @@ impl Target {
             None
         });
         let Some((index, buffer)) = found else { return false };
-        let (Some(Read { port, relay, extents, bytes }), epoch) = (visitor.reads.remove(index), visitor.epoch) else { return false };
+        let (Some(Read { port, relay, extents, bytes }), epoch) =
+            (visitor.reads.remove(index), visitor.epoch)
+        else {
+            return false;
+        };
         match (self.regions.get(&relay.region), buffer) {
             (Some(region), Some(buffer)) => {
                 io.spend(bytes as u64);
                 let errand = errand(id, epoch, relay, Direction::Gather, port);
                 // SAFETY: the extents were checked against this region, which is still live, and
                 // the buffer was reserved for their total.
-                if let Some(copied) = unsafe { io.staging.copy(errand, region.device.as_ref(), &extents, buffer, HEAD_BYTES, io.now) } {
+                if let Some(copied) = unsafe {
+                    io.staging.copy(
+                        errand,
+                        region.device.as_ref(),
+                        &extents,
+                        buffer,
+                        HEAD_BYTES,
+                        io.now,
+                    )
+                } {
                     self.on_copied(copied, io);
                 }
             }
@@ -133,11 +175,24 @@ impl Target {
     }
 
     pub fn on_copied(&mut self, copied: Copied, io: &mut Io) {
-        let Copied { errand: Errand { party: Party::Target { visitor, epoch, operation }, direction, port }, mut buffer, error } = copied else { return };
+        let Copied {
+            errand: Errand { party: Party::Target { visitor, epoch, operation }, direction, port },
+            mut buffer,
+            error,
+        } = copied
+        else {
+            return;
+        };
         error.as_ref().inspect(|error| tracing::error!("cannot serve a staged transfer: {error}"));
-        let head = reply(io, epoch, Reply::Relayed { operation, refusal: error.as_ref().map(|_| Refusal::CopyFailed) });
+        let head = reply(
+            io,
+            epoch,
+            Reply::Relayed { operation, refusal: error.as_ref().map(|_| Refusal::CopyFailed) },
+        );
         let is_awaited = self.visitors.get(&visitor).is_some_and(|visitor| visitor.is_in(epoch));
-        if let Some(buffer) = buffer.take_if(|_| is_awaited && error.is_none() && direction == Direction::Gather) {
+        if let Some(buffer) =
+            buffer.take_if(|_| is_awaited && error.is_none() && direction == Direction::Gather)
+        {
             return io.send(port, &head, buffer);
         }
         buffer.into_iter().for_each(|buffer| io.rails[port.rail].recycle(buffer));

@@ -70,7 +70,8 @@ impl Annex {
     fn check_owner(&self) -> io::Result<libc::pid_t> {
         let (pid, mut found) = (self.pid.load(Relaxed) as libc::pid_t, 0u64);
         let local = libc::iovec { iov_base: (&raw mut found).cast(), iov_len: 8 };
-        let remote = libc::iovec { iov_base: self.proof_address.load(Relaxed) as *mut _, iov_len: 8 };
+        let remote =
+            libc::iovec { iov_base: self.proof_address.load(Relaxed) as *mut _, iov_len: 8 };
         // SAFETY: the kernel writes at most the eight bytes of `found`.
         match unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) } {
             -1 => Err(io::Error::last_os_error()),
@@ -89,23 +90,33 @@ pub(super) struct Copier {
 }
 
 impl Copier {
-    pub const LAYOUT: Layout = Layout { large_bytes: TUNING.message_bytes, annex_bytes: size_of::<Annex>() };
+    pub const LAYOUT: Layout =
+        Layout { large_bytes: TUNING.message_bytes, annex_bytes: size_of::<Annex>() };
 
     pub fn new(own: &Arc<Mailbox>) -> Self {
         let (annex, proof) = (annex(own), Box::new(random()));
         annex.pid.store(std::process::id().into(), Relaxed);
         annex.proof_address.store(&raw const *proof as u64, Relaxed);
         annex.proof.store(*proof, Relaxed);
-        Self { own: own.clone(), keys: Slab::new(), local: Vec::new(), failures: Vec::new(), _proof: proof }
+        Self {
+            own: own.clone(),
+            keys: Slab::new(),
+            local: Vec::new(),
+            failures: Vec::new(),
+            _proof: proof,
+        }
     }
 
     /// # Safety
     ///
     /// The local pieces are registered memory.
     unsafe fn copy(&mut self, target: &Annex, visit: &Visit, rma: &Rma) -> Result<(), Fault> {
-        let pid = target.check_owner().map_err(|error| Fault::new(Cause::Gone, format!("its process cannot be reached: {error}")))?;
+        let pid = target.check_owner().map_err(|error| {
+            Fault::new(Cause::Gone, format!("its process cannot be reached: {error}"))
+        })?;
         self.local.clear();
-        for ((local, remote, len), [shared_address, shared_len]) in rma.pieces().zip(&visit.pieces) {
+        for ((local, remote, len), [shared_address, shared_len]) in rma.pieces().zip(&visit.pieces)
+        {
             self.local.push(libc::iovec { iov_base: local as *mut _, iov_len: len });
             shared_address.store(remote, Relaxed);
             shared_len.store(len as u64, Relaxed);
@@ -118,11 +129,18 @@ impl Copier {
         };
         let count = self.local.len() as _;
         // SAFETY: the caller's promise. The kernel reads both lists once, as the call begins.
-        let copied = target.is_live(rma.remote.key).then(|| unsafe { call(pid, self.local.as_ptr(), count, visit.pieces.as_ptr().cast(), count, 0) });
+        let copied = target.is_live(rma.remote.key).then(|| unsafe {
+            call(pid, self.local.as_ptr(), count, visit.pieces.as_ptr().cast(), count, 0)
+        });
         match copied {
             Some(bytes) if bytes as u64 == rma.span.bytes => Ok(()),
-            _ if !target.is_live(rma.remote.key) => Err(Fault::new(Cause::Rejected, crate::wire::Refusal::NoSuchRegion)),
-            _ => Err(Fault::new(Cause::Rejected, "the kernel could not copy all of it; registered memory must stay mapped and writable")),
+            _ if !target.is_live(rma.remote.key) => {
+                Err(Fault::new(Cause::Rejected, crate::wire::Refusal::NoSuchRegion))
+            }
+            _ => Err(Fault::new(
+                Cause::Rejected,
+                "the kernel could not copy all of it; registered memory must stay mapped and writable",
+            )),
         }
     }
 }
@@ -130,10 +148,17 @@ impl Copier {
 impl Mover for Copier {
     unsafe fn register(&mut self, range: Exposure) -> Result<Registration, String> {
         let place = self.keys.vacant_key();
-        let word = annex(&self.own).live.get(place).ok_or(format!("the same-host path takes at most {MAX_REGIONS} regions"))?;
+        let word = annex(&self.own)
+            .live
+            .get(place)
+            .ok_or(format!("the same-host path takes at most {MAX_REGIONS} regions"))?;
         let key = (random() | 1 << 63) / MAX_REGIONS as u64 * MAX_REGIONS as u64 + place as u64;
         word.store(key, SeqCst);
-        Ok(Registration { handle: self.keys.insert(key), descriptor: 0, key: RemoteKey { key, origin: range.address as u64 } })
+        Ok(Registration {
+            handle: self.keys.insert(key),
+            descriptor: 0,
+            key: RemoteKey { key, origin: range.address as u64 },
+        })
     }
 
     fn deregister(&mut self, handle: usize) {
@@ -170,7 +195,9 @@ impl Mover for Copier {
 
     unsafe fn post(&mut self, _: LinkId, peer: &Mailbox, rma: &Rma, token: Token) -> Posted {
         let (target, id) = (annex(peer), self.own.address.id);
-        let Some(visit) = target.visits.iter().find(|visit| visit.enter(id)) else { return Posted::Busy };
+        let Some(visit) = target.visits.iter().find(|visit| visit.enter(id)) else {
+            return Posted::Busy;
+        };
         // SAFETY: the caller's promise.
         let result = unsafe { self.copy(target, visit, rma) };
         let _ = visit.key.compare_exchange(rma.remote.key, 0, SeqCst, SeqCst);
@@ -194,7 +221,8 @@ impl Mover for Copier {
     fn reclaim(&mut self) {
         for visit in &annex(&self.own).visits {
             let visitor = visit.visitor.load(SeqCst);
-            if visitor != 0 && !mailbox::is_alive(visitor) && visit.visitor.load(SeqCst) == visitor {
+            if visitor != 0 && !mailbox::is_alive(visitor) && visit.visitor.load(SeqCst) == visitor
+            {
                 visit.key.store(0, SeqCst);
                 visit.visitor.store(0, SeqCst);
             }
@@ -207,7 +235,9 @@ const STRUCK: u64 = 1;
 
 impl Visit {
     fn enter(&self, visitor: u64) -> bool {
-        if self.key.load(SeqCst) != 0 || self.visitor.compare_exchange(0, visitor, SeqCst, Relaxed).is_err() {
+        if self.key.load(SeqCst) != 0
+            || self.visitor.compare_exchange(0, visitor, SeqCst, Relaxed).is_err()
+        {
             return false;
         }
         let is_free = self.key.load(SeqCst) == 0;

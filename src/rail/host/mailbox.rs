@@ -32,7 +32,9 @@ pub(super) struct Layout {
 
 impl Layout {
     fn offset(self, slot: usize) -> usize {
-        HEADER_BYTES + slot.min(SMALL_SLOTS) * SMALL_BYTES + slot.saturating_sub(SMALL_SLOTS) * self.large_bytes
+        HEADER_BYTES
+            + slot.min(SMALL_SLOTS) * SMALL_BYTES
+            + slot.saturating_sub(SMALL_SLOTS) * self.large_bytes
     }
 
     fn len(self) -> usize {
@@ -117,7 +119,9 @@ pub(super) fn is_alive(id: u64) -> bool {
 pub(super) fn sweep() {
     for entry in fs::read_dir(DIRECTORY).into_iter().flatten().flatten() {
         let name = entry.file_name();
-        let id = name.to_str().and_then(|name| u64::from_str_radix(name.strip_prefix(PREFIX)?.get(..16)?, 16).ok());
+        let id = name
+            .to_str()
+            .and_then(|name| u64::from_str_radix(name.strip_prefix(PREFIX)?.get(..16)?, 16).ok());
         if id.is_some_and(|id| !is_alive(id)) {
             let _ = fs::remove_file(entry.path());
         }
@@ -138,7 +142,8 @@ impl Mailbox {
         if file.metadata()?.len() != layout.len() as u64 {
             return Err(gone());
         }
-        let mailbox = Self { address, arena: Arena::new(Mapping::shared(&file, layout.len())?), layout };
+        let mailbox =
+            Self { address, arena: Arena::new(Mapping::shared(&file, layout.len())?), layout };
         if mailbox.is_open() { Ok(mailbox) } else { Err(gone()) }
     }
 
@@ -181,7 +186,10 @@ impl Mailbox {
                 break;
             }
         }
-        let claimed = |&slot: &usize| len <= self.capacity(slot) && slots[slot].holder.compare_exchange(0, sender, Acquire, Relaxed).is_ok();
+        let claimed = |&slot: &usize| {
+            len <= self.capacity(slot)
+                && slots[slot].holder.compare_exchange(0, sender, Acquire, Relaxed).is_ok()
+        };
         let slot = class.take_while(|_| held < free).find(claimed)?;
         // SAFETY: we have just claimed it.
         Some(unsafe { self.buffer(slot, len) })
@@ -209,7 +217,9 @@ impl Mailbox {
         let asleep = &self.header().asleep;
         if asleep.load(SeqCst) != 0 && asleep.swap(0, SeqCst) != 0 {
             // Opened anew each time, so that a peer costs no descriptor.
-            let _ = options().open(path(self.address.id, "-bell")).and_then(|mut bell| bell.write(&[0]));
+            let _ = options()
+                .open(path(self.address.id, "-bell"))
+                .and_then(|mut bell| bell.write(&[0]));
         }
     }
 }
@@ -251,9 +261,16 @@ impl Inbox {
         files::lock(&file)?;
         files::allocate(&file, layout.len())?;
         files::make_pipe(&bell)?;
-        let mailbox = Mailbox { address, arena: Arena::new(Mapping::shared(&file, layout.len())?), layout };
+        let mailbox =
+            Mailbox { address, arena: Arena::new(Mapping::shared(&file, layout.len())?), layout };
         mailbox.header().token.store(address.token, Release);
-        Ok(Self { mailbox: Arc::new(mailbox), bell: options().open(&bell)?, armed: false, _files: files, _lock: file })
+        Ok(Self {
+            mailbox: Arc::new(mailbox),
+            bell: options().open(&bell)?,
+            armed: false,
+            _files: files,
+            _lock: file,
+        })
     }
 
     /// Hands over the messages that wait, each sender's in order. Says whether we were nudged.
@@ -262,15 +279,24 @@ impl Inbox {
         if std::mem::take(&mut self.armed) && header.asleep.swap(0, SeqCst) == 0 {
             let _ = self.bell.read(&mut [0; 64]);
         }
-        let take = |word: &AtomicU64| if word.load(Relaxed) == 0 { 0 } else { word.swap(0, SeqCst) };
+        let take =
+            |word: &AtomicU64| if word.load(Relaxed) == 0 { 0 } else { word.swap(0, SeqCst) };
         for index in crate::bits::members(take(&header.ready)) {
             let slot = &header.slots[index];
             let kinds = [Kind::Hello, Kind::Message, Kind::Goodbye];
-            let kind = kinds.get(slot.kind.load(Relaxed) as usize).copied().unwrap_or(Kind::Goodbye);
-            let sender = Address { id: slot.holder.swap(self.mailbox.address.id, Relaxed), token: slot.token.load(Relaxed) };
+            let kind =
+                kinds.get(slot.kind.load(Relaxed) as usize).copied().unwrap_or(Kind::Goodbye);
+            let sender = Address {
+                id: slot.holder.swap(self.mailbox.address.id, Relaxed),
+                token: slot.token.load(Relaxed),
+            };
             // SAFETY: its sender has handed the slot over.
             let buffer = unsafe { self.mailbox.buffer(index, slot.len.load(Relaxed) as usize) };
-            messages.push((slot.ticket.load(Relaxed), Label { kind, nonce: slot.nonce.load(Relaxed), sender }, buffer));
+            messages.push((
+                slot.ticket.load(Relaxed),
+                Label { kind, nonce: slot.nonce.load(Relaxed), sender },
+                buffer,
+            ));
         }
         messages.sort_unstable_by_key(|(ticket, ..)| *ticket);
         take(&header.nudged) != 0
@@ -291,7 +317,10 @@ impl Inbox {
         let header = self.mailbox.header();
         for (index, slot) in header.slots.iter().enumerate() {
             let holder = slot.holder.load(Relaxed);
-            if ![0, self.mailbox.address.id].contains(&holder) && !is_alive(holder) && header.ready.load(SeqCst) >> index & 1 == 0 {
+            if ![0, self.mailbox.address.id].contains(&holder)
+                && !is_alive(holder)
+                && header.ready.load(SeqCst) >> index & 1 == 0
+            {
                 let _ = slot.holder.compare_exchange(holder, 0, Relaxed, Relaxed);
             }
         }

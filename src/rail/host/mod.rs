@@ -16,7 +16,10 @@ use self::copy::Copier;
 use self::mailbox::{Address, Inbox, Kind, Label, Layout, Mailbox};
 use self::shm::Shm;
 use super::select::Opened;
-use super::{Buffer, Cause, Event, Fault, LinkId, NoBuffer, Posted, Rail, Reach, Registration, Rma, Role, Token, Traits};
+use super::{
+    Buffer, Cause, Event, Fault, LinkId, NoBuffer, Posted, Rail, Reach, Registration, Rma, Role,
+    Token, Traits,
+};
 use crate::error::{Error, Result};
 use crate::fabric::{Exposure, Info, SHM};
 use crate::sys::libfabric::Libfabric;
@@ -32,7 +35,13 @@ trait Mover {
     fn deregister(&mut self, handle: usize);
     fn reach(&self, peer: &Mailbox) -> Reach;
     /// Prepares a new link for RMA.
-    fn attach(&mut self, _link: LinkId, _peer: &Arc<Mailbox>, _nonce: u64, _outbound: bool) -> Result<(), Fault> {
+    fn attach(
+        &mut self,
+        _link: LinkId,
+        _peer: &Arc<Mailbox>,
+        _nonce: u64,
+        _outbound: bool,
+    ) -> Result<(), Fault> {
         Ok(())
     }
     /// Stops a link's RMA.
@@ -85,9 +94,16 @@ pub(super) fn open(library: &'static Libfabric, wanted_for_gpu: bool) -> Result<
         max_pieces: copy::MAX_PIECES,
         tuning: copy::TUNING,
     };
-    let mut rails = vec![(traits.clone(), HostRail::new(Box::new(Copier::new(&inbox.mailbox)), inbox, Copier::LAYOUT))];
+    let mut rails = vec![(
+        traits.clone(),
+        HostRail::new(Box::new(Copier::new(&inbox.mailbox)), inbox, Copier::LAYOUT),
+    )];
 
-    let offers = if wanted_for_gpu { Info::query(library, SHM.name, &SHM, true).unwrap_or_default() } else { Vec::new() };
+    let offers = if wanted_for_gpu {
+        Info::query(library, SHM.name, &SHM, true).unwrap_or_default()
+    } else {
+        Vec::new()
+    };
     if let Some(info) = offers.into_iter().next() {
         let inbox = create(Shm::LAYOUT)?;
         let traits = Traits {
@@ -112,7 +128,13 @@ pub(super) fn open(library: &'static Libfabric, wanted_for_gpu: bool) -> Result<
 fn address_of(inbox: &Inbox, provider: &str, message_bytes: usize) -> RailAddress {
     let Address { id, token } = inbox.mailbox.address;
     let endpoint = id.to_le_bytes().to_vec();
-    RailAddress { provider: provider.into(), network: String::new(), endpoint, token, message_bytes: message_bytes as u32 }
+    RailAddress {
+        provider: provider.into(),
+        network: String::new(),
+        endpoint,
+        token,
+        message_bytes: message_bytes as u32,
+    }
 }
 
 fn mailbox_at(address: &RailAddress) -> Address {
@@ -127,9 +149,20 @@ fn gone() -> Fault {
 impl HostRail {
     #[allow(clippy::new_ret_no_self)]
     fn new(mover: Box<dyn Mover>, inbox: Inbox, layout: Layout) -> Box<dyn Rail> {
-        let mapped = FxHashMap::from_iter([(inbox.mailbox.address, Arc::downgrade(&inbox.mailbox))]);
+        let mapped =
+            FxHashMap::from_iter([(inbox.mailbox.address, Arc::downgrade(&inbox.mailbox))]);
         let (links, by_nonce, farewells, collected) = Default::default();
-        Box::new(Self { mover, links, by_nonce, mapped, farewells, collected, layout, next_check: None, inbox })
+        Box::new(Self {
+            mover,
+            links,
+            by_nonce,
+            mapped,
+            farewells,
+            collected,
+            layout,
+            next_check: None,
+            inbox,
+        })
     }
 
     fn map(&mut self, address: Address) -> io::Result<Arc<Mailbox>> {
@@ -141,11 +174,17 @@ impl HostRail {
         Ok(mailbox)
     }
 
-    fn add(&mut self, peer: Option<Arc<Mailbox>>, nonce: u64, owner: Option<u64>) -> Result<LinkId, Fault> {
+    fn add(
+        &mut self,
+        peer: Option<Arc<Mailbox>>,
+        nonce: u64,
+        owner: Option<u64>,
+    ) -> Result<LinkId, Fault> {
         let next_kind = if owner.is_some() { Kind::Hello } else { Kind::Message };
         let link = self.links.insert(Link { peer: peer.clone(), owner, nonce, next_kind });
         self.by_nonce.insert(nonce, link);
-        let attached = peer.map_or(Ok(()), |peer| self.mover.attach(link, &peer, nonce, owner.is_some()));
+        let attached =
+            peer.map_or(Ok(()), |peer| self.mover.attach(link, &peer, nonce, owner.is_some()));
         attached.inspect_err(|_| self.close(link)).map(|()| link)
     }
 
@@ -164,8 +203,14 @@ impl HostRail {
             link = self.add(peer, label.nonce, None).ok();
         }
         match link {
-            Some(link) if label.kind != Kind::Goodbye => return events.push(Event::Received { link, buffer }),
-            Some(link) => events.push(Event::Broken { link, owner: self.links[link].owner, fault: Fault::new(Cause::Aborted, "the peer closed the link") }),
+            Some(link) if label.kind != Kind::Goodbye => {
+                return events.push(Event::Received { link, buffer });
+            }
+            Some(link) => events.push(Event::Broken {
+                link,
+                owner: self.links[link].owner,
+                fault: Fault::new(Cause::Aborted, "the peer closed the link"),
+            }),
             None => {}
         }
         mailbox::free(buffer);
@@ -176,9 +221,12 @@ impl HostRail {
         self.next_check = Some(now + LIVENESS_INTERVAL);
         self.inbox.reclaim();
         self.mover.reclaim();
-        self.mapped.retain(|address, mailbox| mailbox.strong_count() > 0 && mailbox::is_alive(address.id));
+        self.mapped
+            .retain(|address, mailbox| mailbox.strong_count() > 0 && mailbox::is_alive(address.id));
         self.farewells.retain(|(peer, _)| self.mapped.contains_key(&peer.address));
-        let is_dead = |link: &Link| link.peer.as_ref().is_none_or(|peer| !self.mapped.contains_key(&peer.address));
+        let is_dead = |link: &Link| {
+            link.peer.as_ref().is_none_or(|peer| !self.mapped.contains_key(&peer.address))
+        };
         self.links.iter().filter(|(_, link)| is_dead(link)).map(|(id, _)| id).collect()
     }
 }
@@ -201,13 +249,18 @@ impl Rail for HostRail {
     }
 
     fn reach(&self, address: &RailAddress) -> Reach {
-        Mailbox::open(mailbox_at(address), self.layout).map_or(Reach::Nothing, |peer| self.mover.reach(&peer))
+        Mailbox::open(mailbox_at(address), self.layout)
+            .map_or(Reach::Nothing, |peer| self.mover.reach(&peer))
     }
 
     fn open(&mut self, address: &RailAddress, owner: u64) -> Result<LinkId, Fault> {
         match self.map(mailbox_at(address)) {
-            Ok(peer) if peer.is_open() && mailbox::is_alive(peer.address.id) => self.add(Some(peer), random(), Some(owner)),
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Fault::new(Cause::Unreachable, format!("cannot map its mailbox: {error}"))),
+            Ok(peer) if peer.is_open() && mailbox::is_alive(peer.address.id) => {
+                self.add(Some(peer), random(), Some(owner))
+            }
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(Fault::new(Cause::Unreachable, format!("cannot map its mailbox: {error}")))
+            }
             _ => Err(gone()),
         }
     }
@@ -216,23 +269,30 @@ impl Rail for HostRail {
         let Some(link) = self.links.remove(id) else { return };
         self.by_nonce.remove(&link.nonce);
         self.mover.detach(id);
-        self.farewells.extend(link.peer.filter(|_| link.next_kind != Kind::Hello).map(|peer| (peer, link.nonce ^ 1)));
+        self.farewells.extend(
+            link.peer.filter(|_| link.next_kind != Kind::Hello).map(|peer| (peer, link.nonce ^ 1)),
+        );
         self.say_goodbyes();
     }
 
     unsafe fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted {
-        let Some(peer) = self.links.get(link).and_then(|link| link.peer.as_ref()) else { return Posted::Busy };
+        let Some(peer) = self.links.get(link).and_then(|link| link.peer.as_ref()) else {
+            return Posted::Busy;
+        };
         // SAFETY: the caller's promise.
         unsafe { self.mover.post(link, peer, rma, token) }
     }
 
     fn reserve(&mut self, link: LinkId, len: usize) -> Result<Buffer, NoBuffer> {
-        let peer = self.links.get(link).and_then(|link| link.peer.as_ref()).ok_or(NoBuffer::Closed)?;
+        let peer =
+            self.links.get(link).and_then(|link| link.peer.as_ref()).ok_or(NoBuffer::Closed)?;
         peer.claim(self.inbox.mailbox.address.id, len).ok_or(NoBuffer::Busy)
     }
 
     fn send(&mut self, link: LinkId, buffer: Buffer) {
-        let Some(Link { peer: Some(peer), nonce, next_kind, .. }) = self.links.get_mut(link) else { return mailbox::free(buffer) };
+        let Some(Link { peer: Some(peer), nonce, next_kind, .. }) = self.links.get_mut(link) else {
+            return mailbox::free(buffer);
+        };
         let kind = std::mem::replace(next_kind, Kind::Message);
         peer.deliver(buffer, Label { kind, nonce: *nonce ^ 1, sender: self.inbox.mailbox.address });
     }
@@ -247,12 +307,20 @@ impl Rail for HostRail {
 
     fn poll(&mut self, now: Instant, events: &mut Vec<Event>) -> bool {
         // Checked first and reported last, so that a sender's last messages are still read.
-        let dead = if self.next_check.is_none_or(|next| now >= next) { self.check_liveness(now) } else { Vec::new() };
+        let dead = if self.next_check.is_none_or(|next| now >= next) {
+            self.check_liveness(now)
+        } else {
+            Vec::new()
+        };
         let mut collected = std::mem::take(&mut self.collected);
         let nudged = self.inbox.collect(&mut collected);
         collected.drain(..).for_each(|(_, label, buffer)| self.accept(label, buffer, events));
         self.collected = collected;
-        events.extend(dead.into_iter().map(|link| Event::Broken { link, owner: self.links[link].owner, fault: gone() }));
+        events.extend(dead.into_iter().map(|link| Event::Broken {
+            link,
+            owner: self.links[link].owner,
+            fault: gone(),
+        }));
         self.say_goodbyes();
         self.mover.poll(now, events) || nudged
     }

@@ -17,7 +17,10 @@ use slotmap::SecondaryMap;
 
 use super::Mover;
 use super::mailbox::{self, Layout, Mailbox};
-use crate::fabric::{AddressVector, CompletionQueue, Context, Domain, Endpoint, Exposure, FabricError, Info, MemoryRegion, Request};
+use crate::fabric::{
+    AddressVector, CompletionQueue, Context, Domain, Endpoint, Exposure, FabricError, Info,
+    MemoryRegion, Request,
+};
 use crate::rail::{Cause, Event, Fault, LinkId, Posted, Reach, Registration, Rma, Token};
 use crate::sync::lock;
 use crate::sys::process::{keeping_signal_handlers, random};
@@ -53,7 +56,11 @@ fn name(mailbox: u64, nonce: u64) -> Vec<u8> {
 }
 
 impl End {
-    fn open(domain: &Rc<Domain>, own_name: &[u8], other_name: Vec<u8>) -> Result<Self, FabricError> {
+    fn open(
+        domain: &Rc<Domain>,
+        own_name: &[u8],
+        other_name: Vec<u8>,
+    ) -> Result<Self, FabricError> {
         let (av, cq) = (AddressVector::open(domain)?, CompletionQueue::open(domain, 4 * DEPTH)?);
         let info = domain.info.with_source(own_name)?;
         let endpoint = keeping_signal_handlers(|| Endpoint::datagram(domain, &info, &cq, &av))?;
@@ -108,11 +115,21 @@ impl Shm {
         let mut shared = lock(&PROVIDER);
         let provider = match shared.upgrade() {
             Some(provider) => provider,
-            None => Arc::new(Mutex::new(Provider { ends: FxHashMap::default(), regions: Slab::new(), domain: Domain::open(info)? })),
+            None => Arc::new(Mutex::new(Provider {
+                ends: FxHashMap::default(),
+                regions: Slab::new(),
+                domain: Domain::open(info)?,
+            })),
         };
         *shared = Arc::downgrade(&provider);
         mark_of(own).store(process_mark(), Relaxed);
-        Ok(Self { provider, own: own.clone(), links: SecondaryMap::new(), handles: Slab::new(), events: Vec::new() })
+        Ok(Self {
+            provider,
+            own: own.clone(),
+            links: SecondaryMap::new(),
+            handles: Slab::new(),
+            events: Vec::new(),
+        })
     }
 }
 
@@ -120,9 +137,15 @@ impl Mover for Shm {
     unsafe fn register(&mut self, range: Exposure) -> Result<Registration, String> {
         let mut provider = lock(&self.provider);
         // SAFETY: the caller's promise.
-        let region = unsafe { MemoryRegion::register(&provider.domain, None, range) }.map_err(|error| error.explain_registration())?;
-        let (descriptor, key) = (region.descriptor(), RemoteKey { key: region.key(), origin: region.origin });
-        Ok(Registration { handle: self.handles.insert(provider.regions.insert(region)), descriptor, key })
+        let region = unsafe { MemoryRegion::register(&provider.domain, None, range) }
+            .map_err(|error| error.explain_registration())?;
+        let (descriptor, key) =
+            (region.descriptor(), RemoteKey { key: region.key(), origin: region.origin });
+        Ok(Registration {
+            handle: self.handles.insert(provider.regions.insert(region)),
+            descriptor,
+            key,
+        })
     }
 
     fn deregister(&mut self, handle: usize) {
@@ -135,14 +158,21 @@ impl Mover for Shm {
         Reach::Rma
     }
 
-    fn attach(&mut self, link: LinkId, peer: &Arc<Mailbox>, mut nonce: u64, outbound: bool) -> Result<(), Fault> {
+    fn attach(
+        &mut self,
+        link: LinkId,
+        peer: &Arc<Mailbox>,
+        mut nonce: u64,
+        outbound: bool,
+    ) -> Result<(), Fault> {
         let within_process = mark_of(peer).load(Relaxed) == process_mark();
         let borrowed = within_process && !outbound;
         if borrowed {
             nonce ^= 1;
         } else {
             let own_name = name(self.own.address.id, nonce);
-            let other_name = if within_process { own_name.clone() } else { name(peer.address.id, nonce ^ 1) };
+            let other_name =
+                if within_process { own_name.clone() } else { name(peer.address.id, nonce ^ 1) };
             let mut provider = lock(&self.provider);
             let end = End::open(&provider.domain, &own_name, other_name).map_err(|error| {
                 tracing::warn!("cannot open an shm endpoint: {error}; check the room in /dev/shm");
@@ -151,7 +181,17 @@ impl Mover for Shm {
             provider.ends.insert(nonce, end);
         }
         let operations = [None; DEPTH];
-        self.links.insert(link, Link { nonce, peer: peer.clone(), borrowed, operations, turned_away: false, quiet_since: None });
+        self.links.insert(
+            link,
+            Link {
+                nonce,
+                peer: peer.clone(),
+                borrowed,
+                operations,
+                turned_away: false,
+                quiet_since: None,
+            },
+        );
         Ok(())
     }
 
@@ -159,25 +199,32 @@ impl Mover for Shm {
         let Some(link) = self.links.remove(link) else { return };
         lock(&self.provider).ends.remove(&link.nonce);
         let aborted = link.operations.into_iter().flatten();
-        self.events.extend(aborted.map(|token| Event::Completed { token, result: Err(Fault::closed()) }));
+        self.events
+            .extend(aborted.map(|token| Event::Completed { token, result: Err(Fault::closed()) }));
     }
 
     unsafe fn post(&mut self, link: LinkId, _: &Mailbox, rma: &Rma, token: Token) -> Posted {
         let mut provider = lock(&self.provider);
         let Some(link) = self.links.get_mut(link) else { return Posted::Busy };
-        let (Some(end), Some(slot)) = (provider.ends.get_mut(&link.nonce), link.operations.iter().position(Option::is_none)) else {
+        let (Some(end), Some(slot)) =
+            (provider.ends.get_mut(&link.nonce), link.operations.iter().position(Option::is_none))
+        else {
             return Posted::Busy;
         };
         let mut request = Request::default();
         request.set_rma(rma.operation.into(), rma.descriptor, rma.remote.key, rma.pieces());
         // SAFETY: the caller's promise, and the context is not reused until it has completed.
-        let result = end.other().and_then(|other| unsafe { end.endpoint.post(&request, other, end.contexts[slot].get(), false) });
+        let result = end.other().and_then(|other| unsafe {
+            end.endpoint.post(&request, other, end.contexts[slot].get(), false)
+        });
         link.turned_away = result.as_ref().is_err_and(FabricError::is_busy);
         link.peer.nudge();
         match result {
             Ok(()) => link.operations[slot] = Some(token),
             Err(_) if link.turned_away => return Posted::Busy,
-            Err(error) => self.events.push(Event::Completed { token, result: Err(Fault::new(Cause::Rejected, error)) }),
+            Err(error) => self
+                .events
+                .push(Event::Completed { token, result: Err(Fault::new(Cause::Rejected, error)) }),
         }
         Posted::Pending
     }
@@ -189,18 +236,25 @@ impl Mover for Shm {
         }
         let (provider, mut eager) = (lock(&self.provider), false);
         for link in self.links.values_mut() {
-            let Some(end) = provider.ends.get(&link.nonce).filter(|_| !link.borrowed) else { continue };
+            let Some(end) = provider.ends.get(&link.nonce).filter(|_| !link.borrowed) else {
+                continue;
+            };
             let completed = end.cq.poll(|completion| {
-                let slot = completion.context.wrapping_sub(end.contexts.as_ptr() as usize) / size_of::<Context>();
+                let slot = completion.context.wrapping_sub(end.contexts.as_ptr() as usize)
+                    / size_of::<Context>();
                 if let Some(token) = link.operations.get_mut(slot).and_then(Option::take) {
-                    let result = completion.result.map(drop).map_err(|(_, reason)| Fault::new(Cause::Rejected, reason));
+                    let result = completion
+                        .result
+                        .map(drop)
+                        .map_err(|(_, reason)| Fault::new(Cause::Rejected, reason));
                     events.push(Event::Completed { token, result });
                 }
             });
             if completed > 0 {
                 link.quiet_since = None;
             }
-            if std::mem::take(&mut link.turned_away) || link.operations.iter().any(Option::is_some) {
+            if std::mem::take(&mut link.turned_away) || link.operations.iter().any(Option::is_some)
+            {
                 link.peer.nudge();
                 eager |= now - *link.quiet_since.get_or_insert(now) < EAGERNESS;
             }

@@ -39,7 +39,13 @@ impl Connected {
         Self { ends: SecondaryMap::new(), by_endpoint, by_nonce, listener, token, next_look: None }
     }
 
-    fn add(&mut self, traffic: &mut Traffic, endpoint: Endpoint, nonce: u64, owner: Option<u64>) -> LinkId {
+    fn add(
+        &mut self,
+        traffic: &mut Traffic,
+        endpoint: Endpoint,
+        nonce: u64,
+        owner: Option<u64>,
+    ) -> LinkId {
         let mut envelope = [0; ENVELOPE_BYTES];
         envelope[..8].copy_from_slice(&(nonce ^ 1).to_le_bytes());
         let link = traffic.add_link(owner, envelope, None);
@@ -50,7 +56,10 @@ impl Connected {
     }
 
     fn answer(&mut self, traffic: &mut Traffic, request: Info, data: &[u8]) {
-        let nonce = data.strip_prefix(&self.token.to_le_bytes()).and_then(<[u8]>::first_chunk).map(|bytes| u64::from_le_bytes(*bytes));
+        let nonce = data
+            .strip_prefix(&self.token.to_le_bytes())
+            .and_then(<[u8]>::first_chunk)
+            .map(|bytes| u64::from_le_bytes(*bytes));
         let Some(nonce) = nonce.filter(|nonce| !self.by_nonce.contains_key(nonce)) else {
             return self.listener.reject(request);
         };
@@ -77,7 +86,11 @@ impl Connected {
                         // What arrived before the end still counts.
                         while traffic.reap() > 0 {}
                         let fault = traffic.fault(code, reason);
-                        let cause = if fault.cause == Cause::Rejected { Cause::Aborted } else { fault.cause };
+                        let cause = if fault.cause == Cause::Rejected {
+                            Cause::Aborted
+                        } else {
+                            fault.cause
+                        };
                         traffic.report(link, Fault { cause, ..fault });
                     }
                 }
@@ -92,11 +105,17 @@ impl Transport for Connected {
         &self.listener.receiver
     }
 
-    fn open(&mut self, traffic: &mut Traffic, address: &RailAddress, owner: u64) -> Result<LinkId, Fault> {
+    fn open(
+        &mut self,
+        traffic: &mut Traffic,
+        address: &RailAddress,
+        owner: u64,
+    ) -> Result<LinkId, Fault> {
         let nonce = random();
         let data = [address.token.to_le_bytes(), (nonce ^ 1).to_le_bytes()].concat();
         let endpoint = self.listener.connect(&address.endpoint, &data).map_err(|error| {
-            let cause = if error.code == libc::ECONNREFUSED { Cause::Refused } else { Cause::Unreachable };
+            let cause =
+                if error.code == libc::ECONNREFUSED { Cause::Refused } else { Cause::Unreachable };
             Fault::new(cause, error)
         })?;
         Ok(self.add(traffic, endpoint, nonce, Some(owner)))

@@ -49,16 +49,35 @@ impl Datagram {
         envelope[1..].get_mut(..name.len()).ok_or(too_long)?.copy_from_slice(&name);
         envelope[0] = name.len() as u8;
         let (destinations, inbound, closing) = Default::default();
-        Ok(Self { outbound, stable, av, domain: domain.clone(), envelope, destinations, inbound, closing, doorbell: None })
+        Ok(Self {
+            outbound,
+            stable,
+            av,
+            domain: domain.clone(),
+            envelope,
+            destinations,
+            inbound,
+            closing,
+            doorbell: None,
+        })
     }
 
     pub fn name(&self) -> &[u8] {
         name_in(&self.envelope).unwrap_or_default()
     }
 
-    fn add(&mut self, traffic: &mut Traffic, name: &[u8], owner: Option<u64>) -> Result<LinkId, FabricError> {
+    fn add(
+        &mut self,
+        traffic: &mut Traffic,
+        name: &[u8],
+        owner: Option<u64>,
+    ) -> Result<LinkId, FabricError> {
         let address = self.av.insert(name)?;
-        let link = traffic.add_link(owner, self.envelope, self.outbound.clone().map(|endpoint| (endpoint, address)));
+        let link = traffic.add_link(
+            owner,
+            self.envelope,
+            self.outbound.clone().map(|endpoint| (endpoint, address)),
+        );
         self.destinations.insert(link, (name.to_vec(), address));
         Ok(link)
     }
@@ -71,7 +90,8 @@ impl Datagram {
     }
 
     fn forget_idle_senders(&mut self, traffic: &mut Traffic) {
-        let idle: Vec<_> = self.inbound.extract_if(|_, link| !traffic.links[*link].is_busy()).collect();
+        let idle: Vec<_> =
+            self.inbound.extract_if(|_, link| !traffic.links[*link].is_busy()).collect();
         for (_, link) in idle {
             traffic.report(link, Fault::closed());
             self.forget(traffic, link);
@@ -89,7 +109,10 @@ impl Datagram {
                     traffic.links[link].path = Some((endpoint.clone(), *address));
                 }
             }
-            Err(error) => tracing::warn!("cannot reopen an endpoint on {}: {error}", self.domain.info.domain()),
+            Err(error) => tracing::warn!(
+                "cannot reopen an endpoint on {}: {error}",
+                self.domain.info.domain()
+            ),
         }
     }
 
@@ -98,7 +121,9 @@ impl Datagram {
             let name = self.name().to_vec();
             self.doorbell = self.add(traffic, &name, None).ok();
         }
-        let Some(link) = self.doorbell.filter(|&link| !traffic.links[link].is_busy()) else { return };
+        let Some(link) = self.doorbell.filter(|&link| !traffic.links[link].is_busy()) else {
+            return;
+        };
         if let Ok(empty) = traffic.reserve(link, 0) {
             traffic.send(link, empty);
         }
@@ -110,16 +135,24 @@ impl Transport for Datagram {
         &self.stable
     }
 
-    fn open(&mut self, traffic: &mut Traffic, address: &RailAddress, owner: u64) -> Result<LinkId, Fault> {
+    fn open(
+        &mut self,
+        traffic: &mut Traffic,
+        address: &RailAddress,
+        owner: u64,
+    ) -> Result<LinkId, Fault> {
         if self.outbound.is_none() {
             self.replace_outbound(traffic);
         }
-        self.add(traffic, &address.endpoint, Some(owner)).map_err(|error| Fault::new(Cause::Unreachable, error))
+        self.add(traffic, &address.endpoint, Some(owner))
+            .map_err(|error| Fault::new(Cause::Unreachable, error))
     }
 
     /// An inbound link is only a return address, which the sender's next message would bring back.
     fn close(&mut self, traffic: &mut Traffic, id: LinkId) {
-        if let Some(link) = traffic.links.get_mut(id).filter(|link| link.owner.is_some() && !link.closing) {
+        if let Some(link) =
+            traffic.links.get_mut(id).filter(|link| link.owner.is_some() && !link.closing)
+        {
             (link.closing, link.quiet_since) = (true, None);
             traffic.drop_queued(id);
             self.closing.push(id);
@@ -147,7 +180,8 @@ impl Transport for Datagram {
         if traffic.run_is_open {
             self.end_run(traffic);
         }
-        let drained: Vec<_> = self.closing.extract_if(.., |link| traffic.links[*link].posted == 0).collect();
+        let drained: Vec<_> =
+            self.closing.extract_if(.., |link| traffic.links[*link].posted == 0).collect();
         drained.into_iter().for_each(|link| self.forget(traffic, link));
         completed
     }
@@ -155,7 +189,10 @@ impl Transport for Datagram {
     fn give_up(&mut self, traffic: &mut Traffic, link: LinkId) {
         traffic.drop_queued(link);
         if traffic.links[link].posted > 0 || self.outbound.is_none() {
-            tracing::info!("replacing an endpoint on {}, to stop operations that hang", self.domain.info.domain());
+            tracing::info!(
+                "replacing an endpoint on {}, to stop operations that hang",
+                self.domain.info.domain()
+            );
             self.replace_outbound(traffic);
         }
     }

@@ -15,8 +15,13 @@ use self::connected::Connected;
 use self::datagram::Datagram;
 use self::pool::{Envelope, Pool};
 use self::traffic::Traffic;
-use super::{Buffer, Event, Fault, LinkId, NoBuffer, Posted, Rail, Registration, Rma, Role, Token, Traits};
-use crate::fabric::{CompletionQueue, Domain, Endpoint, Exposure, FabricError, Info, Listener, MemoryRegion, Profile, Verb, cxi};
+use super::{
+    Buffer, Event, Fault, LinkId, NoBuffer, Posted, Rail, Registration, Rma, Role, Token, Traits,
+};
+use crate::fabric::{
+    CompletionQueue, Domain, Endpoint, Exposure, FabricError, Info, Listener, MemoryRegion,
+    Profile, Verb, cxi,
+};
 use crate::plan::Operation;
 use crate::sys::process::random;
 use crate::wire::{RailAddress, RemoteKey};
@@ -31,7 +36,12 @@ const UPKEEP_INTERVAL: Duration = Duration::from_millis(20);
 trait Transport {
     /// Where receives are posted and registrations are bound.
     fn receiver(&self) -> &Rc<Endpoint>;
-    fn open(&mut self, traffic: &mut Traffic, address: &RailAddress, owner: u64) -> Result<LinkId, Fault>;
+    fn open(
+        &mut self,
+        traffic: &mut Traffic,
+        address: &RailAddress,
+        owner: u64,
+    ) -> Result<LinkId, Fault>;
     fn close(&mut self, traffic: &mut Traffic, link: LinkId);
     fn link_of(&mut self, traffic: &mut Traffic, envelope: &Envelope) -> Option<LinkId>;
     fn poll(&mut self, traffic: &mut Traffic, now: Instant) -> bool;
@@ -60,17 +70,26 @@ impl From<Operation> for Verb {
 }
 
 /// `network` names the network where the provider's own name for it says too little.
-pub(super) fn open(info: Info, profile: &'static Profile, network: Option<String>, timeout: Duration) -> Result<(Traits, Box<dyn Rail>), FabricError> {
+pub(super) fn open(
+    info: Info,
+    profile: &'static Profile,
+    network: Option<String>,
+    timeout: Duration,
+) -> Result<(Traits, Box<dyn Rail>), FabricError> {
     let domain = Domain::open(info)?;
     let info = &domain.info;
     if profile.slingshot {
-        cxi::trust_descriptors(&domain).unwrap_or_else(|error| tracing::warn!("each operation will look its buffer up, which is slower: {error}"));
+        cxi::trust_descriptors(&domain).unwrap_or_else(|error| {
+            tracing::warn!("each operation will look its buffer up, which is slower: {error}")
+        });
     }
     let mut tuning = profile.tuning;
     tuning.operation_bytes = tuning.operation_bytes.min(info.max_bytes());
-    tuning.message_bytes = tuning.message_bytes.min(info.max_bytes().saturating_sub(pool::ENVELOPE_BYTES));
+    tuning.message_bytes =
+        tuning.message_bytes.min(info.max_bytes().saturating_sub(pool::ENVELOPE_BYTES));
     let depth = info.queue_depth().clamp(1, MAX_DEPTH);
-    let pool = Pool::new(&tuning, depth).map_err(|_| FabricError { call: "mmap", code: libc::ENOMEM })?;
+    let pool =
+        Pool::new(&tuning, depth).map_err(|_| FabricError { call: "mmap", code: libc::ENOMEM })?;
     // cxi aborts when its event queue overflows, and refuses posts when that is half full.
     let cq = CompletionQueue::open(&domain, 4 * pool.slots())?;
 
@@ -85,7 +104,13 @@ pub(super) fn open(info: Info, profile: &'static Profile, network: Option<String
     let (mut regions, mut descriptor) = (Slab::new(), 0);
     if info.needs_local_registration() {
         let mapping = &pool.arena.mapping;
-        let range = Exposure { address: mapping.address(), len: mapping.len(), device: None, dmabuf: None, remote: false };
+        let range = Exposure {
+            address: mapping.address(),
+            len: mapping.len(),
+            device: None,
+            dmabuf: None,
+            remote: false,
+        };
         // SAFETY: the pool is dropped after the regions.
         let region = unsafe { MemoryRegion::register(&domain, Some(transport.receiver()), range) }?;
         descriptor = region.descriptor();
@@ -99,7 +124,13 @@ pub(super) fn open(info: Info, profile: &'static Profile, network: Option<String
     let traits = Traits {
         name: info.domain(),
         role: if profile.software { Role::Software } else { Role::Hardware },
-        address: RailAddress { provider, network, endpoint, token, message_bytes: tuning.message_bytes as u32 },
+        address: RailAddress {
+            provider,
+            network,
+            endpoint,
+            token,
+            message_bytes: tuning.message_bytes as u32,
+        },
         pci: info.pci_address(),
         bits_per_second: info.bits_per_second(),
         one_sided: profile.one_sided,
@@ -110,7 +141,10 @@ pub(super) fn open(info: Info, profile: &'static Profile, network: Option<String
         max_pieces: info.max_pieces(),
         tuning,
     };
-    Ok((traits, Box::new(NetworkRail { transport, regions, traffic, domain, timeout, next_upkeep: None })))
+    Ok((
+        traits,
+        Box::new(NetworkRail { transport, regions, traffic, domain, timeout, next_upkeep: None }),
+    ))
 }
 
 impl NetworkRail {
@@ -142,9 +176,11 @@ impl Drop for NetworkRail {
 impl Rail for NetworkRail {
     unsafe fn register(&mut self, range: Exposure) -> Result<Registration, String> {
         // SAFETY: the caller's promise.
-        let region = unsafe { MemoryRegion::register(&self.domain, Some(self.transport.receiver()), range) };
+        let region =
+            unsafe { MemoryRegion::register(&self.domain, Some(self.transport.receiver()), range) };
         let region = region.map_err(|error| error.explain_registration())?;
-        let (descriptor, key) = (region.descriptor(), RemoteKey { key: region.key(), origin: region.origin });
+        let (descriptor, key) =
+            (region.descriptor(), RemoteKey { key: region.key(), origin: region.origin });
         Ok(Registration { handle: self.regions.insert(region), descriptor, key })
     }
 

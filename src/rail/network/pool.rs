@@ -46,7 +46,9 @@ impl Pool {
         let (mut places, mut free, mut end) = (Vec::new(), <[Vec<usize>; 4]>::default(), 0);
         for kind in Kind::ALL {
             let (count, stride) = match kind {
-                Kind::Receive | Kind::Large => (tuning.buffers, ENVELOPE_BYTES + tuning.message_bytes),
+                Kind::Receive | Kind::Large => {
+                    (tuning.buffers, ENVELOPE_BYTES + tuning.message_bytes)
+                }
                 Kind::Small => (SMALL_BUFFERS, ENVELOPE_BYTES + SMALL_BYTES),
                 Kind::Rma => (operations, 0),
             };
@@ -54,7 +56,8 @@ impl Pool {
             places.extend((0..count).map(|index| (kind, end + index * stride)));
             end += count * stride;
         }
-        let arena = Arena::new(Mapping::anonymous(end.next_multiple_of(2 << 20))?.prefer_huge_pages());
+        let arena =
+            Arena::new(Mapping::anonymous(end.next_multiple_of(2 << 20))?.prefer_huge_pages());
         let contexts = places.iter().map(|_| UnsafeCell::default()).collect();
         Ok(Self { arena, message_bytes: tuning.message_bytes, places, contexts, free })
     }
@@ -97,6 +100,8 @@ impl Pool {
     /// The caller has taken the slot, no operation uses it, and it has room for `len` bytes.
     pub unsafe fn buffer(&self, slot: usize, len: usize) -> Buffer {
         // SAFETY: the caller's promise.
-        unsafe { Buffer::new(&self.arena, slot, self.envelope(slot) as usize + ENVELOPE_BYTES, len) }
+        unsafe {
+            Buffer::new(&self.arena, slot, self.envelope(slot) as usize + ENVELOPE_BYTES, len)
+        }
     }
 }

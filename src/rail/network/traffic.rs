@@ -68,7 +68,13 @@ pub(super) struct Traffic {
 }
 
 impl Traffic {
-    pub fn new(pool: Pool, descriptor: usize, cq: Rc<CompletionQueue>, depth: usize, profile: &'static Profile) -> Self {
+    pub fn new(
+        pool: Pool,
+        descriptor: usize,
+        cq: Rc<CompletionQueue>,
+        depth: usize,
+        profile: &'static Profile,
+    ) -> Self {
         Self {
             links: SlotMap::default(),
             cq,
@@ -86,9 +92,23 @@ impl Traffic {
         }
     }
 
-    pub fn add_link(&mut self, owner: Option<u64>, envelope: Envelope, path: Option<(Rc<Endpoint>, u64)>) -> LinkId {
+    pub fn add_link(
+        &mut self,
+        owner: Option<u64>,
+        envelope: Envelope,
+        path: Option<(Rc<Endpoint>, u64)>,
+    ) -> LinkId {
         let queue = VecDeque::new();
-        self.links.insert(Link { path, owner, envelope, queue, held: [0; 4], posted: 0, quiet_since: None, closing: false })
+        self.links.insert(Link {
+            path,
+            owner,
+            envelope,
+            queue,
+            held: [0; 4],
+            posted: 0,
+            quiet_since: None,
+            closing: false,
+        })
     }
 
     #[inline]
@@ -122,13 +142,16 @@ impl Traffic {
     }
 
     pub fn send(&mut self, id: LinkId, buffer: Buffer) {
-        let Some(link) = self.links.get(id).filter(|link| !link.closing) else { return self.release(buffer.slot) };
+        let Some(link) = self.links.get(id).filter(|link| !link.closing) else {
+            return self.release(buffer.slot);
+        };
         let envelope = self.pool.envelope(buffer.slot);
         // SAFETY: the envelope belongs to the buffer's slot.
         unsafe { envelope.write(link.envelope) };
         let request = &mut self.slots[buffer.slot].request;
         (request.verb, request.pieces, request.descriptor) = (Verb::Send, 1, self.descriptor);
-        (request.local[0], request.len[0]) = (envelope as usize, ENVELOPE_BYTES + buffer.bytes().len());
+        (request.local[0], request.len[0]) =
+            (envelope as usize, ENVELOPE_BYTES + buffer.bytes().len());
         self.enqueue(id, buffer.slot);
     }
 
@@ -136,7 +159,12 @@ impl Traffic {
     pub fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted {
         let Ok(slot) = self.take(link, Kind::Rma) else { return Posted::Busy };
         self.slots[slot].token = token;
-        self.slots[slot].request.set_rma(rma.operation.into(), rma.descriptor, rma.remote.key, rma.pieces());
+        self.slots[slot].request.set_rma(
+            rma.operation.into(),
+            rma.descriptor,
+            rma.remote.key,
+            rma.pieces(),
+        );
         self.enqueue(link, slot);
         Posted::Pending
     }
@@ -162,7 +190,11 @@ impl Traffic {
 
     /// Whether the provider has turned away something that is ready to go.
     pub fn is_backed_up(&self) -> bool {
-        self.run_is_open || self.waiting.iter().any(|&id| self.links.get(id).is_some_and(|link| link.path.is_some()))
+        self.run_is_open
+            || self
+                .waiting
+                .iter()
+                .any(|&id| self.links.get(id).is_some_and(|link| link.path.is_some()))
     }
 
     /// Says whether the link's queue is now empty.
@@ -172,12 +204,20 @@ impl Traffic {
         loop {
             let Some(link) = self.links.get_mut(id) else { return true };
             let Some(&slot) = link.queue.front() else { return true };
-            let Some((endpoint, address)) = link.path.as_ref().filter(|_| self.posted < self.depth) else { return false };
+            let Some((endpoint, address)) = link.path.as_ref().filter(|_| self.posted < self.depth)
+            else {
+                return false;
+            };
             run += 1;
-            let more = self.profile.batches && run < RUN_LENGTH && link.queue.len() > 1 && self.posted + 1 < self.depth;
+            let more = self.profile.batches
+                && run < RUN_LENGTH
+                && link.queue.len() > 1
+                && self.posted + 1 < self.depth;
             // SAFETY: the slot is not reused until it has completed or its endpoint has closed, and
             // the caller of `Rail::post` vouched for the pieces.
-            match unsafe { endpoint.post(&self.slots[slot].request, *address, self.pool.context(slot), more) } {
+            match unsafe {
+                endpoint.post(&self.slots[slot].request, *address, self.pool.context(slot), more)
+            } {
                 Ok(()) => {
                     link.queue.pop_front();
                     link.posted += 1;
@@ -199,9 +239,12 @@ impl Traffic {
     pub fn receive_on(&mut self, endpoint: &Endpoint) {
         while self.receives < 2 + self.links.len().max(2) {
             let Some(slot) = self.pool.take(Kind::Receive) else { return };
-            let (address, len) = (self.pool.envelope(slot) as usize, ENVELOPE_BYTES + self.pool.message_bytes);
+            let (address, len) =
+                (self.pool.envelope(slot) as usize, ENVELOPE_BYTES + self.pool.message_bytes);
             // SAFETY: the slot is not reused until it has completed, and the pool outlives the endpoint.
-            if unsafe { endpoint.receive(address, len, self.descriptor, self.pool.context(slot)) }.is_err() {
+            if unsafe { endpoint.receive(address, len, self.descriptor, self.pool.context(slot)) }
+                .is_err()
+            {
                 return self.pool.give(slot);
             }
             self.receives += 1;
@@ -220,18 +263,25 @@ impl Traffic {
             self.receives -= 1;
             match completion.result.ok().and_then(|len| len.checked_sub(ENVELOPE_BYTES)) {
                 // SAFETY: the provider has given the slot back, and the length is cut to its room.
-                Some(len) => self.arrived.push(unsafe { (self.pool.envelope(slot).read(), self.pool.buffer(slot, len.min(self.pool.message_bytes))) }),
+                Some(len) => self.arrived.push(unsafe {
+                    (
+                        self.pool.envelope(slot).read(),
+                        self.pool.buffer(slot, len.min(self.pool.message_bytes)),
+                    )
+                }),
                 None => self.pool.give(slot),
             }
         } else if self.slots[slot].posted {
-            let result = completion.result.map(drop).map_err(|(code, reason)| self.fault(code, reason));
+            let result =
+                completion.result.map(drop).map_err(|(code, reason)| self.fault(code, reason));
             self.finish(slot, result);
         }
     }
 
     #[inline]
     fn finish(&mut self, slot: usize, result: Result<(), Fault>) {
-        let (id, was_posted) = (self.slots[slot].link, std::mem::take(&mut self.slots[slot].posted));
+        let (id, was_posted) =
+            (self.slots[slot].link, std::mem::take(&mut self.slots[slot].posted));
         self.posted -= usize::from(was_posted);
         if let Some(link) = self.links.get_mut(id) {
             link.posted -= usize::from(was_posted);
@@ -239,7 +289,9 @@ impl Traffic {
         }
         self.release(slot);
         match (self.pool.kind(slot), result) {
-            (Kind::Rma, result) => self.events.push(Event::Completed { token: self.slots[slot].token, result }),
+            (Kind::Rma, result) => {
+                self.events.push(Event::Completed { token: self.slots[slot].token, result })
+            }
             (_, Err(fault)) => self.report(id, fault),
             (_, Ok(())) => {}
         }
@@ -274,15 +326,24 @@ impl Traffic {
         match code {
             libc::ENOTCONN if self.profile.slingshot => {
                 let cure = crate::fabric::cxi::OTHER_VNI_CURE;
-                Fault::new(Cause::Refused, format!("{reason}; the peer has ended or is on another VNI ({cure})"))
+                Fault::new(
+                    Cause::Refused,
+                    format!("{reason}; the peer has ended or is on another VNI ({cure})"),
+                )
             }
             libc::ECONNREFUSED => Fault::new(Cause::Refused, reason),
-            libc::EHOSTUNREACH | libc::ENETUNREACH | libc::ENETDOWN | libc::EHOSTDOWN | libc::ETIMEDOUT | libc::EADDRNOTAVAIL => {
-                Fault::new(Cause::Unreachable, reason)
-            }
-            libc::ECANCELED | libc::ENOTCONN | libc::ECONNRESET | libc::ECONNABORTED | libc::EPIPE | libc::ESHUTDOWN => {
-                Fault::new(Cause::Aborted, reason)
-            }
+            libc::EHOSTUNREACH
+            | libc::ENETUNREACH
+            | libc::ENETDOWN
+            | libc::EHOSTDOWN
+            | libc::ETIMEDOUT
+            | libc::EADDRNOTAVAIL => Fault::new(Cause::Unreachable, reason),
+            libc::ECANCELED
+            | libc::ENOTCONN
+            | libc::ECONNRESET
+            | libc::ECONNABORTED
+            | libc::EPIPE
+            | libc::ESHUTDOWN => Fault::new(Cause::Aborted, reason),
             _ => Fault::new(Cause::Rejected, reason),
         }
     }

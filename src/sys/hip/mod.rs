@@ -43,7 +43,5 @@ fn places(names: &[&str]) -> Vec<PathBuf> {
     let rocm = std::env::var_os("ROCM_PATH").filter(|path| !path.is_empty());
     let rocm = rocm.map_or("/opt/rocm".into(), PathBuf::from).join("lib");
     let searched = names.iter().map(PathBuf::from);
-    searched
-        .chain(names.iter().map(|name| rocm.join(name)))
-        .collect()
+    searched.chain(names.iter().map(|name| rocm.join(name))).collect()
 }

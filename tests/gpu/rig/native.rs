@@ -51,10 +51,8 @@ impl Native {
     }
 
     pub fn capture_mode(&self) -> c_int {
-        let name = self.pick(
-            "hipThreadExchangeStreamCaptureMode",
-            "cuThreadExchangeStreamCaptureMode",
-        );
+        let name =
+            self.pick("hipThreadExchangeStreamCaptureMode", "cuThreadExchangeStreamCaptureMode");
         let exchange = |mut mode| {
             // SAFETY: the call reads and writes the local.
             let status = unsafe { c_call!(self, name, (&mut mode => *mut c_int) -> c_int) };

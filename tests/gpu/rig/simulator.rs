@@ -59,9 +59,7 @@ impl Simulator {
     ) -> Result<[u64; N], E> {
         let before = counters.map(|counter| self.count(counter));
         work()?;
-        Ok(std::array::from_fn(|index| {
-            self.count(counters[index]) - before[index]
-        }))
+        Ok(std::array::from_fn(|index| self.count(counters[index]) - before[index]))
     }
 
     /// Fails the `nth` call from now of one function, or of any. An `nth` of 0 disarms.

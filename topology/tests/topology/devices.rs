@@ -8,11 +8,7 @@ use crate::synthetic::{
 use crate::{bus, buses, load};
 
 fn gpus_among(devices: &[String]) -> Vec<PciAddress> {
-    load(&Machine::new(&[host_bridge(devices)]))
-        .gpus()
-        .iter()
-        .map(|gpu| gpu.pci_bus_id)
-        .collect()
+    load(&Machine::new(&[host_bridge(devices)])).gpus().iter().map(|gpu| gpu.pci_bus_id).collect()
 }
 
 #[test]
@@ -42,11 +38,7 @@ fn consoles_bridges_and_audio_functions_are_not_gpus() {
 
 #[test]
 fn a_gpu_is_one_function_however_many_os_devices_it_has() {
-    let partitioned = device(
-        "0000:02:00.0",
-        "1200 [1002:74a0]",
-        &["rsmi0", "rsmi1", "opencl0d0"],
-    );
+    let partitioned = device("0000:02:00.0", "1200 [1002:74a0]", &["rsmi0", "rsmi1", "opencl0d0"]);
     assert_eq!(gpus_among(&[on_bus(1, MI250X), partitioned]), buses([1, 2]));
 }
 
@@ -69,40 +61,21 @@ fn nics_are_known_by_their_ids_and_not_their_names() {
             on_bus(2, MI250X),
         ])]));
         assert_eq!(topology.nics()[0].kind, kind, "{ids}");
-        assert_eq!(
-            topology.gpus()[0].nics.len(),
-            usize::from(kind.is_fabric()),
-            "{ids}"
-        );
+        assert_eq!(topology.gpus()[0].nics.len(), usize::from(kind.is_fabric()), "{ids}");
     }
 }
 
 #[test]
 fn addresses_read_every_usual_spelling_and_write_one() {
-    for text in [
-        "0000:c1:00.0",
-        "0000:C1:00.0",
-        "00000000:C1:00.0",
-        "c1:00.0",
-        " 0:c1:0.0\n",
-    ] {
+    for text in ["0000:c1:00.0", "0000:C1:00.0", "00000000:C1:00.0", "c1:00.0", " 0:c1:0.0\n"] {
         assert_eq!(text.parse::<PciAddress>().unwrap(), bus(0xc1), "{text}");
     }
-    for text in [
-        "",
-        "c1",
-        "0000:c1:00",
-        "0000:1c1:00.0",
-        "0:0:c1:00.0",
-        "+0:c1:00.0",
-        "0000:g1:00.0",
-    ] {
+    for text in
+        ["", "c1", "0000:c1:00", "0000:1c1:00.0", "0:0:c1:00.0", "+0:c1:00.0", "0000:g1:00.0"]
+    {
         assert!(text.parse::<PciAddress>().is_err(), "{text}");
     }
     let address = PciAddress::new(0x35, 3, 0x1f, 7);
     assert_eq!(serde_json::to_value(address).unwrap(), "0035:03:1f.7");
-    assert_eq!(
-        serde_json::from_str::<PciAddress>("\"0035:03:1f.7\"").unwrap(),
-        address
-    );
+    assert_eq!(serde_json::from_str::<PciAddress>("\"0035:03:1f.7\"").unwrap(), address);
 }

@@ -10,12 +10,8 @@ use crate::{load, read};
 #[test]
 fn other_spellings_of_a_file_read_the_same() {
     let xml = Machine::ex235a().xml();
-    let utf16 = |unit: fn(u16) -> [u8; 2]| {
-        format!("\u{feff}{xml}")
-            .encode_utf16()
-            .flat_map(unit)
-            .collect()
-    };
+    let utf16 =
+        |unit: fn(u16) -> [u8; 2]| format!("\u{feff}{xml}").encode_utf16().flat_map(unit).collect();
     let spellings: [(&str, Vec<u8>); 10] = [
         ("CRLF", xml.replace('\n', "\r\n").into()),
         ("byte-order mark", format!("\u{feff}{xml}").into()),
@@ -24,14 +20,8 @@ fn other_spellings_of_a_file_read_the_same() {
         ("one line", xml.replace('\n', "").into()),
         ("blank lines", format!("\n\n{xml}\n\n").into()),
         ("single quotes", xml.replace('"', "'").into()),
-        (
-            "comments",
-            xml.replace("<object", "<!-- <object> --><object").into(),
-        ),
-        (
-            "no complete sets",
-            xml.replace("complete_", "ignored-").into(),
-        ),
+        ("comments", xml.replace("<object", "<!-- <object> --><object").into()),
+        ("no complete sets", xml.replace("complete_", "ignored-").into()),
         ("format 1", Machine::ex235a().xml_format_1().into()),
     ];
     let expected = load(&Machine::ex235a());
@@ -44,18 +34,12 @@ fn other_spellings_of_a_file_read_the_same() {
 
 #[test]
 fn a_file_cut_anywhere_is_called_truncated() {
-    let xml = Machine::new(&[host_bridge(&[device(
-        "0000:01:00.0",
-        "0200 [17db:0501]",
-        &["a&amp;b"],
-    )])])
-    .xml();
+    let xml =
+        Machine::new(&[host_bridge(&[device("0000:01:00.0", "0200 [17db:0501]", &["a&amp;b"])])])
+            .xml();
     for length in 1..xml.trim_end().len() {
         let outcome = read(&xml[..length]);
-        assert!(
-            matches!(outcome, Err(Error::Truncated { .. })),
-            "{length}: {outcome:?}"
-        );
+        assert!(matches!(outcome, Err(Error::Truncated { .. })), "{length}: {outcome:?}");
     }
 }
 
@@ -93,10 +77,7 @@ fn damage_is_an_error_and_not_a_crash() {
     ];
     for (case, contents) in files.iter().enumerate() {
         let outcome = read(contents);
-        assert!(
-            matches!(outcome, Err(Error::Damaged { .. })),
-            "{case}: {outcome:?}"
-        );
+        assert!(matches!(outcome, Err(Error::Damaged { .. })), "{case}: {outcome:?}");
     }
 }
 
@@ -107,12 +88,7 @@ fn a_format_that_hwloc_cannot_read_is_named() {
         Ok(topology) => assert_eq!(topology.gpus(), load(&Machine::ex235a()).gpus()),
         Err(error) => assert!(error.to_string().contains("format 3.0"), "{error}"),
     }
-    assert!(
-        in_format("\"9.1\"")
-            .unwrap_err()
-            .to_string()
-            .contains("format 9.1")
-    );
+    assert!(in_format("\"9.1\"").unwrap_err().to_string().contains("format 9.1"));
 }
 
 #[test]
@@ -120,25 +96,16 @@ fn the_size_limit_is_64_mib() {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, "text<").unwrap();
     file.as_file().set_len(64 << 20).unwrap();
-    assert!(matches!(
-        Topology::from_xml_file(file.path()),
-        Err(Error::Foreign { .. })
-    ));
+    assert!(matches!(Topology::from_xml_file(file.path()), Err(Error::Foreign { .. })));
     file.as_file().set_len((64 << 20) + 1).unwrap();
-    assert!(matches!(
-        Topology::from_xml_file(file.path()),
-        Err(Error::TooLarge { .. })
-    ));
+    assert!(matches!(Topology::from_xml_file(file.path()), Err(Error::TooLarge { .. })));
 }
 
 #[test]
 fn a_missing_file_or_a_directory_is_unreadable() {
     let directory = tempfile::tempdir().unwrap();
     for path in [directory.path(), &directory.path().join("absent.xml")] {
-        assert!(matches!(
-            Topology::from_xml_file(path),
-            Err(Error::Unreadable { .. })
-        ));
+        assert!(matches!(Topology::from_xml_file(path), Err(Error::Unreadable { .. })));
     }
 }
 
@@ -147,19 +114,12 @@ fn discovery_sees_this_machine_and_keeps_the_binding() {
     fn shareable(_: &(impl Send + Sync + 'static)) {}
     let binding = || {
         let status = fs::read_to_string("/proc/thread-self/status").unwrap();
-        status
-            .lines()
-            .filter(|line| line.contains("_allowed"))
-            .collect::<String>()
+        status.lines().filter(|line| line.contains("_allowed")).collect::<String>()
     };
     let before = binding();
     let topology = Topology::discover().unwrap();
     shareable(&topology);
     assert_eq!(binding(), before);
-    let cpus: usize = topology
-        .numa_nodes()
-        .iter()
-        .map(|node| node.cpus.len())
-        .sum();
+    let cpus: usize = topology.numa_nodes().iter().map(|node| node.cpus.len()).sum();
     assert!(cpus >= std::thread::available_parallelism().unwrap().get());
 }

@@ -24,18 +24,12 @@ fn alone(bus: u8, ids: &str) -> String {
 
 fn assert_blade_wiring(topology: &Topology) {
     let nics = buses(BLADE_NICS);
-    assert_eq!(
-        nics_of_gpus(topology),
-        nics.map(|nic| [[nic], [nic]]).concat()
-    );
+    assert_eq!(nics_of_gpus(topology), nics.map(|nic| [[nic], [nic]]).concat());
     assert_eq!(topology.nics_near_gpu(bus(0xc9), &nics), [bus(0xcd)]);
     assert_eq!(topology.gpus_near_nic(bus(0xd5)), buses([0xd1, 0xd6]));
     for (nic, node) in nics.into_iter().zip([3, 1, 0, 2]) {
         assert_eq!(topology.nics_near_numa_node(node, &nics), [nic]);
-        assert_eq!(
-            topology.cpus_near(nic),
-            [2 * node as usize, 2 * node as usize + 1]
-        );
+        assert_eq!(topology.cpus_near(nic), [2 * node as usize, 2 * node as usize + 1]);
     }
 }
 
@@ -43,38 +37,24 @@ fn assert_blade_wiring(topology: &Topology) {
 fn both_gpus_of_a_module_use_its_nic_and_not_the_management_port() {
     let topology = load(&Machine::ex235a());
     assert_blade_wiring(&topology);
-    assert_eq!(
-        reasons(&topology),
-        [Reason::SameNumaNode, Reason::SameHostBridge].repeat(4)
-    );
+    assert_eq!(reasons(&topology), [Reason::SameNumaNode, Reason::SameHostBridge].repeat(4));
     assert!(topology.warnings().is_empty());
 }
 
 #[test]
 fn an_ex235a_without_locality_is_paired_by_its_wiring() {
     for product in ["HPE CRAY EX235A", "scrubbed"] {
-        let topology = load(&Machine {
-            product,
-            ..Machine::ex235a().without_locality()
-        });
+        let topology = load(&Machine { product, ..Machine::ex235a().without_locality() });
         assert_blade_wiring(&topology);
-        assert_eq!(
-            reasons(&topology),
-            [Reason::Ex235aWiring, Reason::SameHostBridge].repeat(4)
-        );
+        assert_eq!(reasons(&topology), [Reason::Ex235aWiring, Reason::SameHostBridge].repeat(4));
         assert!(matches!(topology.warnings(), [warning] if warning.contains("EX235a")));
     }
 }
 
 #[test]
 fn an_ex235a_with_one_numa_node_is_paired_by_its_wiring() {
-    let topology = load(&Machine::new(&[Machine::ex235a()
-        .without_locality()
-        .unplaced]));
-    assert_eq!(
-        nics_of_gpus(&topology),
-        buses(BLADE_NICS).map(|nic| [[nic], [nic]]).concat()
-    );
+    let topology = load(&Machine::new(&[Machine::ex235a().without_locality().unplaced]));
+    assert_eq!(nics_of_gpus(&topology), buses(BLADE_NICS).map(|nic| [[nic], [nic]]).concat());
 }
 
 #[test]
@@ -83,19 +63,10 @@ fn another_machine_without_locality_is_balanced() {
         let topology =
             load(&Machine::new(&first_buses.map(|bus| module(bus, gpu))).without_locality());
         let [first, second] = buses(first_buses.map(|bus| bus + 4));
-        assert_eq!(
-            nics_of_gpus(&topology),
-            [[first], [first], [second], [second]]
-        );
-        assert_eq!(
-            reasons(&topology),
-            [Reason::Balanced, Reason::SameHostBridge].repeat(2)
-        );
+        assert_eq!(nics_of_gpus(&topology), [[first], [first], [second], [second]]);
+        assert_eq!(reasons(&topology), [Reason::Balanced, Reason::SameHostBridge].repeat(2));
         assert!(matches!(topology.warnings(), [warning] if warning.contains("balanced")));
-        assert_eq!(
-            topology.nics_near_numa_node(0, &[first, second]),
-            [first, second]
-        );
+        assert_eq!(topology.nics_near_numa_node(0, &[first, second]), [first, second]);
         assert!(topology.cpus_near(first).is_empty());
     }
 }
@@ -109,15 +80,11 @@ fn balancing_is_even_and_leaves_no_gpu_or_nic_idle() {
         ];
         let topology = load(&Machine::new(&io).without_locality());
         let per_gpu: Vec<_> = topology.gpus().iter().map(|gpu| gpu.nics.len()).collect();
-        let per_nic: Vec<_> = (0..nics)
-            .map(|n| topology.gpus_near_nic(bus(0x20 + n)).len())
-            .collect();
+        let per_nic: Vec<_> =
+            (0..nics).map(|n| topology.gpus_near_nic(bus(0x20 + n)).len()).collect();
         for counts in [per_gpu, per_nic] {
             let (least, most) = (counts.iter().min().unwrap(), counts.iter().max().unwrap());
-            assert!(
-                *least >= 1 && most - least <= 1,
-                "{gpus} GPUs, {nics} NICs: {counts:?}"
-            );
+            assert!(*least >= 1 && most - least <= 1, "{gpus} GPUs, {nics} NICs: {counts:?}");
         }
     }
 }
@@ -131,10 +98,7 @@ fn the_pci_domain_tells_devices_apart() {
         ])
     };
     let domains = [0, 1, 2, 0x35];
-    let topology = load(&Machine {
-        nodes_per_package: 1,
-        ..Machine::new(&domains.map(apu))
-    });
+    let topology = load(&Machine { nodes_per_package: 1, ..Machine::new(&domains.map(apu)) });
     let nics = domains.map(|domain| PciAddress::new(domain, 1, 0, 0));
     assert_eq!(nics_of_gpus(&topology), nics.map(|nic| [nic]));
     let partition = PciAddress::new(2, 2, 0, 5);
@@ -143,32 +107,19 @@ fn the_pci_domain_tells_devices_apart() {
 
 #[test]
 fn the_deepest_shared_ancestor_wins_whatever_the_bus_numbers() {
-    let below_switch = switch(&[
-        switch(&[on_bus(0x10, A100)]),
-        switch(&[on_bus(0x90, CASSINI)]),
-    ]);
+    let below_switch = switch(&[switch(&[on_bus(0x10, A100)]), switch(&[on_bus(0x90, CASSINI)])]);
     let io = [
         host_bridge(&[below_switch, on_bus(0x11, CASSINI)]),
         alone(0x20, A100),
         alone(0x30, A100),
         String::new(),
     ];
-    let topology = load(&Machine {
-        nodes_per_package: 2,
-        ..Machine::new(&io)
-    });
+    let topology = load(&Machine { nodes_per_package: 2, ..Machine::new(&io) });
     let both = buses([0x11, 0x90]).to_vec();
-    assert_eq!(
-        nics_of_gpus(&topology),
-        [vec![bus(0x90)], both.clone(), both]
-    );
+    assert_eq!(nics_of_gpus(&topology), [vec![bus(0x90)], both.clone(), both]);
     assert_eq!(
         reasons(&topology),
-        [
-            Reason::SamePcieSwitch,
-            Reason::SamePackage,
-            Reason::OtherPackage
-        ]
+        [Reason::SamePcieSwitch, Reason::SamePackage, Reason::OtherPackage]
     );
     assert!(topology.warnings().is_empty());
 }
@@ -199,29 +150,19 @@ fn only_usable_nics_are_chosen() {
     assert_eq!(near(&buses([0x77, 0xc5])), [bus(0xc5)]);
     assert_eq!(near(&buses([0x77, 0x78])), buses([0x77, 0x78]));
     assert_eq!(near(&[]), []);
-    assert_eq!(
-        topology.nics_near_gpu(bus(0x99), &buses(BLADE_NICS)),
-        buses(BLADE_NICS)
-    );
+    assert_eq!(topology.nics_near_gpu(bus(0x99), &buses(BLADE_NICS)), buses(BLADE_NICS));
 
     let repaired = load(&Machine::ex235a().without_locality());
-    assert_eq!(
-        repaired.nics_near_gpu(bus(0xc1), &buses([0xdd, 0xcd])),
-        buses([0xdd, 0xcd])
-    );
+    assert_eq!(repaired.nics_near_gpu(bus(0xc1), &buses([0xdd, 0xcd])), buses([0xdd, 0xcd]));
 }
 
 #[test]
 fn ethernet_adapters_are_paired_when_they_are_the_usable_ones() {
-    let topology =
-        load(&Machine::new(&[0x10, 0x20].map(|bus| {
-            alone(bus, A100) + &alone(bus + 1, MANAGEMENT_PORT)
-        })));
+    let topology = load(&Machine::new(
+        &[0x10, 0x20].map(|bus| alone(bus, A100) + &alone(bus + 1, MANAGEMENT_PORT)),
+    ));
     assert_eq!(reasons(&topology), [Reason::NoNic; 2]);
-    assert_eq!(
-        topology.nics_near_gpu(bus(0x20), &buses([0x11, 0x21])),
-        [bus(0x21)]
-    );
+    assert_eq!(topology.nics_near_gpu(bus(0x20), &buses([0x11, 0x21])), [bus(0x21)]);
     assert_eq!(topology.gpus_near_nic(bus(0x21)), [bus(0x20)]);
 }
 

@@ -64,18 +64,11 @@ impl Machine {
             &format!("</object>\n{}", on_bus(0xd2, MANAGEMENT_PORT)),
             1,
         );
-        Self {
-            product: "HPE CRAY EX235A",
-            ..Self::new(&io)
-        }
+        Self { product: "HPE CRAY EX235A", ..Self::new(&io) }
     }
 
     pub fn without_locality(mut self) -> Self {
-        self.unplaced = self
-            .nodes
-            .iter_mut()
-            .map(|(_, io)| std::mem::take(io))
-            .collect();
+        self.unplaced = self.nodes.iter_mut().map(|(_, io)| std::mem::take(io)).collect();
         self
     }
 
@@ -125,9 +118,7 @@ impl Machine {
     }
 
     fn sets(&self, cpus: Range<usize>) -> String {
-        let nodes = cpus
-            .clone()
-            .fold(0u32, |set, cpu| set | 1 << self.nodes[cpu / 2].0);
+        let nodes = cpus.clone().fold(0u32, |set, cpu| set | 1 << self.nodes[cpu / 2].0);
         let cpus = cpus.fold(0u32, |set, cpu| set | 1 << cpu);
         format!(
             "cpuset=\"{cpus:#010x}\" complete_cpuset=\"{cpus:#010x}\" nodeset=\"{nodes:#010x}\" complete_nodeset=\"{nodes:#010x}\""

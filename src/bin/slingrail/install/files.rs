@@ -70,67 +70,44 @@ pub fn recorded(root: &Path) -> io::Result<BTreeSet<PathBuf>> {
         }
         record => record?,
     };
-    let paths = record
-        .split(|&byte| byte == 0)
-        .filter(|path| !path.is_empty());
-    let stays_inside = |path: &PathBuf| {
-        path.components()
-            .all(|part| matches!(part, Component::Normal(_)))
-    };
-    Ok(paths
-        .map(|path| OsStr::from_bytes(path).into())
-        .filter(stays_inside)
-        .collect())
+    let paths = record.split(|&byte| byte == 0).filter(|path| !path.is_empty());
+    let stays_inside =
+        |path: &PathBuf| path.components().all(|part| matches!(part, Component::Normal(_)));
+    Ok(paths.map(|path| OsStr::from_bytes(path).into()).filter(stays_inside).collect())
 }
 
 /// Whether `root` is missing or empty, but for a record.
 pub fn is_vacant(root: &Path) -> bool {
-    let mut names = fs::read_dir(root)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.file_name());
+    let mut names =
+        fs::read_dir(root).into_iter().flatten().flatten().map(|entry| entry.file_name());
     names.all(|name| name.as_bytes().starts_with(RECORD.as_bytes()))
 }
 
 fn record<'a>(root: &Path, paths: impl Iterator<Item = &'a PathBuf>) -> io::Result<()> {
-    let record: Vec<u8> = paths
-        .flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat())
-        .collect();
+    let record: Vec<u8> =
+        paths.flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat()).collect();
     replace(&root.join(RECORD), |new| fs::write(new, record))
 }
 
 fn replace(path: &Path, create: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
     // A process id is not unique among the nodes that share a file system.
     let new = path.with_file_name(format!("{RECORD}.{:x}", RandomState::new().hash_one(path)));
-    create(&new)
-        .and_then(|()| fs::rename(&new, path))
-        .inspect_err(|_| {
-            let _ = fs::remove_file(&new);
-        })
+    create(&new).and_then(|()| fs::rename(&new, path)).inspect_err(|_| {
+        let _ = fs::remove_file(&new);
+    })
 }
 
 fn remove_all(root: &Path, paths: &BTreeSet<PathBuf>) -> io::Result<()> {
     for path in paths.iter().rev() {
-        let mut parents = path
-            .ancestors()
-            .skip(1)
-            .filter(|parent| !parent.as_os_str().is_empty());
+        let mut parents = path.ancestors().skip(1).filter(|parent| !parent.as_os_str().is_empty());
         if parents.any(|parent| root.join(parent).is_symlink()) {
             continue;
         }
         let path = root.join(path);
         let is_directory = path.is_dir() && !path.is_symlink();
-        match if is_directory {
-            fs::remove_dir(path)
-        } else {
-            fs::remove_file(path)
-        } {
+        match if is_directory { fs::remove_dir(path) } else { fs::remove_file(path) } {
             Err(error)
-                if !matches!(
-                    error.kind(),
-                    ErrorKind::NotFound | ErrorKind::DirectoryNotEmpty
-                ) =>
+                if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::DirectoryNotEmpty) =>
             {
                 return Err(error);
             }

@@ -15,10 +15,8 @@ const MIRROR: &str = "mirror";
 /// The entries for NIXL's own plugin directory.
 pub fn beside(plugin: &Plugin, plugin_dir: &Path) -> io::Result<Entries> {
     let ours = files::recorded(plugin_dir)?;
-    let mut entries = Entries::from([(
-        plugin_file_name(BACKEND).into(),
-        Entry::CopyOf(plugin.file.clone()),
-    )]);
+    let mut entries =
+        Entries::from([(plugin_file_name(BACKEND).into(), Entry::CopyOf(plugin.file.clone()))]);
     for (name, library) in &plugin.libraries {
         // Someone else's library of this name stays, and serves the plugin too.
         if ours.contains(Path::new(name)) || !plugin_dir.join(name).exists() {
@@ -50,10 +48,8 @@ pub fn separate(plugin: &Plugin, nixl: &Installation, alias: Option<&str>) -> io
     }
     // An alias is a copy, since the loader would take a link for the library that it already has.
     for backend in [BACKEND].into_iter().chain(alias) {
-        entries.insert(
-            plugin_dir.join(plugin_file_name(backend)),
-            Entry::CopyOf(plugin.file.clone()),
-        );
+        entries
+            .insert(plugin_dir.join(plugin_file_name(backend)), Entry::CopyOf(plugin.file.clone()));
     }
     for (name, library) in &plugin.libraries {
         entries.insert(plugin_dir.join(name), Entry::CopyOf(library.clone()));

@@ -103,30 +103,21 @@ pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
     warn_if_hidden(&installed, output);
     let report = Report { installed };
     output.report(&report, |painter| {
-        report
-            .installed
-            .iter()
-            .map(|installed| installed.describe(painter))
-            .collect()
+        report.installed.iter().map(|installed| installed.describe(painter)).collect()
     })
 }
 
 fn backend_name(text: &str) -> Result<String, &'static str> {
     let name = text.trim().to_ascii_uppercase();
     let valid = (1..=64).contains(&name.len())
-        && name
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     valid
         .then_some(name)
         .ok_or("a backend name is up to 64 letters, digits and underscores, such as UCX")
 }
 
 fn find_nixl(arguments: &Arguments) -> Result<Vec<Installation>, Failure> {
-    let found = arguments
-        .nixl
-        .as_deref()
-        .map_or_else(nixl::find, nixl::find_in);
+    let found = arguments.nixl.as_deref().map_or_else(nixl::find, nixl::find_in);
     if !found.is_empty() {
         return Ok(found);
     }
@@ -171,10 +162,7 @@ fn install_separately(
 }
 
 fn is_read_only(error: &io::Error) -> bool {
-    matches!(
-        error.kind(),
-        ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem
-    )
+    matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem)
 }
 
 fn cannot_install(directory: &Path, error: &io::Error) -> Failure {
@@ -185,9 +173,7 @@ fn cannot_install(directory: &Path, error: &io::Error) -> Failure {
 
 /// Where separate directories go without `--dir`.
 fn default_parent() -> Result<PathBuf, Failure> {
-    let data = env::var_os("XDG_DATA_HOME")
-        .map(PathBuf::from)
-        .filter(|path| path.is_absolute());
+    let data = env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     data.or_else(|| Some(env::home_dir()?.join(".local/share")))
         .map(|data| data.join("slingrail"))
         .ok_or_else(|| Failure::BadInput("HOME is not set; pass a directory to --dir".into()))
@@ -196,9 +182,7 @@ fn default_parent() -> Result<PathBuf, Failure> {
 /// Like `nixl_cu12-5f3a09c1-as-UCX`. The checksum keeps a user's environments apart.
 fn directory_name(nixl: &Installation, alias: Option<&str>) -> String {
     let checksum = crc32fast::hash(nixl.library_dir.as_os_str().as_bytes());
-    let suffix = alias
-        .map(|alias| format!("-as-{alias}"))
-        .unwrap_or_default();
+    let suffix = alias.map(|alias| format!("-as-{alias}")).unwrap_or_default();
     format!("{}-{checksum:08x}{suffix}", nixl.name)
 }
 
@@ -207,10 +191,7 @@ fn warn_if_hidden(installed: &[Installed], output: &Output) {
         return;
     };
     let is_chosen = |directory: &Path| directory.canonicalize().ok() == chosen.canonicalize().ok();
-    if installed
-        .iter()
-        .all(|installed| !installed.separate && !is_chosen(&installed.plugin_dir))
-    {
+    if installed.iter().all(|installed| !installed.separate && !is_chosen(&installed.plugin_dir)) {
         output.warn(format!(
             "NIXL_PLUGIN_DIR makes NIXL look only in {chosen:?}; unset it to use this installation"
         ));
@@ -219,12 +200,7 @@ fn warn_if_hidden(installed: &[Installed], output: &Output) {
 
 impl Installed {
     fn describe(&self, painter: Painter) -> String {
-        let Self {
-            nixl,
-            backend,
-            plugin_dir,
-            separate,
-        } = self;
+        let Self { nixl, backend, plugin_dir, separate } = self;
         let done = painter.paint(GOOD, "Installed");
         if !separate {
             return format!(
@@ -232,10 +208,8 @@ impl Installed {
                 plugin_dir.display()
             );
         }
-        let export = format!(
-            "export NIXL_PLUGIN_DIR={}",
-            shell_word(&plugin_dir.to_string_lossy())
-        );
+        let export =
+            format!("export NIXL_PLUGIN_DIR={}", shell_word(&plugin_dir.to_string_lossy()));
         let what = if backend == BACKEND {
             format!("the backend {BACKEND}")
         } else {
@@ -249,10 +223,7 @@ impl Installed {
 }
 
 fn shell_word(text: &str) -> String {
-    if text
-        .chars()
-        .all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c))
-    {
+    if text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c)) {
         text.to_owned()
     } else {
         format!("'{}'", text.replace('\'', r"'\''"))

@@ -41,18 +41,12 @@ impl Plugin {
             return Err("it is not a NIXL plugin".into());
         };
         let mut libraries = BTreeMap::new();
-        let mut wanted = if dynamic.searches_origin {
-            dynamic.needed
-        } else {
-            Vec::new()
-        };
+        let mut wanted = if dynamic.searches_origin { dynamic.needed } else { Vec::new() };
         while let Some(name) = wanted.pop() {
             let library = file.with_file_name(&name);
             if !name.contains('/') && !libraries.contains_key(&name) && library.is_file() {
                 wanted.extend(
-                    Dynamic::read(&library)?
-                        .into_iter()
-                        .flat_map(|dynamic| dynamic.needed),
+                    Dynamic::read(&library)?.into_iter().flat_map(|dynamic| dynamic.needed),
                 );
                 libraries.insert(name, library);
             }
@@ -65,17 +59,15 @@ fn beside_program() -> Result<PathBuf, Failure> {
     let name = plugin_file_name(BACKEND);
     let program = env::current_exe().unwrap_or_default();
     let candidates = PLUGIN_DIRS.map(|directory| program.with_file_name(directory));
-    candidates
-        .iter()
-        .map(|directory| directory.join(&name))
-        .find(|file| file.is_file())
-        .ok_or_else(|| {
+    candidates.iter().map(|directory| directory.join(&name)).find(|file| file.is_file()).ok_or_else(
+        || {
             let [checkout, wheel] = &candidates;
             Failure::Missing(format!(
                 "cannot find {name} in {checkout:?} or {wheel:?}; \
              install the slingrail wheel, run scripts/build in a checkout, or pass --plugin FILE"
             ))
-        })
+        },
+    )
 }
 
 /// What a shared library tells the dynamic loader.
@@ -106,9 +98,7 @@ impl Dynamic {
                 .chain(values(abi::DT_RPATH))
                 .any(|path| path.contains("ORIGIN")),
             is_plugin: defined.any(|symbol| {
-                strings
-                    .get(symbol.st_name as usize)
-                    .is_ok_and(|name| name == "nixl_plugin_init")
+                strings.get(symbol.st_name as usize).is_ok_and(|name| name == "nixl_plugin_init")
             }),
         }))
     }

@@ -28,9 +28,8 @@ pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
                 }
                 removed.push(directory);
             }
-            Err(error) => failures.push(format!(
-                "cannot uninstall from {directory:?}: {error}; ask its owner to"
-            )),
+            Err(error) => failures
+                .push(format!("cannot uninstall from {directory:?}: {error}; ask its owner to")),
         }
     }
     if !failures.is_empty() {
@@ -39,20 +38,14 @@ pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
     if let Some(chosen) =
         env::var_os("NIXL_PLUGIN_DIR").filter(|chosen| !Path::new(chosen).exists())
     {
-        output.warn(format!(
-            "NIXL_PLUGIN_DIR names {chosen:?}, which does not exist; unset it"
-        ));
+        output.warn(format!("NIXL_PLUGIN_DIR names {chosen:?}, which does not exist; unset it"));
     }
     let report = Report { removed };
     output.report(&report, |painter| match &report.removed[..] {
         [] => "Nothing to uninstall".to_owned(),
         removed => {
             let line = |directory: &PathBuf| {
-                format!(
-                    "{} from {}\n",
-                    painter.paint(GOOD, "Uninstalled"),
-                    directory.display()
-                )
+                format!("{} from {}\n", painter.paint(GOOD, "Uninstalled"), directory.display())
             };
             removed.iter().map(line).collect()
         }
@@ -62,9 +55,7 @@ pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
 /// Where an installation with these arguments can be. Without `--as`, that includes every alias.
 fn directories(arguments: &Arguments) -> Result<Vec<PathBuf>, Failure> {
     if let Some(directory) = &arguments.dir {
-        return Ok(separate_directories(directory)
-            .chain([directory.clone()])
-            .collect());
+        return Ok(separate_directories(directory).chain([directory.clone()]).collect());
     }
     let parent = default_parent().ok();
     let mut directories = Vec::new();
@@ -75,26 +66,17 @@ fn directories(arguments: &Arguments) -> Result<Vec<PathBuf>, Failure> {
             continue;
         }
         let is_for_nixl = |directory: &PathBuf| {
-            directory
-                .file_name()
-                .is_some_and(|own| own.to_string_lossy().starts_with(&name))
+            directory.file_name().is_some_and(|own| own.to_string_lossy().starts_with(&name))
         };
         directories.push(nixl.plugin_dir());
         directories.extend(
-            parent
-                .iter()
-                .flat_map(|parent| separate_directories(parent))
-                .filter(is_for_nixl),
+            parent.iter().flat_map(|parent| separate_directories(parent)).filter(is_for_nixl),
         );
     }
     Ok(directories)
 }
 
 fn separate_directories(parent: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let children = fs::read_dir(parent)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path());
+    let children = fs::read_dir(parent).into_iter().flatten().flatten().map(|entry| entry.path());
     children.filter(|child| layout::is_separate(child))
 }

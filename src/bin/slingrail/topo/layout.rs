@@ -20,28 +20,17 @@ pub fn groups(topology: &Topology) -> Vec<Group<'_>> {
         groups.entry(vec![node.os_index]).or_default().node = Some(node);
     }
     for gpu in topology.gpus() {
-        groups
-            .entry(gpu.numa_nodes.clone())
-            .or_default()
-            .gpus
-            .push(gpu);
+        groups.entry(gpu.numa_nodes.clone()).or_default().gpus.push(gpu);
     }
     for nic in topology.nics() {
-        groups
-            .entry(nic.numa_nodes.clone())
-            .or_default()
-            .nics
-            .push(nic);
+        groups.entry(nic.numa_nodes.clone()).or_default().nics.push(nic);
     }
     for (nodes, group) in &mut groups {
         group.nics.sort_by_key(|nic| !nic.kind.is_fabric());
         group.title = match nodes[..] {
             [] => "Locality unknown".to_owned(),
             [node] => format!("NUMA node {node}"),
-            _ => format!(
-                "NUMA nodes {}",
-                ranges(nodes.iter().map(|&node| node as usize))
-            ),
+            _ => format!("NUMA nodes {}", ranges(nodes.iter().map(|&node| node as usize))),
         };
     }
     groups.into_values().collect()
@@ -53,11 +42,7 @@ pub fn machine(topology: &Topology) -> &str {
 
 /// Like `8 GPUs, 4 fabric NICs, 4 NUMA nodes`.
 pub fn census(topology: &Topology) -> String {
-    let fabric_nics = topology
-        .nics()
-        .iter()
-        .filter(|nic| nic.kind.is_fabric())
-        .count();
+    let fabric_nics = topology.nics().iter().filter(|nic| nic.kind.is_fabric()).count();
     let counts = [
         (topology.gpus().len(), "GPU"),
         (fabric_nics, "fabric NIC"),
@@ -83,11 +68,7 @@ pub fn names(names: &[String]) -> String {
 }
 
 pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
-    items
-        .into_iter()
-        .map(|item| item.to_string())
-        .collect::<Vec<_>>()
-        .join(", ")
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
 fn ranges(ascending: impl Iterator<Item = usize>) -> String {

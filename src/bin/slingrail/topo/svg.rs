@@ -41,11 +41,7 @@ pub fn draw(topology: &Topology) -> String {
     for gpu in topology.gpus() {
         canvas.links(gpu);
     }
-    for clause in topology
-        .warnings()
-        .iter()
-        .flat_map(|warning| warning.split_inclusive("; "))
-    {
+    for clause in topology.warnings().iter().flat_map(|warning| warning.split_inclusive("; ")) {
         top += 18;
         canvas.text("", MARGIN, top, clause, 140);
     }
@@ -82,14 +78,7 @@ impl Canvas {
         }
         let centred = |count: usize| (top + PADDING + (rows - count) * ROW / 2..).step_by(ROW);
         for (gpu, top) in group.gpus.iter().zip(centred(group.gpus.len())) {
-            self.card(
-                "gpu",
-                GPU_LEFT,
-                top,
-                &gpu.model,
-                gpu.pci_bus_id,
-                &gpu.os_names,
-            );
+            self.card("gpu", GPU_LEFT, top, &gpu.model, gpu.pci_bus_id, &gpu.os_names);
         }
         for (nic, top) in group.nics.iter().zip(centred(group.nics.len())) {
             self.nic(nic, top);
@@ -118,13 +107,7 @@ impl Canvas {
         self.rectangle(class, left, top, CARD_WIDTH, CARD_HEIGHT);
         self.text("name", left + PADDING, top + 20, name, 28);
         self.text("", left + PADDING, top + 38, &address.to_string(), 20);
-        self.text(
-            "",
-            left + PADDING + 92,
-            top + 38,
-            &layout::names(os_names),
-            21,
-        );
+        self.text("", left + PADDING + 92, top + 38, &layout::names(os_names), 21);
         self.middles.insert(address, top + CARD_HEIGHT / 2);
     }
 
@@ -161,15 +144,10 @@ impl Canvas {
         } else {
             escape(text)
         };
-        self.elements.push(format!(
-            r#"<text class="{class}" x="{x}" y="{y}">{content}</text>"#
-        ));
+        self.elements.push(format!(r#"<text class="{class}" x="{x}" y="{y}">{content}</text>"#));
     }
 }
 
 fn escape(text: &str) -> String {
-    text.replace('&', "&amp;")
-        .replace('<', "&lt;")
-        .replace('>', "&gt;")
-        .replace('"', "&quot;")
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }

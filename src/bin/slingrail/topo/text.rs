@@ -17,16 +17,11 @@ pub fn describe(topology: &Topology, painter: Painter) -> String {
         .iter()
         .map(|group| {
             let gpus = group.gpus.iter().map(|gpu| gpu_row(gpu, painter));
-            gpus.chain(group.nics.iter().map(|nic| nic_row(nic, painter)))
-                .collect()
+            gpus.chain(group.nics.iter().map(|nic| nic_row(nic, painter))).collect()
         })
         .collect();
     let widths = [0, 1, 2].map(|column| {
-        let widest = rows
-            .iter()
-            .flatten()
-            .map(|row| row.columns[column].chars().count())
-            .max();
+        let widest = rows.iter().flatten().map(|row| row.columns[column].chars().count()).max();
         // One absurdly long name should not push every other line off the screen.
         widest.unwrap_or(0).min(48)
     });
@@ -41,12 +36,7 @@ pub fn describe(topology: &Topology, painter: Painter) -> String {
         lines.push(format!("{branch}{}", heading(group, painter)));
         for (position, row) in rows.iter().enumerate() {
             let mut line = format!("{trunk}{}", limbs(position, rows.len()).0);
-            for (column, width) in row
-                .columns
-                .iter()
-                .zip(widths)
-                .filter(|&(_, width)| width > 0)
-            {
+            for (column, width) in row.columns.iter().zip(widths).filter(|&(_, width)| width > 0) {
                 line += &format!("{column:width$}  ");
             }
             lines.push((line + &row.remark).trim_end().to_owned());
@@ -57,11 +47,7 @@ pub fn describe(topology: &Topology, painter: Painter) -> String {
 
 /// What goes before an entry, and what before its children.
 fn limbs(position: usize, count: usize) -> (&'static str, &'static str) {
-    if position + 1 < count {
-        ("├─ ", "│  ")
-    } else {
-        ("└─ ", "   ")
-    }
+    if position + 1 < count { ("├─ ", "│  ") } else { ("└─ ", "   ") }
 }
 
 fn heading(group: &Group, painter: Painter) -> String {
@@ -92,11 +78,8 @@ fn gpu_row(gpu: &Gpu, painter: Painter) -> Row {
 }
 
 fn nic_row(nic: &Nic, painter: Painter) -> Row {
-    let remark = if nic.kind.is_fabric() {
-        String::new()
-    } else {
-        painter.paint(FAINT, "not a fabric NIC")
-    };
+    let remark =
+        if nic.kind.is_fabric() { String::new() } else { painter.paint(FAINT, "not a fabric NIC") };
     Row {
         columns: [
             format!("NIC {}", nic.pci_bus_id),
