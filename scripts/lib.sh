@@ -55,6 +55,6 @@ need_build_tools() {
   PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
   command -v cargo >/dev/null && return
   say "installing Rust"
-  need_packages curl ca-certificates
+  command -v curl >/dev/null || need_packages curl ca-certificates
   curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path >&2
 }
