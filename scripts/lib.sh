@@ -58,3 +58,26 @@ need_build_tools() {
   command -v curl >/dev/null || need_packages curl ca-certificates
   curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path >&2
 }
+
+# shellcheck disable=SC2034 # for the caller
+# need_pytest: sets $pytest to a command that runs it.
+need_pytest() {
+  once "$cache/pytest-8" install_pytest "$cache/pytest-8"
+  pytest=("$cache/pytest-8/bin/python" -m pytest)
+}
+
+install_pytest() {
+  python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
+  python3 -m venv "$1"
+  "$1/bin/python" -m pip install -q --disable-pip-version-check 'pytest==8.*' 'pytest-xdist==3.*'
+}
+
+# shellcheck disable=SC2034 # for the caller
+# need_namespaces: sets $as_root to a prefix under which a command can make network namespaces.
+need_namespaces() {
+  as_root=()
+  PATH=$PATH:/usr/sbin
+  [ "$(id -u)" = 0 ] || as_root=(unshare --user --map-root-user)
+  "${as_root[@]}" unshare --net --mount true ||
+    die "this needs network namespaces: run it as root, or allow unprivileged user namespaces"
+}

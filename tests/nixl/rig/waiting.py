@@ -1,0 +1,18 @@
+"""Bounded waits."""
+
+import time
+
+# Seconds. It only turns a hang into a failure, so it leaves room for a very busy machine.
+PATIENCE = 120
+
+
+def wait_until(condition, what):
+    """Gives the first true result of `condition`."""
+    deadline = time.monotonic() + PATIENCE
+    pause = 0.0001
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {PATIENCE} s for {what}")
+        time.sleep(pause)
+        pause = min(2 * pause, 0.005)
+    return result
