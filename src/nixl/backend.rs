@@ -1,8 +1,9 @@
 //! An engine as NIXL sees it: peers go by name, and descriptors by address.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock};
+
+use rustc_hash::FxHashMap;
 
 use super::status::{Failure, Status};
 use super::{host, log};
@@ -24,7 +25,7 @@ pub(super) struct Backend {
     /// Declared first, so that all transfers are cancelled at once and not peer by peer.
     pub engine: Engine,
     own: Arc<Peer>,
-    peers: RwLock<HashMap<Vec<u8>, Arc<Peer>>>,
+    peers: RwLock<FxHashMap<Vec<u8>, Arc<Peer>>>,
     has_warned_of_device: AtomicBool,
 }
 
@@ -45,7 +46,7 @@ impl Backend {
         host::check_release().map_err(|reason| Failure(Status::NotSupported, reason))?;
         let engine = Engine::new(&String::from_utf8_lossy(agent), settings)?;
         let own = Arc::new(engine.add_peer(&engine.metadata())?);
-        let peers = RwLock::new(HashMap::from([(agent.to_vec(), own.clone())]));
+        let peers = RwLock::new(FxHashMap::from_iter([(agent.to_vec(), own.clone())]));
         Ok(Self { engine, own, peers, has_warned_of_device: AtomicBool::new(false) })
     }
 

@@ -13,20 +13,25 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use super::Mover;
+use super::crew::{Batch, Crew};
 use super::mailbox::{self, Layout, Mailbox};
 use crate::fabric::{Exposure, Tuning};
-use crate::plan::Operation;
 use crate::rail::{Cause, Event, Fault, LinkId, Posted, Reach, Registration, Rma, Token};
 use crate::sys::process::random;
 use crate::wire::RemoteKey;
 
 pub(super) const MAX_PIECES: usize = 512;
+/// The unit in which threads share a copy.
+const BATCH_BYTES: usize = 256 << 10;
+const MAX_IOVECS: usize = MAX_PIECES + TUNING.operation_bytes / BATCH_BYTES;
+/// Far too short for a process to end and its pid to be given to another.
+const CHECK_LIFETIME: Duration = Duration::from_micros(200);
 const MAX_REGIONS: usize = 16_384;
 /// Far longer than one copy takes. An initiator that needs more has not yet begun its copy.
 const COPY_PATIENCE: Duration = Duration::from_millis(250);
 
 pub(super) const TUNING: Tuning = Tuning {
-    operation_bytes: 2 << 20,
+    operation_bytes: 4 << 20,
     window_bytes: 4 << 20,
     pack_below: 8 << 10,
     pack_from_pieces: 64,
@@ -42,7 +47,7 @@ struct Visit {
     visitor: AtomicU64,
     key: AtomicU64,
     /// Laid out as `iovec`s.
-    pieces: [[AtomicU64; 2]; MAX_PIECES],
+    pieces: [[AtomicU64; 2]; MAX_IOVECS],
 }
 
 #[repr(C)]
@@ -84,7 +89,11 @@ impl Annex {
 pub(super) struct Copier {
     own: Arc<Mailbox>,
     keys: Slab<u64>,
-    local: Vec<libc::iovec>,
+    local: Box<[libc::iovec]>,
+    batches: Vec<Batch>,
+    crew: Crew,
+    /// The mailbox whose owner was last checked, its pid, and when that was.
+    checked: Option<(u64, libc::pid_t, Instant)>,
     failures: Vec<Event>,
     _proof: Box<u64>,
 }
@@ -101,46 +110,87 @@ impl Copier {
         Self {
             own: own.clone(),
             keys: Slab::new(),
-            local: Vec::new(),
+            local: vec![libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; MAX_IOVECS]
+                .into(),
+            batches: Vec::new(),
+            crew: Crew::new(),
+            checked: None,
             failures: Vec::new(),
             _proof: proof,
+        }
+    }
+
+    /// The target's pid, checked anew unless that has only just been done.
+    fn pid_of(&mut self, target: &Mailbox) -> Result<libc::pid_t, Fault> {
+        let (id, now) = (target.address.id, Instant::now());
+        if let Some((_, pid, _)) =
+            self.checked.filter(|&(last, _, at)| last == id && now - at < CHECK_LIFETIME)
+        {
+            return Ok(pid);
+        }
+        let gone =
+            |error| Fault::new(Cause::Gone, format!("its process cannot be reached: {error}"));
+        let pid = annex(target).check_owner().map_err(gone)?;
+        self.checked = Some((id, pid, now));
+        Ok(pid)
+    }
+
+    /// Writes out both lists of pieces, and cuts them into batches.
+    fn lay_out(&mut self, pid: libc::pid_t, visit: &Visit, rma: &Rma) {
+        let cut = |(local, remote, len): (usize, u64, usize)| {
+            (0..len)
+                .step_by(BATCH_BYTES)
+                .map(move |done| (local + done, remote + done as u64, BATCH_BYTES.min(len - done)))
+        };
+        self.batches.clear();
+        let mut room = 0;
+        for (((local, remote, len), ours), theirs) in
+            rma.pieces().flat_map(cut).zip(&mut *self.local).zip(&visit.pieces)
+        {
+            *ours = libc::iovec { iov_base: local as *mut _, iov_len: len };
+            theirs[0].store(remote, Relaxed);
+            theirs[1].store(len as u64, Relaxed);
+            match self.batches.last_mut().filter(|_| len <= room) {
+                Some(batch) => batch.count += 1,
+                None => {
+                    let (local, remote) = (&raw const *ours as usize, theirs.as_ptr() as usize);
+                    self.batches.push(Batch {
+                        operation: rma.operation,
+                        pid,
+                        local,
+                        remote,
+                        count: 1,
+                    });
+                    room = BATCH_BYTES;
+                }
+            }
+            room -= len;
         }
     }
 
     /// # Safety
     ///
     /// The local pieces are registered memory.
-    unsafe fn copy(&mut self, target: &Annex, visit: &Visit, rma: &Rma) -> Result<(), Fault> {
-        let pid = target.check_owner().map_err(|error| {
-            Fault::new(Cause::Gone, format!("its process cannot be reached: {error}"))
-        })?;
-        self.local.clear();
-        for ((local, remote, len), [shared_address, shared_len]) in rma.pieces().zip(&visit.pieces)
-        {
-            self.local.push(libc::iovec { iov_base: local as *mut _, iov_len: len });
-            shared_address.store(remote, Relaxed);
-            shared_len.store(len as u64, Relaxed);
-        }
+    unsafe fn copy(&mut self, peer: &Mailbox, visit: &Visit, rma: &Rma) -> Result<(), Fault> {
+        let (pid, target) = (self.pid_of(peer)?, annex(peer));
+        self.lay_out(pid, visit, rma);
         visit.key.store(rma.remote.key, SeqCst);
         fence(SeqCst);
-        let call = match rma.operation {
-            Operation::Read => libc::process_vm_readv,
-            Operation::Write => libc::process_vm_writev,
-        };
-        let count = self.local.len() as _;
-        // SAFETY: the caller's promise. The kernel reads both lists once, as the call begins.
-        let copied = target.is_live(rma.remote.key).then(|| unsafe {
-            call(pid, self.local.as_ptr(), count, visit.pieces.as_ptr().cast(), count, 0)
-        });
+        // SAFETY: the caller's promise, and the lists stay until this returns.
+        let copied =
+            target.is_live(rma.remote.key).then(|| unsafe { self.crew.run(&self.batches) });
         match copied {
             Some(bytes) if bytes as u64 == rma.span.bytes => Ok(()),
             _ if !target.is_live(rma.remote.key) => {
                 Err(Fault::new(Cause::Rejected, crate::wire::Refusal::NoSuchRegion))
             }
-            _ => Err(Fault::new(
-                Cause::Rejected,
-                "the kernel could not copy all of it; registered memory must stay mapped and writable",
-            )),
+            _ => {
+                self.checked = None;
+                self.pid_of(peer)?;
+                let reason =
+                    "the kernel could not copy it; registered memory must stay mapped and writable";
+                Err(Fault::new(Cause::Rejected, reason))
+            }
         }
     }
 }
@@ -151,7 +201,7 @@ impl Mover for Copier {
         let word = annex(&self.own)
             .live
             .get(place)
-            .ok_or(format!("the same-host path takes at most {MAX_REGIONS} regions"))?;
+            .ok_or_else(|| format!("the same-host path takes at most {MAX_REGIONS} regions"))?;
         let key = (random() | 1 << 63) / MAX_REGIONS as u64 * MAX_REGIONS as u64 + place as u64;
         word.store(key, SeqCst);
         Ok(Registration {
@@ -199,7 +249,7 @@ impl Mover for Copier {
             return Posted::Busy;
         };
         // SAFETY: the caller's promise.
-        let result = unsafe { self.copy(target, visit, rma) };
+        let result = unsafe { self.copy(peer, visit, rma) };
         let _ = visit.key.compare_exchange(rma.remote.key, 0, SeqCst, SeqCst);
         visit.visitor.store(0, SeqCst);
         if result.is_ok() {

@@ -1,6 +1,7 @@
 //! Rails between the processes of one host. Messages go by mailbox, and a mover does the RMA.
 
 mod copy;
+mod crew;
 mod mailbox;
 mod shm;
 
