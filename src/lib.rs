@@ -31,6 +31,7 @@
 
 mod bits;
 mod device;
+pub mod diagnostics;
 mod engine;
 mod error;
 mod fabric;

@@ -18,6 +18,7 @@ mod domain;
 mod endpoint;
 mod handle;
 mod info;
+pub(crate) mod listing;
 mod memory;
 mod profile;
 mod queue;

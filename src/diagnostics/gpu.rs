@@ -1,0 +1,79 @@
+//! Whether libfabric really takes GPU memory. Offering `FI_HMEM` does not say so.
+
+use std::fs;
+use std::path::Path;
+use std::rc::Rc;
+
+use super::load;
+use crate::device::{Device, DeviceBuffer, Runtime};
+use crate::error::{Error, Result};
+use crate::fabric::cxi::{self, Credentials};
+use crate::fabric::{
+    AddressVector, CompletionQueue, Domain, Endpoint, Exposure, FabricError, Info, MemoryRegion,
+    Profile,
+};
+use crate::memory::Memory;
+use crate::settings::Settings;
+
+const TRIAL_BYTES: usize = 2 << 20;
+
+/// Whether it links a runtime or loads it later, the library holds the names of its functions.
+pub(super) fn runtimes_called_by(library: &Path) -> Vec<Runtime> {
+    let contents = fs::read(library).unwrap_or_default();
+    let is_called = |runtime: &Runtime| {
+        let function: &[u8] = match runtime {
+            Runtime::Hip => b"hsa_amd_pointer_info",
+            Runtime::Cuda => b"cuPointerGetAttribute",
+        };
+        contents.split(|&byte| byte == 0).any(|string| string.starts_with(function))
+    };
+    Runtime::ALL.into_iter().filter(is_called).collect()
+}
+
+/// Registers a small buffer of `device` on one domain, as an engine would, and gives it back.
+///
+/// The answer is `false` if the domain does not offer to take GPU memory, and an error if it
+/// offers to and then refuses.
+pub fn try_gpu_memory(
+    provider: &str,
+    domain: &str,
+    device: &Device,
+    settings: &Settings,
+) -> Result<bool> {
+    let profile = Profile::of(provider);
+    let mut domains = Info::domains(load()?, Profile::core_of(provider), profile).into_iter();
+    let Some(mut info) = domains.find(|info| info.domain() == domain && info.takes_gpu_memory())
+    else {
+        return Ok(false);
+    };
+    let refused = |reason| Error::Fabric { nic: domain.into(), reason };
+    if profile.slingshot {
+        let credentials =
+            Credentials::find(domain, settings.vni, &cxi::environment).map_err(refused)?;
+        credentials.inspect(|credentials| credentials.apply(&mut info));
+    }
+    let buffer = DeviceBuffer::new(device, TRIAL_BYTES)?;
+    let (address, len) = (buffer.address(), buffer.size());
+    let dmabuf = match device.chunks(address, len)?.first() {
+        Some(chunk) if profile.takes_dmabuf && chunk.base == address => {
+            device.export_dmabuf(chunk).ok().flatten()
+        }
+        _ => None,
+    };
+    let (opened, endpoint) = open(info).map_err(|error| refused(error.to_string()))?;
+    let range =
+        Exposure { address, len, device: Some(device), dmabuf: dmabuf.as_ref(), remote: true };
+    // SAFETY: the buffer outlives the region, whose key nobody learns.
+    let region = unsafe { MemoryRegion::register(&opened, endpoint.as_ref(), range) };
+    region.map(|_| true).map_err(|error| refused(error.explain_registration()))
+}
+
+fn open(info: Info) -> Result<(Rc<Domain>, Option<Rc<Endpoint>>), FabricError> {
+    let domain = Domain::open(info)?;
+    if !domain.info.binds_regions() {
+        return Ok((domain, None));
+    }
+    let (cq, av) = (CompletionQueue::open(&domain, 1024)?, AddressVector::open(&domain)?);
+    let endpoint = Endpoint::datagram(&domain, &domain.info, &cq, &av)?;
+    Ok((domain, Some(Rc::new(endpoint))))
+}

@@ -1,0 +1,85 @@
+//! What libfabric offers on this machine, and what an engine makes of it.
+//!
+//! `slingrail info` and `slingrail doctor` are built on this. Nothing here sends anything.
+//!
+//! ```
+//! use slingrail::diagnostics::{self, Filter};
+//!
+//! println!("libfabric {}", diagnostics::libfabric()?.version);
+//! for offer in diagnostics::offers(&Filter::default())? {
+//!     println!("{} has the domain {}", offer.provider, offer.domain);
+//! }
+//! # Ok::<(), slingrail::Error>(())
+//! ```
+
+mod gpu;
+mod offers;
+mod survey;
+
+use std::fmt;
+use std::path::PathBuf;
+
+pub use self::gpu::try_gpu_memory;
+pub use self::offers::{Filter, Offer, Provider, offers, providers};
+pub use self::survey::{NicVerdict, Survey, Verdict, survey};
+use crate::device::Runtime;
+use crate::error::{Error, Result};
+use crate::fabric::{cxi, listing};
+use crate::sys::libfabric::Libfabric;
+
+/// The version of libfabric or of a provider.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version {
+    /// The number before the dot.
+    pub major: u32,
+    /// The number after it.
+    pub minor: u32,
+}
+
+impl Version {
+    fn unpack(packed: u32) -> Self {
+        Self { major: packed >> 16, minor: packed & 0xffff }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}.{}", self.major, self.minor)
+    }
+}
+
+impl serde::Serialize for Version {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// The libfabric that this process uses.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LibfabricInfo {
+    /// Its release.
+    pub version: Version,
+    /// The file that was loaded.
+    pub library: PathBuf,
+    /// The GPU runtimes that it was built for. This is read from the file, so it needs no GPU.
+    pub built_for: Vec<Runtime>,
+}
+
+/// Loads libfabric, and describes it.
+pub fn libfabric() -> Result<LibfabricInfo> {
+    let loaded = load()?;
+    let library = listing::library_path(loaded).unwrap_or_default();
+    let built_for = gpu::runtimes_called_by(&library);
+    Ok(LibfabricInfo { version: Version::unpack(loaded.release), library, built_for })
+}
+
+/// The inherited variable, if any, under which cxi moves the wrong bytes for a pointer inside a GPU
+/// allocation. An engine avoids that by registering whole allocations; other libraries may not.
+pub fn harmful_cache_setting() -> Option<&'static str> {
+    cxi::misplaces_inner_ranges(&cxi::environment)
+}
+
+fn load() -> Result<&'static Libfabric> {
+    Libfabric::get().map_err(|reason| Error::Library(reason.into()))
+}

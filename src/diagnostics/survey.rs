@@ -1,0 +1,170 @@
+//! Which providers and NICs an engine takes, and why it passes over the others.
+
+use serde::Serialize;
+use slingrail_topology::PciAddress;
+
+use super::{load, providers};
+use crate::error::{Error, Result};
+use crate::fabric::{Info, Profile, SHM, cxi};
+use crate::rail::{self, Role, Traits};
+use crate::settings::Settings;
+use crate::sys::libfabric::Libfabric;
+
+/// What came of opening an engine's rails.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Survey {
+    /// One for each provider that libfabric has or that an engine looks for, best first.
+    pub verdicts: Vec<Verdict>,
+    /// Why no engine can start, if none can.
+    pub failure: Option<Error>,
+}
+
+/// What an engine makes of one provider.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// The provider, without layers.
+    pub provider: String,
+    /// Whether it leads to other hosts.
+    pub is_network: bool,
+    /// Why it is not used, or `None` if it is.
+    pub passed_over: Option<String>,
+    /// Its domains, if it is used.
+    pub nics: Vec<NicVerdict>,
+}
+
+/// What an engine makes of one domain of a provider that it uses.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct NicVerdict {
+    /// The domain's name.
+    pub name: String,
+    /// Where the NIC is, if the provider says.
+    pub pci_bus_id: Option<PciAddress>,
+    /// Why it is not used, or `None` if it is.
+    pub passed_over: Option<String>,
+    /// Whether it would be used if it worked.
+    pub is_faulty: bool,
+    /// The Slingshot VNI that it is opened on, unless that is left to the provider.
+    pub vni: Option<u16>,
+    /// The Slingshot service that grants that VNI.
+    pub service: Option<u32>,
+}
+
+/// Opens the rails that an engine would, closes them again, and explains the choice.
+pub fn survey(settings: &Settings) -> Result<Survey> {
+    let settings = &settings.clone().with_environment()?;
+    let (rails, failure) = match open(settings) {
+        Ok(rails) => (rails, None),
+        Err(error) => (Vec::new(), Some(error)),
+    };
+    let present: Vec<_> = providers()?.into_iter().map(|provider| provider.name).collect();
+    let mut names: Vec<_> = Profile::networks().chain([&SHM]).map(|profile| profile.name).collect();
+    for name in present.iter().filter(|name| !name.starts_with("ofi_")) {
+        if !names.contains(&name.as_str()) {
+            names.push(name);
+        }
+    }
+    let judge = Judge { library: load()?, settings, rails, present: &present };
+    Ok(Survey { verdicts: names.into_iter().map(|name| judge.provider(name)).collect(), failure })
+}
+
+fn open(settings: &Settings) -> Result<Vec<Traits>> {
+    Ok(rail::open_rails(settings)?.into_iter().map(|(traits, _)| traits).collect())
+}
+
+struct Judge<'a> {
+    library: &'static Libfabric,
+    settings: &'a Settings,
+    rails: Vec<Traits>,
+    present: &'a [String],
+}
+
+impl Judge<'_> {
+    fn provider(&self, name: &str) -> Verdict {
+        let domains = Info::domains(self.library, name, Profile::of(name));
+        let is_network = name != SHM.name;
+        let (passed_over, nics) = if self.rails.iter().any(|rail| rail.address.provider == name) {
+            (None, domains.iter().map(|info| self.nic(name, info)).collect())
+        } else if !self.present.iter().any(|present| present == name) {
+            (Some(why_absent()), Vec::new())
+        } else if domains.is_empty() {
+            (Some("it finds no device with RMA and reliable, ordered messages".into()), Vec::new())
+        } else {
+            (Some(if is_network { self.why_not(name) } else { self.why_not_shm() }), Vec::new())
+        };
+        Verdict { provider: name.into(), is_network, passed_over, nics }
+    }
+
+    fn why_not(&self, name: &str) -> String {
+        let named = self.settings.provider.as_deref().map(Profile::core_of);
+        if let Some(named) = named.filter(|&named| named != name) {
+            return format!("the setting `provider` names {named}");
+        }
+        let rank = |name: &str| Profile::networks().position(|profile| profile.name == name);
+        let chosen = self.rails.iter().find(|rail| rail.role.is_network());
+        let chosen = chosen.map(|rail| rail.address.provider.as_str());
+        if let Some(chosen) = chosen.filter(|&chosen| rank(chosen) < rank(name)) {
+            return format!("{chosen} is preferred");
+        }
+        if named.is_none() && rank(name).is_none() {
+            return format!("it is used only when named, as in SLINGRAIL_PROVIDER={name}");
+        }
+        match open(&Settings { provider: Some(name.into()), ..self.settings.clone() }) {
+            Err(Error::NoProvider(reason)) => reason,
+            Err(error) => error.to_string(),
+            Ok(_) => format!(
+                "a better provider failed; set SLINGRAIL_PROVIDER={name} to do without that"
+            ),
+        }
+    }
+
+    fn why_not_shm(&self) -> String {
+        let reason = if !self.rails.iter().any(|rail| rail.role == Role::Host) {
+            "the same-host path is off, as it is when a network provider is named"
+        } else if self.rails.iter().any(|rail| rail.takes_gpu) {
+            "the NICs carry GPU memory within this host too"
+        } else {
+            "it takes no GPU memory, and the kernel copies host memory within this host"
+        };
+        reason.into()
+    }
+
+    fn nic(&self, provider: &str, info: &Info) -> NicVerdict {
+        let (name, pci_bus_id, nics) = (info.domain(), info.pci_address(), &self.settings.nics);
+        let is_named = |nic: &String| {
+            nic.eq_ignore_ascii_case(&name) || nic.parse().is_ok_and(|pci| pci_bus_id == Some(pci))
+        };
+        let is_used = |rail: &Traits| rail.address.provider == provider && rail.name == name;
+        let (passed_over, is_faulty) = if self.rails.iter().any(is_used) {
+            (None, false)
+        } else if !nics.is_empty() && !nics.iter().any(is_named) {
+            (Some("the setting `nics` leaves it out".into()), false)
+        } else if info.link_is_down() {
+            (Some("its link is down".into()), true)
+        } else if info.is_loopback() {
+            (Some("loopback reaches no other host".into()), false)
+        } else {
+            let (provider, nics) = (Some(provider.into()), vec![name.clone()]);
+            match open(&Settings { provider, nics, ..self.settings.clone() }) {
+                Ok(_) => {
+                    (Some("there are enough rails; name it in `nics` to use it".into()), false)
+                }
+                Err(Error::Fabric { reason, .. }) => (Some(reason), true),
+                Err(error) => (Some(error.to_string()), true),
+            }
+        };
+        let credentials = cxi::Credentials::find(&name, self.settings.vni, &cxi::environment);
+        let credentials = credentials.ok().flatten().filter(|_| Profile::of(provider).slingshot);
+        let (vni, service) = credentials.map(|found| (found.vni, found.service)).unzip();
+        NicVerdict { name, pci_bus_id, passed_over, is_faulty, vni, service }
+    }
+}
+
+fn why_absent() -> String {
+    match cxi::environment("FI_PROVIDER").filter(|filter| !filter.trim().is_empty()) {
+        Some(filter) => format!("FI_PROVIDER={filter} hides it, or this libfabric lacks it"),
+        None => "this libfabric lacks it, or it finds no device".into(),
+    }
+}
