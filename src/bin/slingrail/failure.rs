@@ -2,8 +2,10 @@
 
 use std::process::ExitCode;
 
+use serde::{Deserialize, Serialize};
+
 /// Why a command failed. The text names the cause and the cure.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
 pub enum Failure {
     /// The work or a check failed.
     #[error("{0}")]
@@ -14,6 +16,26 @@ pub enum Failure {
     /// Something that the command needs is not installed.
     #[error("{0}")]
     Missing(String),
+}
+
+impl From<slingrail::Error> for Failure {
+    fn from(error: slingrail::Error) -> Self {
+        use slingrail::Error::{InvalidArgument, Library, Setting, Topology, UnknownSetting};
+        let text = error.to_string();
+        match error {
+            Setting { .. } | UnknownSetting(_) | Topology(_) | InvalidArgument(_) => {
+                Self::BadInput(text)
+            }
+            Library(_) => Self::Missing(text),
+            _ => Self::Failed(text),
+        }
+    }
+}
+
+impl From<slingrail::DeviceError> for Failure {
+    fn from(error: slingrail::DeviceError) -> Self {
+        Self::Failed(error.to_string())
+    }
 }
 
 impl Failure {

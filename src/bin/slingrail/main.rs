@@ -1,9 +1,17 @@
 //! The `slingrail` program. Each command is a module with its `Arguments` and a `run` function.
 
+mod bench;
+mod doctor;
 mod failure;
+mod info;
 mod install;
+mod log;
 mod nixl;
 mod output;
+mod pair;
+mod selftest;
+mod system;
+mod table;
 mod topo;
 
 use std::env;
@@ -16,6 +24,8 @@ use crate::output::Output;
 const AFTER_HELP: &str = "\
 Examples:
   slingrail install    Let NIXL find the plugin
+  slingrail doctor     Check this machine, and name the cure for each fault
+  slingrail selftest   Move and verify bytes on every rail
   slingrail topo       Show which NIC each GPU will use
 
 Exit codes:
@@ -38,8 +48,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Topo(topo::Arguments),
     Install(install::Arguments),
+    Doctor(doctor::Arguments),
+    Selftest(selftest::Arguments),
+    Bench(bench::Arguments),
+    Info(info::Arguments),
+    Topo(topo::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -50,9 +64,14 @@ fn main() -> ExitCode {
     }
     let cli = Cli::parse();
     let output = Output::new(cli.json);
+    log::start();
     let outcome = match &cli.command {
-        Command::Topo(arguments) => topo::run(arguments, &output),
         Command::Install(arguments) => install::run(arguments, &output),
+        Command::Doctor(_) => doctor::run(&output),
+        Command::Selftest(arguments) => selftest::run(arguments, &output),
+        Command::Bench(arguments) => bench::run(arguments, &output),
+        Command::Info(arguments) => info::run(arguments, &output),
+        Command::Topo(arguments) => topo::run(arguments, &output),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -8,6 +8,7 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use clap::builder::styling::{AnsiColor, Style};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
 use crate::failure::Failure;
@@ -25,6 +26,8 @@ pub struct Painter {
 }
 
 impl Painter {
+    pub const PLAIN: Self = Self { colour: false };
+
     fn for_stream(stream: &impl IsTerminal) -> Self {
         let declined = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
             || env::var_os("TERM").is_some_and(|term| term == "dumb");
@@ -44,6 +47,10 @@ pub struct Output {
 impl Output {
     pub fn new(json: bool) -> Self {
         Self { json, reported: Cell::new(false) }
+    }
+
+    pub fn is_json(&self) -> bool {
+        self.json
     }
 
     /// Prints a command's result: `value` under `--json`, or else what `text` makes.
@@ -68,6 +75,17 @@ impl Output {
             }
             _ => Ok(()),
         }
+    }
+
+    /// A progress bar on stderr. It stays hidden unless that is a terminal.
+    pub fn progress(&self, steps: usize) -> ProgressBar {
+        let style = ProgressStyle::with_template("[{bar:24}] {pos}/{len} {wide_msg}");
+        let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
+        ProgressBar::new(steps as u64).with_style(style).with_finish(ProgressFinish::AndClear)
+    }
+
+    pub fn note(&self, message: impl Display) {
+        complain(HEADING, "note:", message);
     }
 
     pub fn warn(&self, message: impl Display) {

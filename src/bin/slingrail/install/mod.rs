@@ -12,7 +12,7 @@ use std::path::{self, Path, PathBuf};
 
 use serde::Serialize;
 
-use self::plugin::{BACKEND, Plugin};
+pub use self::plugin::{BACKEND, Plugin};
 use crate::failure::Failure;
 use crate::nixl::{self, Installation};
 use crate::output::{GOOD, HEADING, Output, Painter};

@@ -76,7 +76,7 @@ pub fn load(xml: Option<&Path>) -> Result<Topology, Failure> {
     }
     let setting = env::var_os("SLINGRAIL_TOPOLOGY").unwrap_or_default();
     let path = setting.to_str().map_or(setting.as_os_str(), |text| text.trim().as_ref());
-    if !path.is_empty() {
+    if !path.is_empty() && !path.eq_ignore_ascii_case("auto") {
         return Topology::from_xml_file(path.as_ref())
             .map_err(|error| Failure::BadInput(format!("SLINGRAIL_TOPOLOGY: {error}")));
     }

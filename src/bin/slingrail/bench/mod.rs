@@ -1,0 +1,245 @@
+//! `slingrail bench`: latency and rate, for a sweep of sizes and for the clients' real shapes.
+
+mod report;
+mod shapes;
+
+use std::time::{Duration, Instant};
+
+use clap::builder::PossibleValuesParser;
+use clap::value_parser;
+
+use self::report::{Latency, Measurement, Report, Share};
+use self::shapes::{SHAPES, Shape, Sizes};
+use crate::failure::Failure;
+use crate::output::Output;
+use crate::pair::{self, Direction, Layout, MemoryKind, Pair, Rails};
+use crate::table;
+
+const AFTER_HELP: &str = "\
+One transfer runs at a time. Its latency lasts from the post until the bytes are delivered, and the
+rate is its size over the mean latency. Pieces are shuffled on both sides, and the bytes are
+verified after each case. The side that connects, or rank 0, chooses the cases.
+
+Examples:
+  slingrail bench --sizes 4KiB..16MiB
+  srun --nodes=2 --ntasks=2 slingrail bench --shapes vllm-tp8,sglang-tp8 --direction read --csv
+  slingrail bench --listen                       # on node1
+  slingrail bench --connect node1 --memory vmm   # on node2
+
+Exit codes:
+  0  Success
+  1  A transfer failed or moved wrong bytes, or the two processes did not meet
+  2  A bad argument or setting
+  3  libfabric, or the memory asked for, is missing";
+
+const DEFAULT_SIZES: &str = "64B..64MiB";
+const FEWEST_ITERATIONS: usize = 3;
+const MOST_ITERATIONS: u32 = 10_000_000;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Directions {
+    Write,
+    Read,
+    Both,
+}
+
+/// Measure latency and rate, for a sweep of sizes and for the shapes of real clients
+#[derive(clap::Args)]
+#[command(after_help = format!("{}\n\n{AFTER_HELP}", pair::HELP))]
+pub struct Arguments {
+    /// The sweep: sizes, or ranges that grow fourfold [default: 64B..64MiB, unless --shapes is given]
+    #[arg(long, value_parser = Sizes::parse)]
+    sizes: Option<Sizes>,
+
+    /// The pieces in each transfer of the sweep
+    #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = value_parser!(u32).range(1..=1 << 22))]
+    batch: u32,
+
+    /// The shapes of real clients [default: all, unless --sizes is given]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = PossibleValuesParser::new(Shape::possible_values()))]
+    shapes: Vec<String>,
+
+    /// The length of the prompt whose cache the shapes move
+    #[arg(long, value_name = "COUNT", default_value_t = 8192, value_parser = value_parser!(u32).range(1..=100_000))]
+    tokens: u32,
+
+    /// Whether the leader writes to its peer or reads from it
+    #[arg(long, default_value = "both")]
+    direction: Directions,
+
+    /// The leader's memory [default: gpu if both sides have one, else host]
+    #[arg(long, value_name = "KIND")]
+    memory: Option<MemoryKind>,
+
+    /// The peer's memory [default: the same as the leader's]
+    #[arg(long, value_name = "KIND")]
+    peer_memory: Option<MemoryKind>,
+
+    /// How long to measure each case; it gets at least three transfers
+    #[arg(long, default_value = "500ms", value_parser = pair::duration)]
+    time: Duration,
+
+    /// Measure exactly this many transfers of each case instead
+    #[arg(long, value_name = "COUNT", conflicts_with = "time", value_parser = value_parser!(u32).range(1..=MOST_ITERATIONS as i64))]
+    iterations: Option<u32>,
+
+    /// Print CSV instead of a table
+    #[arg(long)]
+    csv: bool,
+
+    #[command(flatten)]
+    pair: pair::Options,
+}
+
+pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
+    if arguments.csv && output.is_json() {
+        return Err(Failure::BadInput(
+            "--csv and --json cannot be used together; choose one".into(),
+        ));
+    }
+    let print = |report: &Report| {
+        report.warnings.iter().for_each(|warning| output.warn(warning));
+        output.report(
+            report,
+            |painter| if arguments.csv { report.csv() } else { report.describe(painter) },
+        )
+    };
+    pair::run("bench", &arguments.pair, output, |pair| lead(pair, arguments, output), print)
+}
+
+impl Arguments {
+    fn cases(&self) -> Vec<(&'static str, Layout)> {
+        let is_default = self.sizes.is_none() && self.shapes.is_empty();
+        let sizes = if is_default { Sizes::parse(DEFAULT_SIZES).ok() } else { self.sizes.clone() };
+        let sweep = sizes
+            .into_iter()
+            .flat_map(|sizes| sizes.0)
+            .map(|len| ("sweep", shapes::batch(self.batch as usize, len)));
+        let is_wanted = |shape: &&Shape| {
+            is_default || self.shapes.iter().any(|name| name == "all" || name == shape.name)
+        };
+        sweep
+            .chain(
+                SHAPES
+                    .iter()
+                    .filter(is_wanted)
+                    .map(|shape| (shape.name, shape.layout(self.tokens as usize))),
+            )
+            .collect()
+    }
+
+    fn directions(&self) -> &'static [Direction] {
+        match self.direction {
+            Directions::Write => &[Direction::Write],
+            Directions::Read => &[Direction::Read],
+            Directions::Both => &[Direction::Write, Direction::Read],
+        }
+    }
+
+    fn memory(&self, pair: &Pair) -> Result<[MemoryKind; 2], Failure> {
+        let both_have_gpus =
+            pair.machines.iter().all(|machine| machine.lacks(MemoryKind::Gpu).is_none());
+        let ours =
+            self.memory.unwrap_or(if both_have_gpus { MemoryKind::Gpu } else { MemoryKind::Host });
+        let kinds = [ours, self.peer_memory.unwrap_or(ours)];
+        for (machine, kind) in pair.machines.iter().zip(kinds) {
+            if let Some(reason) = machine.lacks(kind) {
+                return Err(Failure::Missing(format!(
+                    "cannot use {} memory: {reason}; `slingrail doctor` says more",
+                    kind.name()
+                )));
+            }
+        }
+        Ok(kinds)
+    }
+
+    fn has_enough(&self, iterations: usize, spent: Duration) -> bool {
+        match self.iterations {
+            Some(wanted) => iterations >= wanted as usize,
+            None => {
+                (iterations >= FEWEST_ITERATIONS && spent >= self.time)
+                    || iterations >= MOST_ITERATIONS as usize
+            }
+        }
+    }
+}
+
+fn lead(pair: &mut Pair, arguments: &Arguments, output: &Output) -> Result<Report, Failure> {
+    let (memory, cases, directions) =
+        (arguments.memory(pair)?, arguments.cases(), arguments.directions());
+    pair.open(&[Rails::Usual, Rails::Usual])?;
+    let progress = output.progress(cases.len() * directions.len());
+    let (mut places, mut measurements) = (Default::default(), Vec::new());
+    // What was measured before a failure is still reported.
+    let outcome = cases.iter().try_for_each(|&(name, layout)| {
+        let title = format!("{name}, {} x {}", layout.count, table::size(layout.len));
+        let mut run = || {
+            progress.set_message(title.clone());
+            places = pair.expose(memory, layout.extent())?;
+            for &direction in directions {
+                measurements.push(measure(pair, arguments, name, layout, direction)?);
+                progress.inc(1);
+            }
+            Ok(())
+        };
+        run().map_err(|failure: Failure| format!("{title}: {failure}"))
+    });
+    Ok(Report {
+        version: env!("CARGO_PKG_VERSION").into(),
+        manner: pair.manner.clone(),
+        machines: pair.machines.clone(),
+        warnings: pair.warnings(),
+        error: outcome.err(),
+        memory,
+        places,
+        measurements,
+    })
+}
+
+fn measure(
+    pair: &mut Pair,
+    arguments: &Arguments,
+    name: &str,
+    layout: Layout,
+    direction: Direction,
+) -> Result<Measurement, Failure> {
+    pair.fill(direction)?;
+    let (pieces, start) = (layout.pieces(), Instant::now());
+    let transfer = pair.prepare(direction, layout.len, &pieces)?;
+    let prepare = start.elapsed();
+    let time_once = || {
+        let start = Instant::now();
+        transfer.post(None).and_then(|()| transfer.wait()).map(|()| start.elapsed())
+    };
+    // The first transfer also connects, and touches the pages.
+    time_once()?;
+    let (before, mut times, mut spent) = (pair.counters(), Vec::new(), Duration::ZERO);
+    while !arguments.has_enough(times.len(), spent) {
+        pair.keep_alive()?;
+        let time = time_once()?;
+        times.push(time);
+        spent += time;
+    }
+    let carried = pair.carried_since(&before);
+    pair.verify(direction, &[layout], &[])?;
+
+    let (bytes, moved) = (transfer.size(), (transfer.size() * times.len()) as f64);
+    let share = |rail: &pair::Carried| Share {
+        rail: rail.rail.clone(),
+        share: rail.counters.bytes as f64 / moved,
+    };
+    Ok(Measurement {
+        case: name.into(),
+        direction,
+        pieces: layout.count,
+        piece_bytes: layout.len,
+        bytes,
+        iterations: times.len(),
+        prepare_us: report::micros(prepare),
+        latency_us: Latency::of(times),
+        bytes_per_second: moved / spent.as_secs_f64(),
+        path: pair::path(&carried),
+        retries: carried.iter().map(|rail| rail.counters.retries).sum(),
+        rails: carried.iter().map(share).collect(),
+    })
+}

@@ -1,0 +1,139 @@
+//! The socket between the two processes. It carries JSON, and every wait on it has a deadline.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::failure::Failure;
+
+const MAX_MESSAGE_BYTES: usize = 16 << 20;
+
+/// Waits until `events` can be done on `socket`.
+pub fn wait_for(socket: &impl AsRawFd, events: i16, deadline: Instant) -> io::Result<()> {
+    loop {
+        let left = deadline.saturating_duration_since(Instant::now()).as_millis();
+        let mut wanted = libc::pollfd { fd: socket.as_raw_fd(), events, revents: 0 };
+        // SAFETY: the call reads and writes the one record given.
+        match unsafe { libc::poll(&mut wanted, 1, left.try_into().unwrap_or(i32::MAX)) } {
+            0 => return Err(ErrorKind::TimedOut.into()),
+            1.. => return Ok(()),
+            _ => match io::Error::last_os_error() {
+                error if error.kind() == ErrorKind::Interrupted => {}
+                error => return Err(error),
+            },
+        }
+    }
+}
+
+/// A non-blocking socket whose reads and writes wait until a deadline.
+pub struct Socket {
+    file: File,
+    pub deadline: Instant,
+}
+
+impl Socket {
+    pub fn new(socket: impl Into<OwnedFd>, deadline: Instant) -> Self {
+        Self { file: socket.into().into(), deadline }
+    }
+}
+
+impl Read for Socket {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        wait_for(&self.file, libc::POLLIN, self.deadline)?;
+        self.file.read(bytes)
+    }
+}
+
+impl Write for Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        wait_for(&self.file, libc::POLLOUT, self.deadline)?;
+        self.file.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub struct Channel {
+    socket: Socket,
+    patience: Duration,
+    last_used: Instant,
+    /// After a failure a late answer could be taken for that to a later request.
+    failure: Option<Failure>,
+}
+
+impl Channel {
+    pub fn new(socket: Socket, patience: Duration) -> Self {
+        Self { socket, patience, last_used: Instant::now(), failure: None }
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    pub fn idle_time(&self) -> Duration {
+        self.last_used.elapsed()
+    }
+
+    pub fn ask<T: DeserializeOwned>(&mut self, request: &impl Serialize) -> Result<T, Failure> {
+        self.send(request)?;
+        self.receive()?
+    }
+
+    pub fn answer<T: Serialize>(&mut self, answer: Result<T, Failure>) -> Result<(), Failure> {
+        self.send(&answer)
+    }
+
+    pub fn send(&mut self, message: &impl Serialize) -> Result<(), Failure> {
+        self.attempt(|socket| {
+            let body = serde_json::to_vec(message)?;
+            socket.write_all(&[&(body.len() as u32).to_le_bytes(), &body[..]].concat())
+        })
+    }
+
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T, Failure> {
+        self.attempt(|socket| {
+            let mut len = [0; 4];
+            socket.read_exact(&mut len)?;
+            let len = u32::from_le_bytes(len) as usize;
+            if len > MAX_MESSAGE_BYTES {
+                return Err(ErrorKind::InvalidData.into());
+            }
+            let mut body = vec![0; len];
+            socket.read_exact(&mut body)?;
+            Ok(serde_json::from_slice(&body)?)
+        })
+    }
+
+    fn attempt<T>(
+        &mut self,
+        work: impl FnOnce(&mut Socket) -> io::Result<T>,
+    ) -> Result<T, Failure> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        self.socket.deadline = Instant::now() + self.patience;
+        let result = work(&mut self.socket);
+        self.last_used = Instant::now();
+        result.map_err(|error| {
+            let text = match error.kind() {
+                ErrorKind::TimedOut => format!(
+                    "the other process said nothing for {}; if it is only slow, raise --wait",
+                    humantime::format_duration(self.patience)
+                ),
+                ErrorKind::InvalidData => {
+                    "the other process is not understood; run the same release on both sides".into()
+                }
+                _ => {
+                    "the other process has ended or been cut off; its own output may say why".into()
+                }
+            };
+            self.failure.insert(Failure::Failed(text)).clone()
+        })
+    }
+}

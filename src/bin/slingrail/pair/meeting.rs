@@ -1,0 +1,333 @@
+//! The three ways in which two processes find each other.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use humantime::format_duration;
+use serde::{Deserialize, Serialize};
+
+use super::channel::{Channel, Socket, wait_for};
+use super::key::{self, KEY_VARIABLE};
+use super::launcher::Rank;
+use crate::failure::Failure;
+use crate::output::Output;
+use crate::system;
+
+const DEFAULT_PORT: u16 = 18517;
+/// For one connection and its handshake, so that a silent stranger or a dead address costs little.
+const ATTEMPT: Duration = Duration::from_secs(5);
+const PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The two processes")]
+pub struct Options {
+    /// Wait for the other process on PORT, ADDRESS or ADDRESS:PORT [default: port 18517 of every address]
+    #[arg(long, value_name = "ADDRESS", num_args = 0..=1, default_missing_value = "0.0.0.0")]
+    listen: Option<String>,
+
+    /// Join the process that listens on HOST or HOST:PORT, and lead the run
+    #[arg(long, value_name = "HOST", conflicts_with = "listen")]
+    connect: Option<String>,
+
+    /// How long to wait for the other process, at the start and at each step
+    #[arg(long, value_name = "TIME", default_value = "2min", value_parser = duration)]
+    wait: Duration,
+
+    /// The GPU that this process uses [default: one near the NIC]
+    #[arg(long, value_name = "ORDINAL")]
+    pub gpu: Option<u32>,
+
+    /// Serve the process that started this one, through the socket on stdin
+    #[arg(long, hide = true)]
+    child: bool,
+}
+
+pub struct Meeting {
+    pub channel: Channel,
+    pub leads: bool,
+    /// Whether this process has a stdout of its own, and so prints the result.
+    pub is_watched: bool,
+    pub manner: String,
+    pub child: Option<Follower>,
+}
+
+/// A process that we started. It is ended, if it has not ended itself, on drop.
+pub struct Follower(Child);
+
+impl Drop for Follower {
+    fn drop(&mut self) {
+        let deadline = Instant::now() + ATTEMPT;
+        while matches!(self.0.try_wait(), Ok(None)) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(5));
+        }
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// What rank 0 leaves for rank 1.
+#[derive(Serialize, Deserialize)]
+struct Invitation {
+    host: String,
+    addresses: Vec<IpAddr>,
+    port: u16,
+    key: String,
+}
+
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = humantime::parse_duration(text)
+        .ok()
+        .or_else(|| Duration::try_from_secs_f64(text.parse().ok()?).ok());
+    let is_sensible = |time: &Duration| !time.is_zero() && time.as_secs() <= 7 * 24 * 3600;
+    parsed
+        .filter(is_sensible)
+        .ok_or("it takes a duration of up to 7 days, such as 500ms, 10s or 2min")
+}
+
+impl Options {
+    pub fn is_child(&self) -> bool {
+        self.child
+    }
+
+    pub fn meet(&self, command: &str, output: &Output) -> Result<Meeting, Failure> {
+        let deadline = Instant::now() + self.wait;
+        let met = |socket, leads, is_watched, manner: &str| Meeting {
+            channel: Channel::new(socket, self.wait),
+            leads,
+            is_watched,
+            manner: manner.into(),
+            child: None,
+        };
+        if self.child {
+            let socket = io::stdin().as_fd().try_clone_to_owned().map_err(cannot("use stdin"))?;
+            Ok(met(Socket::new(socket, deadline), false, false, ""))
+        } else if let Some(address) = &self.listen {
+            Ok(met(self.listen(address, command, deadline, output)?, false, true, ""))
+        } else if let Some(address) = &self.connect {
+            Ok(met(self.connect(address, deadline)?, true, true, "--listen and --connect"))
+        } else if let Some(Rank { launcher, rank, size, launch }) = Rank::of_this_process() {
+            if size != 2 {
+                return Err(Failure::BadInput(format!(
+                    "{launcher} started {size} ranks; start two, as with `srun --nodes=2 --ntasks=2`"
+                )));
+            }
+            let path = key::directory()?.join(format!("{command}-{launch:08x}"));
+            let socket = if rank == 0 {
+                self.invite(&path, deadline, output)
+            } else {
+                self.join(&path, deadline)
+            }?;
+            Ok(met(socket, rank == 0, rank == 0, &format!("two ranks under {launcher}")))
+        } else {
+            let (socket, child) = start_follower().map_err(cannot("start the second process"))?;
+            let meeting =
+                met(Socket::new(socket, deadline), true, true, "two processes on this host");
+            Ok(Meeting { child: Some(child), ..meeting })
+        }
+    }
+
+    fn listen(
+        &self,
+        address: &str,
+        command: &str,
+        deadline: Instant,
+        output: &Output,
+    ) -> Result<Socket, Failure> {
+        let (key, _) = key::lasting()?;
+        let addresses = match address.parse::<u16>() {
+            Ok(port) => vec![(Ipv4Addr::UNSPECIFIED, port).into()],
+            Err(_) => resolve(address)?,
+        };
+        let bound = TcpListener::bind(&addresses[..])
+            .and_then(|listener| Ok((listener.local_addr()?, listener)));
+        let (local, listener) = bound.map_err(|error| {
+            Failure::Failed(format!(
+                "cannot listen on {}: {error}; give --listen another port or address",
+                addresses[0]
+            ))
+        })?;
+        let place = if local.ip().is_unspecified() {
+            format!("{}:{}", system::host_name(), local.port())
+        } else {
+            local.to_string()
+        };
+        output.note(format!("waiting for `slingrail {command} --connect {place}`"));
+        accept(&listener, &key, deadline, output).map_err(|error| {
+            self.gave_up(
+                &format!("nobody joined on {place}"),
+                &error,
+                "start the other side sooner, or raise --wait",
+            )
+        })
+    }
+
+    fn connect(&self, address: &str, deadline: Instant) -> Result<Socket, Failure> {
+        let ((key, origin), addresses) = (key::lasting()?, resolve(address)?);
+        loop {
+            match call(&addresses, &key, deadline) {
+                Ok(socket) => return Ok(socket),
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    return Err(Failure::Failed(format!(
+                        "{address} does not share the key in {origin}; set {KEY_VARIABLE} to the same secret on both sides"
+                    )));
+                }
+                Err(error)
+                    if error.kind() == ErrorKind::InvalidData
+                        || Instant::now() + PAUSE > deadline =>
+                {
+                    return Err(Failure::Failed(format!(
+                        "cannot join {address}: {error}; start the other side there with --listen, and check its port"
+                    )));
+                }
+                Err(_) => thread::sleep(PAUSE),
+            }
+        }
+    }
+
+    fn invite(&self, path: &Path, deadline: Instant, output: &Output) -> Result<Socket, Failure> {
+        let publish = || {
+            let (listener, key) = (TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))?, key::fresh()?);
+            let addresses = if_addrs::get_if_addrs()?
+                .iter()
+                .map(|interface| interface.ip())
+                .filter(IpAddr::is_ipv4)
+                .collect();
+            let invitation = Invitation {
+                host: system::host_name(),
+                addresses,
+                port: listener.local_addr()?.port(),
+                key,
+            };
+            key::publish(path, &serde_json::to_string(&invitation)?, |draft, path| {
+                fs::rename(draft, path)
+            })?;
+            io::Result::Ok((listener, invitation.key))
+        };
+        let (listener, key) = publish().map_err(|error| {
+            Failure::Failed(format!("cannot invite rank 1 through {path:?}: {error}; set HOME to a writable directory that both nodes see"))
+        })?;
+        let socket = accept(&listener, &key, deadline, output);
+        let _ = fs::remove_file(path);
+        socket
+            .map_err(|error| self.gave_up("rank 1 did not join", &error, "its own output says why"))
+    }
+
+    fn join(&self, path: &Path, deadline: Instant) -> Result<Socket, Failure> {
+        // The file is read anew each time, since one that a killed run left is soon replaced.
+        let attempt = || {
+            // Listing the directory makes NFS forget that the file was absent.
+            let _ = path.parent().map(|directory| fs::read_dir(directory).map(Iterator::count));
+            let Invitation { host, mut addresses, port, key } =
+                serde_json::from_str(&key::read_private(path)?)?;
+            addresses.retain(|address| !address.is_loopback() || host == system::host_name());
+            call(
+                &addresses.into_iter().map(|address| (address, port).into()).collect::<Vec<_>>(),
+                &key,
+                deadline,
+            )
+        };
+        loop {
+            match attempt() {
+                Ok(socket) => return Ok(socket),
+                Err(error) if Instant::now() + PAUSE > deadline => {
+                    let cure = "set HOME to a directory that both nodes see, or use --listen and --connect";
+                    return Err(self.gave_up(
+                        &format!("rank 0 was not reached through {path:?}"),
+                        &error,
+                        cure,
+                    ));
+                }
+                Err(_) => thread::sleep(PAUSE),
+            }
+        }
+    }
+
+    fn gave_up(&self, what: &str, error: &io::Error, cure: &str) -> Failure {
+        let detail =
+            if error.kind() == ErrorKind::TimedOut { String::new() } else { format!(": {error}") };
+        Failure::Failed(format!("{what} within {}{detail}; {cure}", format_duration(self.wait)))
+    }
+}
+
+fn cannot(action: &str) -> impl FnOnce(io::Error) -> Failure {
+    move |error| Failure::Failed(format!("cannot {action}: {error}"))
+}
+
+fn start_follower() -> io::Result<(UnixStream, Follower)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    theirs.set_nonblocking(true)?;
+    let mut command = Command::new(env::current_exe()?);
+    command
+        .args(env::args_os().skip(1))
+        .arg("--child")
+        .stdin(OwnedFd::from(theirs))
+        .stdout(Stdio::null());
+    Ok((ours, Follower(command.spawn()?)))
+}
+
+/// At least one address.
+fn resolve(text: &str) -> Result<Vec<SocketAddr>, Failure> {
+    let has_port = text.contains(':') && text.parse::<IpAddr>().is_err();
+    let found =
+        if has_port { text.to_socket_addrs() } else { (text, DEFAULT_PORT).to_socket_addrs() };
+    let found = found.map(Vec::from_iter).and_then(|found| {
+        if found.is_empty() { Err(ErrorKind::NotFound.into()) } else { Ok(found) }
+    });
+    found.map_err(|error| {
+        Failure::BadInput(format!(
+            "cannot use the address {text:?}: {error}; give HOST or HOST:PORT"
+        ))
+    })
+}
+
+fn for_handshake(stream: TcpStream) -> io::Result<Socket> {
+    stream.set_nodelay(true)?;
+    stream.set_nonblocking(true)?;
+    Ok(Socket::new(stream, Instant::now() + ATTEMPT))
+}
+
+/// The first caller that has the key.
+fn accept(
+    listener: &TcpListener,
+    key: &str,
+    deadline: Instant,
+    output: &Output,
+) -> io::Result<Socket> {
+    listener.set_nonblocking(true)?;
+    while Instant::now() < deadline {
+        wait_for(listener, libc::POLLIN, deadline)?;
+        let Ok((stream, caller)) = listener.accept() else {
+            thread::sleep(PAUSE);
+            continue;
+        };
+        match for_handshake(stream)
+            .and_then(|mut socket| key::admit(&mut socket, key).map(|()| socket))
+        {
+            Ok(socket) => return Ok(socket),
+            Err(error) => output.warn(format!("turned {caller} away: {error}")),
+        }
+    }
+    Err(ErrorKind::TimedOut.into())
+}
+
+/// The first of `addresses` that has the key, or else the most telling error.
+fn call(addresses: &[SocketAddr], key: &str, deadline: Instant) -> io::Result<Socket> {
+    let mut failure = io::Error::from(ErrorKind::AddrNotAvailable);
+    for address in addresses {
+        let patience = deadline.saturating_duration_since(Instant::now()).clamp(PAUSE, ATTEMPT);
+        let socket = TcpStream::connect_timeout(address, patience).and_then(for_handshake);
+        match socket.and_then(|mut socket| key::introduce(&mut socket, key).map(|()| socket)) {
+            Ok(socket) => return Ok(socket),
+            Err(_) if failure.kind() == ErrorKind::PermissionDenied => {}
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}

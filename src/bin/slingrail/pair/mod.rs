@@ -1,0 +1,314 @@
+//! Two processes that test or measure together. One leads, and the other does as it is asked.
+
+mod buffer;
+mod channel;
+mod key;
+mod launcher;
+mod layout;
+mod machine;
+mod meeting;
+mod side;
+
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use slingrail::{Counters, Descriptor, Engine, Operation, Peer, RemoteRegion, Settings, Transfer};
+
+pub use self::buffer::MemoryKind;
+use self::channel::Channel;
+pub use self::key::KEY_VARIABLE;
+pub use self::layout::{Layout, Placement};
+pub use self::machine::Machine;
+use self::meeting::Meeting;
+pub use self::meeting::{Options, duration};
+pub use self::side::Rails;
+use self::side::{Expectation, Side};
+use crate::failure::Failure;
+use crate::log;
+use crate::output::Output;
+
+/// What `--help` says of the ways to run.
+pub const HELP: &str = "\
+With no option it runs as two processes on this host. As two ranks under srun, flux run or mpiexec,
+or with --listen and --connect, it spans two nodes. Ranks meet through a private file in your home
+directory. --listen and --connect admit each other by a key that is made there on first use; where
+the nodes share no home directory, set SLINGRAIL_KEY to the same secret on both.";
+
+/// Each is answered by a `Result` of what the method of `Side` with its name gives.
+#[derive(Serialize, Deserialize)]
+enum Request {
+    Greet { program: String },
+    Open(Rails),
+    Expose { kind: MemoryKind, size: usize },
+    Fill { seed: u64 },
+    Verify(Expectation),
+    Warnings,
+    Wait,
+    Finish { report: Option<serde_json::Value>, failure: Option<Failure> },
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Direction {
+    Write,
+    Read,
+}
+
+impl Direction {
+    pub fn name(self) -> &'static str {
+        if self == Self::Write { "write" } else { "read" }
+    }
+}
+
+/// A command's result, which both processes can print.
+pub trait Conclusion: Serialize + DeserializeOwned {
+    fn failure(&self) -> Option<Failure>;
+}
+
+/// The leader's view of both sides.
+pub struct Pair {
+    /// Ours, then the peer's.
+    pub machines: [Machine; 2],
+    /// How the two met.
+    pub manner: String,
+    connection: Option<(Peer, Option<RemoteRegion>)>,
+    side: Side,
+    channel: Channel,
+    /// Of the patterns that the source and the target were last filled with.
+    seeds: [u64; 2],
+}
+
+/// Meets the other process. The leader then runs `lead`, and whichever of the two has a user
+/// watching passes the result to `print`. Both end alike.
+pub fn run<C: Conclusion>(
+    command: &str,
+    options: &Options,
+    output: &Output,
+    lead: impl FnOnce(&mut Pair) -> Result<C, Failure>,
+    print: impl FnOnce(&C) -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    let settings = Settings::default().with_environment()?;
+    let program = format!("slingrail {} {command}", env!("CARGO_PKG_VERSION"));
+    let Meeting { mut channel, leads, is_watched, manner, child } =
+        options.meet(command, output)?;
+    let side = Side::new(settings, options.gpu);
+    let (report, failure) = if leads {
+        let greeted = side.and_then(|side| {
+            let theirs = channel.ask(&Request::Greet { program }).map_err(at_peer)?;
+            Ok(([side.machine.clone(), theirs], side))
+        });
+        match greeted {
+            Ok((machines, side)) => {
+                let mut pair =
+                    Pair { machines, manner, connection: None, side, channel, seeds: [0; 2] };
+                let result = lead(&mut pair);
+                finish(&mut pair.channel, result)
+            }
+            Err(failure) => finish(&mut channel, Err(failure)),
+        }
+    } else {
+        let (report, failure) = follow(&program, side, &mut channel)?;
+        (report.and_then(|report| serde_json::from_value(report).ok()), failure)
+    };
+    // The leader reports for a process that it started.
+    let is_reported = options.is_child();
+    drop(child);
+    if let Some(report) = report.filter(|_| is_watched) {
+        print(&report)?;
+    }
+    failure.filter(|_| !is_reported).map_or(Ok(()), Err)
+}
+
+fn finish<C: Conclusion>(
+    channel: &mut Channel,
+    result: Result<C, Failure>,
+) -> (Option<C>, Option<Failure>) {
+    let (report, failure) = match result {
+        Ok(report) => {
+            let failure = report.failure();
+            (Some(report), failure)
+        }
+        Err(failure) => (None, Some(failure)),
+    };
+    let value = report.as_ref().and_then(|report| serde_json::to_value(report).ok());
+    // The result stands even if the peer has gone.
+    let _ = channel.send(&Request::Finish { report: value, failure: failure.clone() });
+    (report, failure)
+}
+
+/// Serves the leader until it finishes.
+fn follow(
+    program: &str,
+    mut side: Result<Side, Failure>,
+    channel: &mut Channel,
+) -> Result<(Option<serde_json::Value>, Option<Failure>), Failure> {
+    loop {
+        match (channel.receive()?, &mut side) {
+            (Request::Finish { report, failure }, _) => return Ok((report, failure)),
+            (_, Err(failure)) => channel.answer::<()>(Err(failure.clone())),
+            (Request::Greet { program: theirs }, _) if theirs != program => {
+                let text =
+                    format!("it runs `{program}`, not `{theirs}`; run the same on both sides");
+                channel.answer::<()>(Err(Failure::BadInput(text)))
+            }
+            (Request::Greet { .. }, Ok(side)) => channel.answer(Ok(&side.machine)),
+            (Request::Open(rails), Ok(side)) => channel.answer(side.open(&rails)),
+            (Request::Expose { kind, size }, Ok(side)) => channel.answer(side.expose(kind, size)),
+            (Request::Fill { seed }, Ok(side)) => channel.answer(side.fill(seed)),
+            (Request::Verify(expected), Ok(side)) => channel.answer(side.verify(&expected)),
+            (Request::Warnings, _) => channel.answer(Ok(log::warnings())),
+            (Request::Wait, _) => channel.answer(Ok(())),
+        }?;
+    }
+}
+
+fn at_peer(failure: Failure) -> Failure {
+    let placed = |text| format!("at the peer: {text}");
+    match failure {
+        Failure::Failed(text) => Failure::Failed(placed(text)),
+        Failure::BadInput(text) => Failure::BadInput(placed(text)),
+        Failure::Missing(text) => Failure::Missing(placed(text)),
+    }
+}
+
+/// What one rail carried.
+pub struct Carried {
+    pub rail: String,
+    pub counters: Counters,
+}
+
+impl Pair {
+    fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T, Failure> {
+        let answer = self.channel.ask(request);
+        answer.map_err(|failure| if self.channel.is_broken() { failure } else { at_peer(failure) })
+    }
+
+    /// Whether the other process has gone or stopped answering.
+    pub fn is_broken(&self) -> bool {
+        self.channel.is_broken()
+    }
+
+    /// Starts a new engine on each side, in place of any earlier one.
+    pub fn open(&mut self, [ours, theirs]: &[Rails; 2]) -> Result<(), Failure> {
+        self.connection = None;
+        self.side.open(ours)?;
+        let metadata: Vec<u8> = self.ask(&Request::Open(theirs.clone()))?;
+        self.connection = Some((self.side.engine()?.add_peer(&metadata)?, None));
+        Ok(())
+    }
+
+    /// Registers a new buffer on each side, and says where they are.
+    pub fn expose(&mut self, kinds: [MemoryKind; 2], size: usize) -> Result<[String; 2], Failure> {
+        let (_, ours) = self.side.expose(kinds[0], size)?;
+        let (metadata, theirs): (Vec<u8>, _) =
+            self.ask(&Request::Expose { kind: kinds[1], size })?;
+        if let Some((peer, region)) = &mut self.connection {
+            *region = Some(peer.load_region(&metadata)?);
+        }
+        Ok([ours, theirs])
+    }
+
+    /// Fills each buffer with a pattern that it has not held before.
+    pub fn fill(&mut self, direction: Direction) -> Result<(), Failure> {
+        self.seeds = [fastrand::u64(..), fastrand::u64(..)];
+        let ours = usize::from(direction == Direction::Read);
+        self.side.fill(self.seeds[ours])?;
+        self.ask(&Request::Fill { seed: self.seeds[1 - ours] })
+    }
+
+    /// `pieces` are those of a `Layout`.
+    pub fn prepare(
+        &self,
+        direction: Direction,
+        len: usize,
+        pieces: &[(usize, usize)],
+    ) -> Result<Transfer, Failure> {
+        let Some((peer, Some(remote))) = &self.connection else {
+            return Err(slingrail::Error::Closed.into());
+        };
+        let local = self.side.region()?;
+        let descriptors = pieces.iter().map(|&(source, target)| {
+            let (local_offset, remote_offset) =
+                if direction == Direction::Write { (source, target) } else { (target, source) };
+            Descriptor { local, local_offset, remote, remote_offset, len }
+        });
+        let operation =
+            if direction == Direction::Write { Operation::Write } else { Operation::Read };
+        Ok(peer.prepare(operation, descriptors)?)
+    }
+
+    /// Checks that the peer got these notifications, and that the target holds the bytes of these
+    /// layouts and is otherwise untouched.
+    pub fn verify(
+        &mut self,
+        direction: Direction,
+        layouts: &[Layout],
+        notifications: &[String],
+    ) -> Result<(), Failure> {
+        let [source_seed, target_seed] = self.seeds;
+        let bytes = Some(side::Bytes { layouts: layouts.into(), source_seed, target_seed });
+        let (ours, theirs) =
+            if direction == Direction::Read { (bytes, None) } else { (None, bytes) };
+        self.side.verify(&Expectation { notifications: Vec::new(), bytes: ours })?;
+        self.ask(&Request::Verify(Expectation {
+            notifications: notifications.into(),
+            bytes: theirs,
+        }))
+    }
+
+    /// Keeps the peer from giving up on us during long work.
+    pub fn keep_alive(&mut self) -> Result<(), Failure> {
+        if self.channel.idle_time() > Duration::from_millis(250) {
+            self.ask(&Request::Wait)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The counters of each rail, for `carried_since`.
+    pub fn counters(&self) -> Vec<Counters> {
+        self.side
+            .engine()
+            .map(Engine::rails)
+            .into_iter()
+            .flatten()
+            .map(|rail| rail.counters)
+            .collect()
+    }
+
+    /// The rails that have done anything since `counters` gave `before`.
+    pub fn carried_since(&self, before: &[Counters]) -> Vec<Carried> {
+        let rails = self.side.engine().map(Engine::rails).into_iter().flatten();
+        let carried = rails.zip(before).map(|(rail, before)| {
+            let mut counters = rail.counters;
+            counters.bytes -= before.bytes;
+            counters.operations -= before.operations;
+            counters.retries -= before.retries;
+            counters.failovers -= before.failovers;
+            counters.staged_bytes -= before.staged_bytes;
+            counters.packed_bytes -= before.packed_bytes;
+            Carried { rail: rail.name, counters }
+        });
+        carried.filter(|carried| carried.counters != Counters::default()).collect()
+    }
+
+    /// What either side's library has warned of.
+    pub fn warnings(&mut self) -> Vec<String> {
+        let ours = log::warnings();
+        let theirs: Vec<String> = self.ask(&Request::Warnings).unwrap_or_default();
+        let new = theirs.iter().filter(|warning| !ours.contains(warning));
+        ours.iter().cloned().chain(new.map(|warning| format!("at the peer: {warning}"))).collect()
+    }
+}
+
+/// How the bytes travelled: `direct`, `packed` or `staged`, or several of those.
+pub fn path(carried: &[Carried]) -> String {
+    let total =
+        |count: fn(&Counters) -> u64| carried.iter().map(|rail| count(&rail.counters)).sum::<u64>();
+    let (staged, packed) =
+        (total(|counters| counters.staged_bytes), total(|counters| counters.packed_bytes));
+    let direct = total(|counters| counters.bytes).saturating_sub(staged + packed);
+    let ways = [("direct", direct), ("staged", staged), ("packed", packed)];
+    ways.iter().filter(|(_, bytes)| *bytes > 0).map(|(name, _)| *name).collect::<Vec<_>>().join("+")
+}

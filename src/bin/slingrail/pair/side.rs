@@ -1,0 +1,189 @@
+//! What each of the two processes holds: an engine, and one registered buffer.
+
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use serde::{Deserialize, Serialize};
+use slingrail::topology::Topology;
+use slingrail::{Device, Engine, Error, Region, Settings};
+
+use super::buffer::Buffer;
+use super::layout::{Layout, Model, pattern};
+use super::{Machine, MemoryKind};
+use crate::failure::Failure;
+use crate::{system, topo};
+
+/// Buffers are filled and checked in parts of this size.
+const PART_BYTES: usize = 4 << 20;
+
+/// The rails of an engine.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub enum Rails {
+    /// Those that an application gets.
+    Usual,
+    /// The usual NICs, without the same-host path.
+    Network,
+    Only(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Expectation {
+    pub notifications: Vec<String>,
+    pub bytes: Option<Bytes>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Bytes {
+    pub layouts: Vec<Layout>,
+    pub source_seed: u64,
+    pub target_seed: u64,
+}
+
+pub struct Side {
+    pub machine: Machine,
+    exposed: Option<(Region, Buffer)>,
+    engine: Option<Engine>,
+    settings: Settings,
+    devices: Vec<Device>,
+    topology: Option<Topology>,
+}
+
+impl Side {
+    /// `gpu` is the only one to use. The process must have no other thread yet.
+    pub fn new(settings: Settings, gpu: Option<u32>) -> Result<Self, Failure> {
+        let environment = Machine::relevant_variables();
+        for name in ["SLINGRAIL_PROVIDER", "SLINGRAIL_NICS"] {
+            // They are in `settings` now, and would override our choice of one rail.
+            // SAFETY: no other thread exists yet.
+            unsafe { env::remove_var(name) };
+        }
+        let mut devices = Device::all();
+        if let Some(ordinal) = gpu {
+            let mut chosen = devices?;
+            let count = chosen.len();
+            chosen.retain(|device| device.ordinal() == ordinal);
+            if chosen.is_empty() {
+                return Err(Failure::BadInput(format!(
+                    "--gpu {ordinal} names no GPU: this process sees {count}"
+                )));
+            }
+            devices = Ok(chosen);
+        }
+        let machine = Machine::examine(
+            &Engine::new(&system::host_name(), settings.clone())?,
+            &devices,
+            environment,
+        )?;
+        let devices = devices.unwrap_or_default();
+        let topology = (devices.len() > 1).then(|| topo::load(None).ok()).flatten();
+        Ok(Self { machine, exposed: None, engine: None, settings, devices, topology })
+    }
+
+    pub fn engine(&self) -> Result<&Engine, Failure> {
+        self.engine.as_ref().ok_or(Error::Closed.into())
+    }
+
+    fn exposed(&self) -> Result<&(Region, Buffer), Failure> {
+        self.exposed.as_ref().ok_or(Error::Closed.into())
+    }
+
+    pub fn region(&self) -> Result<&Region, Failure> {
+        Ok(&self.exposed()?.0)
+    }
+
+    /// Gives the new engine's metadata.
+    pub fn open(&mut self, rails: &Rails) -> Result<Vec<u8>, Failure> {
+        self.exposed = None;
+        self.engine = None;
+        let mut settings = self.settings.clone();
+        if *rails != Rails::Usual {
+            settings.provider = self.machine.provider.clone();
+        }
+        if let Rails::Only(nic) = rails {
+            settings.nics = vec![nic.clone()];
+        }
+        Ok(self.engine.insert(Engine::new(&self.machine.host, settings)?).metadata())
+    }
+
+    /// Gives the new region's metadata, and its place.
+    pub fn expose(&mut self, kind: MemoryKind, size: usize) -> Result<(Vec<u8>, String), Failure> {
+        self.exposed = None;
+        let buffer = match kind {
+            MemoryKind::Host => Buffer::host(size),
+            MemoryKind::Gpu => Buffer::gpu(self.device()?, size),
+            MemoryKind::Vmm => Buffer::vmm(self.device()?, size),
+        }?;
+        let region = buffer.register(self.engine()?)?;
+        let answer =
+            (region.metadata(), region.device().map_or("host memory".into(), Device::to_string));
+        self.exposed = Some((region, buffer));
+        Ok(answer)
+    }
+
+    /// A GPU near the engine's first NIC, or else the first GPU.
+    fn device(&self) -> Result<&Device, Failure> {
+        let nic = self.engine()?.rails().iter().find_map(|rail| rail.pci_bus_id);
+        let near = self
+            .topology
+            .as_ref()
+            .zip(nic)
+            .map(|(topology, nic)| topology.gpus_near_nic(nic))
+            .unwrap_or_default();
+        let is_near =
+            |device: &&Device| device.pci_bus_id().parse().is_ok_and(|gpu| near.contains(&gpu));
+        let device = self.devices.iter().find(is_near).or(self.devices.first());
+        device.ok_or_else(|| {
+            Failure::Missing("no GPU is visible; `slingrail doctor` says why".into())
+        })
+    }
+
+    pub fn fill(&self, seed: u64) -> Result<(), Failure> {
+        let (region, buffer) = self.exposed()?;
+        in_parts(region.size(), |offset, part| {
+            pattern(seed, offset, part);
+            Ok(buffer.write(offset, part)?)
+        })
+    }
+
+    pub fn verify(&self, expected: &Expectation) -> Result<(), Failure> {
+        self.collect(&expected.notifications)?;
+        let Some(Bytes { layouts, source_seed, target_seed }) = &expected.bytes else {
+            return Ok(());
+        };
+        let (model, (region, buffer)) =
+            (Model::new(layouts, *source_seed, *target_seed), self.exposed()?);
+        in_parts(region.size(), |offset, part| {
+            buffer.read(offset, part)?;
+            model.check(offset, part).map_err(Failure::Failed)
+        })
+    }
+
+    fn collect(&self, expected: &[String]) -> Result<(), Failure> {
+        let (deadline, mut arrived) = (Instant::now() + self.settings.timeout, Vec::new());
+        loop {
+            let news = self.engine()?.notifications();
+            arrived.extend(
+                news.iter().map(|note| String::from_utf8_lossy(&note.message).into_owned()),
+            );
+            if arrived == expected {
+                return Ok(());
+            }
+            if arrived.len() >= expected.len() || Instant::now() > deadline {
+                return Err(Failure::Failed(format!(
+                    "the notifications {expected:?} were sent, but {arrived:?} arrived"
+                )));
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+fn in_parts(
+    size: usize,
+    mut each: impl FnMut(usize, &mut [u8]) -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    let mut part = vec![0; size.min(PART_BYTES)];
+    (0..size)
+        .step_by(PART_BYTES)
+        .try_for_each(|offset| each(offset, &mut part[..PART_BYTES.min(size - offset)]))
+}

@@ -1,0 +1,186 @@
+//! `slingrail selftest`: moves and verifies bytes for each kind of memory, on every rail.
+
+mod report;
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use clap::ValueEnum;
+
+use self::report::{Case, Outcome, Report, Skipped};
+use crate::failure::Failure;
+use crate::output::{Output, Painter};
+use crate::pair::{self, Direction, Layout, Machine, MemoryKind, Pair, Placement, Rails};
+
+const AFTER_HELP: &str = "\
+Examples:
+  slingrail selftest
+  srun --nodes=2 --ntasks=2 slingrail selftest --report selftest.txt
+  slingrail selftest --listen          # on node1
+  slingrail selftest --connect node1   # on node2
+
+Exit codes:
+  0  Every case passed; memory that a side lacks is skipped
+  1  A case failed, or the two processes did not meet
+  2  A bad argument or setting
+  3  libfabric, or memory that --memory asks for, is missing";
+
+const MIB: usize = 1 << 20;
+const BUFFER_BYTES: usize = 8 * MIB;
+
+/// Each takes another way through the engine, and nothing is aligned. The first crosses the edges
+/// of VMM chunks, the second is small enough for a provider to copy, and the third may be packed.
+const LAYOUTS: [Layout; 3] = [
+    layout(1, 5 * MIB + 11, 4099, 777, 0),
+    layout(1, 13, 5 * MIB + 9001, 5 * MIB + 7003, 0),
+    layout(2048, 257, 6 * MIB - 70_001, 6 * MIB - 90_003, 601),
+];
+
+const fn layout(count: usize, len: usize, source: usize, target: usize, stride: usize) -> Layout {
+    Layout {
+        count,
+        len,
+        source: Placement { start: source, stride },
+        target: Placement { start: target, stride },
+    }
+}
+
+/// Move and verify bytes for host, GPU and VMM memory, on every rail
+#[derive(clap::Args)]
+#[command(after_help = format!("{}\n\n{AFTER_HELP}", pair::HELP))]
+pub struct Arguments {
+    /// Test only these kinds of memory, and fail if one is missing [default: all that both sides have]
+    #[arg(long, value_name = "KINDS", value_delimiter = ',')]
+    memory: Vec<MemoryKind>,
+
+    /// Also write the report, as plain text, into FILE
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+
+    #[command(flatten)]
+    pair: pair::Options,
+}
+
+pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
+    let print = |report: &Report| {
+        output.report(report, |painter| report.describe(painter))?;
+        let Some(path) = &arguments.report else { return Ok(()) };
+        fs::write(path, report.describe(Painter::PLAIN)).map_err(|error| {
+            Failure::Failed(format!("cannot write the report to {path:?}: {error}"))
+        })
+    };
+    pair::run("selftest", &arguments.pair, output, |pair| lead(pair, arguments, output), print)
+}
+
+fn lead(pair: &mut Pair, arguments: &Arguments, output: &Output) -> Result<Report, Failure> {
+    let (mut kinds, mut skipped) = (Vec::new(), Vec::new());
+    for &memory in MemoryKind::value_variants() {
+        let is_asked = arguments.memory.contains(&memory);
+        match pair.machines.iter().find_map(|machine| machine.lacks(memory)) {
+            _ if !is_asked && !arguments.memory.is_empty() => {}
+            None => kinds.push(memory),
+            Some(reason) if is_asked => {
+                return Err(Failure::Missing(format!(
+                    "cannot test {} memory: {reason}; `slingrail doctor` says more",
+                    memory.name()
+                )));
+            }
+            Some(reason) => skipped.push(Skipped { memory, reason }),
+        }
+    }
+    let routes = routes(&pair.machines);
+    let progress = output.progress(routes.len() * kinds.len());
+    let mut cases = Vec::new();
+    for (name, rails) in &routes {
+        for &memory in &kinds {
+            progress.set_message(format!("{name}, {} memory", memory.name()));
+            let mut case = Case {
+                rail: name.clone(),
+                memory,
+                places: None,
+                outcomes: Vec::new(),
+                error: None,
+            };
+            case.error = test(pair, rails, &mut case).err().map(|failure| failure.to_string());
+            cases.push(case);
+            progress.inc(1);
+            if pair.is_broken() {
+                break;
+            }
+        }
+        if pair.is_broken() {
+            break;
+        }
+    }
+    Ok(Report {
+        version: env!("CARGO_PKG_VERSION").into(),
+        time: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+        manner: pair.manner.clone(),
+        passed: cases.iter().all(|case| case.error.is_none()),
+        machines: pair.machines.clone(),
+        warnings: pair.warnings(),
+        cases,
+        skipped,
+    })
+}
+
+/// The engines that an application gets, and then each NIC alone, where no other can stand in.
+///
+/// A NIC is paired with its namesake. If it has none, the other side offers all of its own.
+fn routes([ours, theirs]: &[Machine; 2]) -> Vec<(String, [Rails; 2])> {
+    let mut routes = vec![("default".to_owned(), [Rails::Usual, Rails::Usual])];
+    if ours.provider.is_none() || theirs.provider.is_none() {
+        return routes;
+    }
+    for nic in &ours.nics {
+        let other =
+            if theirs.nics.contains(nic) { Rails::Only(nic.clone()) } else { Rails::Network };
+        routes.push((nic.clone(), [Rails::Only(nic.clone()), other]));
+    }
+    for nic in theirs.nics.iter().filter(|nic| !ours.nics.contains(nic)) {
+        routes.push((format!("peer's {nic}"), [Rails::Network, Rails::Only(nic.clone())]));
+    }
+    routes
+}
+
+fn test(pair: &mut Pair, rails: &[Rails; 2], case: &mut Case) -> Result<(), Failure> {
+    pair.open(rails)?;
+    case.places = Some(pair.expose([case.memory; 2], BUFFER_BYTES)?);
+    for direction in [Direction::Write, Direction::Read] {
+        let outcome = move_and_verify(pair, direction);
+        case.outcomes.push(
+            outcome
+                .map_err(|failure| Failure::Failed(format!("{}: {failure}", direction.name())))?,
+        );
+    }
+    Ok(())
+}
+
+fn move_and_verify(pair: &mut Pair, direction: Direction) -> Result<Outcome, Failure> {
+    pair.fill(direction)?;
+    let (before, mut notifications, mut paths) = (pair.counters(), Vec::new(), Vec::new());
+    for layout in &LAYOUTS {
+        let notification = format!("{} {} x {}", direction.name(), layout.count, layout.len);
+        let (transfer, start) =
+            (pair.prepare(direction, layout.len, &layout.pieces())?, pair.counters());
+        transfer.post(Some(notification.as_bytes()))?;
+        transfer.wait()?;
+        notifications.push(notification);
+        paths.push(pair::path(&pair.carried_since(&start)));
+    }
+    pair.verify(direction, &LAYOUTS, &notifications)?;
+    let carried = pair.carried_since(&before);
+    Ok(Outcome {
+        direction,
+        bytes: carried.iter().map(|rail| rail.counters.bytes).sum(),
+        retries: carried.iter().map(|rail| rail.counters.retries).sum(),
+        rails: carried
+            .into_iter()
+            .filter(|rail| rail.counters.bytes > 0)
+            .map(|rail| rail.rail)
+            .collect(),
+        small_pieces_path: paths.pop().unwrap_or_default(),
+        path: paths.swap_remove(0),
+    })
+}
