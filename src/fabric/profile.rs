@@ -1,5 +1,7 @@
 //! How providers differ, as data. No other module compares a provider's name.
 
+use crate::sys::libfabric::version;
+
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
@@ -42,6 +44,8 @@ pub(crate) struct Profile {
     pub takes_dmabuf: bool,
     /// It needs Slingshot's service, VNI and domain options.
     pub slingshot: bool,
+    /// The first release of libfabric in which its queues have a descriptor to sleep on.
+    pub sleeps_from: u32,
     /// Larger regions are registered in parts of this size.
     pub registration_bytes: usize,
     pub tuning: Tuning,
@@ -58,6 +62,7 @@ const OTHER: Profile = Profile {
     batches: true,
     takes_dmabuf: false,
     slingshot: false,
+    sleeps_from: 0,
     registration_bytes: usize::MAX,
     tuning: Tuning {
         operation_bytes: MIB,
@@ -110,6 +115,8 @@ const NETWORKS: &[Profile] = &[
         one_sided: true,
         provider_keys: false,
         slingshot: true,
+        // Earlier ones watch a sysfs file for input, and such a file is always readable.
+        sleeps_from: version(2, 1),
         // libfabric 1.22 slows down on regions above about 1.5 GiB.
         registration_bytes: 1 << 30,
         ..OTHER

@@ -8,6 +8,7 @@ use std::rc::Rc;
 use super::domain::Domain;
 use super::handle::{Handle, Result, describe, text};
 use super::info::Info;
+use super::profile::Profile;
 use crate::sys::libfabric::*;
 
 const ERROR_WAITING: isize = -(FI_EAVAIL as isize);
@@ -51,9 +52,11 @@ impl CompletionQueue {
                 })
             }
         };
-        let (fd, handle) = match open(FI_WAIT_FD) {
-            Ok(handle) => (wait_descriptor(&handle), handle),
-            Err(_) => (None, open(FI_WAIT_NONE)?),
+        let info = &domain.info;
+        let can_sleep = info.library.release >= Profile::of(&info.provider()).sleeps_from;
+        let (fd, handle) = match can_sleep.then(|| open(FI_WAIT_FD)) {
+            Some(Ok(handle)) => (wait_descriptor(&handle), handle),
+            _ => (None, open(FI_WAIT_NONE)?),
         };
         Ok(Rc::new(Self { handle, fd, domain: domain.clone() }))
     }

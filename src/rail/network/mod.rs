@@ -102,7 +102,8 @@ pub(super) fn open(
         (datagram.name().to_vec(), Box::new(datagram))
     };
     let (mut regions, mut descriptor) = (Slab::new(), 0);
-    if info.needs_local_registration() {
+    // cxi looks each message up in its cache, where one entry then serves the whole pool.
+    if info.needs_local_registration() || profile.slingshot {
         let mapping = &pool.arena.mapping;
         let range = Exposure {
             address: mapping.address(),
@@ -113,7 +114,9 @@ pub(super) fn open(
         };
         // SAFETY: the pool is dropped after the regions.
         let region = unsafe { MemoryRegion::register(&domain, Some(transport.receiver()), range) }?;
-        descriptor = region.descriptor();
+        if info.needs_local_registration() {
+            descriptor = region.descriptor();
+        }
         regions.insert(region);
     }
     let mut traffic = Traffic::new(pool, descriptor, cq, depth, profile);
