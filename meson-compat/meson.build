@@ -1,5 +1,6 @@
 # Builds the plugin and the program with cargo, for those who build NIXL with Meson.
 project('slingrail', 'cpp',
+  version: run_command('sed', '-n', '0,/^version = "\\(.*\\)"/s//\\1/p', '../Cargo.toml', check: true).stdout().strip(),
   license: 'Apache-2.0',
   meson_version: '>=0.64',
   default_options: ['buildtype=release', 'cpp_std=c++17', 'warning_level=2'],
