@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 try:
     from nixl import nixl_agent, nixl_agent_config
-except ModuleNotFoundError:  # The wheel nixl-cu12 alone, without the package that picks one.
+except ImportError:  # The wheel nixl-cu12 alone, without the package that picks one.
     from nixl_cu12 import nixl_agent, nixl_agent_config
 
 BACKEND = "SLINGRAIL"
@@ -118,13 +118,14 @@ def decode(options: argparse.Namespace, channel: Connection) -> None:
         sys.exit(f"prefill got {notified} notifications for {ROUNDS} transfers")
     channel.send("done")
 
-    seconds, total = statistics.median(times), options.blocks * size
+    seconds = statistics.median(times)
+    rate = options.blocks * size / seconds
     provider = (os.environ.get("SLINGRAIL_PROVIDER") or options.provider).strip().lower()
     # A named provider is the only one used. SLINGRAIL_LOG=info lists its rails and their bytes.
     route = "memory to memory on this host" if provider == "shm" else f"provider {provider}"
     print(f"Moved:    {options.blocks:,} scattered blocks of {options.block_kib} KiB")
     print(f"Path:     prefill -> decode, NIXL backend {BACKEND}, {route}")
-    print(f"Rate:     {total / seconds / 1e9:.2f} GB/s ({seconds * 1e3:.1f} ms, median of {ROUNDS})")
+    print(f"Rate:     {rate / 1e9:.2f} GB/s ({seconds * 1e3:.1f} ms, median of {ROUNDS})")
     print("Verified: every byte, the gaps between the blocks, and the notifications")
 
 
