@@ -10,7 +10,7 @@ from rig.transfers import OPERATIONS, Transfer, scattered, whole
 BULK, TINY_SPAN, TINY_PIECE = 256 * MIB, 32 * MIB, 256
 SHM, TCP = {"provider": "shm"}, {"provider": "tcp", "nics": "lo"}
 DIRECT = SHM | {"gpu_path": "direct"}
-TURNS = 5
+TURNS, ROUNDS = 5, 3
 
 
 def buffers(lab, settings, allocate, size):
@@ -20,19 +20,19 @@ def buffers(lab, settings, allocate, size):
     return made
 
 
-def compare(title, size, pieces, rounds, cases):
+def compare(title, size, cases):
     """The cases take turns, so that drift in the machine affects them alike. The first is the base."""
     print(f"\n| {title} | READ, GB/s | WRITE, GB/s | Against the first row |\n|---|---|---|---|")
     with Lab() as lab:
         transfers = {}
-        for name, (settings, allocate) in cases.items():
+        for name, (settings, allocate, pieces) in cases.items():
             sides = buffers(lab, settings | {"log": "error"}, allocate, size)
             for operation in OPERATIONS:
                 transfers[name, operation] = Transfer(operation, *sides, pieces).check()
         rates = {key: [] for key in transfers}
         for _ in range(TURNS):
             for key, transfer in transfers.items():
-                seconds = transfer.agent.run(workloads.time_transfer, transfer.number, rounds)
+                seconds = transfer.agent.run(workloads.time_transfer, transfer.number, ROUNDS)
                 rates[key].append(transfer.size / seconds / 1e9)
     base = None
     for name in cases:
@@ -59,16 +59,19 @@ def plain_copies():
 
 if __name__ == "__main__":
     plain_copies()
+    one = whole(BULK)
     bulk = {
-        "host memory, tcp": (TCP, memory.on_host),
-        "GPU, staged, tcp": (TCP, memory.on_gpu),
-        "GPU, direct, shm": (DIRECT, memory.on_gpu),
-        "GPU, staged, same host": (SHM | {"gpu_path": "staged"}, memory.on_gpu),
+        "host memory, tcp": (TCP, memory.on_host, one),
+        "GPU, staged, tcp": (TCP, memory.on_gpu, one),
+        "GPU, staged, same host": (SHM | {"gpu_path": "staged"}, memory.on_gpu, one),
+        "GPU, direct, shm": (DIRECT, memory.on_gpu, one),
     }
-    compare("256 MiB in one piece", BULK, whole(BULK), 3, bulk)
+    compare("256 MiB in one piece", BULK, bulk)
+    many = scattered(TINY_SPAN, TINY_PIECE)
     tiny = {
-        "unpacked, shm": (DIRECT, memory.on_gpu),
-        "packed, same host": (SHM, memory.on_gpu),
-        "packed, tcp": (TCP, memory.on_gpu),
+        # Each piece costs it the same, and all of them would take minutes.
+        "512, unpacked, shm": (DIRECT, memory.on_gpu, many[:512]),
+        "65,536, packed, same host": (SHM, memory.on_gpu, many),
+        "65,536, packed, tcp": (TCP, memory.on_gpu, many),
     }
-    compare("65,536 GPU pieces of 256 B", TINY_SPAN, scattered(TINY_SPAN, TINY_PIECE), 1, tiny)
+    compare("GPU pieces of 256 B", TINY_SPAN, tiny)
