@@ -40,9 +40,11 @@ pub(super) struct Io {
     pub now: Instant,
     /// The bytes of work left in this turn.
     pub budget: isize,
+    /// Set when work waits for something that no event announces, such as a free buffer.
+    pub is_held_up: bool,
     /// Scratch space for the pieces of one message.
     pub extents: Vec<Extent>,
-    /// The peers at which a message of an abandoned epoch could still write.
+    /// The passive peers at which a message of an abandoned epoch could still write.
     pub unconfirmed: FxHashSet<u64>,
     /// Shared by all peers, so that neither starts again when one is removed and added.
     pub last_epoch: u64,
@@ -70,6 +72,7 @@ impl Io {
             timeout,
             now,
             budget: 0,
+            is_held_up: false,
             extents,
             unconfirmed,
             last_epoch,
@@ -91,7 +94,9 @@ impl Io {
 
     /// A buffer for a head and `tail` more bytes.
     pub fn reserve(&mut self, port: Port, tail: usize) -> Result<Buffer, NoBuffer> {
-        self.rails[port.rail].reserve(port.link, HEAD_BYTES + tail)
+        let reserved = self.rails[port.rail].reserve(port.link, HEAD_BYTES + tail);
+        self.is_held_up |= matches!(reserved, Err(NoBuffer::Busy));
+        reserved
     }
 
     pub fn send(&mut self, port: Port, head: &Head, mut buffer: Buffer) {

@@ -34,8 +34,8 @@ pub(crate) struct Job {
     pub legs: Vec<Leg>,
     pub bytes: u64,
     pub pieces: usize,
-    /// Finds its run among its peer's.
-    pub(super) run: AtomicU64,
+    /// Finds its run among its peer's, and later its note.
+    pub(super) place: AtomicU64,
     state: AtomicU8,
     error: Mutex<Option<Error>>,
 }
@@ -115,7 +115,7 @@ pub(crate) struct JobBuilder {
 
 impl JobBuilder {
     pub fn new(contact: &Arc<Contact>, operation: Operation, expected: usize) -> Self {
-        let (locals, remotes, legs, run, error) = Default::default();
+        let (locals, remotes, legs, place, error) = Default::default();
         let (contact, state) = (contact.clone(), AtomicU8::new(UNPOSTED));
         let job = Job {
             contact,
@@ -125,7 +125,7 @@ impl JobBuilder {
             legs,
             bytes: 0,
             pieces: 0,
-            run,
+            place,
             state,
             error,
         };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use slotmap::KeyData;
 
 use super::contact::Contact;
@@ -24,6 +24,8 @@ use crate::rail::{Buffer, Event, Rail, Traits};
 use crate::wire::{Body, EngineMetadata, Head, MAX_PEERS, Reply};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(5);
+/// Added to that for each peer and transfer, so that watching takes a fixed share of the time.
+const WATCH_INTERVAL_EACH: Duration = Duration::from_micros(1);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a visitor has to let go of a region before its links are cut.
 const RELEASE_PATIENCE: Duration = Duration::from_millis(100);
@@ -41,7 +43,11 @@ pub(crate) struct Node {
     io: Io,
     target: Target,
     peers: FxHashMap<u64, Peer>,
-    /// The peers that have work, in the order of their turns.
+    /// Their instances by their secrets, which is all that a stranger's reply has of them.
+    by_secret: FxHashMap<u64, u64>,
+    /// The peers that have work, and those of them that may be able to go on, in order of turn.
+    /// The others wait for an event or for the watchdog.
+    working: FxHashSet<u64>,
     schedule: VecDeque<u64>,
     events: Vec<Event>,
     last_tick: Instant,
@@ -61,11 +67,13 @@ impl Node {
         now: Instant,
     ) -> Self {
         let (io, target) = (Io::new(identity, rails, timeout, now), Target::new(inbox));
-        let (peers, schedule, events) = Default::default();
+        let (peers, by_secret, working, schedule, events) = Default::default();
         Self {
             io,
             target,
             peers,
+            by_secret,
+            working,
             schedule,
             events,
             last_tick: now,
@@ -148,15 +156,19 @@ impl Node {
 
     fn drive_peer(&mut self, id: u64) {
         let Some(peer) = self.peers.get_mut(&id) else { return };
+        self.io.is_held_up = false;
         peer.drive(&mut self.io);
-        peer.is_scheduled = peer.has_work();
+        peer.is_scheduled = peer.has_work() && (self.io.is_held_up || self.io.budget <= 0);
         if peer.is_scheduled {
             self.schedule.push_back(id);
-        } else if peer.handles > 0 {
+        } else if !peer.has_work() {
+            self.working.remove(&id);
             peer.rest();
-        } else {
-            peer.reset(&mut self.io);
-            self.peers.remove(&id);
+            if peer.handles == 0 {
+                peer.reset(&mut self.io);
+                self.by_secret.remove(&peer.contact.metadata.secret);
+                self.peers.remove(&id);
+            }
         }
     }
 
@@ -166,18 +178,23 @@ impl Node {
         let peer = self.peers.get_mut(&id)?;
         if !std::mem::replace(&mut peer.is_scheduled, true) {
             self.schedule.push_back(id);
+            self.working.insert(id);
         }
         Some(work(peer, &mut self.io))
     }
 
-    fn with_scheduled_peers(&mut self, mut work: impl FnMut(&mut Peer, &mut Io)) {
-        for id in &self.schedule {
-            self.peers.get_mut(id).into_iter().for_each(|peer| work(peer, &mut self.io));
+    fn with_working_peers(&mut self, mut work: impl FnMut(&mut Peer, &mut Io)) {
+        for &id in &self.working {
+            let Some(peer) = self.peers.get_mut(&id) else { continue };
+            if !std::mem::replace(&mut peer.is_scheduled, true) {
+                self.schedule.push_back(id);
+            }
+            work(peer, &mut self.io);
         }
     }
 
-    fn any_scheduled_peer(&self, test: impl Fn(&Peer) -> bool) -> bool {
-        self.schedule.iter().filter_map(|id| self.peers.get(id)).any(test)
+    fn any_working_peer(&self, test: impl Fn(&Peer) -> bool) -> bool {
+        self.working.iter().filter_map(|id| self.peers.get(id)).any(test)
     }
 
     #[inline]
@@ -213,13 +230,11 @@ impl Node {
         let Body::Reply(reply) = head.body else {
             return self.target.on_request(head, port, buffer, &mut self.io);
         };
-        let is_answered = |peer: &&Peer| peer.is_answered_by(&head);
-        let peer = if reply == Reply::Stranger {
-            self.peers.values().find(is_answered)
-        } else {
-            self.peers.get(&head.sender).filter(is_answered)
+        let id = match reply {
+            Reply::Stranger => self.by_secret.get(&head.secret).copied(),
+            _ => Some(head.sender),
         };
-        match peer.map(|peer| peer.contact.metadata.instance) {
+        match id.filter(|id| self.peers.get(id).is_some_and(|peer| peer.is_answered_by(&head))) {
             Some(id) => {
                 self.with_peer(id, |peer, io| peer.on_reply(reply, port, buffer, io)).flatten()
             }
@@ -229,8 +244,12 @@ impl Node {
 
     fn keep_deadlines(&mut self) {
         if self.io.now >= self.next_watch {
-            self.next_watch = self.io.now + WATCH_INTERVAL;
-            self.with_scheduled_peers(Peer::watch);
+            let mut weight = 0;
+            self.with_working_peers(|peer, io| {
+                weight += peer.weight();
+                peer.watch(io);
+            });
+            self.next_watch = self.io.now + WATCH_INTERVAL + WATCH_INTERVAL_EACH * weight as u32;
         }
         if self.io.now >= self.next_sweep {
             self.next_sweep = self.io.now + SWEEP_INTERVAL;
@@ -240,7 +259,7 @@ impl Node {
 
     /// Whether something waits that no descriptor would announce.
     pub fn has_work(&self) -> bool {
-        !self.schedule.is_empty()
+        !self.working.is_empty()
             || self.target.has_work()
             || self.io.has_waiting()
             || self.io.staging.busy_since().is_some()
@@ -273,6 +292,7 @@ impl Node {
             .peers
             .entry(contact.metadata.instance)
             .or_insert_with(|| Peer::new(contact.clone(), &mut self.io));
+        self.by_secret.insert(contact.metadata.secret, contact.metadata.instance);
         peer.handles += 1;
         peer.undelivered = None;
         Ok(contact)
@@ -332,7 +352,7 @@ impl Node {
 
     pub fn withdraw(&mut self, region: &Arc<LocalRegion>) -> Withdrawal {
         region.withdrawn.store(true, Relaxed);
-        self.with_scheduled_peers(|peer, io| {
+        self.with_working_peers(|peer, io| {
             peer.fail_runs(|job| job.uses(region), &Error::Cancelled(REGION_DEREGISTERED), io)
         });
         Withdrawal {
@@ -352,7 +372,7 @@ impl Node {
             &mut self.io,
         );
         let is_still = lessees.is_empty()
-            && !self.any_scheduled_peer(|peer| peer.has_run(|job| job.uses(region)));
+            && !self.any_working_peer(|peer| peer.has_run(|job| job.uses(region)));
         if is_still {
             region
                 .registrations()
@@ -363,12 +383,12 @@ impl Node {
 
     /// Cancels every transfer, as the first step of closing.
     pub fn cancel_everything(&mut self) {
-        self.with_scheduled_peers(|peer, io| peer.fail_runs(|_| true, &Error::Closed, io));
+        self.with_working_peers(|peer, io| peer.fail_runs(|_| true, &Error::Closed, io));
     }
 
     /// Whether closing now would cut off an operation or lose a notification.
     pub fn is_unfinished(&self) -> bool {
-        self.any_scheduled_peer(|peer| peer.has_run(|_| true) || peer.owes_notes(&self.io))
+        self.any_working_peer(|peer| peer.has_run(|_| true) || peer.owes_notes(&self.io))
     }
 
     /// Closes the rails, and only then ends the transfers that are left.

@@ -184,6 +184,7 @@ impl Peer {
         let posted = unsafe { io.rails[port.rail].post(port.link, &rma, token) };
         if let Posted::Busy = posted {
             self.operations.remove(key);
+            io.is_held_up = true;
             return false;
         }
         io.spend(work);
@@ -305,10 +306,8 @@ impl Peer {
         }
         if !self.contact.metadata.active {
             let have_left = self.have_notes_left(io);
-            self.notes.detach(
-                |_, queued_at| have_left || io.now - queued_at >= PASSIVE_PATIENCE,
-                &Ok(()),
-            );
+            let is_over = |queued_at| have_left || io.now - queued_at >= PASSIVE_PATIENCE;
+            io.is_held_up |= !self.notes.release(is_over);
         }
     }
 }

@@ -53,6 +53,8 @@ pub(super) struct Peer {
     notes: Notes,
     /// Since when we have waited without a sign of life. The watchdog sets it.
     silent_since: Option<Instant>,
+    /// Since when a reply has been awaited, and when to probe next. The watchdog sets it.
+    reminder: Option<(Instant, Instant)>,
 }
 
 impl Peer {
@@ -74,6 +76,7 @@ impl Peer {
             releasing: Vec::new(),
             notes: Notes::new(io.notes_sent, limit),
             silent_since: None,
+            reminder: None,
             contact,
         }
     }
@@ -100,6 +103,11 @@ impl Peer {
         !self.runs.is_empty() || !self.notes.is_empty() || !self.releasing.is_empty()
     }
 
+    /// How much a look at its deadlines has to go through.
+    pub fn weight(&self) -> usize {
+        1 + self.runs.len()
+    }
+
     pub fn has_run(&self, test: impl Fn(&Job) -> bool) -> bool {
         self.runs.values().any(|run| test(&run.job))
     }
@@ -124,7 +132,7 @@ impl Peer {
         }
         let is_small = job.bytes <= SMALL_BYTES;
         let key = self.runs.insert(Run::new(job, note, io.now));
-        self.runs[key].job.run.store(key.data().as_ffi(), Relaxed);
+        self.runs[key].job.place.store(key.data().as_ffi(), Relaxed);
         // It passes only a large one, so that small ones keep their order and starve nobody.
         let passes = is_small
             && self
@@ -187,24 +195,28 @@ impl Peer {
 
     /// Fails the transfers that pass `test` and still move data.
     pub fn fail_runs(&mut self, test: impl Fn(&Job) -> bool, error: &Error, io: &mut Io) {
-        let keys: Vec<_> =
-            self.runs.iter().filter(|(_, run)| test(&run.job)).map(|(key, _)| key).collect();
+        let keys: Vec<_> = self
+            .runs
+            .iter()
+            .filter(|(_, run)| run.failure.is_none() && test(&run.job))
+            .map(|(key, _)| key)
+            .collect();
         keys.into_iter().for_each(|key| self.fail(key, error.clone(), io));
     }
 
     pub fn cancel(&mut self, job: &Job, error: Error, io: &mut Io) {
-        let key = RunKey::from(KeyData::from_ffi(job.run.load(Relaxed)));
+        let key = RunKey::from(KeyData::from_ffi(job.place.load(Relaxed)));
         if self.runs.get(key).is_some_and(|run| std::ptr::eq(&*run.job, job)) {
             self.fail(key, error, io);
         } else {
-            self.notes.detach(|other, _| std::ptr::eq(other, job), &Err(error));
+            self.notes.detach(job, error);
         }
     }
 
     /// Cancels the transfers that pass `test`, even those that only await their notification.
     pub fn cancel_all(&mut self, test: impl Fn(&Job) -> bool, error: &Error, io: &mut Io) {
         self.fail_runs(&test, error, io);
-        self.notes.detach(|job, _| test(job), &Err(error.clone()));
+        self.notes.detach_all(test, error);
     }
 
     /// Ends every transfer at once. The rails have gone, so nothing moves any more.

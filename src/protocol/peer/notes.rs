@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crate::error::Error;
@@ -31,7 +32,8 @@ pub(super) struct Notes {
     in_flight: VecDeque<Position>,
     attempt: u32,
     queued_cost: usize,
-    attached: usize,
+    /// How many at the front are known to have no transfer.
+    released: usize,
     limit: usize,
     room: Option<(usize, Instant)>,
     /// Set while the peer has no room for the first.
@@ -49,7 +51,7 @@ impl Notes {
             in_flight,
             attempt: 0,
             queued_cost: 0,
-            attached: 0,
+            released: 0,
             limit,
             room: None,
             retry_at: None,
@@ -72,6 +74,11 @@ impl Notes {
         self.cursor.note - self.first == self.queue.len() as u64
     }
 
+    /// Whether it waits to try a full peer again, and so for nothing from it.
+    pub fn is_paused(&self, now: Instant) -> bool {
+        self.retry_at.is_some_and(|at| now < at)
+    }
+
     pub fn has_room_for(&self, len: usize, now: Instant) -> bool {
         let room = self
             .room
@@ -82,7 +89,8 @@ impl Notes {
 
     pub fn push(&mut self, bytes: Vec<u8>, job: Option<Arc<Job>>, now: Instant) {
         self.queued_cost += cost(bytes.len());
-        self.attached += usize::from(job.is_some());
+        let number = self.first + self.queue.len() as u64;
+        job.iter().for_each(|job| job.place.store(number, Relaxed));
         self.queue.push_back(Note { bytes, job, queued_at: now });
     }
 
@@ -138,7 +146,7 @@ impl Notes {
                         None => self.queue.push_back(note),
                     }
                 }
-                self.attached = 0;
+                self.released = self.queue.len();
                 self.rewind();
                 self.retry_at = (!self.is_empty()).then_some(now + RETRY_WHEN_FULL);
             }
@@ -157,31 +165,43 @@ impl Notes {
         let Some(note) = self.queue.pop_front() else { return false };
         self.first += 1;
         self.queued_cost -= cost(note.bytes.len());
-        if let Some(job) = note.job {
-            self.attached -= 1;
-            job.finish(result);
+        self.released = self.released.saturating_sub(1);
+        note.job.inspect(|job| job.finish(result));
+        true
+    }
+
+    /// Ends the transfer, if it awaits its note. The note goes on.
+    pub fn detach(&mut self, job: &Job, error: Error) {
+        let place = job.place.load(Relaxed).wrapping_sub(self.first);
+        let note = self.queue.get_mut(place as usize);
+        if let Some(job) = note.and_then(|note| note.job.take_if(|ours| std::ptr::eq(&**ours, job)))
+        {
+            job.finish(Err(error));
+        }
+    }
+
+    /// The same for the transfers that pass `test`.
+    pub fn detach_all(&mut self, test: impl Fn(&Job) -> bool, error: &Error) {
+        let jobs = self.queue.iter_mut().filter_map(|note| note.job.take_if(|job| test(job)));
+        jobs.for_each(|job| job.finish(Err(error.clone())));
+    }
+
+    /// Lets the transfers succeed without a receipt, for as long as `test` passes their times of
+    /// queuing. Says whether that was all of them.
+    pub fn release(&mut self, test: impl Fn(Instant) -> bool) -> bool {
+        while let Some(note) = self.queue.get_mut(self.released) {
+            if note.job.is_some() && !test(note.queued_at) {
+                return false;
+            }
+            note.job.take().inspect(|job| job.finish(Ok(())));
+            self.released += 1;
         }
         true
     }
 
-    /// Ends the transfers that pass `test`, which also gets the time of queuing. Their notes go on.
-    pub fn detach(&mut self, test: impl Fn(&Job, Instant) -> bool, result: &Result<(), Error>) {
-        let mut unseen = self.attached;
-        for note in self.queue.iter_mut().rev() {
-            if unseen == 0 {
-                break;
-            }
-            unseen -= usize::from(note.job.is_some());
-            if let Some(job) = note.job.take_if(|job| test(job, note.queued_at)) {
-                self.attached -= 1;
-                job.finish(result.clone());
-            }
-        }
-    }
-
     /// Drops them all. Gives the number that had no transfer to report that.
     pub fn abandon(&mut self, error: &Error) -> usize {
-        let unreported = self.queue.len() - self.attached;
+        let unreported = self.queue.iter().filter(|note| note.job.is_none()).count();
         while !self.is_empty() {
             self.pop(Err(error.clone()));
         }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Peer;
+use super::lanes::Lanes;
 use super::run::{Run, Stage};
 use crate::bits;
 use crate::error::Error;
@@ -16,6 +17,8 @@ use crate::wire::Body;
 const DRAIN_PATIENCE: Duration = Duration::from_millis(100);
 /// The part of the timeout after which a lane is given up, if there is another.
 const FAILOVER_DIVISOR: u32 = 5;
+/// The part of the timeout after which a peer that owes a reply is first asked for a sign.
+const REMINDER_DIVISOR: u32 = 10;
 
 impl Peer {
     /// Whether the lane can work without a word from the peer, which may never poll.
@@ -49,7 +52,8 @@ impl Peer {
 
     fn probe(&mut self, lane: usize, port: Port, io: &mut Io) {
         self.lanes.opened(lane, port);
-        if self.needs_no_answer(lane, io) && !bits::has(self.lanes.failed, lane) {
+        // What took one lane down may have taken others, so they then have to carry a probe first.
+        if self.needs_no_answer(lane, io) && self.lanes.failed == 0 {
             self.on_lane_up(lane, io);
         } else {
             io.tell(port, self.head(io, Body::Probe { lane: lane as u8 }));
@@ -88,7 +92,7 @@ impl Peer {
             format!("{}: {}", io.traits[self.contact.lanes[lane].local].name, fault.reason);
         let was_up = bits::has(self.lanes.up, lane);
         if was_up
-            && self.is_busy(lane)
+            && self.is_busy(lane, io)
             && self.has_alternative(lane)
             && fault.cause != Cause::Rejected
         {
@@ -141,6 +145,7 @@ impl Peer {
         self.leases.clear();
         self.releasing.clear();
         self.notes.rewind();
+        self.reminder = None;
         self.stale_operations = self.operations.len();
         let relayed: Vec<_> = self
             .operations
@@ -149,7 +154,7 @@ impl Peer {
             .map(|(key, operation)| (key, operation.run))
             .collect();
         for (key, run) in relayed {
-            if self.runs[run].job.operation == Operation::Write {
+            if self.runs[run].job.operation == Operation::Write && !self.contact.metadata.active {
                 io.unconfirmed.insert(self.instance());
             }
             self.retire(key, false, io);
@@ -169,32 +174,34 @@ impl Peer {
         (self.lanes.failed, self.lanes.last_reason, self.silent_since) = (0, None, None);
     }
 
-    fn is_busy(&self, lane: usize) -> bool {
-        let awaits_reply =
-            self.leases_asked > 0 || (self.contact.metadata.active && self.notes.awaits_receipt());
-        self.lanes.states[lane].operations > 0 || (self.lanes.control == Some(lane) && awaits_reply)
+    fn is_busy(&self, lane: usize, io: &Io) -> bool {
+        let state = &self.lanes.states[lane];
+        // A peer without a progress thread need not answer, but what we send has to leave.
+        let is_due =
+            || self.contact.metadata.active || state.port.is_some_and(|port| !io.is_quiet(port));
+        let awaits_reply = || self.leases_asked > 0 || (self.notes.awaits_receipt() && is_due());
+        state.operations > 0 || (self.lanes.control == Some(lane) && awaits_reply())
     }
 
     /// Forgets how long we have waited, since there is nothing to wait for.
     pub fn rest(&mut self) {
-        self.silent_since = None;
+        (self.silent_since, self.reminder) = (None, None);
         self.lanes.states.iter_mut().for_each(|state| state.quiet_since = None);
     }
 
     /// Keeps every deadline. The paths that run for each operation only clear what this sets.
     pub fn watch(&mut self, io: &mut Io) {
         // A peer without a progress thread takes its notifications whenever it likes.
-        let is_expected =
-            !self.runs.is_empty() || self.contact.metadata.active || self.handles == 0;
-        let silence = if is_expected {
-            io.now - *self.silent_since.get_or_insert(io.now)
-        } else {
-            Duration::ZERO
-        };
+        let owes_receipt =
+            (self.contact.metadata.active || self.handles == 0) && !self.notes.is_paused(io.now);
+        let is_expected = !self.runs.is_empty() || owes_receipt;
+        self.silent_since = is_expected.then(|| self.silent_since.unwrap_or(io.now));
+        let silence = self.silent_since.map_or(Duration::ZERO, |since| io.now - since);
         if silence >= io.timeout {
             return self.lose_to_silence(io);
         }
         self.watch_lanes(io);
+        self.remind(io);
         let overdue = |run: &Run| {
             run.failure.as_ref().is_some_and(|(_, since)| io.now - *since >= DRAIN_PATIENCE)
         };
@@ -215,6 +222,26 @@ impl Peer {
                 Error::Stalled { peer: self.contact.name(), timeout: io.timeout, reason },
                 io,
             );
+        }
+    }
+
+    /// A target whose reply was lost ends the epoch, and the message that says so can be lost too.
+    /// It says so again to any request, so we probe, ever more rarely, while a reply is awaited.
+    fn remind(&mut self, io: &mut Io) {
+        let Lanes { states, open, up, control, .. } = &self.lanes;
+        let control = control.filter(|_| self.leases_asked > 0 || self.notes.awaits_receipt());
+        let awaits_reply = |&lane: &usize| {
+            self.contact.lanes[lane].role.is_network()
+                && (!bits::has(*up, lane) || states[lane].messages > 0 || control == Some(lane))
+        };
+        let lanes = bits::members(*open).filter(awaits_reply);
+        let first = (io.now, io.now + io.timeout / REMINDER_DIVISOR);
+        self.reminder = lanes.clone().next().map(|_| self.reminder.unwrap_or(first));
+        if let Some((since, _)) = self.reminder.filter(|&(_, due)| io.now >= due) {
+            self.reminder = Some((since, io.now + (io.now - since)));
+            for (lane, port) in lanes.filter_map(|lane| Some((lane as u8, states[lane].port?))) {
+                io.tell(port, self.head(io, Body::Probe { lane }));
+            }
         }
     }
 
@@ -240,7 +267,7 @@ impl Peer {
             else {
                 continue;
             };
-            if is_up && !self.is_busy(lane) {
+            if is_up && !self.is_busy(lane, io) {
                 self.lanes.states[lane].quiet_since = None;
                 continue;
             }

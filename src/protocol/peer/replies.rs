@@ -101,7 +101,7 @@ impl Peer {
         buffer: Buffer,
         io: &mut Io,
     ) -> Option<Buffer> {
-        self.silent_since = None;
+        (self.silent_since, self.reminder) = (None, None);
         match reply {
             Reply::Relayed { operation, refusal } => {
                 return self.on_relayed(

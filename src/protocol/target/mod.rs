@@ -31,6 +31,8 @@ struct Visitor {
     control: Option<Port>,
     leases: FxHashSet<u64>,
     reads: VecDeque<Read>,
+    /// Whether it is among those that `reading` lists.
+    is_reading: bool,
     notes: Assembler,
     last_heard: Instant,
 }
@@ -60,7 +62,9 @@ pub(super) struct Target {
     reading: VecDeque<u64>,
     owed: Vec<u64>,
     short: FxHashSet<u64>,
+    /// Scratch space, which spares each read its allocations.
     spare_extents: Vec<Vec<Extent>>,
+    busy_ports: Vec<Port>,
 }
 
 impl Target {
@@ -143,6 +147,7 @@ impl Target {
                 control,
                 leases,
                 reads,
+                is_reading: false,
                 notes,
                 last_heard: io.now,
             }

@@ -10,6 +10,8 @@ use crate::wire::{self, HEAD_BYTES, Head, Refusal, Relay, Reply};
 
 /// More than the windows of all the lanes of one initiator.
 const MAX_WAITING_READS: usize = 1024;
+/// The windows of four lanes.
+const SPARE_TABLES: usize = 32;
 
 /// A read that waits for a buffer to answer in.
 pub(super) struct Read {
@@ -103,7 +105,7 @@ impl Target {
         let refusal = match region.and_then(|region| check(region, relay, buffer, &mut extents)) {
             Ok(_) if visitor.reads.len() >= MAX_WAITING_READS => Refusal::Overloaded,
             Ok((bytes, _)) if HEAD_BYTES + bytes <= io.traits[port.rail].tuning.message_bytes => {
-                if visitor.reads.is_empty() && !self.reading.contains(&head.sender) {
+                if !std::mem::replace(&mut visitor.is_reading, true) {
                     self.reading.push_back(head.sender);
                 }
                 return visitor.reads.push_back(Read { port, relay, extents, bytes });
@@ -120,8 +122,9 @@ impl Target {
         while io.budget > 0 && blocked < self.reading.len() {
             let Some(id) = self.reading.pop_front() else { break };
             blocked = if self.serve_read(id, io) { 0 } else { blocked + 1 };
-            if self.visitors.get(&id).is_some_and(|visitor| !visitor.reads.is_empty()) {
-                self.reading.push_back(id);
+            if let Some(visitor) = self.visitors.get_mut(&id) {
+                visitor.is_reading = !visitor.reads.is_empty();
+                self.reading.extend(visitor.is_reading.then_some(id));
             }
         }
     }
@@ -130,7 +133,8 @@ impl Target {
     fn serve_read(&mut self, id: u64, io: &mut Io) -> bool {
         let Some(visitor) = self.visitors.get_mut(&id) else { return true };
         // A lane that has stalled must not hold up the visitor's others.
-        let mut busy = Vec::new();
+        let busy = &mut self.busy_ports;
+        busy.clear();
         let found = visitor.reads.iter().enumerate().find_map(|(index, read)| {
             match (!busy.contains(&read.port)).then(|| io.reserve(read.port, read.bytes))? {
                 Err(NoBuffer::Busy) => busy.push(read.port),
@@ -168,7 +172,7 @@ impl Target {
                 refuse(port, epoch, relay, Refusal::NoSuchRegion, io);
             }
         }
-        if self.spare_extents.len() < 8 {
+        if self.spare_extents.len() < SPARE_TABLES {
             self.spare_extents.push(extents);
         }
         true
