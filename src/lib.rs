@@ -53,6 +53,8 @@ pub use engine::{
 pub use error::{Error, Result};
 pub use memory::Memory;
 pub use plan::Operation;
+#[cfg(fuzzing)]
+pub use protocol::simulation::fuzz;
 pub use protocol::{Counters, Estimate, Notification};
 pub use settings::{GpuPath, Settings};
 pub use slingrail_topology as topology;

@@ -14,6 +14,8 @@ mod meter;
 mod node;
 mod peer;
 mod region;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod simulation;
 mod staging;
 mod target;
 

@@ -11,7 +11,7 @@ mod select;
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) use buffer::Arena;
 pub(crate) use buffer::Buffer;
 pub(crate) use select::open_rails;
