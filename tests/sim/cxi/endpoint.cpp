@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <unistd.h>
 
 namespace cxi {
 namespace {
@@ -106,11 +107,22 @@ void drop_operations(Endpoint &endpoint) {
   for (const Event &event : endpoint.tx_events) drop(event.op);
 }
 
+// As txc_cleanup does, for 3 s.
+void wait_for_operations(const Endpoint &endpoint, Lock &lock) {
+  Time end = now() + settings().close_wait_ns;
+  while ((endpoint.started || !endpoint.commands.empty()) && now() < end) {
+    lock.unlock();
+    usleep(1000);
+    lock.lock();
+  }
+}
+
 int close_endpoint(fid_t fid) {
   Endpoint &endpoint = object<Endpoint>(fid);
   Call call("fi_close of an endpoint", endpoint);
   if (endpoint.bound_mrs) return -FI_EBUSY;
   if (endpoint.ticket) {
+    wait_for_operations(endpoint, call.lock);
     host().endpoints.erase(endpoint.ticket);
     unschedule(endpoint, call.lock);
     port_at(endpoint.name).endpoint = 0;

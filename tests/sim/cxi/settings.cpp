@@ -51,6 +51,7 @@ Settings read_settings() {
       .node = unsigned(number("SIM_CXI_NODE", 0, node_count - 1)),
       .bytes_per_second = number("SIM_CXI_RATE", 0) * 1'000'000,
       .error_delay_ns = number("SIM_CXI_ERROR_DELAY_MS", 1000) * millisecond,
+      .close_wait_ns = number("SIM_CXI_CLOSE_WAIT_MS", 0) * millisecond,
       .list_entries = number("SIM_CXI_LIST_ENTRIES", 16384, region_count / 2),
       .endpoints = unsigned(number("SIM_CXI_ENDPOINTS", port_count, port_count)),
       .refuse_vmm = flag("SIM_CXI_REFUSE_VMM", false),

@@ -12,6 +12,7 @@ struct Settings {
   unsigned node;
   uint64_t bytes_per_second;
   uint64_t error_delay_ns;
+  uint64_t close_wait_ns;
   uint64_t list_entries;
   unsigned endpoints;
   bool refuse_vmm;
