@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Core, Path, exit};
+use crate::bits;
 use crate::device::{Chunk, Copier, Device, DmaBuf};
 use crate::error::{Error, Result};
 use crate::fabric::{Exposure, cxi};
@@ -31,6 +32,17 @@ fn segments(address: usize, len: usize, chunks: &[Chunk], limit: usize) -> Vec<S
         })
     };
     chunks.iter().flat_map(cut).collect()
+}
+
+/// A rail, and why it did not take a region.
+type Refusal<'a> = (&'a Traits, String);
+
+/// The near rails, and then the others in a ring, so that each NIC is the spare of another.
+fn nearest_first(rails: usize, near: u64) -> Vec<usize> {
+    let first = bits::members(near).next().unwrap_or(0);
+    let mut order: Vec<_> = (0..rails).collect();
+    order.sort_by_key(|&rail| (!bits::has(near, rail), rail < first));
+    order
 }
 
 impl Core {
@@ -65,7 +77,7 @@ impl Core {
         if let Some(device) = &device {
             self.prepare_gpu(device, kind)?;
         }
-        let from_base = device.is_some() && self.misplaces_inner_ranges();
+        let from_base = device.as_ref().is_some_and(|device| self.misplaces_inner_ranges(device));
         let is_whole = from_base || chunks.iter().any(|chunk| chunk.vmm);
         let limit = self
             .rails
@@ -76,22 +88,13 @@ impl Core {
             .unwrap_or(usize::MAX);
         let segments = segments(address, len, &chunks, limit);
 
-        let (mut taken, mut refusals) = (Vec::new(), Vec::new());
-        let is_offered = |rail: &Traits| {
-            device.is_none() || (rail.takes_gpu && self.settings.gpu_path != GpuPath::Staged)
-        };
-        for (index, rail) in self.rails.iter().enumerate().filter(|(_, rail)| is_offered(rail)) {
-            // SAFETY: the caller's promise.
-            match unsafe { self.register_on(index, &segments, device.as_ref(), from_base) } {
-                Ok(registrations) => taken.push((index, registrations)),
-                Err(reason) => refusals.push((rail, reason)),
-            }
-        }
+        let near = self.placement.rails_near(address, device.as_ref());
+        // SAFETY: the caller's promise.
+        let (taken, refusals) = unsafe { self.offer(&segments, device.as_ref(), near, from_base) };
         let seams = segments
             .iter()
             .map(|segment| (segment.address + segment.len - address) as u64)
             .collect();
-        let near = self.placement.rails_near(address, device.as_ref());
         let region = Arc::new(
             LocalRegion::new(address, kind, seams, near, device).with_registrations(&taken),
         );
@@ -119,20 +122,59 @@ impl Core {
         Ok(())
     }
 
-    fn misplaces_inner_ranges(&self) -> bool {
-        let setting = self
-            .rails
-            .iter()
-            .any(|rail| rail.slingshot)
-            .then(|| cxi::misplaces_inner_ranges(&cxi::environment))
-            .flatten();
-        setting.inspect(|setting| {
+    fn misplaces_inner_ranges(&self, device: &Device) -> bool {
+        let harm = cxi::harmful_settings(device.runtime(), &cxi::environment)
+            .filter(|_| self.rails.iter().any(|rail| rail.slingshot));
+        if let Some((setting, dmabuf)) = harm {
             self.warn_once(format!(
-                "with {setting} as it is, cxi moves the wrong bytes for pointers inside an allocation, so GPU memory is \
-                 registered from its allocation's start; unset it, or set FI_HMEM_ROCR_USE_DMABUF=0"
+                "with {setting} as it is, cxi moves the wrong bytes for pointers inside an \
+                 allocation, so GPU memory is registered from its allocation's start; unset it, or \
+                 set {dmabuf}=0"
             ));
-        })
-        .is_some()
+        }
+        harm.is_some()
+    }
+
+    /// Offers the segments to the rails that could take them, nearest first.
+    ///
+    /// # Safety
+    ///
+    /// As for `register`.
+    unsafe fn offer(
+        &self,
+        segments: &[Segment],
+        device: Option<&Device>,
+        near: u64,
+        from_base: bool,
+    ) -> (Vec<(usize, Vec<Registration>)>, Vec<Refusal<'_>>) {
+        let may_be_direct = self.settings.gpu_path != GpuPath::Staged;
+        // A region of many parts must leave room on the NICs that serve the node's other processes.
+        let mut nics_left = (cxi::REGISTRATIONS_PER_REGION / segments.len()).max(1);
+        let (mut taken, mut refusals) = (Vec::new(), Vec::new());
+        for index in nearest_first(self.rails.len(), near) {
+            let rail = &self.rails[index];
+            if device.is_some() && !(rail.takes_gpu && may_be_direct) {
+                continue;
+            }
+            if rail.slingshot && nics_left == 0 {
+                self.warn_once(format!(
+                    "a region of {} VMM chunks is registered only on its nearest NICs, which \
+                     limits failover; use larger chunks",
+                    segments.len()
+                ));
+                continue;
+            }
+            // SAFETY: the caller's promise.
+            match unsafe { self.register_on(index, segments, device, from_base) } {
+                Ok(registrations) => {
+                    nics_left -= usize::from(rail.slingshot);
+                    taken.push((index, registrations));
+                }
+                Err(reason) => refusals.push((rail, reason)),
+            }
+        }
+        taken.sort_by_key(|(index, _)| *index);
+        (taken, refusals)
     }
 
     /// Registers every segment, or none. The lock is taken for each, so that transfers go on.
@@ -187,9 +229,9 @@ impl Core {
     }
 
     /// Names the region's path, and reports whatever makes that slower than it could be.
-    fn judge(&self, region: &LocalRegion, refusals: &[(&Traits, String)]) -> Result<Path> {
+    fn judge(&self, region: &LocalRegion, refusals: &[Refusal]) -> Result<Path> {
         let is_on = |test: &dyn Fn(Role) -> bool| {
-            crate::bits::members(region.rails).any(|rail| test(self.rails[rail].role))
+            bits::members(region.rails).any(|rail| test(self.rails[rail].role))
         };
         let network = self.rails.iter().find(|rail| rail.role.is_network());
         let path = match network {
@@ -198,8 +240,7 @@ impl Core {
             Some(_) => Path::DirectOnThisHost,
             None => Path::Direct,
         };
-        let refusal =
-            |(rail, reason): &(&Traits, String)| format!("{} refused it: {reason}", rail.name);
+        let refusal = |(rail, reason): &Refusal| format!("{} refused it: {reason}", rail.name);
         if region.device.is_none() {
             if let Some((rail, reason)) =
                 refusals.iter().find(|(rail, _)| rail.role.is_network() && path != Path::Direct)
@@ -244,6 +285,12 @@ impl Core {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_spare_rail_follows_the_near_one() {
+        assert_eq!(nearest_first(4, 0b0100), [2, 3, 0, 1]);
+        assert_eq!(nearest_first(4, 0b1010), [1, 3, 2, 0]);
+    }
 
     #[test]
     fn segments_end_at_chunk_edges_and_at_the_limit() {

@@ -2,11 +2,20 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
+use std::time::Duration;
 
 use super::domain::Domain;
 use super::handle::{Result, check};
 use super::info::Info;
+use crate::device::Runtime;
 use crate::sys::libfabric::fid;
+
+/// How long the closing of an endpoint blocks while it has operations in flight.
+pub(crate) const CLOSING_WAIT: Duration = Duration::from_secs(3);
+
+/// The registrations that one region may take over all NICs, unless one NIC alone needs more. Each
+/// holds one of the 16,384 list entries that a job has on a NIC, for all its processes there.
+pub(crate) const REGISTRATIONS_PER_REGION: usize = 2048;
 
 /// Looks up an environment variable.
 pub(crate) type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -32,10 +41,37 @@ pub(crate) struct Credentials {
 const DEFAULT_SERVICE: u32 = 1;
 
 impl Credentials {
+    /// What the provider would choose by itself, from the services that admit this user.
+    pub fn default_of(info: &Info) -> Option<Self> {
+        #[repr(C)]
+        struct NicAttributes {
+            version: u32,
+            _address: u32,
+            service: u32,
+            vni: u32,
+        }
+        // SAFETY: each pointer is null or to a record of `info`, and every version of the provider's
+        // own begins as `NicAttributes` does.
+        let nic =
+            unsafe { (*info.raw()).nic.as_ref()?.prov_attr.cast::<NicAttributes>().as_ref()? };
+        (nic.version > 0 && nic.service > 0)
+            .then_some(Self { service: nic.service, vni: nic.vni as u16 })
+    }
+
     /// The launcher's credentials for `nic`. `None` leaves the choice to the provider.
     pub fn find(
         nic: &str,
         vni: Option<u16>,
+        variables: Variables,
+    ) -> std::result::Result<Option<Self>, String> {
+        Self::find_or(nic, vni, None, variables)
+    }
+
+    /// The launcher's credentials for `nic`, or else `default`. `None` means that it has no service.
+    pub fn find_or(
+        nic: &str,
+        vni: Option<u16>,
+        default: Option<Self>,
         variables: Variables,
     ) -> std::result::Result<Option<Self>, String> {
         let list = |name| -> Vec<String> {
@@ -48,17 +84,15 @@ impl Credentials {
                 .collect()
         };
         let (vnis, services) = (list("SLINGSHOT_VNIS"), list("SLINGSHOT_SVC_IDS"));
-        // The first VNI is the step's own. The second, if any, spans the job's steps.
-        let vni = match (vni, vnis.get(1).or(vnis.first())) {
-            (Some(vni), _) => vni,
-            (None, Some(text)) => text
-                .parse()
-                .map_err(|_| format!("SLINGSHOT_VNIS holds {text:?}, which is no VNI"))?,
-            (None, None) => return Ok(None),
-        };
-        if services.is_empty() {
-            return Ok(Some(Self { service: DEFAULT_SERVICE, vni }));
+        if vnis.is_empty() || services.is_empty() {
+            let service = default.map_or(DEFAULT_SERVICE, |default| default.service);
+            return Ok(vni.map(|vni| Self { service, vni }).or(default));
         }
+        // The first VNI is the step's own. The second, if any, spans the job's steps.
+        let widest = vnis.get(1).unwrap_or(&vnis[0]);
+        let vni = vni
+            .or(widest.parse().ok())
+            .ok_or_else(|| format!("SLINGSHOT_VNIS holds {widest:?}, which is no VNI"))?;
         let position = list("SLINGSHOT_DEVICES").iter().position(|device| device == nic);
         let service = position.and_then(|position| services.get(position)).ok_or_else(|| {
             format!("SLINGSHOT_DEVICES and SLINGSHOT_SVC_IDS do not cover it: {NO_SERVICE_CURE}")
@@ -103,18 +137,28 @@ fn is_off(variables: Variables, name: &str) -> bool {
     })
 }
 
-/// The inherited setting, if any, under which cxi moves the wrong bytes for a GPU range that
-/// starts inside its allocation: its cache is off while it uses dma-buf.
+/// An inherited setting under which cxi moves the wrong bytes for a GPU range that starts inside
+/// its allocation: its cache is off while it uses dma-buf. Gives that, and the switch for dma-buf.
+pub(crate) fn harmful_settings(
+    runtime: Runtime,
+    variables: Variables,
+) -> Option<(&'static str, &'static str)> {
+    let (monitor, dmabuf) = match runtime {
+        Runtime::Hip => ("FI_MR_ROCR_CACHE_MONITOR_ENABLED", "FI_HMEM_ROCR_USE_DMABUF"),
+        Runtime::Cuda => ("FI_MR_CUDA_CACHE_MONITOR_ENABLED", "FI_HMEM_CUDA_USE_DMABUF"),
+    };
+    let cache = ["FI_MR_CACHE_MAX_COUNT", monitor].into_iter().find(|name| is_off(variables, name));
+    cache.filter(|_| !is_off(variables, dmabuf)).map(|cache| (cache, dmabuf))
+}
+
+/// The first of the [`harmful_settings`] for AMD GPUs.
 pub(crate) fn misplaces_inner_ranges(variables: Variables) -> Option<&'static str> {
-    if is_off(variables, "FI_HMEM_ROCR_USE_DMABUF") {
-        return None;
-    }
-    let monitor_is_off =
-        variables("FI_MR_CACHE_MONITOR").is_some_and(|value| value.trim() == "disabled");
-    ["FI_MR_CACHE_MAX_COUNT", "FI_MR_ROCR_CACHE_MONITOR_ENABLED"]
-        .into_iter()
-        .find(|name| is_off(variables, name))
-        .or(monitor_is_off.then_some("FI_MR_CACHE_MONITOR"))
+    harmful_settings(Runtime::Hip, variables).map(|(cache, _)| cache)
+}
+
+/// Whether this machine has a Cassini NIC, whatever libfabric makes of it.
+pub(crate) fn is_installed() -> bool {
+    std::fs::read_dir("/sys/class/cxi").is_ok_and(|mut nics| nics.next().is_some())
 }
 
 #[cfg(test)]
@@ -133,30 +177,47 @@ mod tests {
 
     #[test]
     fn the_job_wide_vni_is_preferred_and_the_setting_overrides_it() {
-        let find = |vni| Credentials::find("cxi0", vni, &given(STEP)).unwrap();
+        let find = |vni| Credentials::find_or("cxi0", vni, None, &given(STEP)).unwrap();
         assert_eq!(find(None), Some(Credentials { service: 9, vni: 2001 }));
         assert_eq!(find(Some(1034)), Some(Credentials { service: 9, vni: 1034 }));
     }
 
     #[test]
     fn without_a_launcher_the_provider_chooses() {
-        assert_eq!(Credentials::find("cxi0", None, &given(&[])), Ok(None));
+        let find = |vni, default| Credentials::find_or("cxi0", vni, default, &given(&[])).unwrap();
+        let site = Some(Credentials { service: 4, vni: 10 });
+        assert_eq!(find(None, None), None);
+        assert_eq!(find(None, site), site);
+        assert_eq!(find(Some(11), site), Some(Credentials { service: 4, vni: 11 }));
     }
 
     #[test]
     fn a_nic_without_a_service_names_the_cure() {
         assert!(
-            Credentials::find("cxi2", None, &given(STEP)).unwrap_err().contains("srun --network")
+            Credentials::find_or("cxi2", None, None, &given(STEP))
+                .unwrap_err()
+                .contains("srun --network")
         );
-        let garbled = given(&[("SLINGSHOT_VNIS", "x")]);
-        assert!(Credentials::find("cxi0", None, &garbled).unwrap_err().contains("SLINGSHOT_VNIS"));
+        let garbled = given(&[("SLINGSHOT_VNIS", "x"), STEP[1], STEP[2]]);
+        assert!(
+            Credentials::find_or("cxi0", None, None, &garbled)
+                .unwrap_err()
+                .contains("SLINGSHOT_VNIS")
+        );
     }
 
     #[test]
     fn a_disabled_cache_is_harmful_only_with_dmabuf() {
+        let harm = |runtime, pairs: &[_]| {
+            harmful_settings(runtime, &given(pairs)).map(|(setting, _)| setting)
+        };
         let off = ("FI_MR_CACHE_MAX_COUNT", "0");
-        assert_eq!(misplaces_inner_ranges(&given(&[off])), Some(off.0));
-        assert_eq!(misplaces_inner_ranges(&given(&[off, ("FI_HMEM_ROCR_USE_DMABUF", "0")])), None);
-        assert_eq!(misplaces_inner_ranges(&given(&[("FI_MR_CACHE_MAX_COUNT", "4096")])), None);
+        let cured = [off, ("FI_HMEM_ROCR_USE_DMABUF", "0")];
+        assert_eq!(harm(Runtime::Hip, &[off]), Some(off.0));
+        assert_eq!(harm(Runtime::Hip, &cured), None);
+        assert_eq!(harm(Runtime::Cuda, &cured), Some(off.0));
+        assert_eq!(harm(Runtime::Hip, &[("FI_MR_CACHE_MAX_COUNT", "4096")]), None);
+        // That monitor watches only host memory.
+        assert_eq!(harm(Runtime::Hip, &[("FI_MR_CACHE_MONITOR", "disabled")]), None);
     }
 }

@@ -80,6 +80,12 @@ fn open_network(
         let mut domains = Info::domains(library, provider, profile);
         seen.extend(domains.iter().map(Info::domain));
         if domains.is_empty() {
+            if profile.slingshot && cxi::is_installed() {
+                tracing::warn!(
+                    "this machine has Slingshot NICs, but this libfabric offers no cxi; load the \
+                     site's libfabric, and give a container /dev/cxi* and libcxi"
+                );
+            }
             passed_over.push(format!("{provider} offers no domain"));
             continue;
         }
@@ -133,7 +139,8 @@ fn keep_wanted(domains: &mut Vec<Info>, nics: &[String], profile: &Profile) -> b
     } else if domains.iter().any(|info| !info.is_loopback()) {
         domains.retain(|info| !info.is_loopback());
     }
-    if domains.iter().any(|info| !info.link_is_down()) {
+    // A NIC that was asked for by name stays, so that its failure to open is reported.
+    if nics.is_empty() && domains.iter().any(|info| !info.link_is_down()) {
         for down in domains.extract_if(.., |info| info.link_is_down()) {
             tracing::info!("skipping {}: its link is down", down.domain());
         }
@@ -152,7 +159,9 @@ fn open_nic(
     }
     let mut network = None;
     if profile.slingshot {
-        let credentials = Credentials::find(&info.domain(), settings.vni, &cxi::environment)?;
+        let default = Credentials::default_of(&info);
+        let credentials =
+            Credentials::find_or(&info.domain(), settings.vni, default, &cxi::environment)?;
         network = Some(
             credentials.map(|credentials| format!("VNI {}", credentials.vni)).unwrap_or_default(),
         );
@@ -162,6 +171,10 @@ fn open_nic(
         Some(vni) if error.call == "fi_domain" && vni.is_empty() => {
             format!("{error}: {}", cxi::NO_SERVICE_CURE)
         }
+        Some(_) if error.code == libc::ENOSPC => format!(
+            "{error}: the job has used up its endpoints or list entries on this NIC; give each \
+             process its own NICs with `nics`, or register fewer regions"
+        ),
         Some(vni) if matches!(error.call, "fi_domain" | "fi_enable") => format!(
             "{error}: no service may be there, or none with {vni}; {}",
             cxi::NO_SERVICE_CURE

@@ -1,10 +1,12 @@
 //! Links over reliable datagrams, which is how cxi, efa and verbs are used.
 //!
 //! A stable endpoint holds the registrations and the receives. Everything leaves by a second one.
-//! RMA cannot be cancelled, so when a closed link's operations hang, that one is replaced.
+//! RMA cannot be cancelled, so when a closed link's operations hang, that one is replaced. On cxi
+//! that is the last resort, since the whole engine waits while the endpoint closes.
 
 use std::os::fd::RawFd;
 use std::rc::Rc;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -13,24 +15,30 @@ use slotmap::SecondaryMap;
 use super::Transport;
 use super::pool::{ENVELOPE_BYTES, Envelope};
 use super::traffic::Traffic;
-use crate::fabric::{AddressVector, CompletionQueue, Domain, Endpoint, FabricError};
+use crate::fabric::{AddressVector, CompletionQueue, Domain, Endpoint, FabricError, Profile, cxi};
 use crate::rail::{Cause, Fault, LinkId};
+use crate::sync::lock;
 use crate::wire::{MAX_PEERS, RailAddress};
 
 /// cxi documents a race in which a wake-up is lost, so its sleeps stay short.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
+/// When any rail of the process last replaced an endpoint.
+static LAST_REPLACED: Mutex<Option<Instant>> = Mutex::new(None);
 
 pub(super) struct Datagram {
     outbound: Option<Rc<Endpoint>>,
     stable: Rc<Endpoint>,
     av: Rc<AddressVector>,
     domain: Rc<Domain>,
+    profile: &'static Profile,
     /// The length of the stable endpoint's name, and that name.
     envelope: Envelope,
     /// Each link's destination, by name and by address.
     destinations: SecondaryMap<LinkId, (Vec<u8>, u64)>,
     inbound: FxHashMap<Vec<u8>, LinkId>,
-    closing: Vec<LinkId>,
+    /// The closed links that have yet to drain, and when they were closed.
+    closing: FxHashMap<LinkId, Instant>,
     /// A link to ourselves, for when a run has to be ended and there is nothing else to post.
     doorbell: Option<LinkId>,
 }
@@ -54,6 +62,7 @@ impl Datagram {
             stable,
             av,
             domain: domain.clone(),
+            profile: Profile::of(&domain.info.provider()),
             envelope,
             destinations,
             inbound,
@@ -98,11 +107,34 @@ impl Datagram {
         }
     }
 
+    /// Whether the link's operations, which hang, are worth the closing of the endpoint.
+    fn has_to_cut(&self, traffic: &Traffic, id: LinkId) -> bool {
+        let link = &traffic.links[id];
+        if link.posted == 0 || !self.profile.slingshot {
+            return link.posted > 0;
+        }
+        // The NIC ends all RMA by itself, and closing would only wait for that.
+        if link.holds_rma() {
+            return self.closing.get(&id).is_none_or(|since| since.elapsed() >= cxi::CLOSING_WAIT);
+        }
+        // Messages that nobody receives cost only buffers. The rails take turns to free them, so
+        // that our other peers never miss us for long.
+        let unwatched = traffic.links.values().filter(|link| link.closing || link.owner.is_none());
+        2 * unwatched.map(|link| link.posted).sum::<usize>() >= self.profile.tuning.buffers
+            && lock(&LAST_REPLACED).is_none_or(|time| time.elapsed() >= cxi::CLOSING_WAIT)
+    }
+
     fn replace_outbound(&mut self, traffic: &mut Traffic) {
+        let cq = traffic.cq.clone();
+        let open = || Endpoint::datagram(&self.domain, &self.domain.info, &cq, &self.av);
+        // Opened first, it gets another name. A peer that wakes and fetches an abandoned message
+        // then finds nobody, where it would find a later message under the same number.
+        let successor = open();
         traffic.links.values_mut().for_each(|link| link.path = None);
         (self.outbound, traffic.run_is_open) = (None, false);
+        *lock(&LAST_REPLACED) = Some(Instant::now());
         traffic.abort_posted();
-        match Endpoint::datagram(&self.domain, &self.domain.info, &traffic.cq, &self.av) {
+        match successor.or_else(|_| open()) {
             Ok(endpoint) => {
                 let endpoint = self.outbound.insert(Rc::new(endpoint));
                 for (link, (_, address)) in &self.destinations {
@@ -155,7 +187,7 @@ impl Transport for Datagram {
         {
             (link.closing, link.quiet_since) = (true, None);
             traffic.drop_queued(id);
-            self.closing.push(id);
+            self.closing.insert(id, Instant::now());
         }
     }
 
@@ -180,15 +212,17 @@ impl Transport for Datagram {
         if traffic.run_is_open {
             self.end_run(traffic);
         }
-        let drained: Vec<_> =
-            self.closing.extract_if(.., |link| traffic.links[*link].posted == 0).collect();
-        drained.into_iter().for_each(|link| self.forget(traffic, link));
+        if !self.closing.is_empty() {
+            let drained: Vec<_> =
+                self.closing.extract_if(|link, _| traffic.links[*link].posted == 0).collect();
+            drained.into_iter().for_each(|(link, _)| self.forget(traffic, link));
+        }
         completed
     }
 
     fn give_up(&mut self, traffic: &mut Traffic, link: LinkId) {
         traffic.drop_queued(link);
-        if traffic.links[link].posted > 0 || self.outbound.is_none() {
+        if self.has_to_cut(traffic, link) || self.outbound.is_none() {
             tracing::info!(
                 "replacing an endpoint on {}, to stop operations that hang",
                 self.domain.info.domain()
