@@ -1,0 +1,190 @@
+//! Handles that go while work is in flight, and many engines and threads at once.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use slingrail::Operation::{Read, Write};
+use slingrail::{Error, HostBuffer};
+
+use crate::rig::Kind::Host;
+use crate::rig::{
+    self, Area, KIB, MIB, Pair, Way, assert_same, collect, engine, eventually, scattered,
+};
+
+rig::tests![
+    handles_outlive_their_engine,
+    a_region_keeps_its_memory,
+    nothing_lands_after_a_release,
+    nothing_lands_after_a_peers_removal,
+    nothing_lands_after_a_deregistration,
+    a_deregistered_region_is_out_of_reach,
+    notifications_leave_before_the_engine_closes,
+    engines_and_peers_leave_no_descriptors,
+    four_engines_exchange_with_each_other,
+    threads_share_an_engine,
+];
+
+const LARGE: usize = 32 * MIB;
+
+/// Fails if anything changes the buffer from now on.
+#[track_caller]
+fn assert_still(buffer: &rig::Buffer) {
+    let zeros = vec![0; LARGE];
+    buffer.write(0, &zeros);
+    thread::sleep(Duration::from_millis(200));
+    assert_same(&buffer.read(0, LARGE), &zeros);
+}
+
+fn handles_outlive_their_engine() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    let pair = Pair::new(&a, &b, (Host, Host), LARGE);
+    pair.there.fill();
+    let transfer = pair.way.start(Read, &pair.here, None);
+    drop(a);
+    assert!(matches!(transfer.wait(), Ok(()) | Err(Error::Closed)));
+    assert_still(&pair.here.buffer);
+
+    assert!(matches!(transfer.post(None).and_then(|()| transfer.wait()), Err(Error::Closed)));
+    assert!(matches!(pair.way.run(Write, &pair.here, &[(0, 0, 1)]), Err(Error::Closed)));
+    assert!(matches!(pair.way.peer.notify(b"late"), Err(Error::Closed)));
+    assert_eq!((pair.way.peer.name(), pair.here.region.size()), ("b", LARGE));
+}
+
+fn a_region_keeps_its_memory() {
+    let a = engine("a", &[]);
+    let buffer = Arc::new(HostBuffer::new(KIB).unwrap());
+    let watcher = Arc::downgrade(&buffer);
+    let region = a.register(buffer).unwrap();
+    assert!(watcher.upgrade().is_some());
+    drop(region);
+    assert!(watcher.upgrade().is_none());
+}
+
+fn nothing_lands_after_a_release() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    let pair = Pair::new(&a, &b, (Host, Host), LARGE);
+    pair.there.fill();
+    let transfer = pair.way.start(Read, &pair.here, None);
+    eventually("it began", || pair.way.peer.counters().bytes > 0);
+    drop(transfer);
+    assert_still(&pair.here.buffer);
+    pair.check(Read, &pair.whole());
+}
+
+fn nothing_lands_after_a_peers_removal() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    let Pair { way, here, there } = Pair::new(&a, &b, (Host, Host), LARGE);
+    there.fill();
+    let transfer = way.start(Read, &here, None);
+    eventually("it began", || way.peer.counters().bytes > 0);
+    drop(way);
+    assert_still(&here.buffer);
+    assert!(matches!(transfer.post(None).and_then(|()| transfer.wait()), Err(Error::Cancelled(_))));
+    Way::new(&a, &b, &there).round_trip(&here);
+}
+
+fn nothing_lands_after_a_deregistration() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    for operation in [Read, Write] {
+        let Pair { way, here, there } = Pair::new(&a, &b, (Host, Host), LARGE);
+        let transfer = way.prepare(operation, &here, &[(0, 0, LARGE)]);
+        let (source, sink) = if operation == Read { (there, here) } else { (here, there) };
+        source.fill();
+        transfer.post(None).unwrap();
+        eventually("it began", || way.peer.counters().bytes > 0);
+        drop(sink.region);
+        assert_still(&sink.buffer);
+        let outcome = transfer.wait();
+        let is_expected =
+            matches!(outcome, Ok(()) | Err(Error::Cancelled(_) | Error::Refused { .. }));
+        assert!(is_expected, "{outcome:?}");
+    }
+}
+
+fn a_deregistered_region_is_out_of_reach() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    let pair = Pair::new(&a, &b, (Host, Host), MIB);
+    pair.check(Write, &pair.whole());
+    let Pair { way, here, there } = pair;
+    drop(there.region);
+    // The same addresses, registered anew, are another region.
+    let again = Area::of(&b, there.buffer);
+    let (ours, theirs) = (here.fill(), again.fill());
+    for pieces in [vec![(0, 0, MIB)], scattered(500, 50)] {
+        for operation in [Read, Write] {
+            let transfer = way.prepare(operation, &here, &pieces);
+            transfer.post(Some(b"never")).unwrap();
+            let outcome = transfer.wait();
+            assert!(matches!(outcome, Err(Error::Refused { .. })), "{outcome:?}");
+        }
+    }
+    assert_same(&here.bytes(), &ours);
+    assert_same(&again.bytes(), &theirs);
+    assert_eq!(b.notifications(), []);
+    Way::new(&a, &b, &again).round_trip(&here);
+}
+
+fn notifications_leave_before_the_engine_closes() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    let peer = a.add_peer(&b.metadata()).unwrap();
+    (0..20).for_each(|index| peer.notify(&[index]).unwrap());
+    drop((peer, a));
+    assert_eq!(collect(&b, 20).concat(), Vec::from_iter(0..20));
+}
+
+fn engines_and_peers_leave_no_descriptors() {
+    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    let cycle = || {
+        let (a, b) = (engine("a", &[]), engine("b", &[]));
+        (0..5).for_each(|_| Pair::new(&a, &b, (Host, Host), KIB).check(Write, &[(0, 0, KIB)]));
+    };
+    cycle();
+    let before = descriptors();
+    (0..4).for_each(|_| cycle());
+    assert_eq!(descriptors(), before);
+}
+
+fn four_engines_exchange_with_each_other() {
+    let engines = ["0", "1", "2", "3"].map(|name| engine(name, &[]));
+    thread::scope(|scope| {
+        for from in &engines {
+            scope.spawn(|| {
+                for to in &engines {
+                    let pair = Pair::new(from, to, (Host, Host), MIB);
+                    pair.check_both_ways(&scattered(20, 40 * KIB));
+                    pair.way.peer.notify(from.name().as_bytes()).unwrap();
+                }
+            });
+        }
+    });
+    for engine in &engines {
+        let mut senders = collect(engine, 4).concat();
+        senders.sort_unstable();
+        assert_eq!(senders, b"0123");
+    }
+}
+
+fn threads_share_an_engine() {
+    const THREADS: u8 = 6;
+    const ROUNDS: u8 = 10;
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    thread::scope(|scope| {
+        for id in 0..THREADS {
+            let (a, b) = (&a, &b);
+            scope.spawn(move || {
+                for round in 0..ROUNDS {
+                    let pair = Pair::new(a, b, (Host, Host), 256 * KIB);
+                    drop(pair.way.start(Read, &pair.here, None));
+                    pair.check_both_ways(&scattered(100, 1 << (round + 1)));
+                    pair.way.start(Write, &pair.here, Some(&[id, round])).wait().unwrap();
+                }
+            });
+        }
+    });
+    let notes = collect(&b, usize::from(THREADS * ROUNDS));
+    for id in 0..THREADS {
+        let rounds = notes.iter().filter(|note| note[0] == id).map(|note| note[1]);
+        assert_eq!(Vec::from_iter(rounds), Vec::from_iter(0..ROUNDS));
+    }
+}

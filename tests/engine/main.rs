@@ -1,0 +1,27 @@
+//! Tests of the engine through its public API. `scripts/checks/engine` runs them on each provider.
+//!
+//! The modules `api` and `lifetimes` use the provider that `FI_PROVIDER` names, or else the
+//! same-host path. `gpu` needs `scripts/with-sim`, and the others `scripts/with-sim cxi`.
+
+mod api;
+mod faults;
+mod gpu;
+mod lifetimes;
+mod memory;
+mod nics;
+mod rig;
+
+use std::process::ExitCode;
+
+use rig::Needs;
+
+fn main() -> ExitCode {
+    rig::main(&[
+        (Needs::Cxi, faults::TESTS),
+        (Needs::Cxi, memory::TESTS),
+        (Needs::Cxi, nics::TESTS),
+        (Needs::Rocm, gpu::TESTS),
+        (Needs::Nothing, api::TESTS),
+        (Needs::Nothing, lifetimes::TESTS),
+    ])
+}

@@ -1,0 +1,82 @@
+//! An engine in a child process, which a test can kill or suspend.
+
+use std::io::{self, BufRead, BufReader, Lines, Write};
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use slingrail::Engine;
+
+use super::{Area, Kind, Way, engine};
+
+const SERVES_BYTES: &str = "ENGINE_TEST_SERVES";
+
+type Blobs = Vec<Vec<u8>>;
+
+/// Prints the metadata of an engine and its region, and then for each line read its notifications.
+pub fn serve_if_asked() -> bool {
+    let Ok(size) = std::env::var(SERVES_BYTES) else { return false };
+    // SAFETY: the call takes no pointer. A suspended child must not outlive a test that aborts.
+    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
+    let print = |blobs: Blobs| println!("{}", serde_json::to_string(&blobs).unwrap());
+    let engine = engine("remote", &[]);
+    let area = Area::new(&engine, Kind::Host, size.parse().unwrap());
+    print(vec![engine.metadata(), area.region.metadata()]);
+    for _ in io::stdin().lines() {
+        print(engine.notifications().into_iter().map(|note| note.message).collect());
+    }
+    true
+}
+
+pub struct Remote {
+    child: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+    metadata: Blobs,
+}
+
+impl Remote {
+    /// Starts one with `size` bytes of zeroed host memory.
+    pub fn start(size: usize) -> Self {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.env(SERVES_BYTES, size.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        let mut remote = Self { child, lines, metadata: Vec::new() };
+        remote.metadata = remote.answer();
+        remote
+    }
+
+    fn answer(&mut self) -> Blobs {
+        serde_json::from_str(&self.lines.next().expect("the child has ended").unwrap()).unwrap()
+    }
+
+    pub fn way_from(&self, engine: &Engine) -> Way {
+        Way::load(engine, &self.metadata[0], &self.metadata[1])
+    }
+
+    pub fn notifications(&mut self) -> Blobs {
+        writeln!(self.child.stdin.as_ref().unwrap()).unwrap();
+        self.answer()
+    }
+
+    pub fn suspend(&self) {
+        self.signal(libc::SIGSTOP);
+        // SAFETY: the status may be null.
+        unsafe { libc::waitpid(self.child.id() as i32, std::ptr::null_mut(), libc::WUNTRACED) };
+    }
+
+    pub fn resume(&self) {
+        self.signal(libc::SIGCONT);
+    }
+
+    fn signal(&self, signal: i32) {
+        // SAFETY: the call takes no pointer, and the child has not been reaped.
+        assert_eq!(unsafe { libc::kill(self.child.id() as i32, signal) }, 0);
+    }
+}
+
+/// Kills it.
+impl Drop for Remote {
+    fn drop(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+}

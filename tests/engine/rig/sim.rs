@@ -1,0 +1,91 @@
+//! The controls of `tests/sim/cxi/sim_cxi.h`, for this process, and a few calls of the simulated HIP.
+
+use std::ffi::{c_int, c_void};
+use std::sync::LazyLock;
+
+use libloading::Library;
+
+pub const ALL: c_int = -1;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Counters {
+    pub rma_bytes_out: u64,
+    pub rma_bytes_in: u64,
+    pub rma_ops_out: u64,
+    pub rma_ops_in: u64,
+    pub message_bytes_out: u64,
+    pub message_bytes_in: u64,
+    pub live_mrs: u64,
+    pub endpoints: u64,
+    pub list_entries: u64,
+    pub rules_broken: u64,
+}
+
+fn load(path: &str) -> Library {
+    // SAFETY: both simulators may be loaded at any time.
+    unsafe { Library::new(path) }.unwrap()
+}
+
+static CXI: LazyLock<Library> = LazyLock::new(|| load(&std::env::var("SIM_CXI_LIBRARY").unwrap()));
+static HIP: LazyLock<Library> = LazyLock::new(|| load("libamdhip64.so"));
+
+/// Calls a control of cxi. `T` is the type of its last parameter.
+fn control<T>(name: &str, nic: c_int, value: T) {
+    // SAFETY: each control takes a process, a NIC and one more value.
+    let status = unsafe {
+        let function = CXI.get::<unsafe extern "C" fn(c_int, c_int, T) -> c_int>(name.as_bytes());
+        function.unwrap()(std::process::id() as c_int, nic, value)
+    };
+    assert_eq!(status, 0, "{name}");
+}
+
+pub fn counters(nic: c_int) -> Counters {
+    let mut counters = Counters::default();
+    control("sim_cxi_read_counters", nic, &raw mut counters);
+    counters
+}
+
+/// One counter of each NIC that is up.
+pub fn by_nic(field: fn(Counters) -> u64) -> [u64; 4] {
+    [0, 1, 2, 3].map(|nic| field(counters(nic)))
+}
+
+/// By how much `work` raises one counter of each NIC.
+pub fn rise(field: fn(Counters) -> u64, work: impl FnOnce()) -> [u64; 4] {
+    let before = by_nic(field);
+    work();
+    let after = by_nic(field);
+    std::array::from_fn(|nic| after[nic] - before[nic])
+}
+
+pub fn set_link(nic: c_int, up: bool) {
+    control("sim_cxi_set_link", nic, c_int::from(up));
+}
+
+pub fn set_eagain(nic: c_int, on: bool) {
+    control("sim_cxi_set_eagain", nic, c_int::from(on));
+}
+
+pub fn set_rate(nic: c_int, bytes_per_second: usize) {
+    control("sim_cxi_set_rate", nic, bytes_per_second as u64);
+}
+
+pub fn fail_rma(count: u64) {
+    control("sim_cxi_fail_rma", ALL, count);
+}
+
+pub fn lose_acks(count: u64) {
+    control("sim_cxi_lose_acks", ALL, count);
+}
+
+/// Takes from GPU 0 its access to a VMM chunk.
+pub fn revoke_grant(address: usize, len: usize) {
+    type SetAccess = unsafe extern "C" fn(*mut c_void, usize, *const [c_int; 3], usize) -> c_int;
+    let (on_a_device, ordinal, no_access) = (1, 0, 0);
+    let grant = [on_a_device, ordinal, no_access];
+    // SAFETY: that is the function's type, and the grant is a `hipMemAccessDesc`.
+    let status =
+        unsafe { HIP.get::<SetAccess>(b"hipMemSetAccess").unwrap()(address as _, len, &grant, 1) };
+    assert_eq!(status, 0);
+}
