@@ -32,6 +32,8 @@ pub(super) struct Lanes {
     pub failed: u64,
     /// Those that some work would use.
     pub wanted: u64,
+    /// Those that some work has preferred.
+    pub favoured: u64,
     /// Those whose last probe in this epoch was turned away, and those where it found no way.
     pub refused: u64,
     pub unreachable: u64,
@@ -52,6 +54,7 @@ impl Lanes {
             .filter(|&healthy| healthy != 0)
             .unwrap_or(route.allowed);
         self.wanted |= route.preferred | choice;
+        self.favoured |= route.preferred;
         choice & self.up
     }
 

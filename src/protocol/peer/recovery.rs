@@ -87,22 +87,28 @@ impl Peer {
         self.contact.lanes[lane].role.is_network() && self.network_lanes().count_ones() > 1
     }
 
+    fn would_be_missed(&self, lane: usize) -> bool {
+        bits::has(self.lanes.favoured & !self.lanes.failed, lane) && !self.contact.lanes[lane].spare
+    }
+
+    fn report_failover(&mut self, lane: usize, reason: &str, io: &mut Io) {
+        let ends = self.describe(lane, io);
+        tracing::warn!("lane from {ends} failed, so the others take over: {reason}");
+        self.counters.failovers += 1;
+        io.counters[self.contact.lanes[lane].local].failovers += 1;
+    }
+
     pub(super) fn on_lane_failed(&mut self, lane: usize, fault: Fault, io: &mut Io) {
         let reason =
             format!("{}: {}", io.traits[self.contact.lanes[lane].local].name, fault.reason);
         let was_up = bits::has(self.lanes.up, lane);
-        if was_up
-            && self.is_busy(lane, io)
-            && self.has_alternative(lane)
-            && fault.cause != Cause::Rejected
-        {
-            tracing::warn!(
-                "lane from {} failed, so the others take over: {}",
-                self.describe(lane, io),
-                fault.reason
-            );
-            self.counters.failovers += 1;
-            io.counters[self.contact.lanes[lane].local].failovers += 1;
+        let is_failover = match was_up {
+            true => self.is_busy(lane, io) && fault.cause != Cause::Rejected,
+            // It was down from the start, or the peer noticed before we did.
+            false => fault.cause == Cause::Unreachable && self.would_be_missed(lane),
+        };
+        if is_failover && self.has_alternative(lane) {
+            self.report_failover(lane, &fault.reason, io);
         } else {
             tracing::debug!("lane from {} failed: {}", self.describe(lane, io), fault.reason);
         }
@@ -290,6 +296,9 @@ impl Peer {
                     io,
                 );
             } else if is_suspect {
+                if self.contact.metadata.active && self.would_be_missed(lane) {
+                    self.report_failover(lane, "its probe has no answer", io);
+                }
                 // Its probe goes on, but work no longer waits for it.
                 self.lanes.failed |= 1 << lane;
             }

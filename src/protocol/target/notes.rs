@@ -25,7 +25,8 @@ impl Assembler {
             self.next.note = oldest;
         }
         if at != self.next {
-            if at > self.next && self.complaint.is_none_or(|(_, earlier)| earlier != attempt) {
+            let is_later = |(_, other): (_, u32)| attempt.wrapping_sub(other).cast_signed() > 0;
+            if at > self.next && self.complaint.is_none_or(is_later) {
                 self.complaint = Some((Complaint::Gap, attempt));
             }
             return;
@@ -40,7 +41,9 @@ impl Assembler {
             return self.drop_partial(inbox);
         }
         note.extend_from_slice(bytes);
-        (self.next, self.complaint) = (fragment.end(bytes.len()), None);
+        self.next = fragment.end(bytes.len());
+        // A gap stays to be reported, since the fragment that overtook this one was dropped.
+        self.complaint.take_if(|(complaint, _)| *complaint == Complaint::Full);
         if let Some((mut note, _)) = self.partial.take_if(|(note, _)| note.len() == total) {
             note.shrink_to_fit();
             match wire::open_note(note) {

@@ -2,6 +2,7 @@
 
 mod connected;
 mod datagram;
+mod order;
 mod pool;
 mod traffic;
 
@@ -230,6 +231,7 @@ impl Rail for NetworkRail {
             self.upkeep(now);
         }
         let mut arrived = std::mem::take(&mut self.traffic.arrived);
+        self.traffic.order.release(now, &mut arrived);
         for (envelope, buffer) in arrived.drain(..) {
             match self.transport.link_of(&mut self.traffic, &envelope) {
                 Some(link) => events.push(Event::Received { link, buffer }),
@@ -250,7 +252,11 @@ impl Rail for NetworkRail {
         let limit = match traffic.cq.arm() {
             Some(descriptor) => {
                 descriptors.push(descriptor);
-                if traffic.is_backed_up() { Duration::from_micros(200) } else { Duration::MAX }
+                if traffic.is_backed_up() || traffic.order.is_holding() {
+                    Duration::from_micros(200)
+                } else {
+                    Duration::MAX
+                }
             }
             None if traffic.cq.can_wait() => Duration::ZERO,
             None => Duration::from_millis(1),

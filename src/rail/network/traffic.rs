@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use slotmap::SlotMap;
 
+use super::order::Order;
 use super::pool::{ENVELOPE_BYTES, Envelope, Kind, Pool};
 use crate::fabric::{Completion, CompletionQueue, Endpoint, Profile, Request, Verb};
 use crate::rail::{Buffer, Cause, Event, Fault, LinkId, NoBuffer, Posted, Rma, Token};
@@ -53,6 +54,7 @@ pub(super) struct Traffic {
     pub events: Vec<Event>,
     /// Messages whose link has yet to be found.
     pub arrived: Vec<(Envelope, Buffer)>,
+    pub order: Order<(Envelope, Buffer)>,
     /// Whether the last post that was accepted withheld the doorbell.
     pub run_is_open: bool,
     slots: Vec<Slot>,
@@ -80,6 +82,7 @@ impl Traffic {
             cq,
             events: Vec::new(),
             arrived: Vec::new(),
+            order: Order::new(),
             run_is_open: false,
             slots: vec![Slot::default(); pool.slots()],
             waiting: Vec::new(),
@@ -248,6 +251,9 @@ impl Traffic {
                 return self.pool.give(slot);
             }
             self.receives += 1;
+            if !self.profile.connected {
+                self.order.expect(slot);
+            }
         }
     }
 
@@ -261,16 +267,18 @@ impl Traffic {
         let Some(slot) = self.pool.slot_of(completion.context) else { return };
         if self.pool.kind(slot) == Kind::Receive {
             self.receives -= 1;
-            match completion.result.ok().and_then(|len| len.checked_sub(ENVELOPE_BYTES)) {
-                // SAFETY: the provider has given the slot back, and the length is cut to its room.
-                Some(len) => self.arrived.push(unsafe {
-                    (
-                        self.pool.envelope(slot).read(),
-                        self.pool.buffer(slot, len.min(self.pool.message_bytes)),
-                    )
-                }),
-                None => self.pool.give(slot),
+            let len = completion.result.ok().and_then(|len| len.checked_sub(ENVELOPE_BYTES));
+            // SAFETY: the provider has given the slot back, and the length is cut to its room.
+            let message = len.map(|len| unsafe {
+                (
+                    self.pool.envelope(slot).read(),
+                    self.pool.buffer(slot, len.min(self.pool.message_bytes)),
+                )
+            });
+            if message.is_none() {
+                self.pool.give(slot);
             }
+            self.arrived.extend(self.order.complete(slot, message));
         } else if self.slots[slot].posted {
             let result =
                 completion.result.map(drop).map_err(|(code, reason)| self.fault(code, reason));
