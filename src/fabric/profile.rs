@@ -86,8 +86,8 @@ const TCP: Profile = Profile {
         window_bytes: 4 * MIB,
         pack_below: 16 * KIB,
         pack_from_pieces: 5,
-        message_bytes: 256 * KIB,
-        window_messages: 8,
+        message_bytes: 512 * KIB,
+        window_messages: 12,
         buffers: 32,
     },
     ..OTHER
