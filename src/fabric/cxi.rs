@@ -198,9 +198,9 @@ mod tests {
                 .unwrap_err()
                 .contains("srun --network")
         );
-        let garbled = given(&[("SLINGSHOT_VNIS", "x"), STEP[1], STEP[2]]);
+        let garbled = [("SLINGSHOT_VNIS", "x"), STEP[1], STEP[2]];
         assert!(
-            Credentials::find_or("cxi0", None, None, &garbled)
+            Credentials::find_or("cxi0", None, None, &given(&garbled))
                 .unwrap_err()
                 .contains("SLINGSHOT_VNIS")
         );
