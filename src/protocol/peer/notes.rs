@@ -120,7 +120,7 @@ impl Notes {
     pub fn rewind(&mut self) {
         self.cursor = Position { note: self.first, offset: 0 };
         self.in_flight.clear();
-        self.attempt = self.attempt.wrapping_add(1);
+        self.attempt = self.attempt.saturating_add(1);
     }
 
     pub fn on_receipt(&mut self, receipt: Receipt, now: Instant, full: impl Fn() -> Error) {

@@ -241,12 +241,16 @@ impl Peer {
                 && (!bits::has(*up, lane) || states[lane].messages > 0 || control == Some(lane))
         };
         let lanes = bits::members(*open).filter(awaits_reply);
-        let first = (io.now, io.now + io.timeout / REMINDER_DIVISOR);
-        self.reminder = lanes.clone().next().map(|_| self.reminder.unwrap_or(first));
-        if let Some((since, _)) = self.reminder.filter(|&(_, due)| io.now >= due) {
-            self.reminder = Some((since, io.now + (io.now - since)));
-            for (lane, port) in lanes.filter_map(|lane| Some((lane as u8, states[lane].port?))) {
-                io.tell(port, self.head(io, Body::Probe { lane }));
+        let (now, patience) = (io.now, io.timeout / REMINDER_DIVISOR);
+        self.reminder =
+            lanes.clone().next().map(|_| self.reminder.unwrap_or((now, now + patience)));
+        let Some((since, _)) = self.reminder.filter(|&(_, due)| now >= due) else { return };
+        self.reminder = Some((since, now + (now - since)));
+        for lane in lanes {
+            // On a link that is stuck, it would only tie up a buffer that other peers need.
+            let moves = states[lane].quiet_since.is_none_or(|since| now - since < patience);
+            if let Some(port) = states[lane].port.filter(|&port| moves || io.is_quiet(port)) {
+                io.tell(port, self.head(io, Body::Probe { lane: lane as u8 }));
             }
         }
     }

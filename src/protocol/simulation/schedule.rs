@@ -97,6 +97,7 @@ impl World {
         let hosts: Vec<_> = (0..2 + seed % 2).map(host).collect();
         let mut network = Network::new(kind, nics, rng.u64(..));
         (network.defect, network.depth) = (defect, rng.choice([2, 6, 64]).unwrap());
+        network.reorders = matches!(kind, Kind::OneSided | Kind::Leased) && rng.bool();
         let mut world = Self {
             hosts,
             model: Model::new(network.heap.clone()),

@@ -174,7 +174,7 @@ impl Target {
         }
         (visitor.is_cut_off, visitor.control, visitor.leases, visitor.reads) =
             (true, None, Default::default(), VecDeque::new());
-        visitor.notes.drop_partial(&self.inbox);
+        visitor.notes.end_epoch(&self.inbox);
         io.staging.settle(io.timeout);
     }
 

@@ -9,6 +9,8 @@ pub(super) struct Assembler {
     /// The note in hand and its full size, for which the inbox holds room.
     partial: Option<(Vec<u8>, usize)>,
     complaint: Option<(Complaint, u32)>,
+    /// Earlier attempts are ignored, since a sender that finds no room numbers its notes anew.
+    attempt: u32,
 }
 
 impl Assembler {
@@ -19,20 +21,25 @@ impl Assembler {
         {
             return;
         }
+        if attempt < self.attempt {
+            return;
+        }
+        self.attempt = attempt;
+        self.complaint.take_if(|(_, earlier)| *earlier < attempt);
         let oldest = at.note.saturating_sub(held.into());
         if oldest > self.next.note {
             self.drop_partial(inbox);
             self.next.note = oldest;
         }
         if at != self.next {
-            let is_later = |(_, other): (_, u32)| attempt.wrapping_sub(other).cast_signed() > 0;
-            if at > self.next && self.complaint.is_none_or(is_later) {
+            if at > self.next {
                 self.complaint = Some((Complaint::Gap, attempt));
             }
             return;
         }
         if self.partial.is_none() && !inbox.reserve(cost(total)) {
             self.complaint = Some((Complaint::Full, attempt));
+            self.attempt = attempt.saturating_add(1);
             return;
         }
         // It grows with the bytes that come, not with the size that was announced.
@@ -41,9 +48,8 @@ impl Assembler {
             return self.drop_partial(inbox);
         }
         note.extend_from_slice(bytes);
-        self.next = fragment.end(bytes.len());
         // A gap stays to be reported, since the fragment that overtook this one was dropped.
-        self.complaint.take_if(|(complaint, _)| *complaint == Complaint::Full);
+        self.next = fragment.end(bytes.len());
         if let Some((mut note, _)) = self.partial.take_if(|(note, _)| note.len() == total) {
             note.shrink_to_fit();
             match wire::open_note(note) {
@@ -59,9 +65,14 @@ impl Assembler {
         self.partial.is_some()
     }
 
-    pub fn drop_partial(&mut self, inbox: &Inbox) {
+    fn drop_partial(&mut self, inbox: &Inbox) {
         self.partial.take().inspect(|(_, total)| inbox.unreserve(cost(*total)));
-        (self.next.offset, self.complaint) = (0, None);
+        self.next.offset = 0;
+    }
+
+    pub fn end_epoch(&mut self, inbox: &Inbox) {
+        self.drop_partial(inbox);
+        (self.complaint, self.attempt) = (None, 0);
     }
 
     pub fn receipt(&mut self, inbox: &Inbox) -> Receipt {

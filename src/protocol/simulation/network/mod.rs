@@ -111,6 +111,8 @@ pub(super) struct Network {
     pub defect: Option<Defect>,
     /// How many operations and messages a link takes before it is busy.
     pub depth: usize,
+    /// Whether datagrams overtake each other, as when a real rail tires of waiting for a large one.
+    pub reorders: bool,
     /// If present, gets each datagram's two NICs and head.
     pub tap: Option<Vec<(usize, usize, Head)>>,
     rng: Rng,
@@ -127,6 +129,7 @@ impl Network {
             nics: (0..nics).map(|_| Nic::default()).collect(),
             defect: None,
             depth: 64,
+            reorders: false,
             tap: None,
             rng: Rng::with_seed(seed),
             links: SlotMap::default(),
@@ -199,7 +202,10 @@ impl Network {
 
     fn push(&mut self, id: LinkId, packet: Packet) {
         let due = self.due();
-        self.links[id].packets.push_back((due, packet));
+        let packets = &mut self.links[id].packets;
+        let overtakes = self.reorders && self.rng.u8(..8) == 0;
+        let place = if overtakes { self.rng.usize(..=packets.len()) } else { packets.len() };
+        packets.insert(place, (due, packet));
     }
 
     fn report(&mut self, end: End, event: Event) {
