@@ -82,6 +82,22 @@ proptest! {
         moved.sort_unstable();
         prop_assert_eq!(moved, wanted);
     }
+
+    #[test]
+    fn a_dense_range_is_cut_only_at_seams_however_it_was_described(
+        (local, remote) in (seams(), seams()),
+        descriptors in seams(),
+    ) {
+        let mut planner = Planner::new(0);
+        let regions = Regions { local: planner.add_local(&local), remote: planner.add_remote(&remote) };
+        for (start, end) in (0..).map_while(|index| descriptors.bounds(index)) {
+            planner.push(regions, Piece { local: start, remote: start, len: end - start }, 0);
+        }
+        let cuts: std::collections::BTreeSet<_> = local.0.iter().chain(&*remote.0).collect();
+        let groups = planner.finish();
+        prop_assert_eq!(groups.len(), cuts.len());
+        prop_assert!(groups.iter().all(|group| group.pieces.len() == 1));
+    }
 }
 
 #[test]
@@ -95,4 +111,16 @@ fn neighbours_merge_only_when_dense_on_both_sides() {
     let merged =
         [Piece { local: 0, remote: 100, len: 20 }, Piece { local: 20, remote: 200, len: 10 }];
     assert_eq!(planner.finish()[0].pieces, merged);
+}
+
+#[test]
+fn offsets_and_lengths_beyond_32_bits_are_kept() {
+    let (mut planner, gib) = (Planner::new(0), 1u64 << 30);
+    let seams = Seams([64 * gib].into());
+    let regions = Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
+    planner.push(regions, Piece { local: 5 * gib, remote: 40 * gib, len: 20 * gib }, 0);
+    let group = planner.finish().remove(0);
+    let (_, _, rest) = Span::whole(0, group.bytes).split(&group.pieces, 9 * gib, 0, 4);
+    let left = Piece { local: 14 * gib, remote: 49 * gib, len: 11 * gib };
+    assert_eq!(rest.pieces(&group.pieces).collect::<Vec<_>>(), [left]);
 }

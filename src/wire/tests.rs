@@ -36,6 +36,12 @@ fn region() -> RegionMetadata {
     }
 }
 
+fn decode_record<M: Metadata>(record: &[u8]) -> Result<M, WireError> {
+    let mut blob = [&M::MAGIC[..], &[VERSION], record].concat();
+    blob.extend(crc32fast::hash(&blob).to_le_bytes());
+    M::decode(&blob)
+}
+
 fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
     let at = Position { note: wide, offset: narrow };
     let relay = Relay { operation: wide, region: wide, segment: narrow, rows: narrow };
@@ -49,6 +55,8 @@ fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
             room: wide,
             complaint: Some((Complaint::Full, narrow)),
         }),
+        Reply::Stale,
+        Reply::Stranger,
     ];
     let requests = [
         Body::Probe { lane: narrow as u8 },
@@ -93,7 +101,7 @@ fn version_1_keeps_its_bytes() {
         encoded[0][..25],
         [[1].as_slice(), &1u64.to_le_bytes(), &2u64.to_le_bytes(), &3u64.to_le_bytes()].concat()
     );
-    let bodies: [&[u8]; 11] = [
+    let bodies: [&[u8]; 13] = [
         &[0, 8],
         &[1, 9],
         &[2, 9],
@@ -105,6 +113,8 @@ fn version_1_keeps_its_bytes() {
         &[6, 2, 9],
         &[6, 3, 9, 1, 4],
         &[6, 4, 9, 8, 9, 1, 1, 8],
+        &[6, 5],
+        &[6, 6],
     ];
     for (head, body) in encoded.iter().zip(bodies) {
         assert_eq!(head[25..][..body.len() + 1], [body, &[0]].concat());
@@ -113,16 +123,45 @@ fn version_1_keeps_its_bytes() {
 
 #[test]
 fn every_truncation_and_flipped_bit_of_metadata_is_noticed() {
-    let blob = region().encode();
-    assert_eq!(RegionMetadata::decode(&blob), Ok(region()));
-    for at in 0..blob.len() {
-        assert!(RegionMetadata::decode(&blob[..at]).is_err());
-        for bit in 0..8 {
-            let mut altered = blob.clone();
-            altered[at] ^= 1 << bit;
-            assert!(RegionMetadata::decode(&altered).is_err());
+    fn check<M: Metadata + PartialEq + std::fmt::Debug>(metadata: M) {
+        let blob = metadata.encode();
+        assert_eq!(M::decode(&blob), Ok(metadata));
+        assert!(M::decode(&[&blob[..], &[0]].concat()).is_err());
+        for at in 0..blob.len() {
+            assert!(M::decode(&blob[..at]).is_err());
+            for bit in 0..8 {
+                let mut altered = blob.clone();
+                altered[at] ^= 1 << bit;
+                assert!(M::decode(&altered).is_err());
+            }
         }
     }
+    check(engine());
+    check(region());
+}
+
+#[test]
+fn engines_beyond_the_limits_are_refused() {
+    let rail = engine().rails.remove(0);
+    let tiny = RailAddress { message_bytes: MIN_MESSAGE_BYTES - 1, ..rail.clone() };
+    for unsound in [
+        EngineMetadata { name: "a".repeat(MAX_NAME_BYTES + 1), ..engine() },
+        EngineMetadata { rails: vec![rail; MAX_RAILS + 1], ..engine() },
+        EngineMetadata { rails: vec![tiny], ..engine() },
+    ] {
+        assert_eq!(EngineMetadata::decode(&unsound.encode()), Err(WireError::Damaged));
+    }
+}
+
+#[test]
+fn lengths_beyond_the_input_are_refused() {
+    let huge = [0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0x7f];
+    let seams = [&[1, 2, 3, 0, 1, 1][..], &huge].concat();
+    assert_eq!(decode_record::<RegionMetadata>(&seams), Err(WireError::Damaged));
+    assert_eq!(decode_record::<EngineMetadata>(&huge), Err(WireError::Damaged));
+    assert!(read_table(&vec![0; table_bytes(MAX_ROWS + 1)], MAX_ROWS as u32 + 1).is_none());
+    assert_eq!((open_note(vec![0]), open_note(vec![b'a', 2, 0])), (None, None));
+    assert_eq!(Head::decode(&[VERSION; HEAD_BYTES - 1]), Err(WireError::Damaged));
 }
 
 #[test]
@@ -170,9 +209,41 @@ proptest! {
     }
 
     #[test]
-    fn noise_under_a_right_checksum_decodes_to_sound_metadata_or_not_at_all(noise in vec(0..6u8, 0..40)) {
-        let mut blob = [&RegionMetadata::MAGIC[..], &[VERSION], &noise].concat();
-        blob.extend(crc32fast::hash(&blob).to_le_bytes());
-        prop_assert!(RegionMetadata::decode(&blob).ok().is_none_or(|region| region.is_sound()));
+    fn engines_round_trip(
+        name: String,
+        (instance, secret, active, notification_limit) in any::<(u64, u64, bool, u64)>(),
+        rails in vec((any::<(String, String, Vec<u8>, u64)>(), MIN_MESSAGE_BYTES..), 0..=MAX_RAILS),
+    ) {
+        let rail = |((provider, network, endpoint, token), message_bytes)| {
+            RailAddress { provider, network, endpoint, token, message_bytes }
+        };
+        let rails = rails.into_iter().map(rail).collect();
+        let engine = EngineMetadata { name, instance, secret, active, notification_limit, rails };
+        prop_assert_eq!(EngineMetadata::decode(&engine.encode()), Ok(engine));
+    }
+
+    #[test]
+    fn regions_round_trip(
+        (instance, id, near, rails, key) in any::<(u64, u64, u64, u64, u64)>(),
+        address in 0..1u64 << 62,
+        seams in proptest::collection::btree_set(1..1u64 << 62, 1..9),
+    ) {
+        let on_each_rail = |&origin| vec![RemoteKey { key, origin }; rails.count_ones() as usize];
+        let (keys, seams) = (seams.iter().flat_map(on_each_rail).collect(), seams.into_iter().collect());
+        let region = RegionMetadata { instance, id, address, near, rails, seams, keys, ..region() };
+        prop_assert_eq!(RegionMetadata::decode(&region.encode()), Ok(region));
+    }
+
+    #[test]
+    fn an_altered_region_under_a_right_checksum_is_refused_or_usable(
+        changes in vec((0..18usize, any::<u8>()), 1..3),
+    ) {
+        let mut record = postcard::to_allocvec(&region()).unwrap();
+        let len = record.len();
+        changes.into_iter().for_each(|(at, byte)| record[at % len] = byte);
+        if let Ok(region) = decode_record::<RegionMetadata>(&record) {
+            prop_assert!(region.seams.first() != Some(&0) && region.seams.is_sorted_by(|a, b| a < b));
+            prop_assert_eq!(region.keys.len(), region.seams.len() * region.rails.count_ones() as usize);
+        }
     }
 }
