@@ -5,7 +5,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use super::load;
-use crate::device::{Device, DeviceBuffer, Runtime};
+use crate::device::{Chunk, Device, DeviceBuffer, Runtime};
 use crate::error::{Error, Result};
 use crate::fabric::cxi::{self, Credentials};
 use crate::fabric::{
@@ -54,12 +54,9 @@ pub fn try_gpu_memory(
     }
     let buffer = DeviceBuffer::new(device, TRIAL_BYTES)?;
     let (address, len) = (buffer.address(), buffer.size());
-    let dmabuf = match device.chunks(address, len)?.first() {
-        Some(chunk) if profile.takes_dmabuf && chunk.base == address => {
-            device.export_dmabuf(chunk).ok().flatten()
-        }
-        _ => None,
-    };
+    let chunk = Chunk { base: address, len, vmm: false };
+    let dmabuf =
+        profile.takes_dmabuf.then(|| device.export_dmabuf(&chunk).ok().flatten()).flatten();
     let (opened, endpoint) = open(info).map_err(|error| refused(error.to_string()))?;
     let range =
         Exposure { address, len, device: Some(device), dmabuf: dmabuf.as_ref(), remote: true };

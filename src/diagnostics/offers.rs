@@ -60,7 +60,7 @@ pub struct Offer {
     pub attributes: String,
 }
 
-/// The providers that `FI_PROVIDER` leaves, in libfabric's order.
+/// The providers, in libfabric's order.
 pub fn providers() -> Result<Vec<Provider>> {
     let describe = |info: &Info| Provider {
         name: info.provider(),

@@ -28,6 +28,8 @@ pub struct Verdict {
     pub provider: String,
     /// Whether it leads to other hosts.
     pub is_network: bool,
+    /// Whether NICs move its bytes, rather than the CPU.
+    pub is_hardware: bool,
     /// Why it is not used, or `None` if it is.
     pub passed_over: Option<String>,
     /// Its domains, if it is used.
@@ -61,7 +63,9 @@ pub fn survey(settings: &Settings) -> Result<Survey> {
     };
     let present: Vec<_> = providers()?.into_iter().map(|provider| provider.name).collect();
     let mut names: Vec<_> = Profile::networks().chain([&SHM]).map(|profile| profile.name).collect();
-    for name in present.iter().filter(|name| !name.starts_with("ofi_")) {
+    // The layers and offloads among them carry nothing by themselves.
+    for name in present.iter().filter(|name| !name.starts_with("ofi_") && !name.starts_with("off_"))
+    {
         if !names.contains(&name.as_str()) {
             names.push(name);
         }
@@ -87,14 +91,17 @@ impl Judge<'_> {
         let is_network = name != SHM.name;
         let (passed_over, nics) = if self.rails.iter().any(|rail| rail.address.provider == name) {
             (None, domains.iter().map(|info| self.nic(name, info)).collect())
+        } else if let Some(filter) = hiding_filter(name).filter(|_| domains.is_empty()) {
+            (Some(format!("FI_PROVIDER={filter} hides it")), Vec::new())
         } else if !self.present.iter().any(|present| present == name) {
-            (Some(why_absent()), Vec::new())
+            (Some("this libfabric lacks it, or it finds no device".into()), Vec::new())
         } else if domains.is_empty() {
             (Some("it finds no device with RMA and reliable, ordered messages".into()), Vec::new())
         } else {
             (Some(if is_network { self.why_not(name) } else { self.why_not_shm() }), Vec::new())
         };
-        Verdict { provider: name.into(), is_network, passed_over, nics }
+        let is_hardware = !Profile::of(name).software;
+        Verdict { provider: name.into(), is_network, is_hardware, passed_over, nics }
     }
 
     fn why_not(&self, name: &str) -> String {
@@ -162,9 +169,10 @@ impl Judge<'_> {
     }
 }
 
-fn why_absent() -> String {
-    match cxi::environment("FI_PROVIDER").filter(|filter| !filter.trim().is_empty()) {
-        Some(filter) => format!("FI_PROVIDER={filter} hides it, or this libfabric lacks it"),
-        None => "this libfabric lacks it, or it finds no device".into(),
-    }
+/// The value of `FI_PROVIDER`, if that leaves `provider` out.
+fn hiding_filter(provider: &str) -> Option<String> {
+    let filter = cxi::environment("FI_PROVIDER").filter(|filter| !filter.trim().is_empty())?;
+    let mut names = filter.trim().trim_start_matches('^').split([',', ';']);
+    let is_listed = names.any(|name| name.trim().eq_ignore_ascii_case(provider));
+    (is_listed == filter.trim().starts_with('^')).then_some(filter)
 }

@@ -85,10 +85,11 @@ fn get(library: &'static Libfabric, flags: u64, hints: Option<&Info>) -> Result<
 ///
 /// `value` is what libfabric expects for `kind`.
 unsafe fn spell<T>(library: &Libfabric, value: *const T, kind: c_int) -> String {
+    let Some(tostr_r) = library.tostr_r else { return String::new() };
     let mut buffer = vec![0; 16 << 10];
     // SAFETY: the caller's promise; the buffer's last byte stays a NUL.
     unsafe {
-        (library.tostr_r)(buffer.as_mut_ptr(), buffer.len() - 1, value.cast(), kind);
+        tostr_r(buffer.as_mut_ptr(), buffer.len() - 1, value.cast(), kind);
         text(buffer.as_ptr())
     }
 }

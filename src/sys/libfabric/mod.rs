@@ -68,7 +68,9 @@ pub(crate) struct Libfabric {
     pub fabric:
         unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int,
     pub strerror: unsafe extern "C" fn(c_int) -> *const c_char,
-    pub tostr_r: unsafe extern "C" fn(*mut c_char, usize, *const c_void, c_int) -> *mut c_char,
+    /// Optional, so that a release too old to have it is still refused for its age.
+    pub tostr_r:
+        Option<unsafe extern "C" fn(*mut c_char, usize, *const c_void, c_int) -> *mut c_char>,
     _library: libloading::Library,
 }
 
@@ -105,7 +107,7 @@ impl Libfabric {
                 freeinfo: *library.get(b"fi_freeinfo")?,
                 fabric: *library.get(b"fi_fabric")?,
                 strerror: *library.get(b"fi_strerror")?,
-                tostr_r: *library.get(b"fi_tostr_r")?,
+                tostr_r: library.get(b"fi_tostr_r").ok().map(|function| *function),
                 _library: library,
             })
         }

@@ -122,7 +122,7 @@ impl Gpus {
         let examine = |(device, info): &(Device, RuntimeInfo)| {
             let runtime = device.runtime();
             let is_hip = runtime == Runtime::Hip;
-            if !network.is_hardware() {
+            if !network.is_hardware {
                 let verb = if info.dmabuf { "can" } else { "cannot" };
                 Finding::ok(
                     CHECK,

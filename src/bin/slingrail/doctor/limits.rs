@@ -14,7 +14,7 @@ pub fn locked_memory(network: &Network) -> Finding {
         return Finding::ok(CHECK, "unlimited");
     };
     let found = format!("limited to {}", table::size(soft as usize));
-    if !network.is_hardware() {
+    if !network.is_hardware {
         return Finding::ok(CHECK, format!("{found}, which matters only to an RDMA NIC"));
     }
     let cure = match hard {

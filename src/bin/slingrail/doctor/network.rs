@@ -18,6 +18,8 @@ pub struct Network {
     pub nics: Vec<NicVerdict>,
     /// Whether cxi has NICs here, even if they do not open.
     pub is_slingshot: bool,
+    /// Whether NICs move the bytes, and so need them pinned.
+    pub is_hardware: bool,
 }
 
 pub fn libfabric(libfabric: &Result<LibfabricInfo, Error>) -> Finding {
@@ -62,17 +64,13 @@ impl Network {
             provider: chosen.map(|verdict| verdict.provider.clone()),
             nics: all.iter().filter(|nic| nic.passed_over.is_none()).cloned().collect(),
             is_slingshot,
+            is_hardware: chosen.map_or(is_slingshot, |verdict| verdict.is_hardware),
         };
         findings.push(network.rails(&survey));
         findings.extend(all.iter().filter(|nic| nic.is_faulty).map(faulty));
         findings.extend(network.idle_slingshot(&survey, topology));
         findings.extend(network.vni(settings));
         network
-    }
-
-    /// Whether NICs move the bytes, and so need them pinned.
-    pub fn is_hardware(&self) -> bool {
-        self.is_slingshot || matches!(self.provider.as_deref(), Some("efa" | "verbs"))
     }
 
     fn rails(&self, survey: &Survey) -> Finding {

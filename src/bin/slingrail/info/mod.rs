@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use slingrail::diagnostics::{self, Filter, Offer, Provider, Survey, Verdict, Version};
-use slingrail::topology::{PciAddress, Topology};
+use slingrail::topology::PciAddress;
 use slingrail::{Device, Error, Runtime, Settings};
 
 use crate::failure::Failure;
@@ -159,7 +159,7 @@ fn entries(
     let devices = Device::all().inspect_err(|error| output.warn(error)).unwrap_or_default();
     let mut tried: HashMap<(String, String), Interfaces> = HashMap::new();
     let entry = |mut offer: Offer| {
-        complete_from_sysfs(&mut offer, Path::new("/sys/class/net"));
+        complete_from_sysfs(&mut offer);
         let interfaces = tried
             .entry((core_of(&offer.provider).into(), offer.domain.clone()))
             .or_insert_with(|| {
@@ -175,7 +175,7 @@ fn entries(
             nearest_gpus: topology
                 .as_ref()
                 .zip(offer.pci_bus_id)
-                .map(|(topology, nic)| Topology::gpus_near_nic(topology, nic))
+                .map(|(topology, nic)| topology.gpus_near_nic(nic))
                 .unwrap_or_default(),
             gpu_interfaces: interfaces.clone(),
             passed_over: passed_over(&offer, survey),
@@ -187,8 +187,8 @@ fn entries(
 }
 
 /// The IP providers name a network interface, but say nothing of its hardware.
-fn complete_from_sysfs(offer: &mut Offer, interfaces: &Path) {
-    let interface = interfaces.join(&offer.domain);
+fn complete_from_sysfs(offer: &mut Offer) {
+    let interface = Path::new("/sys/class/net").join(&offer.domain);
     let pci_bus_id = || {
         let device = interface.join("device").canonicalize().ok()?;
         device.iter().rev().find_map(|name| name.to_str()?.parse().ok())
@@ -222,7 +222,7 @@ fn try_interface(
     {
         Some(Ok(true)) => None,
         _ if !built_for.contains(&runtime) => Some("this libfabric was built without it".into()),
-        None => Some(format!("no {runtime} device to try it with")),
+        None => Some(format!("there is no {runtime} device to try it with")),
         Some(Ok(false)) => Some("the provider takes no GPU memory for RMA".into()),
         Some(Err(Error::Fabric { reason, .. })) => Some(reason),
         Some(Err(error)) => Some(error.to_string()),

@@ -64,7 +64,7 @@ fn additions(entry: &Entry, painter: Painter) -> Vec<String> {
     for (interface, Trial { reason, .. }) in entry.gpu_interfaces.iter().rev() {
         let outcome = reason
             .as_ref()
-            .map_or_else(|| painter.paint(GOOD, "registers"), |reason| format!("no: {reason}"));
+            .map_or_else(|| painter.paint(GOOD, "registers"), |reason| format!("no, {reason}"));
         lines.push(format!("{interface}: {outcome}"));
     }
     let usage = entry.passed_over.as_ref().map(|reason| format!("passed over: {reason}"));
@@ -85,7 +85,7 @@ fn choice(verdict: &Verdict, painter: Painter) -> Vec<String> {
     let purpose = if verdict.is_network {
         format!("on {}", used.join(", "))
     } else {
-        "for GPU memory within this host".into()
+        "within this host, for any GPU memory that it registers".into()
     };
     let idle = nics.iter().filter_map(|nic| {
         Some(format!("passes over {provider} on {}: {}", nic.name, nic.passed_over.as_ref()?))
