@@ -8,6 +8,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+use crate::doctor::Findings;
 use crate::{Outcome, PROGRAM, isolated};
 
 const NOBODY: u32 = 65534;
@@ -325,4 +326,32 @@ fn mistakes_get_their_cause_and_cure() {
         .fails(0, "unset it");
     fs::remove_dir_all(site.path("venv/lib/slingrail")).unwrap();
     site.install("--nixl opt").fails(3, "--plugin FILE");
+}
+
+#[test]
+fn doctor_notices_a_missing_stale_hidden_or_broken_plugin() {
+    let site = Site::new();
+    let examine = |plugin_dir: Option<&str>| {
+        let mut command = isolated(site.path("venv/bin/slingrail"));
+        command
+            .args(["doctor", "--json"])
+            .envs(plugin_dir.map(|dir| ("NIXL_PLUGIN_DIR", site.path(dir))));
+        command.env("PATH", "/nowhere").env("LD_LIBRARY_PATH", site.path("opt/lib"));
+        Findings::from(Outcome::of(command.env("SLINGRAIL_PROVIDER", "shm")))
+    };
+    examine(None).has("warning", "no NIXL was found", "pip install nixl");
+    let plugins = site.prefix("lib");
+    examine(None).has("problem", "there is no libplugin_SLINGRAIL.so", "slingrail install");
+    site.install("--nixl opt").succeeds();
+    examine(None).is_content_with("NIXL");
+    examine(Some("opt")).has("problem", "(NIXL_PLUGIN_DIR)", "set NIXL_PLUGIN_DIR");
+
+    let bundled = ("bundled", "venv/lib/slingrail/libbundled.so.15", "$ORIGIN");
+    site.plugin("venv/lib/slingrail/libplugin_SLINGRAIL.so", "upgraded", bundled);
+    examine(None).has("warning", "is stale", "slingrail install");
+    site.install("--nixl opt").succeeds();
+    examine(None).is_content_with("NIXL");
+
+    fs::remove_file(plugins.join("libdeep.so.1")).unwrap();
+    examine(None).has("problem", "does not load: libdeep.so.1", "slingrail install");
 }

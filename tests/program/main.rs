@@ -1,7 +1,13 @@
-//! The `slingrail` program's frame, and the commands that need no fabric.
+//! The `slingrail` program, run as a user runs it.
 
+mod bench;
+mod doctor;
 mod frame;
+mod info;
 mod install;
+mod meeting;
+mod node;
+mod selftest;
 #[path = "../../topology/tests/topology/synthetic.rs"]
 #[allow(dead_code, reason = "the topology crate's tests use the rest")]
 mod synthetic;
@@ -28,7 +34,10 @@ struct Outcome {
 
 impl Outcome {
     fn of(command: &mut Command) -> Self {
-        let output = command.output().unwrap();
+        Self::from(command.output().unwrap())
+    }
+
+    fn from(output: std::process::Output) -> Self {
         Self {
             code: output.status.code(),
             stdout: String::from_utf8(output.stdout).unwrap(),
@@ -38,13 +47,13 @@ impl Outcome {
 
     #[track_caller]
     fn succeeds(self) -> Self {
-        assert_eq!(self.code, Some(0), "{}", self.stderr);
+        assert_eq!(self.code, Some(0), "{}{}", self.stdout, self.stderr);
         self
     }
 
     #[track_caller]
     fn fails(self, code: i32, message: &str) -> Self {
-        assert_eq!(self.code, Some(code), "{}", self.stderr);
+        assert_eq!(self.code, Some(code), "{}{}", self.stdout, self.stderr);
         assert!(self.stderr.contains(message), "{}", self.stderr);
         self
     }
@@ -53,4 +62,12 @@ impl Outcome {
     fn json(&self) -> serde_json::Value {
         serde_json::from_str(&self.stdout).unwrap()
     }
+}
+
+/// One field of each element of a JSON array, as text.
+#[track_caller]
+fn column(rows: &serde_json::Value, field: &str) -> Vec<String> {
+    let text =
+        |value: &serde_json::Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+    rows.as_array().unwrap().iter().map(|row| text(&row[field])).collect()
 }
