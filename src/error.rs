@@ -57,7 +57,7 @@ pub enum Error {
     #[error("no path leads to peer {peer:?}: {reason}")]
     Unreachable { peer: String, reason: String },
 
-    #[error("lost peer {peer:?}: {reason}; load its metadata again once it is back")]
+    #[error("lost peer {peer:?}: {reason}; once it is back, remove it and load its metadata again")]
     PeerLost { peer: String, reason: String },
 
     #[error(

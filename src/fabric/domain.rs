@@ -25,10 +25,16 @@ impl Domain {
                 (info.library.fabric)((*raw).fabric_attr, out, none) as isize
             })?;
             let parent = fabric.raw();
-            let handle = Handle::open("fi_domain", |out| {
+            let opened = Handle::open("fi_domain", |out| {
                 call!((*parent).ops, domain(parent, raw, out, none))
-            })?;
-            Ok(Rc::new(Self { handle, fabric, info }))
+            });
+            match opened {
+                Ok(handle) => Ok(Rc::new(Self { handle, fabric, info })),
+                Err(error) => {
+                    fabric.abandon();
+                    Err(error)
+                }
+            }
         }
     }
 

@@ -105,6 +105,13 @@ impl<T> Handle<T> {
         check(call, unsafe { call!((*self.fid()).ops, control(self.fid(), command, argument)) })
             .map(drop)
     }
+
+    /// Closes an object that the provider may still hold, after it failed to open a child.
+    pub fn abandon(self) {
+        let this = std::mem::ManuallyDrop::new(self);
+        // SAFETY: the object is open, and is not closed again.
+        unsafe { call!((*this.fid()).ops, close(this.fid())) };
+    }
 }
 
 impl<T> Drop for Handle<T> {

@@ -16,7 +16,7 @@ pub(super) enum Status {
     NotAllowed = -6,
     RepostActive = -7,
     NotSupported = -9,
-    /// The agent then drops the peer's metadata.
+    /// Before NIXL 1.5, the agent then drops the peer's metadata.
     RemoteDisconnect = -10,
     Cancelled = -11,
 }

@@ -120,6 +120,10 @@ pub(super) fn open(library: &'static Libfabric, wanted_for_gpu: bool) -> Result<
         };
         match Shm::new(info, &inbox.mailbox) {
             Ok(shm) => rails.push((traits, HostRail::new(Box::new(shm), inbox, Shm::LAYOUT))),
+            // A libfabric with GPU support says this on a host without a GPU.
+            Err(error) if error.code == libc::ENOSYS => {
+                tracing::debug!("skipping the shm provider: {error}")
+            }
             Err(error) => tracing::warn!("skipping the shm provider: {error}"),
         }
     }
