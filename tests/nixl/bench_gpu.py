@@ -9,7 +9,7 @@ from rig.transfers import OPERATIONS, Transfer, scattered, whole
 
 BULK, TINY_SPAN, TINY_PIECE = 256 * MIB, 32 * MIB, 256
 SHM, TCP = {"provider": "shm"}, {"provider": "tcp", "nics": "lo"}
-DIRECT = SHM | {"gpu_path": "direct"}
+DIRECT, STAGED = ({**SHM, "gpu_path": path} for path in ("direct", "staged"))
 TURNS, ROUNDS = 5, 3
 
 
@@ -63,7 +63,7 @@ if __name__ == "__main__":
     bulk = {
         "host memory, tcp": (TCP, memory.on_host, one),
         "GPU, staged, tcp": (TCP, memory.on_gpu, one),
-        "GPU, staged, same host": (SHM | {"gpu_path": "staged"}, memory.on_gpu, one),
+        "GPU, staged, same host": (STAGED, memory.on_gpu, one),
         "GPU, direct, shm": (DIRECT, memory.on_gpu, one),
     }
     compare("256 MiB in one piece", BULK, bulk)
@@ -71,7 +71,7 @@ if __name__ == "__main__":
     tiny = {
         # Each piece costs it the same, and all of them would take minutes.
         "512, unpacked, shm": (DIRECT, memory.on_gpu, many[:512]),
-        "65,536, packed, same host": (SHM, memory.on_gpu, many),
+        "65,536, packed, same host": (STAGED, memory.on_gpu, many),
         "65,536, packed, tcp": (TCP, memory.on_gpu, many),
     }
     compare("GPU pieces of 256 B", TINY_SPAN, tiny)

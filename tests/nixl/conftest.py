@@ -4,7 +4,9 @@ pytest.register_assert_rewrite("rig")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--real-gpu", action="store_true", help="run test_gpu.py on this machine's GPU")
+    parser.addoption(
+        "--real-gpu", action="store_true", help="run test_gpu.py on this machine's GPU"
+    )
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from rig.transfers import OPERATIONS, Transfer, check_all_shapes, check_one, sca
 
 SETTINGS = {
     "direct": {"provider": "shm", "gpu_path": "direct"},
-    "packed": {"provider": "shm"},
-    "staged": {"provider": "tcp", "nics": "lo"},
+    "staged-host": {"provider": "shm", "gpu_path": "staged"},
+    "staged-tcp": {"provider": "tcp", "nics": "lo"},
 }
 each_route = pytest.mark.parametrize("route", SETTINGS)
 
@@ -37,15 +37,13 @@ def start(lab, hardware):
 def assert_took(route, initiator, size):
     """At least `size` bytes have gone by that route."""
     rails = initiator.final_counters()
-    staged, packed = (
-        sum(rail[name] for rail in rails.values()) for name in ("staged_bytes", "packed_bytes")
-    )
-    if route == "staged":
-        assert staged >= size
-        assert initiator.log().count("is staged through host buffers") == 1
+    staged = sum(rail["staged_bytes"] for rail in rails.values())
+    if route == "direct":
+        assert (rails["shm"]["bytes"] >= size, staged) == (True, 0)
     else:
-        assert rails["shm"]["bytes"] + packed >= size
-        assert (staged, packed > 0) == (0, route == "packed")
+        assert staged >= size
+    # Staging that was not asked for is reported, once.
+    assert initiator.log().count("is staged through host buffers") == (route == "staged-tcp")
 
 
 @each_route
@@ -84,7 +82,7 @@ def test_new_pages_at_an_old_address_need_new_metadata(start, route):
     for pieces in (whole(local.size), scattered(local.size, 1021)):
         with pytest.raises(NixlError, match="Backend"):
             Transfer("WRITE", local, remote, pieces).post().wait()
-    assert_same(remote.contents(), before, "the new pages")
+    remote.assert_holds(before)
 
     initiator.forget(target)
     initiator.meet(target)
@@ -93,7 +91,7 @@ def test_new_pages_at_an_old_address_need_new_metadata(start, route):
 
 
 def test_a_hole_or_a_missing_grant_is_explained(lab, start):
-    agent = lab.agent("alone", None, **SETTINGS["staged"])
+    agent = lab.agent("alone", None, **SETTINGS["staged-tcp"])
     base = agent.gpu("reserve", 3 * CHUNK)
     buffer = Buffer(agent, base, 3 * CHUNK, 0, "VRAM")
     agent.gpu("map", base, CHUNK, 0)
@@ -111,7 +109,7 @@ def test_a_hole_or_a_missing_grant_is_explained(lab, start):
     buffer.register()
 
 
-@pytest.mark.parametrize("route", ["direct", "staged"])
+@pytest.mark.parametrize("route", ["direct", "staged-tcp"])
 def test_a_torch_tensor_in_an_expandable_segment(start, hardware, route):
     if hardware != "real":
         pytest.skip("PyTorch needs a real GPU: run scripts/test-gpu")

@@ -36,6 +36,9 @@ class Host:
         rows = [line.replace(":", " ").split() for line in lines]
         return {row[0]: (int(row[1]), int(row[9])) for row in rows}
 
+    def listening(self):
+        return {line.split()[3] for line in self.run("ss -Hltn").splitlines()}
+
     def carried(self, interface):
         return sum(self.traffic()[interface])
 

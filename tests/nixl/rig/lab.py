@@ -62,4 +62,6 @@ class Lab(contextlib.ExitStack):
         else:
             self.hosts = (self.host(),) * 2
         names = ("initiator", "target")
-        return [self.agent(name, host, **options) for name, host in zip(names, self.hosts)]
+        return [
+            self.agent(name, host, **options) for name, host in zip(names, self.hosts, strict=True)
+        ]

@@ -23,6 +23,8 @@ class Buffer:
     guard: int
     memory: str
     device: int = 0
+    # The device and the memory type that NIXL is told, where they are not the true ones.
+    stated: tuple = ()
 
     @property
     def size(self):
@@ -30,7 +32,7 @@ class Buffer:
 
     @property
     def range(self):
-        return self.base + self.guard, self.size, self.device, self.memory
+        return self.base + self.guard, self.size, *(self.stated or (self.device, self.memory))
 
     @property
     def whole(self):
@@ -46,6 +48,9 @@ class Buffer:
         """With the guards."""
         return self.agent.load(self.whole)
 
+    def assert_holds(self, expected):
+        assert_same(self.contents(), expected, f"a buffer of {self.agent.name}")
+
     def register(self):
         self.agent.register(self.range)
         return self
@@ -54,14 +59,16 @@ class Buffer:
         self.agent.deregister(self.range)
 
 
-def on_host(agent, size):
+def on_host(agent, size, at=None):
     total = size + 2 * GUARD
-    return Buffer(agent, agent.allocate_host(total), total, GUARD, "DRAM").scramble()
+    return Buffer(agent, agent.allocate_host(total, at), total, GUARD, "DRAM").scramble()
 
 
 def on_gpu(agent, size, device=0):
     total = size + 2 * GUARD
-    return Buffer(agent, agent.gpu("allocate", total, device), total, GUARD, "VRAM", device).scramble()
+    return Buffer(
+        agent, agent.gpu("allocate", total, device), total, GUARD, "VRAM", device
+    ).scramble()
 
 
 def in_five_chunks(agent, device=0):
@@ -86,5 +93,9 @@ def unmap_chunks(buffer):
 def assert_same(found, expected, what):
     """pytest would take minutes to explain a difference between megabytes."""
     if found != expected:
-        first = next(index for index, pair in enumerate(zip(found, expected)) if pair[0] != pair[1])
+        first = next(
+            index
+            for index, pair in enumerate(zip(found, expected, strict=True))
+            if pair[0] != pair[1]
+        )
         raise AssertionError(f"{what}: wrong bytes, first at {first} of {len(expected)}")

@@ -1,8 +1,10 @@
 """Transfers between buffers, checked byte for byte. A piece is (local offset, remote offset, size)."""
 
 import random
+import time
 
 from .memory import KIB, assert_same, on_host
+from .waiting import wait_until
 
 OPERATIONS = ("READ", "WRITE")
 
@@ -15,7 +17,15 @@ def scattered(size, piece):
     """Every other block of the local side, against shuffled blocks of the remote side."""
     remote = list(range(0, size - piece + 1, piece))
     random.Random(piece).shuffle(remote)
-    return [(*offsets, piece) for offsets in zip(range(0, size - piece + 1, 2 * piece), remote)]
+    return [
+        (*offsets, piece)
+        for offsets in zip(range(0, size - piece + 1, 2 * piece), remote, strict=False)
+    ]
+
+
+def endless(size):
+    """The same range over and over, for longer than any test runs on."""
+    return whole(size) * ((64 << 30) // size)
 
 
 def shapes(size):
@@ -25,7 +35,7 @@ def shapes(size):
 
 class Transfer:
     def __init__(self, operation, local, remote, pieces):
-        self.agent, self.pieces = local.agent, pieces
+        self.agent, self.target, self.pieces = local.agent, remote.agent, pieces
         self.is_read = operation == "READ"
         self.source, self.sink = (remote, local) if self.is_read else (local, remote)
         ours, theirs = ([(piece[side], piece[2]) for piece in pieces] for side in (0, 1))
@@ -44,6 +54,12 @@ class Transfer:
     def state(self):
         return self.agent.on_request("check_xfer_state", self.number)
 
+    def let_it_start(self):
+        """Gives the engine the turns to send all that it can without an answer."""
+        for _ in range(20):
+            assert self.state() == "PROC"
+            time.sleep(0.001)
+
     def wait(self):
         self.agent.wait(self.number)
 
@@ -52,7 +68,10 @@ class Transfer:
 
     def expect(self):
         """Fills the sink with new noise, and works out what it has to hold afterwards."""
-        self._source, self._sink = self.source.contents(), bytearray(self.sink.scramble().contents())
+        self._source, self._sink = (
+            self.source.contents(),
+            bytearray(self.sink.scramble().contents()),
+        )
         for local, remote, size in self.pieces:
             start, to = (remote, local) if self.is_read else (local, remote)
             start, to = start + self.source.guard, to + self.sink.guard
@@ -66,9 +85,8 @@ class Transfer:
 
     def check(self):
         """Runs it with a notification, which has to come once."""
-        target = (self.source if self.is_read else self.sink).agent
         self.expect().post(b"done").wait()
-        assert target.notifications(1) == [(self.agent.name, b"done")]
+        assert self.target.notifications(1) == [(self.agent.name, b"done")]
         self.verify()
         return self
 
@@ -93,3 +111,13 @@ def host_buffers(initiator, target, size):
 
 def check_one(local, remote):
     Transfer("WRITE", local, remote, whole(min(local.size, remote.size))).check().release()
+
+
+def start_endless(operation, local, remote):
+    """Returns once its bytes are arriving."""
+    transfer = Transfer(operation, local, remote, endless(local.size))
+    before = transfer.sink.scramble().contents()
+    transfer.post(b"never")
+    wait_until(lambda: transfer.sink.contents() != before, "the first bytes")
+    assert transfer.state() == "PROC"
+    return transfer

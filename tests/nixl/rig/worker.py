@@ -19,7 +19,9 @@ def import_nixl():
     if not importlib.util.find_spec("torch"):
         sys.modules["torch"] = types.ModuleType("torch")
         sys.modules["torch"].Tensor = type("Tensor", (), {})
-    package = next(filter(importlib.util.find_spec, ["nixl_cu12", "nixl_cu13", "nixl_rocm", "nixl"]))
+    package = next(
+        filter(importlib.util.find_spec, ["nixl_cu12", "nixl_cu13", "nixl_rocm", "nixl"])
+    )
     return importlib.import_module(f"{package}._api")
 
 
@@ -33,8 +35,10 @@ class Worker:
         self.numbers = itertools.count()
         self.agent = None
 
-    def start(self, name, backend, parameters, progress_thread):
+    def start(self, name, backend, parameters, progress_thread, sync_mode=None):
         config = self.api.nixl_agent_config(enable_prog_thread=progress_thread, backends=[])
+        if sync_mode:
+            config.sync_mode = self.api.nixl_thread_sync_t[f"NIXL_THREAD_SYNC_{sync_mode}"]
         self.agent = self.api.nixl_agent(name, config)
         self.agent.create_backend(backend, parameters)
 
@@ -51,9 +55,13 @@ class Worker:
     def run(self, function, *arguments):
         return function(self, *arguments)
 
-    def allocate_host(self, size):
-        self.kept.append(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
-        return ctypes.addressof(ctypes.c_char.from_buffer(self.kept[-1]))
+    def allocate_host(self, size, at=None):
+        call = ctypes.CDLL(None).mmap
+        call.restype, call.argtypes = ctypes.c_long, [ctypes.c_long] * 6
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        address = call(at or 0, size, access, flags, -1, 0)
+        assert address != -1 and at in (None, address)
+        return address
 
     def store(self, where, data):
         _copy(where, where[0], ctypes.cast(data, ctypes.c_void_p).value)

@@ -1,5 +1,6 @@
 """Functions that `Agent.run` calls inside the agent's process."""
 
+import contextlib
 import ctypes
 import importlib.util
 import os
@@ -40,6 +41,44 @@ def fork_and_exit(worker):
     if child := os.fork():
         return os.waitpid(child, 0)[1]
     return exit_at_once(worker)
+
+
+def destroy_with_requests_running(worker):
+    """Python would release each request first, so they are disowned."""
+    for request in worker.requests.values():
+        request._released = True
+    worker.destroy()
+
+
+def expect_refusal(worker, method, *arguments):
+    with contextlib.suppress(worker.api.nixlBind.nixlBackendError):
+        getattr(worker, method)(*arguments)
+        raise AssertionError(f"{method} was not refused")
+
+
+def cause_hip_error(_):
+    return gpu.runtime().library.hipSetDevice(99)
+
+
+def cxi_counters(_):
+    """The totals of the cxi test provider's run."""
+    values = (ctypes.c_uint64 * 10)()
+    assert ctypes.CDLL(os.environ["SIM_CXI_LIBRARY"]).sim_cxi_read_counters(-1, -1, values) == 0
+    return {"rma_bytes_out": values[0], "message_bytes_out": values[4], "rules_broken": values[9]}
+
+
+def create_engine_directly(_, plugin, inserted_words):
+    """Calls the plugin as a NIXL would whose record starts with more fields. Says if that worked."""
+    record = (ctypes.c_uint64 * 24)(*[1] * inserted_words)
+    for index in (inserted_words, inserted_words + 4):
+        # A short std::string points at its own third word.
+        record[index : index + 3] = ctypes.addressof(record) + 8 * (index + 2), 1, ord("x")
+    init = ctypes.CDLL(plugin).nixl_plugin_init
+    init.restype = ctypes.POINTER(ctypes.c_void_p)
+    create, destroy = (ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(f) for f in init()[1:3])
+    engine = create(record)
+    destroy(engine)
+    return engine is not None
 
 
 def has_torch(_):

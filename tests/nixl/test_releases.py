@@ -1,0 +1,74 @@
+"""One plugin binary in every NIXL and libfabric release, and what it does in a NIXL that it does not know."""
+
+import os
+import shutil
+
+import pytest
+from rig import software, workloads
+from rig.agent import NixlError
+from rig.memory import MIB, on_host
+from rig.transfers import check_all_shapes, check_one, host_buffers
+
+
+def need_micromamba():
+    if not shutil.which("micromamba") and "CI" not in os.environ:
+        pytest.skip("libfabric 2.6 comes from conda-forge, and needs micromamba on PATH")
+
+
+@pytest.mark.parametrize("libfabric", ["1.17", "2.1", "2.6"])
+@pytest.mark.parametrize("wheel", ["1.0.1", "1.3.2", "1.5.1"])
+def test_bytes_and_notifications_cross_a_link(lab, wheel, libfabric):
+    if libfabric == "2.6":
+        need_micromamba()
+    initiator, target = lab.pair("tcp", wheel=wheel, libfabric=libfabric)
+    assert initiator.run(workloads.libfabric_version) == libfabric
+    assert f"nixl-{wheel}/" in initiator.run(workloads.loaded_file, "libnixl.so")
+
+    moved = check_all_shapes(*host_buffers(initiator, target, 2 * MIB))
+    assert min(lab.hosts[0].traffic()["rail0"]) >= moved
+    initiator.notify(target, b"on its own\0")
+    assert target.notifications(1) == [("initiator", b"on its own\0")]
+    assert (initiator.log(), target.log()) == ("", "")
+
+
+def test_the_oldest_releases_talk_to_the_newest(lab, path):
+    need_micromamba()
+    first, second = lab.two_hosts() if path == "tcp" else (lab.host(),) * 2
+    old = lab.agent("old", first, wheel="1.0.1", libfabric="1.17")
+    new = lab.agent("new", second, wheel="1.5.1", libfabric="2.6")
+    check_all_shapes(*host_buffers(old, new, MIB))
+    check_all_shapes(*host_buffers(new, old, MIB))
+
+
+def relabelled_wheel(directory, release):
+    """The variables for a copy of NIXL 1.5.1 that states another release."""
+    installed = next(software.python_with_nixl("1.5.1").parents[1].glob("lib/*/site-packages"))
+    for part in ("nixl_cu12", ".nixl_cu12.mesonpy.libs"):
+        shutil.copytree(
+            installed / part, directory / part, ignore=shutil.ignore_patterns("plugins")
+        )
+    (directory / "nixl_cu12.libs").symlink_to(installed / "nixl_cu12.libs")
+    common = directory / ".nixl_cu12.mesonpy.libs/libnixl_common.so"
+    common.write_bytes(common.read_bytes().replace(b"1.5.1\0", release.encode() + b"\0"))
+    return {"PYTHONPATH": str(directory)}
+
+
+def test_a_newer_nixl_works_with_a_warning(lab, tmp_path):
+    agent = lab.agent("new", lab.host(), variables=relabelled_wheel(tmp_path, "1.9.0"))
+    assert "this is NIXL 1.9, and slingrail was tested up to" in agent.log()
+    check_one(*(on_host(agent, MIB).register() for _ in range(2)))
+
+
+def test_an_older_nixl_is_refused(lab, tmp_path):
+    with pytest.raises(NixlError):
+        lab.agent("old", lab.host(), variables=relabelled_wheel(tmp_path, "0.9.0"))
+    assert "this is NIXL 0.9" in lab.agents[0].log()
+
+
+def test_a_record_with_another_layout_is_refused(lab):
+    process = lab.spawn("future", lab.host())
+    plugin = str(software.PLUGIN_DIR / "libplugin_SLINGRAIL.so")
+    assert process.run(workloads.create_engine_directly, plugin, 0)
+    for inserted_words in (1, 2, 3):
+        assert not process.run(workloads.create_engine_directly, plugin, inserted_words)
+    assert process.log().count("in a way that slingrail does not know") == 3
