@@ -146,3 +146,34 @@ fn a_silent_peer_is_given_up_when_the_timeout_is_over() {
         assert!(matches!(job.outcome(), Some(Err(Error::PeerLost { .. }))), "{:?}", job.outcome());
     }
 }
+
+#[test]
+fn a_staged_write_that_was_cancelled_never_lands_on_a_later_one() {
+    for active in [false, true] {
+        let mut pair = Pair::new(Kind::OneSided, 2, active);
+        let remote = pair.target.register(vec![64], 1, false);
+        let (heap, exported) = (pair.network.borrow().heap.clone(), pair.target.export(&remote));
+        let write = |pair: &mut Pair, byte, staged| {
+            let local = pair.initiator.register(vec![64], 1, staged);
+            heap.store(&[(local.address as usize, 64)], &[byte; 64]);
+            let piece = Piece { local: 0, remote: 0, len: 64 };
+            let job = plan(&pair.contact, Operation::Write, (&local, &exported), [piece]).unwrap();
+            pair.initiator.post(&job, None);
+            pair.run(millis(300));
+            job
+        };
+        write(&mut pair, 1, false);
+        // A passive target leaves it unread, and for an active one it hangs on the way.
+        pair.set(0, active.then_some(Outage::Silent));
+        let cancelled = write(&mut pair, 2, true);
+        pair.initiator.tick().cancel(&cancelled, "it takes too long");
+        pair.run(millis(300));
+        let later = write(&mut pair, 3, false);
+        pair.run(TIMEOUT / 2);
+        pair.set(0, None);
+        pair.target_polls = true;
+        pair.run(millis(300));
+        assert!(matches!(later.outcome(), Some(Ok(()))), "{:?}", later.outcome());
+        assert_eq!(heap.load(&[(remote.address as usize, 64)]), [3; 64]);
+    }
+}

@@ -58,6 +58,8 @@ struct World {
     lives: Vec<Rc<Life>>,
     /// When each NIC's outage ends.
     repairs: Vec<Duration>,
+    /// Transfers that are posted again as soon as they end, so that late bytes meet newer ones.
+    repeats: Vec<usize>,
     last_active: Duration,
 }
 
@@ -105,6 +107,7 @@ impl World {
             rng,
             lives: Vec::new(),
             repairs: vec![Duration::ZERO; nics],
+            repeats: Vec::new(),
             last_active: Duration::ZERO,
         };
         (0..world.hosts.len()).for_each(|host| world.start(host));
@@ -323,7 +326,9 @@ impl World {
             sides[1].regions.push(remote);
         }
         self.model.add(builder.finish(), [&from, &to], sides);
-        self.post(host, self.model.transfers.len() - 1);
+        let index = self.model.transfers.len() - 1;
+        self.post(host, index);
+        self.repeats.extend(vec![index; self.rng.choice([0, 0, 1, 3]).unwrap()]);
     }
 
     fn post(&mut self, host: usize, index: usize) {
@@ -373,10 +378,27 @@ impl World {
             let _span = tracing::info_span!("turn", host, at = ?now).entered();
             match &self.hosts[host] {
                 Host { wakes, .. } if now < *wakes => {}
-                Host { application: Some(_), .. } => self.turn(host, step),
+                Host { application: Some(_), .. } => {
+                    self.turn(host, step);
+                    self.repeat(host);
+                }
                 Host { restarts, .. } if now >= *restarts => self.start(host),
                 _ => {}
             }
+        }
+    }
+
+    fn repeat(&mut self, host: usize) {
+        let Some(Application { life, closes_by: None, .. }) = &self.hosts[host].application else {
+            return;
+        };
+        let is_due = |&index: &usize| {
+            let transfer = &self.model.transfers[index];
+            Rc::ptr_eq(&transfer.from, life) && !transfer.is_running()
+        };
+        if let Some(place) = self.repeats.iter().position(is_due) {
+            let index = self.repeats.swap_remove(place);
+            self.post(host, index);
         }
     }
 
@@ -459,6 +481,7 @@ impl World {
     }
 
     fn finish(mut self) -> Tally {
+        self.repeats.clear();
         self.settle();
         self.model.check_outcome();
         for host in 0..self.hosts.len() {

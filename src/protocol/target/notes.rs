@@ -81,3 +81,38 @@ impl Assembler {
         Receipt { next: self.next, room: room as u64, complaint: self.complaint.take() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn offer(assembler: &mut Assembler, inbox: &Inbox, note: u64, attempt: u32, message: &[u8]) {
+        let (bytes, at) = (wire::seal_note("", message), Position { note, offset: 0 });
+        let fragment = Fragment { at, total: bytes.len() as u32, held: note as u32, attempt };
+        assembler.take(fragment, &bytes, inbox);
+    }
+
+    fn messages(inbox: &Inbox) -> Vec<Vec<u8>> {
+        inbox.collect().0.into_iter().map(|notification| notification.message).collect()
+    }
+
+    #[test]
+    fn a_late_fragment_of_a_numbering_that_found_no_room_is_ignored() {
+        let (mut assembler, inbox) = (Assembler::default(), Inbox::new(200));
+        offer(&mut assembler, &inbox, 0, 0, &[0; 300]);
+        assert_eq!(assembler.receipt(&inbox).complaint, Some((Complaint::Full, 0)));
+        // The sender drops that one, so what was its second note is now its first.
+        offer(&mut assembler, &inbox, 0, 1, b"second");
+        offer(&mut assembler, &inbox, 1, 0, b"second");
+        assert_eq!(messages(&inbox), [b"second"]);
+    }
+
+    #[test]
+    fn a_gap_is_reported_even_if_it_has_closed() {
+        let (mut assembler, inbox) = (Assembler::default(), Inbox::new(200));
+        offer(&mut assembler, &inbox, 1, 0, b"dropped");
+        offer(&mut assembler, &inbox, 0, 0, b"first");
+        assert_eq!(assembler.receipt(&inbox).complaint, Some((Complaint::Gap, 0)));
+        assert_eq!(messages(&inbox), [b"first"]);
+    }
+}
