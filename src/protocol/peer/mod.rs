@@ -53,6 +53,8 @@ pub(super) struct Peer {
     notes: Notes,
     /// Since when we have waited without a sign of life. The watchdog sets it.
     silent_since: Option<Instant>,
+    /// How many operations had completed when the watchdog last looked.
+    operations_seen: u64,
     /// Since when a reply has been awaited, and when to probe next. The watchdog sets it.
     reminder: Option<(Instant, Instant)>,
 }
@@ -76,6 +78,7 @@ impl Peer {
             releasing: Vec::new(),
             notes: Notes::new(io.notes_sent, limit),
             silent_since: None,
+            operations_seen: 0,
             reminder: None,
             contact,
         }

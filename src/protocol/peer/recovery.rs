@@ -222,7 +222,7 @@ impl Peer {
                 .lanes
                 .last_reason
                 .clone()
-                .unwrap_or_else(|| "no lane that suits its memory works".into());
+                .unwrap_or_else(|| "no lane that suits its memory works or has room".into());
             self.fail(
                 key,
                 Error::Stalled { peer: self.contact.name(), timeout: io.timeout, reason },
@@ -312,6 +312,9 @@ impl Peer {
     /// The runs that have been unable to go on for the whole timeout, whatever the others did.
     fn stuck_runs(&mut self, io: &Io) -> Vec<super::RunKey> {
         let mut stuck = Vec::new();
+        // Then no run is merely waiting for its turn. The rail may have no room for them, for good.
+        let completed = self.counters.operations;
+        let stands_still = std::mem::replace(&mut self.operations_seen, completed) == completed;
         for (key, run) in self.runs.iter_mut().filter(|(_, run)| run.failure.is_none()) {
             let is_blocked = run.peek().filter(|_| run.is_waiting).is_some_and(|span| {
                 let leg = &run.job.legs[span.group as usize];
@@ -319,7 +322,7 @@ impl Peer {
                     && self.leases.get(&run.job.remote(leg).id) != Some(&true);
                 leg.route.allowed & self.lanes.up == 0 || lacks_lease
             });
-            if !is_blocked && !run.is_failing {
+            if !(is_blocked || run.is_failing || (stands_still && run.peek().is_some())) {
                 run.stuck_since = None;
             } else if io.now - *run.stuck_since.get_or_insert(io.now) >= io.timeout {
                 stuck.push(key);

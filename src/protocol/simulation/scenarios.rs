@@ -177,3 +177,16 @@ fn a_staged_write_that_was_cancelled_never_lands_on_a_later_one() {
         assert_eq!(heap.load(&[(remote.address as usize, 64)]), [3; 64]);
     }
 }
+
+#[test]
+fn a_transfer_for_which_the_rail_never_has_room_ends_although_the_peer_answers() {
+    let mut pair = Pair::new(Kind::Host, 1, true);
+    pair.network.borrow_mut().is_jammed = true;
+    let job = pair.write();
+    for _ in 0..11 {
+        pair.notify();
+        pair.run(TIMEOUT / 10);
+    }
+    assert!(matches!(job.outcome(), Some(Err(Error::Stalled { .. }))), "{:?}", job.outcome());
+    assert_eq!(pair.arrived(), 11);
+}

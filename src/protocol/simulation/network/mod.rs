@@ -113,6 +113,8 @@ pub(super) struct Network {
     pub depth: usize,
     /// Whether datagrams overtake each other, as when a real rail tires of waiting for a large one.
     pub reorders: bool,
+    /// Whether RMA is turned away for want of room.
+    pub is_jammed: bool,
     /// If present, gets each datagram's two NICs and head.
     pub tap: Option<Vec<(usize, usize, Head)>>,
     rng: Rng,
@@ -130,6 +132,7 @@ impl Network {
             defect: None,
             depth: 64,
             reorders: false,
+            is_jammed: false,
             tap: None,
             rng: Rng::with_seed(seed),
             links: SlotMap::default(),

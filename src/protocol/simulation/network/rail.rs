@@ -152,7 +152,7 @@ impl Rail for SimulatedRail {
 
     unsafe fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted {
         let network = &mut *self.network.borrow_mut();
-        if network.has_room(link).is_err() {
+        if network.is_jammed || network.has_room(link).is_err() {
             return Posted::Busy;
         }
         let (local, remote): (Vec<_>, _) =
