@@ -1,8 +1,7 @@
 //! Whole nodes on a simulated network, with a virtual clock.
 //!
 //! `schedule` draws calls and faults from a seed, and `model` holds what happens against the
-//! engine's promises. `SEED=17 cargo test --lib simulation::on_connections -- --nocapture` tells the
-//! story of one schedule, and `SCHEDULES=100000` runs more of them.
+//! engine's promises. docs/simulation.md says how to rerun one schedule.
 
 #![cfg_attr(fuzzing, allow(dead_code))]
 
