@@ -46,7 +46,7 @@ impl Findings {
     }
 
     #[track_caller]
-    pub fn is_content_with(self, check: &str) -> Self {
+    pub fn approves(self, check: &str) -> Self {
         let findings: Vec<_> = self.0.iter().filter(|finding| finding["check"] == check).collect();
         assert!(
             !findings.is_empty() && findings.iter().all(|finding| finding["level"] == "ok"),
@@ -97,7 +97,7 @@ fn a_sound_machine_passes() {
         "descriptors",
         "environment",
     ] {
-        findings = findings.is_content_with(check);
+        findings = findings.approves(check);
     }
     findings.has("ok", "built with ROCr", "").has("ok", "HIP 7.1", "").has(
         "ok",
@@ -189,6 +189,34 @@ fn faults_of_vnis_and_services() {
                 "unset SLINGRAIL_VNI",
             ),
         ],
+    );
+}
+
+#[test]
+fn a_service_that_cxi_finds_by_itself() {
+    // The simulated provider learns of its services from the variables, so only it may see them.
+    let source = r#"
+        #define _GNU_SOURCE
+        #include <dlfcn.h>
+        #include <stdlib.h>
+        #include <string.h>
+        #include <unistd.h>
+        char *getenv(const char *name) {
+            Dl_info caller;
+            int is_hidden = !strncmp(name, "SLINGSHOT_", 10) &&
+                            dladdr(__builtin_return_address(0), &caller) &&
+                            !strstr(caller.dli_fname, "libcxi-fi");
+            size_t len = strlen(name);
+            for (char **entry = environ; *entry && !is_hidden; entry++)
+                if (!strncmp(*entry, name, len) && (*entry)[len] == '=') return *entry + len + 1;
+            return NULL;
+        }"#;
+    let node = Node::new();
+    node.library("hide.so", source);
+    Findings::of(&node, &format!("{CXI} LD_PRELOAD=./hide.so")).has(
+        "warning",
+        "granted none",
+        "job_vni",
     );
 }
 
@@ -311,8 +339,7 @@ fn harmful_variables() {
         );
     }
     let cured = "FI_MR_CACHE_MAX_COUNT=0 FI_CXI_DISABLE_DMABUF_ROCR=1 FI_HMEM_ROCR_USE_DMABUF=0 CXI_FORK_SAFE=1";
-    Findings::of(&node, &format!("{CXI} {cured} setarch --uname-2.6"))
-        .is_content_with("environment");
+    Findings::of(&node, &format!("{CXI} {cured} setarch --uname-2.6")).approves("environment");
     // They concern cxi alone.
-    Findings::of(&node, all).is_content_with("environment");
+    Findings::of(&node, all).approves("environment");
 }

@@ -343,14 +343,14 @@ fn doctor_notices_a_missing_stale_hidden_or_broken_plugin() {
     let plugins = site.prefix("lib");
     examine(None).has("problem", "there is no libplugin_SLINGRAIL.so", "slingrail install");
     site.install("--nixl opt").succeeds();
-    examine(None).is_content_with("NIXL");
+    examine(None).approves("NIXL");
     examine(Some("opt")).has("problem", "(NIXL_PLUGIN_DIR)", "set NIXL_PLUGIN_DIR");
 
     let bundled = ("bundled", "venv/lib/slingrail/libbundled.so.15", "$ORIGIN");
     site.plugin("venv/lib/slingrail/libplugin_SLINGRAIL.so", "upgraded", bundled);
     examine(None).has("warning", "is stale", "slingrail install");
     site.install("--nixl opt").succeeds();
-    examine(None).is_content_with("NIXL");
+    examine(None).approves("NIXL");
 
     fs::remove_file(plugins.join("libdeep.so.1")).unwrap();
     examine(None).has("problem", "does not load: libdeep.so.1", "slingrail install");

@@ -164,7 +164,7 @@ fn follow(
 }
 
 fn at_peer(failure: Failure) -> Failure {
-    let placed = |text| format!("at the peer: {text}");
+    let placed = |text| format!("on the initiator's peer: {text}");
     match failure {
         Failure::Failed(text) => Failure::Failed(placed(text)),
         Failure::BadInput(text) => Failure::BadInput(placed(text)),
@@ -298,7 +298,10 @@ impl Pair {
         let ours = log::warnings();
         let theirs: Vec<String> = self.ask(&Request::Warnings).unwrap_or_default();
         let new = theirs.iter().filter(|warning| !ours.contains(warning));
-        ours.iter().cloned().chain(new.map(|warning| format!("at the peer: {warning}"))).collect()
+        ours.iter()
+            .cloned()
+            .chain(new.map(|warning| format!("on the initiator's peer: {warning}")))
+            .collect()
     }
 }
 
