@@ -4,10 +4,9 @@ use std::fs;
 use std::path::Path;
 use std::rc::Rc;
 
-use super::load;
+use super::{credentials, load};
 use crate::device::{Chunk, Device, DeviceBuffer, Runtime};
 use crate::error::{Error, Result};
-use crate::fabric::cxi::{self, Credentials};
 use crate::fabric::{
     AddressVector, CompletionQueue, Domain, Endpoint, Exposure, FabricError, Info, MemoryRegion,
     Profile,
@@ -48,8 +47,7 @@ pub fn try_gpu_memory(
     };
     let refused = |reason| Error::Fabric { nic: domain.into(), reason };
     if profile.slingshot {
-        let credentials =
-            Credentials::find(domain, settings.vni, &cxi::environment).map_err(refused)?;
+        let credentials = credentials(&info, settings).map_err(refused)?;
         credentials.inspect(|credentials| credentials.apply(&mut info));
     }
     let buffer = DeviceBuffer::new(device, TRIAL_BYTES)?;

@@ -24,7 +24,9 @@ pub use self::offers::{Filter, Offer, Provider, offers, providers};
 pub use self::survey::{NicVerdict, Survey, Verdict, survey};
 use crate::device::Runtime;
 use crate::error::{Error, Result};
-use crate::fabric::{cxi, listing};
+use crate::fabric::cxi::{self, Credentials};
+use crate::fabric::{Info, listing};
+use crate::settings::Settings;
 use crate::sys::libfabric::Libfabric;
 
 /// The version of libfabric or of a provider.
@@ -74,10 +76,18 @@ pub fn libfabric() -> Result<LibfabricInfo> {
     Ok(LibfabricInfo { version: Version::unpack(loaded.release), library, built_for })
 }
 
-/// The inherited variable, if any, under which cxi moves the wrong bytes for a pointer inside a GPU
-/// allocation. An engine avoids that by registering whole allocations; other libraries may not.
-pub fn harmful_cache_setting() -> Option<&'static str> {
-    cxi::misplaces_inner_ranges(&cxi::environment)
+/// The inherited variable, if any, under which cxi moves the wrong bytes for a pointer inside an
+/// allocation of `runtime`, and the dma-buf switch that cures it when set to 0.
+///
+/// An engine avoids the fault by registering whole allocations; other libraries may not.
+pub fn harmful_cache_setting(runtime: Runtime) -> Option<(&'static str, &'static str)> {
+    cxi::harmful_settings(runtime, &cxi::environment)
+}
+
+/// The service and VNI with which an engine opens a Slingshot NIC.
+fn credentials(info: &Info, settings: &Settings) -> Result<Option<Credentials>, String> {
+    let default = Credentials::default_of(info);
+    Credentials::find_or(&info.domain(), settings.vni, default, &cxi::environment)
 }
 
 fn load() -> Result<&'static Libfabric> {

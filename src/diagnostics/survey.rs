@@ -3,7 +3,7 @@
 use serde::Serialize;
 use slingrail_topology::PciAddress;
 
-use super::{load, providers};
+use super::{credentials, load, providers};
 use crate::error::{Error, Result};
 use crate::fabric::{Info, Profile, SHM, cxi};
 use crate::rail::{self, Role, Traits};
@@ -162,8 +162,10 @@ impl Judge<'_> {
                 Err(error) => (Some(error.to_string()), true),
             }
         };
-        let credentials = cxi::Credentials::find(&name, self.settings.vni, &cxi::environment);
-        let credentials = credentials.ok().flatten().filter(|_| Profile::of(provider).slingshot);
+        let credentials = Profile::of(provider)
+            .slingshot
+            .then(|| credentials(info, self.settings).ok().flatten())
+            .flatten();
         let (vni, service) = credentials.map(|found| (found.vni, found.service)).unzip();
         NicVerdict { name, pci_bus_id, passed_over, is_faulty, vni, service }
     }

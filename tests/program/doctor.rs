@@ -331,13 +331,18 @@ fn harmful_variables() {
         .has("warning", "no effect from libfabric 2.0", "FI_HMEM_ROCR_USE_DMABUF=0")
         .has("warning", "from reaching GPU memory", "unset FI_HMEM_DISABLE_P2P")
         .has("warning", "before Linux 5.12", "CXI_FORK_SAFE=1");
-    for variable in ["FI_MR_ROCR_CACHE_MONITOR_ENABLED=0", "FI_MR_CACHE_MONITOR=disabled"] {
-        Findings::of(&node, &format!("{CXI} {variable}")).has(
-            "warning",
-            "wrong bytes",
-            variable.split('=').next().unwrap(),
-        );
-    }
+    Findings::of(&node, &format!("{CXI} FI_MR_ROCR_CACHE_MONITOR_ENABLED=0")).has(
+        "warning",
+        "wrong bytes",
+        "FI_HMEM_ROCR_USE_DMABUF=0",
+    );
+    let for_cuda = format!("{CXI} FI_MR_CUDA_CACHE_MONITOR_ENABLED=0");
+    Findings::of(&node, &for_cuda).approves("environment");
+    Findings::of(&node, &format!("{for_cuda} HIP_VISIBLE_DEVICES=9")).has(
+        "warning",
+        "wrong bytes",
+        "FI_HMEM_CUDA_USE_DMABUF=0",
+    );
     let cured = "FI_MR_CACHE_MAX_COUNT=0 FI_CXI_DISABLE_DMABUF_ROCR=1 FI_HMEM_ROCR_USE_DMABUF=0 CXI_FORK_SAFE=1";
     Findings::of(&node, &format!("{CXI} {cured} setarch --uname-2.6")).approves("environment");
     // They concern cxi alone.

@@ -1,7 +1,7 @@
 //! Our own variables, and those of libfabric that are known to do harm.
 
 use slingrail::diagnostics::{self, LibfabricInfo};
-use slingrail::{Error, Settings};
+use slingrail::{Error, Runtime, Settings};
 
 use super::finding::Finding;
 use super::network::Network;
@@ -48,7 +48,11 @@ pub fn switch(name: &str) -> Option<bool> {
     (is_on || is_one_of(["0", "false", "no", "off"])).then_some(is_on)
 }
 
-pub fn inherited(libfabric: Option<&LibfabricInfo>, network: &Network) -> Vec<Finding> {
+pub fn inherited(
+    libfabric: Option<&LibfabricInfo>,
+    network: &Network,
+    runtimes: &[Runtime],
+) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut warn =
         |found: &str, cure: &str| findings.push(Finding::warning("environment", found, cure));
@@ -59,13 +63,17 @@ pub fn inherited(libfabric: Option<&LibfabricInfo>, network: &Network) -> Vec<Fi
         );
     }
     if network.is_slingshot {
-        if let Some(name) = diagnostics::harmful_cache_setting() {
+        // Without a GPU to go by, either runtime may be meant.
+        let runtimes = if runtimes.is_empty() { &Runtime::ALL } else { runtimes };
+        if let Some((name, dmabuf)) =
+            runtimes.iter().copied().find_map(diagnostics::harmful_cache_setting)
+        {
             warn(
                 &format!(
                     "{name} turns the registration cache off, and cxi then moves the wrong bytes for pointers \
                      inside a GPU allocation; slingrail avoids that, but other libraries may not"
                 ),
-                &format!("unset {name}, or set FI_HMEM_ROCR_USE_DMABUF=0"),
+                &format!("unset {name}, or set {dmabuf}=0"),
             );
         }
         if switch("FI_CXI_MR_MATCH_EVENTS") == Some(true) {

@@ -70,6 +70,10 @@ impl Gpus {
         Self(usable)
     }
 
+    pub fn runtimes(&self) -> Vec<Runtime> {
+        self.0.iter().map(|(device, _)| device.runtime()).collect()
+    }
+
     pub fn registration(
         &self,
         libfabric: &LibfabricInfo,

@@ -78,7 +78,7 @@ fn examine() -> Vec<Finding> {
     }
     findings.extend(gpus.dmabuf(&network));
     findings.extend([limits::locked_memory(&network), limits::descriptors()]);
-    findings.extend(environment::inherited(libfabric.as_ref(), &network));
+    findings.extend(environment::inherited(libfabric.as_ref(), &network, &gpus.runtimes()));
     findings.extend(plugin::examine());
     findings
 }

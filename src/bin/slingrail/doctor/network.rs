@@ -124,7 +124,8 @@ impl Network {
                 "unset SLINGRAIL_VNI, or set it to one of those",
             ));
         }
-        let Some(vni) = self.nics.first().filter(|_| is_open)?.vni else {
+        let vni = self.nics.first().filter(|_| is_open)?.vni;
+        let Some(vni) = vni.filter(|_| !vnis.is_empty() || settings.vni.is_some()) else {
             let found = "the launcher granted none, so cxi chose a service itself, which peers may not share";
             return Some(Finding::warning(CHECK, found, JOB_VNI));
         };
