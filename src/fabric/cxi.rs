@@ -58,15 +58,6 @@ impl Credentials {
             .then_some(Self { service: nic.service, vni: nic.vni as u16 })
     }
 
-    /// The launcher's credentials for `nic`. `None` leaves the choice to the provider.
-    pub fn find(
-        nic: &str,
-        vni: Option<u16>,
-        variables: Variables,
-    ) -> std::result::Result<Option<Self>, String> {
-        Self::find_or(nic, vni, None, variables)
-    }
-
     /// The launcher's credentials for `nic`, or else `default`. `None` means that it has no service.
     pub fn find_or(
         nic: &str,
@@ -149,11 +140,6 @@ pub(crate) fn harmful_settings(
     };
     let cache = ["FI_MR_CACHE_MAX_COUNT", monitor].into_iter().find(|name| is_off(variables, name));
     cache.filter(|_| !is_off(variables, dmabuf)).map(|cache| (cache, dmabuf))
-}
-
-/// The first of the [`harmful_settings`] for AMD GPUs.
-pub(crate) fn misplaces_inner_ranges(variables: Variables) -> Option<&'static str> {
-    harmful_settings(Runtime::Hip, variables).map(|(cache, _)| cache)
 }
 
 /// Whether this machine has a Cassini NIC, whatever libfabric makes of it.
