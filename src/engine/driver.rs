@@ -50,6 +50,7 @@ pub(super) struct Driver {
     last_poll: AtomicU64,
     eager_since: AtomicU64,
     born: Instant,
+    process: u32,
 }
 
 const NOT_EAGER: u64 = u64::MAX;
@@ -68,6 +69,7 @@ impl Driver {
             last_poll: AtomicU64::new(0),
             eager_since: AtomicU64::new(NOT_EAGER),
             born: Instant::now(),
+            process: std::process::id(),
         }))
     }
 
@@ -86,6 +88,11 @@ impl Driver {
         *lock(&self.thread) = Some(thread.map_err(Error::system("start the progress thread"))?);
         self.has_thread.store(true, SeqCst);
         Ok(())
+    }
+
+    /// Whether this is a forked child's copy, whose rails, files and thread are still the parent's.
+    fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
     }
 
     fn stamp(&self, time: Instant) -> u64 {
@@ -122,6 +129,9 @@ impl Driver {
     }
 
     pub fn with_node<T>(&self, work: impl FnOnce(&mut Node) -> T) -> Result<T> {
+        if self.is_inherited() {
+            return Err(Error::Closed);
+        }
         self.claimants.fetch_add(1, SeqCst);
         let mut guard = lock(&self.node);
         self.claimants.fetch_sub(1, SeqCst);
@@ -254,7 +264,10 @@ impl Driver {
     }
 
     /// Cancels every transfer, lets notifications leave, and closes the rails.
-    pub fn close(&self) {
+    pub fn close(self: &Arc<Self>) {
+        if self.is_inherited() {
+            return std::mem::forget(self.clone());
+        }
         let _ = self.with_node(Node::cancel_everything);
         let deadline = Instant::now() + CLOSING_PATIENCE;
         self.drive_until(|node| !node.is_unfinished() || Instant::now() >= deadline);

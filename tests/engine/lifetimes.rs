@@ -1,5 +1,6 @@
 //! Handles that go while work is in flight, and many engines and threads at once.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use crate::rig::{
 rig::tests![
     handles_outlive_their_engine,
     a_region_keeps_its_memory,
+    a_forked_child_that_drops_its_handles_spares_the_parent,
     nothing_lands_after_a_release,
     nothing_lands_after_a_peers_removal,
     nothing_lands_after_a_deregistration,
@@ -49,6 +51,25 @@ fn handles_outlive_their_engine() {
     assert!(matches!(pair.way.run(Write, &pair.here, &[(0, 0, 1)]), Err(Error::Closed)));
     assert!(matches!(pair.way.peer.notify(b"late"), Err(Error::Closed)));
     assert_eq!((pair.way.peer.name(), pair.here.region.size()), ("b", LARGE));
+}
+
+fn a_forked_child_that_drops_its_handles_spares_the_parent() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    let pair = Pair::new(&a, &b, (Host, Host), KIB);
+    let mut status = -1;
+    // SAFETY: the child only drops its copies of the handles, and ends by itself or by its alarm.
+    unsafe {
+        match libc::fork() {
+            0 => {
+                libc::alarm(5);
+                let dropped = std::panic::catch_unwind(AssertUnwindSafe(|| drop((pair, a, b))));
+                libc::_exit(dropped.is_err().into());
+            }
+            child => assert_eq!(libc::waitpid(child, &mut status, 0), child),
+        }
+    }
+    pair.check_both_ways(&pair.whole());
+    assert_eq!(status, 0);
 }
 
 fn a_region_keeps_its_memory() {
