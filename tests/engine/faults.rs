@@ -41,6 +41,10 @@ fn assert_lost(transfer: &Transfer) {
     assert!(matches!(outcome, Err(Error::PeerLost { .. })), "{outcome:?}");
 }
 
+fn endpoints_replaced() -> usize {
+    rig::logged("INFO", "replacing an endpoint")
+}
+
 /// Keeps a healthy pair busy until `doomed` has ended. None of its operations may have to go again.
 fn keep_busy(healthy: &Pair, doomed: &Transfer) {
     while doomed.poll().is_pending() {
@@ -62,6 +66,7 @@ fn a_killed_peer_spares_the_others() {
     keep_busy(&healthy, &doomed);
     assert_lost(&doomed);
     healthy.check_both_ways(&healthy.whole());
+    assert_eq!(endpoints_replaced(), 0, "that blocks the engine");
 }
 
 fn a_dead_peer_that_the_nic_never_reports_is_cut_off() {
@@ -70,6 +75,7 @@ fn a_dead_peer_that_the_nic_never_reports_is_cut_off() {
     way.round_trip(&here);
     drop(remote);
     assert_lost(&way.start(Read, &here, None));
+    assert!(endpoints_replaced() > 0);
     // The simulator aborts if a region is closed while an operation still uses it.
     drop(here);
     Pair::new(&a, &b, (Host, Host), 3 * MIB).check_every_shape();
@@ -109,6 +115,7 @@ fn suspended_peers_do_not_keep_the_buffers() {
     }
     let healthy = Pair::new(&a, &b, (Host, Host), 8 * MIB);
     eventually("buffers were free", || healthy.way.run(Write, &here, &pieces).is_ok());
+    assert!(endpoints_replaced() > 0);
     sleepers.iter().for_each(Remote::resume);
     for remote in &sleepers {
         eventually("it woke", || remote.way_from(&a).run(Read, &here, &pieces).is_ok());

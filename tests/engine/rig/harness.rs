@@ -109,6 +109,10 @@ impl Write for Log {
 
 /// How many warnings of this process contain `words`.
 pub fn warnings(words: &str) -> usize {
+    logged("WARN", words)
+}
+
+pub fn logged(level: &str, words: &str) -> usize {
     let log = String::from_utf8_lossy(&LOG.lock().unwrap()).into_owned();
-    log.lines().filter(|line| line.contains("WARN") && line.contains(words)).count()
+    log.lines().filter(|line| line.contains(level) && line.contains(words)).count()
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use harness::tests;
-pub use harness::{Needs, Test, main, warnings};
+pub use harness::{Needs, Test, logged, main, warnings};
 pub use remote::Remote;
 use slingrail::vmm::{Allocation, Allocator, Mapping, Reservation};
 use slingrail::{
