@@ -14,7 +14,7 @@ def lab():
     # Imported late, so that pytest explains the rig's assertions too.
     from rig.lab import Lab
 
-    with Lab() as made:
+    with Lab(shows_logs=True) as made:
         yield made
 
 

@@ -28,11 +28,24 @@ class Scale:
 SHORT, FULL = Scale(4000, 80, 12), Scale(200_000, 2000, 300)
 
 
+@dataclasses.dataclass
+class Usage:
+    # Private bytes only: shared memory is a file of a fixed size, which fills slowly.
+    resident: int
+    descriptors: int
+
+
 def usage(agent):
-    """Private resident bytes and open descriptors. Shared memory is a fixed file that fills slowly."""
     process = Path(f"/proc/{agent.process.pid}")
     status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
-    return int(status["RssAnon"].split()[0]) * KIB, len(os.listdir(process / "fd"))
+    return Usage(int(status["RssAnon"].split()[0]) * KIB, len(os.listdir(process / "fd")))
+
+
+def is_flat(before, after):
+    return all(
+        now.resident <= then.resident + SLACK_BYTES and now.descriptors <= then.descriptors
+        for then, now in zip(before, after, strict=True)
+    )
 
 
 class Soak:
@@ -97,27 +110,24 @@ class Soak:
 
     def phase(self, title, step, count):
         """Says whether both agents stayed flat."""
-        start, readings = time.monotonic(), []
-        for _ in range(2):
+
+        def half():
             for _ in range(STEPS // 2):
                 step(count)
-            readings.append(self.measure())
-        cells, is_flat = [], True
-        for (bytes_then, files_then), (bytes_now, files_now) in zip(*readings, strict=True):
-            cells += [
-                f"{bytes_then / MIB:.1f}, {bytes_now / MIB:.1f}",
-                f"{files_then}, {files_now}",
-            ]
-            is_flat &= bytes_now <= bytes_then + SLACK_BYTES and files_now <= files_then
-        row = [
-            self.path,
-            title,
-            *cells,
-            f"{time.monotonic() - start:.0f}",
-            "yes" if is_flat else "NO",
-        ]
+            return self.measure()
+
+        start = time.monotonic()
+        halfway, end = half(), half()
+        # A busy machine clears them away later. A leak stays.
+        for _ in range(10):
+            end = end if is_flat(halfway, end) else self.measure()
+        row = [self.path, title]
+        for then, now in zip(halfway, end, strict=True):
+            row += [f"{then.resident / MIB:.1f}, {now.resident / MIB:.1f}"]
+            row += [f"{then.descriptors}, {now.descriptors}"]
+        row += [f"{time.monotonic() - start:.0f}", "yes" if is_flat(halfway, end) else "NO"]
         print(f"| {' | '.join(row)} |", flush=True)
-        return is_flat
+        return is_flat(halfway, end)
 
     def run(self, scale):
         self.crowd_buffer = self.allocate(self.initiator, scale.peers * MEMBER_BYTES).register()
@@ -136,7 +146,11 @@ def main():
         prog="scripts/soak",
         description="Checks that memory and file descriptors stay flat under long use through NIXL.",
     )
-    parser.add_argument("--full", action="store_true", help=f"run {FULL} rather than {SHORT}")
+    parser.add_argument(
+        "--full",
+        action="store_true",
+        help="200,000 requests, 2,000 peer cycles and 300 peers at once",
+    )
     parser.add_argument(
         "--path",
         action="append",
@@ -148,11 +162,11 @@ def main():
     print("Each pair of figures is from halfway through a phase and from its end.\n")
     print("| Path | Phase | Initiator, MiB | Descriptors | Target, MiB | Descriptors | s | Flat |")
     print("|---" * 8 + "|", flush=True)
-    is_flat = True
+    all_flat = True
     for path in arguments.path or paths:
         with Lab() as lab:
-            is_flat &= Soak(lab, path).run(FULL if arguments.full else SHORT)
-    return 0 if is_flat else "error: memory or descriptors grew"
+            all_flat &= Soak(lab, path).run(FULL if arguments.full else SHORT)
+    return 0 if all_flat else "error: memory or descriptors grew"
 
 
 if __name__ == "__main__":

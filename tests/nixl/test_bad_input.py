@@ -1,7 +1,10 @@
 """Bad metadata, descriptors and notifications get a clear error, and the agent goes on working."""
 
+import contextlib
+import random
+
 import pytest
-from rig import memory
+from rig import memory, workloads
 from rig.agent import NixlError
 from rig.memory import KIB, MIB
 from rig.transfers import Transfer, check_one, host_buffers, whole
@@ -23,7 +26,23 @@ def test_altered_metadata_is_refused(lab, path):
             with pytest.raises(NixlError):
                 initiator.nixl("add_remote_agent", bytes(bad))
             assert reason in initiator.log()[seen:]
+        with pytest.raises(NixlError):
+            initiator.nixl("add_remote_agent", good[: good.index(magic) + 12])
     initiator.meet(target)
+    check_one(local, remote)
+
+
+@pytest.mark.parametrize("libfabric", ["1.17", "2.1"])
+def test_foreign_bytes_on_its_port_do_no_harm(lab, libfabric):
+    initiator, target = lab.pair("tcp", libfabric=libfabric)
+    local, remote = host_buffers(initiator, target, MIB)
+    before = remote.contents()
+    (address,) = lab.hosts[1].listening()
+    noise = random.Random(1).randbytes
+    junk = [b"", b"\3", b"GET / HTTP/1.1\r\n\r\n", bytes(4 * KIB), b"\xff" * KIB, noise(KIB)]
+    initiator.run(workloads.send_and_stay_connected, address, junk)
+    check_one(*host_buffers(initiator, target, MIB))
+    remote.assert_holds(before)
     check_one(local, remote)
 
 
@@ -65,6 +84,9 @@ def test_odd_descriptors_are_refused_or_harmless(lab, path):
         with pytest.raises(NixlError, match="InvalidParam|NotFound"):
             initiator.prepare("WRITE", "target", local.range, ours, remote.range, theirs)
     remote.assert_holds(before)
+    # NIXL refuses an empty list itself, or leaves it to the plugin.
+    with contextlib.suppress(NixlError):
+        Transfer("WRITE", local, remote, []).check()
     for pieces in ([(5, 5, 0)], [(0, 0, 0), (1, 2, 3), (9, 9, 0)]):
         Transfer("WRITE", local, remote, pieces).check()
 

@@ -8,19 +8,23 @@ from .agent import Agent
 
 
 class Lab(contextlib.ExitStack):
-    def __init__(self):
+    def __init__(self, shows_logs=False):
+        """After an error, the agents' logs are printed regardless."""
         super().__init__()
+        self.shows_logs = shows_logs
         self.environment = software.clean_environment()
         self.agents = []
 
     def __exit__(self, kind, *details):
+        is_clean = False
         try:
             if kind is None:
                 for agent in self.agents:
                     agent.finish()
+                is_clean = True
         finally:
             for agent in self.agents:
-                if log := agent.log():
+                if (log := agent.log()) and (self.shows_logs or not is_clean):
                     print(f"--- the log of {agent.name}\n{log[-6000:]}", file=sys.stderr)
                 agent.close()
             super().__exit__(kind, *details)

@@ -5,6 +5,7 @@ import ctypes
 import importlib.util
 import os
 import signal
+import socket
 import statistics
 import time
 
@@ -79,6 +80,13 @@ def create_engine_directly(_, plugin, inserted_words):
     engine = create(record)
     destroy(engine)
     return engine is not None
+
+
+def send_and_stay_connected(worker, address, messages):
+    host, port = address.split(":")
+    for message in messages:
+        worker.kept.append(socket.create_connection((host, int(port))))
+        worker.kept[-1].sendall(message)
 
 
 def has_torch(_):
