@@ -237,7 +237,8 @@ impl Model {
         let note = note_len.map(|len| self.begin_note(ends, len, Fate::Open(index)));
         let Transfer { job, from, local, remote, posting, .. } = &mut self.transfers[index];
         let bytes = pattern(self.postings, job.bytes as usize);
-        if job.operation == Operation::Read { &remote } else { &local }.fill(&bytes, &self.heap);
+        let source = if job.operation == Operation::Read { &*remote } else { &*local };
+        source.fill(&bytes, &self.heap);
         *posting = Some(Posting {
             is_doomed: job.contact.removed.load(Relaxed)
                 || local.is_withdrawn()
