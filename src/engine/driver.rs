@@ -282,7 +282,7 @@ impl Driver {
         // The lock is held until the rails have gone, so that whoever sees no node can free memory.
         let mut guard = lock(&self.node);
         self.claimants.fetch_sub(1, SeqCst);
-                if let Some(node) = guard.take() {
+        if let Some(node) = guard.take() {
             node.close();
         }
         self.is_closed.store(true, SeqCst);

@@ -116,7 +116,7 @@ impl<T> Handle<T> {
 
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
-                // SAFETY: the object is open, and its children have closed, since they held it.
+        // SAFETY: the object is open, and its children have closed, since they held it.
         let status = unsafe { call!((*self.fid()).ops, close(self.fid())) };
         if let Err(error) = check("fi_close", status) {
             tracing::warn!("closing a {}: {error}", std::any::type_name::<T>());

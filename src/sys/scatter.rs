@@ -24,7 +24,7 @@ fn each(
 ) {
     let (mut ahead, mut offset) = (pieces.clone().skip(PREFETCH_PIECES), 0);
     for (address, len) in pieces {
-                ahead.next().into_iter().for_each(prefetch);
+        ahead.next().into_iter().for_each(prefetch);
         copy(address, offset, len);
         offset += len;
     }

@@ -17,7 +17,8 @@ use self::datagram::Datagram;
 use self::pool::{Envelope, Pool};
 use self::traffic::Traffic;
 use super::{
-    Buffer, Event, Fault, LinkId, NoBuffer, Posted, Rail, Registration, Rma, Role, Token, Traits,
+    Buffer, Cause, Event, Fault, LinkId, NoBuffer, Posted, Rail, Registration, Rma, Role, Token,
+    Traits,
 };
 use crate::fabric::{
     CompletionQueue, Domain, Endpoint, Exposure, FabricError, Info, Listener, MemoryRegion,
@@ -31,6 +32,8 @@ use crate::wire::{RailAddress, RemoteKey};
 const MAX_DEPTH: usize = 1024;
 /// How long the RMA of a closed link may go without a completion before it is cut off.
 const DRAIN_PATIENCE: Duration = Duration::from_millis(250);
+/// How long a link may hold buffers without a completion while others have none.
+const HOARDING_PATIENCE: Duration = Duration::from_millis(250);
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(20);
 
 /// How links map to endpoints.
@@ -152,21 +155,32 @@ pub(super) fn open(
 }
 
 impl NetworkRail {
-    /// Keeps the deadlines of the links that no owner watches: inbound and closed ones.
+    /// Keeps the deadlines of the links that no owner watches: inbound and closed ones. When stalled
+    /// links hold all the buffers between them, it also breaks those that an owner still waits for.
     fn upkeep(&mut self, now: Instant) {
         self.next_upkeep = Some(now + UPKEEP_INTERVAL);
+        let is_starved = std::mem::take(&mut self.traffic.is_starved);
         let mut overdue = Vec::new();
-        for (id, link) in &mut self.traffic.links {
-            if link.is_busy() && (link.closing || link.owner.is_none()) {
-                let patience = if link.holds_rma() { DRAIN_PATIENCE } else { self.timeout };
-                if now - *link.quiet_since.get_or_insert(now) >= patience {
-                    link.quiet_since = None;
-                    overdue.push(id);
-                }
+        for (id, link) in self.traffic.links.iter_mut().filter(|(_, link)| link.is_busy()) {
+            let is_watched = link.owner.is_some() && !link.closing;
+            let patience = match is_watched {
+                _ if is_starved && link.holds_buffers() => HOARDING_PATIENCE,
+                true => Duration::MAX,
+                false if link.holds_rma() => DRAIN_PATIENCE,
+                false => self.timeout,
+            };
+            if now - *link.quiet_since.get_or_insert(now) >= patience {
+                link.quiet_since = None;
+                overdue.push((id, is_watched));
             }
         }
-        for link in overdue {
-            self.transport.give_up(&mut self.traffic, link);
+        for (link, is_watched) in overdue {
+            if is_watched {
+                let reason = "it has stalled, and holds buffers that other peers need";
+                self.traffic.report(link, Fault::new(Cause::Aborted, reason));
+            } else {
+                self.transport.give_up(&mut self.traffic, link);
+            }
         }
     }
 }

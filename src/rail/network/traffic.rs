@@ -35,6 +35,10 @@ impl Link {
         self.posted > 0 || !self.queue.is_empty()
     }
 
+    pub fn holds_buffers(&self) -> bool {
+        self.held[Kind::Large as usize] + self.held[Kind::Small as usize] > 0
+    }
+
     pub fn holds_rma(&self) -> bool {
         self.held[Kind::Rma as usize] > 0
     }
@@ -57,6 +61,8 @@ pub(super) struct Traffic {
     pub order: Order<(Envelope, Buffer)>,
     /// Whether the last post that was accepted withheld the doorbell.
     pub run_is_open: bool,
+    /// A link that had no buffer has been refused one.
+    pub is_starved: bool,
     slots: Vec<Slot>,
     /// The links that have something queued.
     waiting: Vec<LinkId>,
@@ -84,6 +90,7 @@ impl Traffic {
             arrived: Vec::new(),
             order: Order::new(),
             run_is_open: false,
+            is_starved: false,
             slots: vec![Slot::default(); pool.slots()],
             waiting: Vec::new(),
             posted: 0,
@@ -119,6 +126,7 @@ impl Traffic {
         let link = self.links.get_mut(id).filter(|link| !link.closing).ok_or(NoBuffer::Closed)?;
         let held = &mut link.held[kind as usize];
         if *held >= self.pool.free(kind) {
+            self.is_starved |= *held == 0 && kind != Kind::Rma;
             return Err(NoBuffer::Busy);
         }
         let slot = self.pool.take(kind).ok_or(NoBuffer::Busy)?;
@@ -138,6 +146,10 @@ impl Traffic {
     pub fn reserve(&mut self, link: LinkId, len: usize) -> Result<Buffer, NoBuffer> {
         if len > self.pool.message_bytes {
             return Err(NoBuffer::Closed);
+        }
+        // A connection that never comes about must not tie up a buffer.
+        if self.links.get(link).is_some_and(|link| link.path.is_none() && !link.closing) {
+            return Err(NoBuffer::Busy);
         }
         let slot = self.take(link, Kind::for_message(len))?;
         // SAFETY: we have just taken the slot, and its kind has that much room.
