@@ -16,7 +16,7 @@ use crate::wire::Metadata;
 pub enum Path {
     /// The provider reads and writes the memory itself.
     Direct,
-    /// Direct for peers on this host, and staged for the others.
+    /// Direct for peers on this host. The others are out of reach, since staging is forbidden.
     DirectOnThisHost,
     /// Through pinned host buffers.
     Staged,

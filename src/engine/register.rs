@@ -147,13 +147,20 @@ impl Core {
         near: u64,
         from_base: bool,
     ) -> (Vec<(usize, Vec<Registration>)>, Vec<Refusal<'_>>) {
-        let may_be_direct = self.settings.gpu_path != GpuPath::Staged;
+        let has_network = self.rails.iter().any(|rail| rail.role.is_network());
+        let is_wanted = |rail: &Traits| match self.settings.gpu_path {
+            GpuPath::Staged => false,
+            // shm copies through small buffers of its own, at a tenth of our staging's rate. So it
+            // is used only when it, or a direct path, is asked for.
+            GpuPath::Auto => rail.role != Role::HostGpu || !has_network,
+            GpuPath::Direct => true,
+        };
         // A region of many parts must leave room on the NICs that serve the node's other processes.
         let mut nics_left = (cxi::REGISTRATIONS_PER_REGION / segments.len()).max(1);
         let (mut taken, mut refusals) = (Vec::new(), Vec::new());
         for index in nearest_first(self.rails.len(), near) {
             let rail = &self.rails[index];
-            if device.is_some() && !(rail.takes_gpu && may_be_direct) {
+            if device.is_some() && !(rail.takes_gpu && is_wanted(rail)) {
                 continue;
             }
             if rail.slingshot && nics_left == 0 {
@@ -257,12 +264,12 @@ impl Core {
             } else {
                 reasons.join(", and ")
             };
-            match (path, self.settings.gpu_path) {
+            let consequence = match (path, self.settings.gpu_path) {
                 (Path::Staged, GpuPath::Direct) => return Err(Error::StagingForbidden(reason)),
-                (Path::Staged, _) => self.warn_once(format!("GPU memory is staged through host buffers, since {reason}")),
-                (_, GpuPath::Direct) => self.warn_once(format!("GPU memory can reach only peers on this host, since {reason}")),
-                _ => self.warn_once(format!("GPU memory is staged through host buffers for peers on other hosts, since {reason}")),
-            }
+                (Path::Staged, _) => "is staged through host buffers",
+                _ => "can reach only peers on this host",
+            };
+            self.warn_once(format!("GPU memory {consequence}, since {reason}"));
             return Ok(path);
         }
         refusals.iter().for_each(|refused| {

@@ -159,7 +159,7 @@ impl Peer {
             return false;
         };
         let mut budget = lane.tuning.operation_bytes as u64;
-        if usable.count_ones() > 1 {
+        if !usable.is_power_of_two() {
             budget = budget.min(
                 job.bytes
                     .div_ceil(usable.count_ones().into())
