@@ -10,12 +10,13 @@ use slingrail::{Error, HostBuffer};
 
 use crate::rig::Kind::Host;
 use crate::rig::{
-    self, Area, KIB, MIB, Pair, Way, assert_same, collect, engine, eventually, scattered,
+    self, Area, KIB, MIB, Pair, Remote, Way, assert_same, collect, engine, eventually, scattered,
 };
 
 rig::tests![
     handles_outlive_their_engine,
     a_region_keeps_its_memory,
+    many_suspended_peers_leave_buffers_for_another,
     a_forked_child_that_drops_its_handles_spares_the_parent,
     nothing_lands_after_a_release,
     nothing_lands_after_a_peers_removal,
@@ -70,6 +71,26 @@ fn a_forked_child_that_drops_its_handles_spares_the_parent() {
     }
     pair.check_both_ways(&pair.whole());
     assert_eq!(status, 0);
+}
+
+fn many_suspended_peers_leave_buffers_for_another() {
+    let (a, b) = (engine("a", &[("timeout", "1h")]), engine("b", &[]));
+    let (here, pieces) = (Area::new(&a, Host, 16 * MIB), scattered(8000, 1000));
+    let sleepers: Vec<_> = (0..16).map(|_| Remote::start(16 * MIB)).collect();
+    let ways: Vec<_> = sleepers.iter().map(|remote| remote.way_from(&a)).collect();
+    ways.iter().for_each(|way| way.run(Write, &here, &pieces[..100]).unwrap());
+    sleepers.iter().for_each(Remote::suspend);
+    let stuck: Vec<_> = ways.iter().map(|way| way.prepare(Write, &here, &pieces)).collect();
+    stuck.iter().for_each(|transfer| transfer.post(None).unwrap());
+    thread::sleep(Duration::from_millis(200));
+
+    let healthy = Pair::new(&a, &b, (Host, Host), 16 * MIB);
+    let transfer = healthy.way.prepare(Write, &healthy.here, &pieces);
+    transfer.post(None).unwrap();
+    eventually("the healthy peer was served", || transfer.poll().is_ready());
+    transfer.wait().unwrap();
+    sleepers.iter().for_each(Remote::resume);
+    stuck.iter().for_each(|transfer| transfer.wait().unwrap());
 }
 
 fn a_region_keeps_its_memory() {
