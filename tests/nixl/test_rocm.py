@@ -117,6 +117,14 @@ def test_gpu_path_direct_refuses_what_would_be_staged(lab):
     assert "set gpu_path=auto" in agent.log()
 
 
+def test_gpu_path_direct_refuses_vmm_memory_that_rocm_6_would_crash_on(lab):
+    lab.simulate("rocm", 6)
+    agent = lab.agent("alone", lab.host(), provider="shm", gpu_path="direct")
+    with pytest.raises(NixlError):
+        memory.in_five_chunks(agent).register()
+    assert "ROCr does not know VMM memory" in agent.log()
+
+
 # On ROCm 6, libfabric cannot tell that VMM memory is on a GPU, so cxi always refuses it.
 @pytest.mark.parametrize(
     ("rocm", "refuses", "is_staged"), [(7, 0, False), (7, 1, True), (6, 0, True)]
