@@ -116,6 +116,11 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn function(&self, module: usize, name: &CStr) -> Result<usize>;
     unsafe fn launch(&self, stream: usize, launch: Launch) -> Result<()>;
 
+    /// Whether libfabric's copies, which go through a layer of their own, see that this is GPU memory.
+    fn is_known_to_libfabric(&self, _chunk: &Chunk) -> bool {
+        true
+    }
+
     fn supports_vmm(&self, ordinal: u32) -> Result<bool>;
     fn granularity(&self, ordinal: u32) -> Result<usize>;
     fn create_physical(&self, ordinal: u32, size: usize) -> Result<u64>;

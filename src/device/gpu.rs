@@ -182,6 +182,11 @@ impl Device {
         }
     }
 
+    /// ROCr before ROCm 7 takes VMM memory for host memory, and so copies it with the CPU.
+    pub(crate) fn is_known_to_libfabric(&self, chunk: &Chunk) -> bool {
+        self.0.driver.is_known_to_libfabric(chunk)
+    }
+
     /// `None` where the runtime, the kernel or this kind of memory has no dma-buf export.
     pub(crate) fn export_dmabuf(&self, chunk: &Chunk) -> Result<Option<DmaBuf>> {
         self.enter(|driver| driver.export_dmabuf(chunk))

@@ -192,6 +192,12 @@ impl Core {
         device: Option<&Device>,
         from_base: bool,
     ) -> Result<Vec<Registration>, String> {
+        // shm would accept it, and crash in the first copy.
+        if let Some(device) = device.filter(|_| self.rails[rail].role == Role::HostGpu)
+            && !segments.iter().all(|segment| device.is_known_to_libfabric(&segment.chunk))
+        {
+            return Err("this ROCm's ROCr does not know VMM memory, as that of ROCm 7 does".into());
+        }
         let mut done: Vec<Registration> = Vec::new();
         for segment in segments {
             // cxi pairs a VMM mapping's dma-buf with its start, whatever the address that it is given.

@@ -44,7 +44,9 @@ fn succeed(command: &mut Command) -> Outcome {
 fn functions(bindings: &str) -> impl Iterator<Item = (&str, usize)> {
     bindings.split("pub fn ").skip(1).map(|declaration| {
         let (name, rest) = declaration.split_once('(').unwrap();
-        (name, rest.split_once(')').unwrap().0.matches(": ").count())
+        let signature = rest.split_once(';').unwrap().0;
+        // bindgen names a callback's own arguments arg1 and so on.
+        (name, signature.matches(": ").count() - signature.matches("arg1: ").count())
     })
 }
 
@@ -105,7 +107,9 @@ fn the_hip_bindings_match_rocm_6_and_7() -> Outcome {
 }
 
 fn the_hsa_bindings_match_rocm_7() -> Outcome {
-    assert_in_c("hip7", "hsa/hsa_ext_amd.h", &declarations(HSA))
+    use hip::hsa;
+    let facts = [declarations(HSA), layout!(hsa::hsa_amd_pointer_info_t: size, type_)].concat();
+    assert_in_c("hip7", "hsa/hsa_ext_amd.h", &facts)
 }
 
 fn the_cuda_bindings_match_cuda_12() -> Outcome {

@@ -81,6 +81,16 @@ impl Driver for Hip {
         status == hsa::HSA_STATUS_SUCCESS && supported != 0
     }
 
+    fn is_known_to_libfabric(&self, chunk: &Chunk) -> bool {
+        let query = self.hsa.as_ref().and_then(|hsa| hsa.hsa_amd_pointer_info);
+        let Some(query) = query.filter(|_| chunk.vmm) else { return !chunk.vmm };
+        let size = size_of::<hsa::hsa_amd_pointer_info_t>() as u32;
+        let mut info = hsa::hsa_amd_pointer_info_t { size, ..Default::default() };
+        // SAFETY: the call writes no more of `info` than its size; the address is only looked up.
+        let status = unsafe { query(chunk.base as _, &mut info, None, null_mut(), null_mut()) };
+        status == hsa::HSA_STATUS_SUCCESS && info.type_ != hsa::HSA_EXT_POINTER_TYPE_UNKNOWN
+    }
+
     fn switch_device(&self, ordinal: u32) -> Result<Option<u32>> {
         let mut current = 0;
         // SAFETY: the call writes only to the locals given.

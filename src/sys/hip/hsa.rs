@@ -4,10 +4,50 @@ pub const HSA_STATUS_SUCCESS: hsa_status_t = 0;
 pub type hsa_status_t = ::core::ffi::c_uint;
 pub const HSA_AMD_SYSTEM_INFO_DMABUF_SUPPORTED: hsa_system_info_t = 516;
 pub type hsa_system_info_t = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct hsa_agent_s {
+    pub handle: u64,
+}
+pub type hsa_agent_t = hsa_agent_s;
+pub const HSA_EXT_POINTER_TYPE_UNKNOWN: hsa_amd_pointer_type_t = 0;
+pub type hsa_amd_pointer_type_t = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct hsa_amd_pointer_info_s {
+    pub size: u32,
+    pub type_: hsa_amd_pointer_type_t,
+    pub agentBaseAddress: *mut ::core::ffi::c_void,
+    pub hostBaseAddress: *mut ::core::ffi::c_void,
+    pub sizeInBytes: usize,
+    pub userData: *mut ::core::ffi::c_void,
+    pub agentOwner: hsa_agent_t,
+    pub global_flags: u32,
+    pub registered: bool,
+}
+impl Default for hsa_amd_pointer_info_s {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type hsa_amd_pointer_info_t = hsa_amd_pointer_info_s;
 crate::sys::library::functions! {
     pub fn hsa_system_get_info(
         attribute: hsa_system_info_t,
         value: *mut ::core::ffi::c_void,
+    ) -> hsa_status_t;
+    pub fn hsa_amd_pointer_info(
+        ptr: *const ::core::ffi::c_void,
+        info: *mut hsa_amd_pointer_info_t,
+        alloc: ::core::option::Option<
+            unsafe extern "C" fn(arg1: usize) -> *mut ::core::ffi::c_void,
+        >,
+        num_agents_accessible: *mut u32,
+        accessible: *mut *mut hsa_agent_t,
     ) -> hsa_status_t;
     pub fn hsa_amd_portable_export_dmabuf(
         ptr: *const ::core::ffi::c_void,
