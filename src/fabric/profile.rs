@@ -84,7 +84,7 @@ const TCP: Profile = Profile {
     tuning: Tuning {
         operation_bytes: MIB,
         window_bytes: 4 * MIB,
-        pack_below: 16 * KIB,
+        pack_below: 128 * KIB,
         pack_from_pieces: 5,
         message_bytes: 512 * KIB,
         window_messages: 12,

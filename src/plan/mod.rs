@@ -39,7 +39,11 @@ impl Seams {
     }
 
     /// The segment that holds `offset`, the offset within it, and the bytes left in it.
+    #[inline]
     fn locate(&self, offset: u64) -> (u32, u64, u64) {
+        if let Some(&end) = self.0.first().filter(|&&end| offset < end) {
+            return (0, offset, end - offset);
+        }
         let segment = self.0.partition_point(|&end| end <= offset);
         let (start, end) = self.bounds(segment).unwrap_or((offset, u64::MAX));
         (segment as u32, offset - start, end - offset)
