@@ -31,6 +31,8 @@ def libfabric_directory(version=None):
 def clean_environment():
     """This process's environment, without the settings that would change a test."""
     prefixes = ("SLINGRAIL_", "FI_", "NIXL_", "SIM_", "SLINGSHOT_", "HWLOC_")
+    # Compiling numpy anew would double the time that an agent takes to start.
+    prefixes += ("PYTHONDONTWRITEBYTECODE",)
     return {
         name: value
         for name, value in os.environ.items()
