@@ -36,6 +36,7 @@ class Usage:
 
 
 def usage(agent):
+    agent.run(churn.return_free_memory)
     process = Path(f"/proc/{agent.process.pid}")
     status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
     return Usage(int(status["RssAnon"].split()[0]) * KIB, len(os.listdir(process / "fd")))

@@ -3,6 +3,7 @@
 `local` and `remote` are registered ranges of at least 1 MiB.
 """
 
+import ctypes
 import random
 import resource
 from concurrent.futures import ThreadPoolExecutor
@@ -57,6 +58,11 @@ def peer_cycles(worker, metadata, local, remote, count):
 
 def allow_many_files(_):
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+
+
+def return_free_memory(_):
+    """glibc keeps what has been freed, by amounts that vary, and that would hide or mimic a leak."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def open_crowd(worker, parameters, ranges):
