@@ -23,6 +23,8 @@ const TURN_BYTES: usize = 2 << 20;
 /// A transfer up to this size is posted by the caller, which is quicker than waking the thread.
 const INLINE_BYTES: u64 = 32 << 10;
 const INLINE_PIECES: usize = 8;
+/// About as long as a small transfer takes.
+const ROUND_TRIP: Duration = Duration::from_micros(15);
 /// Polls that are closer than this come from a caller that does nothing else.
 const EAGER_GAP: Duration = Duration::from_micros(50);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
@@ -54,6 +56,10 @@ pub(super) struct Driver {
 }
 
 const NOT_EAGER: u64 = u64::MAX;
+
+fn is_small(job: &Job) -> bool {
+    job.bytes <= INLINE_BYTES && job.pieces <= INLINE_PIECES
+}
 
 impl Driver {
     pub fn new(node: Node) -> Result<Arc<Self>> {
@@ -162,15 +168,26 @@ impl Driver {
         is_eager
     }
 
-    /// Lends the engine this thread for one turn, if that helps. Says whether anything happened.
-    pub fn poll(&self) -> bool {
-        let now = Instant::now();
-        if !self.note_call(now) && self.has_thread.load(Relaxed) {
+    /// Lends the engine this thread for a turn, if that helps. Says whether anything happened.
+    ///
+    /// A small job that the caller `awaits` is about to end, so it gets a few more turns.
+    pub fn poll(&self, awaits: Option<&Job>) -> bool {
+        let began = Instant::now();
+        let is_eager = self.note_call(began);
+        if !is_eager && self.has_thread.load(Relaxed) {
             return false;
         }
         let Some(mut guard) = self.try_lock() else { return true };
-        let active = self.refresh(&mut guard, now).is_ok_and(|node| node.turn(TURN_BYTES));
-        self.last_poll.store(self.stamp(Instant::now()), Relaxed);
+        let awaits = awaits.filter(|job| is_eager && is_small(job));
+        let (mut now, mut active) = (began, false);
+        while let Ok(node) = self.refresh(&mut guard, now) {
+            active |= node.turn(TURN_BYTES);
+            now = Instant::now();
+            if !awaits.is_some_and(Job::is_running) || now - began >= ROUND_TRIP {
+                break;
+            }
+        }
+        self.last_poll.store(self.stamp(now), Relaxed);
         drop(guard);
         self.rouse();
         active
@@ -178,10 +195,9 @@ impl Driver {
 
     /// The job has begun.
     pub fn post(&self, job: Arc<Job>, note: Option<Vec<u8>>) {
-        let is_small = job.bytes <= INLINE_BYTES && job.pieces <= INLINE_PIECES;
         let now = Instant::now();
         self.note_call(now);
-        if let Some(mut guard) = is_small.then(|| self.try_lock()).flatten() {
+        if let Some(mut guard) = is_small(&job).then(|| self.try_lock()).flatten() {
             match self.refresh(&mut guard, now) {
                 Ok(node) => {
                     node.start(job, note);

@@ -183,7 +183,7 @@ impl Engine {
 
     /// Takes the notifications that have arrived, each sender's in order. It does not wait.
     pub fn notifications(&self) -> Vec<Notification> {
-        self.0.driver.poll();
+        self.0.driver.poll(None);
         let (notifications, has_news) = self.0.inbox.collect();
         if has_news {
             let _ = self.0.driver.with_node(|node| node.post(0));
@@ -194,7 +194,7 @@ impl Engine {
     /// Does one bounded turn of work. An engine without a progress thread moves only within this
     /// and the other calls that poll or wait.
     pub fn progress(&self) {
-        self.0.driver.poll();
+        self.0.driver.poll(None);
     }
 
     /// Its rails, with their counters.

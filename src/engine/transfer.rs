@@ -37,7 +37,7 @@ impl Transfer {
     /// How it stands. Success means that the bytes are in the memory that they were meant for.
     pub fn poll(&self) -> Poll<Result<()>> {
         if self.job.is_running() {
-            self.core.driver.poll();
+            self.core.driver.poll(Some(&self.job));
         }
         self.status()
     }
@@ -49,7 +49,7 @@ impl Transfer {
             if let Poll::Ready(result) = self.status() {
                 return result;
             }
-            driver::pause(self.core.driver.poll(), &mut last_active);
+            driver::pause(self.core.driver.poll(Some(&self.job)), &mut last_active);
         }
     }
 
