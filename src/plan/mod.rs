@@ -8,11 +8,15 @@
 mod span;
 #[cfg(test)]
 mod tests;
+mod tiny_map;
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
 pub(crate) use span::Span;
+pub(crate) use tiny_map::TinyMap;
+
+/// A list that allocates nothing for its first item, which is the only one in most transfers.
+pub(crate) type Few<T> = smallvec::SmallVec<[T; 1]>;
 
 /// The direction of a transfer, as its initiator sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -91,15 +95,15 @@ struct Sorter {
 }
 
 pub(crate) struct Planner {
-    locals: Vec<Seams>,
-    remotes: Vec<Seams>,
+    locals: Few<Seams>,
+    remotes: Few<Seams>,
     /// The last descriptor, held back in case the next continues it.
     pending: (Regions, Piece),
     pending_small_below: u64,
-    sorters: Vec<Sorter>,
-    sorter_of: FxHashMap<Pair, usize>,
+    sorters: Few<Sorter>,
+    sorter_of: TinyMap<Pair, usize>,
     last_sorter: usize,
-    groups: Vec<Group>,
+    groups: Few<Group>,
     /// Descriptors that may still come, which saves the first group from growing step by step.
     expected: usize,
 }
@@ -107,14 +111,14 @@ pub(crate) struct Planner {
 impl Planner {
     pub fn new(expected: usize) -> Self {
         Self {
-            locals: Vec::new(),
-            remotes: Vec::new(),
+            locals: Few::new(),
+            remotes: Few::new(),
             pending: Default::default(),
             pending_small_below: 0,
-            sorters: Vec::new(),
-            sorter_of: FxHashMap::default(),
+            sorters: Few::new(),
+            sorter_of: TinyMap::default(),
             last_sorter: 0,
-            groups: Vec::new(),
+            groups: Few::new(),
             expected,
         }
     }
@@ -146,7 +150,7 @@ impl Planner {
         }
     }
 
-    pub fn finish(mut self) -> Vec<Group> {
+    pub fn finish(mut self) -> Few<Group> {
         self.flush();
         self.groups
     }
@@ -171,7 +175,7 @@ impl Planner {
     #[inline]
     fn group_for(&mut self, pair: Pair, len: u64) -> &mut Group {
         if self.sorters.get(self.last_sorter).is_none_or(|last| last.pair != pair) {
-            self.last_sorter = *self.sorter_of.entry(pair).or_insert_with(|| {
+            self.last_sorter = self.sorter_of.get_or_insert_with(pair, || {
                 self.sorters.push(Sorter {
                     pair,
                     small_below: self.pending_small_below,

@@ -4,12 +4,10 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex};
 
-use rustc_hash::FxHashMap;
-
 use super::contact::{Contact, Mode, Route, Ways};
 use super::region::{LocalRegion, PeerRegion};
 use crate::error::{Error, Result};
-use crate::plan::{Group, Operation, Piece, Planner, Regions};
+use crate::plan::{Few, Group, Operation, Piece, Planner, Regions, TinyMap};
 use crate::sync::lock;
 
 const UNPOSTED: u8 = 0;
@@ -29,9 +27,9 @@ pub(crate) struct Leg {
 pub(crate) struct Job {
     pub contact: Arc<Contact>,
     pub operation: Operation,
-    pub locals: Vec<Arc<LocalRegion>>,
-    pub remotes: Vec<Arc<PeerRegion>>,
-    pub legs: Vec<Leg>,
+    pub locals: Few<Arc<LocalRegion>>,
+    pub remotes: Few<Arc<PeerRegion>>,
+    pub legs: Few<Leg>,
     pub bytes: u64,
     pub pieces: usize,
     /// Finds its run among its peer's, and later its note.
@@ -109,8 +107,9 @@ pub(crate) struct JobBuilder {
     job: Job,
     planner: Planner,
     /// The planner's numbers for regions, by the address of their description.
-    numbers: FxHashMap<usize, u32>,
-    ways: FxHashMap<Regions, Ways>,
+    locals: TinyMap<usize, u32>,
+    remotes: TinyMap<usize, u32>,
+    ways: TinyMap<Regions, Ways>,
 }
 
 impl JobBuilder {
@@ -132,26 +131,30 @@ impl JobBuilder {
         Self {
             job,
             planner: Planner::new(expected),
-            numbers: FxHashMap::default(),
-            ways: FxHashMap::default(),
+            locals: TinyMap::default(),
+            remotes: TinyMap::default(),
+            ways: TinyMap::default(),
         }
     }
 
     pub fn join(&mut self, local: &Arc<LocalRegion>, remote: &Arc<PeerRegion>) -> Result<Joint> {
-        let Self { job, planner, numbers, ways } = self;
+        let Self { job, planner, locals, remotes, ways } = self;
         let regions = Regions {
-            local: *numbers.entry(Arc::as_ptr(local) as usize).or_insert_with(|| {
+            local: locals.get_or_insert_with(Arc::as_ptr(local) as usize, || {
                 job.locals.push(local.clone());
                 planner.add_local(&local.seams)
             }),
-            remote: *numbers.entry(Arc::as_ptr(remote) as usize).or_insert_with(|| {
+            remote: remotes.get_or_insert_with(Arc::as_ptr(remote) as usize, || {
                 job.remotes.push(remote.clone());
                 planner.add_remote(&remote.seams)
             }),
         };
         let found = match ways.get(&regions) {
             Some(found) => found,
-            None => ways.entry(regions).or_insert(job.contact.ways(local, remote)?),
+            None => {
+                let found = job.contact.ways(local, remote)?;
+                ways.get_or_insert_with(regions, || found)
+            }
         };
         Ok(Joint { regions, pack_below: found.pack_below })
     }
@@ -165,7 +168,9 @@ impl JobBuilder {
     pub fn finish(self) -> Arc<Job> {
         let Self { mut job, planner, ways, .. } = self;
         for group in planner.finish() {
-            let ways = &ways[&group.pair.regions];
+            let Some(ways) = ways.get(&group.pair.regions) else {
+                unreachable!("a joint has its ways")
+            };
             let packs = group.small && group.pieces.len() >= ways.pack_from_pieces;
             let (mode, route) = if packs { (Mode::Packed, ways.packed) } else { ways.usual };
             (job.bytes, job.pieces) =
