@@ -22,7 +22,7 @@ from agent import Agent, AgentError, Table, Timing
 OURS = "SLINGRAIL"
 KIB, MIB = 1 << 10, 1 << 20
 PATHS = {
-    "tcp": ("tcp", "one raw socket", limits.one_socket),
+    "tcp": ("tcp", "one plain socket", limits.one_socket),
     "host": ("Same host", "one-core memcpy", limits.one_core_copy),
 }
 
@@ -132,7 +132,13 @@ def compare(path: str, options: argparse.Namespace) -> chart.Panel:
         return shape.pieces * shape.size / seconds(backend, shape) / 1e9
 
     limit = statistics.median(limit_samples)
-    columns = [f"{title}, GB/s", *options.backends, "Against the best", "Of the limit", "Posting"]
+    columns = [
+        f"{title}, GB/s",
+        *options.backends,
+        "Against the best",
+        "Of the reference",
+        "Posting",
+    ]
     print(f"\n| {' | '.join(columns)} |\n|---|{'--:|' * (len(columns) - 1)}")
     for shape in SHAPES:
         is_latency, ours = shape.pieces * shape.size < MIB, seconds(OURS, shape)
@@ -153,7 +159,7 @@ def compare(path: str, options: argparse.Namespace) -> chart.Panel:
             else [f"{rate(OURS, shape) / limit:.0%}", f"{posting / ours:.0%}"]
         )
         print(f"| {' | '.join(cells)} |")
-    print(f"\nThe limit is {limit_name}: {limit:.2f} GB/s.", flush=True)
+    print(f"\nThe reference is {limit_name}: {limit:.2f} GB/s.", flush=True)
     rates = {backend: [rate(backend, shape) for shape in SWEEP] for backend in options.backends}
     return chart.Panel(
         f"{title}, READ", [shape.size_name() for shape in SWEEP], rates, limit_name, limit
