@@ -8,7 +8,7 @@ use super::library::{Family, Library};
 
 #[allow(nonstandard_style, clippy::undocumented_unsafe_blocks)]
 mod bindings;
-#[allow(nonstandard_style)]
+#[allow(nonstandard_style, clippy::undocumented_unsafe_blocks)]
 pub mod hsa;
 pub mod rtc;
 
