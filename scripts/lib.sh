@@ -62,14 +62,15 @@ need_build_tools() {
 # shellcheck disable=SC2034 # for the caller
 # need_pytest: sets $pytest to a command that runs it.
 need_pytest() {
-  once "$cache/pytest-8" install_pytest "$cache/pytest-8"
+  once "$cache/pytest-8" make_venv "$cache/pytest-8" 'pytest==8.*' 'pytest-xdist==3.*'
   pytest=("$cache/pytest-8/bin/python" -m pytest)
 }
 
-install_pytest() {
+# make_venv DIR PIP_ARGUMENT...: makes a Python environment and installs into it.
+make_venv() {
   python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
   python3 -m venv "$1"
-  "$1/bin/python" -m pip install -q --disable-pip-version-check 'pytest==8.*' 'pytest-xdist==3.*'
+  "$1/bin/python" -m pip install -q --disable-pip-version-check "${@:2}"
 }
 
 # shellcheck disable=SC2034 # for the caller

@@ -119,6 +119,14 @@ impl Driver {
         Ok(node)
     }
 
+    /// Waits for the lock, ahead of those who only drive.
+    fn claim(&self) -> MutexGuard<'_, Option<Node>> {
+        self.claimants.fetch_add(1, SeqCst);
+        let guard = lock(&self.node);
+        self.claimants.fetch_sub(1, SeqCst);
+        guard
+    }
+
     fn try_lock(&self) -> Option<MutexGuard<'_, Option<Node>>> {
         match (self.claimants.load(Relaxed) == 0).then(|| self.node.try_lock())? {
             Ok(guard) => Some(guard),
@@ -128,7 +136,7 @@ impl Driver {
     }
 
     /// Whatever a caller does with the node undoes the thread's preparations for sleep.
-    pub fn rouse(&self) {
+    fn rouse(&self) {
         if self.is_asleep.load(SeqCst) && self.is_asleep.swap(false, SeqCst) {
             self.waker.wake();
         }
@@ -138,9 +146,7 @@ impl Driver {
         if self.is_inherited() {
             return Err(Error::Closed);
         }
-        self.claimants.fetch_add(1, SeqCst);
-        let mut guard = lock(&self.node);
-        self.claimants.fetch_sub(1, SeqCst);
+        let mut guard = self.claim();
         let result = self.refresh(&mut guard, Instant::now()).map(work);
         drop(guard);
         self.rouse();
@@ -294,10 +300,8 @@ impl Driver {
     }
 
     fn close_now(&self) {
-        self.claimants.fetch_add(1, SeqCst);
         // The lock is held until the rails have gone, so that whoever sees no node can free memory.
-        let mut guard = lock(&self.node);
-        self.claimants.fetch_sub(1, SeqCst);
+        let mut guard = self.claim();
         if let Some(node) = guard.take() {
             node.close();
         }

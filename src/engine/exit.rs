@@ -9,15 +9,14 @@ use super::driver::Driver;
 use crate::sync::lock;
 use crate::sys::process;
 
-/// With the process that made them, since a forked child must leave its parent's alone.
-static OPEN: Mutex<Vec<(u32, Weak<Driver>)>> = Mutex::new(Vec::new());
+static OPEN: Mutex<Vec<Weak<Driver>>> = Mutex::new(Vec::new());
 
 pub(super) fn close_at_exit(driver: &Arc<Driver>) {
     static HANDLER: Once = Once::new();
     HANDLER.call_once(|| process::at_exit(close_all));
     let mut open = lock(&OPEN);
-    open.retain(|(_, driver)| driver.strong_count() > 0);
-    open.push((std::process::id(), Arc::downgrade(driver)));
+    open.retain(|driver| driver.strong_count() > 0);
+    open.push(Arc::downgrade(driver));
 }
 
 /// Handlers run in reverse order, and the GPU runtime may have added its own since ours.
@@ -28,9 +27,7 @@ pub(super) fn close_before_gpu_runtime() {
 
 extern "C" fn close_all() {
     let Ok(mut open) = OPEN.try_lock() else { return };
-    for (_, driver) in open.drain(..).filter(|(process, _)| *process == std::process::id()) {
-        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            driver.upgrade().inspect(|driver| driver.close()).is_some()
-        }));
+    for driver in open.drain(..).filter_map(|driver| driver.upgrade()) {
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(move || driver.close()));
     }
 }

@@ -1,7 +1,7 @@
 //! Whether a buffer is cheaper to copy or to remap.
 
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Allocation, Allocator, Reservation};
@@ -31,7 +31,7 @@ impl Cutoff {
             Self::Off => Ok(0),
             Self::Bytes(bytes) => Ok(bytes),
             Self::Automatic => {
-                let mut measured = MEASURED.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut measured = crate::sync::lock(&MEASURED);
                 if let Some(&bytes) = measured.get(allocator.device()) {
                     return Ok(bytes);
                 }

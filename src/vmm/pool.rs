@@ -1,7 +1,7 @@
 //! Layer 4: allocation within a budget, with frees that follow a stream.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crossbeam::queue::SegQueue;
 
@@ -152,7 +152,7 @@ impl Pool {
 
 impl Shared {
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        let mut ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut ledger = crate::sync::lock(&self.ledger);
         let dropped = std::iter::from_fn(|| self.dropped.pop());
         ledger.pending.extend(dropped.map(|mapping| (mapping, None)));
         ledger
