@@ -10,6 +10,7 @@ mod span;
 mod tests;
 mod tiny_map;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use span::Span;
@@ -42,15 +43,11 @@ impl Seams {
         Some((segment.checked_sub(1).map_or(0, |before| self.0[before]), end))
     }
 
-    /// The segment that holds `offset`, the offset within it, and the bytes left in it.
-    #[inline]
-    fn locate(&self, offset: u64) -> (u32, u64, u64) {
-        if let Some(&end) = self.0.first().filter(|&&end| offset < end) {
-            return (0, offset, end - offset);
-        }
+    /// The segment that holds `offset`, and its bounds.
+    fn locate(&self, offset: u64) -> (u32, Range<u64>) {
         let segment = self.0.partition_point(|&end| end <= offset);
         let (start, end) = self.bounds(segment).unwrap_or((offset, u64::MAX));
-        (segment as u32, offset - start, end - offset)
+        (segment as u32, start..end)
     }
 }
 
@@ -86,23 +83,36 @@ pub(crate) struct Group {
     pub pieces: Vec<Piece>,
 }
 
-/// What the planner keeps for each pair of segments.
-struct Sorter {
-    pair: Pair,
-    small_below: u64,
-    /// The groups of its large and its small pieces.
-    groups: [Option<usize>; 2],
+/// The group that took the last piece, and what the next must be like to follow it there.
+#[derive(Default)]
+struct Track {
+    group: usize,
+    regions: Regions,
+    local: Range<u64>,
+    remote: Range<u64>,
+    lens: Range<u64>,
 }
 
+impl Track {
+    #[inline]
+    fn takes(&self, regions: Regions, Piece { local, remote, len }: Piece) -> bool {
+        self.regions == regions
+            && self.lens.contains(&len)
+            && (self.local.start <= local && local + len <= self.local.end)
+            && (self.remote.start <= remote && remote + len <= self.remote.end)
+    }
+}
+
+#[derive(Default)]
 pub(crate) struct Planner {
     locals: Few<Seams>,
     remotes: Few<Seams>,
     /// The last descriptor, held back in case the next continues it.
     pending: (Regions, Piece),
     pending_small_below: u64,
-    sorters: Few<Sorter>,
-    sorter_of: TinyMap<Pair, usize>,
-    last_sorter: usize,
+    track: Track,
+    /// By their segments, and whether their pieces are small.
+    group_of: TinyMap<(Pair, bool), usize>,
     groups: Few<Group>,
     /// Descriptors that may still come, which saves the first group from growing step by step.
     expected: usize,
@@ -110,17 +120,7 @@ pub(crate) struct Planner {
 
 impl Planner {
     pub fn new(expected: usize) -> Self {
-        Self {
-            locals: Few::new(),
-            remotes: Few::new(),
-            pending: Default::default(),
-            pending_small_below: 0,
-            sorters: Few::new(),
-            sorter_of: TinyMap::default(),
-            last_sorter: 0,
-            groups: Few::new(),
-            expected,
-        }
+        Self { expected, ..Self::default() }
     }
 
     pub fn add_local(&mut self, seams: &Seams) -> u32 {
@@ -155,42 +155,42 @@ impl Planner {
         self.groups
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush(&mut self) {
-        let (regions, mut rest) = self.pending;
+        let (regions, piece) = self.pending;
+        if self.track.takes(regions, piece) { self.append(piece) } else { self.cut(regions, piece) }
+    }
+
+    /// Adds a piece that the track takes.
+    #[inline(always)]
+    fn append(&mut self, Piece { local, remote, len }: Piece) {
+        let (track, group) = (&self.track, &mut self.groups[self.track.group]);
+        let (local, remote) = (local - track.local.start, remote - track.remote.start);
+        group.pieces.push(Piece { local, remote, len });
+        group.bytes += len;
+    }
+
+    /// Cuts a piece at the seams, and finds a track for each part.
+    #[inline(never)]
+    fn cut(&mut self, regions: Regions, mut rest: Piece) {
         while rest.len > 0 {
-            let (local_segment, local, local_left) =
-                self.locals[regions.local as usize].locate(rest.local);
-            let (remote_segment, remote, remote_left) =
+            let (local_segment, local) = self.locals[regions.local as usize].locate(rest.local);
+            let (remote_segment, remote) =
                 self.remotes[regions.remote as usize].locate(rest.remote);
-            let len = rest.len.min(local_left).min(remote_left);
-            let group = self.group_for(Pair { regions, local_segment, remote_segment }, len);
-            group.pieces.push(Piece { local, remote, len });
-            group.bytes += len;
+            let len = rest.len.min(local.end - rest.local).min(remote.end - rest.remote);
+            let (pair, below) =
+                (Pair { regions, local_segment, remote_segment }, self.pending_small_below);
+            let small = len < below;
+            let group = self.group_of.get_or_insert_with((pair, small), || {
+                let pieces = Vec::with_capacity(std::mem::take(&mut self.expected));
+                self.groups.push(Group { pair, small, bytes: 0, pieces });
+                self.groups.len() - 1
+            });
+            let lens = if small { 1..below } else { below.max(1)..u64::MAX };
+            self.track = Track { group, regions, local, remote, lens };
+            self.append(Piece { len, ..rest });
             rest =
                 Piece { local: rest.local + len, remote: rest.remote + len, len: rest.len - len };
         }
-    }
-
-    #[inline]
-    fn group_for(&mut self, pair: Pair, len: u64) -> &mut Group {
-        if self.sorters.get(self.last_sorter).is_none_or(|last| last.pair != pair) {
-            self.last_sorter = self.sorter_of.get_or_insert_with(pair, || {
-                self.sorters.push(Sorter {
-                    pair,
-                    small_below: self.pending_small_below,
-                    groups: [None; 2],
-                });
-                self.sorters.len() - 1
-            });
-        }
-        let sorter = &mut self.sorters[self.last_sorter];
-        let small = len < sorter.small_below;
-        let index = *sorter.groups[usize::from(small)].get_or_insert_with(|| {
-            let pieces = Vec::with_capacity(std::mem::take(&mut self.expected));
-            self.groups.push(Group { pair, small, bytes: 0, pieces });
-            self.groups.len() - 1
-        });
-        &mut self.groups[index]
     }
 }
