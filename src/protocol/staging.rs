@@ -76,7 +76,7 @@ impl Staging {
         offset: usize,
         now: Instant,
     ) -> Option<Copied> {
-        let packed = buffer.bytes_mut()[offset..].as_mut_ptr();
+        let packed = &mut buffer.bytes_mut()[offset..];
         let Some(device) = device else {
             let pieces = extents.iter().map(|extent| (extent.address, extent.len));
             // SAFETY: the caller's promise.
@@ -88,6 +88,7 @@ impl Staging {
             }
             return Some(Copied { errand, buffer: Some(buffer), error: None });
         };
+        let packed = packed.as_mut_ptr();
         let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.device == *device) else {
             return Some(Copied {
                 errand,

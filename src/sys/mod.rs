@@ -1,5 +1,6 @@
 //! Raw bindings, the run-time loading of the libraries behind them, and calls into the kernel.
 
+mod cache;
 pub mod cuda;
 pub mod files;
 pub mod hip;
