@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam::queue::SegQueue;
 
+use super::spin::Spin;
 use crate::error::{Error, Result};
 use crate::protocol::{Job, Node};
 use crate::sync::lock;
@@ -21,6 +22,7 @@ use crate::sys::process::{self, Waker};
 /// About how many bytes one turn moves.
 const TURN_BYTES: usize = 2 << 20;
 /// A transfer up to this size is posted by the caller, which is quicker than waking the thread.
+/// So is this much work's worth of a larger one, where that moves no bytes.
 const INLINE_BYTES: u64 = 32 << 10;
 const INLINE_PIECES: usize = 8;
 /// About as long as a small transfer takes.
@@ -32,8 +34,8 @@ const LONGEST_NAP_FOR_CALLER: Duration = Duration::from_millis(1);
 /// Deadlines are kept at least this often while there is work.
 const LONGEST_NAP_WITH_WORK: Duration = Duration::from_millis(10);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
-const SHORTEST_SPIN: Duration = Duration::from_micros(50);
-const LONGEST_SPIN: Duration = Duration::from_millis(2);
+/// How long a blocking call polls in vain before it begins to nap.
+const CALLER_SPIN: Duration = Duration::from_millis(2);
 /// How long closing waits for notifications to leave and operations to drain.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -48,6 +50,8 @@ pub(super) struct Driver {
     has_thread: AtomicBool,
     is_asleep: AtomicBool,
     is_closed: AtomicBool,
+    /// Since the last large transfer was posted.
+    has_polled: AtomicBool,
     /// In nanoseconds since `born`: when a caller last polled, and since when it has done so eagerly.
     last_poll: AtomicU64,
     eager_since: AtomicU64,
@@ -72,6 +76,7 @@ impl Driver {
             has_thread: AtomicBool::new(false),
             is_asleep: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
+            has_polled: AtomicBool::new(false),
             last_poll: AtomicU64::new(0),
             eager_since: AtomicU64::new(NOT_EAGER),
             born: Instant::now(),
@@ -180,6 +185,7 @@ impl Driver {
     pub fn poll(&self, awaits: Option<&Job>) -> bool {
         let began = Instant::now();
         let is_eager = self.note_call(began);
+        self.has_polled.store(true, Relaxed);
         if !is_eager && self.has_thread.load(Relaxed) {
             return false;
         }
@@ -203,7 +209,12 @@ impl Driver {
     pub fn post(&self, job: Arc<Job>, note: Option<Vec<u8>>) {
         let now = Instant::now();
         self.note_call(now);
-        if let Some(mut guard) = is_small(&job).then(|| self.try_lock()).flatten() {
+        // A caller that posts again without having polled is leaving the work to the thread.
+        if !is_small(&job) && !self.has_polled.swap(false, Relaxed) {
+            self.eager_since.store(NOT_EAGER, Relaxed);
+        }
+        let is_cheap = is_small(&job) || job.is_offloaded;
+        if let Some(mut guard) = is_cheap.then(|| self.try_lock()).flatten() {
             match self.refresh(&mut guard, now) {
                 Ok(node) => {
                     node.start(job, note);
@@ -213,8 +224,6 @@ impl Driver {
             }
         } else {
             self.posts.push((job, note));
-            // The caller may not poll next, so the thread must not stay away for long.
-            self.eager_since.store(NOT_EAGER, Relaxed);
             if self.is_closed.load(SeqCst) {
                 self.fail_posts();
             }
@@ -242,25 +251,21 @@ impl Driver {
     }
 
     fn run(&self) {
-        let (mut last_active, mut spin, mut descriptors) =
-            (Instant::now(), SHORTEST_SPIN, Vec::new());
+        let (mut spin, mut descriptors) = (Spin::new(Instant::now()), Vec::new());
         while !self.is_closed.load(Relaxed) {
             let now = Instant::now();
             let guard =
                 self.nap_for_caller(now, false).is_none().then(|| self.try_lock()).flatten();
             let Some(mut guard) = guard else {
                 self.waker.sleep(&[], self.nap_for_caller(now, true).unwrap_or(SHORTEST_NAP));
-                last_active = Instant::now();
+                spin.on_active(Instant::now());
                 continue;
             };
             let Ok(node) = self.refresh(&mut guard, now) else { return };
             if node.turn(TURN_BYTES) {
-                last_active = Instant::now();
+                spin.on_active(Instant::now());
             }
-            let idle = now.saturating_duration_since(last_active);
-            if idle < spin {
-                continue;
-            }
+            let Some(idle) = spin.over(now) else { continue };
             descriptors.clear();
             let wanted = if node.has_work() {
                 (idle / 8).clamp(SHORTEST_NAP, LONGEST_NAP_WITH_WORK)
@@ -274,13 +279,7 @@ impl Driver {
                 limit.is_zero() || !self.posts.is_empty() || self.waker.sleep(&descriptors, limit);
             self.is_asleep.store(false, SeqCst);
             if was_called {
-                // Serving RMA shows in no completion. Being woken again at once is the sign of it.
-                last_active = Instant::now();
-                spin = if last_active - now < 2 * SHORTEST_SPIN {
-                    (2 * spin).min(LONGEST_SPIN)
-                } else {
-                    SHORTEST_SPIN
-                };
+                spin.on_woken(now, Instant::now());
             }
         }
     }
@@ -315,7 +314,7 @@ pub(super) fn pause(active: bool, last_active: &mut Instant) {
     let now = Instant::now();
     if active {
         *last_active = now;
-    } else if now - *last_active > LONGEST_SPIN {
+    } else if now - *last_active > CALLER_SPIN {
         std::thread::sleep(((now - *last_active) / 16).min(LONGEST_NAP_FOR_CALLER));
     }
 }

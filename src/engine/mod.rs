@@ -7,6 +7,7 @@ mod peer;
 mod placement;
 mod region;
 mod register;
+mod spin;
 mod transfer;
 
 use std::collections::HashSet;

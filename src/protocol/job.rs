@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::contact::{Contact, Mode, Route, Ways};
 use super::region::{LocalRegion, PeerRegion};
+use crate::bits;
 use crate::error::{Error, Result};
 use crate::plan::{Few, Group, Operation, Piece, Planner, Regions, TinyMap};
 use crate::sync::lock;
@@ -32,6 +33,8 @@ pub(crate) struct Job {
     pub legs: Few<Leg>,
     pub bytes: u64,
     pub pieces: usize,
+    /// Whoever posts its operations moves none of its bytes.
+    pub is_offloaded: bool,
     /// Finds its run among its peer's, and later its note.
     pub(super) place: AtomicU64,
     state: AtomicU8,
@@ -124,6 +127,7 @@ impl JobBuilder {
             legs,
             bytes: 0,
             pieces: 0,
+            is_offloaded: true,
             place,
             state,
             error,
@@ -175,6 +179,9 @@ impl JobBuilder {
             let (mode, route) = if packs { (Mode::Packed, ways.packed) } else { ways.usual };
             (job.bytes, job.pieces) =
                 (job.bytes.saturating_add(group.bytes), job.pieces + group.pieces.len());
+            job.is_offloaded &= matches!(mode, Mode::Direct { .. })
+                && bits::members(route.allowed)
+                    .all(|lane| job.contact.lanes[lane].role.offloads(job.operation));
             job.legs.push(Leg { group, mode, route });
         }
         Arc::new(job)

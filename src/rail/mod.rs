@@ -42,6 +42,11 @@ impl Role {
     pub fn is_network(self) -> bool {
         matches!(self, Self::Hardware | Self::Software)
     }
+
+    /// Whether posting RMA only asks for it, and leaves the bytes to a NIC or to the peer.
+    pub fn offloads(self, operation: Operation) -> bool {
+        matches!((self, operation), (Self::Hardware, _) | (Self::Software, Operation::Read))
+    }
 }
 
 /// What never changes about a rail.

@@ -1,0 +1,81 @@
+//! How long the progress thread keeps looking before it sleeps. It does no I/O.
+//!
+//! RMA that a software provider serves shows in no completion, and a sleep in the middle of it
+//! stalls the initiator. The sign of it is that sleeps end soon, so each that does buys a longer
+//! time awake. Traffic that is any sparser costs only the shortest spin.
+
+use std::time::{Duration, Instant};
+
+const SHORTEST: Duration = Duration::from_micros(50);
+const LONGEST: Duration = Duration::from_millis(20);
+/// A sleep that is ended within this was not worth it.
+const WASTED_SLEEP: Duration = Duration::from_micros(500);
+
+pub(super) struct Spin {
+    last_active: Instant,
+    woken: Instant,
+    length: Duration,
+}
+
+impl Spin {
+    pub fn new(now: Instant) -> Self {
+        Self { last_active: now, woken: now, length: SHORTEST }
+    }
+
+    pub fn on_active(&mut self, now: Instant) {
+        self.last_active = now;
+    }
+
+    /// A sleep that began at `asleep` has been ended early.
+    pub fn on_woken(&mut self, asleep: Instant, now: Instant) {
+        let was_wasted = now - asleep < WASTED_SLEEP;
+        self.length = if was_wasted { (2 * self.length).min(LONGEST) } else { SHORTEST };
+        (self.last_active, self.woken) = (now, now);
+    }
+
+    /// For how long nothing has happened, once it is time to sleep.
+    pub fn over(&self, now: Instant) -> Option<Duration> {
+        let idle = now - self.last_active;
+        (idle >= SHORTEST && now - self.woken >= self.length).then_some(idle)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STEP: Duration = Duration::from_micros(10);
+
+    /// Runs for a second with an event every `period`. Gives the sleeps and the share spent awake.
+    fn run(spin: &mut Spin, now: &mut Instant, period: u32, is_seen: bool) -> (u32, f64) {
+        let (mut asleep, mut sleeps, mut awake) = (None, 0, 0);
+        for step in 0..100_000 {
+            *now += STEP;
+            if step % period == 0 {
+                match asleep.take() {
+                    Some(since) => spin.on_woken(since, *now),
+                    None if is_seen => spin.on_active(*now),
+                    None => {}
+                }
+            }
+            if asleep.is_none() {
+                awake += 1;
+                asleep = spin.over(*now).map(|_| *now).inspect(|_| sleeps += 1);
+            }
+        }
+        (sleeps, f64::from(awake) / 1e5)
+    }
+
+    #[test]
+    fn dense_traffic_keeps_it_awake_and_sparse_traffic_after_that_does_not() {
+        for is_seen in [false, true] {
+            let mut now = Instant::now();
+            let mut spin = Spin::new(now);
+            let (sleeps, _) = run(&mut spin, &mut now, 30, is_seen);
+            assert!(sleeps < 60, "{sleeps} sleeps among 3,333 events");
+            let (_, awake) = run(&mut spin, &mut now, 150, is_seen);
+            assert!(awake < 0.1, "awake for {awake} of the time");
+            assert!(spin.over(now + LONGEST).is_some());
+        }
+    }
+}
