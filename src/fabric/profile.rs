@@ -82,11 +82,13 @@ const TCP: Profile = Profile {
     provider_keys: false,
     batches: false,
     tuning: Tuning {
-        operation_bytes: MIB,
+        // Linux sends in segments of just under 64 KiB, and heeds acknowledgements only between
+        // calls or after 16 segments. These sizes, with a header, fill 12 and 8 of them.
+        operation_bytes: 764 * KIB,
         window_bytes: 4 * MIB,
         pack_below: 128 * KIB,
         pack_from_pieces: 5,
-        message_bytes: 512 * KIB,
+        message_bytes: 508 * KIB,
         window_messages: 12,
         buffers: 32,
     },
