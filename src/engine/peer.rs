@@ -102,11 +102,11 @@ impl Peer {
         Ok(Transfer { core: self.core.clone(), job: builder.finish() })
     }
 
-    fn join(
+    fn join<'a>(
         &self,
-        builder: &mut JobBuilder,
-        local: &Region,
-        remote: &RemoteRegion,
+        builder: &mut JobBuilder<'a>,
+        local: &'a Region,
+        remote: &'a RemoteRegion,
     ) -> Result<Joint> {
         if !Arc::ptr_eq(&local.core, &self.core) {
             return Err(Error::InvalidArgument("a local region belongs to another engine".into()));

@@ -80,7 +80,7 @@ pub(crate) struct Group {
     pub pair: Pair,
     pub small: bool,
     pub bytes: u64,
-    pub pieces: Vec<Piece>,
+    pub pieces: Few<Piece>,
 }
 
 /// The group that took the last piece, and what the next must be like to follow it there.
@@ -104,9 +104,9 @@ impl Track {
 }
 
 #[derive(Default)]
-pub(crate) struct Planner {
-    locals: Few<Seams>,
-    remotes: Few<Seams>,
+pub(crate) struct Planner<'a> {
+    locals: Few<&'a Seams>,
+    remotes: Few<&'a Seams>,
     /// The last descriptor, held back in case the next continues it.
     pending: (Regions, Piece),
     pending_small_below: u64,
@@ -118,18 +118,18 @@ pub(crate) struct Planner {
     expected: usize,
 }
 
-impl Planner {
+impl<'a> Planner<'a> {
     pub fn new(expected: usize) -> Self {
         Self { expected, ..Self::default() }
     }
 
-    pub fn add_local(&mut self, seams: &Seams) -> u32 {
-        self.locals.push(seams.clone());
+    pub fn add_local(&mut self, seams: &'a Seams) -> u32 {
+        self.locals.push(seams);
         self.locals.len() as u32 - 1
     }
 
-    pub fn add_remote(&mut self, seams: &Seams) -> u32 {
-        self.remotes.push(seams.clone());
+    pub fn add_remote(&mut self, seams: &'a Seams) -> u32 {
+        self.remotes.push(seams);
         self.remotes.len() as u32 - 1
     }
 
@@ -158,7 +158,7 @@ impl Planner {
     #[inline(always)]
     fn flush(&mut self) {
         let (regions, piece) = self.pending;
-        if self.track.takes(regions, piece) { self.append(piece) } else { self.cut(regions, piece) }
+        if self.track.takes(regions, piece) { self.append(piece) } else { self.cut() }
     }
 
     /// Adds a piece that the track takes.
@@ -170,9 +170,10 @@ impl Planner {
         group.bytes += len;
     }
 
-    /// Cuts a piece at the seams, and finds a track for each part.
+    /// Cuts the pending piece at the seams, and finds a track for each part.
     #[inline(never)]
-    fn cut(&mut self, regions: Regions, mut rest: Piece) {
+    fn cut(&mut self) {
+        let (regions, mut rest) = self.pending;
         while rest.len > 0 {
             let (local_segment, local) = self.locals[regions.local as usize].locate(rest.local);
             let (remote_segment, remote) =
@@ -182,7 +183,7 @@ impl Planner {
                 (Pair { regions, local_segment, remote_segment }, self.pending_small_below);
             let small = len < below;
             let group = self.group_of.get_or_insert_with((pair, small), || {
-                let pieces = Vec::with_capacity(std::mem::take(&mut self.expected));
+                let pieces = Few::with_capacity(std::mem::take(&mut self.expected));
                 self.groups.push(Group { pair, small, bytes: 0, pieces });
                 self.groups.len() - 1
             });

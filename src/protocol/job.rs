@@ -106,16 +106,16 @@ pub(crate) struct Joint {
     pack_below: u64,
 }
 
-pub(crate) struct JobBuilder {
+pub(crate) struct JobBuilder<'a> {
     job: Job,
-    planner: Planner,
+    planner: Planner<'a>,
     /// The planner's numbers for regions, by the address of their description.
     locals: TinyMap<usize, u32>,
     remotes: TinyMap<usize, u32>,
     ways: TinyMap<Regions, Ways>,
 }
 
-impl JobBuilder {
+impl<'a> JobBuilder<'a> {
     pub fn new(contact: &Arc<Contact>, operation: Operation, expected: usize) -> Self {
         let (locals, remotes, legs, place, error) = Default::default();
         let (contact, state) = (contact.clone(), AtomicU8::new(UNPOSTED));
@@ -141,7 +141,11 @@ impl JobBuilder {
         }
     }
 
-    pub fn join(&mut self, local: &Arc<LocalRegion>, remote: &Arc<PeerRegion>) -> Result<Joint> {
+    pub fn join(
+        &mut self,
+        local: &'a Arc<LocalRegion>,
+        remote: &'a Arc<PeerRegion>,
+    ) -> Result<Joint> {
         let Self { job, planner, locals, remotes, ways } = self;
         let regions = Regions {
             local: locals.get_or_insert_with(Arc::as_ptr(local) as usize, || {
