@@ -6,13 +6,14 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam::queue::SegQueue;
 
+use super::callers::Callers;
 use super::spin::Spin;
 use crate::error::{Error, Result};
 use crate::protocol::{Job, Node};
@@ -27,8 +28,6 @@ const INLINE_BYTES: u64 = 32 << 10;
 const INLINE_PIECES: usize = 8;
 /// About as long as a small transfer takes.
 const ROUND_TRIP: Duration = Duration::from_micros(15);
-/// Polls that are closer than this come from a caller that does nothing else.
-const EAGER_GAP: Duration = Duration::from_micros(50);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 const LONGEST_NAP_FOR_CALLER: Duration = Duration::from_millis(1);
 /// Deadlines are kept at least this often while there is work.
@@ -50,16 +49,9 @@ pub(super) struct Driver {
     has_thread: AtomicBool,
     is_asleep: AtomicBool,
     is_closed: AtomicBool,
-    /// Since the last large transfer was posted.
-    has_polled: AtomicBool,
-    /// In nanoseconds since `born`: when a caller last polled, and since when it has done so eagerly.
-    last_poll: AtomicU64,
-    eager_since: AtomicU64,
-    born: Instant,
+    callers: Callers,
     process: u32,
 }
-
-const NOT_EAGER: u64 = u64::MAX;
 
 fn is_small(job: &Job) -> bool {
     job.bytes <= INLINE_BYTES && job.pieces <= INLINE_PIECES
@@ -76,10 +68,7 @@ impl Driver {
             has_thread: AtomicBool::new(false),
             is_asleep: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
-            has_polled: AtomicBool::new(false),
-            last_poll: AtomicU64::new(0),
-            eager_since: AtomicU64::new(NOT_EAGER),
-            born: Instant::now(),
+            callers: Callers::new(Instant::now()),
             process: std::process::id(),
         }))
     }
@@ -106,10 +95,6 @@ impl Driver {
         self.process != std::process::id()
     }
 
-    fn stamp(&self, time: Instant) -> u64 {
-        (time - self.born).as_nanos() as u64
-    }
-
     /// Brings the node up to date with the clock and with what has been posted.
     fn refresh<'a>(
         &self,
@@ -118,7 +103,8 @@ impl Driver {
     ) -> Result<&'a mut Node> {
         let node = guard.as_mut().ok_or(Error::Closed)?;
         node.tick(now);
-        while let Some((job, note)) = self.posts.pop() {
+        // Popping from an empty queue costs a memory fence.
+        while let Some((job, note)) = (!self.posts.is_empty()).then(|| self.posts.pop()).flatten() {
             node.start(job, note);
         }
         Ok(node)
@@ -168,24 +154,12 @@ impl Driver {
         }
     }
 
-    /// Records a call, and says whether it came hard on the heels of the last.
-    fn note_call(&self, now: Instant) -> bool {
-        let now = self.stamp(now);
-        let is_eager =
-            now.saturating_sub(self.last_poll.swap(now, Relaxed)) < EAGER_GAP.as_nanos() as u64;
-        if !is_eager || self.eager_since.load(Relaxed) == NOT_EAGER {
-            self.eager_since.store(if is_eager { now } else { NOT_EAGER }, Relaxed);
-        }
-        is_eager
-    }
-
     /// Lends the engine this thread for a turn, if that helps. Says whether anything happened.
     ///
     /// A small job that the caller `awaits` is about to end, so it gets a few more turns.
     pub fn poll(&self, awaits: Option<&Job>) -> bool {
         let began = Instant::now();
-        let is_eager = self.note_call(began);
-        self.has_polled.store(true, Relaxed);
+        let is_eager = self.callers.on_call(began);
         if !is_eager && self.has_thread.load(Relaxed) {
             return false;
         }
@@ -199,7 +173,7 @@ impl Driver {
                 break;
             }
         }
-        self.last_poll.store(self.stamp(now), Relaxed);
+        self.callers.on_driven(now);
         drop(guard);
         self.rouse();
         active
@@ -208,11 +182,7 @@ impl Driver {
     /// The job has begun.
     pub fn post(&self, job: Arc<Job>, note: Option<Vec<u8>>) {
         let now = Instant::now();
-        self.note_call(now);
-        // A caller that posts again without having polled is leaving the work to the thread.
-        if !is_small(&job) && !self.has_polled.swap(false, Relaxed) {
-            self.eager_since.store(NOT_EAGER, Relaxed);
-        }
+        self.callers.on_call(now);
         let is_cheap = is_small(&job) || job.is_offloaded;
         if let Some(mut guard) = is_cheap.then(|| self.try_lock()).flatten() {
             match self.refresh(&mut guard, now) {
@@ -237,27 +207,25 @@ impl Driver {
         }
     }
 
-    /// How long to leave the node to a caller that is driving it. The longer that has gone on, the
-    /// less likely it is to end now.
-    fn nap_for_caller(&self, now: Instant, is_locked: bool) -> Option<Duration> {
-        let now = self.stamp(now);
-        let streak = now.checked_sub(self.eager_since.load(Relaxed));
-        let is_polling = streak.is_some()
-            && now.saturating_sub(self.last_poll.load(Relaxed)) < EAGER_GAP.as_nanos() as u64;
-        (is_polling || is_locked).then(|| {
-            Duration::from_nanos(streak.unwrap_or(0) / 2)
-                .clamp(SHORTEST_NAP, LONGEST_NAP_FOR_CALLER)
-        })
+    /// Leaves the node to a caller for a while. The longer its calls have gone on, the less likely
+    /// they are to end now.
+    fn stand_back(&self, now: Instant) {
+        let nap = self.callers.streak(now).unwrap_or_default() / 2;
+        self.waker.sleep(&[], nap.clamp(SHORTEST_NAP, LONGEST_NAP_FOR_CALLER));
+        // A caller can be eager without ever polling, if all it does is post.
+        let is_unattended = self.callers.are_eager(Instant::now()) && !self.callers.have_driven();
+        if is_unattended && self.with_node(|node| node.turn(TURN_BYTES)).unwrap_or(false) {
+            self.callers.distrust();
+        }
     }
 
     fn run(&self) {
         let (mut spin, mut descriptors) = (Spin::new(Instant::now()), Vec::new());
         while !self.is_closed.load(Relaxed) {
             let now = Instant::now();
-            let guard =
-                self.nap_for_caller(now, false).is_none().then(|| self.try_lock()).flatten();
+            let guard = (!self.callers.are_eager(now)).then(|| self.try_lock()).flatten();
             let Some(mut guard) = guard else {
-                self.waker.sleep(&[], self.nap_for_caller(now, true).unwrap_or(SHORTEST_NAP));
+                self.stand_back(now);
                 spin.on_active(Instant::now());
                 continue;
             };

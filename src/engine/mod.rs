@@ -1,5 +1,6 @@
 //! The public API: an engine, and handles to its regions, peers and transfers.
 
+mod callers;
 mod driver;
 mod exit;
 mod host_buffer;

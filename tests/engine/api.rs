@@ -1,7 +1,8 @@
 //! What the API promises on every provider: bytes, notifications, counters, and refusals.
 
 use std::task::Poll;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use slingrail::Operation::{Read, Write};
 use slingrail::{Descriptor, Engine, Error, Settings};
@@ -21,6 +22,7 @@ rig::tests![
     notifications_of_any_size_arrive_whole_and_in_order,
     a_full_inbox_refuses_and_loses_nothing,
     engines_without_threads_move_when_polled,
+    a_caller_that_posts_without_pause_starves_no_peer,
     empty_transfers_move_nothing_and_notify,
     a_transfer_can_be_posted_again,
     counters_add_up,
@@ -133,6 +135,30 @@ fn engines_without_threads_move_when_polled() {
     });
     transfer.wait().unwrap();
     assert_same(&pair.there.bytes(), &bytes);
+}
+
+/// On one host a small transfer ends within its posting, so this caller never polls.
+fn a_caller_that_posts_without_pause_starves_no_peer() {
+    let (a, b) = engines();
+    let (out, back) = (Pair::new(&a, &b, (Host, Host), KIB), Pair::new(&b, &a, (Host, Host), KIB));
+    let again = out.way.start(Read, &out.here, None);
+    thread::scope(|scope| {
+        let visitor = scope.spawn(|| {
+            for _ in 0..200 {
+                let transfer = back.way.start(Write, &back.here, Some(b"confirm this"));
+                while transfer.poll().is_pending() {
+                    thread::sleep(Duration::from_millis(1));
+                }
+                transfer.wait().unwrap();
+            }
+        });
+        let deadline = Instant::now() + Duration::from_secs(20);
+        while !visitor.is_finished() {
+            assert!(Instant::now() < deadline, "the visitor is still waiting");
+            again.wait().unwrap();
+            again.post(None).unwrap();
+        }
+    });
 }
 
 fn empty_transfers_move_nothing_and_notify() {
