@@ -3,28 +3,28 @@
 import importlib
 import multiprocessing
 import os
+import signal
 import statistics
 import time
 import zlib
-from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+from shapes import Form, Shape
 
 POOL_BYTES = 256 << 20
 PATIENCE_SECONDS = 60
 
-Table = npt.NDArray[np.uint64]
 
-
-@dataclass(frozen=True)
-class Timing:
-    """Median seconds for a request's whole life, and for creating and posting it."""
+class Timing(NamedTuple):
+    """Seconds from a request's start until it has been released, posted and created."""
 
     total: float
     posting: float
+    creating: float
 
 
 class AgentError(Exception):
@@ -51,31 +51,51 @@ class Local:
     def load(self, metadata: bytes) -> None:
         self.agent.add_remote_agent(metadata)
 
-    def scramble(self, seed: int) -> None:
-        self.pool.view(np.uint64)[:] = np.random.SFC64(seed).random_raw(POOL_BYTES // 8)
+    def scramble(self) -> None:
+        self.pool.view(np.uint64)[:] = np.random.SFC64().random_raw(POOL_BYTES // 8)
 
-    def digest(self, table: Table) -> int:
-        size = int(table[0, 1])
-        blocks = (table[:, 0] - np.uint64(self.address())) // np.uint64(size)
-        return zlib.crc32(self.pool.reshape(-1, size)[blocks].data)
+    def digest(self, shape: Shape, is_remote: bool) -> int:
+        return zlib.crc32(self.pool.reshape(-1, shape.size)[shape.blocks(is_remote)].data)
 
-    def repeat(self, operation: str, local: Table, remote: Table, seconds: float) -> Timing:
-        """Makes a new request each time, as an inference server does."""
-        agent, rows = self.agent, np.arange(len(local), dtype=np.int32)
-        ours = agent.prep_xfer_dlist("NIXL_INIT_AGENT", agent.get_xfer_descs(local, "DRAM"))
-        theirs = agent.prep_xfer_dlist("target", agent.get_xfer_descs(remote, "DRAM"))
-        samples: list[tuple[float, float]] = []
-        deadline = time.perf_counter() + seconds
-        while (began := time.perf_counter()) < deadline or len(samples) < 5:
-            request = agent.make_prepped_xfer(operation, ours, rows, theirs, rows)
+    def describe(self, shape: Shape, address: int, blocks: npt.NDArray[np.int32]) -> Any:
+        table = np.zeros((len(blocks), 3), np.uint64)
+        table[:, 0], table[:, 1] = address + blocks.astype(np.int64) * shape.size, shape.size
+        return self.agent.get_xfer_descs(table, "DRAM")
+
+    def choose(self, shape: Shape, remote_address: int) -> None:
+        """Does what a client does once, and leaves in `create` what it does for each request."""
+        agent, lists, arguments = self.agent, [], []
+        for owner, address in (("NIXL_INIT_AGENT", self.address()), ("target", remote_address)):
+            blocks, indexes = (
+                shape.blocks(owner == "target"),
+                np.arange(shape.pieces, dtype=np.int32),
+            )
+            if shape.form is Form.INDEXED:
+                blocks, indexes = np.arange(2 * shape.pieces, dtype=np.int32), blocks
+            lists.append(self.describe(shape, address, blocks))
+            arguments += [agent.prep_xfer_dlist(owner, lists[-1]), indexes]
+        self.create = (
+            partial(agent.initialize_xfer, shape.operation, *lists, "target")
+            if shape.form is Form.UNPREPARED
+            else partial(agent.make_prepped_xfer, shape.operation, *arguments)
+        )
+
+    def repeat(self, seconds: float) -> Timing:
+        """Makes a new request each time, as an inference server does, and gives the medians."""
+        agent, clock = self.agent, time.perf_counter
+        samples: list[tuple[float, float, float]] = []
+        deadline = clock() + seconds
+        while (began := clock()) < deadline or len(samples) < 3:
+            request = self.create()
+            created = clock()
             state = agent.transfer(request)
-            posted = time.perf_counter()
+            posted = clock()
             while state == "PROC":
                 state = agent.check_xfer_state(request)
             if state != "DONE":
                 raise AgentError(f"the transfer ended as {state}")
             request.release()
-            samples.append((time.perf_counter() - began, posted - began))
+            samples.append((clock() - began, posted - began, created - began))
         return Timing(*map(statistics.median, zip(*samples[1:], strict=True)))
 
 
@@ -112,6 +132,10 @@ class Agent:
         except (EOFError, ConnectionError) as error:
             raise AgentError(f"it died in {method}") from error
         raise AgentError(f"it hung in {method}")
+
+    def send_signal(self, number: signal.Signals) -> None:
+        if self.process.pid and self.process.is_alive():
+            os.kill(self.process.pid, number)
 
     def close(self) -> None:
         self.process.kill()

@@ -1,66 +1,77 @@
-"""What the machine can move with no library in the way, in bytes a second."""
+"""What the machine can move with no library in the way."""
 
 import multiprocessing
 import socket
-import statistics
 import time
-from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
 import numpy as np
 
 BYTES = 128 << 20
-STEP = 1 << 20
-REPEATS = 15
+# The quickest of the sizes tried.
+SEND_BYTES = 764 << 10
 
 
-def rate_of(move: Callable[[], object]) -> float:
-    seconds = []
-    for _ in range(REPEATS):
-        began = time.perf_counter()
-        move()
-        seconds.append(time.perf_counter() - began)
-    return BYTES / statistics.median(seconds)
+class Limit(Protocol):
+    name: str
+
+    def move(self) -> None: ...
+    def close(self) -> None: ...
 
 
-def one_core_copy() -> float:
-    source, target = np.ones(BYTES, np.uint8), np.ones(BYTES, np.uint8)
-    return rate_of(lambda: np.copyto(target, source))
+def rate_of(limit: Limit) -> float:
+    """In bytes a second, after one move to warm up."""
+    limit.move()
+    began = time.perf_counter()
+    limit.move()
+    return BYTES / (time.perf_counter() - began)
 
 
-def spin(move: Callable[[memoryview], int], data: memoryview) -> None:
-    """Never sleeps, as the backends do not, so that each end keeps a core to itself."""
-    done = 0
-    while done < len(data):
-        with suppress(BlockingIOError):
-            moved = move(data[done : done + STEP])
-            if moved == 0:
-                raise ConnectionError("the other end stopped early")
-            done += moved
+class OneCoreCopy:
+    name = "one-core memcpy"
+
+    def __init__(self) -> None:
+        self.source, self.target = np.ones(BYTES, np.uint8), np.ones(BYTES, np.uint8)
+
+    def move(self) -> None:
+        np.copyto(self.target, self.source)
+
+    def close(self) -> None:
+        del self.source, self.target
 
 
 def send_on_request(address: tuple[str, int]) -> None:
-    source = np.ones(BYTES, np.uint8)
+    source = np.ones(BYTES, np.uint8).data
     with socket.create_connection(address) as connection:
-        connection.setblocking(False)
-        for _ in range(REPEATS):
-            spin(connection.recv_into, memoryview(bytearray(1)))
-            spin(connection.send, source.data)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while connection.recv(1):
+            for offset in range(0, BYTES, SEND_BYTES):
+                connection.sendall(source[offset : offset + SEND_BYTES])
 
 
-def one_socket() -> float:
-    target = np.ones(BYTES, np.uint8)
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        context = multiprocessing.get_context("spawn")
-        sender = context.Process(target=send_on_request, args=(server.getsockname(),))
-        sender.start()
-        with server.accept()[0] as connection:
-            connection.setblocking(False)
+class OneSocket:
+    name = "one plain socket"
 
-            def receive() -> None:
-                connection.send(b"!")
-                spin(connection.recv_into, target.data)
+    def __init__(self) -> None:
+        self.target = np.ones(BYTES, np.uint8).data
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            context = multiprocessing.get_context("spawn")
+            self.sender = context.Process(target=send_on_request, args=(server.getsockname(),))
+            self.sender.start()
+            self.connection = server.accept()[0]
 
-            rate = rate_of(receive)
-        sender.join()
-    return rate
+    def move(self) -> None:
+        """Never sleeps, as the backends do not, so that each end keeps a core to itself."""
+        self.connection.send(b"!")
+        done = 0
+        while done < BYTES:
+            with suppress(BlockingIOError):
+                moved = self.connection.recv_into(self.target[done:], 0, socket.MSG_DONTWAIT)
+                if moved == 0:
+                    raise ConnectionError("the other end stopped early")
+                done += moved
+
+    def close(self) -> None:
+        self.connection.close()
+        self.sender.join()
