@@ -18,7 +18,8 @@ use super::spin::Spin;
 use crate::error::{Error, Result};
 use crate::protocol::{Job, Node};
 use crate::sync::lock;
-use crate::sys::process::{self, Waker};
+use crate::sys::process;
+use crate::sys::waker::Waker;
 
 /// About how many bytes one turn moves.
 const TURN_BYTES: usize = 2 << 20;

@@ -9,3 +9,4 @@ pub mod library;
 pub mod mapping;
 pub mod process;
 pub mod scatter;
+pub mod waker;

@@ -1,13 +1,10 @@
 //! The few things that we ask of the host process and the kernel's scheduler.
 
 use std::ffi::{CStr, OsStr};
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
 use std::{mem, ptr};
 
 /// Runs `foreign` and then puts back the handlers of the signals that providers like to take.
@@ -100,40 +97,6 @@ pub(crate) fn is_mapped(address: usize, len: usize) -> bool {
         let slack = address % libc::sysconf(libc::_SC_PAGESIZE) as usize;
         libc::msync((address - slack) as *mut _, len + slack, libc::MS_ASYNC) == 0
             || io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM)
-    }
-}
-
-/// An event descriptor that ends another thread's sleep.
-pub(crate) struct Waker(File);
-
-impl Waker {
-    pub fn new() -> io::Result<Self> {
-        // SAFETY: the call takes no pointers, and a descriptor that it returns is ours alone.
-        match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) } {
-            -1 => Err(io::Error::last_os_error()),
-            // SAFETY: as above.
-            fd => Ok(Self(unsafe { File::from_raw_fd(fd) })),
-        }
-    }
-
-    pub fn wake(&self) {
-        // The only failure is a counter so full that the sleeper wakes anyway.
-        let _ = (&self.0).write(&1u64.to_ne_bytes());
-    }
-
-    /// Sleeps until woken, until one of `others` is readable, or for `limit`. Says whether it ended early.
-    pub fn sleep(&self, others: &[RawFd], limit: Duration) -> bool {
-        let watch = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
-        let mut watched: Vec<_> = [self.0.as_raw_fd()].iter().chain(others).map(watch).collect();
-        let limit =
-            libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
-        // SAFETY: the pointers are to live values, and the count is the vector's own.
-        let ready =
-            unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &limit, ptr::null()) };
-        if watched[0].revents != 0 {
-            let _ = (&self.0).read(&mut [0; 8]);
-        }
-        ready > 0
     }
 }
 
