@@ -168,13 +168,9 @@ impl Driver {
         let awaits = awaits.filter(|job| is_eager && is_small(job));
         let (mut now, mut active) = (began, false);
         while let Ok(node) = self.refresh(&mut guard, now) {
-            active |= node.collect();
-            if awaits.is_some_and(|job| !job.is_running()) {
-                break;
-            }
-            active |= node.post(TURN_BYTES);
+            active |= node.turn(TURN_BYTES);
             now = Instant::now();
-            if awaits.is_none() || now - began >= ROUND_TRIP {
+            if !awaits.is_some_and(Job::is_running) || now - began >= ROUND_TRIP {
                 break;
             }
         }

@@ -115,11 +115,6 @@ impl Node {
 
     /// Reads the rails and then posts about `budget` bytes. Says whether anything happened.
     pub fn turn(&mut self, budget: usize) -> bool {
-        self.collect() | self.post(budget)
-    }
-
-    /// The reading half of a turn.
-    pub fn collect(&mut self) -> bool {
         let mut active = false;
         let mut events = std::mem::take(&mut self.events);
         for rail in 0..self.io.rails.len() {
@@ -137,7 +132,8 @@ impl Node {
             }
         }
         self.keep_deadlines();
-        active
+        self.post(budget)
+            | active
             | self.io.staging.busy_since().is_some_and(|since| self.io.now - since < COPY_EAGERNESS)
     }
 
