@@ -102,21 +102,22 @@ proptest! {
 
 #[test]
 fn neighbours_merge_only_when_dense_on_both_sides() {
-    let mut planner = Planner::new(0);
     let seams = Seams([1000].into());
+    let mut planner = Planner::new(0);
     let regions = Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
     for (local, remote, len) in [(0, 100, 10), (500, 500, 0), (10, 110, 10), (20, 200, 10)] {
         planner.push(regions, Piece { local, remote, len }, 0);
     }
     let merged =
         [Piece { local: 0, remote: 100, len: 20 }, Piece { local: 20, remote: 200, len: 10 }];
-    assert_eq!(planner.finish()[0].pieces, merged);
+    assert_eq!(planner.finish()[0].pieces[..], merged);
 }
 
 #[test]
 fn offsets_and_lengths_beyond_32_bits_are_kept() {
-    let (mut planner, gib) = (Planner::new(0), 1u64 << 30);
+    let gib = 1u64 << 30;
     let seams = Seams([64 * gib].into());
+    let mut planner = Planner::new(0);
     let regions = Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
     planner.push(regions, Piece { local: 5 * gib, remote: 40 * gib, len: 20 * gib }, 0);
     let group = planner.finish().remove(0);

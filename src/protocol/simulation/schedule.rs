@@ -291,11 +291,13 @@ impl World {
     fn prepare(&mut self, host: usize) {
         let ((contact, to), from) = (self.some_peer(host), self.application(host).life.clone());
         let operation = self.rng.choice([Operation::Read, Operation::Write]).unwrap();
+        let locals = self.regions_of(&from, false);
+        let remotes = [false, true].map(|even_withdrawn| self.regions_of(&to, even_withdrawn));
         let mut builder = JobBuilder::new(&contact, operation, 0);
         let mut sides = [Side::default(), Side::default()];
         for _ in 0..self.rng.choice([0, 1, 1, 1, 1, 1, 1, 2, 2, 3]).unwrap() {
             let is_stale = self.rng.u8(..8) == 0;
-            let regions = [self.regions_of(&from, false), self.regions_of(&to, is_stale)];
+            let regions = [&locals, &remotes[usize::from(is_stale)]];
             let [Some(local), Some(remote)] = regions.map(|all| self.rng.choice(all)) else {
                 break;
             };
@@ -305,7 +307,7 @@ impl World {
                 _ => (self.rng.u64(40..100), self.rng.u64(2..40)),
             };
             let claim = |region: &Region| region.used.replace(region.used.get() + len * count);
-            let (here, there) = (claim(&local), claim(&remote));
+            let (here, there) = (claim(local), claim(remote));
             if here.max(there) + len * count > REGION_BYTES {
                 break;
             }
@@ -322,8 +324,8 @@ impl World {
                     .pieces
                     .push(((remote.local.address + piece.remote) as usize, len as usize));
             }
-            sides[0].regions.push(local);
-            sides[1].regions.push(remote);
+            sides[0].regions.push(local.clone());
+            sides[1].regions.push(remote.clone());
         }
         self.model.add(builder.finish(), [&from, &to], sides);
         let index = self.model.transfers.len() - 1;
