@@ -25,10 +25,17 @@ pub(super) fn prefetch(address: usize) {
 #[inline(always)]
 pub(super) unsafe fn write_past(from: *const u8, line: *mut u8) {
     #[cfg(target_arch = "x86_64")]
-    for part in 0..LINE / size_of::<__m128i>() {
-        let (from, line) = (from.cast::<__m128i>(), line.cast::<__m128i>());
-        // SAFETY: the caller's promise.
-        unsafe { _mm_stream_si128(line.add(part), _mm_loadu_si128(from.add(part))) };
+    for part in (0..LINE).step_by(size_of::<__m128i>()) {
+        // SAFETY: the caller's promise. Unlike the intrinsic, the instruction lets this thread write
+        // the line again before the fence, as it does if two pieces overlap.
+        unsafe {
+            std::arch::asm!(
+                "movntdq [{to}], {bytes}",
+                to = in(reg) line.add(part),
+                bytes = in(xmm_reg) _mm_loadu_si128(from.add(part).cast()),
+                options(nostack, preserves_flags),
+            )
+        };
     }
     #[cfg(not(target_arch = "x86_64"))]
     // SAFETY: the caller's promise.
