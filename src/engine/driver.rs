@@ -19,12 +19,12 @@ use crate::error::{Error, Result};
 use crate::protocol::{Job, Node};
 use crate::sync::lock;
 use crate::sys::process;
-use crate::sys::waker::Waker;
+use crate::sys::waker::{Waker, WokenBy};
 
 /// About how many bytes one turn moves.
 const TURN_BYTES: usize = 2 << 20;
 /// A transfer up to this size is posted by the caller, which is quicker than waking the thread.
-/// So is this much work's worth of a larger one, where that moves no bytes.
+/// So are the first operations of a larger one that is offloaded.
 const INLINE_BYTES: u64 = 32 << 10;
 const INLINE_PIECES: usize = 8;
 /// About as long as a small transfer takes.
@@ -244,11 +244,16 @@ impl Driver {
             let limit = node.arm(&mut descriptors).min(wanted);
             self.is_asleep.store(true, SeqCst);
             drop(guard);
-            let was_called =
-                limit.is_zero() || !self.posts.is_empty() || self.waker.sleep(&descriptors, limit);
+            let woken = match limit {
+                _ if !self.posts.is_empty() => WokenBy::Waker,
+                Duration::ZERO => WokenBy::Descriptor,
+                _ => self.waker.sleep(&descriptors, limit),
+            };
             self.is_asleep.store(false, SeqCst);
-            if was_called {
-                spin.on_woken(now, Instant::now());
+            match woken {
+                WokenBy::Descriptor => spin.on_traffic(now, Instant::now()),
+                WokenBy::Waker => spin.on_active(Instant::now()),
+                WokenBy::Limit => {}
             }
         }
     }

@@ -1,8 +1,8 @@
 //! How long the progress thread keeps looking before it sleeps. It does no I/O.
 //!
 //! RMA that a software provider serves shows in no completion, and a sleep in the middle of it
-//! stalls the initiator. The sign of it is that sleeps end soon, so each that does buys a longer
-//! time awake. Traffic that is any sparser costs only the shortest spin.
+//! stalls the initiator. The sign of it is a sleep that a rail ends soon after the shortest spin.
+//! Each of those in a row earns a longer time awake.
 
 use std::time::{Duration, Instant};
 
@@ -15,21 +15,29 @@ pub(super) struct Spin {
     last_active: Instant,
     woken: Instant,
     length: Duration,
+    earned: Duration,
 }
 
 impl Spin {
     pub fn new(now: Instant) -> Self {
-        Self { last_active: now, woken: now, length: SHORTEST }
+        Self { last_active: now, woken: now, length: SHORTEST, earned: SHORTEST }
     }
 
     pub fn on_active(&mut self, now: Instant) {
         self.last_active = now;
     }
 
-    /// A sleep that began at `asleep` has been ended early.
-    pub fn on_woken(&mut self, asleep: Instant, now: Instant) {
-        let was_wasted = now - asleep < WASTED_SLEEP;
-        self.length = if was_wasted { (2 * self.length).min(LONGEST) } else { SHORTEST };
+    /// A rail has ended a sleep that began at `asleep`.
+    pub fn on_traffic(&mut self, asleep: Instant, now: Instant) {
+        let is_wasted = now - asleep < WASTED_SLEEP;
+        // A long spin can end just before the next of even the sparsest events.
+        let is_dense = is_wasted && self.length == SHORTEST;
+        if is_dense {
+            self.earned = (4 * self.earned).min(LONGEST);
+        } else if !is_wasted {
+            self.earned = SHORTEST;
+        }
+        self.length = if is_dense { self.earned } else { SHORTEST };
         (self.last_active, self.woken) = (now, now);
     }
 
@@ -53,7 +61,7 @@ mod tests {
             *now += STEP;
             if step % period == 0 {
                 match asleep.take() {
-                    Some(since) => spin.on_woken(since, *now),
+                    Some(since) => spin.on_traffic(since, *now),
                     None if is_seen => spin.on_active(*now),
                     None => {}
                 }
@@ -68,14 +76,17 @@ mod tests {
 
     #[test]
     fn dense_traffic_keeps_it_awake_and_sparse_traffic_after_that_does_not() {
-        for is_seen in [false, true] {
-            let mut now = Instant::now();
-            let mut spin = Spin::new(now);
-            let (sleeps, _) = run(&mut spin, &mut now, 30, is_seen);
-            assert!(sleeps < 60, "{sleeps} sleeps among 3,333 events");
-            let (_, awake) = run(&mut spin, &mut now, 150, is_seen);
-            assert!(awake < 0.1, "awake for {awake} of the time");
-            assert!(spin.over(now + LONGEST).is_some());
+        // In steps. Most of these come just after the end of the longest spin.
+        for period in [70, 120, 150, 510, 1010, 2010] {
+            for is_seen in [false, true] {
+                let mut now = Instant::now();
+                let mut spin = Spin::new(now);
+                let (sleeps, _) = run(&mut spin, &mut now, 30, is_seen);
+                assert!(sleeps < 110, "{sleeps} sleeps among 3,333 events");
+                let (_, awake) = run(&mut spin, &mut now, period, is_seen);
+                assert!(awake < 0.15, "awake for {awake} of the time, with period {period}");
+                assert!(spin.over(now + LONGEST).is_some());
+            }
         }
     }
 }

@@ -10,6 +10,13 @@ use std::time::Duration;
 /// Enough for a waker to return from its call.
 const HEAD_START: Duration = Duration::from_micros(50);
 
+/// What ended a sleep.
+pub(crate) enum WokenBy {
+    Descriptor,
+    Waker,
+    Limit,
+}
+
 pub(crate) struct Waker {
     event: File,
     /// Where the last wake-up came from.
@@ -38,16 +45,15 @@ impl Waker {
         let _ = (&self.event).write(&1u64.to_ne_bytes());
     }
 
-    /// Sleeps until woken, until one of `others` is readable, or for `limit`. Says whether it ended early.
-    pub fn sleep(&self, others: &[RawFd], limit: Duration) -> bool {
+    /// Sleeps until woken, until one of `others` is readable, or for `limit`.
+    pub fn sleep(&self, others: &[RawFd], limit: Duration) -> WokenBy {
         let watch = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
         let mut watched: Vec<_> =
             [self.event.as_raw_fd()].iter().chain(others).map(watch).collect();
         let limit =
             libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
         // SAFETY: the pointers are to live values, and the count is the vector's own.
-        let ready =
-            unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &limit, ptr::null()) };
+        unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &limit, ptr::null()) };
         if watched[0].revents != 0 {
             let _ = (&self.event).read(&mut [0; 8]);
             // With no CPU idle, the kernel gives us the waker's, and keeps the waker waiting for
@@ -56,6 +62,10 @@ impl Waker {
                 std::thread::sleep(HEAD_START);
             }
         }
-        ready > 0
+        match watched.iter().rposition(|watched| watched.revents != 0) {
+            Some(0) => WokenBy::Waker,
+            Some(_) => WokenBy::Descriptor,
+            None => WokenBy::Limit,
+        }
     }
 }
