@@ -62,7 +62,7 @@ class OneSocket:
             self.connection = server.accept()[0]
 
     def move(self) -> None:
-        """Never sleeps, as the backends do not, so that each end keeps a core to itself."""
+        """The receiver spins, as the backends do, which is quicker than waiting."""
         self.connection.send(b"!")
         done = 0
         while done < BYTES:

@@ -2,7 +2,6 @@
 
 import random
 import signal
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -54,7 +53,7 @@ class Pair:
         except AgentError as error:
             if self.entrant.backend == OURS:
                 raise
-            print(f"{self.entrant.backend}: {error}", file=sys.stderr)
+            print(f"\n{self.entrant} is left out of the rest of a round: {error}", flush=True)
             self.has_failed = True
         for agent in self.agents:
             agent.send_signal(signal.SIGSTOP)
