@@ -16,6 +16,7 @@ import numpy.typing as npt
 from shapes import Form, Shape
 
 POOL_BYTES = 256 << 20
+HUGE_PAGE = 2 << 20
 PATIENCE_SECONDS = 60
 
 
@@ -39,7 +40,9 @@ class Local:
         config = nixl.nixl_agent_config(enable_prog_thread=progress_thread, backends=[])
         self.agent = nixl.nixl_agent(name, config)
         self.agent.create_backend(backend, {})
-        self.pool = np.ones(POOL_BYTES, np.uint8)
+        # Otherwise chance decides whether a short transfer is on huge pages, which copy faster.
+        memory = np.ones(POOL_BYTES + HUGE_PAGE, np.uint8)
+        self.pool = memory[-memory.ctypes.data % HUGE_PAGE :][:POOL_BYTES]
         self.agent.register_memory([(self.address(), POOL_BYTES, 0, "")], "DRAM")
 
     def address(self) -> int:
