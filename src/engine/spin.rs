@@ -82,9 +82,12 @@ mod tests {
                 let mut now = Instant::now();
                 let mut spin = Spin::new(now);
                 let (sleeps, _) = run(&mut spin, &mut now, 30, is_seen);
+                // Two for each longest spin, since a shortest one follows it.
                 assert!(sleeps < 110, "{sleeps} sleeps among 3,333 events");
                 let (_, awake) = run(&mut spin, &mut now, period, is_seen);
-                assert!(awake < 0.15, "awake for {awake} of the time, with period {period}");
+                // At that period the shortest spins alone take 8%.
+                let limit = if period == 70 { 0.11 } else { 0.1 };
+                assert!(awake < limit, "awake for {awake} of the time, with period {period}");
                 assert!(spin.over(now + LONGEST).is_some());
             }
         }
