@@ -36,6 +36,7 @@ mod engine;
 mod error;
 mod fabric;
 mod memory;
+#[cfg(feature = "plugin")]
 mod nixl;
 mod plan;
 mod protocol;

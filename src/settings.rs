@@ -71,6 +71,7 @@ impl Default for Settings {
 
 pub(crate) struct Setting {
     pub name: &'static str,
+    #[cfg_attr(not(any(test, feature = "plugin")), expect(dead_code, reason = "NIXL lists it"))]
     pub default: &'static str,
     takes: &'static str,
     /// Gets the value trimmed; gives `None` if it is not what the setting takes.

@@ -26,6 +26,4 @@ pub use stream::Stream;
 pub(crate) use error::{Result, warn_if_failed};
 pub(crate) use gpu::Chunk;
 pub(crate) use timeline::{Ticket, Timeline};
-pub(crate) use {
-    copier::Copier, driver::DmaBuf, host::Pinned, kernel::Extent, runtime::runtime_is_loaded,
-};
+pub(crate) use {copier::Copier, driver::DmaBuf, host::Pinned, kernel::Extent};

@@ -53,7 +53,7 @@ impl Runtime {
     }
 
     /// Whether the application, or an earlier call of ours, has loaded the library.
-    pub(super) fn is_loaded(self) -> bool {
+    pub(crate) fn is_loaded(self) -> bool {
         match self {
             Self::Hip => HIP.get().is_some() || sys::hip::HIP.loaded_path().is_some(),
             Self::Cuda => CUDA.get().is_some() || sys::cuda::CUDA.loaded_path().is_some(),
@@ -108,9 +108,4 @@ impl fmt::Display for Runtime {
             Self::Cuda => "CUDA",
         })
     }
-}
-
-/// Whether the process could hold GPU memory at all. Loads nothing.
-pub(crate) fn runtime_is_loaded() -> bool {
-    Runtime::ALL.into_iter().any(Runtime::is_loaded)
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::status::{Failure, Status};
 use super::{host, log};
-use crate::device::{self, Device, DeviceError};
+use crate::device::{Device, DeviceError, Runtime};
 use crate::{Descriptor, Engine, Error, Operation, Peer, Region, RemoteRegion, Settings, Transfer};
 
 pub(super) type Result<T> = std::result::Result<T, Failure>;
@@ -62,7 +62,7 @@ impl Backend {
     ) -> Result<Region> {
         let device = Device::of(address).map_err(Error::from)?;
         match &device {
-            None if is_vram && !device::runtime_is_loaded() => {
+            None if is_vram && !Runtime::ALL.into_iter().any(Runtime::is_loaded) => {
                 return Err(Error::from(DeviceError::NoRuntime).into());
             }
             None if is_vram => {

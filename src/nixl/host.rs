@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString};
 use std::path::Path;
 use std::sync::LazyLock;
 
-use crate::sys::process;
+use crate::sys::loaded;
 
 /// The oldest and newest releases whose layouts the tests have run against.
 const TESTED: [(u32, u32); 2] = [(1, 0), (1, 5)];
@@ -12,7 +12,7 @@ const TESTED: [(u32, u32); 2] = [(1, 0), (1, 5)];
 /// `libplugin_NAME.so` is the backend NAME, and `slingrail install --as` makes use of that.
 pub(super) fn backend_name() -> &'static CStr {
     static NAME: LazyLock<CString> = LazyLock::new(|| {
-        let path = process::own_library().unwrap_or_default();
+        let path = loaded::own_library().unwrap_or_default();
         let name = path
             .file_name()
             .and_then(|name| name.to_str()?.strip_prefix("libplugin_")?.strip_suffix(".so"));
@@ -27,7 +27,7 @@ pub(super) fn check_release() -> Result<(), String> {
     let is_common = |path: &Path| {
         path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("libnixl_common"))
     };
-    let library = process::loaded_libraries().into_iter().find(|path| is_common(path));
+    let library = loaded::loaded_libraries().into_iter().find(|path| is_common(path));
     let [oldest, newest] = TESTED;
     match library.and_then(|path| release_in(&std::fs::read(path).ok()?)) {
         Some((major, minor)) if (major, minor) < oldest => {

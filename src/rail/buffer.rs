@@ -4,16 +4,16 @@ use std::sync::{Arc, Mutex};
 
 use crate::device::{Device, Pinned, Runtime};
 use crate::sync::lock;
-use crate::sys::mapping::Mapping;
+use crate::sys::pages::Pages;
 
 pub(crate) struct Arena {
     /// Declared first, so that the pages are unpinned before they are unmapped.
     pins: Mutex<Vec<(Runtime, Option<Pinned>)>>,
-    pub mapping: Mapping,
+    pub mapping: Pages,
 }
 
 impl Arena {
-    pub fn new(mapping: Mapping) -> Arc<Self> {
+    pub fn new(mapping: Pages) -> Arc<Self> {
         Arc::new(Self { pins: Mutex::default(), mapping })
     }
 

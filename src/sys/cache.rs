@@ -16,34 +16,6 @@ pub(super) fn prefetch(address: usize) {
     let _ = address;
 }
 
-/// Copies one line straight to memory.
-///
-/// # Safety
-///
-/// `from` is readable, `line` is writable and aligned, and [`finish_writes`] follows before anyone
-/// is told of the bytes.
-#[inline(always)]
-pub(super) unsafe fn write_past(from: *const u8, line: *mut u8) {
-    #[cfg(target_arch = "x86_64")]
-    for part in (0..LINE).step_by(size_of::<__m128i>()) {
-        // SAFETY: the caller's promise. Unlike the intrinsic, the instruction lets this thread write
-        // the line again before the fence, as it does if two pieces overlap.
-        unsafe {
-            std::arch::asm!(
-                "movntdq [{to}], {bytes}",
-                to = in(reg) line.add(part),
-                bytes = in(xmm_reg) _mm_loadu_si128(from.add(part).cast()),
-                options(nostack, preserves_flags),
-            )
-        };
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    // SAFETY: the caller's promise.
-    unsafe {
-        std::ptr::copy_nonoverlapping(from, line, LINE)
-    };
-}
-
 /// Orders the lines written past the caches before all later stores.
 pub(super) fn finish_writes() {
     #[cfg(target_arch = "x86_64")]

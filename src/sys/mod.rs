@@ -6,7 +6,10 @@ pub mod files;
 pub mod hip;
 pub mod libfabric;
 pub mod library;
-pub mod mapping;
+#[cfg(feature = "plugin")]
+pub mod loaded;
+pub mod pages;
 pub mod process;
+pub mod racy;
 pub mod scatter;
 pub mod waker;

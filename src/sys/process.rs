@@ -1,11 +1,11 @@
 //! The few things that we ask of the host process and the kernel's scheduler.
 
-use std::ffi::{CStr, OsStr};
-use std::io;
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::{mem, ptr};
+
+use rustix::io::Errno;
+use rustix::mm::{MsyncFlags, msync};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// Runs `foreign` and then puts back the handlers of the signals that providers like to take.
 pub(crate) fn keeping_signal_handlers<T>(foreign: impl FnOnce() -> T) -> T {
@@ -52,22 +52,13 @@ pub(crate) fn at_exit(handler: extern "C" fn()) {
 
 /// Narrows this thread's affinity to `cpus`, unless that would leave it fewer than two.
 pub(crate) fn prefer_cpus(cpus: &[usize]) {
-    let size = size_of::<libc::cpu_set_t>();
-    // SAFETY: both sets are plain bitmaps of the size passed, and indexes are checked against it.
-    unsafe {
-        let (mut given, mut chosen): (libc::cpu_set_t, libc::cpu_set_t) = mem::zeroed();
-        if libc::sched_getaffinity(0, size, &mut given) != 0 {
-            return;
-        }
-        for &cpu in cpus {
-            if cpu < size * 8 && libc::CPU_ISSET(cpu, &given) {
-                libc::CPU_SET(cpu, &mut chosen);
-            }
-        }
-        // On a single CPU the thread could not dodge an application thread that spins there.
-        if libc::CPU_COUNT(&chosen) > 1 {
-            libc::sched_setaffinity(0, size, &chosen);
-        }
+    let Ok(given) = sched_getaffinity(None) else { return };
+    let mut chosen = CpuSet::new();
+    let allowed = cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU && given.is_set(cpu));
+    allowed.for_each(|&cpu| chosen.set(cpu));
+    // On a single CPU the thread could not dodge an application thread that spins there.
+    if chosen.count() > 1 {
+        let _ = sched_setaffinity(None, &chosen);
     }
 }
 
@@ -92,33 +83,14 @@ pub(crate) fn bound_numa_node(address: usize) -> Option<u32> {
 
 /// Whether every page of the range is mapped.
 pub(crate) fn is_mapped(address: usize, len: usize) -> bool {
+    let slack = address % rustix::param::page_size();
     // SAFETY: an asynchronous `msync` only looks the range up.
-    unsafe {
-        let slack = address % libc::sysconf(libc::_SC_PAGESIZE) as usize;
-        libc::msync((address - slack) as *mut _, len + slack, libc::MS_ASYNC) == 0
-            || io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM)
-    }
+    let result = unsafe { msync((address - slack) as *mut _, len + slack, MsyncFlags::ASYNC) };
+    result != Err(Errno::NOMEM)
 }
 
 /// A number that a stranger cannot guess, never zero.
 pub(crate) fn random() -> u64 {
     // The kernel's generator is missing only in odd sandboxes; distinct values still matter there.
     getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)).max(1)
-}
-
-/// The file that this code was loaded from, under the name that it was loaded by.
-pub(crate) fn own_library() -> Option<PathBuf> {
-    // SAFETY: all zeroes is a valid `Dl_info`, and the name that it gets lives as long as our code.
-    unsafe {
-        let mut info: libc::Dl_info = mem::zeroed();
-        let found =
-            libc::dladdr(own_library as *const _, &mut info) != 0 && !info.dli_fname.is_null();
-        found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
-    }
-}
-
-/// The files that the process has mapped.
-pub(crate) fn loaded_libraries() -> Vec<PathBuf> {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    maps.lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
 }

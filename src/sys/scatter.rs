@@ -3,9 +3,8 @@
 //! Pieces are rarely in a cache, and the CPU's own prefetching starts afresh with each. A `memcpy`
 //! for each piece therefore spends half of its time waiting.
 
-use std::ptr::copy_nonoverlapping as copy;
-
 use super::cache::{self, LINE};
+use super::racy::{copy_short as copy, stream_line};
 
 /// Enough lines on their way to keep the memory busy, and few enough to fit the first cache.
 const LINES_AHEAD: usize = 96;
@@ -102,7 +101,7 @@ unsafe fn stream(mut packed: *const u8, pieces: impl Pieces) {
         unsafe {
             copy(packed, piece, head);
             for done in (head..tail).step_by(LINE) {
-                cache::write_past(packed.add(done), piece.add(done));
+                stream_line(packed.add(done), piece.add(done));
             }
             copy(packed.add(tail), piece.add(tail), len - tail);
             packed = packed.add(len);

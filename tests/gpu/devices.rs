@@ -139,7 +139,7 @@ fn asking_about_host_memory_loads_no_runtime() -> Outcome {
     rig::in_child(&[], || {
         let host = [0u8; 8];
         assert_eq!(Device::of(host.as_ptr() as usize)?, None);
-        assert!(!crate::device::runtime_is_loaded());
+        assert!(!crate::device::Runtime::ALL.into_iter().any(crate::device::Runtime::is_loaded));
         Ok(())
     })
 }

@@ -1,22 +1,14 @@
 //! Facts about this host and process.
 
-use std::ffi::{CStr, c_char};
-
-fn system_name(field: impl Fn(&libc::utsname) -> &[c_char]) -> String {
-    // SAFETY: `uname` fills a record of C strings, and all zeroes is one too.
-    unsafe {
-        let mut names = std::mem::zeroed();
-        libc::uname(&mut names);
-        CStr::from_ptr(field(&names).as_ptr()).to_string_lossy().into_owned()
-    }
-}
+use rustix::process::{Resource, getrlimit};
+use rustix::system::uname;
 
 pub fn host_name() -> String {
-    system_name(|names| &names.nodename)
+    uname().nodename().to_string_lossy().into_owned()
 }
 
 pub fn kernel_release() -> String {
-    system_name(|names| &names.release)
+    uname().release().to_string_lossy().into_owned()
 }
 
 /// A variable's value without the spaces around it, unless that leaves nothing.
@@ -32,9 +24,7 @@ pub fn variables() -> std::collections::BTreeMap<String, String> {
 }
 
 /// The soft and the hard limit on a resource. `None` is unlimited.
-pub fn limits(resource: libc::__rlimit_resource_t) -> [Option<u64>; 2] {
-    let mut limits = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the call writes only to the record given.
-    unsafe { libc::getrlimit(resource, &mut limits) };
-    [limits.rlim_cur, limits.rlim_max].map(|limit| (limit != libc::RLIM_INFINITY).then_some(limit))
+pub fn limits(resource: Resource) -> [Option<u64>; 2] {
+    let limits = getrlimit(resource);
+    [limits.current, limits.maximum]
 }

@@ -146,8 +146,7 @@ impl Driver for Cuda {
             return Ok(None);
         }
         // CUDA exports whole host pages.
-        // SAFETY: the call takes no pointer.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let page = rustix::param::page_size();
         let offset = chunk.base % page;
         let (start, len) = (chunk.base - offset, (offset + chunk.len).next_multiple_of(page));
         let mut fd: c_int = -1;

@@ -2,17 +2,17 @@
 
 use std::cell::Cell;
 
-use crate::sys::mapping::Mapping;
+use crate::sys::pages::Pages;
 
 /// Hands out ranges that last as long as it does, so that a late access shows but does no harm.
 pub(super) struct Heap {
-    mapping: Mapping,
+    mapping: Pages,
     used: Cell<usize>,
 }
 
 impl Heap {
     pub fn new() -> Self {
-        Self { mapping: Mapping::anonymous(16 << 20).unwrap(), used: Cell::new(0) }
+        Self { mapping: Pages::anonymous(16 << 20).unwrap(), used: Cell::new(0) }
     }
 
     pub fn allocate(&self, len: usize) -> usize {

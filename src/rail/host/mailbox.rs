@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::rail::buffer::{Arena, Buffer};
-use crate::sys::mapping::Mapping;
+use crate::sys::pages::Pages;
 use crate::sys::{files, process};
 
 const DIRECTORY: &str = "/dev/shm";
@@ -143,7 +143,7 @@ impl Mailbox {
             return Err(gone());
         }
         let mailbox =
-            Self { address, arena: Arena::new(Mapping::shared(&file, layout.len())?), layout };
+            Self { address, arena: Arena::new(Pages::shared(&file, layout.len())?), layout };
         if mailbox.is_open() { Ok(mailbox) } else { Err(gone()) }
     }
 
@@ -262,7 +262,7 @@ impl Inbox {
         files::allocate(&file, layout.len())?;
         files::make_pipe(&bell)?;
         let mailbox =
-            Mailbox { address, arena: Arena::new(Mapping::shared(&file, layout.len())?), layout };
+            Mailbox { address, arena: Arena::new(Pages::shared(&file, layout.len())?), layout };
         mailbox.header().token.store(address.token, Release);
         Ok(Self {
             mailbox: Arc::new(mailbox),

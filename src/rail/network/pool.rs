@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::fabric::{Context, Tuning};
 use crate::rail::buffer::{Arena, Buffer};
-use crate::sys::mapping::Mapping;
+use crate::sys::pages::Pages;
 
 /// Precedes each message, and tells the receiving rail which link it came by.
 pub(super) type Envelope = [u8; ENVELOPE_BYTES];
@@ -57,7 +57,7 @@ impl Pool {
             end += count * stride;
         }
         let arena =
-            Arena::new(Mapping::anonymous(end.next_multiple_of(2 << 20))?.prefer_huge_pages());
+            Arena::new(Pages::anonymous(end.next_multiple_of(2 << 20))?.prefer_huge_pages());
         let contexts = places.iter().map(|_| UnsafeCell::default()).collect();
         Ok(Self { arena, message_bytes: tuning.message_bytes, places, contexts, free })
     }

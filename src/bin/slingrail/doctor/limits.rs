@@ -4,13 +4,14 @@ use super::finding::Finding;
 use super::network::Network;
 use crate::system::limits;
 use crate::table;
+use rustix::process::Resource;
 
 /// Each connection, dma-buf and VMM handle takes one, so the usual 1024 soon run out.
 const ENOUGH_DESCRIPTORS: u64 = 4096;
 
 pub fn locked_memory(network: &Network) -> Finding {
     const CHECK: &str = "locked memory";
-    let [Some(soft), hard] = limits(libc::RLIMIT_MEMLOCK) else {
+    let [Some(soft), hard] = limits(Resource::Memlock) else {
         return Finding::ok(CHECK, "unlimited");
     };
     let found = format!("limited to {}", table::size(soft as usize));
@@ -32,7 +33,7 @@ pub fn locked_memory(network: &Network) -> Finding {
 
 pub fn descriptors() -> Finding {
     const CHECK: &str = "descriptors";
-    match limits(libc::RLIMIT_NOFILE) {
+    match limits(Resource::Nofile) {
         [None, _] => Finding::ok(CHECK, "unlimited"),
         [Some(soft), _] if soft >= ENOUGH_DESCRIPTORS => {
             Finding::ok(CHECK, format!("limited to {soft}"))

@@ -2,9 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -13,20 +14,12 @@ use crate::failure::Failure;
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
 /// Waits until `events` can be done on `socket`.
-pub fn wait_for(socket: &impl AsRawFd, events: i16, deadline: Instant) -> io::Result<()> {
-    loop {
-        let left = deadline.saturating_duration_since(Instant::now()).as_millis();
-        let mut wanted = libc::pollfd { fd: socket.as_raw_fd(), events, revents: 0 };
-        // SAFETY: the call reads and writes the one record given.
-        match unsafe { libc::poll(&mut wanted, 1, left.try_into().unwrap_or(i32::MAX)) } {
-            0 => return Err(ErrorKind::TimedOut.into()),
-            1.. => return Ok(()),
-            _ => match io::Error::last_os_error() {
-                error if error.kind() == ErrorKind::Interrupted => {}
-                error => return Err(error),
-            },
-        }
-    }
+pub fn wait_for(socket: &impl AsFd, events: PollFlags, deadline: Instant) -> io::Result<()> {
+    let ready = rustix::io::retry_on_intr(|| {
+        let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now()));
+        poll(&mut [PollFd::new(socket, events)], left.ok().as_ref())
+    })?;
+    if ready == 0 { Err(ErrorKind::TimedOut.into()) } else { Ok(()) }
 }
 
 /// A non-blocking socket whose reads and writes wait until a deadline.
@@ -43,14 +36,14 @@ impl Socket {
 
 impl Read for Socket {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        wait_for(&self.file, libc::POLLIN, self.deadline)?;
+        wait_for(&self.file, PollFlags::IN, self.deadline)?;
         self.file.read(bytes)
     }
 }
 
 impl Write for Socket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        wait_for(&self.file, libc::POLLOUT, self.deadline)?;
+        wait_for(&self.file, PollFlags::OUT, self.deadline)?;
         self.file.write(bytes)
     }
 

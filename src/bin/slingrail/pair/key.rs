@@ -85,8 +85,7 @@ pub fn publish(
 pub fn read_private(path: &Path) -> io::Result<String> {
     let file = File::open(path)?;
     let metadata = file.metadata()?;
-    // SAFETY: the call takes nothing and cannot fail.
-    if metadata.uid() != unsafe { libc::geteuid() } || metadata.mode() & 0o077 != 0 {
+    if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o077 != 0 {
         return Err(io::Error::new(ErrorKind::PermissionDenied, "other users have access to it"));
     }
     io::read_to_string(file)

@@ -302,7 +302,7 @@ fn accept(
 ) -> io::Result<Socket> {
     listener.set_nonblocking(true)?;
     while Instant::now() < deadline {
-        wait_for(listener, libc::POLLIN, deadline)?;
+        wait_for(listener, rustix::event::PollFlags::IN, deadline)?;
         let Ok((stream, caller)) = listener.accept() else {
             thread::sleep(PAUSE);
             continue;

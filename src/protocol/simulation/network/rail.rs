@@ -12,7 +12,7 @@ use crate::rail::{
     Arena, Buffer, Cause, Event, Fault, LinkId, NoBuffer, Posted, Rail, Registration, Rma, Role,
     Token, Traits,
 };
-use crate::sys::mapping::Mapping;
+use crate::sys::pages::Pages;
 use crate::wire::{Head, MIN_MESSAGE_BYTES, RailAddress, RemoteKey};
 
 pub(super) const BUFFERS: usize = 12;
@@ -67,7 +67,7 @@ pub(in super::super) fn open_rail(
         max_pieces: 4,
         tuning: TUNING,
     };
-    let arena = Arena::new(Mapping::anonymous(BUFFERS * TUNING.message_bytes).unwrap());
+    let arena = Arena::new(Pages::anonymous(BUFFERS * TUNING.message_bytes).unwrap());
     (traits, Box::new(SimulatedRail { network: network.clone(), end: End { nic, user }, arena }))
 }
 
