@@ -33,3 +33,9 @@ pub(crate) fn has(set: u64, member: usize) -> bool {
 pub(crate) fn rank(set: u64, member: usize) -> usize {
     (set & ((1 << member) - 1)).count_ones() as usize
 }
+
+/// `set`, unless it is empty.
+#[inline]
+pub(crate) fn or_else(set: u64, other: u64) -> u64 {
+    if set == 0 { other } else { set }
+}

@@ -30,23 +30,34 @@
 //! ```
 
 mod bits;
+mod chores;
+mod clock;
+mod control;
+mod counters;
 mod device;
 pub mod diagnostics;
 mod engine;
 mod error;
 mod fabric;
+mod handover;
+mod mail;
 mod memory;
 #[cfg(feature = "plugin")]
 mod nixl;
 mod plan;
-mod protocol;
 mod rail;
+mod route;
 mod settings;
+#[cfg(any(test, fuzzing))]
+mod simulation;
 mod sync;
 mod sys;
 pub mod vmm;
 mod wire;
+mod worker;
 
+pub use control::Notification;
+pub use counters::Counters;
 pub use device::{Device, DeviceBuffer, DeviceError, Runtime, RuntimeInfo};
 pub use engine::{
     Descriptor, Engine, HostBuffer, Path, Peer, RailInfo, Region, RemoteRegion, Transfer,
@@ -54,8 +65,8 @@ pub use engine::{
 pub use error::{Error, Result};
 pub use memory::Memory;
 pub use plan::Operation;
-#[cfg(fuzzing)]
-pub use protocol::simulation::fuzz;
-pub use protocol::{Counters, Estimate, Notification};
+pub use route::Estimate;
 pub use settings::{GpuPath, Settings};
+#[cfg(fuzzing)]
+pub use simulation::fuzz;
 pub use slingrail_topology as topology;

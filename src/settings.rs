@@ -44,11 +44,14 @@ pub struct Settings {
     pub topology: Option<PathBuf>,
     /// How GPU memory may travel.
     pub gpu_path: GpuPath,
+    /// How many threads move bulk data, or `None` for as many as the rails can use, up to half of
+    /// this process's CPUs. One more thread serves small transfers.
+    pub threads: Option<usize>,
     /// The bytes of uncollected notifications beyond which senders get an error.
     pub notification_limit: usize,
     /// What the plugin and the program log. Other users install their own `tracing` subscriber.
     pub log: LevelFilter,
-    /// Whether a thread drives the engine between calls. Under NIXL the agent decides this, so it
+    /// Whether threads drive the engine between calls. Under NIXL the agent decides this, so it
     /// has no name or variable.
     pub progress_thread: bool,
 }
@@ -62,6 +65,7 @@ impl Default for Settings {
             vni: None,
             topology: None,
             gpu_path: GpuPath::Auto,
+            threads: None,
             notification_limit: 256 << 20,
             log: LevelFilter::WARN,
             progress_thread: true,
@@ -152,6 +156,18 @@ pub(crate) const TABLE: &[Setting] = &[
                 "direct" => GpuPath::Direct,
                 "staged" => GpuPath::Staged,
                 _ => return None,
+            };
+            Some(())
+        },
+    },
+    Setting {
+        name: "threads",
+        default: "auto",
+        takes: "`auto` or a number from 1 up",
+        apply: |settings, value| {
+            settings.threads = match value.to_lowercase().as_str() {
+                "auto" => None,
+                number => Some(number.parse().ok().filter(|&threads| threads > 0)?),
             };
             Some(())
         },
@@ -267,6 +283,8 @@ mod tests {
             ("vni", "0"),
             ("gpu_path", "fast"),
             ("notification_limit", "12"),
+            ("threads", "0"),
+            ("threads", "all"),
             ("log", "loud"),
         ] {
             let message = settings.set(name, value).unwrap_err().to_string();

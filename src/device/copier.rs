@@ -60,6 +60,15 @@ impl Copier {
         unsafe { self.start(Direction::ToDevice, host as usize, pieces) }
     }
 
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Whether another copy can start without an allocation, which may block.
+    pub fn has_room(&self) -> bool {
+        self.kernel.as_ref().is_none_or(|kernel| kernel.has_free_table(&self.timeline))
+    }
+
     /// Never blocks, and is normally one load from memory.
     pub fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
         self.timeline.poll(ticket)

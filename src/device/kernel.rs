@@ -14,6 +14,8 @@ const MAX_PIECES: usize = 16_384;
 /// Longer pieces are cut, so that no group of threads holds up the launch.
 const MAX_ENTRY_BYTES: usize = 2048;
 const TABLE_BYTES: usize = (MAX_PIECES + MAX_BYTES / MAX_ENTRY_BYTES) * size_of::<Entry>();
+/// Enough launches in the queue to keep the GPU busy.
+const TABLES: usize = 4;
 /// The threads that share one entry. Both forms of the kernel have this built in.
 const LANES: usize = 32;
 const THREADS_PER_BLOCK: usize = 256;
@@ -78,8 +80,14 @@ impl Kernel {
             // SAFETY: the module is live.
             let function = unsafe { driver.function(module.raw, c"move_pieces") }?;
             let staging = DeviceBuffer::on(stream.clone(), MAX_BYTES + TABLE_BYTES)?;
-            Ok(Some(Self { module, function, staging, tables: VecDeque::new() }))
+            let table = |_| Ok((HostAllocation::new(device, TABLE_BYTES)?, Ticket::default()));
+            let tables = (0..TABLES).map(table).collect::<Result<_>>()?;
+            Ok(Some(Self { module, function, staging, tables }))
         })
+    }
+
+    pub fn has_free_table(&self, timeline: &Timeline) -> bool {
+        self.tables.front().is_some_and(|&(_, ticket)| timeline.has_passed(ticket))
     }
 
     /// Queues the move of `pieces`, which hold `total` bytes and at least one, and marks its end.
@@ -140,8 +148,7 @@ impl Kernel {
 
     /// Puts a table that the GPU has finished with, or a new one, last in the queue.
     fn free_table(&mut self, timeline: &Timeline) -> Result<usize> {
-        let oldest_is_free =
-            self.tables.front().is_some_and(|&(_, ticket)| timeline.has_passed(ticket));
+        let oldest_is_free = self.has_free_table(timeline);
         let table = match oldest_is_free.then(|| self.tables.pop_front()).flatten() {
             Some((table, _)) => table,
             None => HostAllocation::new(&self.module.device, TABLE_BYTES)?,

@@ -15,7 +15,7 @@ const HEALTH_INTERVAL: Duration = Duration::from_millis(1);
 const SPIN: Duration = Duration::from_micros(200);
 
 /// A point in a stream. Tickets finish in their order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Ticket(u64);
 
 /// A counter in host memory, to which the stream writes each ticket as it gets there.

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::Path;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::{credentials, load};
 use crate::device::{Chunk, Device, DeviceBuffer, Runtime};
@@ -46,7 +46,7 @@ pub fn try_gpu_memory(
         return Ok(false);
     };
     let refused = |reason| Error::Fabric { nic: domain.into(), reason };
-    if profile.slingshot {
+    if profile.virtual_networks {
         let credentials = credentials(&info, settings).map_err(refused)?;
         credentials.inspect(|credentials| credentials.apply(&mut info));
     }
@@ -63,12 +63,12 @@ pub fn try_gpu_memory(
     region.map(|_| true).map_err(|error| refused(error.explain_registration()))
 }
 
-fn open(info: Info) -> Result<(Rc<Domain>, Option<Rc<Endpoint>>), FabricError> {
+fn open(info: Info) -> Result<(Arc<Domain>, Option<Arc<Endpoint>>), FabricError> {
     let domain = Domain::open(info)?;
     if !domain.info.binds_regions() {
         return Ok((domain, None));
     }
     let (cq, av) = (CompletionQueue::open(&domain, 1024)?, AddressVector::open(&domain)?);
     let endpoint = Endpoint::datagram(&domain, &domain.info, &cq, &av)?;
-    Ok((domain, Some(Rc::new(endpoint))))
+    Ok((domain, Some(Arc::new(endpoint))))
 }

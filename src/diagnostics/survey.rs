@@ -4,9 +4,10 @@ use serde::Serialize;
 use slingrail_topology::PciAddress;
 
 use super::{credentials, load, providers};
+use crate::chores::Chores;
 use crate::error::{Error, Result};
 use crate::fabric::{Info, Profile, SHM, cxi};
-use crate::rail::{self, Role, Traits};
+use crate::rail::{self, Role, Threads, Traits};
 use crate::settings::Settings;
 use crate::sys::libfabric::Libfabric;
 
@@ -75,7 +76,8 @@ pub fn survey(settings: &Settings) -> Result<Survey> {
 }
 
 fn open(settings: &Settings) -> Result<Vec<Traits>> {
-    Ok(rail::open_rails(settings)?.into_iter().map(|(traits, _)| traits).collect())
+    let rails = rail::open_rails(settings, Threads::None, &Chores::default())?;
+    Ok(rails.into_iter().map(|opened| opened.traits).collect())
 }
 
 struct Judge<'a> {
@@ -163,7 +165,7 @@ impl Judge<'_> {
             }
         };
         let credentials = Profile::of(provider)
-            .slingshot
+            .virtual_networks
             .then(|| credentials(info, self.settings).ok().flatten())
             .flatten();
         let (vni, service) = credentials.map(|found| (found.vni, found.service)).unzip();

@@ -1,67 +1,41 @@
 //! The public API: an engine, and handles to its regions, peers and transfers.
 
 mod callers;
-mod driver;
+mod core;
+mod cores;
+mod crew;
 mod exit;
 mod host_buffer;
+mod hub;
 mod peer;
 mod placement;
 mod region;
 mod register;
+mod seat;
 mod spin;
+mod thread;
 mod transfer;
 
-use std::collections::HashSet;
 use std::fmt;
-use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::sync::Arc;
 
 use slingrail_topology::PciAddress;
 
-use self::driver::Driver;
+use self::core::Core;
 pub use self::host_buffer::HostBuffer;
 pub use self::peer::{Descriptor, Peer};
-use self::placement::Placement;
-pub use self::region::{Path, Region, RemoteRegion};
+pub use self::region::{Region, RemoteRegion};
+pub use self::register::Path;
 pub use self::transfer::Transfer;
+use crate::control::Notification;
+use crate::counters::Counters;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::memory::Memory;
-use crate::protocol::{Counters, Identity, Inbox, Node, Notification};
-use crate::rail::{self, Traits};
+use crate::rail::Traits;
+use crate::route::pair_rails;
 use crate::settings::Settings;
-use crate::sync::lock;
-use crate::sys::process::random;
-use crate::wire::{self, EngineMetadata, MAX_NAME_BYTES, MAX_NOTIFICATION_BYTES, Metadata};
-
-/// What the handles share.
-struct Core {
-    driver: Arc<Driver>,
-    identity: Identity,
-    settings: Settings,
-    rails: Arc<[Traits]>,
-    placement: Placement,
-    inbox: Arc<Inbox>,
-    warnings: Mutex<HashSet<String>>,
-}
-
-impl Core {
-    fn seal(&self, message: &[u8]) -> Result<Vec<u8>> {
-        Error::check_limit(
-            "the size of a notification in bytes",
-            MAX_NOTIFICATION_BYTES,
-            message.len(),
-        )?;
-        Ok(wire::seal_note(&self.identity.name, message))
-    }
-
-    fn warn_once(&self, warning: String) {
-        let mut warnings = lock(&self.warnings);
-        if warnings.len() < 64 && warnings.insert(warning.clone()) {
-            tracing::warn!("{warning}");
-        }
-    }
-}
+use crate::wire::{EngineMetadata, Features, MAX_NAME_BYTES, Metadata};
 
 /// One of an engine's ways out, and what it has carried.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -89,51 +63,33 @@ impl Engine {
     /// Opens a rail on each usable NIC. Peers see `name` as the sender of our notifications.
     pub fn new(name: &str, settings: Settings) -> Result<Self> {
         Error::check_limit("the length of an engine's name", MAX_NAME_BYTES, name.len())?;
-        let settings = settings.with_environment()?;
-        let identity = Identity { name: name.into(), instance: random(), secret: random() };
-        let inbox = Arc::new(Inbox::new(settings.notification_limit));
-        let node = Node::new(
-            identity.clone(),
-            rail::open_rails(&settings)?,
-            inbox.clone(),
-            settings.timeout,
-            Instant::now(),
-        );
-        let rails = node.traits().clone();
-        let placement = Placement::new(&settings, &rails)?;
-        let driver = Driver::new(node)?;
-        if settings.progress_thread {
-            driver.start_thread(placement.cpus())?;
-        }
-        exit::close_at_exit(&driver);
-        let names: Vec<_> =
-            rails.iter().map(|rail| format!("{} ({})", rail.name, rail.address.provider)).collect();
-        tracing::info!("engine {name:?} has the rails {}", names.join(", "));
-        Ok(Self(Arc::new(Core {
-            driver,
-            identity,
-            settings,
-            rails,
-            placement,
-            inbox,
-            warnings: Mutex::default(),
-        })))
+        let engine = Self(Arc::new(Core::open(name, settings.with_environment()?)?));
+        let describe = |rail: &RailInfo| format!("{} ({})", rail.name, rail.provider);
+        let names: Vec<_> = engine.rails().iter().map(describe).collect();
+        let threads =
+            if engine.0.settings.progress_thread { engine.0.crew.hub.seats.len() } else { 0 };
+        tracing::info!("engine {name:?} has {threads} threads and the rails {}", names.join(", "));
+        Ok(engine)
     }
 
     /// Its name.
     pub fn name(&self) -> &str {
-        &self.0.identity.name
+        &self.0.name
     }
 
     /// What a peer passes to [`add_peer`](Self::add_peer). It never changes, and it is a secret:
     /// whoever has it and a region's metadata can read and write that region.
     pub fn metadata(&self) -> Vec<u8> {
-        let Core { identity, settings, rails, .. } = &*self.0;
-        let Identity { name, instance, secret } = identity.clone();
-        let rails = rails.iter().map(|rail| rail.address.clone()).collect();
-        let (active, notification_limit) =
-            (settings.progress_thread, settings.notification_limit as u64);
-        EngineMetadata { name, instance, secret, active, notification_limit, rails }.encode()
+        let Core { name, badge, settings, rails, .. } = &*self.0;
+        let metadata = EngineMetadata {
+            name: name.clone(),
+            instance: badge.instance,
+            secret: badge.secret,
+            features: Features::new(settings.progress_thread),
+            notification_limit: settings.notification_limit as u64,
+            rails: rails.iter().map(|rail| rail.address.clone()).collect(),
+        };
+        metadata.encode()
     }
 
     /// Registers host or GPU memory, which the region keeps alive.
@@ -174,7 +130,11 @@ impl Engine {
     /// Loads another engine's metadata, or our own. Nothing is sent until there is work.
     pub fn add_peer(&self, metadata: &[u8]) -> Result<Peer> {
         let metadata = EngineMetadata::decode(metadata)?;
-        let contact = self.0.driver.with_node(|node| node.add_peer(metadata))??;
+        let Core { badge, rails, registrars, crew, .. } = &*self.0;
+        let lanes = pair_rails(badge.instance, rails, &metadata, |rail, theirs| {
+            registrars[rail].reach(theirs)
+        });
+        let contact = crew.with_control(|control| control.add_peer(metadata, lanes))??;
         let mut rails: Vec<_> =
             contact.lanes.iter().map(|lane| self.0.rails[lane.local].name.as_str()).collect();
         rails.sort_unstable();
@@ -185,32 +145,36 @@ impl Engine {
 
     /// Takes the notifications that have arrived, each sender's in order. It does not wait.
     pub fn notifications(&self) -> Vec<Notification> {
-        self.0.driver.poll(None);
+        self.0.crew.poll(None);
         let (notifications, has_news) = self.0.inbox.collect();
         if has_news {
-            let _ = self.0.driver.with_node(|node| node.post(0));
+            let _ = self.0.crew.with_control(|_| ());
         }
         notifications
     }
 
-    /// Does one bounded turn of work. An engine without a progress thread moves only within this
+    /// Does one bounded turn of work. An engine without threads moves only within this
     /// and the other calls that poll or wait.
     pub fn progress(&self) {
-        self.0.driver.poll(None);
+        self.0.crew.poll(None);
     }
 
     /// Its rails, with their counters.
     pub fn rails(&self) -> Vec<RailInfo> {
-        let counters =
-            self.0.driver.with_node(|node| node.rail_counters().to_vec()).unwrap_or_default();
-        let describe = |(rail, counters): (&Traits, Counters)| RailInfo {
-            name: rail.name.clone(),
-            provider: rail.address.provider.clone(),
-            is_network: rail.role.is_network(),
-            pci_bus_id: rail.pci,
-            counters,
+        let counters = self.0.crew.with_control(|control| control.rail_counters().to_vec());
+        let streams: Vec<_> = self.0.rails.iter().zip(counters.unwrap_or_default()).collect();
+        let describe = |streams: &[(&Traits, Counters)]| {
+            let (rail, mut counters) = streams[0];
+            streams[1..].iter().for_each(|(_, more)| counters.add(more));
+            RailInfo {
+                name: rail.name.clone(),
+                provider: rail.address.provider.clone(),
+                is_network: rail.role.is_network(),
+                pci_bus_id: rail.pci,
+                counters,
+            }
         };
-        self.0.rails.iter().zip(counters).map(describe).collect()
+        streams.chunk_by(|(a, _), (b, _)| a.address.nic == b.address.nic).map(describe).collect()
     }
 
     /// Logs the counters of each rail and peer, at the level `info`.
@@ -218,8 +182,9 @@ impl Engine {
         self.rails()
             .iter()
             .for_each(|rail| tracing::info!("rail {}: {:?}", rail.name, rail.counters));
-        let peers = self.0.driver.with_node(|node| {
-            node.peer_counters()
+        let peers = self.0.crew.with_control(|control| {
+            control
+                .peer_counters()
                 .map(|(contact, counters)| (contact.name(), counters))
                 .collect::<Vec<_>>()
         });
@@ -232,7 +197,7 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.0.driver.close();
+        self.0.crew.close(None);
     }
 }
 

@@ -3,13 +3,17 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Core, Region, RemoteRegion, Transfer};
+use super::core::Core;
+use super::region::{Region, RemoteRegion};
+use super::transfer::Transfer;
+use crate::counters::Counters;
 use crate::error::{Error, Result};
 use crate::plan::{Operation, Piece};
-use crate::protocol::{Contact, Counters, JobBuilder, Joint};
+use crate::route::{Contact, JobBuilder, Joint};
 use crate::wire::{Metadata, RegionMetadata};
 
 const MAX_DESCRIPTORS: usize = 16 << 20;
+const MAX_BYTES: usize = 1 << 62;
 
 /// One contiguous piece of a transfer. An empty one moves nothing.
 #[derive(Clone, Copy, Debug)]
@@ -76,6 +80,7 @@ impl Peer {
         check_count(expected)?;
         let mut builder = JobBuilder::new(&self.contact, operation, expected);
         let mut last: Option<(&Region, &RemoteRegion, Joint, usize, usize)> = None;
+        let mut total = 0usize;
         for (index, descriptor) in descriptors.enumerate() {
             check_count(index + 1)?;
             let Descriptor { local, local_offset, remote, remote_offset, len } = descriptor;
@@ -94,6 +99,8 @@ impl Peer {
             {
                 return Err(outside(index, &descriptor));
             }
+            total = total.saturating_add(len);
+            Error::check_limit("the size of a transfer in bytes", MAX_BYTES, total)?;
             builder.push(
                 joint,
                 Piece { local: local_offset as u64, remote: remote_offset as u64, len: len as u64 },
@@ -128,14 +135,15 @@ impl Peer {
     /// earlier ones could not be delivered. This one has then not been sent.
     pub fn notify(&self, message: &[u8]) -> Result<()> {
         let note = self.core.seal(message)?;
-        self.core
-            .driver
-            .with_node(|node| node.notify(&self.contact, note).inspect(|()| _ = node.post(0)))?
+        self.core.crew.send(note.len(), |control| control.notify(&self.contact, note))?
     }
 
     /// The totals of our transfers with it.
     pub fn counters(&self) -> Counters {
-        self.core.driver.with_node(|node| node.counters_of(&self.contact)).unwrap_or_default()
+        self.core
+            .crew
+            .with_control(|control| control.counters_of(&self.contact))
+            .unwrap_or_default()
     }
 }
 
@@ -151,11 +159,8 @@ fn outside(index: usize, descriptor: &Descriptor) -> Error {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        let _ = self.core.driver.with_node(|node| {
-            node.remove_peer(&self.contact);
-            node.post(0)
-        });
-        self.core.driver.drive_until(|node| !node.is_in_use(&self.contact));
+        let _ = self.core.crew.with_control(|control| control.remove_peer(&self.contact));
+        self.core.crew.drive_until(|control| !control.is_in_use(&self.contact));
     }
 }
 

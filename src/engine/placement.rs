@@ -9,17 +9,18 @@ use crate::rail::Traits;
 use crate::settings::Settings;
 use crate::sys::process;
 
-pub(super) struct Placement {
+pub(super) struct Locality {
     topology: Option<Topology>,
     /// Each rail's PCI address.
     rails: Vec<Option<PciAddress>>,
     nics: Vec<PciAddress>,
 }
 
-impl Placement {
+impl Locality {
     pub fn new(settings: &Settings, rails: &[Traits]) -> Result<Self> {
         let rails: Vec<_> = rails.iter().map(|rail| rail.pci).collect();
-        let nics: Vec<_> = rails.iter().flatten().copied().collect();
+        let mut nics: Vec<_> = rails.iter().flatten().copied().collect();
+        nics.dedup();
         let topology = match &settings.topology {
             Some(path) => Some(
                 Topology::from_xml_file(path)
@@ -54,10 +55,8 @@ impl Placement {
         })
     }
 
-    pub fn cpus(&self) -> Vec<usize> {
-        self.topology
-            .iter()
-            .flat_map(|topology| self.nics.iter().flat_map(|&nic| topology.cpus_near(nic)))
-            .collect()
+    pub fn cpus_near<'a>(&self, rails: impl Iterator<Item = &'a Traits>) -> Vec<usize> {
+        let nics = rails.filter_map(|rail| self.topology.as_ref().zip(rail.pci));
+        nics.flat_map(|(topology, nic)| topology.cpus_near(nic)).collect()
     }
 }

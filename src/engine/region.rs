@@ -3,39 +3,17 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::Core;
+use super::core::Core;
+use super::register::Path;
 use crate::device::Device;
 use crate::memory::Memory;
-use crate::protocol::{LocalRegion, PeerRegion};
+use crate::route::{LocalRegion, PeerRegion};
 use crate::wire::Metadata;
-
-/// How a region's bytes reach the network.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Path {
-    /// The provider reads and writes the memory itself.
-    Direct,
-    /// Direct for peers on this host. The others are out of reach, since staging is forbidden.
-    DirectOnThisHost,
-    /// Through pinned host buffers.
-    Staged,
-}
-
-impl fmt::Display for Path {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.pad(match self {
-            Self::Direct => "direct",
-            Self::DirectOnThisHost => "direct on this host",
-            Self::Staged => "staged",
-        })
-    }
-}
 
 /// Registered memory.
 ///
 /// Dropping it deregisters: transfers that use it fail, ours and our peers', and once the drop
-/// returns nothing moves in it any more.
+/// returns nothing moves in it any more. A copy that cannot be stopped is waited for.
 pub struct Region {
     pub(super) core: Arc<Core>,
     pub(super) inner: Arc<LocalRegion>,
@@ -46,7 +24,7 @@ pub struct Region {
 impl Region {
     /// What a peer passes to [`Peer::load_region`](crate::Peer::load_region).
     pub fn metadata(&self) -> Vec<u8> {
-        self.inner.metadata(self.core.identity.instance).encode()
+        self.inner.metadata(self.core.badge.instance).encode()
     }
 
     /// The address of the first byte.

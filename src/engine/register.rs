@@ -1,17 +1,42 @@
 //! Registration: finds out what memory is, cuts it into segments, and offers those to each rail.
 
+use std::fmt;
 use std::sync::Arc;
 
-use super::{Core, Path, exit};
+use super::core::Core;
+use super::exit;
 use crate::bits;
-use crate::device::{Chunk, Copier, Device, DmaBuf};
+use crate::device::{Chunk, Device, DmaBuf};
 use crate::error::{Error, Result};
 use crate::fabric::{Exposure, cxi};
-use crate::protocol::LocalRegion;
 use crate::rail::{Registration, Role, Traits};
+use crate::route::LocalRegion;
 use crate::settings::GpuPath;
 use crate::sys::process;
 use crate::wire::RegionKind;
+
+/// How a region's bytes reach the network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Path {
+    /// The provider reads and writes the memory itself.
+    Direct,
+    /// Direct for peers on this host. The others are out of reach, since staging is forbidden.
+    DirectOnThisHost,
+    /// Through pinned host buffers.
+    Staged,
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Direct => "direct",
+            Self::DirectOnThisHost => "direct on this host",
+            Self::Staged => "staged",
+        })
+    }
+}
 
 /// The part of a region that one registration covers.
 struct Segment {
@@ -35,7 +60,7 @@ fn segments(address: usize, len: usize, chunks: &[Chunk], limit: usize) -> Vec<S
 }
 
 /// A rail, and why it did not take a region.
-type Refusal<'a> = (&'a Traits, String);
+type Declined<'a> = (&'a Traits, String);
 
 /// The near rails, and then the others in a ring, so that each NIC is the spare of another.
 fn nearest_first(rails: usize, near: u64) -> Vec<usize> {
@@ -74,21 +99,25 @@ impl Core {
                 )));
             }
         };
+        self.crew.with_control(|_| ())?;
         if let Some(device) = &device {
-            self.prepare_gpu(device, kind)?;
+            if self.settings.gpu_path != GpuPath::Direct {
+                self.equip_for(device)?;
+            }
+            exit::close_before_gpu_runtime();
         }
         let from_base = device.as_ref().is_some_and(|device| self.misplaces_inner_ranges(device));
         let is_whole = from_base || chunks.iter().any(|chunk| chunk.vmm);
         let limit = self
             .rails
             .iter()
-            .map(|rail| rail.registration_bytes)
+            .map(|rail| rail.profile.registration_bytes)
             .filter(|_| !is_whole)
             .min()
             .unwrap_or(usize::MAX);
         let segments = segments(address, len, &chunks, limit);
 
-        let near = self.placement.rails_near(address, device.as_ref());
+        let near = self.locality.rails_near(address, device.as_ref());
         // SAFETY: the caller's promise.
         let (taken, refusals) = unsafe { self.offer(&segments, device.as_ref(), near, from_base) };
         let seams = segments
@@ -100,8 +129,8 @@ impl Core {
         );
         match self.judge(&region, &refusals) {
             Ok(path) => self
-                .driver
-                .with_node(|node| node.add_region(region.clone()))
+                .crew
+                .with_control(|control| control.add_region(&region))
                 .map(|()| (region, path)),
             Err(error) => {
                 self.withdraw(&region);
@@ -110,21 +139,9 @@ impl Core {
         }
     }
 
-    /// Makes the device's copier now, outside the lock, since that can take a second.
-    fn prepare_gpu(&self, device: &Device, kind: RegionKind) -> Result<()> {
-        if kind == (RegionKind::Gpu { may_stage: true })
-            && !self.driver.with_node(|node| node.can_stage(device))?
-        {
-            let copier = Copier::new(device)?;
-            self.driver.with_node(|node| node.add_copier(device.clone(), copier))?;
-        }
-        exit::close_before_gpu_runtime();
-        Ok(())
-    }
-
     fn misplaces_inner_ranges(&self, device: &Device) -> bool {
         let harm = cxi::harmful_settings(device.runtime(), &cxi::environment)
-            .filter(|_| self.rails.iter().any(|rail| rail.slingshot));
+            .filter(|_| self.rails.iter().any(|rail| rail.profile.exports_allocations));
         if let Some((setting, dmabuf)) = harm {
             self.warn_once(format!(
                 "with {setting} as it is, cxi moves the wrong bytes for pointers inside an \
@@ -146,7 +163,7 @@ impl Core {
         device: Option<&Device>,
         near: u64,
         from_base: bool,
-    ) -> (Vec<(usize, Vec<Registration>)>, Vec<Refusal<'_>>) {
+    ) -> (Vec<(usize, Vec<Registration>)>, Vec<Declined<'_>>) {
         let has_network = self.rails.iter().any(|rail| rail.role.is_network());
         let is_wanted = |rail: &Traits| match self.settings.gpu_path {
             GpuPath::Staged => false,
@@ -156,14 +173,14 @@ impl Core {
             GpuPath::Direct => true,
         };
         // A region of many parts must leave room on the NICs that serve the node's other processes.
-        let mut nics_left = (cxi::REGISTRATIONS_PER_REGION / segments.len()).max(1);
+        let mut nics = 0;
         let (mut taken, mut refusals) = (Vec::new(), Vec::new());
         for index in nearest_first(self.rails.len(), near) {
             let rail = &self.rails[index];
             if device.is_some() && !(rail.takes_gpu && is_wanted(rail)) {
                 continue;
             }
-            if rail.slingshot && nics_left == 0 {
+            if nics >= (rail.profile.registrations_per_region / segments.len()).max(1) {
                 self.warn_once(format!(
                     "a region of {} VMM chunks is registered only on its nearest NICs, which \
                      limits failover; use larger chunks",
@@ -174,7 +191,7 @@ impl Core {
             // SAFETY: the caller's promise.
             match unsafe { self.register_on(index, segments, device, from_base) } {
                 Ok(registrations) => {
-                    nics_left -= usize::from(rail.slingshot);
+                    nics += usize::from(rail.role.is_network());
                     taken.push((index, registrations));
                 }
                 Err(reason) => refusals.push((rail, reason)),
@@ -184,7 +201,7 @@ impl Core {
         (taken, refusals)
     }
 
-    /// Registers every segment, or none. The lock is taken for each, so that transfers go on.
+    /// Registers every segment, or none.
     unsafe fn register_on(
         &self,
         rail: usize,
@@ -201,10 +218,11 @@ impl Core {
         let mut done: Vec<Registration> = Vec::new();
         for segment in segments {
             // cxi pairs a VMM mapping's dma-buf with its start, whatever the address that it is given.
-            let from_base = self.rails[rail].slingshot && (from_base || segment.chunk.vmm);
+            let from_base =
+                self.rails[rail].profile.exports_allocations && (from_base || segment.chunk.vmm);
             let address = if from_base { segment.chunk.base } else { segment.address };
             let export = device
-                .filter(|_| self.rails[rail].takes_dmabuf)
+                .filter(|_| self.rails[rail].profile.takes_dmabuf)
                 .and_then(|device| device.export_dmabuf(&segment.chunk).ok().flatten());
             let dmabuf = export.map(|export| DmaBuf {
                 offset: export.offset + (address - segment.chunk.base) as u64,
@@ -218,18 +236,13 @@ impl Core {
                 remote: true,
             };
             // SAFETY: the caller's promise, and what precedes the range in its chunk is mapped too.
-            let result = self.driver.with_node(|node| unsafe { node.rail(rail).register(range) });
-            match result.unwrap_or_else(|closed| Err(closed.to_string())) {
+            match unsafe { self.registrars[rail].register(range) } {
                 Ok(mut registration) => {
                     registration.key.origin += (segment.address - address) as u64;
                     done.push(registration);
                 }
                 Err(reason) => {
-                    let _ = self.driver.with_node(|node| {
-                        done.iter().for_each(|registration| {
-                            node.rail(rail).deregister(registration.handle)
-                        })
-                    });
+                    done.iter().for_each(|done| self.registrars[rail].deregister(done.handle));
                     return Err(if done.is_empty() {
                         reason
                     } else {
@@ -242,7 +255,7 @@ impl Core {
     }
 
     /// Names the region's path, and reports whatever makes that slower than it could be.
-    fn judge(&self, region: &LocalRegion, refusals: &[Refusal]) -> Result<Path> {
+    fn judge(&self, region: &LocalRegion, refusals: &[Declined]) -> Result<Path> {
         let is_on = |test: &dyn Fn(Role) -> bool| {
             bits::members(region.rails).any(|rail| test(self.rails[rail].role))
         };
@@ -253,7 +266,7 @@ impl Core {
             Some(_) => Path::DirectOnThisHost,
             None => Path::Direct,
         };
-        let refusal = |(rail, reason): &Refusal| format!("{} refused it: {reason}", rail.name);
+        let refusal = |(rail, reason): &Declined| format!("{} refused it: {reason}", rail.name);
         if region.device.is_none() {
             if let Some((rail, reason)) =
                 refusals.iter().find(|(rail, _)| rail.role.is_network() && path != Path::Direct)
@@ -289,8 +302,11 @@ impl Core {
 
     /// Returns once nothing moves in the region any more.
     pub(super) fn withdraw(&self, region: &Arc<LocalRegion>) {
-        if let Ok(mut withdrawal) = self.driver.with_node(|node| node.withdraw(region)) {
-            self.driver.drive_until(|node| node.try_finish(&mut withdrawal));
+        if let Ok(mut withdrawal) = self.crew.with_control(|control| control.withdraw(region)) {
+            self.crew.drive_until(|control| control.is_withdrawn(&mut withdrawal));
+            region
+                .registrations()
+                .for_each(|(rail, handle)| self.registrars[rail].deregister(handle));
         }
     }
 }

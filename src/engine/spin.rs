@@ -1,4 +1,4 @@
-//! How long the progress thread keeps looking before it sleeps. It does no I/O.
+//! How long a worker's thread keeps looking before it sleeps. It does no I/O.
 //!
 //! RMA that a software provider serves shows in no completion, and a sleep in the middle of it
 //! stalls the initiator. The sign of it is a sleep that a rail ends soon after the shortest spin.

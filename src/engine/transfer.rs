@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use super::{Core, driver};
+use super::core::Core;
+use super::crew::pause;
 use crate::bits;
 use crate::error::Result;
-use crate::protocol::{Estimate, Job};
+use crate::route::{Estimate, Job};
 
 /// A planned transfer. Dropping it cancels it.
 ///
@@ -25,7 +26,7 @@ impl Transfer {
     pub fn post(&self, notification: Option<&[u8]>) -> Result<()> {
         let note = notification.map(|message| self.core.seal(message)).transpose()?;
         self.job.begin()?;
-        self.core.driver.post(self.job.clone(), note);
+        self.core.crew.post(&self.job, note);
         Ok(())
     }
 
@@ -37,7 +38,7 @@ impl Transfer {
     /// How it stands. Success means that the bytes are in the memory that they were meant for.
     pub fn poll(&self) -> Poll<Result<()>> {
         if self.job.is_running() {
-            self.core.driver.poll(Some(&self.job));
+            self.core.crew.poll(Some(&self.job));
         }
         self.status()
     }
@@ -49,7 +50,7 @@ impl Transfer {
             if let Poll::Ready(result) = self.status() {
                 return result;
             }
-            driver::pause(self.core.driver.poll(Some(&self.job)), &mut last_active);
+            pause(self.core.crew.poll(Some(&self.job)), &mut last_active);
         }
     }
 
@@ -57,8 +58,8 @@ impl Transfer {
     pub fn cancel(&self) {
         if self.job.is_running() {
             // Cancelled anew on each turn, since another thread may post it again meanwhile.
-            self.core.driver.drive_until(|node| {
-                node.cancel(&self.job, "its owner cancelled or released it");
+            self.core.crew.drive_until(|control| {
+                control.cancel(&self.job, "its owner cancelled or released it");
                 !self.job.is_running()
             });
         }
@@ -71,8 +72,10 @@ impl Transfer {
 
     /// How long it should take, going by the transfers with this peer so far.
     pub fn estimate(&self) -> Estimate {
-        let Job { contact, legs, bytes, pieces, .. } = &*self.job;
-        let lanes = bits::members(legs.iter().fold(0, |set, leg| set | leg.route.preferred));
+        let Job { contact, stretches, bytes, pieces, .. } = &*self.job;
+        let lanes = stretches.iter().fold(0, |set, stretch| set | stretch.route.preferred);
+        // One stream stands for its NIC.
+        let lanes = bits::members(lanes & contact.tier(1));
         let rails = lanes.fold(0, |set, lane| set | 1 << contact.lanes[lane].local);
         let speed = bits::members(rails)
             .map(|rail| self.core.rails[rail].bits_per_second)

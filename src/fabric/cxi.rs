@@ -2,20 +2,12 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::time::Duration;
 
 use super::domain::Domain;
 use super::handle::{Result, check};
 use super::info::Info;
 use crate::device::Runtime;
 use crate::sys::libfabric::fid;
-
-/// How long the closing of an endpoint blocks while it has operations in flight.
-pub(crate) const CLOSING_WAIT: Duration = Duration::from_secs(3);
-
-/// The registrations that one region may take over all NICs, unless one NIC alone needs more. Each
-/// holds one of the 16,384 list entries that a job has on a NIC, for all its processes there.
-pub(crate) const REGISTRATIONS_PER_REGION: usize = 2048;
 
 /// Looks up an environment variable.
 pub(crate) type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -140,11 +132,6 @@ pub(crate) fn harmful_settings(
     };
     let cache = ["FI_MR_CACHE_MAX_COUNT", monitor].into_iter().find(|name| is_off(variables, name));
     cache.filter(|_| !is_off(variables, dmabuf)).map(|cache| (cache, dmabuf))
-}
-
-/// Whether this machine has a Cassini NIC, whatever libfabric makes of it.
-pub(crate) fn is_installed() -> bool {
-    std::fs::read_dir("/sys/class/cxi").is_ok_and(|mut nics| nics.next().is_some())
 }
 
 #[cfg(test)]

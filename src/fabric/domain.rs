@@ -1,13 +1,13 @@
 //! A domain (one NIC) and its table of peers' addresses.
 
-use std::cell::RefCell;
 use std::ptr;
-use std::rc::Rc;
+use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
 use super::handle::{FabricError, Handle, Result, check};
 use super::info::Info;
+use crate::sync::lock;
 use crate::sys::libfabric::*;
 
 pub(crate) struct Domain {
@@ -17,7 +17,7 @@ pub(crate) struct Domain {
 }
 
 impl Domain {
-    pub fn open(info: Info) -> Result<Rc<Self>> {
+    pub fn open(info: Info) -> Result<Arc<Self>> {
         let (raw, none) = (info.raw(), ptr::null_mut());
         // SAFETY: the description came from `fi_getinfo`, and the fabric outlives the domain.
         unsafe {
@@ -29,7 +29,7 @@ impl Domain {
                 call!((*parent).ops, domain(parent, raw, out, none))
             });
             match opened {
-                Ok(handle) => Ok(Rc::new(Self { handle, fabric, info })),
+                Ok(handle) => Ok(Arc::new(Self { handle, fabric, info })),
                 Err(error) => {
                     fabric.abandon();
                     Err(error)
@@ -61,12 +61,12 @@ pub(super) fn padded(name: &[u8]) -> Result<[u8; MAX_NAME + 1]> {
 /// Counts the users of each address itself, since providers disagree on inserting one twice.
 pub(crate) struct AddressVector {
     pub(super) handle: Handle<fid_av>,
-    entries: RefCell<FxHashMap<Vec<u8>, (fi_addr_t, usize)>>,
-    _domain: Rc<Domain>,
+    entries: Mutex<FxHashMap<Vec<u8>, (fi_addr_t, usize)>>,
+    _domain: Arc<Domain>,
 }
 
 impl AddressVector {
-    pub fn open(domain: &Rc<Domain>) -> Result<Rc<Self>> {
+    pub fn open(domain: &Arc<Domain>) -> Result<Arc<Self>> {
         let mut attributes = Roomy::<fi_av_attr>::default();
         attributes.record.type_ = domain.info.domain_attr().av_type;
         let parent = domain.handle.raw();
@@ -76,11 +76,11 @@ impl AddressVector {
                 call!((*parent).ops, av_open(parent, &mut attributes.record, out, ptr::null_mut()))
             })?
         };
-        Ok(Rc::new(Self { handle, entries: RefCell::default(), _domain: domain.clone() }))
+        Ok(Arc::new(Self { handle, entries: Mutex::default(), _domain: domain.clone() }))
     }
 
     pub fn insert(&self, name: &[u8]) -> Result<fi_addr_t> {
-        let mut entries = self.entries.borrow_mut();
+        let mut entries = lock(&self.entries);
         if let Some((address, users)) = entries.get_mut(name) {
             *users += 1;
             return Ok(*address);
@@ -102,7 +102,7 @@ impl AddressVector {
 
     /// Undoes one `insert`. No operation of that user may be in flight.
     pub fn remove(&self, name: &[u8]) {
-        let mut entries = self.entries.borrow_mut();
+        let mut entries = lock(&self.entries);
         let Some((address, users)) = entries.get_mut(name) else { return };
         *users -= 1;
         if *users == 0 {

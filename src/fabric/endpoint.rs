@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::ptr;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::domain::{AddressVector, Domain, MAX_NAME, padded};
 use super::handle::{Handle, Result, check};
@@ -55,17 +55,19 @@ impl Request {
     }
 }
 
+type Parent = Arc<dyn Any + Send + Sync>;
+
 pub(crate) struct Endpoint {
     pub(super) handle: Handle<fid_ep>,
-    _parents: Vec<Rc<dyn Any>>,
+    _parents: Vec<Parent>,
 }
 
 impl Endpoint {
     fn open(
-        domain: &Rc<Domain>,
+        domain: &Arc<Domain>,
         info: &Info,
-        cq: &Rc<CompletionQueue>,
-        mut parents: Vec<Rc<dyn Any>>,
+        cq: &Arc<CompletionQueue>,
+        mut parents: Vec<Parent>,
     ) -> Result<Self> {
         let parent = domain.handle.raw();
         // SAFETY: the domain is open, and we keep it so.
@@ -74,7 +76,7 @@ impl Endpoint {
                 call!((*parent).ops, endpoint(parent, info.raw(), out, ptr::null_mut()))
             })?
         };
-        parents.extend([cq.clone() as Rc<dyn Any>, domain.clone()]);
+        parents.extend([cq.clone() as Parent, domain.clone()]);
         let endpoint = Self { handle, _parents: parents };
         endpoint.handle.bind("fi_ep_bind", &cq.handle, (FI_TRANSMIT | FI_RECV).into())?;
         Ok(endpoint)
@@ -88,10 +90,10 @@ impl Endpoint {
 
     /// An endpoint that reaches every address in `av`.
     pub fn datagram(
-        domain: &Rc<Domain>,
+        domain: &Arc<Domain>,
         info: &Info,
-        cq: &Rc<CompletionQueue>,
-        av: &Rc<AddressVector>,
+        cq: &Arc<CompletionQueue>,
+        av: &Arc<AddressVector>,
     ) -> Result<Self> {
         let endpoint = Self::open(domain, info, cq, vec![av.clone()])?;
         endpoint.handle.bind("fi_ep_bind", &av.handle, 0)?;
@@ -99,7 +101,7 @@ impl Endpoint {
     }
 
     /// A receive queue for connections to share.
-    pub fn shared_receiver(domain: &Rc<Domain>) -> Result<Self> {
+    pub fn shared_receiver(domain: &Arc<Domain>) -> Result<Self> {
         let parent = domain.handle.raw();
         // SAFETY: the domain is open, and we keep it so.
         let handle = unsafe {
@@ -215,16 +217,16 @@ unsafe fn name_of<T>(endpoint: &Handle<T>, table: *mut fi_ops_cm) -> Result<Vec<
 /// A passive endpoint, and the queues that all connections of its domain share.
 pub(crate) struct Listener {
     handle: Handle<fid_pep>,
-    pub receiver: Rc<Endpoint>,
-    pub events: Rc<EventQueue>,
-    cq: Rc<CompletionQueue>,
-    domain: Rc<Domain>,
+    pub receiver: Arc<Endpoint>,
+    pub events: Arc<EventQueue>,
+    cq: Arc<CompletionQueue>,
+    domain: Arc<Domain>,
 }
 
 impl Listener {
-    pub fn open(domain: &Rc<Domain>, cq: &Rc<CompletionQueue>) -> Result<Self> {
+    pub fn open(domain: &Arc<Domain>, cq: &Arc<CompletionQueue>) -> Result<Self> {
         let (events, receiver) =
-            (EventQueue::open(domain)?, Rc::new(Endpoint::shared_receiver(domain)?));
+            (EventQueue::open(domain)?, Arc::new(Endpoint::shared_receiver(domain)?));
         let fabric = domain.fabric.raw();
         // SAFETY: the fabric and the queue are open, and we keep them so.
         unsafe {

@@ -64,6 +64,11 @@ pub(super) unsafe fn text(string: *const c_char) -> String {
 /// An open libfabric object, which begins with a `fid` as all do.
 pub(super) struct Handle<T>(NonNull<T>);
 
+// SAFETY: every domain is opened with `FI_THREAD_SAFE`.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
 impl<T> Handle<T> {
     /// # Safety
     ///

@@ -19,6 +19,11 @@ pub(crate) struct Info {
     pub(super) library: &'static Libfabric,
 }
 
+// SAFETY: it is plain memory that we own, and that changes only through `&mut self`.
+unsafe impl Send for Info {}
+// SAFETY: as above.
+unsafe impl Sync for Info {}
+
 impl Info {
     /// One description for each domain of `provider` that can do our work, in order of name.
     pub fn domains(library: &'static Libfabric, provider: &str, profile: &Profile) -> Vec<Self> {
@@ -96,7 +101,7 @@ impl Info {
             (*raw.fabric_attr).prov_name = libc::strdup(provider.as_ptr());
             (*raw.ep_attr).type_ = if profile.connected { FI_EP_MSG } else { FI_EP_RDM };
             (*raw.domain_attr).mr_mode = mr_mode as i32;
-            (*raw.domain_attr).threading = FI_THREAD_DOMAIN;
+            (*raw.domain_attr).threading = FI_THREAD_SAFE;
             (*raw.domain_attr).data_progress = FI_PROGRESS_MANUAL;
             (*raw.tx_attr).msg_order = FI_ORDER_SAS;
             (*raw.rx_attr).msg_order = FI_ORDER_SAS;
@@ -219,9 +224,13 @@ impl Info {
         unsafe { (*self.get().ep_attr).max_msg_size }
     }
 
+    pub fn try_clone(&self) -> Result<Self> {
+        Self::copy(self.library, self.raw())
+    }
+
     /// A copy whose endpoint will have the address `source`.
     pub fn with_source(&self, source: &[u8]) -> Result<Self> {
-        let copy = Self::copy(self.library, self.raw())?;
+        let copy = self.try_clone()?;
         // SAFETY: the copy is ours alone, and its address came from `malloc` or is null.
         unsafe {
             let raw = &mut *copy.raw();

@@ -2,7 +2,7 @@
 
 use std::os::fd::AsRawFd;
 use std::ptr;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::domain::Domain;
 use super::endpoint::Endpoint;
@@ -30,8 +30,8 @@ pub(crate) struct MemoryRegion {
     handle: Handle<fid_mr>,
     /// What a peer calls the first byte.
     pub origin: u64,
-    _endpoint: Option<Rc<Endpoint>>,
-    _domain: Rc<Domain>,
+    _endpoint: Option<Arc<Endpoint>>,
+    _domain: Arc<Domain>,
 }
 
 impl MemoryRegion {
@@ -41,8 +41,8 @@ impl MemoryRegion {
     ///
     /// The range stays mapped until the region is dropped, and peers may change it until then.
     pub unsafe fn register(
-        domain: &Rc<Domain>,
-        endpoint: Option<&Rc<Endpoint>>,
+        domain: &Arc<Domain>,
+        endpoint: Option<&Arc<Endpoint>>,
         range: Exposure,
     ) -> Result<Self> {
         let taken = |result: &Result<Self>| {
@@ -58,8 +58,8 @@ impl MemoryRegion {
     }
 
     unsafe fn with_random_key(
-        domain: &Rc<Domain>,
-        endpoint: Option<&Rc<Endpoint>>,
+        domain: &Arc<Domain>,
+        endpoint: Option<&Arc<Endpoint>>,
         range: Exposure,
     ) -> Result<Self> {
         let info = &domain.info;

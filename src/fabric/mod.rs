@@ -1,7 +1,8 @@
 //! Owning handles over libfabric's objects, and the table of how providers differ.
 //!
-//! A child holds an `Rc` of its parents, so objects close in the order that providers demand.
-//! None is `Sync`: one owner per domain is what `FI_THREAD_DOMAIN` asks for.
+//! A child holds an `Arc` of its parents, so objects close in the order that providers demand.
+//! Domains are opened with `FI_THREAD_SAFE`, so that memory can be registered and an endpoint closed
+//! beside the worker that posts.
 
 /// Calls `$operation` in one of a libfabric object's tables, as the C headers' inline functions do.
 macro_rules! call {
@@ -28,5 +29,5 @@ pub(crate) use endpoint::{Context, Endpoint, Listener, MAX_IOV, Request, Verb};
 pub(crate) use handle::FabricError;
 pub(crate) use info::Info;
 pub(crate) use memory::{Exposure, MemoryRegion};
-pub(crate) use profile::{Profile, SHM, Tuning};
+pub(crate) use profile::{HOST, Profile, SHM, Tuning};
 pub(crate) use queue::{Completion, CompletionQueue, Connection};

@@ -1,5 +1,7 @@
 //! How providers differ, as data. No other module compares a provider's name.
 
+use std::time::Duration;
+
 use crate::sys::libfabric::version;
 
 const KIB: usize = 1 << 10;
@@ -8,8 +10,14 @@ const MIB: usize = 1 << 20;
 /// The sizes at which a path runs best.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tuning {
-    /// The most bytes in one operation: the unit of striping, of fairness and of replay.
+    /// The most bytes in one operation: the unit of replay, and the most that a small transfer waits for.
     pub operation_bytes: usize,
+    /// The least that is worth another lane.
+    pub stripe_bytes: usize,
+    /// The most that a worker is handed at once, and so the length of one transfer's turn.
+    pub slice_bytes: usize,
+    /// A transfer up to this size goes ahead of larger ones, on a lane of its own if there is one.
+    pub small_bytes: usize,
     /// The most bytes in flight on one link. A cancelled transfer has to drain no more.
     pub window_bytes: usize,
     /// Pieces of host memory below this size are packed.
@@ -20,8 +28,9 @@ pub(crate) struct Tuning {
     pub message_bytes: usize,
     /// The most packed or staged messages in flight on one link.
     pub window_messages: usize,
-    /// Staging buffers in each direction, which all peers share.
-    pub buffers: usize,
+    /// Staging buffers for sending and for receiving, which all peers share.
+    pub send_buffers: usize,
+    pub receive_buffers: usize,
 }
 
 #[derive(Debug)]
@@ -42,8 +51,20 @@ pub(crate) struct Profile {
     pub batches: bool,
     /// It uses a dma-buf that the caller exported.
     pub takes_dmabuf: bool,
-    /// It needs Slingshot's service, VNI and domain options.
-    pub slingshot: bool,
+    /// A domain needs a service and a VNI, and reaches only peers on that VNI.
+    pub virtual_networks: bool,
+    /// It looks up each operation's buffer, unless it is told to trust our descriptors.
+    pub ignores_descriptors: bool,
+    /// It maps each message's buffer anew, unless a registration keeps that in its cache.
+    pub maps_messages: bool,
+    /// It exports a GPU range's whole allocation itself, and can pair that with the wrong offset.
+    pub exports_allocations: bool,
+    /// The NIC itself fails RMA that hangs, and closing an endpoint waits for this long for that.
+    pub closing_wait: Option<Duration>,
+    /// The registrations that one region may take over all NICs, unless one NIC alone needs more.
+    pub registrations_per_region: usize,
+    /// Where the kernel lists its NICs, for a network that users would miss if tcp stood in for it.
+    pub device_class: Option<&'static str>,
     /// The first release of libfabric in which its queues have a descriptor to sleep on.
     pub sleeps_from: u32,
     /// Larger regions are registered in parts of this size.
@@ -61,17 +82,27 @@ const OTHER: Profile = Profile {
     hint_delivery: true,
     batches: true,
     takes_dmabuf: false,
-    slingshot: false,
+    virtual_networks: false,
+    ignores_descriptors: false,
+    maps_messages: false,
+    exports_allocations: false,
+    closing_wait: None,
+    registrations_per_region: usize::MAX,
+    device_class: None,
     sleeps_from: 0,
     registration_bytes: usize::MAX,
     tuning: Tuning {
         operation_bytes: MIB,
+        stripe_bytes: 128 * KIB,
+        slice_bytes: 8 * MIB,
+        small_bytes: 256 * KIB,
         window_bytes: 16 * MIB,
         pack_below: 2 * KIB,
         pack_from_pieces: 64,
         message_bytes: 512 * KIB,
         window_messages: 8,
-        buffers: 16,
+        send_buffers: 16,
+        receive_buffers: 16,
     },
 };
 
@@ -85,12 +116,32 @@ const TCP: Profile = Profile {
         // Linux sends in segments of just under 64 KiB, and heeds acknowledgements only between
         // calls or after 16 segments. These sizes, with a header, fill 12 and 8 of them.
         operation_bytes: 764 * KIB,
+        stripe_bytes: 500 * KIB,
+        slice_bytes: 4 * 764 * KIB,
+        small_bytes: 256 * KIB,
         window_bytes: 4 * MIB,
         pack_below: 128 * KIB,
         pack_from_pieces: 5,
         message_bytes: 508 * KIB,
         window_messages: 12,
-        buffers: 32,
+        send_buffers: 24,
+        receive_buffers: 32,
+    },
+    ..OTHER
+};
+
+/// The kernel's cross-process copy, and mailboxes in shared memory. libfabric has no part in it.
+pub(crate) const HOST: Profile = Profile {
+    name: "host",
+    software: true,
+    one_sided: true,
+    tuning: Tuning {
+        stripe_bytes: 256 * KIB,
+        slice_bytes: 2 * MIB,
+        window_bytes: 4 * MIB,
+        pack_below: 8 * KIB,
+        message_bytes: 128 * KIB,
+        ..OTHER.tuning
     },
     ..OTHER
 };
@@ -102,6 +153,7 @@ pub(crate) const SHM: Profile = Profile {
     provider_keys: false,
     batches: false,
     tuning: Tuning {
+        slice_bytes: 2 * MIB,
         window_bytes: 2 * MIB,
         pack_below: 16 * KIB,
         pack_from_pieces: 8,
@@ -116,7 +168,14 @@ const NETWORKS: &[Profile] = &[
         name: "cxi",
         one_sided: true,
         provider_keys: false,
-        slingshot: true,
+        virtual_networks: true,
+        ignores_descriptors: true,
+        maps_messages: true,
+        exports_allocations: true,
+        closing_wait: Some(Duration::from_secs(3)),
+        // Each holds one of the 16,384 list entries that a job has on a NIC, for all its processes.
+        registrations_per_region: 2048,
+        device_class: Some("/sys/class/cxi"),
         // Earlier ones watch a sysfs file for input, and such a file is always readable.
         sleeps_from: version(2, 1),
         // libfabric 1.22 slows down on regions above about 1.5 GiB.
@@ -139,6 +198,12 @@ impl Profile {
     pub fn of(provider: &str) -> &'static Self {
         let core = Self::core_of(provider);
         NETWORKS.iter().chain([&SHM]).find(|known| known.name == core).unwrap_or(&OTHER)
+    }
+
+    /// Whether this machine has its NICs, whatever libfabric makes of them.
+    pub fn is_installed(&self) -> bool {
+        let nics = self.device_class.and_then(|class| std::fs::read_dir(class).ok());
+        nics.is_some_and(|mut nics| nics.next().is_some())
     }
 
     /// The provider under any utility layers.

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::ptr;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::domain::Domain;
 use super::handle::{Handle, Result, describe, text};
@@ -31,12 +31,12 @@ pub(crate) struct Completion {
 pub(crate) struct CompletionQueue {
     pub(super) handle: Handle<fid_cq>,
     fd: Option<RawFd>,
-    domain: Rc<Domain>,
+    domain: Arc<Domain>,
 }
 
 impl CompletionQueue {
     /// Opens it with a descriptor to sleep on, if the provider has those.
-    pub fn open(domain: &Rc<Domain>, size: usize) -> Result<Rc<Self>> {
+    pub fn open(domain: &Arc<Domain>, size: usize) -> Result<Arc<Self>> {
         let parent = domain.handle.raw();
         let open = |wait_obj| {
             let mut attributes = Roomy::<fi_cq_attr>::default();
@@ -58,7 +58,7 @@ impl CompletionQueue {
             Some(Ok(handle)) => (wait_descriptor(&handle), handle),
             _ => (None, open(FI_WAIT_NONE)?),
         };
-        Ok(Rc::new(Self { handle, fd, domain: domain.clone() }))
+        Ok(Arc::new(Self { handle, fd, domain: domain.clone() }))
     }
 
     /// Drives the provider and hands over a bounded batch of completions. Gives their number.
@@ -129,11 +129,11 @@ pub(crate) enum Connection {
 pub(crate) struct EventQueue {
     pub(super) handle: Handle<fid_eq>,
     fd: Option<RawFd>,
-    domain: Rc<Domain>,
+    domain: Arc<Domain>,
 }
 
 impl EventQueue {
-    pub fn open(domain: &Rc<Domain>) -> Result<Rc<Self>> {
+    pub fn open(domain: &Arc<Domain>) -> Result<Arc<Self>> {
         let mut attributes = Roomy::<fi_eq_attr>::default();
         attributes.record.wait_obj = FI_WAIT_FD;
         let parent = domain.fabric.raw();
@@ -143,7 +143,7 @@ impl EventQueue {
                 call!((*parent).ops, eq_open(parent, &mut attributes.record, out, ptr::null_mut()))
             })?
         };
-        Ok(Rc::new(Self { fd: wait_descriptor(&handle), handle, domain: domain.clone() }))
+        Ok(Arc::new(Self { fd: wait_descriptor(&handle), handle, domain: domain.clone() }))
     }
 
     pub fn poll(&self) -> Option<Connection> {

@@ -1,11 +1,11 @@
 //! Turns descriptors into a plan: plain data that rails drain, as often as it is posted.
 //!
 //! Neighbours are merged, pieces are cut at the seams between registrations, and what is left is
-//! grouped by the pair of registrations that it joins and by whether it is small enough to pack.
+//! grouped by the segments of registrations that it joins and by whether it is small enough to pack.
 
 #![forbid(unsafe_code)]
 
-mod span;
+mod group;
 #[cfg(test)]
 mod tests;
 mod tiny_map;
@@ -13,7 +13,7 @@ mod tiny_map;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub(crate) use span::Span;
+pub(crate) use group::{Group, Span};
 pub(crate) use tiny_map::TinyMap;
 
 /// A list that allocates nothing for its first item, which is the only one in most transfers.
@@ -68,19 +68,10 @@ pub(crate) struct Regions {
 
 /// A local and a remote segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Pair {
+pub(crate) struct Segments {
     pub regions: Regions,
     pub local_segment: u32,
     pub remote_segment: u32,
-}
-
-/// Pieces that travel alike. Their offsets count from the starts of the two segments.
-#[derive(Debug)]
-pub(crate) struct Group {
-    pub pair: Pair,
-    pub small: bool,
-    pub bytes: u64,
-    pub pieces: Few<Piece>,
 }
 
 /// The group that took the last piece, and what the next must be like to follow it there.
@@ -112,7 +103,7 @@ pub(crate) struct Planner<'a> {
     pending_small_below: u64,
     track: Track,
     /// By their segments, and whether their pieces are small.
-    group_of: TinyMap<(Pair, bool), usize>,
+    group_of: TinyMap<(Segments, bool), usize>,
     groups: Few<Group>,
     /// Descriptors that may still come, which saves the first group from growing step by step.
     expected: usize,
@@ -166,8 +157,7 @@ impl<'a> Planner<'a> {
     fn append(&mut self, Piece { local, remote, len }: Piece) {
         let (track, group) = (&self.track, &mut self.groups[self.track.group]);
         let (local, remote) = (local - track.local.start, remote - track.remote.start);
-        group.pieces.push(Piece { local, remote, len });
-        group.bytes += len;
+        group.push(Piece { local, remote, len });
     }
 
     /// Cuts the pending piece at the seams, and finds a track for each part.
@@ -179,12 +169,11 @@ impl<'a> Planner<'a> {
             let (remote_segment, remote) =
                 self.remotes[regions.remote as usize].locate(rest.remote);
             let len = rest.len.min(local.end - rest.local).min(remote.end - rest.remote);
-            let (pair, below) =
-                (Pair { regions, local_segment, remote_segment }, self.pending_small_below);
+            let (segments, below) =
+                (Segments { regions, local_segment, remote_segment }, self.pending_small_below);
             let small = len < below;
-            let group = self.group_of.get_or_insert_with((pair, small), || {
-                let pieces = Few::with_capacity(std::mem::take(&mut self.expected));
-                self.groups.push(Group { pair, small, bytes: 0, pieces });
+            let group = self.group_of.get_or_insert_with((segments, small), || {
+                self.groups.push(Group::new(segments, small, std::mem::take(&mut self.expected)));
                 self.groups.len() - 1
             });
             let lens = if small { 1..below } else { below.max(1)..u64::MAX };

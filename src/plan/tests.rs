@@ -26,6 +26,10 @@ fn descriptors() -> impl Strategy<Value = Vec<(Regions, Piece)>> {
     })
 }
 
+fn whole(group: &Group) -> Span {
+    group.span(0..group.bytes)
+}
+
 fn bytes_of(regions: Regions, piece: Piece) -> impl Iterator<Item = [u64; 4]> {
     (0..piece.len).map(move |i| {
         [regions.local.into(), piece.local + i, regions.remote.into(), piece.remote + i]
@@ -52,25 +56,27 @@ proptest! {
         }
 
         let mut moved = Vec::new();
-        for (index, group) in planner.finish().iter().enumerate() {
-            prop_assert!(group.pieces.iter().all(|piece| (piece.len < small_below) == group.small));
-            let Pair { regions, local_segment, remote_segment } = group.pair;
+        for group in &planner.finish() {
+            prop_assert!(group.pieces(whole(group)).all(|piece| (piece.len < small_below) == group.small));
+            let Segments { regions, local_segment, remote_segment } = group.segments;
             let local = layouts[2 * regions.local as usize].bounds(local_segment as usize).unwrap();
             let remote = layouts[2 * regions.remote as usize + 1].bounds(remote_segment as usize).unwrap();
             // The second round cuts each operation again, as a replay on another rail does.
-            let mut spans = vec![Span::whole(index, group.bytes)];
+            let middle = group.cut_near(group.bytes / 2, small_below);
+            prop_assert!((middle - group.bytes / 2) <= small_below);
+            let mut spans = vec![group.span(0..middle), group.span(middle..group.bytes)];
             for &(budget, overhead, max_pieces) in &limits {
                 for mut rest in std::mem::take(&mut spans) {
-                    while rest.bytes > 0 {
-                        let (head, count, tail) = rest.split(&group.pieces, budget, overhead, max_pieces);
-                        prop_assert!(head.bytes > 0 && head.bytes + overhead * count as u64 <= budget);
-                        prop_assert!(count <= max_pieces && count == head.pieces(&group.pieces).count());
+                    while rest.bytes() > 0 {
+                        let (head, count, tail) = group.split(rest, budget, overhead, max_pieces);
+                        prop_assert!(head.bytes() > 0 && head.bytes() + overhead * count as u64 <= budget);
+                        prop_assert!(count <= max_pieces && count == group.pieces(head).count());
                         spans.push(head);
                         rest = tail;
                     }
                 }
             }
-            for piece in spans.iter().flat_map(|span| span.pieces(&group.pieces)) {
+            for piece in spans.iter().flat_map(|&span| group.pieces(span)) {
                 let whole = Piece { local: local.0 + piece.local, remote: remote.0 + piece.remote, ..piece };
                 prop_assert!(whole.local + whole.len <= local.1 && whole.remote + whole.len <= remote.1);
                 moved.extend(bytes_of(regions, whole));
@@ -96,7 +102,7 @@ proptest! {
         let cuts: std::collections::BTreeSet<_> = local.0.iter().chain(&*remote.0).collect();
         let groups = planner.finish();
         prop_assert_eq!(groups.len(), cuts.len());
-        prop_assert!(groups.iter().all(|group| group.pieces.len() == 1));
+        prop_assert!(groups.iter().all(|group| group.piece_count() == 1));
     }
 }
 
@@ -110,7 +116,12 @@ fn neighbours_merge_only_when_dense_on_both_sides() {
     }
     let merged =
         [Piece { local: 0, remote: 100, len: 20 }, Piece { local: 20, remote: 200, len: 10 }];
-    assert_eq!(planner.finish()[0].pieces[..], merged);
+    let group = planner.finish().remove(0);
+    assert_eq!(group.pieces(whole(&group)).collect::<Vec<_>>(), merged);
+    assert_eq!(
+        [(17, 3), (16, 3), (20, 100)].map(|(at, slack)| group.cut_near(at, slack)),
+        [20, 16, 20]
+    );
 }
 
 #[test]
@@ -121,7 +132,7 @@ fn offsets_and_lengths_beyond_32_bits_are_kept() {
     let regions = Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
     planner.push(regions, Piece { local: 5 * gib, remote: 40 * gib, len: 20 * gib }, 0);
     let group = planner.finish().remove(0);
-    let (_, _, rest) = Span::whole(0, group.bytes).split(&group.pieces, 9 * gib, 0, 4);
+    let (_, _, rest) = group.split(whole(&group), 9 * gib, 0, 4);
     let left = Piece { local: 14 * gib, remote: 49 * gib, len: 11 * gib };
-    assert_eq!(rest.pieces(&group.pieces).collect::<Vec<_>>(), [left]);
+    assert_eq!(group.pieces(rest).collect::<Vec<_>>(), [left]);
 }

@@ -2,31 +2,67 @@
 
 use std::sync::{Arc, Mutex};
 
+use crate::chores::{Chore, Chores};
 use crate::device::{Device, Pinned, Runtime};
 use crate::sync::lock;
 use crate::sys::pages::Pages;
 
+/// The fields drop in this order, so that the pages are unpinned before they are unmapped.
+struct Pins {
+    held: Mutex<Vec<Pinned>>,
+    pages: Arc<Pages>,
+}
+
+/// The pins that have been asked for, and where they are undone.
+struct Pinning {
+    pins: Arc<Pins>,
+    asked: Vec<(Runtime, Chore)>,
+    chores: Chores,
+}
+
 pub(crate) struct Arena {
-    /// Declared first, so that the pages are unpinned before they are unmapped.
-    pins: Mutex<Vec<(Runtime, Option<Pinned>)>>,
-    pub mapping: Pages,
+    pinning: Mutex<Option<Pinning>>,
+    pub pages: Arc<Pages>,
 }
 
 impl Arena {
-    pub fn new(mapping: Pages) -> Arc<Self> {
-        Arc::new(Self { pins: Mutex::default(), mapping })
+    pub fn new(pages: Pages) -> Arc<Self> {
+        Arc::new(Self { pinning: Mutex::default(), pages: Arc::new(pages) })
     }
 
-    /// Page-locks it for the device's runtime, the first time that this is asked.
-    pub fn pin_for(&self, device: &Device) {
-        let mut pins = lock(&self.pins);
-        if pins.iter().all(|(runtime, _)| *runtime != device.runtime()) {
-            // SAFETY: the mapping outlives the pin, and a copy holds a buffer, which holds us.
-            let pin = unsafe { device.pin(self.mapping.address(), self.mapping.len()) };
-            let pin = pin.inspect_err(|error| {
-                tracing::warn!("staging buffers stay unpinned, which is slower: {error}")
-            });
-            pins.push((device.runtime(), pin.ok()));
+    /// Whether the device can copy to and from it without blocking, or never will. The first call
+    /// has it page-locked, aside.
+    pub fn is_ready_for(&self, device: &Device, chores: &Chores) -> bool {
+        let mut pinning = lock(&self.pinning);
+        let Pinning { pins, asked, .. } = pinning.get_or_insert_with(|| Pinning {
+            pins: Arc::new(Pins { held: Mutex::default(), pages: self.pages.clone() }),
+            asked: Vec::new(),
+            chores: chores.clone(),
+        });
+        if let Some((_, chore)) = asked.iter().find(|(runtime, _)| *runtime == device.runtime()) {
+            return chore.is_done();
+        }
+        let (pins, device) = (pins.clone(), device.clone());
+        asked.push((device.runtime(), chores.start(move || pins.add(&device))));
+        false
+    }
+}
+
+impl Pins {
+    fn add(&self, device: &Device) {
+        // SAFETY: the pages outlive the pin, and a copy holds a buffer, which holds the arena.
+        match unsafe { device.pin(self.pages.address(), self.pages.len()) } {
+            Ok(pin) => lock(&self.held).push(pin),
+            Err(error) => tracing::warn!("staging buffers stay unpinned, which is slower: {error}"),
+        }
+    }
+}
+
+impl Drop for Arena {
+    /// Unpinning waits for every stream of the device, the model's included.
+    fn drop(&mut self) {
+        if let Some(Pinning { pins, chores, .. }) = lock(&self.pinning).take() {
+            chores.start(move || drop(pins));
         }
     }
 }

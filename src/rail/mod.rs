@@ -6,9 +6,12 @@
 mod buffer;
 mod host;
 mod network;
+mod registry;
 mod select;
+mod staffing;
 
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 #[cfg(any(test, fuzzing))]
@@ -16,9 +19,10 @@ pub(crate) use buffer::Arena;
 pub(crate) use buffer::Buffer;
 pub(crate) use select::open_rails;
 use slingrail_topology::PciAddress;
+pub(crate) use staffing::Threads;
 
-use crate::fabric::{Exposure, Tuning};
-use crate::plan::{Operation, Piece, Span};
+use crate::fabric::{Exposure, Profile, Tuning};
+use crate::plan::{Group, Operation, Piece, Span};
 use crate::wire::{RailAddress, RemoteKey};
 
 slotmap::new_key_type! {
@@ -57,14 +61,20 @@ pub(crate) struct Traits {
     pub address: RailAddress,
     pub pci: Option<PciAddress>,
     pub bits_per_second: Option<u64>,
-    /// See [`crate::fabric::Profile::one_sided`].
-    pub one_sided: bool,
+    pub profile: &'static Profile,
     pub takes_gpu: bool,
-    pub takes_dmabuf: bool,
-    pub slingshot: bool,
-    pub registration_bytes: usize,
     pub max_pieces: usize,
+    /// The profile's, within this NIC's limits.
     pub tuning: Tuning,
+    /// The worker that owns it, and its place among that worker's rails.
+    pub worker: usize,
+    pub place: usize,
+}
+
+pub(crate) struct Opened {
+    pub traits: Traits,
+    pub rail: Box<dyn Rail>,
+    pub registrar: Arc<dyn Registrar>,
 }
 
 /// What a link to some address could carry.
@@ -83,16 +93,12 @@ pub(crate) struct Registration {
 }
 
 /// Comes back with an operation's end.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Token {
-    pub owner: u64,
-    pub operation: u64,
-}
+pub(crate) type Token = u64;
 
 /// One RMA operation between two segments.
 pub(crate) struct Rma<'a> {
     pub operation: Operation,
-    pub group: &'a [Piece],
+    pub group: &'a Group,
     pub span: Span,
     /// The address of the local segment.
     pub local: usize,
@@ -111,7 +117,7 @@ impl Rma<'_> {
                 piece.len as usize,
             )
         };
-        self.span.pieces(self.group).map(place)
+        self.group.pieces(self.span).map(place)
     }
 }
 
@@ -167,19 +173,24 @@ pub(crate) enum NoBuffer {
     Closed,
 }
 
-pub(crate) trait Rail {
+/// What any thread may ask of a rail, beside its worker. These calls can block.
+pub(crate) trait Registrar: Send + Sync {
     /// # Safety
     ///
     /// The range stays mapped until it is deregistered, and peers may change it until then.
-    unsafe fn register(&mut self, range: Exposure) -> Result<Registration, String>;
+    unsafe fn register(&self, range: Exposure) -> Result<Registration, String>;
 
     /// None of our operations may still use it. Unless the rail is one-sided, nor may any peer's.
-    fn deregister(&mut self, handle: usize);
+    /// Once it returns, or the rail has been dropped, no peer moves anything there.
+    fn deregister(&self, handle: usize);
 
     fn reach(&self, _address: &RailAddress) -> Reach {
         Reach::Rma
     }
+}
 
+/// What its worker does with a rail. No call waits for a peer or a device.
+pub(crate) trait Rail: Send {
     /// Starts a link, which takes messages at once.
     fn open(&mut self, address: &RailAddress, owner: u64) -> Result<LinkId, Fault>;
 

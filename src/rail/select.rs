@@ -1,6 +1,8 @@
 //! Chooses the provider and the NICs, and opens a rail on each.
 
-use super::{Rail, Role, Traits, host, network};
+use super::staffing::{Staffing, Threads};
+use super::{Opened, Role, host, network};
+use crate::chores::Chores;
 use crate::error::{Error, Result};
 use crate::fabric::cxi::{self, Credentials};
 use crate::fabric::{Info, Profile, SHM};
@@ -11,7 +13,11 @@ use crate::sys::libfabric::Libfabric;
 const MAX_SOFTWARE_RAILS: usize = 8;
 const MAX_HARDWARE_RAILS: usize = 32;
 
-pub(super) type Opened = (Traits, Box<dyn Rail>);
+/// A NIC's first rail, and what opens more.
+struct FirstStream {
+    opened: Opened,
+    info: Info,
+}
 
 /// The providers that the settings and `FI_PROVIDER` leave open.
 #[derive(Debug, PartialEq)]
@@ -41,13 +47,17 @@ impl Choice {
     }
 }
 
-/// Opens the rails of the best network, and then those for this host.
-pub(crate) fn open_rails(settings: &Settings) -> Result<Vec<Opened>> {
+/// Opens the rails of the best network and then those for this host, and shares them among workers.
+pub(crate) fn open_rails(
+    settings: &Settings,
+    threads: Threads,
+    chores: &Chores,
+) -> Result<Vec<Opened>> {
     let library = Libfabric::get().map_err(|reason| Error::Library(reason.into()))?;
     let choice =
         Choice::new(settings.provider.as_deref(), cxi::environment("FI_PROVIDER").as_deref());
-    let mut rails = match open_network(library, &choice.networks, settings) {
-        Ok(rails) => rails,
+    let nics = match open_network(library, &choice.networks, settings, chores) {
+        Ok(nics) => nics,
         Err(Error::NoProvider(_)) if choice.networks.is_empty() && choice.same_host => Vec::new(),
         Err(error @ Error::NoProvider(_)) if choice.same_host && settings.nics.is_empty() => {
             tracing::warn!("only peers on this host can be reached: {error}");
@@ -55,32 +65,87 @@ pub(crate) fn open_rails(settings: &Settings) -> Result<Vec<Opened>> {
         }
         Err(error) => return Err(error),
     };
+    let hardware =
+        || nics.iter().map(|nic| &nic.opened.traits).filter(|t| t.role == Role::Hardware);
+    let nic_takes_gpu = hardware().any(|traits| traits.takes_gpu);
+    let staffing = Staffing::new(threads, nics.len(), hardware().count() > 0, choice.same_host);
+
+    let mut rails = Assignment { staffing: &staffing, rails: Vec::new() };
+    for (nic, FirstStream { opened, info }) in nics.into_iter().enumerate() {
+        let profile = opened.traits.profile;
+        rails.add(opened, &staffing.streams(nic), || {
+            let another = |info| network::open(info, profile, None, settings.timeout, chores);
+            info.try_clone().and_then(another).map_err(|error| error.to_string())
+        });
+    }
     if choice.same_host {
-        let nic_takes_gpu =
-            rails.iter().any(|(traits, _)| traits.role == Role::Hardware && traits.takes_gpu);
-        match host::open(library, !nic_takes_gpu) {
-            Ok(same_host) => rails.extend(same_host),
-            Err(error) if rails.is_empty() => return Err(error),
+        match host::open_first_copier() {
+            Ok(first) => {
+                rails.add(first, &staffing.copiers(), host::open_another_copier);
+                if let Some(shm) = (!nic_takes_gpu).then(|| host::open_shm(library)).flatten() {
+                    rails.add(shm, &[staffing.loner()], || Err(String::new()));
+                }
+            }
+            Err(error) if rails.rails.is_empty() => return Err(error),
             Err(error) => {
                 tracing::warn!("peers on this host are reached through the network: {error}")
             }
         }
     }
-    Ok(rails)
+    Ok(rails.rails)
+}
+
+/// The rails so far, each with its NIC and its worker.
+struct Assignment<'a> {
+    staffing: &'a Staffing,
+    rails: Vec<Opened>,
+}
+
+impl Assignment<'_> {
+    /// Gives each of `workers` a stream on one NIC, for as long as more can be opened.
+    fn add(
+        &mut self,
+        first: Opened,
+        workers: &[usize],
+        another: impl Fn() -> Result<Opened, String>,
+    ) {
+        let nic = self.rails.last().map_or(0, |last| last.traits.address.nic + 1);
+        let (name, mut first) = (first.traits.name.clone(), Some(first));
+        // The express stream is worth more than a second one for bulk.
+        let (leading, rest) = workers.split_at(1);
+        let order = leading.iter().chain(rest.last()).chain(&rest[..rest.len().saturating_sub(1)]);
+        for (count, &worker) in order.enumerate() {
+            let mut opened = match first.take().map_or_else(&another, Ok) {
+                Ok(opened) => opened,
+                Err(reason) => {
+                    let wanted = workers.len();
+                    return tracing::warn!(
+                        "{name} has {count} streams in place of {wanted}, which is slower: {reason}"
+                    );
+                }
+            };
+            let traits = &mut opened.traits;
+            traits.place = self.rails.iter().filter(|other| other.traits.worker == worker).count();
+            (traits.worker, traits.address.nic) = (worker, nic);
+            traits.address.express = self.staffing.is_express(worker);
+            self.rails.push(opened);
+        }
+    }
 }
 
 fn open_network(
     library: &'static Libfabric,
     providers: &[String],
     settings: &Settings,
-) -> Result<Vec<Opened>> {
+    chores: &Chores,
+) -> Result<Vec<FirstStream>> {
     let (mut passed_over, mut seen) = (Vec::new(), Vec::new());
     for provider in providers {
         let profile = Profile::of(provider);
         let mut domains = Info::domains(library, provider, profile);
         seen.extend(domains.iter().map(Info::domain));
         if domains.is_empty() {
-            if profile.slingshot && cxi::is_installed() {
+            if profile.is_installed() {
                 tracing::warn!(
                     "this machine has Slingshot NICs, but this libfabric offers no cxi; load the \
                      site's libfabric, and give a container /dev/cxi* and libcxi"
@@ -95,16 +160,15 @@ fn open_network(
         let (mut rails, mut failures) = (Vec::new(), Vec::new());
         for info in domains {
             let nic = info.domain();
-            match open_nic(info, profile, settings) {
+            match open_nic(info, profile, settings, chores) {
                 Ok(rail) => rails.push(rail),
                 Err(reason) => failures.push(Error::Fabric { nic, reason }),
             }
         }
         // Whoever has Slingshot wants it, and would not notice a fall to tcp.
-        if let Some(error) = failures
-            .first()
-            .filter(|_| rails.is_empty() && (profile.slingshot || providers.len() == 1))
-        {
+        if let Some(error) = failures.first().filter(|_| {
+            rails.is_empty() && (profile.device_class.is_some() || providers.len() == 1)
+        }) {
             return Err(error.clone());
         }
         failures.iter().for_each(|error| tracing::warn!("skipping {error}"));
@@ -153,12 +217,13 @@ fn open_nic(
     mut info: Info,
     profile: &'static Profile,
     settings: &Settings,
-) -> Result<Opened, String> {
+    chores: &Chores,
+) -> Result<FirstStream, String> {
     if info.link_is_down() {
         return Err("its link is down".into());
     }
     let mut network = None;
-    if profile.slingshot {
+    if profile.virtual_networks {
         let default = Credentials::default_of(&info);
         let credentials =
             Credentials::find_or(&info.domain(), settings.vni, default, &cxi::environment)?;
@@ -167,7 +232,9 @@ fn open_nic(
         );
         credentials.inspect(|credentials| credentials.apply(&mut info));
     }
-    network::open(info, profile, network.clone(), settings.timeout).map_err(|error| match network {
+    let open = |copy| network::open(copy, profile, network.clone(), settings.timeout, chores);
+    let opened = info.try_clone().and_then(open);
+    opened.map(|opened| FirstStream { opened, info }).map_err(|error| match network {
         Some(vni) if error.call == "fi_domain" && vni.is_empty() => {
             format!("{error}: {}", cxi::NO_SERVICE_CURE)
         }

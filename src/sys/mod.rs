@@ -12,4 +12,5 @@ pub mod pages;
 pub mod process;
 pub mod racy;
 pub mod scatter;
+pub mod task;
 pub mod waker;

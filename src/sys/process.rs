@@ -50,6 +50,12 @@ pub(crate) fn at_exit(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
+/// The machine's, whatever this process is allowed.
+pub(crate) fn online_cpus() -> usize {
+    // SAFETY: it only reads a number.
+    usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(usize::MAX)
+}
+
 /// Narrows this thread's affinity to `cpus`, unless that would leave it fewer than two.
 pub(crate) fn prefer_cpus(cpus: &[usize]) {
     let Ok(given) = sched_getaffinity(None) else { return };

@@ -143,6 +143,19 @@ pub(crate) enum Complaint {
     Full,
 }
 
+/// What an engine's messages say of it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Badge {
+    pub instance: u64,
+    pub secret: u64,
+}
+
+impl Badge {
+    pub fn reply(self, epoch: u64, reply: Reply) -> Head {
+        Head { secret: self.secret, sender: self.instance, epoch, body: Body::Reply(reply) }
+    }
+}
+
 impl Head {
     pub fn encode(&self) -> [u8; HEAD_BYTES] {
         let mut bytes = [0; HEAD_BYTES];

@@ -12,8 +12,10 @@ mod tests;
 pub(crate) use message::*;
 pub(crate) use metadata::*;
 
-/// Raised whenever a release could not understand an older one.
-pub(crate) const VERSION: u8 = 1;
+/// The version that this release writes. Any change to metadata or messages raises it.
+pub(crate) const VERSION: u8 = 2;
+/// The oldest version in which this release can still talk.
+pub(crate) const OLDEST_VERSION: u8 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum WireError {

@@ -11,12 +11,14 @@ fn engine() -> EngineMetadata {
         endpoint: vec![1, 2],
         token: 3,
         message_bytes: 4096,
+        nic: 5,
+        express: true,
     };
     EngineMetadata {
         name: "a".into(),
         instance: 1,
         secret: 2,
-        active: true,
+        features: Features::new(true),
         notification_limit: 4096,
         rails: vec![rail],
     }
@@ -37,7 +39,11 @@ fn region() -> RegionMetadata {
 }
 
 fn decode_record<M: Metadata>(record: &[u8]) -> Result<M, WireError> {
-    let mut blob = [&M::MAGIC[..], &[VERSION], record].concat();
+    decode_as([OLDEST_VERSION, VERSION], record)
+}
+
+fn decode_as<M: Metadata>(versions: [u8; 2], record: &[u8]) -> Result<M, WireError> {
+    let mut blob = [&M::MAGIC[..], &versions, record].concat();
     blob.extend(crc32fast::hash(&blob).to_le_bytes());
     M::decode(&blob)
 }
@@ -83,15 +89,15 @@ fn the_largest_heads_fit() {
 
 /// A change here breaks peers of the last release, and needs a new version.
 #[test]
-fn version_1_keeps_its_bytes() {
+fn version_2_keeps_its_bytes() {
     let without_crc = |blob: Vec<u8>| blob[..blob.len() - 4].to_vec();
     assert_eq!(
         without_crc(engine().encode()),
-        b"SLRe\x01\x01a\x01\x02\x01\x80\x20\x01\x03cxi\x05VNI 7\x02\x01\x02\x03\x80\x20"
+        b"SLRe\x02\x02\x01a\x01\x02\x01\x80\x20\x01\x03cxi\x05VNI 7\x02\x01\x02\x03\x80\x20\x05\x01"
     );
     assert_eq!(
         without_crc(region().encode()),
-        b"SLRr\x01\x01\x02\x80\x20\x01\x01\x02\x02\x02\x0a\x1e\x02\x05\x00\x06\x09"
+        b"SLRr\x02\x02\x01\x02\x80\x20\x01\x01\x02\x02\x02\x0a\x1e\x02\x05\x00\x06\x09"
     );
     let encoded: Vec<_> = bodies(9, 8)
         .into_iter()
@@ -99,7 +105,7 @@ fn version_1_keeps_its_bytes() {
         .collect();
     assert_eq!(
         encoded[0][..25],
-        [[1].as_slice(), &1u64.to_le_bytes(), &2u64.to_le_bytes(), &3u64.to_le_bytes()].concat()
+        [[2].as_slice(), &1u64.to_le_bytes(), &2u64.to_le_bytes(), &3u64.to_le_bytes()].concat()
     );
     let bodies: [&[u8]; 13] = [
         &[0, 8],
@@ -168,9 +174,29 @@ fn lengths_beyond_the_input_are_refused() {
 fn another_version_or_kind_is_named() {
     let mut blob = engine().encode();
     assert!(matches!(RegionMetadata::decode(&blob), Err(WireError::Foreign(_))));
-    blob[4] = 2;
-    assert_eq!(EngineMetadata::decode(&blob), Err(WireError::Version(2)));
-    assert_eq!(Head::decode(&[2; HEAD_BYTES]), Err(WireError::Version(2)));
+    blob[4] = 3;
+    assert_eq!(EngineMetadata::decode(&blob), Err(WireError::Version(3)));
+    assert_eq!(Head::decode(&[3; HEAD_BYTES]), Err(WireError::Version(3)));
+}
+
+#[test]
+fn versions_1_and_2_refuse_each_other_by_name() {
+    let of_version_1 =
+        b"SLRe\x01\x01a\x01\x02\x01\x80\x20\x01\x03cxi\x05VNI 7\x02\x01\x02\x03\x80\x20";
+    let blob = [&of_version_1[..], &crc32fast::hash(of_version_1).to_le_bytes()].concat();
+    let message = EngineMetadata::decode(&blob).unwrap_err().to_string();
+    assert!(message.contains("wire version 1") && message.contains("speaks version 2"));
+    // That is the byte which version 1 checks, and names.
+    assert_eq!([engine().encode()[4], region().encode()[4]], [2, 2]);
+}
+
+#[test]
+fn a_later_release_that_still_speaks_ours_may_add_fields_and_features() {
+    let later = EngineMetadata { features: Features(1 | 1 << 40), ..engine() };
+    let record = [&postcard::to_allocvec(&later).unwrap()[..], b"new fields"].concat();
+    assert!(later.is_active());
+    assert_eq!(decode_as([VERSION, VERSION + 5], &record), Ok(later));
+    assert_eq!(decode_as::<EngineMetadata>([VERSION; 2], &record), Err(WireError::Damaged));
 }
 
 #[test]
@@ -211,14 +237,14 @@ proptest! {
     #[test]
     fn engines_round_trip(
         name: String,
-        (instance, secret, active, notification_limit) in any::<(u64, u64, bool, u64)>(),
-        rails in vec((any::<(String, String, Vec<u8>, u64)>(), MIN_MESSAGE_BYTES..), 0..=MAX_RAILS),
+        (instance, secret, features, notification_limit) in any::<(u64, u64, u64, u64)>(),
+        rails in vec((any::<(String, String, Vec<u8>, u64, u8, bool)>(), MIN_MESSAGE_BYTES..), 0..=MAX_RAILS),
     ) {
-        let rail = |((provider, network, endpoint, token), message_bytes)| {
-            RailAddress { provider, network, endpoint, token, message_bytes }
+        let rail = |((provider, network, endpoint, token, nic, express), message_bytes)| {
+            RailAddress { provider, network, endpoint, token, message_bytes, nic, express }
         };
         let rails = rails.into_iter().map(rail).collect();
-        let engine = EngineMetadata { name, instance, secret, active, notification_limit, rails };
+        let engine = EngineMetadata { name, instance, secret, features: Features(features), notification_limit, rails };
         prop_assert_eq!(EngineMetadata::decode(&engine.encode()), Ok(engine));
     }
 

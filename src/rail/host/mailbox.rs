@@ -15,6 +15,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::rail::buffer::{Arena, Buffer};
 use crate::sys::pages::Pages;
 use crate::sys::{files, process};
+use crate::wire::RailAddress;
 
 const DIRECTORY: &str = "/dev/shm";
 const PREFIX: &str = "slingrail-";
@@ -25,19 +26,19 @@ pub(super) const SMALL_BYTES: usize = 4096;
 
 /// The sizes of the parts that differ between rails.
 #[derive(Clone, Copy)]
-pub(super) struct Layout {
+pub(super) struct MailboxLayout {
     pub large_bytes: usize,
     pub annex_bytes: usize,
 }
 
-impl Layout {
+impl MailboxLayout {
     fn offset(self, slot: usize) -> usize {
         HEADER_BYTES
             + slot.min(SMALL_SLOTS) * SMALL_BYTES
             + slot.saturating_sub(SMALL_SLOTS) * self.large_bytes
     }
 
-    fn len(self) -> usize {
+    pub fn len(self) -> usize {
         self.offset(SLOTS) + self.annex_bytes
     }
 }
@@ -49,8 +50,15 @@ pub(super) struct Address {
     pub token: u64,
 }
 
+impl From<&RailAddress> for Address {
+    fn from(address: &RailAddress) -> Self {
+        let id = address.endpoint.first_chunk().map_or(0, |id| u64::from_le_bytes(*id));
+        Self { id, token: address.token }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum Purpose {
     /// The first message of a link.
     Hello,
     Message,
@@ -61,13 +69,13 @@ pub(super) enum Kind {
 /// Says where a message came from.
 #[derive(Clone, Copy)]
 pub(super) struct Label {
-    pub kind: Kind,
+    pub kind: Purpose,
     pub nonce: u64,
     pub sender: Address,
 }
 
 #[repr(C, align(64))]
-struct Slot {
+struct Pigeonhole {
     /// The id of the sender's own mailbox, or zero if the slot is free.
     holder: AtomicU64,
     token: AtomicU64,
@@ -79,7 +87,7 @@ struct Slot {
 
 #[repr(C)]
 struct Header {
-    slots: [Slot; SLOTS],
+    slots: [Pigeonhole; SLOTS],
     /// One bit for each slot that waits to be read.
     ready: AtomicU64,
     tickets: AtomicU64,
@@ -115,6 +123,13 @@ pub(super) fn is_alive(id: u64) -> bool {
     }
 }
 
+/// The bytes that are free for more mailboxes.
+pub(super) fn room() -> io::Result<u64> {
+    let status = rustix::fs::statvfs(DIRECTORY)?;
+    // A file system without a limit says that it has no blocks.
+    Ok(if status.f_blocks == 0 { u64::MAX } else { status.f_bavail * status.f_frsize })
+}
+
 /// Removes the files that killed processes left.
 pub(super) fn sweep() {
     for entry in fs::read_dir(DIRECTORY).into_iter().flatten().flatten() {
@@ -132,11 +147,11 @@ pub(super) fn sweep() {
 pub(super) struct Mailbox {
     pub address: Address,
     pub arena: Arc<Arena>,
-    layout: Layout,
+    layout: MailboxLayout,
 }
 
 impl Mailbox {
-    pub fn open(address: Address, layout: Layout) -> io::Result<Self> {
+    pub fn open(address: Address, layout: MailboxLayout) -> io::Result<Self> {
         let file = options().open(path(address.id, ""))?;
         let gone = || io::Error::from(io::ErrorKind::NotFound);
         if file.metadata()?.len() != layout.len() as u64 {
@@ -153,7 +168,7 @@ impl Mailbox {
 
     /// The address of the part that the rail may lay out as it likes. It starts as zeroes.
     pub fn annex(&self) -> usize {
-        self.arena.mapping.address() + self.layout.offset(SLOTS)
+        self.arena.pages.address() + self.layout.offset(SLOTS)
     }
 
     pub fn is_open(&self) -> bool {
@@ -168,7 +183,7 @@ impl Mailbox {
     ///
     /// The slot has been claimed by, or handed to, the caller.
     unsafe fn buffer(&self, slot: usize, len: usize) -> Buffer {
-        let address = self.arena.mapping.address() + self.layout.offset(slot);
+        let address = self.arena.pages.address() + self.layout.offset(slot);
         // SAFETY: the caller's promise, and the length is cut to the slot.
         unsafe { Buffer::new(&self.arena, slot, address, len.min(self.capacity(slot))) }
     }
@@ -226,7 +241,7 @@ impl Mailbox {
 
 fn header_of(arena: &Arena) -> &Header {
     // SAFETY: a mailbox's arena starts with a header, which is all atomics and valid as any bytes.
-    unsafe { &*(arena.mapping.address() as *const Header) }
+    unsafe { &*(arena.pages.address() as *const Header) }
 }
 
 /// Frees the slot of a buffer that came from a mailbox.
@@ -244,7 +259,7 @@ impl Drop for Unlink {
 }
 
 /// Our own mailbox.
-pub(super) struct Inbox {
+pub(super) struct OwnMailbox {
     pub mailbox: Arc<Mailbox>,
     bell: File,
     armed: bool,
@@ -252,8 +267,8 @@ pub(super) struct Inbox {
     _lock: File,
 }
 
-impl Inbox {
-    pub fn create(layout: Layout) -> io::Result<Self> {
+impl OwnMailbox {
+    pub fn create(layout: MailboxLayout) -> io::Result<Self> {
         let address = Address { id: process::random(), token: process::random() };
         let (main, bell) = (path(address.id, ""), path(address.id, "-bell"));
         let file = options().create_new(true).open(&main)?;
@@ -283,9 +298,9 @@ impl Inbox {
             |word: &AtomicU64| if word.load(Relaxed) == 0 { 0 } else { word.swap(0, SeqCst) };
         for index in crate::bits::members(take(&header.ready)) {
             let slot = &header.slots[index];
-            let kinds = [Kind::Hello, Kind::Message, Kind::Goodbye];
+            let kinds = [Purpose::Hello, Purpose::Message, Purpose::Goodbye];
             let kind =
-                kinds.get(slot.kind.load(Relaxed) as usize).copied().unwrap_or(Kind::Goodbye);
+                kinds.get(slot.kind.load(Relaxed) as usize).copied().unwrap_or(Purpose::Goodbye);
             let sender = Address {
                 id: slot.holder.swap(self.mailbox.address.id, Relaxed),
                 token: slot.token.load(Relaxed),
@@ -327,7 +342,7 @@ impl Inbox {
     }
 }
 
-impl Drop for Inbox {
+impl Drop for OwnMailbox {
     fn drop(&mut self) {
         self.mailbox.header().token.store(0, SeqCst);
     }

@@ -1,7 +1,7 @@
 //! Rails between the processes of one host. Messages go by mailbox, and a mover does the RMA.
 
+mod annex;
 mod copy;
-mod crew;
 mod mailbox;
 mod shm;
 
@@ -13,16 +13,15 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
-use self::copy::Copier;
-use self::mailbox::{Address, Inbox, Kind, Label, Layout, Mailbox};
+use self::annex::Keys;
+use self::copy::KernelCopy;
+use self::mailbox::{Address, Label, Mailbox, MailboxLayout, OwnMailbox, Purpose};
 use self::shm::Shm;
-use super::select::Opened;
 use super::{
-    Buffer, Cause, Event, Fault, LinkId, NoBuffer, Posted, Rail, Reach, Registration, Rma, Role,
-    Token, Traits,
+    Buffer, Cause, Event, Fault, LinkId, NoBuffer, Opened, Posted, Rail, Rma, Role, Token, Traits,
 };
 use crate::error::{Error, Result};
-use crate::fabric::{Exposure, Info, SHM};
+use crate::fabric::{HOST, Info, Profile, SHM};
 use crate::sys::libfabric::Libfabric;
 use crate::sys::process::random;
 use crate::wire::RailAddress;
@@ -30,11 +29,11 @@ use crate::wire::RailAddress;
 /// How often we look whether the processes at the other ends still run.
 const LIVENESS_INTERVAL: Duration = Duration::from_millis(500);
 
+/// A rail that the engine can do without is opened only while this many more would fit.
+const ROOM_TO_LEAVE: u64 = 16;
+
 /// The RMA half of a rail. Methods without a comment are as in [`Rail`].
-trait Mover {
-    unsafe fn register(&mut self, range: Exposure) -> Result<Registration, String>;
-    fn deregister(&mut self, handle: usize);
-    fn reach(&self, peer: &Mailbox) -> Reach;
+trait Mover: Send {
     /// Prepares a new link for RMA.
     fn attach(
         &mut self,
@@ -54,97 +53,93 @@ trait Mover {
     fn reclaim(&mut self) {}
 }
 
-struct Link {
+struct HostLink {
     /// Absent if the sender had ended by the time that we read its messages.
     peer: Option<Arc<Mailbox>>,
     owner: Option<u64>,
     /// Marks the messages that arrive here. The other end's differs in its lowest bit.
     nonce: u64,
-    next_kind: Kind,
+    next_kind: Purpose,
 }
 
 struct HostRail {
     mover: Box<dyn Mover>,
-    links: SlotMap<LinkId, Link>,
+    links: SlotMap<LinkId, HostLink>,
     by_nonce: FxHashMap<u64, LinkId>,
     mapped: FxHashMap<Address, Weak<Mailbox>>,
     /// Goodbyes that found the mailbox full.
     farewells: Vec<(Arc<Mailbox>, u64)>,
     collected: Vec<(u64, Label, Buffer)>,
-    layout: Layout,
+    layout: MailboxLayout,
     next_check: Option<Instant>,
-    inbox: Inbox,
+    inbox: OwnMailbox,
 }
 
-/// The rail for host memory and, if it is `wanted_for_gpu` and libfabric has it, that for GPU memory.
-pub(super) fn open(library: &'static Libfabric, wanted_for_gpu: bool) -> Result<Vec<Opened>> {
-    let create = |layout| Inbox::create(layout).map_err(Error::system("make a file in /dev/shm"));
+pub(super) fn open_first_copier() -> Result<Opened> {
     mailbox::sweep();
-    let inbox = create(Copier::LAYOUT)?;
+    open_copier().map_err(Error::system("make a file in /dev/shm"))
+}
+
+pub(super) fn open_another_copier() -> Result<Opened, String> {
+    let needed = ROOM_TO_LEAVE * annex::LAYOUT.len() as u64;
+    match mailbox::room() {
+        Ok(room) if room < needed => Err("/dev/shm is nearly full; make it larger".into()),
+        _ => open_copier().map_err(|error| format!("cannot make a file in /dev/shm: {error}")),
+    }
+}
+
+fn open_copier() -> io::Result<Opened> {
+    let inbox = OwnMailbox::create(annex::LAYOUT)?;
+    let traits = traits_of(&inbox, &HOST, HOST.tuning.message_bytes);
+    let keys = Arc::new(Keys::new(&inbox.mailbox));
+    let mover = Box::new(KernelCopy::new(&inbox.mailbox, keys.clone()));
+    Ok(Opened { traits, rail: HostRail::new(mover, inbox, annex::LAYOUT), registrar: keys })
+}
+
+/// The rail for GPU memory, if libfabric has it.
+pub(super) fn open_shm(library: &'static Libfabric) -> Option<Opened> {
+    let info = Info::query(library, SHM.name, &SHM, true).ok()?.into_iter().next()?;
+    let inbox = OwnMailbox::create(Shm::LAYOUT)
+        .inspect_err(|error| tracing::warn!("skipping the shm provider: {error}"))
+        .ok()?;
     let traits = Traits {
-        name: "host".into(),
+        role: Role::HostGpu,
+        takes_gpu: true,
+        // With GPU memory the provider copies through buffers, one piece at a time.
+        max_pieces: 1,
+        ..traits_of(&inbox, &SHM, mailbox::SMALL_BYTES)
+    };
+    let shm = Shm::new(info, &inbox.mailbox).inspect_err(|error| match error.code {
+        // A libfabric with GPU support says this on a host without a GPU.
+        libc::ENOSYS => tracing::debug!("skipping the shm provider: {error}"),
+        _ => tracing::warn!("skipping the shm provider: {error}"),
+    });
+    let shm = shm.ok()?;
+    let registrar = shm.regions.clone();
+    Some(Opened { traits, rail: HostRail::new(Box::new(shm), inbox, Shm::LAYOUT), registrar })
+}
+
+fn traits_of(inbox: &OwnMailbox, profile: &'static Profile, message_bytes: usize) -> Traits {
+    let Address { id, token } = inbox.mailbox.address;
+    Traits {
+        name: profile.name.into(),
         role: Role::Host,
-        address: address_of(&inbox, "host", copy::TUNING.message_bytes),
+        address: RailAddress {
+            provider: profile.name.into(),
+            endpoint: id.to_le_bytes().to_vec(),
+            token,
+            message_bytes: message_bytes as u32,
+            ..RailAddress::default()
+        },
         pci: None,
         bits_per_second: None,
-        one_sided: true,
+        profile,
         takes_gpu: false,
-        takes_dmabuf: false,
-        slingshot: false,
-        registration_bytes: usize::MAX,
-        max_pieces: copy::MAX_PIECES,
-        tuning: copy::TUNING,
-    };
-    let mut rails = vec![(
-        traits.clone(),
-        HostRail::new(Box::new(Copier::new(&inbox.mailbox)), inbox, Copier::LAYOUT),
-    )];
-
-    let offers = if wanted_for_gpu {
-        Info::query(library, SHM.name, &SHM, true).unwrap_or_default()
-    } else {
-        Vec::new()
-    };
-    if let Some(info) = offers.into_iter().next() {
-        let inbox = create(Shm::LAYOUT)?;
-        let traits = Traits {
-            name: SHM.name.into(),
-            role: Role::HostGpu,
-            address: address_of(&inbox, SHM.name, mailbox::SMALL_BYTES),
-            one_sided: SHM.one_sided,
-            takes_gpu: true,
-            // With GPU memory the provider copies through buffers, one piece at a time.
-            max_pieces: 1,
-            tuning: SHM.tuning,
-            ..traits
-        };
-        match Shm::new(info, &inbox.mailbox) {
-            Ok(shm) => rails.push((traits, HostRail::new(Box::new(shm), inbox, Shm::LAYOUT))),
-            // A libfabric with GPU support says this on a host without a GPU.
-            Err(error) if error.code == libc::ENOSYS => {
-                tracing::debug!("skipping the shm provider: {error}")
-            }
-            Err(error) => tracing::warn!("skipping the shm provider: {error}"),
-        }
+        max_pieces: annex::MAX_PIECES,
+        tuning: profile.tuning,
+        worker: 0,
+        place: 0,
     }
-    Ok(rails)
-}
-
-fn address_of(inbox: &Inbox, provider: &str, message_bytes: usize) -> RailAddress {
-    let Address { id, token } = inbox.mailbox.address;
-    let endpoint = id.to_le_bytes().to_vec();
-    RailAddress {
-        provider: provider.into(),
-        network: String::new(),
-        endpoint,
-        token,
-        message_bytes: message_bytes as u32,
-    }
-}
-
-fn mailbox_at(address: &RailAddress) -> Address {
-    let id = address.endpoint.first_chunk().map_or(0, |id| u64::from_le_bytes(*id));
-    Address { id, token: address.token }
 }
 
 fn gone() -> Fault {
@@ -153,7 +148,7 @@ fn gone() -> Fault {
 
 impl HostRail {
     #[allow(clippy::new_ret_no_self)]
-    fn new(mover: Box<dyn Mover>, inbox: Inbox, layout: Layout) -> Box<dyn Rail> {
+    fn new(mover: Box<dyn Mover>, inbox: OwnMailbox, layout: MailboxLayout) -> Box<dyn Rail> {
         let mapped =
             FxHashMap::from_iter([(inbox.mailbox.address, Arc::downgrade(&inbox.mailbox))]);
         let (links, by_nonce, farewells, collected) = Default::default();
@@ -185,8 +180,8 @@ impl HostRail {
         nonce: u64,
         owner: Option<u64>,
     ) -> Result<LinkId, Fault> {
-        let next_kind = if owner.is_some() { Kind::Hello } else { Kind::Message };
-        let link = self.links.insert(Link { peer: peer.clone(), owner, nonce, next_kind });
+        let next_kind = if owner.is_some() { Purpose::Hello } else { Purpose::Message };
+        let link = self.links.insert(HostLink { peer: peer.clone(), owner, nonce, next_kind });
         self.by_nonce.insert(nonce, link);
         let attached =
             peer.map_or(Ok(()), |peer| self.mover.attach(link, &peer, nonce, owner.is_some()));
@@ -196,19 +191,19 @@ impl HostRail {
     fn say_goodbyes(&mut self) {
         let sender = self.inbox.mailbox.address;
         self.farewells.retain(|(peer, nonce)| {
-            let label = Label { kind: Kind::Goodbye, nonce: *nonce, sender };
+            let label = Label { kind: Purpose::Goodbye, nonce: *nonce, sender };
             peer.claim(sender.id, 0).map(|empty| peer.deliver(empty, label)).is_none()
         });
     }
 
     fn accept(&mut self, label: Label, buffer: Buffer, events: &mut Vec<Event>) {
         let mut link = self.by_nonce.get(&label.nonce).copied();
-        if link.is_none() && label.kind == Kind::Hello {
+        if link.is_none() && label.kind == Purpose::Hello {
             let peer = self.map(label.sender).ok();
             link = self.add(peer, label.nonce, None).ok();
         }
         match link {
-            Some(link) if label.kind != Kind::Goodbye => {
+            Some(link) if label.kind != Purpose::Goodbye => {
                 return events.push(Event::Received { link, buffer });
             }
             Some(link) => events.push(Event::Broken {
@@ -229,7 +224,7 @@ impl HostRail {
         self.mapped
             .retain(|address, mailbox| mailbox.strong_count() > 0 && mailbox::is_alive(address.id));
         self.farewells.retain(|(peer, _)| self.mapped.contains_key(&peer.address));
-        let is_dead = |link: &Link| {
+        let is_dead = |link: &HostLink| {
             link.peer.as_ref().is_none_or(|peer| !self.mapped.contains_key(&peer.address))
         };
         self.links.iter().filter(|(_, link)| is_dead(link)).map(|(id, _)| id).collect()
@@ -244,22 +239,8 @@ impl Drop for HostRail {
 }
 
 impl Rail for HostRail {
-    unsafe fn register(&mut self, range: Exposure) -> Result<Registration, String> {
-        // SAFETY: the caller's promise.
-        unsafe { self.mover.register(range) }
-    }
-
-    fn deregister(&mut self, handle: usize) {
-        self.mover.deregister(handle);
-    }
-
-    fn reach(&self, address: &RailAddress) -> Reach {
-        Mailbox::open(mailbox_at(address), self.layout)
-            .map_or(Reach::Nothing, |peer| self.mover.reach(&peer))
-    }
-
     fn open(&mut self, address: &RailAddress, owner: u64) -> Result<LinkId, Fault> {
-        match self.map(mailbox_at(address)) {
+        match self.map(address.into()) {
             Ok(peer) if peer.is_open() && mailbox::is_alive(peer.address.id) => {
                 self.add(Some(peer), random(), Some(owner))
             }
@@ -275,7 +256,9 @@ impl Rail for HostRail {
         self.by_nonce.remove(&link.nonce);
         self.mover.detach(id);
         self.farewells.extend(
-            link.peer.filter(|_| link.next_kind != Kind::Hello).map(|peer| (peer, link.nonce ^ 1)),
+            link.peer
+                .filter(|_| link.next_kind != Purpose::Hello)
+                .map(|peer| (peer, link.nonce ^ 1)),
         );
         self.say_goodbyes();
     }
@@ -295,10 +278,11 @@ impl Rail for HostRail {
     }
 
     fn send(&mut self, link: LinkId, buffer: Buffer) {
-        let Some(Link { peer: Some(peer), nonce, next_kind, .. }) = self.links.get_mut(link) else {
+        let Some(HostLink { peer: Some(peer), nonce, next_kind, .. }) = self.links.get_mut(link)
+        else {
             return mailbox::free(buffer);
         };
-        let kind = std::mem::replace(next_kind, Kind::Message);
+        let kind = std::mem::replace(next_kind, Purpose::Message);
         peer.deliver(buffer, Label { kind, nonce: *nonce ^ 1, sender: self.inbox.mailbox.address });
     }
 

@@ -6,58 +6,76 @@
 //! link within it is a single endpoint that talks to itself.
 
 use std::cell::UnsafeCell;
-use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use slab::Slab;
 use slotmap::SecondaryMap;
 
 use super::Mover;
-use super::mailbox::{self, Layout, Mailbox};
+use super::mailbox::{self, Mailbox, MailboxLayout};
 use crate::fabric::{
     AddressVector, CompletionQueue, Context, Domain, Endpoint, Exposure, FabricError, Info,
     MemoryRegion, Request,
 };
-use crate::rail::{Cause, Event, Fault, LinkId, Posted, Reach, Registration, Rma, Token};
+use crate::rail::registry::Registry;
+use crate::rail::{
+    Cause, Event, Fault, LinkId, Posted, Reach, Registrar, Registration, Rma, Token,
+};
 use crate::sync::lock;
 use crate::sys::process::{keeping_signal_handlers, random};
-use crate::wire::RemoteKey;
+use crate::wire::RailAddress;
 
 /// The most operations in flight on a link.
 const DEPTH: usize = 16;
 /// Progress within an operation shows in no completion, so we keep polling for this long.
 const EAGERNESS: Duration = Duration::from_millis(50);
 
-struct End {
+struct ShmEnd {
     endpoint: Endpoint,
-    cq: Rc<CompletionQueue>,
-    av: Rc<AddressVector>,
+    cq: Arc<CompletionQueue>,
+    av: Arc<AddressVector>,
     other_name: Vec<u8>,
     other: Option<u64>,
     contexts: Box<[UnsafeCell<Context>; DEPTH]>,
 }
 
 /// What the engines of a process share.
-struct Provider {
+struct SharedDomain {
     /// By nonce, whose lowest bit differs between the two ends of a link.
-    ends: FxHashMap<u64, End>,
-    regions: Slab<MemoryRegion>,
-    domain: Rc<Domain>,
+    ends: FxHashMap<u64, ShmEnd>,
+    domain: Arc<Domain>,
 }
 
-// SAFETY: every `Rc` that leads to its objects is inside it, and it is used only under its mutex.
-unsafe impl Send for Provider {}
+/// One engine's registrations in that domain.
+pub(super) struct ShmRegions(Registry<MemoryRegion, Arc<Domain>>);
+
+impl Registrar for ShmRegions {
+    unsafe fn register(&self, range: Exposure) -> Result<Registration, String> {
+        self.0.while_open(|regions, domain| {
+            // SAFETY: the caller's promise.
+            let region = unsafe { MemoryRegion::register(domain, None, range) };
+            Registration::keep(region, regions)
+        })
+    }
+
+    fn deregister(&self, handle: usize) {
+        self.0.remove(handle);
+    }
+
+    fn reach(&self, address: &RailAddress) -> Reach {
+        Mailbox::open(address.into(), Shm::LAYOUT).map_or(Reach::Nothing, |_| Reach::Rma)
+    }
+}
 
 fn name(mailbox: u64, nonce: u64) -> Vec<u8> {
     mailbox::file_name(mailbox, &format!("-{nonce:016x}\0")).into_bytes()
 }
 
-impl End {
+impl ShmEnd {
     fn open(
-        domain: &Rc<Domain>,
+        domain: &Arc<Domain>,
         own_name: &[u8],
         other_name: Vec<u8>,
     ) -> Result<Self, FabricError> {
@@ -76,8 +94,8 @@ impl End {
     }
 }
 
-struct Link {
-    /// Names its end in [`Provider::ends`].
+struct ShmLink {
+    /// Names its end in [`SharedDomain::ends`].
     nonce: u64,
     peer: Arc<Mailbox>,
     /// The end is that of an initiator in this process. We may close it, but not poll it.
@@ -89,10 +107,10 @@ struct Link {
 }
 
 pub(super) struct Shm {
-    provider: Arc<Mutex<Provider>>,
+    provider: Arc<Mutex<SharedDomain>>,
     own: Arc<Mailbox>,
-    links: SecondaryMap<LinkId, Link>,
-    handles: Slab<usize>,
+    links: SecondaryMap<LinkId, ShmLink>,
+    pub regions: Arc<ShmRegions>,
     events: Vec<Event>,
 }
 
@@ -108,56 +126,32 @@ fn mark_of(mailbox: &Mailbox) -> &AtomicU64 {
 }
 
 impl Shm {
-    pub const LAYOUT: Layout = Layout { large_bytes: 0, annex_bytes: 8 };
+    pub const LAYOUT: MailboxLayout = MailboxLayout { large_bytes: 0, annex_bytes: 8 };
 
     pub fn new(info: Info, own: &Arc<Mailbox>) -> Result<Self, FabricError> {
-        static PROVIDER: Mutex<Weak<Mutex<Provider>>> = Mutex::new(Weak::new());
+        static PROVIDER: Mutex<Weak<Mutex<SharedDomain>>> = Mutex::new(Weak::new());
         let mut shared = lock(&PROVIDER);
         let provider = match shared.upgrade() {
             Some(provider) => provider,
-            None => Arc::new(Mutex::new(Provider {
+            None => Arc::new(Mutex::new(SharedDomain {
                 ends: FxHashMap::default(),
-                regions: Slab::new(),
                 domain: Domain::open(info)?,
             })),
         };
         *shared = Arc::downgrade(&provider);
         mark_of(own).store(process_mark(), Relaxed);
+        let regions = Arc::new(ShmRegions(Registry::new(lock(&provider).domain.clone())));
         Ok(Self {
             provider,
             own: own.clone(),
             links: SecondaryMap::new(),
-            handles: Slab::new(),
+            regions,
             events: Vec::new(),
         })
     }
 }
 
 impl Mover for Shm {
-    unsafe fn register(&mut self, range: Exposure) -> Result<Registration, String> {
-        let mut provider = lock(&self.provider);
-        // SAFETY: the caller's promise.
-        let region = unsafe { MemoryRegion::register(&provider.domain, None, range) }
-            .map_err(|error| error.explain_registration())?;
-        let (descriptor, key) =
-            (region.descriptor(), RemoteKey { key: region.key(), origin: region.origin });
-        Ok(Registration {
-            handle: self.handles.insert(provider.regions.insert(region)),
-            descriptor,
-            key,
-        })
-    }
-
-    fn deregister(&mut self, handle: usize) {
-        if let Some(region) = self.handles.try_remove(handle) {
-            lock(&self.provider).regions.try_remove(region);
-        }
-    }
-
-    fn reach(&self, _: &Mailbox) -> Reach {
-        Reach::Rma
-    }
-
     fn attach(
         &mut self,
         link: LinkId,
@@ -174,7 +168,7 @@ impl Mover for Shm {
             let other_name =
                 if within_process { own_name.clone() } else { name(peer.address.id, nonce ^ 1) };
             let mut provider = lock(&self.provider);
-            let end = End::open(&provider.domain, &own_name, other_name).map_err(|error| {
+            let end = ShmEnd::open(&provider.domain, &own_name, other_name).map_err(|error| {
                 tracing::warn!("cannot open an shm endpoint: {error}; check the room in /dev/shm");
                 Fault::new(Cause::Unreachable, error)
             })?;
@@ -183,7 +177,7 @@ impl Mover for Shm {
         let operations = [None; DEPTH];
         self.links.insert(
             link,
-            Link {
+            ShmLink {
                 nonce,
                 peer: peer.clone(),
                 borrowed,
@@ -271,6 +265,6 @@ impl Drop for Shm {
     fn drop(&mut self) {
         let mut provider = lock(&self.provider);
         self.links.values().for_each(|link| drop(provider.ends.remove(&link.nonce)));
-        self.handles.drain().for_each(|region| drop(provider.regions.try_remove(region)));
+        self.regions.0.close();
     }
 }

@@ -1,16 +1,16 @@
 //! Links as connections, which is how tcp is used: only closing one stops the bytes on it.
 
 use std::os::fd::RawFd;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use slotmap::SecondaryMap;
+use slotmap::{Key, SecondaryMap};
 
-use super::Transport;
 use super::pool::{ENVELOPE_BYTES, Envelope};
-use super::traffic::Traffic;
-use crate::fabric::{Connection, Endpoint, Info, Listener};
+use super::traffic::{Exit, Traffic};
+use super::{Transport, arm_queue};
+use crate::fabric::{CompletionQueue, Connection, Endpoint, Info, Listener};
 use crate::rail::{Cause, Fault, LinkId};
 use crate::sys::process::random;
 use crate::wire::RailAddress;
@@ -18,25 +18,39 @@ use crate::wire::RailAddress;
 /// How often connection events are looked for while the rail is being polled without a pause.
 const EVENT_INTERVAL: Duration = Duration::from_micros(200);
 
-struct End {
-    endpoint: Rc<Endpoint>,
+struct Socket {
+    endpoint: Arc<Endpoint>,
     /// Marks the messages that arrive here. The other end's differs in its lowest bit.
     nonce: u64,
 }
 
 pub(super) struct Connected {
-    ends: SecondaryMap<LinkId, End>,
+    ends: SecondaryMap<LinkId, Socket>,
     by_endpoint: FxHashMap<usize, LinkId>,
     by_nonce: FxHashMap<u64, LinkId>,
     listener: Listener,
+    cq: Arc<CompletionQueue>,
     token: u64,
     next_look: Option<Instant>,
 }
 
+/// Each link has an endpoint to itself.
+fn serial_of(link: LinkId) -> u64 {
+    link.data().as_ffi()
+}
+
 impl Connected {
-    pub fn new(listener: Listener, token: u64) -> Self {
+    pub fn new(listener: Listener, cq: Arc<CompletionQueue>, token: u64) -> Self {
         let (by_endpoint, by_nonce) = Default::default();
-        Self { ends: SecondaryMap::new(), by_endpoint, by_nonce, listener, token, next_look: None }
+        Self {
+            ends: SecondaryMap::new(),
+            by_endpoint,
+            by_nonce,
+            listener,
+            cq,
+            token,
+            next_look: None,
+        }
     }
 
     fn add(
@@ -51,7 +65,7 @@ impl Connected {
         let link = traffic.add_link(owner, envelope, None);
         self.by_endpoint.insert(endpoint.id(), link);
         self.by_nonce.insert(nonce, link);
-        self.ends.insert(link, End { endpoint: Rc::new(endpoint), nonce });
+        self.ends.insert(link, Socket { endpoint: Arc::new(endpoint), nonce });
         link
     }
 
@@ -78,13 +92,15 @@ impl Connected {
                 Connection::Requested { request, data } => self.answer(traffic, request, &data),
                 Connection::Made { endpoint } => {
                     if let Some(&link) = self.by_endpoint.get(&endpoint) {
-                        traffic.links[link].path = Some((self.ends[link].endpoint.clone(), 0));
+                        let (endpoint, serial) =
+                            (self.ends[link].endpoint.clone(), serial_of(link));
+                        traffic.links[link].path = Some(Exit { endpoint, address: 0, serial });
                     }
                 }
                 Connection::Lost { endpoint, code, reason } => {
                     if let Some(&link) = self.by_endpoint.get(&endpoint) {
                         // What arrived before the end still counts.
-                        while traffic.reap() > 0 {}
+                        while traffic.reap(&self.cq) > 0 {}
                         let fault = traffic.fault(code, reason);
                         let cause = if fault.cause == Cause::Rejected {
                             Cause::Aborted
@@ -101,7 +117,7 @@ impl Connected {
 }
 
 impl Transport for Connected {
-    fn receiver(&self) -> &Rc<Endpoint> {
+    fn receiver(&self) -> &Arc<Endpoint> {
         &self.listener.receiver
     }
 
@@ -129,7 +145,7 @@ impl Transport for Connected {
         drop(end);
         traffic.drop_queued(id);
         if traffic.links[id].posted > 0 {
-            traffic.abort_posted();
+            traffic.abort_posted(serial_of(id), &self.cq);
         }
         traffic.links.remove(id);
     }
@@ -143,7 +159,7 @@ impl Transport for Connected {
         if due {
             self.next_look = Some(now + EVENT_INTERVAL);
         }
-        let completed = (due || !self.ends.is_empty()) && traffic.reap() > 0;
+        let completed = (due || !self.ends.is_empty()) && traffic.reap(&self.cq) > 0;
         (due && self.handle_events(traffic)) || completed
     }
 
@@ -153,8 +169,9 @@ impl Transport for Connected {
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration {
         self.next_look = None;
+        let limit = arm_queue(&self.cq, descriptors);
         let descriptor = self.listener.events.arm();
         descriptors.extend(descriptor);
-        descriptor.map_or(Duration::ZERO, |_| Duration::MAX)
+        descriptor.map_or(Duration::ZERO, |_| limit)
     }
 }

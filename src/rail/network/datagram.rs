@@ -1,37 +1,63 @@
 //! Links over reliable datagrams, which is how cxi, efa and verbs are used.
 //!
 //! A stable endpoint holds the registrations and the receives. Everything leaves by a second one.
-//! RMA cannot be cancelled, so when a closed link's operations hang, that one is replaced. On cxi
-//! that is the last resort, since the whole engine waits while the endpoint closes.
+//! RMA cannot be cancelled, so when a closed link's operations hang, that one is replaced. Closing
+//! the old one can take seconds, so it has a completion queue to itself, and is closed aside.
 
 use std::os::fd::RawFd;
-use std::rc::Rc;
-use std::sync::Mutex;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use slotmap::SecondaryMap;
 
-use super::Transport;
 use super::pool::{ENVELOPE_BYTES, Envelope};
-use super::traffic::Traffic;
-use crate::fabric::{AddressVector, CompletionQueue, Domain, Endpoint, FabricError, Profile, cxi};
+use super::traffic::{Exit, Traffic};
+use super::{Transport, arm_queue};
+use crate::chores::{Chore, Chores};
+use crate::fabric::{AddressVector, CompletionQueue, Domain, Endpoint, FabricError, Profile};
 use crate::rail::{Cause, Fault, LinkId};
-use crate::sync::lock;
 use crate::wire::{MAX_PEERS, RailAddress};
 
 /// cxi documents a race in which a wake-up is lost, so its sleeps stay short.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+const SLEEP_WHILE_REPLACING: Duration = Duration::from_millis(1);
+/// How long healthy links' operations on a replaced endpoint may go without a completion.
+const GRACE: Duration = Duration::from_millis(250);
 
-/// When any rail of the process last replaced an endpoint.
-static LAST_REPLACED: Mutex<Option<Instant>> = Mutex::new(None);
+struct Outbound {
+    endpoint: Arc<Endpoint>,
+    cq: Arc<CompletionQueue>,
+    serial: u64,
+}
+
+impl Outbound {
+    fn exit(&self, address: u64) -> Exit {
+        Exit { endpoint: self.endpoint.clone(), address, serial: self.serial }
+    }
+}
+
+/// An outbound endpoint that has been replaced, and takes nothing new.
+struct Retired {
+    /// Present while operations of healthy links are left to complete.
+    endpoint: Option<Arc<Endpoint>>,
+    closing: Option<Chore>,
+    cq: Arc<CompletionQueue>,
+    serial: u64,
+    quiet_since: Option<Instant>,
+}
 
 pub(super) struct Datagram {
-    outbound: Option<Rc<Endpoint>>,
-    stable: Rc<Endpoint>,
-    av: Rc<AddressVector>,
-    domain: Rc<Domain>,
+    outbound: Option<Outbound>,
+    retired: Vec<Retired>,
+    last_serial: u64,
+    stable: Arc<Endpoint>,
+    cq: Arc<CompletionQueue>,
+    cq_entries: usize,
+    av: Arc<AddressVector>,
+    domain: Arc<Domain>,
     profile: &'static Profile,
+    chores: Chores,
     /// The length of the stable endpoint's name, and that name.
     envelope: Envelope,
     /// Each link's destination, by name and by address.
@@ -48,27 +74,44 @@ fn name_in(envelope: &Envelope) -> Option<&[u8]> {
 }
 
 impl Datagram {
-    pub fn new(domain: &Rc<Domain>, cq: &Rc<CompletionQueue>) -> Result<Self, FabricError> {
-        let av = AddressVector::open(domain)?;
-        let stable = Rc::new(Endpoint::datagram(domain, &domain.info, cq, &av)?);
-        let outbound = Some(Rc::new(Endpoint::datagram(domain, &domain.info, cq, &av)?));
+    pub fn new(
+        domain: &Arc<Domain>,
+        cq_entries: usize,
+        chores: &Chores,
+    ) -> Result<Self, FabricError> {
+        let (av, cq) = (AddressVector::open(domain)?, CompletionQueue::open(domain, cq_entries)?);
+        let stable = Arc::new(Endpoint::datagram(domain, &domain.info, &cq, &av)?);
         let (name, mut envelope) = (stable.name()?, [0; ENVELOPE_BYTES]);
         let too_long = FabricError { call: "fi_getname", code: libc::ENAMETOOLONG };
         envelope[1..].get_mut(..name.len()).ok_or(too_long)?.copy_from_slice(&name);
         envelope[0] = name.len() as u8;
         let (destinations, inbound, closing) = Default::default();
-        Ok(Self {
-            outbound,
+        let mut datagram = Self {
+            outbound: None,
+            retired: Vec::new(),
+            last_serial: 0,
             stable,
+            cq,
+            cq_entries,
             av,
             domain: domain.clone(),
             profile: Profile::of(&domain.info.provider()),
+            chores: chores.clone(),
             envelope,
             destinations,
             inbound,
             closing,
             doorbell: None,
-        })
+        };
+        datagram.outbound = Some(datagram.open_outbound()?);
+        Ok(datagram)
+    }
+
+    fn open_outbound(&mut self) -> Result<Outbound, FabricError> {
+        let cq = CompletionQueue::open(&self.domain, self.cq_entries)?;
+        let endpoint = Endpoint::datagram(&self.domain, &self.domain.info, &cq, &self.av)?;
+        self.last_serial += 1;
+        Ok(Outbound { endpoint: Arc::new(endpoint), cq, serial: self.last_serial })
     }
 
     pub fn name(&self) -> &[u8] {
@@ -85,7 +128,7 @@ impl Datagram {
         let link = traffic.add_link(
             owner,
             self.envelope,
-            self.outbound.clone().map(|endpoint| (endpoint, address)),
+            self.outbound.as_ref().map(|outbound| outbound.exit(address)),
         );
         self.destinations.insert(link, (name.to_vec(), address));
         Ok(link)
@@ -109,43 +152,67 @@ impl Datagram {
 
     /// Whether the link's operations, which hang, are worth the closing of the endpoint.
     fn has_to_cut(&self, traffic: &Traffic, id: LinkId) -> bool {
-        let link = &traffic.links[id];
-        if link.posted == 0 || !self.profile.slingshot {
-            return link.posted > 0;
+        let serial = self.outbound.as_ref().map(|outbound| outbound.serial);
+        if !serial.is_some_and(|serial| traffic.users_of(serial).any(|user| user == id)) {
+            return false;
         }
+        let Some(closing_wait) = self.profile.closing_wait else { return true };
         // The NIC ends all RMA by itself, and closing would only wait for that.
-        if link.holds_rma() {
-            return self.closing.get(&id).is_none_or(|since| since.elapsed() >= cxi::CLOSING_WAIT);
+        if traffic.links[id].holds_rma() {
+            return self.closing.get(&id).is_none_or(|since| since.elapsed() >= closing_wait);
         }
-        // Messages that nobody receives cost only buffers. The rails take turns to free them, so
-        // that our other peers never miss us for long.
+        // Messages that nobody receives cost only buffers.
         let unwatched = traffic.links.values().filter(|link| link.closing || link.owner.is_none());
-        2 * unwatched.map(|link| link.posted).sum::<usize>() >= self.profile.tuning.buffers
-            && lock(&LAST_REPLACED).is_none_or(|time| time.elapsed() >= cxi::CLOSING_WAIT)
+        2 * unwatched.map(|link| link.posted).sum::<usize>() >= self.profile.tuning.send_buffers
     }
 
     fn replace_outbound(&mut self, traffic: &mut Traffic) {
-        let cq = traffic.cq.clone();
-        let open = || Endpoint::datagram(&self.domain, &self.domain.info, &cq, &self.av);
+        if let Some(Outbound { endpoint, cq, serial }) = self.outbound.take() {
+            let endpoint = Some(endpoint);
+            self.retired.push(Retired { endpoint, closing: None, cq, serial, quiet_since: None });
+        }
+        traffic.run_is_open = false;
         // Opened first, it gets another name. A peer that wakes and fetches an abandoned message
         // then finds nobody, where it would find a later message under the same number.
-        let successor = open();
-        traffic.links.values_mut().for_each(|link| link.path = None);
-        (self.outbound, traffic.run_is_open) = (None, false);
-        *lock(&LAST_REPLACED) = Some(Instant::now());
-        traffic.abort_posted();
-        match successor.or_else(|_| open()) {
-            Ok(endpoint) => {
-                let endpoint = self.outbound.insert(Rc::new(endpoint));
-                for (link, (_, address)) in &self.destinations {
-                    traffic.links[link].path = Some((endpoint.clone(), *address));
-                }
-            }
-            Err(error) => tracing::warn!(
-                "cannot reopen an endpoint on {}: {error}",
-                self.domain.info.domain()
-            ),
+        let nic = self.domain.info.domain();
+        self.outbound = (self.open_outbound())
+            .inspect_err(|error| tracing::warn!("cannot reopen an endpoint on {nic}: {error}"))
+            .ok();
+        for (link, &(_, address)) in &self.destinations {
+            traffic.links[link].path =
+                self.outbound.as_ref().map(|outbound| outbound.exit(address));
         }
+    }
+
+    /// Takes each retired endpoint a step further. Says whether anything completed on one.
+    #[cold]
+    fn tend_retired(&mut self, traffic: &mut Traffic, now: Instant) -> bool {
+        let (before, mut completed) = (self.retired.len(), false);
+        self.retired.retain_mut(|retired| {
+            if let Some(closing) = &retired.closing {
+                let is_closed = closing.is_done();
+                if is_closed {
+                    traffic.abort_posted(retired.serial, &retired.cq);
+                }
+                return !is_closed;
+            }
+            if traffic.reap(&retired.cq) > 0 {
+                (retired.quiet_since, completed) = (None, true);
+            }
+            let is_healthy = |link| traffic.links.get(link).is_some_and(|link| !link.closing);
+            if now - *retired.quiet_since.get_or_insert(now) >= GRACE
+                || !traffic.users_of(retired.serial).any(is_healthy)
+            {
+                let endpoint = retired.endpoint.take();
+                retired.closing = Some(self.chores.start(move || drop(endpoint)));
+            }
+            true
+        });
+        // The NIC may have had no room for another until now.
+        if self.outbound.is_none() && self.retired.len() < before {
+            self.replace_outbound(traffic);
+        }
+        completed
     }
 
     fn end_run(&mut self, traffic: &mut Traffic) {
@@ -163,7 +230,7 @@ impl Datagram {
 }
 
 impl Transport for Datagram {
-    fn receiver(&self) -> &Rc<Endpoint> {
+    fn receiver(&self) -> &Arc<Endpoint> {
         &self.stable
     }
 
@@ -204,8 +271,12 @@ impl Transport for Datagram {
         Some(link)
     }
 
-    fn poll(&mut self, traffic: &mut Traffic, _: Instant) -> bool {
-        let completed = traffic.reap() > 0;
+    fn poll(&mut self, traffic: &mut Traffic, now: Instant) -> bool {
+        let sent = self.outbound.as_ref().map_or(0, |outbound| traffic.reap(&outbound.cq));
+        let mut completed = sent + traffic.reap(&self.cq) > 0;
+        if !self.retired.is_empty() {
+            completed |= self.tend_retired(traffic, now);
+        }
         if traffic.run_is_open {
             traffic.flush();
         }
@@ -231,7 +302,17 @@ impl Transport for Datagram {
         }
     }
 
-    fn arm(&mut self, _: &mut Vec<RawFd>) -> Duration {
-        LONGEST_SLEEP
+    fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration {
+        let longest = if self.retired.is_empty() { LONGEST_SLEEP } else { SLEEP_WHILE_REPLACING };
+        let queues = self.outbound.iter().map(|outbound| &outbound.cq).chain([&self.cq]);
+        queues.map(|cq| arm_queue(cq, descriptors)).fold(longest, Duration::min)
+    }
+}
+
+impl Drop for Datagram {
+    /// An endpoint may use its operations' memory until it has closed.
+    fn drop(&mut self) {
+        self.outbound = None;
+        self.retired.iter().filter_map(|retired| retired.closing.as_ref()).for_each(Chore::wait);
     }
 }

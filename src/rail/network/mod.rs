@@ -4,29 +4,29 @@ mod connected;
 mod datagram;
 mod order;
 mod pool;
+mod regions;
 mod traffic;
 
 use std::os::fd::RawFd;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
-
-use slab::Slab;
 
 use self::connected::Connected;
 use self::datagram::Datagram;
-use self::pool::{Envelope, Pool};
+use self::pool::{Envelope, SlotPool};
+use self::regions::DomainRegions;
 use self::traffic::Traffic;
 use super::{
-    Buffer, Cause, Event, Fault, LinkId, NoBuffer, Posted, Rail, Registration, Rma, Role, Token,
-    Traits,
+    Buffer, Cause, Event, Fault, LinkId, NoBuffer, Opened, Posted, Rail, Rma, Role, Token, Traits,
 };
+use crate::chores::Chores;
 use crate::fabric::{
     CompletionQueue, Domain, Endpoint, Exposure, FabricError, Info, Listener, MemoryRegion,
     Profile, Verb, cxi,
 };
 use crate::plan::Operation;
 use crate::sys::process::random;
-use crate::wire::{RailAddress, RemoteKey};
+use crate::wire::RailAddress;
 
 /// The most operations that we keep in the provider's queue.
 const MAX_DEPTH: usize = 1024;
@@ -37,9 +37,9 @@ const HOARDING_PATIENCE: Duration = Duration::from_millis(250);
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(20);
 
 /// How links map to endpoints.
-trait Transport {
+trait Transport: Send {
     /// Where receives are posted and registrations are bound.
-    fn receiver(&self) -> &Rc<Endpoint>;
+    fn receiver(&self) -> &Arc<Endpoint>;
     fn open(
         &mut self,
         traffic: &mut Traffic,
@@ -57,11 +57,32 @@ trait Transport {
 /// The fields drop in this order: endpoints first, and the pool that they use last.
 struct NetworkRail {
     transport: Box<dyn Transport>,
-    regions: Slab<MemoryRegion>,
+    regions: Closing,
+    _pool_region: Option<MemoryRegion>,
     traffic: Traffic,
-    domain: Rc<Domain>,
     timeout: Duration,
     next_upkeep: Option<Instant>,
+}
+
+/// Closes the registrations when dropped, although the engine still holds them.
+struct Closing(Arc<DomainRegions>);
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+/// Prepares one queue for sleep, as [`Rail::arm`] does.
+fn arm_queue(cq: &CompletionQueue, descriptors: &mut Vec<RawFd>) -> Duration {
+    match cq.arm() {
+        Some(descriptor) => {
+            descriptors.push(descriptor);
+            Duration::MAX
+        }
+        None if cq.can_wait() => Duration::ZERO,
+        None => Duration::from_millis(1),
+    }
 }
 
 impl From<Operation> for Verb {
@@ -79,10 +100,11 @@ pub(super) fn open(
     profile: &'static Profile,
     network: Option<String>,
     timeout: Duration,
-) -> Result<(Traits, Box<dyn Rail>), FabricError> {
+    chores: &Chores,
+) -> Result<Opened, FabricError> {
     let domain = Domain::open(info)?;
     let info = &domain.info;
-    if profile.slingshot {
+    if profile.ignores_descriptors {
         cxi::trust_descriptors(&domain).unwrap_or_else(|error| {
             tracing::warn!("each operation will look its buffer up, which is slower: {error}")
         });
@@ -92,23 +114,23 @@ pub(super) fn open(
     tuning.message_bytes =
         tuning.message_bytes.min(info.max_bytes().saturating_sub(pool::ENVELOPE_BYTES));
     let depth = info.queue_depth().clamp(1, MAX_DEPTH);
-    let pool =
-        Pool::new(&tuning, depth).map_err(|_| FabricError { call: "mmap", code: libc::ENOMEM })?;
+    let pool = SlotPool::new(&tuning, depth)
+        .map_err(|_| FabricError { call: "mmap", code: libc::ENOMEM })?;
     // cxi aborts when its event queue overflows, and refuses posts when that is half full.
-    let cq = CompletionQueue::open(&domain, 4 * pool.slots())?;
+    let cq_entries = 4 * pool.slots();
 
     let token = random();
     let (endpoint, transport): (_, Box<dyn Transport>) = if profile.connected {
+        let cq = CompletionQueue::open(&domain, cq_entries)?;
         let listener = Listener::open(&domain, &cq)?;
-        (listener.name()?, Box::new(Connected::new(listener, token)))
+        (listener.name()?, Box::new(Connected::new(listener, cq, token)))
     } else {
-        let datagram = Datagram::new(&domain, &cq)?;
+        let datagram = Datagram::new(&domain, cq_entries, chores)?;
         (datagram.name().to_vec(), Box::new(datagram))
     };
-    let (mut regions, mut descriptor) = (Slab::new(), 0);
-    // cxi looks each message up in its cache, where one entry then serves the whole pool.
-    if info.needs_local_registration() || profile.slingshot {
-        let mapping = &pool.arena.mapping;
+    let (mut pool_region, mut descriptor) = (None, 0);
+    if info.needs_local_registration() || profile.maps_messages {
+        let mapping = &pool.arena.pages;
         let range = Exposure {
             address: mapping.address(),
             len: mapping.len(),
@@ -121,9 +143,9 @@ pub(super) fn open(
         if info.needs_local_registration() {
             descriptor = region.descriptor();
         }
-        regions.insert(region);
+        pool_region = Some(region);
     }
-    let mut traffic = Traffic::new(pool, descriptor, cq, depth, profile);
+    let mut traffic = Traffic::new(pool, descriptor, depth, profile);
     traffic.receive_on(transport.receiver());
 
     let provider = Profile::core_of(&info.provider()).to_owned();
@@ -137,21 +159,27 @@ pub(super) fn open(
             endpoint,
             token,
             message_bytes: tuning.message_bytes as u32,
+            ..RailAddress::default()
         },
         pci: info.pci_address(),
         bits_per_second: info.bits_per_second(),
-        one_sided: profile.one_sided,
+        profile,
         takes_gpu: info.takes_gpu_memory(),
-        takes_dmabuf: profile.takes_dmabuf,
-        slingshot: profile.slingshot,
-        registration_bytes: profile.registration_bytes,
         max_pieces: info.max_pieces(),
         tuning,
+        worker: 0,
+        place: 0,
     };
-    Ok((
-        traits,
-        Box::new(NetworkRail { transport, regions, traffic, domain, timeout, next_upkeep: None }),
-    ))
+    let registrar = Arc::new(DomainRegions::new(&domain, transport.receiver(), profile));
+    let rail = NetworkRail {
+        transport,
+        regions: Closing(registrar.clone()),
+        _pool_region: pool_region,
+        traffic,
+        timeout,
+        next_upkeep: None,
+    };
+    Ok(Opened { traits, rail: Box::new(rail), registrar })
 }
 
 impl NetworkRail {
@@ -192,20 +220,6 @@ impl Drop for NetworkRail {
 }
 
 impl Rail for NetworkRail {
-    unsafe fn register(&mut self, range: Exposure) -> Result<Registration, String> {
-        // SAFETY: the caller's promise.
-        let region =
-            unsafe { MemoryRegion::register(&self.domain, Some(self.transport.receiver()), range) };
-        let region = region.map_err(|error| error.explain_registration())?;
-        let (descriptor, key) =
-            (region.descriptor(), RemoteKey { key: region.key(), origin: region.origin });
-        Ok(Registration { handle: self.regions.insert(region), descriptor, key })
-    }
-
-    fn deregister(&mut self, handle: usize) {
-        self.regions.try_remove(handle);
-    }
-
     fn open(&mut self, address: &RailAddress, owner: u64) -> Result<LinkId, Fault> {
         self.transport.open(&mut self.traffic, address, owner)
     }
@@ -240,6 +254,9 @@ impl Rail for NetworkRail {
     }
 
     fn poll(&mut self, now: Instant, events: &mut Vec<Event>) -> bool {
+        if self.regions.0.wants_the_provider() {
+            return true;
+        }
         let active = self.transport.poll(&mut self.traffic, now);
         if self.next_upkeep.is_none_or(|next| now >= next) {
             self.upkeep(now);
@@ -263,18 +280,8 @@ impl Rail for NetworkRail {
         if !traffic.events.is_empty() || !traffic.arrived.is_empty() {
             return Duration::ZERO;
         }
-        let limit = match traffic.cq.arm() {
-            Some(descriptor) => {
-                descriptors.push(descriptor);
-                if traffic.is_backed_up() || traffic.order.is_holding() {
-                    Duration::from_micros(200)
-                } else {
-                    Duration::MAX
-                }
-            }
-            None if traffic.cq.can_wait() => Duration::ZERO,
-            None => Duration::from_millis(1),
-        };
-        limit.min(self.transport.arm(descriptors))
+        let limit = self.transport.arm(descriptors);
+        let is_waiting = traffic.is_backed_up() || traffic.order.is_holding();
+        if is_waiting { limit.min(Duration::from_micros(200)) } else { limit }
     }
 }

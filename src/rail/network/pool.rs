@@ -16,14 +16,14 @@ const SMALL_BYTES: usize = 4096;
 const SMALL_BUFFERS: usize = 128;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum SlotKind {
     Receive,
     Large,
     Small,
     Rma,
 }
 
-impl Kind {
+impl SlotKind {
     pub const ALL: [Self; 4] = [Self::Receive, Self::Large, Self::Small, Self::Rma];
 
     pub fn for_message(len: usize) -> Self {
@@ -31,26 +31,26 @@ impl Kind {
     }
 }
 
-pub(super) struct Pool {
+pub(super) struct SlotPool {
     pub arena: Arc<Arena>,
     pub message_bytes: usize,
     /// For each slot, its kind and where its envelope starts.
-    places: Vec<(Kind, usize)>,
+    places: Vec<(SlotKind, usize)>,
     contexts: Box<[UnsafeCell<Context>]>,
     /// Stacks, so that the buffers in use stay few and in the cache.
     free: [Vec<usize>; 4],
 }
 
-impl Pool {
+impl SlotPool {
     pub fn new(tuning: &Tuning, operations: usize) -> io::Result<Self> {
         let (mut places, mut free, mut end) = (Vec::new(), <[Vec<usize>; 4]>::default(), 0);
-        for kind in Kind::ALL {
+        let large = ENVELOPE_BYTES + tuning.message_bytes;
+        for kind in SlotKind::ALL {
             let (count, stride) = match kind {
-                Kind::Receive | Kind::Large => {
-                    (tuning.buffers, ENVELOPE_BYTES + tuning.message_bytes)
-                }
-                Kind::Small => (SMALL_BUFFERS, ENVELOPE_BYTES + SMALL_BYTES),
-                Kind::Rma => (operations, 0),
+                SlotKind::Receive => (tuning.receive_buffers, large),
+                SlotKind::Large => (tuning.send_buffers, large),
+                SlotKind::Small => (SMALL_BUFFERS, ENVELOPE_BYTES + SMALL_BYTES),
+                SlotKind::Rma => (operations, 0),
             };
             free[kind as usize].extend((places.len()..places.len() + count).rev());
             places.extend((0..count).map(|index| (kind, end + index * stride)));
@@ -66,11 +66,11 @@ impl Pool {
         self.places.len()
     }
 
-    pub fn free(&self, kind: Kind) -> usize {
+    pub fn free(&self, kind: SlotKind) -> usize {
         self.free[kind as usize].len()
     }
 
-    pub fn take(&mut self, kind: Kind) -> Option<usize> {
+    pub fn take(&mut self, kind: SlotKind) -> Option<usize> {
         self.free[kind as usize].pop()
     }
 
@@ -78,7 +78,7 @@ impl Pool {
         self.free[self.places[slot].0 as usize].push(slot);
     }
 
-    pub fn kind(&self, slot: usize) -> Kind {
+    pub fn kind(&self, slot: usize) -> SlotKind {
         self.places[slot].0
     }
 
@@ -92,7 +92,7 @@ impl Pool {
     }
 
     pub fn envelope(&self, slot: usize) -> *mut Envelope {
-        (self.arena.mapping.address() + self.places[slot].1) as *mut _
+        (self.arena.pages.address() + self.places[slot].1) as *mut _
     }
 
     /// # Safety

@@ -4,22 +4,30 @@
 //! A link takes a slot only while it holds fewer than are free, so a stalled one starves no other.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Instant;
 
 use slotmap::SlotMap;
 
 use super::order::Order;
-use super::pool::{ENVELOPE_BYTES, Envelope, Kind, Pool};
+use super::pool::{ENVELOPE_BYTES, Envelope, SlotKind, SlotPool};
 use crate::fabric::{Completion, CompletionQueue, Endpoint, Profile, Request, Verb};
 use crate::rail::{Buffer, Cause, Event, Fault, LinkId, NoBuffer, Posted, Rma, Token};
 
 /// The most operations that share a doorbell.
 const RUN_LENGTH: usize = 32;
 
-pub(super) struct Link {
+/// Where a link's operations are posted.
+pub(super) struct Exit {
+    pub endpoint: Arc<Endpoint>,
+    pub address: u64,
+    /// Tells the endpoint from all others that the rail has had. Never zero.
+    pub serial: u64,
+}
+
+pub(super) struct LinkQueue {
     /// Absent until the link can be posted on.
-    pub path: Option<(Rc<Endpoint>, u64)>,
+    pub path: Option<Exit>,
     pub owner: Option<u64>,
     envelope: Envelope,
     queue: VecDeque<usize>,
@@ -30,31 +38,31 @@ pub(super) struct Link {
     pub closing: bool,
 }
 
-impl Link {
+impl LinkQueue {
     pub fn is_busy(&self) -> bool {
         self.posted > 0 || !self.queue.is_empty()
     }
 
     pub fn holds_buffers(&self) -> bool {
-        self.held[Kind::Large as usize] + self.held[Kind::Small as usize] > 0
+        self.held[SlotKind::Large as usize] + self.held[SlotKind::Small as usize] > 0
     }
 
     pub fn holds_rma(&self) -> bool {
-        self.held[Kind::Rma as usize] > 0
+        self.held[SlotKind::Rma as usize] > 0
     }
 }
 
 #[derive(Clone, Copy, Default)]
-struct Slot {
+struct SlotUse {
     link: LinkId,
     token: Token,
     request: Request,
-    posted: bool,
+    /// The serial of the endpoint that has it, or zero.
+    posted_on: u64,
 }
 
 pub(super) struct Traffic {
-    pub links: SlotMap<LinkId, Link>,
-    pub cq: Rc<CompletionQueue>,
+    pub links: SlotMap<LinkId, LinkQueue>,
     pub events: Vec<Event>,
     /// Messages whose link has yet to be found.
     pub arrived: Vec<(Envelope, Buffer)>,
@@ -63,7 +71,7 @@ pub(super) struct Traffic {
     pub run_is_open: bool,
     /// A link that had no buffer has been refused one.
     pub is_starved: bool,
-    slots: Vec<Slot>,
+    slots: Vec<SlotUse>,
     /// The links that have something queued.
     waiting: Vec<LinkId>,
     posted: usize,
@@ -72,26 +80,19 @@ pub(super) struct Traffic {
     /// Of the pool, where the provider needs it registered.
     descriptor: usize,
     profile: &'static Profile,
-    pool: Pool,
+    pool: SlotPool,
 }
 
 impl Traffic {
-    pub fn new(
-        pool: Pool,
-        descriptor: usize,
-        cq: Rc<CompletionQueue>,
-        depth: usize,
-        profile: &'static Profile,
-    ) -> Self {
+    pub fn new(pool: SlotPool, descriptor: usize, depth: usize, profile: &'static Profile) -> Self {
         Self {
             links: SlotMap::default(),
-            cq,
             events: Vec::new(),
             arrived: Vec::new(),
             order: Order::new(),
             run_is_open: false,
             is_starved: false,
-            slots: vec![Slot::default(); pool.slots()],
+            slots: vec![SlotUse::default(); pool.slots()],
             waiting: Vec::new(),
             posted: 0,
             receives: 0,
@@ -106,10 +107,10 @@ impl Traffic {
         &mut self,
         owner: Option<u64>,
         envelope: Envelope,
-        path: Option<(Rc<Endpoint>, u64)>,
+        path: Option<Exit>,
     ) -> LinkId {
         let queue = VecDeque::new();
-        self.links.insert(Link {
+        self.links.insert(LinkQueue {
             path,
             owner,
             envelope,
@@ -122,11 +123,11 @@ impl Traffic {
     }
 
     #[inline]
-    fn take(&mut self, id: LinkId, kind: Kind) -> Result<usize, NoBuffer> {
+    fn take(&mut self, id: LinkId, kind: SlotKind) -> Result<usize, NoBuffer> {
         let link = self.links.get_mut(id).filter(|link| !link.closing).ok_or(NoBuffer::Closed)?;
         let held = &mut link.held[kind as usize];
         if *held >= self.pool.free(kind) {
-            self.is_starved |= *held == 0 && kind != Kind::Rma;
+            self.is_starved |= *held == 0 && kind != SlotKind::Rma;
             return Err(NoBuffer::Busy);
         }
         let slot = self.pool.take(kind).ok_or(NoBuffer::Busy)?;
@@ -151,7 +152,7 @@ impl Traffic {
         if self.links.get(link).is_some_and(|link| link.path.is_none() && !link.closing) {
             return Err(NoBuffer::Busy);
         }
-        let slot = self.take(link, Kind::for_message(len))?;
+        let slot = self.take(link, SlotKind::for_message(len))?;
         // SAFETY: we have just taken the slot, and its kind has that much room.
         Ok(unsafe { self.pool.buffer(slot, len) })
     }
@@ -172,7 +173,7 @@ impl Traffic {
 
     #[inline]
     pub fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted {
-        let Ok(slot) = self.take(link, Kind::Rma) else { return Posted::Busy };
+        let Ok(slot) = self.take(link, SlotKind::Rma) else { return Posted::Busy };
         self.slots[slot].token = token;
         self.slots[slot].request.set_rma(
             rma.operation.into(),
@@ -219,8 +220,7 @@ impl Traffic {
         loop {
             let Some(link) = self.links.get_mut(id) else { return true };
             let Some(&slot) = link.queue.front() else { return true };
-            let Some((endpoint, address)) = link.path.as_ref().filter(|_| self.posted < self.depth)
-            else {
+            let Some(exit) = link.path.as_ref().filter(|_| self.posted < self.depth) else {
                 return false;
             };
             run += 1;
@@ -231,13 +231,18 @@ impl Traffic {
             // SAFETY: the slot is not reused until it has completed or its endpoint has closed, and
             // the caller of `Rail::post` vouched for the pieces.
             match unsafe {
-                endpoint.post(&self.slots[slot].request, *address, self.pool.context(slot), more)
+                exit.endpoint.post(
+                    &self.slots[slot].request,
+                    exit.address,
+                    self.pool.context(slot),
+                    more,
+                )
             } {
                 Ok(()) => {
+                    self.slots[slot].posted_on = exit.serial;
                     link.queue.pop_front();
                     link.posted += 1;
                     self.posted += 1;
-                    self.slots[slot].posted = true;
                     self.run_is_open = more;
                     run = if more { run } else { 0 };
                 }
@@ -253,7 +258,7 @@ impl Traffic {
     /// Keeps few receives posted, but more than stalled links can tie up in mid-message.
     pub fn receive_on(&mut self, endpoint: &Endpoint) {
         while self.receives < 2 + self.links.len().max(2) {
-            let Some(slot) = self.pool.take(Kind::Receive) else { return };
+            let Some(slot) = self.pool.take(SlotKind::Receive) else { return };
             let (address, len) =
                 (self.pool.envelope(slot) as usize, ENVELOPE_BYTES + self.pool.message_bytes);
             // SAFETY: the slot is not reused until it has completed, and the pool outlives the endpoint.
@@ -270,14 +275,14 @@ impl Traffic {
     }
 
     /// Reads one batch of completions, and gives their number.
-    pub fn reap(&mut self) -> usize {
-        self.cq.clone().poll(|completion| self.complete(completion))
+    pub fn reap(&mut self, cq: &CompletionQueue) -> usize {
+        cq.poll(|completion| self.complete(completion))
     }
 
     #[inline]
     fn complete(&mut self, completion: Completion) {
         let Some(slot) = self.pool.slot_of(completion.context) else { return };
-        if self.pool.kind(slot) == Kind::Receive {
+        if self.pool.kind(slot) == SlotKind::Receive {
             self.receives -= 1;
             let len = completion.result.ok().and_then(|len| len.checked_sub(ENVELOPE_BYTES));
             // SAFETY: the provider has given the slot back, and the length is cut to its room.
@@ -291,7 +296,7 @@ impl Traffic {
                 self.pool.give(slot);
             }
             self.arrived.extend(self.order.complete(slot, message));
-        } else if self.slots[slot].posted {
+        } else if self.slots[slot].posted_on != 0 {
             let result =
                 completion.result.map(drop).map_err(|(code, reason)| self.fault(code, reason));
             self.finish(slot, result);
@@ -301,7 +306,7 @@ impl Traffic {
     #[inline]
     fn finish(&mut self, slot: usize, result: Result<(), Fault>) {
         let (id, was_posted) =
-            (self.slots[slot].link, std::mem::take(&mut self.slots[slot].posted));
+            (self.slots[slot].link, std::mem::take(&mut self.slots[slot].posted_on) != 0);
         self.posted -= usize::from(was_posted);
         if let Some(link) = self.links.get_mut(id) {
             link.posted -= usize::from(was_posted);
@@ -309,7 +314,7 @@ impl Traffic {
         }
         self.release(slot);
         match (self.pool.kind(slot), result) {
-            (Kind::Rma, result) => {
+            (SlotKind::Rma, result) => {
                 self.events.push(Event::Completed { token: self.slots[slot].token, result })
             }
             (_, Err(fault)) => self.report(id, fault),
@@ -329,13 +334,17 @@ impl Traffic {
         }
     }
 
-    /// Ends what was posted on the links that have no path. Their endpoint has just been closed.
-    pub fn abort_posted(&mut self) {
+    /// The links that have operations on an endpoint, once for each.
+    pub fn users_of(&self, serial: u64) -> impl Iterator<Item = LinkId> {
+        self.slots.iter().filter(move |slot| slot.posted_on == serial).map(|slot| slot.link)
+    }
+
+    /// Ends what was posted on an endpoint that has been closed.
+    pub fn abort_posted(&mut self, serial: u64, cq: &CompletionQueue) {
         // Closing can write completions, which must not be taken for those of a slot's next use.
-        while self.reap() > 0 {}
+        while self.reap(cq) > 0 {}
         for slot in 0..self.slots.len() {
-            let Slot { posted, link, .. } = self.slots[slot];
-            if posted && self.links.get(link).is_none_or(|link| link.path.is_none()) {
+            if self.slots[slot].posted_on == serial {
                 self.finish(slot, Err(Fault::closed()));
             }
         }
@@ -344,7 +353,7 @@ impl Traffic {
     #[cold]
     pub fn fault(&self, code: i32, reason: String) -> Fault {
         match code {
-            libc::ENOTCONN if self.profile.slingshot => {
+            libc::ENOTCONN if self.profile.virtual_networks => {
                 let cure = crate::fabric::cxi::OTHER_VNI_CURE;
                 Fault::new(
                     Cause::Refused,

@@ -1,0 +1,29 @@
+//! Time as deadlines count it.
+
+use std::time::{Duration, Instant};
+
+/// Time in which nobody drove its owner counts only in part, so that a suspended or busy
+/// application does not blame its peers.
+#[derive(Clone, Copy)]
+pub(crate) struct Clock {
+    pub now: Instant,
+    /// How long a transfer may go without progress.
+    pub timeout: Duration,
+    longest_step: Duration,
+    last_tick: Instant,
+}
+
+impl Clock {
+    pub fn new(now: Instant, timeout: Duration) -> Self {
+        let longest_step = (timeout / 10).max(Duration::from_millis(20));
+        Self { now, timeout, longest_step, last_tick: now }
+    }
+
+    #[inline]
+    pub fn tick(&mut self, real: Instant) {
+        if real > self.last_tick {
+            self.now += (real - self.last_tick).min(self.longest_step);
+            self.last_tick = real;
+        }
+    }
+}

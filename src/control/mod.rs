@@ -1,0 +1,229 @@
+//! The control plane: what is true of each peer and region, as one state machine without I/O.
+//!
+//! It takes calls, the workers' reports and the time, and gives commands. It deals in slices of
+//! megabytes, and never sees a single piece.
+//!
+//! An engine is an initiator towards its peers (`session`) and a target towards its visitors
+//! (`visitors`). The two halves share nothing, so a target need not know who reads it. An initiator
+//! recovers from every fault in the same way: it closes its lanes to the peer, starts a new epoch,
+//! and replays what did not complete once the target has answered in that epoch.
+
+#![forbid(unsafe_code)]
+
+mod assembler;
+mod inbox;
+mod outbox;
+mod session;
+mod sessions;
+mod visitors;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub(crate) use self::inbox::Inbox;
+pub use self::inbox::Notification;
+use self::session::Office;
+use self::sessions::Sessions;
+use self::visitors::Visitors;
+use crate::clock::Clock;
+use crate::counters::Counters;
+use crate::error::{Error, Result};
+use crate::mail::{Command, Report};
+use crate::rail::Traits;
+use crate::route::{Contact, Job, Lane, LocalRegion};
+use crate::wire::{Badge, Body, EngineMetadata};
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(5);
+/// Added to that for each peer and transfer, so that watching takes a fixed share of the time.
+const WATCH_INTERVAL_EACH: Duration = Duration::from_micros(1);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+/// How long a visitor has to let go of a region before its links are cut.
+const RELEASE_PATIENCE: Duration = Duration::from_millis(100);
+
+/// A deregistration that waits for movement to stop.
+pub(crate) struct Withdrawal {
+    region: Arc<LocalRegion>,
+    lessees: Vec<u64>,
+    since: Instant,
+}
+
+pub(crate) struct Control {
+    sessions: Sessions,
+    visitors: Visitors,
+    office: Office,
+    rails: Arc<[Traits]>,
+    next_watch: Instant,
+    next_sweep: Instant,
+}
+
+impl Control {
+    pub fn new(own: Badge, rails: Arc<[Traits]>, inbox: Arc<Inbox>, clock: Clock) -> Self {
+        let workers = rails.iter().fold(0, |set, rail| set | 1 << rail.worker);
+        Self {
+            sessions: Sessions::default(),
+            visitors: Visitors::new(own, inbox, workers),
+            office: Office::new(clock, rails.len()),
+            rails,
+            next_watch: clock.now,
+            next_sweep: clock.now,
+        }
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        self.office.clock.tick(now);
+    }
+
+    pub fn take(&mut self, report: Report) {
+        let Self { sessions, visitors, office, .. } = self;
+        match report {
+            Report::Heard { port, head, tail } => match head.body {
+                Body::Reply(reply) => sessions.on_reply(&head, reply, office),
+                _ => visitors.on_request(&head, port, &tail, office.clock.now, &mut office.outbox),
+            },
+            Report::Left(port) => visitors.on_left(port, &mut office.outbox),
+            Report::Evicted { visitor } => visitors.on_evicted(visitor, &mut office.outbox),
+            Report::Progress { opening, counters } => {
+                sessions
+                    .with(opening.peer, |session| session.on_progress(opening, &counters, office));
+            }
+            Report::Moved { peer, run } => {
+                sessions.with(peer, |session| session.on_moved(run));
+            }
+            Report::Ended(ended) => {
+                sessions.with(ended.opening.peer, |session| session.on_ended(ended, office));
+            }
+            Report::Flushed { opening, messages } => {
+                sessions.with(opening.peer, |session| session.on_flushed(opening, messages));
+            }
+            Report::Broken { opening, fault } => {
+                sessions.with(opening.peer, |session| session.on_broken(opening, fault, office));
+            }
+            Report::Closed { opening, left_writes } => {
+                sessions
+                    .with(opening.peer, |session| session.on_closed(opening, left_writes, office));
+            }
+        }
+    }
+
+    /// Keeps the deadlines, and acts on all that has happened. Gives each command with its worker.
+    pub fn advance(&mut self) -> impl Iterator<Item = (usize, Command)> {
+        let Self { sessions, visitors, office, .. } = self;
+        let now = office.clock.now;
+        if now >= self.next_watch {
+            let mut weight = 0;
+            sessions.with_working(|session| {
+                weight += session.weight();
+                session.watch(office);
+            });
+            self.next_watch = now + WATCH_INTERVAL + WATCH_INTERVAL_EACH * weight as u32;
+        }
+        if now >= self.next_sweep {
+            self.next_sweep = now + SWEEP_INTERVAL;
+            visitors.sweep(office.clock, &mut office.outbox);
+        }
+        visitors.send_receipts(&mut office.outbox);
+        sessions.drive(office);
+        office.outbox.drain()
+    }
+
+    /// Whether there are deadlines to keep.
+    pub fn has_work(&self) -> bool {
+        self.sessions.working().next().is_some()
+    }
+
+    pub fn rail_counters(&self) -> &[Counters] {
+        &self.office.counters
+    }
+
+    pub fn peer_counters(&self) -> impl Iterator<Item = (&Contact, Counters)> {
+        self.sessions.loaded().map(|session| (&*session.contact, session.counters))
+    }
+
+    pub fn counters_of(&self, contact: &Contact) -> Counters {
+        self.sessions.of(contact).map(|session| session.counters).unwrap_or_default()
+    }
+
+    /// A peer that is loaded already keeps its lanes.
+    pub fn add_peer(
+        &mut self,
+        metadata: EngineMetadata,
+        lanes: Result<Vec<Lane>>,
+    ) -> Result<Arc<Contact>> {
+        self.sessions.add(&self.rails, metadata, lanes, &mut self.office)
+    }
+
+    /// Cancels the contact's transfers. They have stopped once `is_in_use` says no.
+    pub fn remove_peer(&mut self, contact: &Arc<Contact>) {
+        self.sessions
+            .with(contact.metadata.instance, |session| session.remove(contact, &mut self.office));
+    }
+
+    pub fn is_in_use(&self, contact: &Arc<Contact>) -> bool {
+        let is_its = |job: &Job| Arc::ptr_eq(&job.contact, contact);
+        self.sessions.of(contact).is_some_and(|session| session.has_run(is_its))
+    }
+
+    pub fn start(&mut self, job: Arc<Job>, note: Option<Vec<u8>>) {
+        match self.sessions.schedule(job.contact.metadata.instance) {
+            Some(session) => session.start(job, note, &mut self.office),
+            None => job.finish(Err(Error::Cancelled(Job::PEER_REMOVED))),
+        }
+    }
+
+    /// Gives worker 0 a slice of the job, since a caller that awaits it has nothing else to do.
+    pub fn lend(&mut self, job: &Job) {
+        self.sessions
+            .with(job.contact.metadata.instance, |session| session.lend(job, &mut self.office));
+    }
+
+    /// The job has stopped once it is no longer running.
+    pub fn cancel(&mut self, job: &Job, reason: &'static str) {
+        self.sessions.with(job.contact.metadata.instance, |session| {
+            session.cancel(job, Error::Cancelled(reason), &mut self.office)
+        });
+    }
+
+    pub fn notify(&mut self, contact: &Contact, note: Vec<u8>) -> Result<()> {
+        self.sessions
+            .with(contact.metadata.instance, |session| session.notify(note, &mut self.office))
+            .unwrap_or(Err(Error::Cancelled(Job::PEER_REMOVED)))
+    }
+
+    pub fn add_region(&mut self, region: &Arc<LocalRegion>) {
+        self.visitors.expose(region, &mut self.office.outbox);
+    }
+
+    pub fn withdraw(&mut self, region: &Arc<LocalRegion>) -> Withdrawal {
+        let Self { sessions, visitors, office, .. } = self;
+        region.gate.shut();
+        let error = Error::Cancelled(Job::REGION_DEREGISTERED);
+        sessions.with_working(|session| session.fail_runs(|job| job.uses(region), &error, office));
+        let lessees = visitors.withdraw(region.id, &mut office.outbox);
+        Withdrawal { region: region.clone(), lessees, since: office.clock.now }
+    }
+
+    /// Whether only one-sided RMA can still move in the region, which deregistering it then stops.
+    pub fn is_withdrawn(&mut self, Withdrawal { region, lessees, since }: &mut Withdrawal) -> bool {
+        let is_overdue = self.office.clock.now - *since >= RELEASE_PATIENCE;
+        self.visitors.await_release(region.id, lessees, is_overdue, &mut self.office.outbox);
+        lessees.is_empty()
+            && region.gate.is_deserted()
+            && !self.sessions.working().any(|session| session.has_run(|job| job.uses(region)))
+    }
+
+    /// Cancels every transfer, as the first step of closing.
+    pub fn cancel_everything(&mut self) {
+        self.sessions
+            .with_working(|session| session.fail_runs(|_| true, &Error::Closed, &mut self.office));
+    }
+
+    /// Whether closing now would cut off an operation or lose a notification.
+    pub fn is_unfinished(&self) -> bool {
+        self.sessions.working().any(|session| session.has_run(|_| true) || session.owes_notes())
+    }
+
+    /// Ends the transfers that are left. The workers have closed, so nothing moves any more.
+    pub fn close(self) {
+        self.sessions.abandon(&Error::Closed);
+    }
+}

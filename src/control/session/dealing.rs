@@ -1,0 +1,188 @@
+//! Hands the workers what can go now: slices of the runs, and the notifications.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use slotmap::Key;
+
+use super::runs::{Dealt, RunKey};
+use super::{Office, Session};
+use crate::bits;
+use crate::control::outbox::Outbox;
+use crate::error::Error;
+use crate::mail::{Command, Slice};
+use crate::rail::Role;
+use crate::route::{Heft, Job, Mode, Stretch};
+use crate::wire::{Body, HEAD_BYTES};
+
+/// Workers that move bytes themselves differ in speed. So each takes its share in this many parts
+/// or more, the later ones smaller, and they finish together.
+const PARTS_OF_A_SHARE: u64 = 4;
+/// The express lanes hold at most this many of the largest small transfers.
+const EXPRESS_LOAD: u64 = 3;
+/// How long a transfer waits for its notification to leave for a peer that confirms none unasked.
+const PASSIVE_PATIENCE: Duration = Duration::from_millis(100);
+
+/// How much of `rest` one of `width` lanes gets next.
+fn slice_bytes(job: &Job, stretch: Stretch, rest: &Range<u64>, width: u64) -> u64 {
+    let rail = job.contact.rail_on(stretch.route);
+    let share = match rail.role {
+        Role::Hardware => job.bytes.div_ceil(width),
+        // A caller may come to help with a solo job.
+        _ if width == 1 && !job.is_solo => u64::MAX,
+        _ => (rest.end - rest.start) / (width * PARTS_OF_A_SHARE),
+    };
+    share.clamp(rail.tuning.stripe_bytes as u64, rail.tuning.slice_bytes as u64)
+}
+
+impl Session {
+    pub fn drive(&mut self, office: &mut Office) {
+        self.deal_all(office);
+        if self.open_wanted_lanes(office) {
+            self.deal_all(office);
+        }
+    }
+
+    fn deal_all(&mut self, office: &mut Office) {
+        while let Some(key) = self.runs.next_ready() {
+            self.deal(key, office);
+        }
+        if !self.leases.revoked.is_empty() {
+            self.release_drained_regions(&mut office.outbox);
+        }
+        if !self.notes.is_empty() {
+            self.send_notes(office);
+        }
+    }
+
+    /// The lanes that suit a job's size, given how much else there is.
+    fn tier(&self, job: &Job, stretch: Stretch) -> u64 {
+        let (express, tuning) = (self.contact.express, &self.contact.rail_on(stretch.route).tuning);
+        let load = || bits::members(express).map(|lane| self.lanes.states[lane].bytes).sum::<u64>();
+        // Counted twice, so that the larger ones leave room for the smallest.
+        if job.heft == Heft::Small
+            && express & stretch.route.allowed != 0
+            && load() + 2 * job.bytes <= (EXPRESS_LOAD + 1) * tuning.small_bytes as u64
+        {
+            return express;
+        }
+        let backlog = u64::try_from(self.runs.backlog).unwrap_or(u64::MAX);
+        self.contact.tier(backlog / tuning.stripe_bytes as u64)
+    }
+
+    /// Gives each suitable lane up to two slices of a run, so that its worker never waits for us.
+    fn deal(&mut self, key: RunKey, office: &mut Office) {
+        while let Some((run, (rest, stretch))) =
+            self.runs.all.get(key).and_then(|run| Some((run, run.peek()?)))
+        {
+            let chosen = self.lanes.choose(stretch.route, self.tier(&run.job, stretch));
+            let usable = self.usable(chosen, stretch.mode, &mut office.outbox);
+            let run = &mut self.runs.all[key];
+            if let Some(reason) = run.rejection.take_if(|_| usable != 0) {
+                return self.fail(
+                    key,
+                    Error::Refused { peer: self.contact.name(), reason },
+                    office,
+                );
+            }
+            let lacks_lease = stretch.mode == Mode::Direct { leased: true }
+                && !self.leases.cover(&run.job, &mut run.leases);
+            if let Some(lane) = lacks_lease.then(|| self.lanes.choose_control()).flatten() {
+                let send = |region| {
+                    self.lanes.send(lane, Body::Lease { region }, None, &mut office.outbox)
+                };
+                self.leases.ask(&run.job, &mut run.leases, send);
+            }
+            run.is_blocked = usable == 0 || lacks_lease;
+            let free = if run.is_blocked { 0 } else { usable & !run.lanes_in_use().1 };
+            let Some(lane) = bits::members(free).min_by_key(|&lane| self.lanes.states[lane].bytes)
+            else {
+                return self.runs.wait(key);
+            };
+            let size = slice_bytes(&run.job, stretch, &rest, chosen.count_ones().into());
+            let bytes = run.job.first_slice(rest, size);
+            self.hand_out(key, lane, bytes, stretch.mode, &mut office.outbox);
+        }
+    }
+
+    /// Those of `chosen` that can carry such a slice now.
+    #[inline]
+    fn usable(&mut self, chosen: u64, mode: Mode, out: &mut Outbox) -> u64 {
+        let up = chosen & self.lanes.up;
+        if !mode.is_relayed() {
+            return up;
+        }
+        bits::members(up & !self.lanes.probed).for_each(|lane| self.lanes.probe(lane, out));
+        up & self.lanes.answered
+    }
+
+    fn hand_out(
+        &mut self,
+        key: RunKey,
+        lane: usize,
+        bytes: Range<u64>,
+        mode: Mode,
+        out: &mut Outbox,
+    ) {
+        let (run, serial, on) =
+            (&mut self.runs.all[key], out.next_serial(), self.lanes.states[lane].opening);
+        let dealt = Dealt {
+            serial,
+            lane,
+            opening: on,
+            bytes: bytes.end - bytes.start,
+            is_relayed: mode.is_relayed(),
+        };
+        run.advance(bytes.end);
+        run.dealt.push(dealt);
+        self.lanes.load(dealt);
+        let (job, worker) = (run.job.clone(), self.contact.rail(lane).worker);
+        job.workers.store(job.workers.load(Relaxed) | 1 << worker, Relaxed);
+        let slice =
+            Slice { serial, run: key.data().as_ffi(), job, bytes, is_retry: run.is_failing };
+        out.command(worker, Command::Move { on, slice });
+    }
+
+    /// Puts one slice of a solo job on an express lane, unless that has work already.
+    pub fn lend(&mut self, job: &Job, office: &mut Office) {
+        let Some(key) = self.runs.key_of(job).filter(|_| job.is_solo) else { return };
+        let run = &self.runs.all[key];
+        let Some((rest, stretch)) = run.peek().filter(|_| !run.is_failing) else { return };
+        let express = self.contact.express;
+        let usable = self.lanes.choose(stretch.route, express) & express & self.lanes.up;
+        if let Some(lane) = bits::members(usable).find(|&lane| self.lanes.states[lane].slices == 0)
+        {
+            // One operation, so that the caller is soon back and small transfers hardly wait.
+            let longest = self.contact.rail(lane).tuning.operation_bytes as u64;
+            let bytes =
+                job.first_slice(rest.clone(), slice_bytes(job, stretch, &rest, 1).min(longest));
+            self.hand_out(key, lane, bytes, stretch.mode, &mut office.outbox);
+        }
+    }
+
+    fn release_drained_regions(&mut self, out: &mut Outbox) {
+        let Some(lane) = self.lanes.choose_control() else { return };
+        let runs = &self.runs.all;
+        let is_drained = |&mut region: &mut u64| {
+            !runs.values().any(|run| !run.dealt.is_empty() && run.job.reaches(region))
+        };
+        for region in self.leases.revoked.extract_if(.., is_drained) {
+            self.lanes.send(lane, Body::Release { region }, None, out);
+        }
+    }
+
+    fn send_notes(&mut self, office: &mut Office) {
+        let now = office.clock.now;
+        if let Some(lane) = self.lanes.choose_control() {
+            let max_bytes = self.contact.lanes[lane].message_bytes - HEAD_BYTES;
+            while let Some((fragment, excerpt)) = self.notes.next_fragment(max_bytes, now) {
+                self.lanes.send(lane, Body::Note(fragment), Some(excerpt), &mut office.outbox);
+            }
+        }
+        if !self.contact.metadata.is_active() {
+            let have_left = self.have_notes_left();
+            self.notes.release(|queued_at| have_left || now - queued_at >= PASSIVE_PATIENCE);
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! The health and the load of the lanes to one peer.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::runs::Dealt;
+use crate::bits::{self, or_else};
+use crate::control::outbox::Outbox;
+use crate::mail::{Command, Excerpt, Opening, Serial};
+use crate::route::{Contact, Route};
+use crate::wire::Body;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(2);
+const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct LaneState {
+    /// Zero while it is closed.
+    pub opening: Serial,
+    /// What its worker has in hand.
+    pub bytes: u64,
+    pub slices: usize,
+    pub relays: usize,
+    /// How many messages it has been given, and how many are known to have left.
+    sent: u64,
+    pub flushed: u64,
+    /// Since when it has had work and no progress. The watchdog sets it.
+    pub quiet_since: Option<Instant>,
+    retry_at: Option<Instant>,
+    backoff: Duration,
+}
+
+impl LaneState {
+    /// It is known only of the lanes to a passive peer.
+    pub fn is_flushed(&self) -> bool {
+        self.flushed == self.sent
+    }
+}
+
+/// A lane is closed, then open while it is probed, and then up.
+pub(super) struct Lanes {
+    contact: Arc<Contact>,
+    pub epoch: u64,
+    pub states: Vec<LaneState>,
+    pub open: u64,
+    pub up: u64,
+    /// Those that have sent a probe, and those whose probe was answered, as relays need it to be.
+    pub probed: u64,
+    pub answered: u64,
+    /// Those whose path has not been up since it last failed, and those that have not themselves.
+    pub failed: u64,
+    shaky: u64,
+    /// Those that some work would use, and those that some work has preferred.
+    wanted: u64,
+    pub favoured: u64,
+    /// Those whose path's last probe in this epoch was turned away, and those where it found no way.
+    pub refused: u64,
+    pub unreachable: u64,
+    /// The lane for leases and notifications. It stays the same throughout an epoch.
+    pub control: Option<usize>,
+    /// The closed ones that had work, and have yet to report. No lane opens until they have.
+    draining: Vec<Serial>,
+    pub last_reason: Option<String>,
+}
+
+impl Lanes {
+    pub fn new(contact: Arc<Contact>, epoch: u64) -> Self {
+        let [open, up, probed, answered, failed, shaky, wanted, favoured, refused, unreachable] =
+            [0; 10];
+        let (states, (control, draining, last_reason)) =
+            (vec![LaneState::default(); contact.lanes.len()], Default::default());
+        Self {
+            contact,
+            epoch,
+            states,
+            open,
+            up,
+            probed,
+            answered,
+            failed,
+            shaky,
+            wanted,
+            favoured,
+            refused,
+            unreachable,
+            control,
+            draining,
+            last_reason,
+        }
+    }
+
+    /// The lanes for work on `route`, within `tier` if that has sound ones. They may not be up yet,
+    /// and are opened, as are the preferred ones that have failed.
+    #[inline]
+    pub fn choose(&mut self, route: Route, tier: u64) -> u64 {
+        let paths = or_else(route.preferred & !self.failed, route.allowed);
+        let chosen = or_else(paths & tier & !self.shaky, paths);
+        self.wanted |= chosen | route.preferred & tier;
+        self.favoured |= route.preferred;
+        chosen
+    }
+
+    pub fn choose_control(&mut self) -> Option<usize> {
+        if self.control.is_none() {
+            // One path is enough, and one that is on its way up will do.
+            let allowed = self.contact.messages;
+            let coming = allowed & (self.open | self.wanted) & !self.failed;
+            let first =
+                bits::members(or_else(allowed & self.up, or_else(coming, allowed))).next()?;
+            let route = Route { preferred: self.contact.lanes[first].path, allowed };
+            let chosen = self.choose(route, or_else(self.contact.express, u64::MAX));
+            self.control = bits::members(chosen & self.up).next();
+        }
+        self.control
+    }
+
+    /// The wanted lanes that are closed and have waited out their backoff.
+    #[inline]
+    pub fn take_due(&mut self, now: Instant) -> u64 {
+        let closed = std::mem::take(&mut self.wanted) & !self.open;
+        let is_due = |&lane: &usize| {
+            self.draining.is_empty() && self.states[lane].retry_at.is_none_or(|at| now >= at)
+        };
+        bits::members(closed).filter(is_due).fold(0, |set, lane| set | 1 << lane)
+    }
+
+    #[inline]
+    pub fn command(&self, lane: usize, command: Command, out: &mut Outbox) {
+        out.command(self.contact.rail(lane).worker, command);
+    }
+
+    pub fn open(&mut self, lane: usize, out: &mut Outbox) {
+        let opening =
+            Opening { peer: self.contact.metadata.instance, lane, serial: out.next_serial() };
+        (self.states[lane].opening, self.states[lane].quiet_since) = (opening.serial, None);
+        self.open |= 1 << lane;
+        self.command(
+            lane,
+            Command::Open { opening, contact: self.contact.clone(), epoch: self.epoch },
+            out,
+        );
+    }
+
+    pub fn is_current(&self, opening: Opening) -> bool {
+        self.states.get(opening.lane).is_some_and(|state| state.opening == opening.serial)
+    }
+
+    pub fn send(&mut self, lane: usize, body: Body, tail: Option<Excerpt>, out: &mut Outbox) {
+        self.states[lane].sent += 1;
+        self.command(lane, Command::Send { on: self.states[lane].opening, body, tail }, out);
+    }
+
+    pub fn probe(&mut self, lane: usize, out: &mut Outbox) {
+        self.probed |= 1 << lane;
+        self.send(lane, Body::Probe { lane: lane as u8 }, None, out);
+    }
+
+    /// Probes it again, unless it is stuck.
+    pub fn remind(&mut self, lane: usize, out: &mut Outbox) {
+        self.states[lane].sent += 1;
+        self.command(lane, Command::Remind(self.states[lane].opening), out);
+    }
+
+    pub fn came_up(&mut self, lane: usize) {
+        self.states[lane].quiet_since = None;
+        self.up |= 1 << lane;
+        self.shaky &= !(1 << lane);
+        for set in [&mut self.failed, &mut self.refused, &mut self.unreachable] {
+            *set &= !self.contact.lanes[lane].path;
+        }
+    }
+
+    #[inline]
+    pub fn load(&mut self, dealt: Dealt) {
+        let state = &mut self.states[dealt.lane];
+        state.bytes += dealt.bytes;
+        state.slices += 1;
+        state.relays += usize::from(dealt.is_relayed);
+    }
+
+    #[inline]
+    pub fn unload(&mut self, dealt: Dealt) {
+        let state = &mut self.states[dealt.lane];
+        if state.opening == dealt.opening {
+            state.bytes -= dealt.bytes;
+            state.slices -= 1;
+            state.relays -= usize::from(dealt.is_relayed);
+        }
+    }
+
+    #[inline]
+    pub fn progressed(&mut self, lane: usize) {
+        (self.states[lane].quiet_since, self.states[lane].backoff) = (None, Duration::ZERO);
+    }
+
+    /// Work no longer waits for it.
+    pub fn shun(&mut self, lane: usize) {
+        self.failed |= self.contact.lanes[lane].path;
+        self.shaky |= 1 << lane;
+    }
+
+    pub fn fail(&mut self, lane: usize, now: Instant) {
+        let state = &mut self.states[lane];
+        state.retry_at = Some(now + state.backoff);
+        state.backoff = (2 * state.backoff).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
+        self.shun(lane);
+    }
+
+    pub fn forget_failures(&mut self) {
+        (self.failed, self.shaky, self.last_reason) = (0, 0, None);
+    }
+
+    pub fn close(&mut self, lane: usize, out: &mut Outbox) {
+        let LaneState { opening, slices, retry_at, backoff, .. } = self.states[lane];
+        self.states[lane] = LaneState { retry_at, backoff, ..LaneState::default() };
+        for set in [&mut self.open, &mut self.up, &mut self.probed, &mut self.answered] {
+            *set &= !(1 << lane);
+        }
+        // The control lane may still hold a receipt.
+        if self.control.take_if(|control| *control == lane).is_some() || slices > 0 {
+            self.draining.push(opening);
+        }
+        self.command(lane, Command::Close(opening), out);
+    }
+
+    pub fn on_closed(&mut self, opening: Serial) {
+        self.draining.retain(|&other| other != opening);
+    }
+
+    pub fn is_draining(&self) -> bool {
+        !self.draining.is_empty()
+    }
+}

@@ -1,0 +1,213 @@
+//! The initiator's half: everything that we have under way with one peer.
+
+mod dealing;
+mod lanes;
+mod leases;
+mod notes;
+mod recovery;
+mod replies;
+mod runs;
+mod watchdog;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustc_hash::FxHashSet;
+
+use self::lanes::Lanes;
+use self::leases::Leases;
+use self::notes::Notes;
+use self::runs::{Run, RunKey, Runs};
+use self::watchdog::Vigil;
+use super::outbox::Outbox;
+use crate::clock::Clock;
+use crate::counters::Counters;
+use crate::error::{Error, Result};
+use crate::mail::Command;
+use crate::route::{Contact, Job};
+
+/// What outlasts any one session, so that nothing starts again when a peer is removed and added.
+pub(super) struct Office {
+    pub clock: Clock,
+    pub outbox: Outbox,
+    /// For each rail.
+    pub counters: Vec<Counters>,
+    /// The passive peers at which a message of an abandoned epoch could still write.
+    unconfirmed: FxHashSet<u64>,
+    last_epoch: u64,
+    notes_sent: u64,
+}
+
+impl Office {
+    pub fn new(clock: Clock, rails: usize) -> Self {
+        Self {
+            clock,
+            outbox: Outbox::default(),
+            counters: vec![Counters::default(); rails],
+            unconfirmed: FxHashSet::default(),
+            last_epoch: crate::sys::process::random() >> 1,
+            notes_sent: 0,
+        }
+    }
+
+    fn next_epoch(&mut self) -> u64 {
+        self.last_epoch += 1;
+        self.last_epoch
+    }
+}
+
+pub(super) struct Session {
+    pub contact: Arc<Contact>,
+    /// How many of the application's handles name it. At none it stays only to finish.
+    pub handles: usize,
+    pub is_scheduled: bool,
+    pub counters: Counters,
+    /// Why standalone notifications were lost, kept for the next caller that sends one.
+    pub undelivered: Option<Error>,
+    lanes: Lanes,
+    runs: Runs,
+    leases: Leases,
+    notes: Notes,
+    vigil: Vigil,
+}
+
+impl Session {
+    pub fn new(contact: Arc<Contact>, office: &mut Office) -> Self {
+        let limit = usize::try_from(contact.metadata.notification_limit).unwrap_or(usize::MAX);
+        Self {
+            handles: 0,
+            is_scheduled: false,
+            counters: Counters::default(),
+            undelivered: None,
+            lanes: Lanes::new(contact.clone(), office.next_epoch()),
+            runs: Runs::default(),
+            leases: Leases::default(),
+            notes: Notes::new(office.notes_sent, limit),
+            vigil: Vigil::default(),
+            contact,
+        }
+    }
+
+    fn instance(&self) -> u64 {
+        self.contact.metadata.instance
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.runs.all.is_empty()
+            || !self.notes.is_empty()
+            || !self.leases.revoked.is_empty()
+            || self.lanes.is_draining()
+    }
+
+    /// How much a look at its deadlines has to go through.
+    pub fn weight(&self) -> usize {
+        1 + self.runs.all.len()
+    }
+
+    pub fn has_run(&self, test: impl Fn(&Job) -> bool) -> bool {
+        self.runs.all.values().any(|run| test(&run.job))
+    }
+
+    /// Whether some notification has yet to reach a peer that could confirm it, or to leave for one
+    /// that cannot.
+    pub fn owes_notes(&self) -> bool {
+        !self.notes.is_empty() && (self.contact.metadata.is_active() || !self.have_notes_left())
+    }
+
+    fn have_notes_left(&self) -> bool {
+        self.notes.is_all_sent()
+            && self.lanes.control.is_some_and(|lane| self.lanes.states[lane].is_flushed())
+    }
+
+    pub fn start(&mut self, job: Arc<Job>, note: Option<Vec<u8>>, office: &mut Office) {
+        let has_room = || note.as_ref().map_or(Ok(()), |note| self.check_room(note, office));
+        if let Err(error) = job.check_is_current().and_then(|()| has_room()) {
+            return job.finish(Err(error));
+        }
+        let key = self.runs.insert(Run::new(job, note, office.clock.now));
+        self.settle(key, office);
+    }
+
+    fn check_room(&self, note: &[u8], office: &Office) -> Result<()> {
+        let has_room = self.notes.has_room_for(note.len(), office.clock.now);
+        has_room.then_some(()).ok_or_else(|| Error::NotificationsFull(self.contact.name()))
+    }
+
+    fn queue_note(&mut self, note: Vec<u8>, job: Option<Arc<Job>>, office: &mut Office) {
+        office.notes_sent += 1;
+        if let Some((job, lane)) = job.as_ref().zip(self.lanes.control) {
+            job.workers.fetch_or(1 << self.contact.rail(lane).worker, Relaxed);
+        }
+        self.notes.push(note, job, office.clock.now);
+    }
+
+    pub fn notify(&mut self, note: Vec<u8>, office: &mut Office) -> Result<()> {
+        self.undelivered.take().map_or(Ok(()), Err)?;
+        self.check_room(&note, office).map(|()| self.queue_note(note, None, office))
+    }
+
+    /// Ends the run if nothing of it is left.
+    #[inline]
+    fn settle(&mut self, key: RunKey, office: &mut Office) {
+        let Some(Run { job, note, failure, started, .. }) = self.runs.remove_if_over(key) else {
+            return;
+        };
+        if let Some((error, _)) = failure {
+            return job.finish(Err(error));
+        }
+        job.contact.meter.record(job.bytes, job.pieces, office.clock.now - started);
+        match note {
+            Some(note) => self.queue_note(note, Some(job), office),
+            None => job.finish(Ok(())),
+        }
+    }
+
+    /// Starts nothing more of the run, which ends with `error` once it has drained.
+    fn fail(&mut self, key: RunKey, error: Error, office: &mut Office) {
+        let Some(run) = self.runs.all.get_mut(key).filter(|run| run.failure.is_none()) else {
+            return;
+        };
+        run.failure = Some((error, office.clock.now));
+        for dealt in &run.dealt {
+            office
+                .outbox
+                .command(self.contact.rail(dealt.lane).worker, Command::Halt(dealt.serial));
+        }
+        self.settle(key, office);
+    }
+
+    /// Fails the transfers that pass `test` and still move data.
+    pub fn fail_runs(&mut self, test: impl Fn(&Job) -> bool, error: &Error, office: &mut Office) {
+        let failing =
+            self.runs.all.iter().filter(|(_, run)| run.failure.is_none() && test(&run.job));
+        let keys: Vec<_> = failing.map(|(key, _)| key).collect();
+        keys.into_iter().for_each(|key| self.fail(key, error.clone(), office));
+    }
+
+    pub fn cancel(&mut self, job: &Job, error: Error, office: &mut Office) {
+        match self.runs.key_of(job) {
+            Some(key) => self.fail(key, error, office),
+            None => self.notes.detach(job, error),
+        }
+    }
+
+    /// Drops one handle, and cancels its transfers, even those that only await their notification.
+    pub fn remove(&mut self, contact: &Arc<Contact>, office: &mut Office) {
+        contact.removed.store(true, Relaxed);
+        self.handles -= 1;
+        let (is_its, error) =
+            (|job: &Job| Arc::ptr_eq(&job.contact, contact), Error::Cancelled(Job::PEER_REMOVED));
+        self.fail_runs(is_its, &error, office);
+        self.notes.detach_all(is_its, &error);
+    }
+
+    /// Ends every transfer at once. The rails have gone, so nothing moves any more.
+    pub fn abandon(mut self, error: &Error) {
+        self.runs.all.values().for_each(|run| run.job.finish(Err(error.clone())));
+        if self.contact.metadata.is_active() && !self.notes.is_empty() {
+            let (name, count) = (self.contact.name(), self.notes.len());
+            tracing::warn!("peer {name:?} has not confirmed {count} notifications");
+        }
+        self.notes.abandon(error);
+    }
+}

@@ -1,0 +1,155 @@
+//! Bringing lanes up, and what happens when they or the peer fail.
+
+use super::{Office, Session};
+use crate::bits;
+use crate::counters::Counters;
+use crate::error::Error;
+use crate::mail::Opening;
+use crate::rail::{Cause, Fault};
+
+impl Session {
+    /// Whether the lane can do RMA without a word from the peer, which may never poll.
+    pub(super) fn needs_no_answer(&self, lane: usize, office: &Office) -> bool {
+        !self.contact.metadata.is_active()
+            && self.contact.rail(lane).profile.one_sided
+            && !office.unconfirmed.contains(&self.instance())
+    }
+
+    /// Says whether any lane has come up.
+    #[inline]
+    pub(super) fn open_wanted_lanes(&mut self, office: &mut Office) -> bool {
+        let up = self.lanes.up;
+        for lane in bits::members(self.lanes.take_due(office.clock.now)) {
+            self.lanes.open(lane, &mut office.outbox);
+            // What took one lane down may have taken others, so they then have to carry a probe first.
+            if self.needs_no_answer(lane, office) && self.lanes.failed == 0 {
+                self.on_lane_up(lane);
+            } else {
+                self.lanes.probe(lane, &mut office.outbox);
+            }
+        }
+        self.lanes.up != up
+    }
+
+    fn describe(&self, lane: usize) -> String {
+        let (ours, theirs) = (&self.contact.rail(lane).name, self.contact.lanes[lane].remote);
+        format!("{ours} to rail {theirs} of peer {:?}", self.contact.metadata.name)
+    }
+
+    pub(super) fn on_lane_up(&mut self, lane: usize) {
+        tracing::debug!("lane from {} is up", self.describe(lane));
+        self.lanes.came_up(lane);
+        self.runs.have_news = true;
+    }
+
+    pub fn on_broken(&mut self, opening: Opening, fault: Fault, office: &mut Office) {
+        if self.lanes.is_current(opening) {
+            self.on_lane_failed(opening.lane, fault, office);
+        }
+    }
+
+    pub fn on_closed(&mut self, opening: Opening, left_writes: bool, office: &mut Office) {
+        if left_writes && !self.contact.metadata.is_active() {
+            office.unconfirmed.insert(self.instance());
+        }
+        self.lanes.on_closed(opening.serial);
+        self.runs.have_news = true;
+    }
+
+    pub(super) fn has_alternative(&self, lane: usize) -> bool {
+        bits::has(self.contact.network, lane)
+            && self.contact.network & !self.contact.lanes[lane].path != 0
+    }
+
+    pub(super) fn would_be_missed(&self, lane: usize) -> bool {
+        bits::has(self.lanes.favoured & !self.lanes.failed, lane) && !self.contact.lanes[lane].spare
+    }
+
+    pub(super) fn report_failover(&mut self, lane: usize, reason: &str, office: &mut Office) {
+        tracing::warn!(
+            "lane from {} failed, so the others take over: {reason}",
+            self.describe(lane)
+        );
+        self.count(lane, &Counters { failovers: 1, ..Counters::default() }, office);
+    }
+
+    /// Whether the lane has something under way.
+    pub(super) fn is_busy(&self, lane: usize) -> bool {
+        let state = &self.lanes.states[lane];
+        // A peer without threads need not answer, but what we send has to leave.
+        let is_due = || self.contact.metadata.is_active() || !state.is_flushed();
+        let awaits_reply = || self.leases.asked > 0 || (self.notes.awaits_receipt() && is_due());
+        state.slices > 0 || (self.lanes.control == Some(lane) && awaits_reply())
+    }
+
+    pub(super) fn on_lane_failed(&mut self, lane: usize, fault: Fault, office: &mut Office) {
+        let reason = format!("{}: {}", self.contact.rail(lane).name, fault.reason);
+        let (path, was_up) = (self.contact.lanes[lane].path, bits::has(self.lanes.up, lane));
+        let is_failover = match was_up {
+            true => {
+                bits::members(path).any(|lane| self.is_busy(lane)) && fault.cause != Cause::Rejected
+            }
+            // It was down from the start, or the peer noticed before we did.
+            false => fault.cause == Cause::Unreachable && self.would_be_missed(lane),
+        };
+        if is_failover && self.has_alternative(lane) {
+            self.report_failover(lane, &fault.reason, office);
+        } else {
+            tracing::debug!("lane from {} failed: {}", self.describe(lane), fault.reason);
+        }
+        self.lanes.fail(lane, office.clock.now);
+        self.lanes.last_reason = Some(reason.clone());
+        self.runs.have_news = true;
+        // The peer's last receipt may wait on another lane. The next probe finds it gone again.
+        let may_be_confirmed = self.notes.awaits_receipt() && self.lanes.control != Some(lane);
+        if fault.cause == Cause::Gone && !may_be_confirmed {
+            return self.lose(fault.reason, office);
+        }
+        if was_up || fault.cause == Cause::Gone {
+            return self.reset(office);
+        }
+        self.lanes.close(lane, &mut office.outbox);
+        match fault.cause {
+            Cause::Refused | Cause::Rejected => self.lanes.refused |= path,
+            Cause::Unreachable => self.lanes.unreachable |= path,
+            Cause::Gone | Cause::Aborted => {}
+        }
+        // A link may come back, but a host that says that nobody is there is believed.
+        let all = self.contact.network;
+        let sure = self.contact.lanes_among(all, |lane| !lane.spare);
+        let (refused, unreachable) = (self.lanes.refused & all, self.lanes.unreachable);
+        if self.lanes.up == 0
+            && refused != 0
+            && sure & !refused == 0
+            && all & !(refused | unreachable) == 0
+        {
+            self.lose(reason, office);
+        }
+    }
+
+    /// Closes every lane and starts a new epoch. What was in flight is replayed in it.
+    pub fn reset(&mut self, office: &mut Office) {
+        bits::members(self.lanes.open).for_each(|lane| self.lanes.close(lane, &mut office.outbox));
+        (self.lanes.epoch, self.lanes.refused, self.lanes.unreachable) =
+            (office.next_epoch(), 0, 0);
+        self.leases = Default::default();
+        self.runs.all.values_mut().for_each(|run| run.leases = Default::default());
+        self.runs.have_news = true;
+        self.notes.rewind();
+        self.vigil.reminder = None;
+    }
+
+    /// Fails all that is under way. Later work starts afresh.
+    pub(super) fn lose(&mut self, reason: String, office: &mut Office) {
+        let error = Error::PeerLost { peer: self.contact.name(), reason };
+        self.fail_runs(|_| true, &error, office);
+        let dropped = self.notes.abandon(&error);
+        if dropped > 0 {
+            tracing::warn!("{dropped} notifications may not have arrived: {error}");
+            self.undelivered = Some(error);
+        }
+        self.reset(office);
+        self.lanes.forget_failures();
+        self.vigil = Default::default();
+    }
+}

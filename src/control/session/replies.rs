@@ -1,0 +1,115 @@
+//! What the workers and the peer report.
+
+use slotmap::KeyData;
+
+use super::{Office, Session};
+use crate::bits;
+use crate::counters::Counters;
+use crate::error::Error;
+use crate::mail::{Ended, Opening, Setback};
+use crate::wire::{Head, Position, Refusal, Reply};
+
+impl Session {
+    #[inline]
+    pub fn on_progress(&mut self, opening: Opening, counters: &Counters, office: &mut Office) {
+        self.count(opening.lane, counters, office);
+        self.vigil.on_progress();
+        if self.lanes.is_current(opening) {
+            self.lanes.progressed(opening.lane);
+        }
+    }
+
+    #[inline]
+    pub(super) fn count(&mut self, lane: usize, counters: &Counters, office: &mut Office) {
+        self.counters.add(counters);
+        office.counters[self.contact.lanes[lane].local].add(counters);
+    }
+
+    pub fn on_moved(&mut self, run: u64) {
+        if let Some(run) = self.runs.all.get_mut(KeyData::from_ffi(run).into()) {
+            (run.is_failing, run.stuck_since) = (false, None);
+        }
+    }
+
+    pub fn on_ended(&mut self, ended: Ended, office: &mut Office) {
+        let Ended { opening, serial, run, counters, undone, has_failed, setback } = ended;
+        match counters.operations {
+            0 => self.count(opening.lane, &counters, office),
+            _ => self.on_progress(opening, &counters, office),
+        }
+        let key = KeyData::from_ffi(run).into();
+        let Some(run) = self.runs.all.get_mut(key) else { return };
+        let Some(place) = run.dealt.iter().position(|dealt| dealt.serial == serial) else { return };
+        self.lanes.unload(run.dealt.swap_remove(place));
+        if undone.is_empty() {
+            (run.is_failing, run.stuck_since) = (false, None);
+        }
+        run.is_failing |= has_failed;
+        run.replay.extend(undone.into_iter().rev());
+        match setback.map(|setback| *setback) {
+            Some(Setback::Rejected(reason)) => run.rejection = Some(reason),
+            Some(Setback::Fatal(error)) => self.fail(key, error, office),
+            None => {}
+        }
+        self.runs.ready.push_back(key);
+        self.settle(key, office);
+    }
+
+    pub fn on_flushed(&mut self, opening: Opening, messages: u64) {
+        if self.lanes.is_current(opening) {
+            self.lanes.states[opening.lane].flushed = messages;
+        }
+    }
+
+    pub fn on_reply(&mut self, head: &Head, reply: Reply, office: &mut Office) {
+        if head.secret != self.contact.metadata.secret {
+            return;
+        }
+        if head.epoch != self.lanes.epoch {
+            // A peer that leaves on our notification breaks the other lanes as it confirms it.
+            if let Reply::Receipt(receipt) = reply {
+                self.notes.confirm(Position { offset: 0, ..receipt.next });
+            }
+            return;
+        }
+        self.vigil.on_reply();
+        match reply {
+            Reply::Answer { lane } => self.on_answer(lane.into(), office),
+            Reply::Grant { region } => {
+                self.leases.on_grant(region);
+                self.runs.have_news = true;
+                self.control_progressed();
+            }
+            Reply::Revoke { region } => {
+                self.leases.on_revoke(region);
+                let reason = Refusal::NoSuchRegion.to_string();
+                let error = Error::Refused { peer: self.contact.name(), reason };
+                self.fail_runs(|job| job.reaches(region), &error, office);
+                self.control_progressed();
+            }
+            Reply::Receipt(receipt) => {
+                let full = || Error::NotificationsFull(self.contact.name());
+                self.notes.on_receipt(receipt, office.clock.now, full);
+                self.control_progressed();
+            }
+            Reply::Stale => self.reset(office),
+            Reply::Stranger => self.lose("another process has taken its address".into(), office),
+            Reply::Relayed { .. } => {}
+        }
+    }
+
+    fn on_answer(&mut self, lane: usize, office: &mut Office) {
+        office.unconfirmed.remove(&self.instance());
+        if bits::has(self.lanes.probed & !self.lanes.answered, lane) {
+            self.lanes.answered |= 1 << lane;
+            self.on_lane_up(lane);
+        }
+    }
+
+    fn control_progressed(&mut self) {
+        // A lane that also carries data is judged by that, or receipts could hide its stall.
+        if let Some(lane) = self.lanes.control.filter(|&lane| self.lanes.states[lane].slices == 0) {
+            self.lanes.progressed(lane);
+        }
+    }
+}

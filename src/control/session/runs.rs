@@ -1,0 +1,157 @@
+//! A *run* is one posting of a job: the bytes that are left of it, and the slices that are out.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use slotmap::{Key, KeyData, SlotMap};
+use smallvec::SmallVec;
+
+use super::leases::LeaseCheck;
+use crate::error::Error;
+use crate::mail::Serial;
+use crate::route::{Job, Stretch};
+
+slotmap::new_key_type! {
+    pub(super) struct RunKey;
+}
+
+/// A slice that a worker has.
+#[derive(Clone, Copy)]
+pub(super) struct Dealt {
+    pub serial: Serial,
+    pub lane: usize,
+    pub opening: Serial,
+    pub bytes: u64,
+    pub is_relayed: bool,
+}
+
+pub(super) struct Run {
+    pub job: Arc<Job>,
+    pub note: Option<Vec<u8>>,
+    pub started: Instant,
+    /// The first byte that has never been dealt, and the ranges that have to go again.
+    next: u64,
+    pub replay: Vec<Range<u64>>,
+    pub dealt: SmallVec<[Dealt; 1]>,
+    pub leases: LeaseCheck,
+    /// The error with which it ends once no slice is out, and since when that is awaited.
+    pub failure: Option<(Error, Instant)>,
+    /// Why an operation was rejected. That counts against the run only if the peer proves alive.
+    pub rejection: Option<String>,
+    /// Its last operation failed.
+    pub is_failing: bool,
+    /// It last stopped for want of a lane or a lease.
+    pub is_blocked: bool,
+    is_waiting: bool,
+    /// The watchdog sets it.
+    pub stuck_since: Option<Instant>,
+}
+
+impl Run {
+    pub fn new(job: Arc<Job>, note: Option<Vec<u8>>, started: Instant) -> Self {
+        let (next, replay, dealt, leases, failure, rejection, stuck_since) = Default::default();
+        let [is_failing, is_blocked, is_waiting] = [false; 3];
+        Self {
+            job,
+            note,
+            started,
+            next,
+            replay,
+            dealt,
+            leases,
+            failure,
+            rejection,
+            is_failing,
+            is_blocked,
+            is_waiting,
+            stuck_since,
+        }
+    }
+
+    #[inline]
+    pub fn has_rest(&self) -> bool {
+        self.failure.is_none() && (self.next < self.job.bytes || !self.replay.is_empty())
+    }
+
+    /// The bytes from whose start the next slice is cut.
+    #[inline]
+    pub fn peek(&self) -> Option<(Range<u64>, Stretch)> {
+        let start =
+            self.has_rest().then(|| self.replay.last().map_or(self.next, |range| range.start))?;
+        let stretch = self.job.stretch_at(start);
+        Some((start..self.replay.last().map_or(stretch.end, |range| range.end), stretch))
+    }
+
+    /// What `peek` gave has been dealt as far as `end`.
+    #[inline]
+    pub fn advance(&mut self, end: u64) {
+        match self.replay.pop() {
+            Some(range) => self.replay.extend(Some(end..range.end).filter(|rest| !rest.is_empty())),
+            None => self.next = end,
+        }
+    }
+
+    /// The lanes that have one of its slices, and those that have more.
+    #[inline]
+    pub fn lanes_in_use(&self) -> (u64, u64) {
+        self.dealt.iter().fold((0, 0), |(once, twice), dealt| {
+            (once | 1 << dealt.lane, twice | once & 1 << dealt.lane)
+        })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Runs {
+    pub all: SlotMap<RunKey, Run>,
+    /// The bytes of them all.
+    pub backlog: u128,
+    /// Those to deal to next, and those that can go on only when lanes or leases change.
+    pub ready: VecDeque<RunKey>,
+    waiting: Vec<RunKey>,
+    /// Such a change has come.
+    pub have_news: bool,
+}
+
+impl Runs {
+    pub fn insert(&mut self, run: Run) -> RunKey {
+        self.backlog += u128::from(run.job.bytes);
+        let key = self.all.insert_with_key(|key| {
+            run.job.place.store(key.data().as_ffi(), Relaxed);
+            run.job.workers.store(0, Relaxed);
+            run
+        });
+        self.ready.push_back(key);
+        key
+    }
+
+    pub fn key_of(&self, job: &Job) -> Option<RunKey> {
+        let key = KeyData::from_ffi(job.place.load(Relaxed)).into();
+        self.all.get(key).is_some_and(|run| std::ptr::eq(&*run.job, job)).then_some(key)
+    }
+
+    #[inline]
+    pub fn remove_if_over(&mut self, key: RunKey) -> Option<Run> {
+        self.all.get(key).filter(|run| run.dealt.is_empty() && !run.has_rest())?;
+        self.all.remove(key).inspect(|run| self.backlog -= u128::from(run.job.bytes))
+    }
+
+    pub fn wait(&mut self, key: RunKey) {
+        if self.all.get_mut(key).is_some_and(|run| !std::mem::replace(&mut run.is_waiting, true)) {
+            self.waiting.push(key);
+        }
+    }
+
+    #[inline]
+    pub fn next_ready(&mut self) -> Option<RunKey> {
+        if std::mem::take(&mut self.have_news) {
+            for key in self.waiting.drain(..).rev() {
+                self.all.get_mut(key).into_iter().for_each(|run| run.is_waiting = false);
+                self.ready.push_front(key);
+            }
+        }
+        self.ready.pop_front()
+    }
+}

@@ -1,0 +1,164 @@
+//! Keeps every deadline. The paths that run for each slice only clear what this sets.
+
+use std::time::{Duration, Instant};
+
+use super::lanes::Lanes;
+use super::runs::{Run, RunKey};
+use super::{Office, Session};
+use crate::bits;
+use crate::clock::Clock;
+use crate::error::Error;
+use crate::rail::{Cause, Fault};
+
+/// How long a failed or cancelled run may take to drain before its peer's links are cut.
+const DRAIN_PATIENCE: Duration = Duration::from_millis(100);
+/// The part of the timeout after which a lane is given up, if there is another.
+const FAILOVER_DIVISOR: u32 = 5;
+/// The part of the timeout after which a peer that owes a reply is first asked for a sign.
+const REMINDER_DIVISOR: u32 = 10;
+
+#[derive(Default)]
+pub(super) struct Vigil {
+    /// Since when we have waited without a sign of life.
+    silent_since: Option<Instant>,
+    /// Some lane has got on since the last look.
+    has_progressed: bool,
+    /// Since when a reply has been awaited, and when to probe next.
+    pub reminder: Option<(Instant, Instant)>,
+}
+
+impl Vigil {
+    pub fn on_progress(&mut self) {
+        (self.silent_since, self.has_progressed) = (None, true);
+    }
+
+    pub fn on_reply(&mut self) {
+        (self.silent_since, self.reminder) = (None, None);
+    }
+}
+
+impl Session {
+    /// Forgets how long we have waited, since there is nothing to wait for.
+    pub fn rest(&mut self) {
+        self.vigil.on_reply();
+        bits::members(self.lanes.open).for_each(|lane| self.lanes.states[lane].quiet_since = None);
+    }
+
+    pub fn watch(&mut self, office: &mut Office) {
+        let Clock { now, timeout, .. } = office.clock;
+        // A peer without threads takes its notifications whenever it likes.
+        let owes_receipt = (self.contact.metadata.is_active() || self.handles == 0)
+            && !self.notes.is_paused(now)
+            && (!self.notes.is_empty() || !self.leases.revoked.is_empty());
+        // A run that has failed waits only for our own workers.
+        let is_expected = owes_receipt || self.runs.all.values().any(|run| run.failure.is_none());
+        self.vigil.silent_since = is_expected.then(|| self.vigil.silent_since.unwrap_or(now));
+        let silence = self.vigil.silent_since.map_or(Duration::ZERO, |since| now - since);
+        if silence >= timeout {
+            return self.lose_to_silence(office);
+        }
+        self.runs.have_news = true;
+        self.watch_lanes(office);
+        self.remind(office);
+        let is_overdue = |run: &Run| {
+            run.failure.as_ref().is_some_and(|(_, since)| now - *since >= DRAIN_PATIENCE)
+                && run
+                    .dealt
+                    .iter()
+                    .any(|dealt| self.lanes.states[dealt.lane].opening == dealt.opening)
+        };
+        if self.runs.all.values().any(is_overdue) {
+            self.reset(office);
+        }
+        for key in self.stuck_runs(office.clock) {
+            if silence >= timeout / 2 {
+                return self.lose_to_silence(office);
+            }
+            let reason = (self.lanes.last_reason.clone())
+                .unwrap_or_else(|| "no lane that suits its memory works or has room".into());
+            self.fail(key, Error::Stalled { peer: self.contact.name(), timeout, reason }, office);
+        }
+    }
+
+    /// A target whose reply was lost ends the epoch, and the message that says so can be lost too.
+    /// It says so again to any request, so we probe, ever more rarely, while a reply is awaited.
+    fn remind(&mut self, office: &mut Office) {
+        let Lanes { states, probed, answered, control, .. } = &self.lanes;
+        let control = control.filter(|_| self.leases.asked > 0 || self.notes.awaits_receipt());
+        let relaying = bits::set_of(states, |state| state.relays > 0);
+        let awaited = self.contact.network
+            & (probed & !answered | relaying | control.map_or(0, |lane| 1 << lane));
+        let (now, patience) = (office.clock.now, office.clock.timeout / REMINDER_DIVISOR);
+        let reminder = &mut self.vigil.reminder;
+        *reminder = (awaited != 0).then(|| reminder.unwrap_or((now, now + patience)));
+        let Some((since, _)) = reminder.filter(|&(_, due)| now >= due) else { return };
+        *reminder = Some((since, now + (now - since)));
+        for lane in bits::members(awaited) {
+            if self.lanes.states[lane].quiet_since.is_none_or(|since| now - since < patience) {
+                self.lanes.probe(lane, &mut office.outbox);
+            } else {
+                self.lanes.remind(lane, &mut office.outbox);
+            }
+        }
+    }
+
+    fn lose_to_silence(&mut self, office: &mut Office) {
+        let last = self
+            .lanes
+            .last_reason
+            .as_ref()
+            .map(|reason| format!(" ({reason})"))
+            .unwrap_or_default();
+        let hint = match self.contact.metadata.is_active() {
+            true => "",
+            false => ", and has no progress thread, so it has to poll",
+        };
+        self.lose(format!("it has been silent for {:?}{last}{hint}", office.clock.timeout), office);
+    }
+
+    fn watch_lanes(&mut self, office: &mut Office) {
+        let Clock { now, timeout, .. } = office.clock;
+        for lane in bits::members(self.lanes.open) {
+            let is_up = bits::has(self.lanes.up, lane);
+            if !bits::has(self.lanes.open, lane) || (is_up && !self.is_busy(lane)) {
+                self.lanes.states[lane].quiet_since = None;
+                continue;
+            }
+            let since = *self.lanes.states[lane].quiet_since.get_or_insert(now);
+            let is_suspect =
+                self.has_alternative(lane) && now - since >= timeout / FAILOVER_DIVISOR;
+            if !is_up && self.needs_no_answer(lane, office) && self.lanes.states[lane].is_flushed()
+            {
+                self.on_lane_up(lane);
+            } else if now - since >= timeout || (is_up && is_suspect) {
+                let is_on_it = |run: &&mut Run| run.dealt.iter().any(|dealt| dealt.lane == lane);
+                self.runs
+                    .all
+                    .values_mut()
+                    .filter(is_on_it)
+                    .for_each(|run| _ = run.stuck_since.get_or_insert(since));
+                let reason = format!("nothing completed for {:.1?}", now - since);
+                self.on_lane_failed(lane, Fault::new(Cause::Aborted, reason), office);
+            } else if is_suspect {
+                if self.contact.metadata.is_active() && self.would_be_missed(lane) {
+                    self.report_failover(lane, "its probe has no answer", office);
+                }
+                // Its probe goes on.
+                self.lanes.shun(lane);
+            }
+        }
+    }
+
+    /// The runs that have been unable to go on for the whole timeout, whatever the others did.
+    fn stuck_runs(&mut self, Clock { now, timeout, .. }: Clock) -> Vec<RunKey> {
+        // Then no run is merely waiting for its turn. The rail may have no room for them, for good.
+        let stands_still = !std::mem::take(&mut self.vigil.has_progressed);
+        let is_stuck = |run: &mut Run| {
+            let is_held =
+                stands_still || run.is_failing || (run.is_blocked && run.dealt.is_empty());
+            run.stuck_since = is_held.then(|| run.stuck_since.unwrap_or(now));
+            run.failure.is_none() && run.stuck_since.is_some_and(|since| now - since >= timeout)
+        };
+        self.runs.all.iter_mut().filter_map(|(key, run)| is_stuck(run).then_some(key)).collect()
+    }
+}

@@ -1,0 +1,124 @@
+//! The sessions with all peers, and which of them have something to do.
+
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::session::{Office, Session};
+use crate::error::{Error, Result};
+use crate::rail::Traits;
+use crate::route::{Contact, Lane};
+use crate::wire::{EngineMetadata, Head, MAX_PEERS, Reply};
+
+#[derive(Default)]
+pub(super) struct Sessions {
+    by_instance: FxHashMap<u64, Session>,
+    /// Their instances by their secrets, which is all that a stranger's reply has of them.
+    by_secret: FxHashMap<u64, u64>,
+    /// Those that have work, and those to which something has happened since they were last driven.
+    working: FxHashSet<u64>,
+    scheduled: Vec<u64>,
+}
+
+impl Sessions {
+    pub fn add(
+        &mut self,
+        rails: &Arc<[Traits]>,
+        metadata: EngineMetadata,
+        lanes: Result<Vec<Lane>>,
+        office: &mut Office,
+    ) -> Result<Arc<Contact>> {
+        let (instance, secret) = (metadata.instance, metadata.secret);
+        let lanes = match self.by_instance.get(&instance) {
+            Some(known) if known.contact.metadata == metadata => known.contact.lanes.clone(),
+            Some(_) => {
+                return Err(Error::Metadata(
+                    "it differs from what the same engine exported before; export it again".into(),
+                ));
+            }
+            None => {
+                Error::check_limit("the number of peers", MAX_PEERS, self.by_instance.len() + 1)
+                    .and(lanes)?
+            }
+        };
+        let contact = Arc::new(Contact::new(rails, metadata, lanes));
+        let session = self
+            .by_instance
+            .entry(instance)
+            .or_insert_with(|| Session::new(contact.clone(), office));
+        self.by_secret.insert(secret, instance);
+        session.handles += 1;
+        session.undelivered = None;
+        Ok(contact)
+    }
+
+    pub fn of(&self, contact: &Contact) -> Option<&Session> {
+        self.by_instance.get(&contact.metadata.instance)
+    }
+
+    /// Those that the application has a handle to.
+    pub fn loaded(&self) -> impl Iterator<Item = &Session> {
+        self.by_instance.values().filter(|session| session.handles > 0)
+    }
+
+    pub fn working(&self) -> impl Iterator<Item = &Session> {
+        self.working.iter().filter_map(|id| self.by_instance.get(id))
+    }
+
+    /// A session, which is then driven.
+    #[inline]
+    pub fn schedule(&mut self, id: u64) -> Option<&mut Session> {
+        let session = self.by_instance.get_mut(&id)?;
+        if !std::mem::replace(&mut session.is_scheduled, true) {
+            self.scheduled.push(id);
+            self.working.insert(id);
+        }
+        Some(session)
+    }
+
+    #[inline]
+    pub fn with<T>(&mut self, id: u64, work: impl FnOnce(&mut Session) -> T) -> Option<T> {
+        self.schedule(id).map(work)
+    }
+
+    pub fn with_working(&mut self, mut work: impl FnMut(&mut Session)) {
+        for &id in &self.working {
+            let Some(session) = self.by_instance.get_mut(&id) else { continue };
+            if !std::mem::replace(&mut session.is_scheduled, true) {
+                self.scheduled.push(id);
+            }
+            work(session);
+        }
+    }
+
+    pub fn on_reply(&mut self, head: &Head, reply: Reply, office: &mut Office) {
+        let id = match reply {
+            Reply::Stranger => self.by_secret.get(&head.secret).copied(),
+            _ => Some(head.sender),
+        };
+        if let Some(session) = id.and_then(|id| self.schedule(id)) {
+            session.on_reply(head, reply, office);
+        }
+    }
+
+    pub fn drive(&mut self, office: &mut Office) {
+        for id in self.scheduled.drain(..) {
+            let Some(session) = self.by_instance.get_mut(&id) else { continue };
+            session.is_scheduled = false;
+            session.drive(office);
+            if !session.has_work() {
+                self.working.remove(&id);
+                session.rest();
+                if session.handles == 0 {
+                    session.reset(office);
+                    self.by_secret.remove(&session.contact.metadata.secret);
+                    self.by_instance.remove(&id);
+                }
+            }
+        }
+    }
+
+    pub fn abandon(self, error: &Error) {
+        self.by_instance.into_values().for_each(|session| session.abandon(error));
+    }
+}

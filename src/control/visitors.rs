@@ -1,0 +1,300 @@
+//! The target's half: our regions, and the engines that visit them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::assembler::Assembler;
+use super::inbox::Inbox;
+use super::outbox::Outbox;
+use crate::bits;
+use crate::clock::Clock;
+use crate::mail::{Command, Port};
+use crate::route::LocalRegion;
+use crate::wire::{Badge, Body, Head, MAX_PEERS, Reply};
+
+/// Far longer than any sender repeats a notification, so that forgetting it duplicates none.
+const VISITOR_LIFETIME: Duration = Duration::from_secs(3600);
+
+struct Visitor {
+    epoch: u64,
+    /// Its epoch has been ended from this side, and only a later one is let in.
+    is_cut_off: bool,
+    ports: Vec<Port>,
+    /// The workers that copy for it.
+    hosts: u64,
+    /// Where its leases and notifications come from.
+    control: Option<Port>,
+    leases: FxHashSet<u64>,
+    eviction: Option<Box<Eviction>>,
+    notes: Assembler,
+    last_heard: Instant,
+}
+
+/// What is held until nothing of a visitor's ended epochs can land any more.
+#[derive(Default)]
+struct Eviction {
+    /// How many evictions the workers have yet to confirm.
+    awaited: usize,
+    leases: FxHashSet<u64>,
+    /// Of the new epoch, each with its lane.
+    probes: FxHashSet<(Port, u8)>,
+    then_forget: bool,
+}
+
+impl Visitor {
+    fn may_reach(&self, region: u64) -> bool {
+        self.leases.contains(&region)
+            || self.eviction.as_ref().is_some_and(|old| old.leases.contains(&region))
+    }
+}
+
+pub(super) struct Visitors {
+    own: Badge,
+    inbox: Arc<Inbox>,
+    workers: u64,
+    regions: FxHashSet<u64>,
+    by_instance: FxHashMap<u64, Visitor>,
+    by_port: FxHashMap<Port, u64>,
+    /// Those that are owed a receipt, and those told of little room.
+    owed: Vec<u64>,
+    short: FxHashSet<u64>,
+}
+
+impl Visitors {
+    pub fn new(own: Badge, inbox: Arc<Inbox>, workers: u64) -> Self {
+        let (regions, by_instance, by_port, owed, short) = Default::default();
+        Self { own, inbox, workers, regions, by_instance, by_port, owed, short }
+    }
+
+    pub fn on_request(
+        &mut self,
+        head: &Head,
+        port: Port,
+        tail: &[u8],
+        now: Instant,
+        out: &mut Outbox,
+    ) {
+        let (own, id, epoch) = (self.own, head.sender, head.epoch);
+        if head.secret != own.secret {
+            return out
+                .answer(port, Head { secret: head.secret, ..own.reply(epoch, Reply::Stranger) });
+        }
+        let is_current = self.enter(head, port, now, out);
+        let Some(visitor) = self.by_instance.get_mut(&id).filter(|_| is_current) else { return };
+        match head.body {
+            Body::Probe { lane } => match &mut visitor.eviction {
+                Some(eviction) => drop(eviction.probes.insert((port, lane))),
+                None => self.answer_probe(id, port, lane, out),
+            },
+            Body::Lease { region } => {
+                visitor.control = Some(port);
+                let is_live = self.regions.contains(&region);
+                visitor.leases.extend(is_live.then_some(region));
+                let reply =
+                    if is_live { Reply::Grant { region } } else { Reply::Revoke { region } };
+                out.answer(port, own.reply(epoch, reply));
+            }
+            Body::Release { region } => drop(visitor.leases.remove(&region)),
+            // Its worker had not admitted it, as when we had forgotten it, and has dropped this.
+            Body::Write(_) | Body::Read(_) => self.cut_off(id, out),
+            Body::Note(fragment) => {
+                visitor.control = Some(port);
+                visitor.notes.take(fragment, tail, &self.inbox);
+                if self.owed.last() != Some(&id) {
+                    self.owed.push(id);
+                }
+            }
+            Body::Reply(_) => {}
+        }
+    }
+
+    fn answer_probe(&mut self, id: u64, port: Port, lane: u8, out: &mut Outbox) {
+        let Some(visitor) = self.by_instance.get_mut(&id) else { return };
+        if !bits::has(visitor.hosts, port.worker) {
+            visitor.hosts |= 1 << port.worker;
+            out.command(port.worker, Command::Admit { visitor: id, epoch: visitor.epoch });
+        }
+        out.answer(port, self.own.reply(visitor.epoch, Reply::Answer { lane }));
+    }
+
+    /// Says whether the request is of the sender's current epoch, which it may have just begun.
+    fn enter(&mut self, head: &Head, port: Port, now: Instant, out: &mut Outbox) -> bool {
+        match self.by_instance.get(&head.sender) {
+            Some(visitor) if head.epoch < visitor.epoch => return false,
+            Some(visitor) if head.epoch > visitor.epoch => {
+                self.end_epoch(head.sender, Some(port), out)
+            }
+            Some(visitor) if visitor.is_cut_off => {
+                out.answer(port, self.own.reply(head.epoch, Reply::Stale));
+                return false;
+            }
+            None if self.by_instance.len() >= MAX_PEERS => self.forget_oldest(out),
+            _ => {}
+        }
+        let visitor = self.by_instance.entry(head.sender).or_insert_with(|| {
+            let (epoch, is_cut_off, ports, hosts, control, leases, eviction, notes) =
+                Default::default();
+            Visitor {
+                epoch,
+                is_cut_off,
+                ports,
+                hosts,
+                control,
+                leases,
+                eviction,
+                notes,
+                last_heard: now,
+            }
+        });
+        (visitor.epoch, visitor.is_cut_off, visitor.last_heard) = (head.epoch, false, now);
+        visitor.eviction.iter_mut().for_each(|eviction| eviction.then_forget = false);
+        if !visitor.ports.contains(&port) {
+            visitor.ports.push(port);
+            self.by_port.insert(port, head.sender);
+        }
+        true
+    }
+
+    /// Once its workers have confirmed this, nothing that the visitor has started so far lands.
+    fn end_epoch(&mut self, id: u64, spared: Option<Port>, out: &mut Outbox) {
+        let Some(visitor) = self.by_instance.get_mut(&id).filter(|visitor| !visitor.is_cut_off)
+        else {
+            return;
+        };
+        let mut ports = std::mem::take(&mut visitor.ports);
+        let workers = ports.iter().fold(0, |set, port| set | 1 << port.worker);
+        // A restarted process can have taken over its predecessor's address.
+        ports.retain(|port| self.by_port.get(port) == Some(&id) && Some(*port) != spared);
+        ports.iter().for_each(|port| _ = self.by_port.remove(port));
+        for worker in bits::members(workers) {
+            let ports = ports.iter().copied().filter(|port| port.worker == worker).collect();
+            out.command(worker, Command::Evict { visitor: id, ports });
+        }
+        let eviction = visitor.eviction.get_or_insert_default();
+        eviction.awaited += workers.count_ones() as usize;
+        eviction.leases.extend(visitor.leases.drain());
+        eviction.probes.clear();
+        (visitor.is_cut_off, visitor.control, visitor.hosts) = (true, None, 0);
+        visitor.notes.end_epoch(&self.inbox);
+    }
+
+    pub fn on_evicted(&mut self, id: u64, out: &mut Outbox) {
+        let Some(visitor) = self.by_instance.get_mut(&id) else { return };
+        let is_last = |eviction: &mut Box<Eviction>| {
+            eviction.awaited -= 1;
+            eviction.awaited == 0
+        };
+        match visitor.eviction.take_if(is_last) {
+            Some(eviction) if eviction.then_forget => drop(self.by_instance.remove(&id)),
+            Some(eviction) => eviction
+                .probes
+                .into_iter()
+                .for_each(|(port, lane)| self.answer_probe(id, port, lane, out)),
+            None => {}
+        }
+    }
+
+    /// Ends the visitor's epoch, and tells it so where closing its links does not.
+    fn cut_off(&mut self, id: u64, out: &mut Outbox) {
+        let Some(visitor) = self.by_instance.get(&id) else { return };
+        let (ports, head) = (visitor.ports.clone(), self.own.reply(visitor.epoch, Reply::Stale));
+        self.end_epoch(id, None, out);
+        ports.into_iter().for_each(|port| out.answer(port, head));
+    }
+
+    pub fn on_left(&mut self, port: Port, out: &mut Outbox) {
+        if let Some(&id) = self.by_port.get(&port) {
+            self.cut_off(id, out);
+        }
+    }
+
+    #[inline]
+    pub fn send_receipts(&mut self, out: &mut Outbox) {
+        if self.inbox.has_made_room.load(Relaxed) && self.inbox.has_made_room.swap(false, SeqCst) {
+            self.owed.extend(self.short.drain());
+        }
+        while let Some(id) = self.owed.pop() {
+            let Some(visitor) = self.by_instance.get_mut(&id) else { continue };
+            // Flagged before the room is read, so that a collection in between is not missed.
+            if self.inbox.is_short() {
+                self.short.insert(id);
+                self.inbox.was_short.store(true, SeqCst);
+            }
+            if let Some(port) = visitor.control {
+                let receipt = Reply::Receipt(visitor.notes.receipt(&self.inbox));
+                out.answer(port, self.own.reply(visitor.epoch, receipt));
+            }
+        }
+    }
+
+    pub fn expose(&mut self, region: &Arc<LocalRegion>, out: &mut Outbox) {
+        self.regions.insert(region.id);
+        bits::members(self.workers)
+            .for_each(|worker| out.command(worker, Command::Expose(region.clone())));
+    }
+
+    /// Takes a region out of service. Gives the visitors that have yet to let go of it.
+    pub fn withdraw(&mut self, region: u64, out: &mut Outbox) -> Vec<u64> {
+        self.regions.remove(&region);
+        bits::members(self.workers).for_each(|worker| out.command(worker, Command::Hide(region)));
+        let lessees = self.by_instance.iter().filter(|(_, visitor)| visitor.may_reach(region));
+        let revoke = |(&id, visitor): (&u64, &Visitor)| {
+            let head = self.own.reply(visitor.epoch, Reply::Revoke { region });
+            visitor.control.into_iter().for_each(|port| out.answer(port, head));
+            id
+        };
+        lessees.map(revoke).collect()
+    }
+
+    /// Keeps those of `lessees` that can still reach the region, and cuts off those that are overdue.
+    pub fn await_release(
+        &mut self,
+        region: u64,
+        lessees: &mut Vec<u64>,
+        is_overdue: bool,
+        out: &mut Outbox,
+    ) {
+        lessees
+            .retain(|id| self.by_instance.get(id).is_some_and(|visitor| visitor.may_reach(region)));
+        for id in lessees.iter().filter(|_| is_overdue) {
+            if self.by_instance.get(id).is_some_and(|visitor| visitor.leases.contains(&region)) {
+                self.cut_off(*id, out);
+            }
+        }
+    }
+
+    /// Frees what is held for visitors that have gone without a word.
+    pub fn sweep(&mut self, Clock { now, timeout, .. }: Clock, out: &mut Outbox) {
+        let stalled = self.those(|visitor| {
+            visitor.notes.has_partial() && now - visitor.last_heard >= 2 * timeout
+        });
+        stalled.into_iter().for_each(|id| self.cut_off(id, out));
+        if let Some(cutoff) = now.checked_sub(VISITOR_LIFETIME.max(4 * timeout)) {
+            self.forget_silent_since(cutoff, out);
+        }
+    }
+
+    fn those(&self, test: impl Fn(&Visitor) -> bool) -> Vec<u64> {
+        self.by_instance.iter().filter(|(_, visitor)| test(visitor)).map(|(&id, _)| id).collect()
+    }
+
+    fn forget_oldest(&mut self, out: &mut Outbox) {
+        let mut times: Vec<_> =
+            self.by_instance.values().map(|visitor| visitor.last_heard).collect();
+        self.forget_silent_since(*times.select_nth_unstable(MAX_PEERS / 8).1, out);
+    }
+
+    fn forget_silent_since(&mut self, cutoff: Instant, out: &mut Outbox) {
+        for id in self.those(|visitor| visitor.last_heard <= cutoff) {
+            self.cut_off(id, out);
+            self.short.remove(&id);
+            match self.by_instance.get_mut(&id).and_then(|visitor| visitor.eviction.as_mut()) {
+                Some(eviction) => eviction.then_forget = true,
+                None => drop(self.by_instance.remove(&id)),
+            }
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! What an engine's handles share, and how it is put together.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use super::crew::{Crew, Staff};
+use super::hub::Hub;
+use super::placement::Locality;
+use super::seat::Seat;
+use super::{cores, exit};
+use crate::chores::Chores;
+use crate::clock::Clock;
+use crate::control::{Control, Inbox};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::rail::{self, Registrar, Role, Traits};
+use crate::settings::Settings;
+use crate::sync::lock;
+use crate::sys::process::random;
+use crate::wire::{self, Badge, MAX_NOTIFICATION_BYTES};
+use crate::worker::{StreamCopies, Worker};
+
+pub(super) struct Core {
+    pub crew: Arc<Crew>,
+    pub name: String,
+    pub badge: Badge,
+    pub settings: Settings,
+    pub rails: Arc<[Traits]>,
+    pub registrars: Vec<Arc<dyn Registrar>>,
+    pub locality: Locality,
+    pub inbox: Arc<Inbox>,
+    /// The GPUs that the workers can copy to and from.
+    equipped: Mutex<Vec<Device>>,
+    warnings: Mutex<HashSet<String>>,
+}
+
+/// The workers that carry packed and staged transfers.
+fn relaying_workers(rails: &[Traits]) -> u64 {
+    rails
+        .iter()
+        .filter(|rail| rail.role != Role::HostGpu)
+        .fold(0, |set, rail| set | 1 << rail.worker)
+}
+
+impl Core {
+    pub fn open(name: &str, settings: Settings) -> Result<Self> {
+        let (badge, chores) = (Badge { instance: random(), secret: random() }, Chores::default());
+        let opened = rail::open_rails(&settings, cores::threads(&settings), &chores)?;
+        let rails: Arc<[Traits]> = opened.iter().map(|opened| opened.traits.clone()).collect();
+        let registrars = opened.iter().map(|opened| opened.registrar.clone()).collect();
+        let locality = Locality::new(&settings, &rails)?;
+
+        let clock = Clock::new(Instant::now(), settings.timeout);
+        let seats = Worker::share(opened, badge, clock).map(Seat::new).collect::<Result<_, _>>();
+        let seats = seats.map_err(Error::system("make an event descriptor"))?;
+        let inbox = Arc::new(Inbox::new(settings.notification_limit));
+        let hub = Hub::new(Control::new(badge, rails.clone(), inbox.clone(), clock), seats);
+        let staff = match (relaying_workers(&rails) >> 1).count_ones() {
+            _ if !settings.progress_thread => Staff::Nobody,
+            ..=1 => Staff::Few,
+            _ => Staff::Many,
+        };
+        let cpus = |worker| locality.cpus_near(rails.iter().filter(|rail| rail.worker == worker));
+        let crew = Crew::start(hub, chores, staff, cpus)?;
+        exit::close_at_exit(&crew);
+        let (name, (equipped, warnings)) = (name.into(), Default::default());
+        Ok(Self {
+            crew,
+            name,
+            badge,
+            settings,
+            rails,
+            registrars,
+            locality,
+            inbox,
+            equipped,
+            warnings,
+        })
+    }
+
+    /// Gives each worker a stream on the device, on the caller's thread since that can take a second.
+    pub fn equip_for(&self, device: &Device) -> Result<()> {
+        if lock(&self.equipped).contains(device) {
+            return Ok(());
+        }
+        let workers = crate::bits::members(relaying_workers(&self.rails));
+        let copies = workers.clone().map(|_| StreamCopies::new(device, &self.crew.chores));
+        let copies = copies.collect::<Result<Vec<_>, _>>()?;
+        let mut equipped = lock(&self.equipped);
+        if !equipped.contains(device) {
+            equipped.push(device.clone());
+            workers
+                .zip(copies)
+                .for_each(|(worker, copies)| self.crew.hub.seats[worker].equip(Box::new(copies)));
+        }
+        Ok(())
+    }
+
+    pub fn seal(&self, message: &[u8]) -> Result<Vec<u8>> {
+        Error::check_limit(
+            "the size of a notification in bytes",
+            MAX_NOTIFICATION_BYTES,
+            message.len(),
+        )?;
+        Ok(wire::seal_note(&self.name, message))
+    }
+
+    pub fn warn_once(&self, warning: String) {
+        let mut warnings = lock(&self.warnings);
+        if warnings.len() < 64 && warnings.insert(warning.clone()) {
+            tracing::warn!("{warning}");
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! Tells a sender whether a thread has to be woken, so that one that is awake costs no system call.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use super::primitives::{AtomicBool, fence};
+
+#[derive(Default)]
+pub(crate) struct Doorbell {
+    is_asleep: AtomicBool,
+}
+
+impl Doorbell {
+    /// The thread says that it will sleep, and only then looks for work one last time.
+    pub fn lie_down(&self) {
+        self.is_asleep.store(true, Relaxed);
+        fence(SeqCst);
+    }
+
+    pub fn get_up(&self) {
+        self.is_asleep.store(false, Relaxed);
+    }
+
+    /// Work has been left for the thread. Says whether the caller has to wake it.
+    #[must_use]
+    pub fn ring(&self) -> bool {
+        fence(SeqCst);
+        self.is_asleep.load(Relaxed) && self.is_asleep.swap(false, Relaxed)
+    }
+}

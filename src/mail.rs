@@ -1,0 +1,156 @@
+//! All that the control plane and the workers say to each other. Each side's words arrive in order.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::counters::Counters;
+use crate::error::Error;
+use crate::rail::{Fault, LinkId};
+use crate::route::{Contact, Job, LocalRegion};
+use crate::wire::{Body, Head};
+
+/// A link, with its rail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Port {
+    pub worker: usize,
+    /// The rail's place among that worker's.
+    pub place: usize,
+    pub link: LinkId,
+}
+
+/// Names one opening of a lane, or one slice. It is never used again, and never zero.
+pub(crate) type Serial = u64;
+
+/// A lane, from when it is opened until it is closed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Opening {
+    pub peer: u64,
+    pub lane: usize,
+    pub serial: Serial,
+}
+
+/// Part of a notification.
+pub(crate) struct Excerpt {
+    pub note: Arc<Vec<u8>>,
+    pub range: Range<usize>,
+}
+
+/// Some bytes of a job, all of one stretch. The job's local regions stay until it has ended.
+pub(crate) struct Slice {
+    pub serial: Serial,
+    pub run: u64,
+    pub job: Arc<Job>,
+    pub bytes: Range<u64>,
+    /// Its run has had a failure. It goes first, and its first success is reported.
+    pub is_retry: bool,
+}
+
+pub(crate) enum Command {
+    Open {
+        opening: Opening,
+        contact: Arc<Contact>,
+        epoch: u64,
+    },
+    /// The last word on an opening. Its slices end as soon as nothing of them moves.
+    Close(Serial),
+    Move {
+        on: Serial,
+        slice: Slice,
+    },
+    /// Starts no more of a slice.
+    Halt(Serial),
+    Send {
+        on: Serial,
+        body: Body,
+        tail: Option<Excerpt>,
+    },
+    /// Probes again, unless the link is stuck, where that would only tie up a buffer.
+    Remind(Serial),
+
+    /// Replies to a visitor.
+    Answer {
+        port: Port,
+        head: Head,
+    },
+    /// Copies for a visitor, in that epoch, without asking.
+    Admit {
+        visitor: u64,
+        epoch: u64,
+    },
+    /// Ends that, and closes the ports.
+    Evict {
+        visitor: u64,
+        ports: Vec<Port>,
+    },
+    Expose(Arc<LocalRegion>),
+    Hide(u64),
+}
+
+impl Command {
+    /// Whether it can wait until the worker wakes for another reason.
+    pub fn can_wait(&self) -> bool {
+        matches!(self, Self::Expose(_) | Self::Hide(_))
+    }
+}
+
+/// Why some of a slice was not delivered, where that is more than a link's failure.
+pub(crate) enum Setback {
+    /// The network turned an operation away, as it does for a bad key and for a dead peer alike.
+    Rejected(String),
+    Fatal(Error),
+}
+
+/// A slice that moves nothing any more.
+pub(crate) struct Ended {
+    pub opening: Opening,
+    pub serial: Serial,
+    pub run: u64,
+    /// As for [`Report::Progress`].
+    pub counters: Counters,
+    pub undone: Vec<Range<u64>>,
+    /// One of its operations failed or was cut off.
+    pub has_failed: bool,
+    pub setback: Option<Box<Setback>>,
+}
+
+pub(crate) enum Report {
+    /// The lane is getting on. The counters are those since its last report.
+    Progress {
+        opening: Opening,
+        counters: Counters,
+    },
+    /// A retry has delivered something.
+    Moved {
+        peer: u64,
+        run: u64,
+    },
+    Ended(Ended),
+    /// This many messages have left. Only the lanes to a passive peer say so.
+    Flushed {
+        opening: Opening,
+        messages: u64,
+    },
+    /// Nothing more is posted on the lane, which has to be closed.
+    Broken {
+        opening: Opening,
+        fault: Fault,
+    },
+    /// All of its RMA has ended. Writes that were on their way in messages may yet arrive.
+    Closed {
+        opening: Opening,
+        left_writes: bool,
+    },
+
+    /// A message that the worker cannot deal with alone.
+    Heard {
+        port: Port,
+        head: Head,
+        tail: Vec<u8>,
+    },
+    /// A visitor's link has broken or stalled.
+    Left(Port),
+    /// Nothing that the visitor had started through this worker lands any more.
+    Evicted {
+        visitor: u64,
+    },
+}

@@ -1,0 +1,106 @@
+//! Pieces that travel alike, laid end to end, so that any part of them is named by two offsets.
+
+use std::ops::Range;
+
+use super::{Few, Piece, Segments};
+
+/// A piece whose offsets are those that the group's first byte would have, were it part of it.
+#[derive(Clone, Copy, Debug)]
+struct Row {
+    local: u64,
+    remote: u64,
+    /// Where the piece ends within the group.
+    end: u64,
+}
+
+/// The offsets of its pieces count from the starts of the two segments.
+#[derive(Debug)]
+pub(crate) struct Group {
+    pub segments: Segments,
+    pub small: bool,
+    pub bytes: u64,
+    rows: Few<Row>,
+}
+
+/// Consecutive bytes of one group.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Span {
+    /// The piece that holds `start`.
+    row: u32,
+    pub start: u64,
+    pub end: u64,
+}
+
+impl Span {
+    #[inline]
+    pub fn bytes(self) -> u64 {
+        self.end - self.start
+    }
+}
+
+impl Group {
+    pub(super) fn new(segments: Segments, small: bool, capacity: usize) -> Self {
+        Self { segments, small, bytes: 0, rows: Few::with_capacity(capacity) }
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, Piece { local, remote, len }: Piece) {
+        let (local, remote) = (local.wrapping_sub(self.bytes), remote.wrapping_sub(self.bytes));
+        self.bytes += len;
+        self.rows.push(Row { local, remote, end: self.bytes });
+    }
+
+    pub fn piece_count(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// The range lies within the group's bytes.
+    #[inline]
+    pub fn span(&self, Range { start, end }: Range<u64>) -> Span {
+        Span { row: self.rows.partition_point(|row| row.end <= start) as u32, start, end }
+    }
+
+    /// `offset`, or the end of the piece that it would cut, if that is at most `slack` further on.
+    pub fn cut_near(&self, offset: u64, slack: u64) -> u64 {
+        let next = self.rows.get(self.rows.partition_point(|row| row.end < offset));
+        next.map(|row| row.end).filter(|end| end - offset <= slack).unwrap_or(offset)
+    }
+
+    /// Splits off as much as fits `max_pieces` and `budget`, where each piece costs its bytes and
+    /// `overhead`. Gives the head, its number of pieces, and the rest.
+    #[inline]
+    pub fn split(
+        &self,
+        span: Span,
+        mut budget: u64,
+        overhead: u64,
+        max_pieces: usize,
+    ) -> (Span, usize, Span) {
+        let (rows, mut rest, mut count) = (self.rows.as_slice(), span, 0);
+        while rest.start < rest.end && count < max_pieces && budget > overhead {
+            let end = rows[rest.row as usize].end;
+            let (wanted, room) = (end.min(rest.end) - rest.start, budget - overhead);
+            // A piece that the next operation can carry whole is not worth cutting.
+            if wanted > room && count > 0 && wanted <= rest.start - span.start {
+                break;
+            }
+            let len = wanted.min(room);
+            rest.start += len;
+            rest.row += u32::from(rest.start == end);
+            budget -= len + overhead;
+            count += 1;
+        }
+        (Span { end: rest.start, ..span }, count, rest)
+    }
+
+    /// The span's pieces, trimmed to it.
+    #[inline]
+    pub fn pieces(&self, span: Span) -> impl Iterator<Item = Piece> + Clone {
+        let mut at = span.start;
+        self.rows[span.row as usize..].iter().map_while(move |row| {
+            let start = std::mem::replace(&mut at, row.end.min(span.end));
+            let (local, remote) = (row.local.wrapping_add(start), row.remote.wrapping_add(start));
+            (start < at).then_some(Piece { local, remote, len: at - start })
+        })
+    }
+}

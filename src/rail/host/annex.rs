@@ -1,0 +1,223 @@
+//! The part of a mailbox that guards its owner's memory against the kernel's cross-process copy.
+//!
+//! The kernel checks no keys, so the target keeps a table of live ones. An initiator puts its list
+//! of remote pieces here too, and only then checks the key. A target that has struck a key out
+//! empties such lists, so even an initiator that was suspended in between copies nothing. One that
+//! is inside its copy cannot be stopped, and is waited for.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use super::mailbox::{self, Mailbox, MailboxLayout};
+use crate::fabric::{Exposure, HOST};
+use crate::rail::registry::Registry;
+use crate::rail::{Reach, Registrar, Registration};
+use crate::sync::lock;
+use crate::sys::process::random;
+use crate::sys::task;
+use crate::wire::{RailAddress, RemoteKey};
+
+pub(super) const MAX_PIECES: usize = 512;
+const MAX_REGIONS: usize = 16_384;
+/// In place of a visit's key while the target empties its list. No key has its top bit clear.
+const STRUCK: u64 = 1;
+/// Longer than nearly every copy takes.
+const USUAL_COPY: Duration = Duration::from_millis(2);
+const WORTH_A_WARNING: Duration = Duration::from_secs(1);
+
+pub(super) const LAYOUT: MailboxLayout =
+    MailboxLayout { large_bytes: HOST.tuning.message_bytes, annex_bytes: size_of::<Annex>() };
+
+/// One copy in progress.
+#[repr(C, align(64))]
+pub(super) struct Visit {
+    /// The id of the initiator's mailbox, or zero.
+    visitor: AtomicU64,
+    thread: AtomicU64,
+    key: AtomicU64,
+    /// Laid out as `iovec`s.
+    pub pieces: [[AtomicU64; 2]; MAX_PIECES],
+}
+
+#[repr(C)]
+pub(super) struct Annex {
+    visits: [Visit; 16],
+    /// A key's low bits are its place here.
+    live: [AtomicU64; MAX_REGIONS],
+    pid: AtomicU64,
+    /// A word of the owner's private memory, and its value. The pid may mean another process in
+    /// our namespace, or by now.
+    proof_address: AtomicU64,
+    proof: AtomicU64,
+}
+
+impl Annex {
+    pub fn of(mailbox: &Mailbox) -> &Self {
+        // SAFETY: the mailbox was opened with our layout, and the annex is all atomics.
+        unsafe { &*(mailbox.annex() as *const Self) }
+    }
+
+    /// Marks it as this process's, for as long as the result lives.
+    pub fn sign(&self) -> Box<u64> {
+        let proof = Box::new(random());
+        self.pid.store(std::process::id().into(), Relaxed);
+        self.proof_address.store(&raw const *proof as u64, Relaxed);
+        self.proof.store(*proof, Relaxed);
+        proof
+    }
+
+    pub fn is_live(&self, key: u64) -> bool {
+        key != 0 && self.live[key as usize % MAX_REGIONS].load(SeqCst) == key
+    }
+
+    pub fn check_owner(&self) -> io::Result<libc::pid_t> {
+        let (pid, mut found) = (self.pid.load(Relaxed) as libc::pid_t, 0u64);
+        let local = libc::iovec { iov_base: (&raw mut found).cast(), iov_len: 8 };
+        let remote =
+            libc::iovec { iov_base: self.proof_address.load(Relaxed) as *mut _, iov_len: 8 };
+        // SAFETY: the kernel writes at most the eight bytes of `found`.
+        match unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ if found == self.proof.load(Relaxed) => Ok(pid),
+            _ => Err(io::Error::from_raw_os_error(libc::ESRCH)),
+        }
+    }
+
+    pub fn enter(&self, visitor: u64) -> Option<&Visit> {
+        self.visits.iter().find(|visit| visit.enter(visitor))
+    }
+
+    /// Frees what dead initiators held.
+    pub fn reclaim(&self) {
+        for visit in &self.visits {
+            let visitor = visit.visitor.load(SeqCst);
+            if visitor != 0 && !mailbox::is_alive(visitor) && visit.visitor.load(SeqCst) == visitor
+            {
+                visit.key.store(0, SeqCst);
+                visit.visitor.store(0, SeqCst);
+            }
+        }
+    }
+
+    /// Returns once no copy under `key` can move a byte any more.
+    fn strike(&self, key: u64) {
+        // Its place may have gone to another already.
+        let _ = self.live[key as usize % MAX_REGIONS].compare_exchange(key, 0, SeqCst, SeqCst);
+        for visit in self.visits.iter().filter(|visit| visit.key.load(SeqCst) == key) {
+            // Taking the key keeps the visit from being reused while we empty it.
+            if visit.key.compare_exchange(key, STRUCK, SeqCst, SeqCst).is_ok() {
+                visit.pieces.iter().for_each(|[_, len]| len.store(0, SeqCst));
+                visit.outwait();
+                let _ = visit.key.compare_exchange(STRUCK, 0, SeqCst, SeqCst);
+            }
+        }
+    }
+}
+
+impl Visit {
+    fn enter(&self, visitor: u64) -> bool {
+        if self.key.load(SeqCst) != 0
+            || self.visitor.compare_exchange(0, visitor, SeqCst, Relaxed).is_err()
+        {
+            return false;
+        }
+        let is_free = self.key.load(SeqCst) == 0;
+        if !is_free {
+            self.visitor.store(0, SeqCst);
+        }
+        is_free
+    }
+
+    /// This thread has written its pieces, and is about to check `key` and to copy.
+    pub fn announce(&self, key: u64) {
+        self.thread.store(task::current().into(), Relaxed);
+        self.key.store(key, SeqCst);
+    }
+
+    pub fn leave(&self, key: u64) {
+        let _ = self.key.compare_exchange(key, 0, SeqCst, SeqCst);
+        self.visitor.store(0, SeqCst);
+    }
+
+    /// Waits until the initiator has left, or is outside the kernel, which has yet to read the list.
+    fn outwait(&self) {
+        let (began, thread) = (Instant::now(), self.thread.load(Relaxed) as u32);
+        let mut has_warned = false;
+        loop {
+            let (visitor, waited) = (self.visitor.load(SeqCst), began.elapsed());
+            let has_halted = || !mailbox::is_alive(visitor) || task::is_halted(thread);
+            let is_reclaimed = self.key.load(SeqCst) != STRUCK;
+            if visitor == 0 || is_reclaimed || (waited > USUAL_COPY && has_halted()) {
+                return;
+            }
+            if waited > WORTH_A_WARNING && !std::mem::replace(&mut has_warned, true) {
+                tracing::warn!(
+                    "a deregistration waits for thread {thread} of a peer on this host, whose copy \
+                     waits for a page and cannot be stopped"
+                );
+            }
+            std::thread::sleep((waited / 8).clamp(USUAL_COPY / 40, USUAL_COPY));
+        }
+    }
+}
+
+struct LiveKey(Arc<Mailbox>, u64);
+
+impl Drop for LiveKey {
+    fn drop(&mut self) {
+        Annex::of(&self.0).strike(self.1);
+    }
+}
+
+/// The keys of our own mailbox.
+pub(super) struct Keys(Registry<LiveKey, Arc<Mailbox>>);
+
+impl Keys {
+    pub fn new(own: &Arc<Mailbox>) -> Self {
+        Self(Registry::new(own.clone()))
+    }
+
+    pub fn close(&self) {
+        self.0.close();
+    }
+}
+
+impl Registrar for Keys {
+    unsafe fn register(&self, range: Exposure) -> Result<Registration, String> {
+        self.0.while_open(|keys, own| {
+            let mut keys = lock(keys);
+            let place = keys.vacant_key();
+            let word = (Annex::of(own).live.get(place))
+                .ok_or_else(|| format!("the same-host path takes at most {MAX_REGIONS} regions"))?;
+            let key = (random() | 1 << 63) / MAX_REGIONS as u64 * MAX_REGIONS as u64 + place as u64;
+            word.store(key, SeqCst);
+            Ok(Registration {
+                handle: keys.insert(LiveKey(own.clone(), key)),
+                descriptor: 0,
+                key: RemoteKey { key, origin: range.address as u64 },
+            })
+        })
+    }
+
+    fn deregister(&self, handle: usize) {
+        self.0.remove(handle);
+    }
+
+    fn reach(&self, address: &RailAddress) -> Reach {
+        let Ok(peer) = Mailbox::open(address.into(), LAYOUT) else { return Reach::Nothing };
+        match Annex::of(&peer).check_owner() {
+            Ok(_) => Reach::Rma,
+            Err(_) if !mailbox::is_alive(peer.address.id) => Reach::Rma,
+            Err(error) => {
+                tracing::warn!(
+                    "a peer on this host is reached through shared buffers, which needs its progress thread, since the \
+                     kernel refuses to copy across processes ({error}); see kernel.yama.ptrace_scope"
+                );
+                Reach::Messages
+            }
+        }
+    }
+}

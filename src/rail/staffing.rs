@@ -1,0 +1,117 @@
+//! How many workers an engine has, and which rails each owns. It does no I/O.
+//!
+//! Worker 0 has the express rails, and the others move the bulk.
+
+/// Beyond about this many, sockets and copies are bound by memory and no longer by cores.
+const USEFUL_STREAMS: usize = 8;
+/// Beside NICs that move the bytes themselves, the host's own traffic gets this many workers.
+const USEFUL_COPIERS: usize = 4;
+/// Over all interfaces. Each stream costs descriptors, and a key in every region's metadata.
+const MAX_STREAMS: usize = 16;
+
+/// How many threads may move bulk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Threads {
+    /// The application's own calls drive one worker, which has every rail.
+    None,
+    /// As many as the rails can use, up to this number.
+    AtMost(usize),
+    /// This number, unless the rails cannot be shared among so many.
+    Exactly(usize),
+}
+
+#[derive(Debug)]
+pub(super) struct Staffing {
+    /// The workers beside worker 0.
+    workers: usize,
+    nics: usize,
+    /// The NICs move the bytes themselves, so that one stream fills each.
+    offloaded: bool,
+}
+
+impl Staffing {
+    pub fn new(threads: Threads, nics: usize, offloaded: bool, same_host: bool) -> Self {
+        let (useful, most) = match (offloaded, same_host) {
+            (true, true) => (nics + USEFUL_COPIERS, nics + MAX_STREAMS),
+            (true, false) => (nics, nics),
+            (false, _) => (USEFUL_STREAMS, MAX_STREAMS),
+        };
+        let workers = match threads {
+            Threads::None => 0,
+            Threads::AtMost(limit) => limit.clamp(1, useful),
+            Threads::Exactly(count) => count.clamp(1, most),
+        };
+        Self { workers, nics, offloaded }
+    }
+
+    /// The worker of each stream on a NIC. The first is the one that the NIC cannot do without.
+    pub fn streams(&self, nic: usize) -> Vec<usize> {
+        let each = if self.offloaded { 1 } else { MAX_STREAMS / self.nics };
+        match each.max(1).min(self.workers) {
+            0 => vec![0],
+            each => {
+                let bulk = (0..each).map(|stream| 1 + (nic * each + stream) % self.workers);
+                bulk.chain((!self.offloaded).then_some(0)).collect()
+            }
+        }
+    }
+
+    /// The same for the rails within the host. A copy can wait for a page, so copiers keep off the
+    /// workers of NICs where there are others.
+    pub fn copiers(&self) -> Vec<usize> {
+        let first = if self.offloaded && self.workers > self.nics { self.nics + 1 } else { 1 };
+        (first..=self.workers).take(MAX_STREAMS).chain([0]).collect()
+    }
+
+    /// The worker for a rail whose every call can wait for a GPU.
+    pub fn loner(&self) -> usize {
+        if self.workers == 0 { 0 } else { self.workers + 1 }
+    }
+
+    /// Whether that worker's rails are kept free of bulk.
+    pub fn is_express(&self, worker: usize) -> bool {
+        worker == 0 && self.workers > 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn layout(threads: Threads, nics: usize, offloaded: bool) -> (Vec<Vec<usize>>, Vec<usize>) {
+        let staffing = Staffing::new(threads, nics, offloaded, true);
+        ((0..nics).map(|nic| staffing.streams(nic)).collect(), staffing.copiers())
+    }
+
+    #[test]
+    fn each_nic_gets_a_worker_and_copiers_get_the_rest() {
+        let apart = [[1], [2], [3], [4]].map(Vec::from).to_vec();
+        assert_eq!(layout(Threads::AtMost(32), 4, true), (apart.clone(), vec![5, 6, 7, 8, 0]));
+        assert_eq!(layout(Threads::AtMost(4), 4, true), (apart, vec![1, 2, 3, 4, 0]));
+        assert_eq!(layout(Threads::AtMost(0), 2, true), (vec![vec![1]; 2], vec![1, 0]));
+    }
+
+    #[test]
+    fn an_interface_gets_a_stream_for_each_worker_and_an_express_one() {
+        let all = vec![1, 2, 3, 4, 5, 6, 7, 8, 0];
+        assert_eq!(layout(Threads::AtMost(32), 2, false), (vec![all.clone(); 2], all));
+        assert_eq!(layout(Threads::Exactly(8), 8, false).0[5], [3, 4, 0]);
+    }
+
+    #[test]
+    fn without_threads_one_worker_has_one_rail_of_each() {
+        assert_eq!(layout(Threads::None, 2, false), (vec![vec![0]; 2], vec![0]));
+    }
+
+    #[test]
+    fn every_worker_has_a_rail_and_the_rails_fit_one_word() {
+        let cases = (1..=32).map(|nics| (nics, true)).chain((0..=8).map(|nics| (nics, false)));
+        for ((nics, offloaded), count) in cases.flat_map(|case| (1..70).map(move |n| (case, n))) {
+            let staffing = Staffing::new(Threads::Exactly(count), nics, offloaded, true);
+            let streams = (0..nics).flat_map(|nic| staffing.streams(nic));
+            let rails: Vec<_> = streams.chain(staffing.copiers()).collect();
+            assert!(rails.len() < crate::wire::MAX_RAILS && staffing.workers <= count);
+            assert!((0..staffing.loner()).all(|worker| rails.contains(&worker)));
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! What we know of a peer before talking to it: the lanes that join our rails to its, and which of
+//! them suit two regions.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use super::meter::Meter;
+use super::pairing::Lane;
+use super::region::{LocalRegion, PeerRegion};
+use crate::bits::{self, set_of};
+use crate::error::{Error, Result};
+use crate::rail::{Role, Traits};
+use crate::wire::EngineMetadata;
+
+/// Sets of lanes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Route {
+    pub preferred: u64,
+    /// What may be used when all the preferred ones have failed.
+    pub allowed: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Mode {
+    /// RMA. It is `leased` if the target has to give leave for the region first.
+    Direct { leased: bool },
+    /// In messages, since the pieces are small.
+    Packed,
+    /// In messages, since no lane can do RMA on the two regions.
+    Staged,
+}
+
+impl Mode {
+    pub fn is_relayed(self) -> bool {
+        !matches!(self, Self::Direct { .. })
+    }
+}
+
+/// How the pieces between two regions travel.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ways {
+    pub usual: (Mode, Route),
+    pub packed: Route,
+    /// Zero where packing is not possible.
+    pub pack_below: u64,
+    pub pack_from_pieces: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct Contact {
+    pub metadata: EngineMetadata,
+    pub lanes: Vec<Lane>,
+    pub express: u64,
+    pub network: u64,
+    /// The lanes for messages. A peer on this host is never reached otherwise than by its mailbox.
+    pub messages: u64,
+    pub meter: Meter,
+    pub removed: AtomicBool,
+    rails: Arc<[Traits]>,
+    /// For each number of streams from one up, the bulk lanes that are then in use.
+    tiers: Vec<u64>,
+    within_host: u64,
+}
+
+impl Contact {
+    pub fn new(rails: &Arc<[Traits]>, metadata: EngineMetadata, lanes: Vec<Lane>) -> Self {
+        let highest = lanes.iter().filter_map(|lane| lane.rank).max().unwrap_or(0);
+        let tier = |last| set_of(&lanes, |lane| lane.rank.is_some_and(|rank| rank <= last));
+        let network = set_of(&lanes, |lane| lane.role.is_network());
+        Self {
+            metadata,
+            express: set_of(&lanes, |lane| lane.rank.is_none()),
+            network,
+            messages: bits::or_else(set_of(&lanes, |lane| lane.role == Role::Host), network),
+            meter: Meter::default(),
+            removed: AtomicBool::new(false),
+            rails: rails.clone(),
+            tiers: (0..=highest).map(tier).collect(),
+            within_host: set_of(&lanes, |lane| !lane.role.is_network()),
+            lanes,
+        }
+    }
+
+    pub fn name(&self) -> String {
+        self.metadata.name.clone()
+    }
+
+    /// Our end of a lane.
+    #[inline]
+    pub fn rail(&self, lane: usize) -> &Traits {
+        &self.rails[self.lanes[lane].local]
+    }
+
+    /// Our end of a lane of the route. They are all of one kind.
+    #[inline]
+    pub fn rail_on(&self, route: Route) -> &Traits {
+        self.rail(bits::members(route.allowed).next().unwrap_or(0))
+    }
+
+    /// The bulk lanes of all paths, when each uses up to this many streams.
+    #[inline]
+    pub fn tier(&self, streams: u64) -> u64 {
+        self.tiers[streams.clamp(1, self.tiers.len() as u64) as usize - 1]
+    }
+
+    #[inline]
+    pub fn lanes_among(&self, set: u64, test: impl Fn(&Lane) -> bool) -> u64 {
+        bits::members(set).fold(0, |found, lane| found | u64::from(test(&self.lanes[lane])) << lane)
+    }
+
+    pub fn ways(&self, local: &LocalRegion, remote: &PeerRegion) -> Result<Ways> {
+        let has_gpu = local.is_gpu() || remote.is_gpu();
+        let direct = set_of(&self.lanes, |lane| {
+            lane.rma
+                && bits::has(local.rails, lane.local)
+                && bits::has(remote.rails, lane.remote)
+                && (has_gpu || lane.role != Role::HostGpu)
+        });
+        let may_stage = local.may_stage() && remote.may_stage();
+        let packed = self.route(self.messages, local.near, remote.near);
+        if direct == 0 {
+            if !may_stage {
+                return Err(Error::StagingForbidden(format!(
+                    "no rail to peer {:?} takes both of these regions",
+                    self.metadata.name
+                )));
+            }
+            let usual = (Mode::Staged, packed);
+            return Ok(Ways { usual, packed, pack_below: 0, pack_from_pieces: 0 });
+        }
+        let route = self.route(direct, local.near, remote.near);
+        let Traits { profile, tuning, .. } = self.rail_on(route);
+        // Packing is the target's work too, which only its threads do unasked.
+        let packs = may_stage && self.metadata.is_active();
+        Ok(Ways {
+            usual: (Mode::Direct { leased: !profile.one_sided }, route),
+            packed,
+            pack_below: if packs { tuning.pack_below as u64 } else { 0 },
+            pack_from_pieces: tuning.pack_from_pieces,
+        })
+    }
+
+    /// Prefers, among `usable`, enough paths to use each of the near NICs on both sides.
+    fn route(&self, usable: u64, local_near: u64, remote_near: u64) -> Route {
+        let allowed = bits::or_else(usable & self.within_host, usable);
+        let first = bits::members(allowed).next();
+        if first.is_none_or(|lane| allowed & !self.lanes[lane].path == 0) {
+            return Route { preferred: allowed, allowed };
+        }
+        let narrowed =
+            |set, test: &dyn Fn(&Lane) -> bool| bits::or_else(self.lanes_among(set, test), set);
+        let candidates = narrowed(allowed, &|lane| !lane.spare);
+        let candidates = narrowed(candidates, &|lane| bits::has(local_near, lane.local));
+        let candidates = narrowed(candidates, &|lane| bits::has(remote_near, lane.remote));
+        let (mut preferred, mut locals, mut remotes) = (0, 0, 0);
+        for index in bits::members(candidates & self.tier(1)) {
+            let Lane { local, remote, path, .. } = self.lanes[index];
+            if !bits::has(locals, local) || !bits::has(remotes, remote) {
+                (preferred, locals, remotes) =
+                    (preferred | path & allowed, locals | 1 << local, remotes | 1 << remote);
+            }
+        }
+        Route { preferred: bits::or_else(preferred, candidates), allowed }
+    }
+}

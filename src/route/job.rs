@@ -1,0 +1,261 @@
+//! A prepared transfer: its plan, its routes, and the outcome of its latest posting.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::{Arc, Mutex};
+
+use super::contact::{Contact, Mode, Route, Ways};
+use super::region::{LocalRegion, PeerRegion};
+use crate::error::{Error, Result};
+use crate::plan::{Few, Group, Operation, Piece, Planner, Regions, TinyMap};
+use crate::rail::Role;
+use crate::sync::lock;
+
+const UNPOSTED: u8 = 0;
+const RUNNING: u8 = 1;
+const DONE: u8 = 2;
+const FAILED: u8 = 3;
+
+/// A middling transfer is at most this many slices.
+const MIDDLING_SLICES: u64 = 8;
+
+/// Transfers wait only behind those of their own heft.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Heft {
+    Small,
+    Middling,
+    Large,
+}
+
+/// A group of pieces and how it travels. A job's bytes are those of its legs, laid end to end.
+#[derive(Debug)]
+pub(crate) struct Leg {
+    pub group: Group,
+    pub start: u64,
+    pub mode: Mode,
+    route: Route,
+}
+
+/// Consecutive legs that travel alike. No slice crosses from one to the next.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stretch {
+    pub end: u64,
+    pub mode: Mode,
+    pub route: Route,
+}
+
+#[derive(Debug)]
+pub(crate) struct Job {
+    pub contact: Arc<Contact>,
+    pub operation: Operation,
+    pub locals: Few<Arc<LocalRegion>>,
+    pub remotes: Few<Arc<PeerRegion>>,
+    pub legs: Few<Leg>,
+    pub stretches: Few<Stretch>,
+    pub bytes: u64,
+    pub pieces: usize,
+    pub heft: Heft,
+    /// Whoever posts its operations moves none of its bytes.
+    pub is_offloaded: bool,
+    /// Whoever posts its operations moves all of its bytes, and the peer does nothing.
+    pub is_solo: bool,
+    /// Finds its run among its peer's, and later its note.
+    pub place: AtomicU64,
+    /// The workers that its latest posting has given work.
+    pub workers: AtomicU64,
+    state: AtomicU8,
+    error: Mutex<Option<Error>>,
+}
+
+impl Job {
+    pub const PEER_REMOVED: &str = "its peer was removed";
+    pub const REGION_DEREGISTERED: &str = "one of its local regions was deregistered";
+
+    /// The number of the leg that holds the byte at `offset`.
+    #[inline]
+    pub fn leg_at(&self, offset: u64) -> usize {
+        self.legs.partition_point(|leg| leg.start <= offset) - 1
+    }
+
+    #[inline]
+    pub fn stretch_at(&self, offset: u64) -> Stretch {
+        self.stretches[self.stretches.partition_point(|stretch| stretch.end <= offset)]
+    }
+
+    /// The first `size` bytes of `rest`, or a few more if that spares a piece or leaves no crumb.
+    pub fn first_slice(&self, rest: Range<u64>, size: u64) -> Range<u64> {
+        if rest.end - rest.start <= size + size / 4 {
+            return rest;
+        }
+        let leg = &self.legs[self.leg_at(rest.start + size)];
+        rest.start..leg.start + leg.group.cut_near(rest.start + size - leg.start, size / 4)
+    }
+
+    pub fn local(&self, leg: &Leg) -> &LocalRegion {
+        &self.locals[leg.group.segments.regions.local as usize]
+    }
+
+    pub fn remote(&self, leg: &Leg) -> &PeerRegion {
+        &self.remotes[leg.group.segments.regions.remote as usize]
+    }
+
+    pub fn uses(&self, local: &LocalRegion) -> bool {
+        self.locals.iter().any(|region| region.id == local.id)
+    }
+
+    pub fn reaches(&self, remote: u64) -> bool {
+        self.remotes.iter().any(|region| region.id == remote)
+    }
+
+    /// Marks it as running, unless it is.
+    pub fn begin(&self) -> Result<()> {
+        if self.state.swap(RUNNING, AcqRel) == RUNNING { Err(Error::StillRunning) } else { Ok(()) }
+    }
+
+    pub fn finish(&self, result: Result<()>) {
+        let state = if result.is_ok() { DONE } else { FAILED };
+        if let Err(error) = result {
+            *lock(&self.error) = Some(error);
+        }
+        self.state.store(state, Release);
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state.load(Acquire) == RUNNING
+    }
+
+    /// `None` while it runs.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        match self.state.load(Acquire) {
+            RUNNING => None,
+            DONE => Some(Ok(())),
+            _ => Some(Err(lock(&self.error).clone().unwrap_or(Error::NotPosted))),
+        }
+    }
+
+    /// Why it may not start any more, if so.
+    pub fn check_is_current(&self) -> Result<()> {
+        if self.contact.removed.load(Relaxed) {
+            Err(Error::Cancelled(Self::PEER_REMOVED))
+        } else if self.locals.iter().any(|region| region.gate.is_shut()) {
+            Err(Error::Cancelled(Self::REGION_DEREGISTERED))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Two regions that a builder has been told of.
+#[derive(Clone, Copy)]
+pub(crate) struct Joint {
+    regions: Regions,
+    pack_below: u64,
+}
+
+pub(crate) struct JobBuilder<'a> {
+    job: Job,
+    planner: Planner<'a>,
+    /// The planner's numbers for regions, by the address of their description.
+    locals: TinyMap<usize, u32>,
+    remotes: TinyMap<usize, u32>,
+    ways: TinyMap<Regions, Ways>,
+}
+
+impl<'a> JobBuilder<'a> {
+    pub fn new(contact: &Arc<Contact>, operation: Operation, expected: usize) -> Self {
+        let (locals, remotes, legs, stretches, place, workers, error) = Default::default();
+        let job = Job {
+            contact: contact.clone(),
+            operation,
+            locals,
+            remotes,
+            legs,
+            stretches,
+            bytes: 0,
+            pieces: 0,
+            heft: Heft::Small,
+            is_offloaded: true,
+            is_solo: true,
+            place,
+            workers,
+            state: AtomicU8::new(UNPOSTED),
+            error,
+        };
+        Self {
+            job,
+            planner: Planner::new(expected),
+            locals: TinyMap::default(),
+            remotes: TinyMap::default(),
+            ways: TinyMap::default(),
+        }
+    }
+
+    pub fn join(
+        &mut self,
+        local: &'a Arc<LocalRegion>,
+        remote: &'a Arc<PeerRegion>,
+    ) -> Result<Joint> {
+        let Self { job, planner, locals, remotes, ways } = self;
+        let regions = Regions {
+            local: locals.get_or_insert_with(Arc::as_ptr(local) as usize, || {
+                job.locals.push(local.clone());
+                planner.add_local(&local.seams)
+            }),
+            remote: remotes.get_or_insert_with(Arc::as_ptr(remote) as usize, || {
+                job.remotes.push(remote.clone());
+                planner.add_remote(&remote.seams)
+            }),
+        };
+        let found = match ways.get(&regions) {
+            Some(found) => found,
+            None => {
+                let found = job.contact.ways(local, remote)?;
+                ways.get_or_insert_with(regions, || found)
+            }
+        };
+        Ok(Joint { regions, pack_below: found.pack_below })
+    }
+
+    /// The piece lies inside both regions.
+    #[inline]
+    pub fn push(&mut self, joint: Joint, piece: Piece) {
+        self.planner.push(joint.regions, piece, joint.pack_below);
+    }
+
+    /// The pieces' lengths have a sum that does not overflow.
+    pub fn finish(self) -> Arc<Job> {
+        let Self { mut job, planner, ways, .. } = self;
+        for group in planner.finish() {
+            let Some(ways) = ways.get(&group.segments.regions) else {
+                unreachable!("a joint has its ways")
+            };
+            let packs = group.small && group.piece_count() >= ways.pack_from_pieces;
+            let (mode, route) = if packs { (Mode::Packed, ways.packed) } else { ways.usual };
+            job.legs.push(Leg { group, start: 0, mode, route });
+        }
+        job.legs.sort_by_key(|leg| (leg.mode, leg.route));
+        for Leg { group, start, mode, route } in &mut job.legs {
+            *start = job.bytes;
+            job.bytes += group.bytes;
+            job.pieces += group.piece_count();
+            match job.stretches.last_mut() {
+                Some(last) if (last.mode, last.route) == (*mode, *route) => last.end = job.bytes,
+                _ => job.stretches.push(Stretch { end: job.bytes, mode: *mode, route: *route }),
+            }
+        }
+        for Stretch { mode, route, .. } in &job.stretches {
+            let rail = job.contact.rail_on(*route);
+            job.is_offloaded &= !mode.is_relayed() && rail.role.offloads(job.operation);
+            job.is_solo &= !mode.is_relayed() && rail.role == Role::Host;
+            job.heft = match job.bytes {
+                bytes if bytes <= rail.tuning.small_bytes as u64 => Heft::Small,
+                bytes if bytes <= MIDDLING_SLICES * rail.tuning.slice_bytes as u64 => {
+                    Heft::Middling
+                }
+                _ => Heft::Large,
+            };
+        }
+        Arc::new(job)
+    }
+}

@@ -1,0 +1,174 @@
+//! Joins our rails to a peer's.
+//!
+//! A *path* joins one of our NICs to one of the peer's, and has a *lane* for each stream on it.
+
+use crate::bits::set_of;
+use crate::error::{Error, Result};
+use crate::fabric::cxi;
+use crate::rail::{Reach, Role, Traits};
+use crate::wire::{EngineMetadata, RailAddress};
+
+/// So that a set of them is one word.
+const MAX_LANES: usize = 64;
+
+/// One of our rails and one of the peer's.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lane {
+    pub local: usize,
+    pub remote: usize,
+    /// The lanes of its path, itself included. They fail together.
+    pub path: u64,
+    /// The order in which a path's bulk lanes are taken into use. An express lane has none.
+    pub rank: Option<u8>,
+    pub role: Role,
+    pub rma: bool,
+    /// Its ends are on different subnets, so it may well lead nowhere.
+    pub spare: bool,
+    /// The largest that both ends take.
+    pub message_bytes: usize,
+}
+
+/// The rails on one NIC.
+struct Streams {
+    bulk: Vec<usize>,
+    express: Option<usize>,
+}
+
+impl Streams {
+    fn of<'a>(addresses: impl Iterator<Item = &'a RailAddress>) -> Vec<Self> {
+        let rails: Vec<_> = addresses.enumerate().collect();
+        let on_one_nic =
+            rails.chunk_by(|(_, a), (_, b)| (a.nic, &a.provider) == (b.nic, &b.provider));
+        let streams = on_one_nic.map(|rails| {
+            let those = |express| rails.iter().filter(move |(_, rail)| rail.express == express);
+            Self {
+                bulk: those(false).map(|&(index, _)| index).collect(),
+                express: those(true).next().map(|&(index, _)| index),
+            }
+        });
+        streams.filter(|streams| !streams.bulk.is_empty()).collect()
+    }
+
+    fn first(&self) -> usize {
+        self.bulk[0]
+    }
+}
+
+/// `reach` tells what one of our rails could carry to one of the peer's. `own` is our instance.
+pub(crate) fn pair_rails(
+    own: u64,
+    rails: &[Traits],
+    peer: &EngineMetadata,
+    reach: impl Fn(usize, &RailAddress) -> Reach,
+) -> Result<Vec<Lane>> {
+    let path = |near: &Streams, far: &Streams| {
+        let (ours, theirs) = (&rails[near.first()], &peer.rails[far.first()]);
+        let reach = (ours.address.provider == theirs.provider)
+            .then(|| reach(near.first(), theirs))
+            .filter(|&reach| reach != Reach::Nothing)?;
+        let networks = [&ours.address.network, &theirs.network];
+        let spare = networks[0] != networks[1] && !networks.iter().any(|name| name.is_empty());
+        let lane = |local: usize, remote: usize, rank| Lane {
+            local,
+            remote,
+            path: 0,
+            rank,
+            role: ours.role,
+            rma: reach == Reach::Rma,
+            spare,
+            message_bytes: ours.tuning.message_bytes.min(peer.rails[remote].message_bytes as usize),
+        };
+        // Each pair of engines starts on other workers, so that light loads spread at both ends.
+        let stream = |streams: &Streams, start: u64, rank: usize| {
+            streams.bulk[(start as u16 as usize + rank) % streams.bulk.len()]
+        };
+        let mut lanes: Vec<_> = (0..near.bulk.len())
+            .map(|n| lane(stream(near, peer.instance, n), stream(far, own, n), Some(n as u8)))
+            .collect();
+        if near.express.or(far.express).is_some() {
+            let Lane { local, remote, .. } = lanes[0];
+            lanes.insert(
+                1,
+                lane(near.express.unwrap_or(local), far.express.unwrap_or(remote), None),
+            );
+        }
+        // Subnets can be routed; virtual networks cannot.
+        (!(spare && ours.profile.virtual_networks)).then_some(lanes)
+    };
+    let ours = Streams::of(rails.iter().map(|rail| &rail.address));
+    let theirs = Streams::of(peer.rails.iter());
+    let (network, same_host): (Vec<_>, Vec<_>) =
+        ours.iter().partition(|near| rails[near.first()].role.is_network());
+    let mut paths: Vec<_> =
+        same_host.iter().filter_map(|near| theirs.iter().find_map(|far| path(near, far))).collect();
+    if !paths.iter().any(|lanes| lanes[0].role == Role::Host) {
+        paths.clear();
+    }
+    let has_provider = |far: &&Streams| {
+        let provider = &peer.rails[far.first()].provider;
+        network.iter().any(|near| rails[near.first()].address.provider == *provider)
+    };
+    let pairs = diagonals(&network, &theirs.iter().filter(has_provider).collect::<Vec<_>>());
+    // On one host, shared memory always beats a network whose bytes the CPU moves.
+    let useful = |lanes: &Vec<Lane>| paths.is_empty() || lanes[0].role == Role::Hardware;
+    let mut across: Vec<_> =
+        pairs.into_iter().filter_map(|(near, far)| path(near, far)).filter(useful).collect();
+    across.sort_by_key(|lanes| lanes[0].spare);
+    paths.extend(across);
+    if paths.is_empty() {
+        let reason = why_unreachable(rails, peer);
+        return Err(Error::Unreachable { peer: peer.name.clone(), reason });
+    }
+    Ok(interleave(paths))
+}
+
+/// Keeps as many lanes as fit, the best paths' streams before the remotest spares.
+fn interleave(paths: Vec<Vec<Lane>>) -> Vec<Lane> {
+    let mut lanes: Vec<_> = (paths.into_iter().enumerate())
+        .flat_map(|(path, lanes)| lanes.into_iter().map(move |lane| (path, lane)))
+        .collect();
+    lanes.sort_by_key(|(path, lane)| (lane.rank != Some(0) || *path >= MAX_LANES / 2, *path));
+    lanes.truncate(MAX_LANES);
+    let with_path =
+        |&(path, lane)| Lane { path: set_of(&lanes, |&(other, _)| other == path), ..lane };
+    lanes.iter().map(with_path).collect()
+}
+
+/// Every pair, ordered so that each run of them spreads evenly over both sides.
+fn diagonals<T: Copy>(ours: &[T], theirs: &[T]) -> Vec<(T, T)> {
+    let (long, short) = (ours.len().max(theirs.len()), ours.len().min(theirs.len()));
+    let steps =
+        (0..short).flat_map(|offset| (0..long).map(move |step| (step, (step + offset) % short)));
+    let pair = |(on_long, on_short): (usize, usize)| match ours.len() == long {
+        true => (ours[on_long], theirs[on_short]),
+        false => (ours[on_short], theirs[on_long]),
+    };
+    steps.map(pair).collect()
+}
+
+fn why_unreachable(rails: &[Traits], metadata: &EngineMetadata) -> String {
+    let alike = |ours: &Traits| {
+        metadata.rails.iter().find(|theirs| theirs.provider == ours.address.provider)
+    };
+    if let Some((ours, theirs)) = rails
+        .iter()
+        .filter(|ours| ours.profile.virtual_networks)
+        .find_map(|ours| Some((ours, alike(ours)?)))
+    {
+        return format!(
+            "it is on {} and we are on {}; {}",
+            theirs.network,
+            ours.address.network,
+            cxi::OTHER_VNI_CURE
+        );
+    }
+    let list = |mut providers: Vec<&str>| {
+        providers.dedup();
+        providers.join(", ")
+    };
+    let ours = list(rails.iter().map(|rail| rail.address.provider.as_str()).collect());
+    let theirs = list(metadata.rails.iter().map(|rail| rail.provider.as_str()).collect());
+    format!(
+        "it has {theirs} and we have {ours}, of which host and shm reach only live peers on this host; give both the same `provider`"
+    )
+}

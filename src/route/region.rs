@@ -1,0 +1,123 @@
+//! Registered regions, ours and our peers', as transfers see them.
+
+use crate::bits;
+use crate::device::{Device, Extent};
+use crate::handover::Gate;
+use crate::plan::Seams;
+use crate::rail::Registration;
+use crate::wire::{RegionKind, RegionMetadata};
+
+/// A region that is registered on some rails, as `K`s: for each segment in turn, one for each rail.
+#[derive(Debug)]
+pub(crate) struct Registered<K> {
+    pub id: u64,
+    pub address: u64,
+    pub kind: RegionKind,
+    pub seams: Seams,
+    /// The rails that serve it best.
+    pub near: u64,
+    pub rails: u64,
+    pub keys: Vec<K>,
+}
+
+impl<K: Copy> Registered<K> {
+    /// `rail` is one of its rails.
+    #[inline]
+    pub fn key(&self, segment: u32, rail: usize) -> K {
+        self.keys
+            [segment as usize * self.rails.count_ones() as usize + bits::rank(self.rails, rail)]
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        self.kind != RegionKind::Host
+    }
+
+    pub fn may_stage(&self) -> bool {
+        self.kind != RegionKind::Gpu { may_stage: false }
+    }
+
+    /// The address and length of a segment.
+    #[inline]
+    pub fn segment(&self, segment: u32) -> Option<Extent> {
+        let (start, end) = self.seams.bounds(segment as usize)?;
+        Some(Extent { address: (self.address + start) as usize, len: (end - start) as usize })
+    }
+}
+
+pub(crate) type PeerRegion = Registered<crate::wire::RemoteKey>;
+
+impl From<RegionMetadata> for PeerRegion {
+    fn from(metadata: RegionMetadata) -> Self {
+        let RegionMetadata { id, address, kind, near, rails, seams, keys, .. } = metadata;
+        Self { id, address, kind, seams: Seams(seams.into()), near, rails, keys }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct LocalRegion {
+    pub region: Registered<Registration>,
+    pub device: Option<Device>,
+    /// Counts the copies that workers make for peers. It is shut as deregistration begins.
+    pub gate: Gate,
+}
+
+impl std::ops::Deref for LocalRegion {
+    type Target = Registered<Registration>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.region
+    }
+}
+
+impl LocalRegion {
+    pub fn new(
+        address: usize,
+        kind: RegionKind,
+        seams: Vec<u64>,
+        near: u64,
+        device: Option<Device>,
+    ) -> Self {
+        let (id, seams) = (crate::sys::process::random(), Seams(seams.into()));
+        let region = Registered {
+            id,
+            address: address as u64,
+            kind,
+            seams,
+            near,
+            rails: 0,
+            keys: Vec::new(),
+        };
+        Self { region, device, gate: Gate::default() }
+    }
+
+    /// Takes, for each rail in ascending order, one registration for each segment.
+    pub fn with_registrations(mut self, by_rail: &[(usize, Vec<Registration>)]) -> Self {
+        self.region.rails = by_rail.iter().fold(0, |set, (rail, _)| set | 1 << rail);
+        let segments = 0..self.seams.0.len();
+        self.region.keys =
+            segments.flat_map(|segment| by_rail.iter().map(move |(_, all)| all[segment])).collect();
+        self
+    }
+
+    /// Each registration's rail and handle.
+    pub fn registrations(&self) -> impl Iterator<Item = (usize, usize)> {
+        bits::members(self.rails)
+            .cycle()
+            .zip(self.keys.iter().map(|registration| registration.handle))
+    }
+
+    pub fn metadata(&self, instance: u64) -> RegionMetadata {
+        let Registered { id, address, kind, near, rails, .. } = self.region;
+        let keys = self.keys.iter().map(|registration| registration.key).collect();
+        RegionMetadata {
+            instance,
+            id,
+            address,
+            kind,
+            near,
+            rails,
+            seams: self.seams.0.to_vec(),
+            keys,
+        }
+    }
+}

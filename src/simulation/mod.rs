@@ -1,0 +1,28 @@
+//! Whole engines, with their control planes and workers, on a simulated network, with a virtual clock.
+//!
+//! `schedule` draws calls and faults from a seed, and `model` holds what happens against the
+//! engine's promises. docs/simulation.md says how to rerun one schedule.
+
+#![cfg_attr(fuzzing, allow(dead_code))]
+
+pub mod fuzz;
+mod gpu;
+mod memory;
+#[cfg(test)]
+mod model;
+mod network;
+mod process;
+#[cfg(test)]
+mod scenarios;
+#[cfg(test)]
+mod schedule;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+const fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
+}

@@ -1,0 +1,264 @@
+//! One process's rail on one NIC of the simulated network.
+
+use std::cell::RefCell;
+use std::os::fd::RawFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Arrival, Jack, LinkEnd, Medium, Network, Outage, Packet, RmaAccess, datagram};
+use crate::fabric::{Exposure, HOST, Profile, Tuning};
+use crate::rail::{
+    Arena, Buffer, Cause, Event, Fault, LinkId, NoBuffer, Opened, Posted, Rail, Registrar,
+    Registration, Rma, Role, Token, Traits,
+};
+use crate::sys::pages::Pages;
+use crate::wire::{Head, MIN_MESSAGE_BYTES, RailAddress, RemoteKey};
+
+pub(super) const BUFFERS: usize = 12;
+
+/// Tiny, so that a few kilobytes fill every window.
+const TUNING: Tuning = Tuning {
+    operation_bytes: 400,
+    stripe_bytes: 500,
+    slice_bytes: 1100,
+    small_bytes: 600,
+    window_bytes: 1200,
+    pack_below: 100,
+    pack_from_pieces: 3,
+    message_bytes: MIN_MESSAGE_BYTES as usize,
+    window_messages: 2,
+    send_buffers: BUFFERS,
+    receive_buffers: BUFFERS,
+};
+const ONE_SIDED: Profile = Profile { name: "simulated", tuning: TUNING, ..HOST };
+const LEASED: Profile = Profile { one_sided: false, ..ONE_SIDED };
+
+struct SimulatedKeys {
+    network: Rc<RefCell<Network>>,
+    nic: usize,
+}
+
+// SAFETY: a simulation never leaves the thread that made it.
+unsafe impl Send for SimulatedKeys {}
+// SAFETY: as above.
+unsafe impl Sync for SimulatedKeys {}
+// SAFETY: as above.
+unsafe impl Send for SimulatedRail {}
+
+struct SimulatedRail {
+    network: Rc<RefCell<Network>>,
+    end: LinkEnd,
+    arena: Arc<Arena>,
+}
+
+/// Gives the NIC to the process `user`.
+pub(in super::super) fn open_rail(network: &Rc<RefCell<Network>>, nic: usize, user: u64) -> Opened {
+    let kind = network.borrow().kind;
+    let state = &mut network.borrow_mut().nics[nic];
+    (state.user, state.free_buffers) = (user, (0..BUFFERS).collect());
+    let traits = Traits {
+        name: format!("nic{nic}"),
+        role: match kind {
+            Medium::Connected => Role::Software,
+            Medium::OneSided | Medium::Leased => Role::Hardware,
+            Medium::Host => Role::Host,
+        },
+        address: RailAddress {
+            provider: "simulated".into(),
+            network: String::new(),
+            endpoint: vec![nic as u8],
+            token: user,
+            message_bytes: MIN_MESSAGE_BYTES,
+            ..RailAddress::default()
+        },
+        pci: None,
+        bits_per_second: None,
+        profile: if matches!(kind, Medium::OneSided | Medium::Host) { &ONE_SIDED } else { &LEASED },
+        takes_gpu: false,
+        worker: 0,
+        place: 0,
+        max_pieces: 4,
+        tuning: TUNING,
+    };
+    let arena = Arena::new(Pages::anonymous(BUFFERS * TUNING.message_bytes).unwrap());
+    let rail =
+        Box::new(SimulatedRail { network: network.clone(), end: LinkEnd { nic, user }, arena });
+    Opened { traits, rail, registrar: Arc::new(SimulatedKeys { network: network.clone(), nic }) }
+}
+
+impl SimulatedRail {
+    fn buffer(&self, network: &mut Network, len: usize) -> Option<Buffer> {
+        assert!(len <= TUNING.message_bytes, "a message of {len} bytes is too large");
+        let slot = network.nics[self.end.nic].free_buffers.pop()?;
+        let address = self.arena.pages.address() + slot * TUNING.message_bytes;
+        // SAFETY: the slot was free, and has that much room.
+        Some(unsafe { Buffer::new(&self.arena, slot, address, len) })
+    }
+}
+
+impl Network {
+    fn has_room(&self, id: LinkId) -> Result<(), NoBuffer> {
+        let link = self.links.get(id).filter(|link| link.closed_at.is_none());
+        let link = link.ok_or(NoBuffer::Closed)?;
+        (link.packets.len().max(link.accesses.len()) < self.depth)
+            .then_some(())
+            .ok_or(NoBuffer::Busy)
+    }
+
+    fn close(&mut self, id: LinkId) {
+        let Some(link) = self.links.get_mut(id).filter(|link| link.closed_at.is_none()) else {
+            return;
+        };
+        link.closed_at = Some(self.now);
+        if self.kind == Medium::Connected {
+            self.hang_up(id);
+        }
+    }
+}
+
+impl Registrar for SimulatedKeys {
+    unsafe fn register(&self, range: Exposure) -> Result<Registration, String> {
+        let network = &mut *self.network.borrow_mut();
+        network.last_key += 1;
+        let key = network.last_key;
+        network.nics[self.nic].keys.insert(key, (range.address, range.len));
+        let remote = RemoteKey { key, origin: range.address as u64 };
+        Ok(Registration { handle: key as usize, descriptor: key as usize, key: remote })
+    }
+
+    fn deregister(&self, handle: usize) {
+        let known = self.network.borrow_mut().nics[self.nic].keys.remove(&(handle as u64));
+        assert!(known.is_some(), "a registration was closed twice");
+    }
+}
+
+impl Rail for SimulatedRail {
+    fn open(&mut self, address: &RailAddress, owner: u64) -> Result<LinkId, Fault> {
+        let network = &mut *self.network.borrow_mut();
+        let nic = address.endpoint.first().map(|&nic| usize::from(nic));
+        let Some(nic) = nic.filter(|&nic| nic < network.nics.len()) else {
+            return Err(Fault::new(Cause::Unreachable, "no such address"));
+        };
+        let to = LinkEnd { nic, user: address.token };
+        match network.kind {
+            Medium::Host if !network.is_alive(to) => Err(datagram::gone()),
+            Medium::Connected if network.outage(self.end, to) == Some(Outage::Loud) => {
+                Err(Fault::new(Cause::Unreachable, "no route"))
+            }
+            Medium::Connected => {
+                let link = network.add_link(self.end, to, Some(owner));
+                network.push(link, Packet::Connect);
+                Ok(link)
+            }
+            _ => Ok(network.add_link(self.end, to, Some(owner))),
+        }
+    }
+
+    fn close(&mut self, link: LinkId) {
+        let network = &mut *self.network.borrow_mut();
+        // An inbound datagram link is only a return address.
+        let stays = network.links.get(link).is_none_or(|link| match network.kind {
+            Medium::Connected => false,
+            Medium::OneSided | Medium::Leased => link.owner.is_none(),
+            Medium::Host => link.owner.is_none() && network.is_alive(link.to),
+        });
+        if !stays {
+            network.close(link);
+        }
+    }
+
+    unsafe fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted {
+        let network = &mut *self.network.borrow_mut();
+        if network.is_jammed || network.has_room(link).is_err() {
+            return Posted::Busy;
+        }
+        let (local, remote): (Vec<_>, _) =
+            rma.pieces().map(|(local, remote, len)| ((local, len), (remote as usize, len))).unzip();
+        assert!(local.len() <= 4 && rma.span.bytes() as usize <= TUNING.operation_bytes);
+        let (operation, local_key, remote_key) =
+            (rma.operation, rma.descriptor as u64, rma.remote.key);
+        let access = Rc::new(RmaAccess { token, operation, local_key, remote_key, local, remote });
+        network.check_local(self.end.nic, &access);
+        let (to, due) = (network.links[link].to, network.due());
+        if network.kind == Medium::Host {
+            let result = match network.access(self.end, to, &access) {
+                Ok(()) => return Posted::Delivered,
+                Err(_) if !network.is_alive(to) => Err(datagram::gone()),
+                rejected => rejected,
+            };
+            network.complete(self.end, &access, result);
+            return Posted::Pending;
+        }
+        network.links[link].accesses.push((due, access.clone()));
+        if network.kind == Medium::Connected {
+            network.request(link, access);
+        }
+        Posted::Pending
+    }
+
+    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Buffer, NoBuffer> {
+        let network = &mut *self.network.borrow_mut();
+        network.has_room(link)?;
+        self.buffer(network, len).ok_or(NoBuffer::Busy)
+    }
+
+    fn send(&mut self, link: LinkId, buffer: Buffer) {
+        let network = &mut *self.network.borrow_mut();
+        if !matches!(network.has_room(link), Err(NoBuffer::Closed)) {
+            let (head, _) = Head::decode(buffer.bytes()).unwrap();
+            let to = network.links[link].to.nic;
+            network.tap.iter_mut().for_each(|tap| tap.push((self.end.nic, to, head)));
+            network.push(link, Packet::Message(buffer.bytes().to_vec()));
+        }
+        network.nics[self.end.nic].free_buffers.push(buffer.slot);
+    }
+
+    fn recycle(&mut self, buffer: Buffer) {
+        self.network.borrow_mut().nics[self.end.nic].free_buffers.push(buffer.slot);
+    }
+
+    fn is_quiet(&self, link: LinkId) -> bool {
+        let network = self.network.borrow();
+        network.links.get(link).is_none_or(|link| {
+            link.accesses.is_empty()
+                && match network.kind {
+                    Medium::Connected => link.other.is_some(),
+                    _ => link.packets.is_empty(),
+                }
+        })
+    }
+
+    fn poll(&mut self, _: Instant, events: &mut Vec<Event>) -> bool {
+        let (network, nic) = (&mut *self.network.borrow_mut(), self.end.nic);
+        let active = network.kind == Medium::Connected && network.read_connections(nic);
+        while network.nics[nic].free_buffers.len() > 2 {
+            match network.nics[nic].arrivals.pop_front() {
+                Some(Arrival::Event(event)) => events.push(event),
+                Some(Arrival::Message(link, bytes)) => {
+                    let mut buffer = self.buffer(network, bytes.len()).unwrap();
+                    buffer.bytes_mut().copy_from_slice(&bytes);
+                    events.push(Event::Received { link, buffer });
+                }
+                None => break,
+            }
+        }
+        active
+    }
+
+    fn arm(&mut self, _: &mut Vec<RawFd>) -> Duration {
+        Duration::MAX
+    }
+}
+
+impl Drop for SimulatedRail {
+    fn drop(&mut self) {
+        let network = &mut *self.network.borrow_mut();
+        network.nics[self.end.nic] = Jack::default();
+        let ours = network.links.iter().filter(|(_, link)| link.from == self.end);
+        for link in ours.map(|(id, _)| id).collect::<Vec<_>>() {
+            network.links[link].accesses.clear();
+            network.close(link);
+        }
+    }
+}

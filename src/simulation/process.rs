@@ -1,0 +1,218 @@
+//! A control plane and its workers, with what an engine puts around them.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::TIMEOUT;
+use super::gpu::SimulatedGpu;
+use super::network::{Network, open_rail};
+use crate::bits;
+use crate::clock::Clock;
+use crate::control::{Control, Inbox, Withdrawal};
+use crate::error::Result;
+use crate::fabric::Exposure;
+use crate::mail::Command;
+use crate::plan::{Operation, Piece};
+use crate::rail::{Reach, Registrar, Traits};
+use crate::route::{Contact, Job, JobBuilder, LocalRegion, PeerRegion, pair_rails};
+use crate::wire::{Badge, EngineMetadata, Features, RegionKind};
+use crate::worker::Worker;
+
+pub(super) const ROOMY_INBOX: usize = 64 << 20;
+
+pub(super) struct Process {
+    pub control: Control,
+    pub inbox: Arc<Inbox>,
+    pub metadata: EngineMetadata,
+    /// Each with the commands that it has yet to read.
+    workers: Vec<(Worker, VecDeque<Command>)>,
+    rails: Arc<[Traits]>,
+    registrars: Vec<Arc<dyn Registrar>>,
+    network: Rc<RefCell<Network>>,
+    born: Instant,
+    regions: u64,
+}
+
+impl Process {
+    /// `instance` is not zero. With several streams on a NIC, the second is the express one.
+    pub fn start(
+        network: &Rc<RefCell<Network>>,
+        nics: Range<usize>,
+        instance: u64,
+        active: bool,
+        inbox_bytes: usize,
+    ) -> Self {
+        let (streams, mut opened) = (network.borrow().streams, Vec::<crate::rail::Opened>::new());
+        for (nic, stream) in nics
+            .clone()
+            .flat_map(|nic| (0..if active { streams } else { 1 }).map(move |stream| (nic, stream)))
+        {
+            let mut rail = open_rail(network, nic * streams + stream, instance);
+            let worker = match streams {
+                _ if !active => 0,
+                1 => nic - nics.start,
+                _ => [1, 0, 2][stream],
+            };
+            let traits = &mut rail.traits;
+            traits.place = opened.iter().filter(|other| other.traits.worker == worker).count();
+            (traits.worker, traits.address.nic, traits.address.express) =
+                (worker, nic as u8, stream == 1);
+            opened.push(rail);
+        }
+        let rails: Arc<[Traits]> = opened.iter().map(|opened| opened.traits.clone()).collect();
+        let registrars = opened.iter().map(|opened| opened.registrar.clone()).collect();
+        let badge = Badge { instance, secret: !instance };
+        let metadata = EngineMetadata {
+            name: format!("process {instance}"),
+            instance,
+            secret: badge.secret,
+            features: Features::new(active),
+            notification_limit: inbox_bytes as u64,
+            rails: rails.iter().map(|traits| traits.address.clone()).collect(),
+        };
+        let (inbox, born) = (Arc::new(Inbox::new(inbox_bytes)), Instant::now());
+        let clock = Clock::new(born + network.borrow().now, TIMEOUT);
+        let equip = |mut worker: Worker| {
+            worker.equip(Box::new(SimulatedGpu::new(network)));
+            (worker, VecDeque::new())
+        };
+        let workers = Worker::share(opened, badge, clock).map(equip).collect();
+        let control = Control::new(badge, rails.clone(), inbox.clone(), clock);
+        Self {
+            control,
+            inbox,
+            metadata,
+            workers,
+            rails,
+            registrars,
+            network: network.clone(),
+            born,
+            regions: 0,
+        }
+    }
+
+    pub fn tick(&mut self) -> &mut Control {
+        self.control.tick(self.born + self.network.borrow().now);
+        &mut self.control
+    }
+
+    fn deliver(&mut self) {
+        for (worker, command) in self.control.advance() {
+            self.workers[worker].1.push_back(command);
+        }
+    }
+
+    /// Gives each of the set `workers` a turn, starting with `first`. Says whether anything happened.
+    pub fn turn_of(&mut self, workers: u64, first: usize, listens: bool, budget: usize) -> bool {
+        self.tick();
+        self.deliver();
+        let (mut active, count) = (false, self.workers.len());
+        for number in (0..count)
+            .map(|step| (first + step) % count)
+            .filter(|&number| bits::has(workers, number))
+        {
+            let (worker, commands) = &mut self.workers[number];
+            worker.tick(self.born + self.network.borrow().now);
+            active |= (listens && worker.listen()) | !commands.is_empty();
+            commands.drain(..).for_each(|command| worker.obey(command));
+            active |= worker.act(budget);
+            worker.reports().for_each(|report| self.control.take(report));
+            self.deliver();
+        }
+        active || self.has_mail()
+    }
+
+    /// Twice round, so that what is heard is answered.
+    pub fn turn(&mut self) {
+        (0..2).for_each(|_| _ = self.turn_of(u64::MAX, 0, true, 1 << 20));
+    }
+
+    fn has_mail(&self) -> bool {
+        self.workers.iter().any(|(_, commands)| !commands.is_empty())
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.control.has_work()
+            || self.has_mail()
+            || self.workers.iter().any(|(worker, _)| worker.has_work())
+    }
+
+    pub fn add_peer(&mut self, metadata: EngineMetadata) -> Result<Arc<Contact>> {
+        let lanes = pair_rails(self.metadata.instance, &self.rails, &metadata, |_, _| Reach::Rma);
+        self.tick().add_peer(metadata, lanes)
+    }
+
+    /// Says whether the region is now deregistered.
+    pub fn try_deregister(&mut self, region: &LocalRegion, withdrawal: &mut Withdrawal) -> bool {
+        let is_still = self.control.is_withdrawn(withdrawal);
+        let registrations = region.registrations().filter(|_| is_still);
+        registrations.for_each(|(rail, handle)| self.registrars[rail].deregister(handle));
+        is_still
+    }
+
+    pub fn close(mut self) {
+        self.deliver();
+        // Closing blocks until the GPU is done, which no virtual clock would bring about.
+        self.network.borrow_mut().gpus_hurry = true;
+        for (mut worker, commands) in self.workers {
+            commands.into_iter().for_each(|command| worker.obey(command));
+            worker.close();
+        }
+        self.network.borrow_mut().gpus_hurry = false;
+        self.control.close();
+    }
+
+    /// Registers new memory. `staged` memory is a GPU's that no rail takes. `near` is a set of NICs.
+    pub fn register(&mut self, seams: Vec<u64>, near: u64, staged: bool) -> Arc<LocalRegion> {
+        let address = self.network.borrow().heap.allocate(seams[seams.len() - 1] as usize);
+        let rails = if staged { 0 } else { self.metadata.rails.len() };
+        let register_on = |rail: usize| {
+            let register = |(&start, &end): (&u64, &u64)| {
+                let (address, len) = (address + start as usize, (end - start) as usize);
+                let range = Exposure { address, len, device: None, dmabuf: None, remote: true };
+                // SAFETY: the heap outlives every process.
+                unsafe { self.registrars[rail].register(range) }.unwrap()
+            };
+            (rail, [0].iter().chain(&seams).zip(&seams).map(register).collect())
+        };
+        let registrations: Vec<_> = (0..rails).map(register_on).collect();
+        let kind = if staged { RegionKind::Gpu { may_stage: true } } else { RegionKind::Host };
+        let first = self.metadata.rails[0].nic;
+        let near =
+            bits::set_of(&self.metadata.rails, |rail| bits::has(near, (rail.nic - first).into()));
+        let mut region =
+            LocalRegion::new(address, kind, seams, near, None).with_registrations(&registrations);
+        self.regions += 1;
+        region.region.id = self.regions;
+        let region = Arc::new(region);
+        self.control.add_region(&region);
+        self.deliver();
+        region
+    }
+
+    pub fn export(&self, region: &LocalRegion) -> Arc<PeerRegion> {
+        Arc::new(region.metadata(self.metadata.instance).into())
+    }
+
+    pub fn post(&mut self, job: &Arc<Job>, note: Option<Vec<u8>>) {
+        job.begin().unwrap();
+        self.tick().start(job.clone(), note);
+    }
+}
+
+/// Plans a transfer between one pair of regions, unless no way joins them.
+pub(super) fn plan(
+    contact: &Arc<Contact>,
+    operation: Operation,
+    (local, remote): (&Arc<LocalRegion>, &Arc<PeerRegion>),
+    pieces: impl IntoIterator<Item = Piece>,
+) -> Option<Arc<Job>> {
+    let mut builder = JobBuilder::new(contact, operation, 0);
+    let joint = builder.join(local, remote).ok()?;
+    pieces.into_iter().for_each(|piece| builder.push(joint, piece));
+    Some(builder.finish())
+}

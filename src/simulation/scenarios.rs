@@ -1,0 +1,263 @@
+//! Orders of events that the schedules reach too rarely, or for which the model is too lenient.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::network::{Medium, Network, Outage};
+use super::process::{Process, ROOMY_INBOX, plan};
+use super::{TIMEOUT, millis};
+use crate::error::Error;
+use crate::plan::{Operation, Piece};
+use crate::route::{Contact, Job};
+use crate::wire::seal_note;
+
+/// The initiator has the first `rails` NICs, and the target the others.
+struct Couple {
+    initiator: Process,
+    target: Process,
+    contact: Arc<Contact>,
+    network: Rc<RefCell<Network>>,
+    target_polls: bool,
+}
+
+impl Couple {
+    fn new(kind: Medium, rails: usize, active: bool) -> Self {
+        Self::with_streams(kind, rails, 1, active)
+    }
+
+    fn with_streams(kind: Medium, rails: usize, streams: usize, active: bool) -> Self {
+        let network = Rc::new(RefCell::new(Network::new(kind, 2 * rails, streams, 0)));
+        let mut initiator = Process::start(&network, 0..rails, 1, true, ROOMY_INBOX);
+        let target = Process::start(&network, rails..2 * rails, 2, active, ROOMY_INBOX);
+        let contact = initiator.add_peer(target.metadata.clone()).unwrap();
+        Self { initiator, target, contact, network, target_polls: active }
+    }
+
+    /// Between regions that prefer the first rail.
+    fn write(&mut self) -> Arc<Job> {
+        self.write_bytes(64, false)
+    }
+
+    /// A write of one piece, from a GPU if `staged`.
+    fn write_bytes(&mut self, len: u64, staged: bool) -> Arc<Job> {
+        let local = self.initiator.register(vec![len], 1, staged);
+        let remote = self.target.register(vec![len], 1, false);
+        let (regions, piece) =
+            ((&local, &self.target.export(&remote)), Piece { local: 0, remote: 0, len });
+        let job = plan(&self.contact, Operation::Write, regions, [piece]).unwrap();
+        self.initiator.post(&job, None);
+        job
+    }
+
+    fn notify(&mut self) {
+        self.initiator.tick().notify(&self.contact, seal_note("initiator", b"hello")).unwrap();
+    }
+
+    fn set(&mut self, nic: usize, outage: Option<Outage>) {
+        self.network.borrow_mut().outages[nic] = outage;
+    }
+
+    fn run(&mut self, time: Duration) {
+        for _ in 0..time.as_millis() / 10 {
+            self.network.borrow_mut().advance(millis(10));
+            self.initiator.turn();
+            if self.target_polls {
+                self.target.turn();
+            }
+        }
+    }
+
+    fn arrived(&self) -> usize {
+        self.target.inbox.collect().0.len()
+    }
+}
+
+#[test]
+fn a_target_that_never_polls_is_reached_although_a_nic_on_each_side_is_silent() {
+    let mut pair = Couple::new(Medium::OneSided, 4, false);
+    [0, 4].into_iter().for_each(|nic| pair.set(nic, Some(Outage::Silent)));
+    let job = pair.write();
+    pair.run(TIMEOUT / 3);
+    assert!(matches!(job.outcome(), Some(Ok(()))), "{:?}", job.outcome());
+}
+
+#[test]
+fn notifications_for_a_passive_target_leave_a_silent_nic() {
+    let mut pair = Couple::new(Medium::OneSided, 2, false);
+    pair.set(0, Some(Outage::Silent));
+    pair.notify();
+    pair.run(TIMEOUT / 2);
+    pair.target_polls = true;
+    pair.run(millis(100));
+    assert_eq!(pair.arrived(), 1);
+}
+
+#[test]
+fn a_window_of_notifications_goes_on_after_its_receipts_were_lost() {
+    let mut pair = Couple::new(Medium::OneSided, 1, false);
+    (0..100).for_each(|_| pair.notify());
+    pair.run(millis(500));
+    pair.set(1, Some(Outage::Loud));
+    pair.target_polls = true;
+    pair.run(millis(200));
+    pair.set(1, None);
+    pair.run(TIMEOUT);
+    assert_eq!(pair.arrived(), 100);
+}
+
+#[test]
+fn the_silence_before_a_cancel_does_not_count_against_a_later_transfer() {
+    let mut pair = Couple::new(Medium::Connected, 1, false);
+    pair.notify();
+    let cancelled = pair.write();
+    pair.run(millis(100));
+    pair.initiator.tick().cancel(&cancelled, "it takes too long");
+    pair.run(2 * TIMEOUT);
+    let job = pair.write();
+    pair.target_polls = true;
+    pair.run(TIMEOUT / 2);
+    assert!(matches!(job.outcome(), Some(Ok(()))), "{:?}", job.outcome());
+    assert_eq!(pair.arrived(), 1);
+}
+
+#[test]
+fn a_rail_that_returns_is_taken_back() {
+    for kind in [Medium::Connected, Medium::OneSided, Medium::Leased] {
+        let mut pair = Couple::new(kind, 2, true);
+        let bytes_after = |pair: &mut Couple, outage, transfers| {
+            pair.set(0, outage);
+            for _ in 0..transfers {
+                pair.write();
+                pair.run(TIMEOUT / 3);
+            }
+            pair.initiator.control.rail_counters().iter().map(|rail| rail.bytes).collect::<Vec<_>>()
+        };
+        assert_eq!(bytes_after(&mut pair, None, 1), [64, 0]);
+        assert_eq!(bytes_after(&mut pair, Some(Outage::Silent), 2), [64, 128]);
+        let before = bytes_after(&mut pair, None, 1);
+        assert_eq!(bytes_after(&mut pair, None, 1), [before[0] + 64, before[1]]);
+    }
+}
+
+#[test]
+fn a_silent_peer_is_given_up_when_the_timeout_is_over() {
+    for (kind, rails) in [(Medium::Connected, 1), (Medium::Connected, 3), (Medium::OneSided, 3)] {
+        let mut pair = Couple::new(kind, rails, true);
+        pair.write();
+        pair.run(millis(300));
+        (rails..2 * rails).for_each(|nic| pair.set(nic, Some(Outage::Silent)));
+        let job = pair.write();
+        pair.run(TIMEOUT - millis(50));
+        assert!(job.is_running());
+        pair.run(millis(100));
+        assert!(matches!(job.outcome(), Some(Err(Error::PeerLost { .. }))), "{:?}", job.outcome());
+    }
+}
+
+#[test]
+fn a_staged_write_that_was_cancelled_never_lands_on_a_later_one() {
+    for active in [false, true] {
+        let mut pair = Couple::new(Medium::OneSided, 2, active);
+        let remote = pair.target.register(vec![64], 1, false);
+        let (heap, exported) = (pair.network.borrow().heap.clone(), pair.target.export(&remote));
+        let write = |pair: &mut Couple, byte, staged| {
+            let local = pair.initiator.register(vec![64], 1, staged);
+            heap.store(&[(local.address as usize, 64)], &[byte; 64]);
+            let piece = Piece { local: 0, remote: 0, len: 64 };
+            let job = plan(&pair.contact, Operation::Write, (&local, &exported), [piece]).unwrap();
+            pair.initiator.post(&job, None);
+            pair.run(millis(300));
+            job
+        };
+        write(&mut pair, 1, false);
+        // A passive target leaves it unread, and for an active one it hangs on the way.
+        pair.set(0, active.then_some(Outage::Silent));
+        let cancelled = write(&mut pair, 2, true);
+        pair.initiator.tick().cancel(&cancelled, "it takes too long");
+        pair.run(millis(300));
+        let later = write(&mut pair, 3, false);
+        pair.run(TIMEOUT / 2);
+        pair.set(0, None);
+        pair.target_polls = true;
+        pair.run(millis(300));
+        assert!(matches!(later.outcome(), Some(Ok(()))), "{:?}", later.outcome());
+        assert_eq!(heap.load(&[(remote.address as usize, 64)]), [3; 64]);
+    }
+}
+
+#[test]
+fn a_transfer_for_which_the_rail_never_has_room_ends_although_the_peer_answers() {
+    let mut pair = Couple::new(Medium::Host, 1, true);
+    pair.network.borrow_mut().is_jammed = true;
+    let job = pair.write();
+    for _ in 0..11 {
+        pair.notify();
+        pair.run(TIMEOUT / 10);
+    }
+    assert!(matches!(job.outcome(), Some(Err(Error::Stalled { .. }))), "{:?}", job.outcome());
+    assert_eq!(pair.arrived(), 11);
+}
+
+#[test]
+fn small_and_middling_transfers_pass_any_number_of_large_ones() {
+    for (kind, streams) in [(Medium::Connected, 3), (Medium::Connected, 1), (Medium::OneSided, 1)] {
+        for staged in [false, true] {
+            let mut pair = Couple::with_streams(kind, 1, streams, true);
+            let large: Vec<_> = (0..40).map(|_| pair.write_bytes(40_000, staged)).collect();
+            pair.run(millis(200));
+            let others = [64, 500, 5000].map(|len| pair.write_bytes(len, staged));
+            pair.run(millis(400));
+            assert!(others.iter().all(|job| matches!(job.outcome(), Some(Ok(())))), "{kind:?}");
+            assert!(large.iter().all(|job| job.is_running()));
+        }
+    }
+}
+
+#[test]
+fn large_transfers_take_turns() {
+    let mut pair = Couple::new(Medium::OneSided, 1, true);
+    let longer = pair.write_bytes(400_000, false);
+    pair.run(millis(100));
+    let shorter = pair.write_bytes(20_000, false);
+    pair.run(millis(1000));
+    assert!(longer.is_running() && matches!(shorter.outcome(), Some(Ok(()))));
+}
+
+#[test]
+fn a_gpu_that_stands_still_holds_up_only_what_waits_for_it() {
+    let mut pair = Couple::with_streams(Medium::Connected, 1, 3, true);
+    pair.network.borrow_mut().gpus_stall_until = 3 * TIMEOUT;
+    let (kept, cancelled) = (pair.write_bytes(64, true), pair.write_bytes(64, true));
+    pair.run(millis(300));
+    pair.initiator.tick().cancel(&cancelled, "it takes too long");
+    for _ in 0..5 {
+        let other = pair.write();
+        pair.run(TIMEOUT / 2);
+        assert!(matches!(other.outcome(), Some(Ok(()))), "{:?}", other.outcome());
+        assert!(cancelled.is_running(), "it was given up while its copy could still land");
+    }
+    pair.run(TIMEOUT);
+    assert!(matches!(cancelled.outcome(), Some(Err(Error::Cancelled(_)))));
+    assert!(!kept.is_running());
+}
+
+#[test]
+fn a_transfer_succeeds_although_another_worker_sees_the_peer_leave_first() {
+    let mut pair = Couple::with_streams(Medium::Host, 1, 3, true);
+    let job = pair.write_bytes(5000, false);
+    pair.run(millis(500));
+    pair.initiator.post(&job, Some(seal_note("initiator", b"the last")));
+    while pair.arrived() == 0 {
+        pair.run(millis(10));
+    }
+    let Couple { mut initiator, target, network, .. } = pair;
+    network.borrow_mut().advance(millis(100));
+    target.close();
+    for workers in [0b110, 0b111].into_iter().flat_map(|workers| [workers; 20]) {
+        network.borrow_mut().advance(millis(10));
+        initiator.turn_of(workers, 0, true, 1 << 20);
+    }
+    assert!(matches!(job.outcome(), Some(Ok(()))), "{:?}", job.outcome());
+}

@@ -1,0 +1,70 @@
+//! A worker's copies on a real GPU, each worker's on a stream of its own.
+
+use std::collections::VecDeque;
+
+use super::staging::{GpuCopies, Packing};
+use crate::chores::Chores;
+use crate::device::{Copier, Device, DeviceError, Extent, Ticket};
+use crate::rail::Buffer;
+use crate::route::LocalRegion;
+
+pub(crate) struct StreamCopies {
+    /// Absent only while it is dropped.
+    copier: Option<Copier>,
+    tickets: VecDeque<Ticket>,
+    chores: Chores,
+}
+
+impl StreamCopies {
+    /// It can take a second, or wait for the device.
+    pub fn new(device: &Device, chores: &Chores) -> Result<Self, DeviceError> {
+        let copier = Some(Copier::new(device)?);
+        Ok(Self { copier, tickets: VecDeque::new(), chores: chores.clone() })
+    }
+}
+
+impl GpuCopies for StreamCopies {
+    fn serves(&self, region: &LocalRegion) -> bool {
+        self.copier.as_ref().map(Copier::device) == region.device.as_ref()
+    }
+
+    fn can_start(&self, buffer: &Buffer) -> bool {
+        self.copier.as_ref().is_some_and(|copier| {
+            buffer.arena.is_ready_for(copier.device(), &self.chores)
+                && (self.tickets.is_empty() || copier.has_room())
+        })
+    }
+
+    unsafe fn start(
+        &mut self,
+        packing: Packing,
+        extents: &[Extent],
+        packed: *mut u8,
+    ) -> Result<(), DeviceError> {
+        let copier = self.copier.as_mut().ok_or_else(|| DeviceError::invalid("staging is off"))?;
+        // SAFETY: the caller's promise.
+        let ticket = unsafe {
+            match packing {
+                Packing::Gather => copier.gather(extents, packed),
+                Packing::Scatter => copier.scatter(packed, extents),
+            }
+        };
+        ticket.map(|ticket| self.tickets.push_back(ticket))
+    }
+
+    fn poll(&mut self) -> Option<Result<(), DeviceError>> {
+        let is_done = self.copier.as_mut()?.is_done(*self.tickets.front()?);
+        (!matches!(is_done, Ok(false))).then(|| {
+            self.tickets.pop_front();
+            is_done.map(drop)
+        })
+    }
+}
+
+impl Drop for StreamCopies {
+    /// Freeing pinned memory waits for every stream of the device, the model's included.
+    fn drop(&mut self) {
+        let copier = self.copier.take();
+        self.chores.start(move || drop(copier));
+    }
+}

@@ -1,0 +1,216 @@
+//! The data plane. A worker owns some rails, and moves the slices and serves the visitors that the
+//! control plane gives it. It is a state machine: any one thread at a time may run it.
+
+mod gpu;
+mod outgoing;
+mod ports;
+mod serving;
+mod staging;
+
+use std::os::fd::RawFd;
+use std::time::{Duration, Instant};
+
+pub(crate) use self::gpu::StreamCopies;
+use self::outgoing::Outgoing;
+use self::ports::Ports;
+use self::serving::Serving;
+pub(crate) use self::staging::GpuCopies;
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::staging::Packing;
+use self::staging::{Party, Staging};
+use crate::clock::Clock;
+use crate::mail::{Command, Port, Report};
+use crate::rail::{Buffer, Event, Opened};
+use crate::wire::{Badge, Body, HEAD_BYTES, Head, Reply};
+
+/// A GPU copy has no descriptor to sleep on, and is usually over within this.
+const COPY_EAGERNESS: Duration = Duration::from_millis(2);
+
+pub(crate) struct Worker {
+    /// Declared before the rails, so that its copies end before their buffers go.
+    staging: Staging,
+    ports: Ports,
+    outgoing: Outgoing,
+    serving: Serving,
+    clock: Clock,
+    /// For each rail, what it has reported and has yet to be dealt with.
+    events: Vec<Vec<Event>>,
+    reports: Vec<Report>,
+}
+
+impl Worker {
+    /// Makes the workers that the rails' traits name, in order.
+    pub fn share(mut rails: Vec<Opened>, own: Badge, clock: Clock) -> impl Iterator<Item = Self> {
+        let last = rails.iter().map(|opened| opened.traits.worker).max().unwrap_or(0);
+        (0..=last).map(move |number| {
+            let its = rails.extract_if(.., |opened| opened.traits.worker == number);
+            let (message_bytes, rails): (_, Vec<_>) =
+                its.map(|opened| (opened.traits.tuning.message_bytes, opened.rail)).unzip();
+            Self {
+                staging: Staging::default(),
+                events: rails.iter().map(|_| Vec::new()).collect(),
+                ports: Ports::new(number, rails),
+                outgoing: Outgoing::new(own.instance, clock.now),
+                serving: Serving::new(own, message_bytes, clock.now),
+                clock,
+                reports: Vec::new(),
+            }
+        })
+    }
+
+    pub fn equip(&mut self, copies: Box<dyn GpuCopies>) {
+        self.staging.equip(copies);
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        self.clock.tick(now);
+    }
+
+    /// Reads the rails, for `act` to deal with. Says whether anything happened.
+    ///
+    /// Commands are obeyed in between, since a message can name a region that has just been exposed.
+    pub fn listen(&mut self) -> bool {
+        let rails = self.ports.rails.iter_mut().zip(&mut self.events);
+        rails.fold(false, |active, (rail, events)| {
+            active | rail.poll(self.clock.now, events) | !events.is_empty()
+        })
+    }
+
+    pub fn obey(&mut self, command: Command) {
+        let Self { outgoing, serving, ports, .. } = self;
+        match command {
+            Command::Open { opening, contact, epoch } => {
+                outgoing.open(opening, contact, epoch, ports)
+            }
+            Command::Close(opening) => {
+                // Another worker may have seen the peer leave before we saw its last receipt.
+                if let Some(Port { place, .. }) = outgoing.port_of(opening) {
+                    ports.rails[place].poll(self.clock.now, &mut self.events[place]);
+                }
+                outgoing.close(opening, ports);
+            }
+            Command::Move { on, slice } => outgoing.accept(on, slice),
+            Command::Halt(slice) => outgoing.halt(slice),
+            Command::Send { on, body, tail } => outgoing.send(on, body, tail, ports),
+            Command::Remind(opening) => outgoing.remind(opening, ports),
+            Command::Answer { port, head } => ports.tell(port, head, None),
+            Command::Admit { visitor, epoch } => serving.admit(visitor, epoch, self.clock.now),
+            Command::Evict { visitor, ports: its } => {
+                its.into_iter().for_each(|port| ports.close(port));
+                serving.evict(visitor);
+            }
+            Command::Expose(region) => drop(serving.regions.insert(region.id, region)),
+            Command::Hide(region) => drop(serving.regions.remove(&region)),
+        }
+    }
+
+    /// Deals with what was heard, and then posts about `budget` bytes. Says whether anything moved.
+    pub fn act(&mut self, budget: usize) -> bool {
+        for place in 0..self.events.len() {
+            let mut events = std::mem::take(&mut self.events[place]);
+            events.drain(..).for_each(|event| self.on_event(place, event));
+            self.events[place] = events;
+        }
+        let Self { outgoing, serving, ports, staging, clock, reports, .. } = self;
+        let mut active = false;
+        while let Some(copied) = staging.poll(*clock) {
+            active = true;
+            match copied.errand.party {
+                Party::Initiator(flight) => outgoing.on_copied(flight, copied, ports),
+                Party::Target { .. } => serving.on_copied(copied, ports),
+            }
+        }
+        // Each half has its own budget, so that neither starves the other.
+        active |= serving.answer_reads(budget, clock.now, ports, staging);
+        active |= outgoing.post(budget, ports, staging);
+        ports.flush();
+        serving.report(*clock, staging, reports);
+        outgoing.report(clock.now, ports, reports);
+        active || staging.expects_news(clock.now, COPY_EAGERNESS)
+    }
+
+    #[inline]
+    fn on_event(&mut self, place: usize, event: Event) {
+        match event {
+            Event::Completed { token, result } => self.outgoing.on_completed(token, result),
+            Event::Received { link, buffer } => {
+                let port = self.ports.port(place, link);
+                if let Some(buffer) = self.on_message(port, buffer) {
+                    self.ports.rail(port).recycle(buffer);
+                }
+            }
+            Event::Broken { owner: Some(opening), fault, .. } => {
+                self.outgoing.on_broken(opening, fault)
+            }
+            Event::Broken { link, owner: None, .. } => {
+                let port = self.ports.port(place, link);
+                self.ports.close(port);
+                self.reports.push(Report::Left(port));
+            }
+        }
+    }
+
+    /// Gives the buffer back unless it has been used.
+    fn on_message(&mut self, port: Port, buffer: Buffer) -> Option<Buffer> {
+        let Self { outgoing, serving, ports, staging, clock, .. } = self;
+        let head = match Head::decode(buffer.bytes()) {
+            Ok((head, _)) => head,
+            Err(error) => {
+                tracing::debug!("ignoring a message: {error}");
+                return Some(buffer);
+            }
+        };
+        let tail = match head.body {
+            Body::Reply(Reply::Relayed { operation, refusal }) => {
+                return outgoing.on_relayed(
+                    &head,
+                    (operation, refusal),
+                    port,
+                    buffer,
+                    ports,
+                    staging,
+                );
+            }
+            Body::Write(relay) if serving.has_admitted(&head) => {
+                return serving.on_write(&head, relay, port, buffer, ports, staging);
+            }
+            Body::Read(relay) if serving.has_admitted(&head) => {
+                serving.on_read(&head, relay, port, &buffer, clock.now, ports);
+                return Some(buffer);
+            }
+            Body::Note(_) => buffer.bytes()[HEAD_BYTES..].to_vec(),
+            _ => Vec::new(),
+        };
+        self.reports.push(Report::Heard { port, head, tail });
+        Some(buffer)
+    }
+
+    pub fn reports(&mut self) -> std::vec::Drain<'_, Report> {
+        self.reports.drain(..)
+    }
+
+    /// Whether something waits that no descriptor would announce.
+    pub fn has_work(&self) -> bool {
+        self.outgoing.has_work()
+            || self.serving.has_work()
+            || self.ports.has_waiting()
+            || !self.staging.is_idle()
+    }
+
+    /// Whether it moves slices of transfers that are not small.
+    pub fn has_bulk(&self) -> bool {
+        self.outgoing.has_bulk()
+    }
+
+    /// See [`crate::rail::Rail::arm`].
+    pub fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration {
+        let rails = self.ports.rails.iter_mut();
+        rails.map(|rail| rail.arm(descriptors)).min().unwrap_or(Duration::MAX)
+    }
+
+    /// Returns once nothing moves through it any more, however long that takes.
+    pub fn close(mut self) {
+        self.ports.flush();
+        self.staging.settle(self.clock);
+    }
+}

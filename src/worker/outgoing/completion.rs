@@ -1,0 +1,140 @@
+//! The completion path: what the rails, the GPU and the peer say of a flight.
+
+use slotmap::KeyData;
+
+use super::Outgoing;
+use super::state::{Flight, FlightKey, Stage};
+use crate::error::Error;
+use crate::mail::{Port, Report, Setback};
+use crate::plan::Operation;
+use crate::rail::{Buffer, Cause, Fault, Token};
+use crate::route::Mode;
+use crate::wire::{HEAD_BYTES, Head, Refusal};
+use crate::worker::ports::Ports;
+use crate::worker::staging::{Copied, Errand, Packing, Staging};
+
+fn key_of(token: Token) -> FlightKey {
+    KeyData::from_ffi(token).into()
+}
+
+impl Outgoing {
+    /// Ends RMA. If it failed, its lane has failed too.
+    #[inline]
+    pub fn on_completed(&mut self, token: Token, result: Result<(), Fault>) {
+        let Err(fault) = result else { return self.retire(key_of(token), true) };
+        let Some(&Flight { task, turn, .. }) = self.flights.get(key_of(token)) else { return };
+        if let Some(task) = self.tasks.get_mut(&task).filter(|_| fault.cause == Cause::Rejected) {
+            task.setback.get_or_insert_with(|| Box::new(Setback::Rejected(fault.reason.clone())));
+        }
+        self.break_off(turn.outlet, fault);
+        self.retire(key_of(token), false);
+    }
+
+    #[inline]
+    pub(super) fn retire(&mut self, key: FlightKey, delivered: bool) {
+        let Some(Flight { task: serial, turn, leg, span, stage }) = self.flights.remove(key) else {
+            return;
+        };
+        let Some(task) = self.tasks.get_mut(&serial) else { return };
+        let (outlet, bytes) = (&mut self.outlets[turn.outlet], span.bytes());
+        let (queue, counters) = (&mut outlet.queues[turn.queue], &mut outlet.counters);
+        queue.bytes -= bytes;
+        queue.flights -= 1;
+        task.flights -= 1;
+        outlet.in_stage[stage as usize] -= 1;
+        if !queue.is_scheduled && !queue.tasks.is_empty() {
+            queue.is_scheduled = true;
+            self.schedule.push_back(turn);
+        }
+        if delivered {
+            counters.operations += 1;
+            counters.bytes += bytes;
+            match task.mode {
+                Mode::Direct { .. } => {}
+                Mode::Packed => counters.packed_bytes += bytes,
+                Mode::Staged => counters.staged_bytes += bytes,
+            }
+            if std::mem::take(&mut task.is_retry) {
+                self.reports.push(Report::Moved { peer: outlet.opening.peer, run: task.run });
+            }
+        } else {
+            counters.retries += u64::from(!task.is_halted);
+            let start = task.job.legs[leg].start;
+            task.undone.push(start + span.start..start + span.end);
+            task.has_failed = true;
+        }
+        let is_stopped = outlet.is_stopped;
+        if task.is_over() {
+            self.end(serial);
+        }
+        if is_stopped {
+            self.finish_closing(turn.outlet);
+        }
+    }
+
+    pub(super) fn enter_stage(&mut self, key: FlightKey, stage: Stage) {
+        let flight = &mut self.flights[key];
+        let in_stage = &mut self.outlets[flight.turn.outlet].in_stage;
+        in_stage[std::mem::replace(&mut flight.stage, stage) as usize] -= 1;
+        in_stage[stage as usize] += 1;
+    }
+
+    /// Ends a flight whose transfer cannot succeed.
+    fn fail(&mut self, key: FlightKey, error: Error) {
+        let serial = self.flights[key].task;
+        let task = self.tasks.get_mut(&serial).filter(|task| !task.is_halted);
+        task.into_iter()
+            .for_each(|task| task.setback = Some(Box::new(Setback::Fatal(error.clone()))));
+        self.halt(serial);
+        self.retire(key, false);
+    }
+
+    pub fn on_copied(&mut self, token: Token, Copied { errand, error }: Copied, ports: &mut Ports) {
+        let (key, Errand { packing, port, buffer, .. }) = (key_of(token), errand);
+        let Flight { task, turn, .. } = self.flights[key];
+        let goes_on = !self.outlets[turn.outlet].is_stopped && !self.tasks[&task].is_halted;
+        if goes_on && error.is_none() && packing == Packing::Gather {
+            self.enter_stage(key, Stage::Relayed);
+            return ports.rail(port).send(port.link, buffer);
+        }
+        ports.rail(port).recycle(buffer);
+        match error {
+            Some(error) => self.fail(key, error.into()),
+            None => self.retire(key, packing == Packing::Scatter),
+        }
+    }
+
+    /// Takes the reply to a relay. Gives the buffer back unless it has been used.
+    pub fn on_relayed(
+        &mut self,
+        head: &Head,
+        (token, refusal): (Token, Option<Refusal>),
+        port: Port,
+        buffer: Buffer,
+        ports: &mut Ports,
+        staging: &mut Staging,
+    ) -> Option<Buffer> {
+        let key = key_of(token);
+        let is_awaited = |flight: &&Flight| {
+            flight.stage == Stage::Relayed && self.outlets[flight.turn.outlet].is_answered_by(head)
+        };
+        let Some(&Flight { task, span, .. }) = self.flights.get(key).filter(is_awaited) else {
+            return Some(buffer);
+        };
+        let task = &self.tasks[&task];
+        let refused = |reason: String| Error::Refused { peer: task.job.contact.name(), reason };
+        match refusal {
+            Some(refusal) => self.fail(key, refused(refusal.to_string())),
+            None if task.job.operation == Operation::Write => self.retire(key, true),
+            None if task.is_halted => self.retire(key, false),
+            None if buffer.bytes().len() != HEAD_BYTES + span.bytes() as usize => {
+                self.fail(key, refused("its reply has the wrong length".into()));
+            }
+            None => {
+                self.copy(key, Packing::Scatter, port, buffer, ports, staging);
+                return None;
+            }
+        }
+        Some(buffer)
+    }
+}

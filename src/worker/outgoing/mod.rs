@@ -1,0 +1,249 @@
+//! The initiator's half of a worker: its open lanes, and the slices that it has been given.
+
+mod completion;
+mod posting;
+mod state;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use slotmap::SlotMap;
+
+use self::state::{Flight, FlightKey, Outlet, OutletKey, Stage, Task, TurnKey};
+use super::ports::Ports;
+use crate::device::Extent;
+use crate::mail::{Excerpt, Opening, Port, Report, Serial, Slice};
+use crate::plan::Operation;
+use crate::rail::Fault;
+use crate::route::{Contact, Heft};
+use crate::wire::Body;
+
+/// How often a busy lane tells the control plane that it is getting on.
+const PULSE: Duration = Duration::from_millis(2);
+
+pub(super) struct Outgoing {
+    instance: u64,
+    outlets: SlotMap<OutletKey, Outlet>,
+    by_serial: FxHashMap<Serial, OutletKey>,
+    tasks: FxHashMap<Serial, Task>,
+    flights: SlotMap<FlightKey, Flight>,
+    /// How many of the tasks are not small.
+    bulk: usize,
+    /// The queues that have something to post and room in their windows, in order of turn.
+    schedule: VecDeque<TurnKey>,
+    /// The outlets that have had tasks since the last pulse, and those whose messages are awaited.
+    pulsing: Vec<OutletKey>,
+    flushing: Vec<OutletKey>,
+    next_pulse: Instant,
+    reports: Vec<Report>,
+    /// Scratch space.
+    held_up: Vec<TurnKey>,
+    extents: Vec<Extent>,
+}
+
+impl Outgoing {
+    pub fn new(instance: u64, now: Instant) -> Self {
+        let (outlets, by_serial, tasks, flights, schedule) = Default::default();
+        let (pulsing, flushing, reports, held_up, extents) = Default::default();
+        Self {
+            instance,
+            outlets,
+            by_serial,
+            tasks,
+            flights,
+            bulk: 0,
+            schedule,
+            pulsing,
+            flushing,
+            next_pulse: now,
+            reports,
+            held_up,
+            extents,
+        }
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.tasks.is_empty() || !self.flushing.is_empty()
+    }
+
+    pub fn has_bulk(&self) -> bool {
+        self.bulk > 0
+    }
+
+    fn outlet(&mut self, opening: Serial) -> Option<(OutletKey, &mut Outlet)> {
+        let key = *self.by_serial.get(&opening)?;
+        Some((key, &mut self.outlets[key]))
+    }
+
+    pub fn port_of(&mut self, opening: Serial) -> Option<Port> {
+        self.outlet(opening)?.1.port
+    }
+
+    pub fn open(&mut self, opening: Opening, contact: Arc<Contact>, epoch: u64, ports: &mut Ports) {
+        let place = contact.rail(opening.lane).place;
+        let address = &contact.metadata.rails[contact.lanes[opening.lane].remote];
+        let link = ports.rails[place].open(address, opening.serial);
+        let port = link.as_ref().ok().map(|&link| ports.port(place, link));
+        let key = self.outlets.insert(Outlet::new(opening, contact, epoch, port));
+        self.by_serial.insert(opening.serial, key);
+        link.err().into_iter().for_each(|fault| self.break_off(key, fault));
+    }
+
+    pub fn on_broken(&mut self, opening: Serial, fault: Fault) {
+        if let Some((key, _)) = self.outlet(opening) {
+            self.break_off(key, fault);
+        }
+    }
+
+    fn break_off(&mut self, key: OutletKey, fault: Fault) {
+        let outlet = &mut self.outlets[key];
+        if !std::mem::replace(&mut outlet.is_stopped, true) {
+            self.reports.push(Report::Broken { opening: outlet.opening, fault });
+        }
+    }
+
+    pub fn close(&mut self, opening: Serial, ports: &mut Ports) {
+        let Some(key) = self.by_serial.remove(&opening) else { return };
+        let outlet = &mut self.outlets[key];
+        outlet.is_stopped = true;
+        outlet.port.take().into_iter().for_each(|port| ports.close(port));
+        let queued: Vec<_> =
+            outlet.queues.iter_mut().flat_map(|queue| queue.tasks.drain(..)).collect();
+        queued.into_iter().for_each(|task| self.stop(task));
+        let unanswered: Vec<_> = (self.flights.iter())
+            .filter(|(_, flight)| flight.turn.outlet == key && flight.stage == Stage::Relayed)
+            .map(|(flight, _)| flight)
+            .collect();
+        let is_write = |&flight: &FlightKey| {
+            let task = self.tasks.get(&self.flights[flight].task);
+            task.is_some_and(|task| task.job.operation == Operation::Write)
+        };
+        let left_writes = unanswered.iter().any(is_write);
+        unanswered.into_iter().for_each(|flight| self.retire(flight, false));
+        self.outlets[key].farewell = Some(left_writes);
+        self.finish_closing(key);
+    }
+
+    /// Reports a closed outlet once its RMA has ended, and forgets it once its tasks have.
+    fn finish_closing(&mut self, key: OutletKey) {
+        let outlet = &mut self.outlets[key];
+        if let Some(left_writes) =
+            outlet.farewell.take_if(|_| outlet.in_stage[Stage::Rma as usize] == 0)
+        {
+            self.reports.push(Report::Closed { opening: outlet.opening, left_writes });
+            outlet.is_closed = true;
+        }
+        if outlet.is_closed && outlet.tasks == 0 {
+            self.outlets.remove(key);
+        }
+    }
+
+    pub fn send(&mut self, opening: Serial, body: Body, tail: Option<Excerpt>, ports: &mut Ports) {
+        let instance = self.instance;
+        if let Some(outlet) = self.count_message(opening)
+            && let Some(port) = outlet.port
+        {
+            ports.tell(port, outlet.head(instance, body), tail);
+        }
+    }
+
+    pub fn remind(&mut self, opening: Serial, ports: &mut Ports) {
+        let instance = self.instance;
+        if let Some(outlet) = self.count_message(opening)
+            && let Some(port) = outlet.port.filter(|&port| ports.is_quiet(port))
+        {
+            let probe = Body::Probe { lane: outlet.opening.lane as u8 };
+            ports.tell(port, outlet.head(instance, probe), None);
+        }
+    }
+
+    fn count_message(&mut self, opening: Serial) -> Option<&Outlet> {
+        let key = *self.by_serial.get(&opening)?;
+        let outlet = &mut self.outlets[key];
+        outlet.messages += 1;
+        if !outlet.contact.metadata.is_active() && !std::mem::replace(&mut outlet.is_flushing, true)
+        {
+            self.flushing.push(key);
+        }
+        Some(outlet)
+    }
+
+    pub fn accept(&mut self, opening: Serial, slice: Slice) {
+        let Some(&key) = self.by_serial.get(&opening) else { return };
+        let (outlet, serial) = (&mut self.outlets[key], slice.serial);
+        let task = Task::new(slice, key);
+        let queue = &mut outlet.queues[task.turn.queue];
+        if task.is_retry {
+            queue.tasks.push_front(serial)
+        } else {
+            queue.tasks.push_back(serial)
+        }
+        if !std::mem::replace(&mut queue.is_scheduled, true) {
+            match task.job.heft {
+                Heft::Small => self.schedule.push_front(task.turn),
+                _ => self.schedule.push_back(task.turn),
+            }
+        }
+        if !std::mem::replace(&mut outlet.is_pulsing, true) {
+            self.pulsing.push(key);
+        }
+        outlet.tasks += 1;
+        self.bulk += usize::from(task.job.heft != Heft::Small);
+        self.tasks.insert(serial, task);
+    }
+
+    pub fn halt(&mut self, serial: Serial) {
+        self.tasks.get_mut(&serial).into_iter().for_each(|task| task.is_halted = true);
+        self.stop(serial);
+    }
+
+    /// Starts no more of a task. Its queue finds that out in its turn.
+    fn stop(&mut self, serial: Serial) {
+        if let Some(task) = self.tasks.get_mut(&serial) {
+            task.drop_rest();
+            if task.is_over() {
+                self.end(serial);
+            }
+        }
+    }
+
+    fn end(&mut self, serial: Serial) {
+        let Some(task) = self.tasks.remove(&serial) else { return };
+        let outlet = &mut self.outlets[task.turn.outlet];
+        outlet.tasks -= 1;
+        self.bulk -= usize::from(task.job.heft != Heft::Small);
+        self.reports.push(Report::Ended(task.into_report(serial, outlet)));
+    }
+
+    /// Hands over what has happened in this turn.
+    #[inline]
+    pub fn report(&mut self, now: Instant, ports: &Ports, reports: &mut Vec<Report>) {
+        reports.append(&mut self.reports);
+        self.flushing.retain(|&key| {
+            let Some(outlet) = self.outlets.get_mut(key) else { return false };
+            let has_left = outlet.port.map(|port| ports.is_quiet(port));
+            if has_left == Some(true) {
+                reports
+                    .push(Report::Flushed { opening: outlet.opening, messages: outlet.messages });
+            }
+            outlet.is_flushing = has_left == Some(false);
+            outlet.is_flushing
+        });
+        if self.pulsing.is_empty() || now < self.next_pulse {
+            return;
+        }
+        self.next_pulse = now + PULSE;
+        self.pulsing.retain(|&key| {
+            let Some(outlet) = self.outlets.get_mut(key) else { return false };
+            // A wait for our own GPU is not the peer's fault.
+            if outlet.counters.operations > 0 || matches!(outlet.in_stage, [0, (1..), 0]) {
+                let counters = std::mem::take(&mut outlet.counters);
+                reports.push(Report::Progress { opening: outlet.opening, counters });
+            }
+            outlet.is_pulsing = outlet.tasks > 0;
+            outlet.is_pulsing
+        });
+    }
+}

@@ -1,0 +1,239 @@
+//! The posting path: the queues take turns, each within its window and the turn's budget.
+
+use slotmap::Key;
+
+use super::Outgoing;
+use super::state::{Flight, FlightKey, Stage, TurnKey};
+use crate::device::Extent;
+use crate::mail::{Port, Serial};
+use crate::plan::Operation;
+use crate::rail::{Buffer, Posted, Rma, Role};
+use crate::wire::{self, Body, HEAD_BYTES, MAX_ROWS, ROW_BYTES, Relay};
+use crate::worker::ports::Ports;
+use crate::worker::staging::{Errand, Packing, Party, Staging};
+
+/// What an operation costs a turn at least, in bytes that the CPU could have moved.
+const OPERATION_COST: u64 = 4096;
+
+/// Why a queue stopped posting.
+#[derive(PartialEq, Eq)]
+enum Pause {
+    /// It could go on.
+    None,
+    /// The rail has no room, and no event will say when it has.
+    HeldUp,
+    /// It is empty, or its window is full.
+    Resting,
+}
+
+impl Outgoing {
+    /// Posts about `budget` bytes. Says whether anything went.
+    #[inline]
+    pub fn post(&mut self, budget: usize, ports: &mut Ports, staging: &mut Staging) -> bool {
+        let (budget, mut spent) = (budget as u64, 0);
+        while let Some(turn) = (spent < budget).then(|| self.schedule.pop_front()).flatten() {
+            let before = spent;
+            match self.burst(turn, &mut spent, budget, ports, staging) {
+                Pause::HeldUp if spent == before => self.held_up.push(turn),
+                Pause::HeldUp | Pause::None => self.schedule.push_back(turn),
+                Pause::Resting => {
+                    let outlet = self.outlets.get_mut(turn.outlet);
+                    outlet
+                        .into_iter()
+                        .for_each(|outlet| outlet.queues[turn.queue].is_scheduled = false);
+                }
+            }
+        }
+        // Those that got nothing are the first to get the room that comes free.
+        while let Some(turn) = self.held_up.pop() {
+            self.schedule.push_front(turn);
+        }
+        spent > 0
+    }
+
+    /// Posts about one full operation's worth from a queue.
+    fn burst(
+        &mut self,
+        turn: TurnKey,
+        spent: &mut u64,
+        budget: u64,
+        ports: &mut Ports,
+        staging: &mut Staging,
+    ) -> Pause {
+        let Some(outlet) = self.outlets.get(turn.outlet) else { return Pause::Resting };
+        let until = budget
+            .min(*spent + outlet.contact.rail(outlet.opening.lane).tuning.operation_bytes as u64);
+        loop {
+            let outlet = &mut self.outlets[turn.outlet];
+            let (port, queue) =
+                (outlet.port.filter(|_| !outlet.is_stopped), &mut outlet.queues[turn.queue]);
+            let (Some(port), Some(&serial)) = (port, queue.tasks.front()) else {
+                return Pause::Resting;
+            };
+            let pause = match self.tasks.get(&serial).filter(|task| !task.cursor.is_at_end()) {
+                None => {
+                    queue.tasks.pop_front();
+                    continue;
+                }
+                Some(_) if *spent >= until => return Pause::None,
+                Some(task) if task.mode.is_relayed() => {
+                    self.post_relay(serial, port, spent, ports, staging)
+                }
+                Some(_) => self.post_rma(serial, port, spent, until, ports),
+            };
+            if pause != Pause::None {
+                return pause;
+            }
+        }
+    }
+
+    /// Posts a task's operations, as far as the end of the leg in hand.
+    #[inline]
+    fn post_rma(
+        &mut self,
+        serial: Serial,
+        port: Port,
+        spent: &mut u64,
+        until: u64,
+        ports: &mut Ports,
+    ) -> Pause {
+        let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Resting };
+        let (job, turn, number) = (&*task.job, task.turn, task.cursor.leg);
+        let (outlet, leg) = (&mut self.outlets[turn.outlet], &job.legs[number]);
+        let (lane, traits) =
+            (&job.contact.lanes[outlet.opening.lane], job.contact.rail(outlet.opening.lane));
+        let (local, segments, queue) =
+            (job.local(leg), leg.group.segments, &mut outlet.queues[turn.queue]);
+        let mut rma = Rma {
+            operation: job.operation,
+            group: &leg.group,
+            span: task.cursor.span,
+            local: local.segment(segments.local_segment).map_or(0, |segment| segment.address),
+            descriptor: local.key(segments.local_segment, lane.local).descriptor,
+            remote: job.remote(leg).key(segments.remote_segment, lane.remote),
+        };
+        let (rail, mut rest) = (ports.rail(port), task.cursor.span);
+        let (pause, delivered) = loop {
+            if rest.bytes() == 0 || *spent >= until {
+                break (Pause::None, None);
+            } else if queue.bytes >= traits.tuning.window_bytes as u64 {
+                break (Pause::Resting, None);
+            }
+            let (span, _, after) =
+                leg.group.split(rest, traits.tuning.operation_bytes as u64, 0, traits.max_pieces);
+            rma.span = span;
+            let key = self.flights.insert(Flight {
+                task: serial,
+                turn,
+                leg: number,
+                span,
+                stage: Stage::Rma,
+            });
+            // SAFETY: a job's regions are not deregistered until its slices have ended.
+            let posted = unsafe { rail.post(port.link, &rma, key.data().as_ffi()) };
+            if let Posted::Busy = posted {
+                self.flights.remove(key);
+                break (Pause::HeldUp, None);
+            }
+            *spent +=
+                OPERATION_COST.max(if lane.role == Role::Hardware { 0 } else { span.bytes() });
+            rest = after;
+            queue.bytes += span.bytes();
+            queue.flights += 1;
+            task.flights += 1;
+            outlet.in_stage[Stage::Rma as usize] += 1;
+            if let Posted::Delivered = posted {
+                break (Pause::None, Some(key));
+            }
+        };
+        task.cursor.advance(job, rest);
+        delivered.into_iter().for_each(|key| self.retire(key, true));
+        pause
+    }
+
+    /// Asks the target to copy some pieces, whose bytes travel in this message or in its reply.
+    fn post_relay(
+        &mut self,
+        serial: Serial,
+        port: Port,
+        spent: &mut u64,
+        ports: &mut Ports,
+        staging: &mut Staging,
+    ) -> Pause {
+        let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Resting };
+        let (job, turn, number) = (&*task.job, task.turn, task.cursor.leg);
+        let (outlet, leg) = (&mut self.outlets[turn.outlet], &job.legs[number]);
+        let (lane, queue) = (outlet.opening.lane, &mut outlet.queues[turn.queue]);
+        if queue.flights >= job.contact.rail(lane).tuning.window_messages {
+            return Pause::Resting;
+        }
+        let room = job.contact.lanes[lane].message_bytes - HEAD_BYTES - wire::table_bytes(1);
+        let (span, rows, rest) =
+            leg.group.split(task.cursor.span, room as u64, ROW_BYTES as u64, MAX_ROWS);
+        let (table_bytes, is_write) = (wire::table_bytes(rows), job.operation == Operation::Write);
+        let carried = if is_write { span.bytes() } else { 0 };
+        let Ok(mut buffer) = ports.reserve(port, table_bytes + carried as usize) else {
+            return Pause::HeldUp;
+        };
+
+        let key = self.flights.insert(Flight {
+            task: serial,
+            turn,
+            leg: number,
+            span,
+            stage: Stage::Relayed,
+        });
+        *spent += OPERATION_COST.max(carried);
+        queue.bytes += span.bytes();
+        queue.flights += 1;
+        task.flights += 1;
+        outlet.in_stage[Stage::Relayed as usize] += 1;
+        task.cursor.advance(job, rest);
+        let (region, segment) = (job.remote(leg).id, leg.group.segments.remote_segment);
+        let relay = Relay { operation: key.data().as_ffi(), region, segment, rows: rows as u32 };
+        let head = outlet
+            .head(self.instance, if is_write { Body::Write(relay) } else { Body::Read(relay) });
+        let (head_bytes, tail) = buffer.bytes_mut().split_at_mut(HEAD_BYTES);
+        head_bytes.copy_from_slice(&head.encode());
+        let rows = leg.group.pieces(span).map(|piece| (piece.remote, piece.len as u32));
+        wire::write_table(&mut tail[..table_bytes], rows);
+        if is_write {
+            self.copy(key, Packing::Gather, port, buffer, ports, staging);
+        } else {
+            ports.rail(port).send(port.link, buffer);
+        }
+        Pause::None
+    }
+
+    /// Copies between a flight's local pieces and the end of the buffer, which is long enough.
+    pub(super) fn copy(
+        &mut self,
+        key: FlightKey,
+        packing: Packing,
+        port: Port,
+        buffer: Buffer,
+        ports: &mut Ports,
+        staging: &mut Staging,
+    ) {
+        self.enter_stage(key, Stage::Copying);
+        let Flight { task, leg, span, .. } = self.flights[key];
+        let job = &self.tasks[&task].job;
+        let (leg, token) = (&job.legs[leg], key.data().as_ffi());
+        let local = job.local(leg);
+        let base =
+            local.segment(leg.group.segments.local_segment).map_or(0, |segment| segment.address);
+        self.extents.clear();
+        self.extents.extend(
+            leg.group.pieces(span).map(|piece| Extent {
+                address: base + piece.local as usize,
+                len: piece.len as usize,
+            }),
+        );
+        let offset = buffer.bytes().len() - span.bytes() as usize;
+        let errand = Errand { party: Party::Initiator(token), packing, port, buffer, offset };
+        // SAFETY: the plan keeps pieces inside their region, which stays until the slice has ended.
+        if let Some(copied) = unsafe { staging.copy(errand, local, &self.extents) } {
+            self.on_copied(token, copied, ports);
+        }
+    }
+}

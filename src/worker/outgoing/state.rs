@@ -1,0 +1,206 @@
+//! An open lane is an *outlet*, a slice in hand a *task*, and each of its operations a *flight*.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::counters::Counters;
+use crate::mail::{Ended, Opening, Port, Serial, Setback, Slice};
+use crate::plan::Span;
+use crate::route::{Contact, Job, Mode};
+use crate::wire::{Body, Head};
+
+slotmap::new_key_type! {
+    pub(super) struct OutletKey;
+    pub(super) struct FlightKey;
+}
+
+/// One of an outlet's queues.
+#[derive(Clone, Copy)]
+pub(super) struct TurnKey {
+    pub outlet: OutletKey,
+    pub queue: usize,
+}
+
+/// The tasks of one heft that are all direct or all relayed. Each has a window to itself.
+#[derive(Default)]
+pub(super) struct TaskQueue {
+    /// It may name some that have ended.
+    pub tasks: VecDeque<Serial>,
+    /// What is in flight.
+    pub bytes: u64,
+    pub flights: usize,
+    pub is_scheduled: bool,
+}
+
+pub(super) struct Outlet {
+    pub opening: Opening,
+    pub contact: Arc<Contact>,
+    pub epoch: u64,
+    /// Absent if it never opened, and once it is closed.
+    pub port: Option<Port>,
+    pub queues: [TaskQueue; 6],
+    pub tasks: usize,
+    /// How many flights are in each stage.
+    pub in_stage: [usize; 3],
+    /// Since the last report.
+    pub counters: Counters,
+    /// How many the control plane has asked for.
+    pub messages: u64,
+    /// It has broken or been closed, and posts nothing more.
+    pub is_stopped: bool,
+    /// It has been closed and has yet to say so: whether it left writes on their way.
+    pub farewell: Option<bool>,
+    pub is_closed: bool,
+    pub is_pulsing: bool,
+    pub is_flushing: bool,
+}
+
+impl Outlet {
+    pub fn new(opening: Opening, contact: Arc<Contact>, epoch: u64, port: Option<Port>) -> Self {
+        let (queues, tasks, in_stage, counters, messages, farewell) = Default::default();
+        let [is_stopped, is_closed, is_pulsing, is_flushing] = [false; 4];
+        Self {
+            opening,
+            contact,
+            epoch,
+            port,
+            queues,
+            tasks,
+            in_stage,
+            counters,
+            messages,
+            is_stopped,
+            farewell,
+            is_closed,
+            is_pulsing,
+            is_flushing,
+        }
+    }
+
+    pub fn head(&self, sender: u64, body: Body) -> Head {
+        Head { secret: self.contact.metadata.secret, sender, epoch: self.epoch, body }
+    }
+
+    pub fn is_answered_by(&self, head: &Head) -> bool {
+        (head.secret, head.sender, head.epoch)
+            == (self.contact.metadata.secret, self.opening.peer, self.epoch)
+    }
+}
+
+/// The part of a slice that has yet to be posted.
+pub(super) struct Cursor {
+    pub leg: usize,
+    /// Of that leg. It is empty only at the end.
+    pub span: Span,
+    /// In the job's bytes.
+    end: u64,
+}
+
+impl Cursor {
+    fn new(job: &Job, Range { start, end }: Range<u64>) -> Self {
+        let number = job.leg_at(start);
+        let leg = &job.legs[number];
+        Self {
+            leg: number,
+            span: leg.group.span(start - leg.start..leg.group.bytes.min(end - leg.start)),
+            end,
+        }
+    }
+
+    /// Of its span, only `rest` is left.
+    #[inline]
+    pub fn advance(&mut self, job: &Job, rest: Span) {
+        self.span = rest;
+        if self.is_at_end() {
+            let reached = job.legs[self.leg].start + rest.end;
+            if reached < self.end {
+                *self = Self::new(job, reached..self.end);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn is_at_end(&self) -> bool {
+        self.span.bytes() == 0
+    }
+}
+
+pub(super) struct Task {
+    pub run: u64,
+    pub job: Arc<Job>,
+    pub turn: TurnKey,
+    pub mode: Mode,
+    pub cursor: Cursor,
+    pub flights: usize,
+    pub undone: Vec<Range<u64>>,
+    pub setback: Option<Box<Setback>>,
+    pub is_retry: bool,
+    pub has_failed: bool,
+    /// Nobody wants its bytes any more.
+    pub is_halted: bool,
+}
+
+impl Task {
+    pub fn new(Slice { run, job, bytes, is_retry, .. }: Slice, outlet: OutletKey) -> Self {
+        let cursor = Cursor::new(&job, bytes);
+        let mode = job.legs[cursor.leg].mode;
+        let turn =
+            TurnKey { outlet, queue: 2 * job.heft as usize + usize::from(mode.is_relayed()) };
+        let (flights, undone, setback, has_failed, is_halted) = Default::default();
+        Self {
+            run,
+            job,
+            turn,
+            mode,
+            cursor,
+            flights,
+            undone,
+            setback,
+            is_retry,
+            has_failed,
+            is_halted,
+        }
+    }
+
+    pub fn drop_rest(&mut self) {
+        let Cursor { leg, span, end } = &mut self.cursor;
+        if span.bytes() > 0 {
+            self.undone.push(self.job.legs[*leg].start + span.start..*end);
+            span.start = span.end;
+        }
+    }
+
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.flights == 0 && self.cursor.is_at_end()
+    }
+
+    pub fn into_report(self, serial: Serial, outlet: &mut Outlet) -> Ended {
+        let Self { run, mut undone, setback, has_failed, .. } = self;
+        undone.sort_unstable_by_key(|range| range.start);
+        undone
+            .dedup_by(|next, last| (last.end == next.start).then(|| last.end = next.end).is_some());
+        let counters = std::mem::take(&mut outlet.counters);
+        Ended { opening: outlet.opening, serial, run, counters, undone, has_failed, setback }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// The rail will report it.
+    Rma,
+    /// The GPU will.
+    Copying,
+    /// The peer may.
+    Relayed,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Flight {
+    pub task: Serial,
+    pub turn: TurnKey,
+    pub leg: usize,
+    pub span: Span,
+    pub stage: Stage,
+}

@@ -1,0 +1,213 @@
+//! Copies between registered memory and message buffers: by the CPU at once, or by a GPU later.
+//!
+//! A GPU's copy cannot be stopped, so it is never given up, however long it takes.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::clock::Clock;
+use crate::device::{DeviceError, Extent};
+use crate::mail::Port;
+use crate::rail::{Buffer, Token};
+use crate::route::LocalRegion;
+use crate::sys::scatter;
+
+/// Whose copy it is.
+#[derive(Clone)]
+pub(super) enum Party {
+    Initiator(Token),
+    /// It has entered the region's gate.
+    Target {
+        visitor: u64,
+        epoch: u64,
+        operation: u64,
+        region: Arc<LocalRegion>,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Packing {
+    /// From memory to the buffer, which is then to be sent.
+    Gather,
+    /// From the buffer, which was received, to memory.
+    Scatter,
+}
+
+pub(super) struct Errand {
+    pub party: Party,
+    pub packing: Packing,
+    pub port: Port,
+    pub buffer: Buffer,
+    /// Where the packed bytes start in the buffer. They go on to its end.
+    pub offset: usize,
+}
+
+pub(super) struct Copied {
+    pub errand: Errand,
+    pub error: Option<DeviceError>,
+}
+
+/// A GPU's copies, which end in the order of their starts. No call blocks.
+pub(crate) trait GpuCopies: Send {
+    fn serves(&self, region: &LocalRegion) -> bool;
+
+    fn can_start(&self, buffer: &Buffer) -> bool;
+
+    /// After an error nothing of it moves.
+    ///
+    /// # Safety
+    ///
+    /// The extents lie in a region that it serves, and `packed` has room for them. Both stay, and
+    /// the packed bytes are left alone, until `poll` has given the copy's result.
+    unsafe fn start(
+        &mut self,
+        packing: Packing,
+        extents: &[Extent],
+        packed: *mut u8,
+    ) -> Result<(), DeviceError>;
+
+    /// The result of the oldest copy, once that has ended.
+    fn poll(&mut self) -> Option<Result<(), DeviceError>>;
+}
+
+struct GpuQueue {
+    copies: Box<dyn GpuCopies>,
+    waiting: VecDeque<(Errand, Vec<Extent>)>,
+    started: VecDeque<Errand>,
+    /// Since when it has had work and ended none.
+    quiet_since: Option<Instant>,
+    has_warned: bool,
+}
+
+impl GpuQueue {
+    /// Gives the result only of a copy that could not start.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Staging::copy`].
+    unsafe fn start(&mut self, mut errand: Errand, extents: &[Extent]) -> Option<Copied> {
+        let packed = errand.buffer.bytes_mut()[errand.offset..].as_mut_ptr();
+        // SAFETY: the caller's promise, and we hold the buffer until the copy has ended.
+        match unsafe { self.copies.start(errand.packing, extents, packed) } {
+            Ok(()) => self.started.push_back(errand),
+            Err(error) => return Some(Copied { errand, error: Some(error) }),
+        }
+        None
+    }
+
+    fn poll(&mut self, clock: Clock) -> Option<Copied> {
+        while self.waiting.front().is_some_and(|(errand, _)| self.copies.can_start(&errand.buffer))
+        {
+            let (errand, extents) = self.waiting.pop_front()?;
+            // SAFETY: what was promised for it as it was queued.
+            if let Some(failed) = unsafe { self.start(errand, &extents) } {
+                self.quiet_since = None;
+                return Some(failed);
+            }
+        }
+        if let Some(result) = (!self.started.is_empty()).then(|| self.copies.poll()).flatten() {
+            (self.quiet_since, self.has_warned) = (None, false);
+            return Some(Copied { errand: self.started.pop_front()?, error: result.err() });
+        }
+        if self.errands().next().is_some()
+            && clock.now - *self.quiet_since.get_or_insert(clock.now) >= clock.timeout
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            tracing::warn!(
+                "a GPU has finished no copy for {:?}; a copy cannot be stopped, so its transfer, and \
+                 whatever releases that or its memory, waits for the GPU",
+                clock.timeout
+            );
+        }
+        None
+    }
+
+    fn errands(&self) -> impl Iterator<Item = &Errand> {
+        self.started.iter().chain(self.waiting.iter().map(|(errand, _)| errand))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Staging {
+    gpus: Vec<GpuQueue>,
+}
+
+impl Staging {
+    pub fn equip(&mut self, copies: Box<dyn GpuCopies>) {
+        let (waiting, started) = Default::default();
+        self.gpus.push(GpuQueue { copies, waiting, started, quiet_since: None, has_warned: false });
+    }
+
+    /// Copies between `extents` and the buffer. Gives the result if it is there at once; otherwise
+    /// `poll` does.
+    ///
+    /// # Safety
+    ///
+    /// The extents lie in `region`, which stays registered until the result is given or `settle` has
+    /// returned. Their total is the number of packed bytes.
+    pub unsafe fn copy(
+        &mut self,
+        mut errand: Errand,
+        region: &LocalRegion,
+        extents: &[Extent],
+    ) -> Option<Copied> {
+        if !region.is_gpu() {
+            let packed = &mut errand.buffer.bytes_mut()[errand.offset..];
+            let pieces = extents.iter().map(|extent| (extent.address, extent.len));
+            // SAFETY: the caller's promise.
+            unsafe {
+                match errand.packing {
+                    Packing::Gather => scatter::gather(pieces, packed),
+                    Packing::Scatter => scatter::scatter(packed, pieces),
+                }
+            }
+            return Some(Copied { errand, error: None });
+        }
+        let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.copies.serves(region)) else {
+            return Some(Copied { errand, error: Some(DeviceError::invalid("staging is off")) });
+        };
+        if gpu.waiting.is_empty() && gpu.copies.can_start(&errand.buffer) {
+            // SAFETY: the caller's promise.
+            return unsafe { gpu.start(errand, extents) };
+        }
+        gpu.waiting.push_back((errand, extents.to_vec()));
+        None
+    }
+
+    /// The next copy that has ended.
+    #[inline]
+    pub fn poll(&mut self, clock: Clock) -> Option<Copied> {
+        self.gpus.iter_mut().find_map(|gpu| gpu.poll(clock))
+    }
+
+    fn errands(&self) -> impl Iterator<Item = &Errand> {
+        self.gpus.iter().flat_map(GpuQueue::errands)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.errands().next().is_none()
+    }
+
+    pub fn copies_for(&self, id: u64) -> bool {
+        self.errands()
+            .any(|errand| matches!(errand.party, Party::Target { visitor, .. } if visitor == id))
+    }
+
+    /// Whether a GPU has work, and has not been quiet for as long as `patience`.
+    pub fn expects_news(&self, now: Instant, patience: Duration) -> bool {
+        let mut busy = self.gpus.iter().filter(|gpu| gpu.errands().next().is_some());
+        busy.any(|gpu| gpu.quiet_since.is_none_or(|since| now - since < patience))
+    }
+
+    /// Waits until no copy that has been started touches memory any more.
+    pub fn settle(&mut self, mut clock: Clock) {
+        self.gpus.iter_mut().for_each(|gpu| gpu.waiting.clear());
+        while !self.is_idle() {
+            if self.poll(clock).is_none() {
+                std::thread::sleep(Duration::from_micros(100));
+                clock.tick(Instant::now());
+            }
+        }
+    }
+}
