@@ -261,3 +261,13 @@ fn a_transfer_succeeds_although_another_worker_sees_the_peer_leave_first() {
     }
     assert!(matches!(job.outcome(), Some(Ok(()))), "{:?}", job.outcome());
 }
+
+#[test]
+fn a_staged_transfer_to_a_passive_target_leaves_a_silent_nic() {
+    let mut pair = Couple::new(Medium::OneSided, 2, false);
+    pair.target_polls = true;
+    pair.set(0, Some(Outage::Silent));
+    let job = pair.write_bytes(64, true);
+    pair.run(TIMEOUT / 2);
+    assert!(matches!(job.outcome(), Some(Ok(()))), "{:?}", job.outcome());
+}
