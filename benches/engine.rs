@@ -52,16 +52,20 @@ impl Cost {
     }
 }
 
-/// An engine that only this thread drives.
 struct Side {
     engine: Engine,
     pool: Region,
 }
 
 impl Side {
+    /// An engine on one NIC that only this thread drives.
     fn new() -> Result<Self> {
         let mut settings = Settings::default();
-        settings.progress_thread = false;
+        (settings.nics, settings.progress_thread) = (vec!["null0".into()], false);
+        Self::with(settings)
+    }
+
+    fn with(settings: Settings) -> Result<Self> {
         let engine = Engine::new("bench", settings)?;
         let pool = engine.register(Arc::new(HostBuffer::new(PIECE * POOL_PIECES)?))?;
         Ok(Self { engine, pool })
@@ -158,6 +162,41 @@ fn operations_per_second(total: usize) -> Result<f64> {
     Ok(own.0.counters().operations as f64 / cost.time.as_secs_f64())
 }
 
+/// The best of several tries, with a NIC for each worker. The caller sleeps, and so takes no core.
+fn operations_per_second_with(workers: usize) -> Result<f64> {
+    let mut settings = Settings::default();
+    settings.nics = (0..workers).map(|nic| format!("null{nic}")).collect();
+    settings.threads = Some(workers);
+    let side = Side::with(settings)?;
+    let own = side.meet(&side)?;
+    let transfers = (0..4).map(|_| side.prepare(&own, 1_000_000)).collect::<Result<Vec<_>>>()?;
+    let mut best = 0f64;
+    for _ in 0..5 {
+        let (began, before) = (Instant::now(), own.0.counters().operations);
+        while began.elapsed() < Duration::from_millis(300) {
+            let idle = transfers.iter().filter(|transfer| transfer.poll().is_ready());
+            idle.into_iter().try_for_each(|transfer| transfer.post(None))?;
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let operations = own.0.counters().operations - before;
+        best = best.max(operations as f64 / began.elapsed().as_secs_f64());
+    }
+    Ok(best)
+}
+
+fn scaling() -> Result<()> {
+    let one = operations_per_second_with(1)?;
+    for workers in [2, 4] {
+        let many = operations_per_second_with(workers)?;
+        println!(
+            "{workers} workers: {:.1} million operations a second, {:.2} times one's",
+            many / 1e6,
+            many / one
+        );
+    }
+    Ok(())
+}
+
 fn reposting(count: usize) -> Result<Duration> {
     let side = Side::new()?;
     let own = side.meet(&side)?;
@@ -181,6 +220,16 @@ fn resident_mebibytes() -> f64 {
     kibibytes.unwrap_or(f64::NAN) / 1024.0
 }
 
+/// The time that this process's threads have run.
+fn busy_seconds() -> f64 {
+    let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    let nanoseconds = threads.filter_map(|thread| {
+        let counts = std::fs::read_to_string(thread.path().join("schedstat")).ok()?;
+        counts.split(' ').next()?.parse::<f64>().ok()
+    });
+    nanoseconds.sum::<f64>() / 1e9
+}
+
 /// What libfabric and an engine add to a process, with the engine as both ends of packed transfers.
 fn footprint() -> Result<()> {
     let (size, piece) = (64 << 20, 4096);
@@ -190,6 +239,14 @@ fn footprint() -> Result<()> {
     let engine = Engine::new("bench", Settings::default())?;
     let (local, peer) = (&engine.register(buffer)?, engine.add_peer(&engine.metadata())?);
     let remote = &peer.load_region(&local.metadata())?;
+    let rest = |state: &str| {
+        std::thread::sleep(Duration::from_millis(100));
+        let busy = busy_seconds();
+        std::thread::sleep(Duration::from_secs(2));
+        let (cores, resident) = ((busy_seconds() - busy) / 2.0, resident_mebibytes() - before);
+        println!("{state}: {resident:.0} MiB resident, {cores:.4} cores while idle");
+    };
+    rest("before the first transfer");
     let pieces = (0..size).step_by(2 * piece).map(|offset| Descriptor {
         local,
         local_offset: offset,
@@ -200,11 +257,7 @@ fn footprint() -> Result<()> {
     for operation in [Operation::Read, Operation::Write].repeat(20) {
         run(&peer.prepare(operation, pieces.clone())?)?;
     }
-    println!(
-        "resident with one {} rail and one peer: {:.0} MiB",
-        engine.rails()[0].provider,
-        resident_mebibytes() - before
-    );
+    rest("after every worker has been busy");
     Ok(())
 }
 
@@ -222,6 +275,7 @@ fn main() -> Result<()> {
         "million operations a second on one core: {:.1}",
         operations_per_second(30_000_000)? / 1e6
     );
+    scaling()?;
     for count in [100, 10_000, 1_000_000] {
         println!("reposting {count} descriptors: {:.1?}", reposting(count)?);
     }

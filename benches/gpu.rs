@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use device::{Copier, Extent};
-use private::{device, sys, twin};
+use private::{device, memory, sys, twin};
 use slingrail::vmm::{Allocator, Cutoff, Stream, Window};
 use slingrail::{Device, DeviceBuffer, Memory};
 

@@ -7,6 +7,9 @@ use crate::device::DeviceError;
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+pub(crate) const SETTING_NAMES: &str =
+    "provider, nics, timeout, vni, topology, gpu_path, threads, notification_limit, log";
+
 /// What went wrong. Each message names the cause and, where there is one, the cure.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -15,7 +18,7 @@ pub enum Error {
     #[error("setting `{name}` cannot be {value:?}: it takes {takes}")]
     Setting { name: String, value: String, takes: &'static str },
 
-    #[error("there is no setting `{0}`; the settings are {names}", names = crate::settings::names())]
+    #[error("there is no setting `{0}`; the settings are {SETTING_NAMES}")]
     UnknownSetting(String),
 
     #[error(

@@ -193,10 +193,6 @@ pub(crate) const TABLE: &[Setting] = &[
     },
 ];
 
-pub(crate) fn names() -> String {
-    TABLE.iter().map(|setting| setting.name).collect::<Vec<_>>().join(", ")
-}
-
 impl Settings {
     /// Sets one setting from text. Letter case and surrounding spaces do not matter, and an empty
     /// value changes nothing.
@@ -244,6 +240,8 @@ mod tests {
             settings.set(setting.name, setting.default).unwrap();
         }
         assert_eq!(settings, Settings::default());
+        let names: Vec<_> = TABLE.iter().map(|setting| setting.name).collect();
+        assert_eq!(names.join(", "), crate::error::SETTING_NAMES);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use super::error::{DeviceError, warn_if_failed};
 use super::{Device, Stream};
-use crate::Memory;
+use crate::memory::Memory;
 
 /// GPU memory from `hipMalloc` or `cuMemAlloc`, freed on drop.
 ///

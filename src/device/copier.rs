@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::driver::{Direction, Driver};
+use super::driver::{CopyKind, Driver};
 use super::error::{Result, warn_if_failed};
 use super::kernel::{Extent, Kernel};
 use super::{Device, Stream, Ticket, Timeline};
@@ -47,7 +47,7 @@ impl Copier {
     /// Both must stay valid, and the host bytes be left alone, until the ticket is done.
     pub unsafe fn gather(&mut self, pieces: &[Extent], host: *mut u8) -> Result<Ticket> {
         // SAFETY: the caller's promise.
-        unsafe { self.start(Direction::ToHost, host as usize, pieces) }
+        unsafe { self.start(CopyKind::ToHost, host as usize, pieces) }
     }
 
     /// Starts to copy consecutive bytes at `host` to `pieces`. After an error nothing still moves.
@@ -57,7 +57,7 @@ impl Copier {
     /// As for `gather`.
     pub unsafe fn scatter(&mut self, host: *const u8, pieces: &[Extent]) -> Result<Ticket> {
         // SAFETY: the caller's promise.
-        unsafe { self.start(Direction::ToDevice, host as usize, pieces) }
+        unsafe { self.start(CopyKind::ToDevice, host as usize, pieces) }
     }
 
     pub fn device(&self) -> &Device {
@@ -84,7 +84,7 @@ impl Copier {
     /// As for `gather`.
     unsafe fn start(
         &mut self,
-        direction: Direction,
+        direction: CopyKind,
         host: usize,
         pieces: &[Extent],
     ) -> Result<Ticket> {
@@ -114,13 +114,13 @@ impl Copier {
 unsafe fn copy_each(
     driver: &dyn Driver,
     timeline: &mut Timeline,
-    direction: Direction,
+    direction: CopyKind,
     mut host: usize,
     pieces: &[Extent],
 ) -> Result<Ticket> {
     for piece in pieces.iter().filter(|piece| piece.len > 0) {
         let (to, from) = match direction {
-            Direction::ToHost => (host, piece.address),
+            CopyKind::ToHost => (host, piece.address),
             _ => (piece.address, host),
         };
         // SAFETY: the caller's promise.

@@ -36,7 +36,7 @@ pub(crate) enum Location {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Direction {
+pub(crate) enum CopyKind {
     ToDevice,
     ToHost,
     WithinDevice,
@@ -103,7 +103,7 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn copy(
         &self,
         stream: usize,
-        direction: Direction,
+        direction: CopyKind,
         to: usize,
         from: usize,
         len: usize,

@@ -3,17 +3,17 @@
 use std::collections::VecDeque;
 use std::sync::Once;
 
-use super::driver::{Direction, Driver, Launch};
+use super::driver::{CopyKind, Driver, Launch};
 use super::error::{DeviceError, Result, warn_if_failed};
 use super::host::HostAllocation;
 use super::{Device, DeviceBuffer, Stream, Ticket, Timeline};
-use crate::Memory;
+use crate::memory::Memory;
 
 const MAX_BYTES: usize = 1 << 20;
 const MAX_PIECES: usize = 16_384;
 /// Longer pieces are cut, so that no group of threads holds up the launch.
 const MAX_ENTRY_BYTES: usize = 2048;
-const TABLE_BYTES: usize = (MAX_PIECES + MAX_BYTES / MAX_ENTRY_BYTES) * size_of::<Entry>();
+const TABLE_BYTES: usize = (MAX_PIECES + MAX_BYTES / MAX_ENTRY_BYTES) * size_of::<TableRow>();
 /// Enough launches in the queue to keep the GPU busy.
 const TABLES: usize = 4;
 /// The threads that share one entry. Both forms of the kernel have this built in.
@@ -29,7 +29,7 @@ pub(crate) struct Extent {
 
 /// A row of the kernel's table.
 #[repr(C)]
-struct Entry {
+struct TableRow {
     address: u64,
     /// Within the staging buffer.
     offset: u32,
@@ -99,7 +99,7 @@ impl Kernel {
         &mut self,
         driver: &dyn Driver,
         timeline: &mut Timeline,
-        direction: Direction,
+        direction: CopyKind,
         host: usize,
         pieces: &[Extent],
         total: usize,
@@ -112,10 +112,10 @@ impl Kernel {
         }
         let table = self.free_table(timeline)?;
         // SAFETY: the GPU is done with this table, and the limits above make the entries fit.
-        let count = unsafe { write_entries(table as *mut Entry, pieces) };
+        let count = unsafe { write_entries(table as *mut TableRow, pieces) };
 
         let (stream, packed) = (timeline.stream().handle(), self.staging.address());
-        let (device_table, gather) = (packed + MAX_BYTES, direction == Direction::ToHost);
+        let (device_table, gather) = (packed + MAX_BYTES, direction == CopyKind::ToHost);
         let launch = Launch {
             function: self.function,
             blocks: (count * LANES).div_ceil(THREADS_PER_BLOCK) as u32,
@@ -126,10 +126,10 @@ impl Kernel {
         unsafe {
             driver.copy(
                 stream,
-                Direction::ToDevice,
+                CopyKind::ToDevice,
                 device_table,
                 table,
-                count * size_of::<Entry>(),
+                count * size_of::<TableRow>(),
             )?;
             if gather {
                 driver.launch(stream, launch)?;
@@ -164,12 +164,12 @@ impl Kernel {
 /// # Safety
 ///
 /// `table` must have room for them.
-unsafe fn write_entries(table: *mut Entry, pieces: &[Extent]) -> usize {
+unsafe fn write_entries(table: *mut TableRow, pieces: &[Extent]) -> usize {
     let (mut count, mut offset) = (0, 0);
     for piece in pieces {
         for start in (0..piece.len).step_by(MAX_ENTRY_BYTES) {
             let len = MAX_ENTRY_BYTES.min(piece.len - start) as u32;
-            let entry = Entry { address: (piece.address + start) as u64, offset, len };
+            let entry = TableRow { address: (piece.address + start) as u64, offset, len };
             // SAFETY: the caller's promise.
             unsafe { table.add(count).write(entry) };
             count += 1;

@@ -4,16 +4,16 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::Device;
-use super::driver::Direction;
+use super::driver::CopyKind;
 use super::error::{DeviceError, Result, warn_if_failed};
-use crate::Memory;
+use crate::memory::Memory;
 
 /// A HIP or CUDA stream. Clones are the same stream.
 #[derive(Clone, Debug)]
-pub struct Stream(Arc<Handle>);
+pub struct Stream(Arc<RawStream>);
 
 #[derive(Debug)]
-struct Handle {
+struct RawStream {
     device: Device,
     raw: usize,
     owned: bool,
@@ -23,7 +23,7 @@ impl Stream {
     /// A new stream that does not synchronise with the default stream.
     pub fn new(device: &Device) -> Result<Self, DeviceError> {
         let raw = device.enter(|driver| driver.create_stream())?;
-        Ok(Self(Arc::new(Handle { device: device.clone(), raw, owned: true })))
+        Ok(Self(Arc::new(RawStream { device: device.clone(), raw, owned: true })))
     }
 
     /// Borrows the application's `hipStream_t` or `CUstream`.
@@ -33,12 +33,12 @@ impl Stream {
     /// `raw` must be a stream of `device` (on CUDA, of its primary context), other than the
     /// per-thread default one. It must outlive the result and everything made from it.
     pub unsafe fn from_raw(device: &Device, raw: *mut c_void) -> Self {
-        Self(Arc::new(Handle { device: device.clone(), raw: raw as usize, owned: false }))
+        Self(Arc::new(RawStream { device: device.clone(), raw: raw as usize, owned: false }))
     }
 
     /// The stream that all buffers of a device share for their `read` and `write`.
     pub(crate) fn shared(device: &Device) -> Result<Self> {
-        static SHARED: Mutex<Vec<Weak<Handle>>> = Mutex::new(Vec::new());
+        static SHARED: Mutex<Vec<Weak<RawStream>>> = Mutex::new(Vec::new());
         let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
         shared.retain(|stream| stream.strong_count() > 0);
         let mut live = shared.iter().filter_map(Weak::upgrade);
@@ -109,7 +109,7 @@ impl Stream {
         self.device().enter(|driver| {
             // SAFETY: the caller's promise.
             copies.try_for_each(|(to, from, len)| unsafe {
-                driver.copy(self.handle(), Direction::WithinDevice, to, from, len)
+                driver.copy(self.handle(), CopyKind::WithinDevice, to, from, len)
             })
         })
     }
@@ -125,14 +125,14 @@ impl Stream {
     pub(crate) fn write(&self, memory: &dyn Memory, offset: usize, bytes: &[u8]) -> Result<()> {
         let to = address_within(memory, offset, bytes.len())?;
         // SAFETY: both ranges are borrowed for the whole call.
-        unsafe { self.copy_now(Direction::ToDevice, to, bytes.as_ptr() as usize, bytes.len()) }
+        unsafe { self.copy_now(CopyKind::ToDevice, to, bytes.as_ptr() as usize, bytes.len()) }
     }
 
     /// Fills `bytes` from `memory`, which lies in one allocation or reservation.
     pub(crate) fn read(&self, memory: &dyn Memory, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let from = address_within(memory, offset, bytes.len())?;
         // SAFETY: both ranges are borrowed for the whole call.
-        unsafe { self.copy_now(Direction::ToHost, bytes.as_mut_ptr() as usize, from, bytes.len()) }
+        unsafe { self.copy_now(CopyKind::ToHost, bytes.as_mut_ptr() as usize, from, bytes.len()) }
     }
 
     /// # Safety
@@ -140,7 +140,7 @@ impl Stream {
     /// Both ranges must be valid during the call.
     unsafe fn copy_now(
         &self,
-        direction: Direction,
+        direction: CopyKind,
         to: usize,
         from: usize,
         len: usize,
@@ -173,7 +173,7 @@ fn address_within(memory: &dyn Memory, offset: usize, len: usize) -> Result<usiz
     Ok(memory.address() + offset)
 }
 
-impl Drop for Handle {
+impl Drop for RawStream {
     fn drop(&mut self) {
         if self.owned {
             // SAFETY: the stream is ours; the runtime lets its queued work finish.

@@ -148,19 +148,25 @@ impl EventQueue {
 
     pub fn poll(&self) -> Option<Connection> {
         #[repr(C)]
-        struct Entry {
+        struct RawCompletion {
             endpoint: *mut fid,
             request: *mut fi_info,
             data: [u8; 256],
         }
         let (eq, mut kind) = (self.handle.raw(), 0);
         let mut entry =
-            Entry { endpoint: ptr::null_mut(), request: ptr::null_mut(), data: [0; 256] };
-        // SAFETY: `Entry` is an `fi_eq_cm_entry` with room for the most connection data there is.
+            RawCompletion { endpoint: ptr::null_mut(), request: ptr::null_mut(), data: [0; 256] };
+        // SAFETY: `RawCompletion` is an `fi_eq_cm_entry` with room for the most connection data there is.
         let status = unsafe {
             call!(
                 (*eq).ops,
-                read(eq, &mut kind, ptr::from_mut(&mut entry).cast(), size_of::<Entry>(), 0)
+                read(
+                    eq,
+                    &mut kind,
+                    ptr::from_mut(&mut entry).cast(),
+                    size_of::<RawCompletion>(),
+                    0
+                )
             )
         };
         if status == ERROR_WAITING {

@@ -5,16 +5,16 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use rustc_hash::FxHashMap;
 
-use super::status::{Failure, Status};
+use super::status::{Rejection, Status};
 use super::{host, log};
 use crate::device::{Device, DeviceError, Runtime};
 use crate::{Descriptor, Engine, Error, Operation, Peer, Region, RemoteRegion, Settings, Transfer};
 
-pub(super) type Result<T> = std::result::Result<T, Failure>;
+pub(super) type Result<T> = std::result::Result<T, Rejection>;
 
 /// One side of one of NIXL's descriptors. Its region is the pointer that we gave NIXL for it.
 #[repr(C)]
-pub(super) struct Side<'a, R> {
+pub(super) struct DescriptorList<'a, R> {
     address: usize,
     len: usize,
     _device: u64,
@@ -43,7 +43,7 @@ impl Backend {
         }
         let settings = settings.with_environment()?;
         log::set_level(settings.log);
-        host::check_release().map_err(|reason| Failure(Status::NotSupported, reason))?;
+        host::check_release().map_err(|reason| Rejection(Status::NotSupported, reason))?;
         let engine = Engine::new(&String::from_utf8_lossy(agent), settings)?;
         let own = Arc::new(engine.add_peer(&engine.metadata())?);
         let peers = RwLock::new(FxHashMap::from_iter([(agent.to_vec(), own.clone())]));
@@ -66,7 +66,7 @@ impl Backend {
                 return Err(Error::from(DeviceError::NoRuntime).into());
             }
             None if is_vram => {
-                return Err(Failure(
+                return Err(Rejection(
                     Status::InvalidParameter,
                     format!("{address:#x} is host memory; register it as DRAM"),
                 ));
@@ -91,7 +91,7 @@ impl Backend {
     pub fn peer(&self, agent: &[u8]) -> Result<Arc<Peer>> {
         let peer = self.peers.read().unwrap_or_else(PoisonError::into_inner).get(agent).cloned();
         peer.ok_or_else(|| {
-            Failure(
+            Rejection(
                 Status::NotFound,
                 format!(
                     "the metadata of agent {:?} has not been loaded",
@@ -124,11 +124,11 @@ impl Backend {
     pub fn prepare(
         &self,
         operation: Operation,
-        local: &[Side<Region>],
-        remote: &[Side<RemoteRegion>],
+        local: &[DescriptorList<Region>],
+        remote: &[DescriptorList<RemoteRegion>],
         agent: &[u8],
     ) -> Result<Transfer> {
-        let invalid = |reason| Failure(Status::InvalidParameter, reason);
+        let invalid = |reason| Rejection(Status::InvalidParameter, reason);
         if local.len() != remote.len() {
             return Err(invalid(format!(
                 "there are {} local descriptors and {} remote ones",

@@ -10,21 +10,21 @@ use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Poll;
 
-use super::backend::{Backend, Result, Side};
-use super::status::{Failure, Status};
+use super::backend::{Backend, DescriptorList, Result};
+use super::status::{Rejection, Status};
 use super::{host, log};
 use crate::{Operation, Region, RemoteRegion, Transfer, settings};
 
 #[repr(C)]
-struct Slice<'a, T> {
+struct CSlice<'a, T> {
     data: *const T,
     len: usize,
     lifetime: PhantomData<&'a T>,
 }
 
-type Bytes<'a> = Slice<'a, u8>;
+type CBytes<'a> = CSlice<'a, u8>;
 
-impl<'a, T> Slice<'a, T> {
+impl<'a, T> CSlice<'a, T> {
     fn of(items: &'a [T]) -> Self {
         Self { data: items.as_ptr(), len: items.len(), lifetime: PhantomData }
     }
@@ -36,16 +36,16 @@ impl<'a, T> Slice<'a, T> {
 }
 
 #[repr(C)]
-struct Pair<'a>(Bytes<'a>, Bytes<'a>);
+struct CPair<'a>(CBytes<'a>, CBytes<'a>);
 
-type Sink = extern "C" fn(*mut c_void, Pair) -> bool;
+type Sink = extern "C" fn(*mut c_void, CPair) -> bool;
 
 /// Where a new object's pointer goes. What is there before may be garbage.
 type Out<'a, T> = &'a mut std::mem::MaybeUninit<Box<T>>;
 
 fn hand_over(context: *mut c_void, sink: Sink, first: &[u8], second: &[u8]) -> Result<()> {
-    let is_taken = sink(context, Pair(Slice::of(first), Slice::of(second)));
-    is_taken.then_some(()).ok_or_else(|| Failure(Status::Backend, "out of memory".into()))
+    let is_taken = sink(context, CPair(CSlice::of(first), CSlice::of(second)));
+    is_taken.then_some(()).ok_or_else(|| Rejection(Status::Backend, "out of memory".into()))
 }
 
 fn give<T>(out: Out<T>, value: T) {
@@ -56,10 +56,13 @@ fn give<T>(out: Out<T>, value: T) {
 #[inline]
 fn guard_status(action: &str, work: impl FnOnce() -> Result<Status>) -> Status {
     let panicked = |_| {
-        Err(Failure(Status::Backend, "slingrail has a bug; please report the message above".into()))
+        Err(Rejection(
+            Status::Backend,
+            "slingrail has a bug; please report the message above".into(),
+        ))
     };
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked).unwrap_or_else(
-        |Failure(status, reason)| {
+        |Rejection(status, reason)| {
             tracing::error!("{action}: {reason}");
             status
         },
@@ -87,7 +90,7 @@ fn status_of(poll: Poll<crate::Result<()>>) -> Result<Status> {
 
 fn prepared(request: Option<&Transfer>) -> Result<&Transfer> {
     request.ok_or_else(|| {
-        Failure(Status::InvalidParameter, "the request has not been prepared".into())
+        Rejection(Status::InvalidParameter, "the request has not been prepared".into())
     })
 }
 
@@ -123,14 +126,14 @@ extern "C" fn slingrail_default_options(context: *mut c_void, sink: Sink) -> Sta
 
 #[unsafe(no_mangle)]
 extern "C" fn slingrail_create(
-    agent: Bytes,
-    parameters: Slice<Pair>,
+    agent: CBytes,
+    parameters: CSlice<CPair>,
     progress_thread: bool,
     out: Out<Backend>,
 ) -> Status {
     guard("cannot create the backend", || {
         let parameters: Vec<_> =
-            parameters.get().iter().map(|Pair(name, value)| (name.get(), value.get())).collect();
+            parameters.get().iter().map(|CPair(name, value)| (name.get(), value.get())).collect();
         Backend::new(agent.get(), &parameters, progress_thread).map(|backend| give(out, backend))
     })
 }
@@ -138,7 +141,7 @@ extern "C" fn slingrail_create(
 #[unsafe(no_mangle)]
 extern "C" fn slingrail_refuse_layout() -> Status {
     let reason = "this NIXL lays its records out in a way that slingrail does not know; use NIXL 1.0 to 1.5, or a newer slingrail";
-    guard("cannot create the backend", || Err(Failure(Status::NotSupported, reason.into())))
+    guard("cannot create the backend", || Err(Rejection(Status::NotSupported, reason.into())))
 }
 
 #[unsafe(no_mangle)]
@@ -159,7 +162,7 @@ unsafe extern "C" fn slingrail_register(
         // SAFETY: NIXL's users promise that memory stays while it is registered.
         0 | 1 => unsafe { backend.register(address, len, device, memory == 1) }
             .map(|region| give(out, region)),
-        _ => Err(Failure(Status::NotSupported, "only DRAM and VRAM can be registered".into())),
+        _ => Err(Rejection(Status::NotSupported, "only DRAM and VRAM can be registered".into())),
     })
 }
 
@@ -185,17 +188,17 @@ extern "C" fn slingrail_export_engine(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn slingrail_add_peer(backend: &Backend, agent: Bytes, metadata: Bytes) -> Status {
+extern "C" fn slingrail_add_peer(backend: &Backend, agent: CBytes, metadata: CBytes) -> Status {
     guard("cannot load an agent", || backend.add_peer(agent.get(), metadata.get()))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn slingrail_connect(backend: &Backend, agent: Bytes) -> Status {
+extern "C" fn slingrail_connect(backend: &Backend, agent: CBytes) -> Status {
     guard("cannot connect", || backend.peer(agent.get()).map(drop))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn slingrail_remove_peer(backend: &Backend, agent: Bytes) -> Status {
+extern "C" fn slingrail_remove_peer(backend: &Backend, agent: CBytes) -> Status {
     guard("cannot remove an agent", || {
         backend.remove_peer(agent.get());
         Ok(())
@@ -205,8 +208,8 @@ extern "C" fn slingrail_remove_peer(backend: &Backend, agent: Bytes) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn slingrail_load_region(
     backend: &Backend,
-    agent: Bytes,
-    metadata: Bytes,
+    agent: CBytes,
+    metadata: CBytes,
     out: Out<RemoteRegion>,
 ) -> Status {
     guard("cannot load an agent's region", || {
@@ -237,9 +240,9 @@ extern "C" fn slingrail_unload_region(region: Option<Box<RemoteRegion>>) -> Stat
 extern "C" fn slingrail_prepare(
     backend: &Backend,
     operation: i32,
-    local: Slice<Side<Region>>,
-    remote: Slice<Side<RemoteRegion>>,
-    agent: Bytes,
+    local: CSlice<DescriptorList<Region>>,
+    remote: CSlice<DescriptorList<RemoteRegion>>,
+    agent: CBytes,
     out: Out<Transfer>,
 ) -> Status {
     guard("cannot prepare a transfer", || {
@@ -247,7 +250,7 @@ extern "C" fn slingrail_prepare(
             0 => Operation::Read,
             1 => Operation::Write,
             _ => {
-                return Err(Failure(
+                return Err(Rejection(
                     Status::InvalidParameter,
                     format!("there is no operation {operation}"),
                 ));
@@ -260,10 +263,10 @@ extern "C" fn slingrail_prepare(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn slingrail_post(request: Option<&Transfer>, notification: Option<&Bytes>) -> Status {
+extern "C" fn slingrail_post(request: Option<&Transfer>, notification: Option<&CBytes>) -> Status {
     guard_status("cannot post a transfer", || {
         let transfer = prepared(request)?;
-        transfer.post(notification.map(Slice::get))?;
+        transfer.post(notification.map(CSlice::get))?;
         status_of(transfer.status())
     })
 }
@@ -293,7 +296,7 @@ extern "C" fn slingrail_estimate(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn slingrail_notify(backend: &Backend, agent: Bytes, message: Bytes) -> Status {
+extern "C" fn slingrail_notify(backend: &Backend, agent: CBytes, message: CBytes) -> Status {
     guard("cannot send a notification", || Ok(backend.peer(agent.get())?.notify(message.get())?))
 }
 

@@ -22,9 +22,9 @@ pub(super) enum Status {
 }
 
 /// A status, and the reason for the log, since NIXL passes on none.
-pub(super) struct Failure(pub Status, pub String);
+pub(super) struct Rejection(pub Status, pub String);
 
-impl From<Error> for Failure {
+impl From<Error> for Rejection {
     fn from(error: Error) -> Self {
         let status = match &error {
             Error::Setting { .. }

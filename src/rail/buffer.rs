@@ -68,7 +68,7 @@ impl Drop for Arena {
 }
 
 /// The sole right to some bytes of an arena.
-pub(crate) struct Buffer {
+pub(crate) struct Parcel {
     pub arena: Arc<Arena>,
     /// Its number on its rail.
     pub slot: usize,
@@ -76,7 +76,7 @@ pub(crate) struct Buffer {
     len: usize,
 }
 
-impl Buffer {
+impl Parcel {
     /// # Safety
     ///
     /// The range lies in the arena, and nothing else uses it while the buffer lives.

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 #[cfg(any(test, fuzzing))]
 pub(crate) use buffer::Arena;
-pub(crate) use buffer::Buffer;
+pub(crate) use buffer::Parcel;
 pub(crate) use select::open_rails;
 use slingrail_topology::PciAddress;
 pub(crate) use staffing::Threads;
@@ -163,7 +163,7 @@ pub(crate) enum Event {
     /// The operation will touch local memory no more.
     Completed { token: Token, result: Result<(), Fault> },
     /// The buffer has to be recycled. The link leads back to the sender.
-    Received { link: LinkId, buffer: Buffer },
+    Received { link: LinkId, buffer: Parcel },
     /// Messages may have been lost, so the link has to be closed. Inbound links have no owner.
     Broken { link: LinkId, owner: Option<u64>, fault: Fault },
 }
@@ -203,11 +203,11 @@ pub(crate) trait Rail: Send {
     unsafe fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted;
 
     /// Room for a message of `len` bytes, which has to be sent or recycled.
-    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Buffer, NoBuffer>;
+    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Parcel, NoBuffer>;
 
-    fn send(&mut self, link: LinkId, buffer: Buffer);
+    fn send(&mut self, link: LinkId, buffer: Parcel);
 
-    fn recycle(&mut self, buffer: Buffer);
+    fn recycle(&mut self, buffer: Parcel);
 
     /// Whether all that the link was given has left.
     fn is_quiet(&self, link: LinkId) -> bool;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::network::Network;
 use crate::device::{DeviceError, Extent};
-use crate::rail::Buffer;
+use crate::rail::Parcel;
 use crate::route::LocalRegion;
 use crate::worker::{GpuCopies, Packing};
 
@@ -39,7 +39,7 @@ impl GpuCopies for SimulatedGpu {
         true
     }
 
-    fn can_start(&self, _: &Buffer) -> bool {
+    fn can_start(&self, _: &Parcel) -> bool {
         self.copies.len() < DEPTH
     }
 

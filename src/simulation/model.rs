@@ -138,7 +138,7 @@ struct ModelNote {
     has_arrived: bool,
 }
 
-pub(super) struct Model {
+pub(super) struct Oracle {
     pub now: Duration,
     pub transfers: Vec<ModelTransfer>,
     pub regions: Vec<Rc<ModelRegion>>,
@@ -168,7 +168,7 @@ fn is_excused(from: &Life, to: &Life, time: Duration) -> bool {
     trouble(from) + trouble(to) >= TIMEOUT * 3 / 4
 }
 
-impl Model {
+impl Oracle {
     pub fn new(heap: Rc<Heap>) -> Self {
         let (now, transfers, regions, tally, notes, postings) = Default::default();
         Self { now, transfers, regions, tally, heap, notes, postings }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::model::{Life, Model, ModelRegion, ModelSide, Occurrences};
+use super::model::{Life, ModelRegion, ModelSide, Occurrences, Oracle};
 use super::network::{Defect, Medium, Network, Outage};
 use super::process::{Process, ROOMY_INBOX};
 use super::{TIMEOUT, millis};
@@ -53,7 +53,7 @@ struct Host {
 struct World {
     hosts: Vec<Host>,
     network: Rc<RefCell<Network>>,
-    model: Model,
+    model: Oracle,
     rng: Rng,
     lives: Vec<Rc<Life>>,
     /// When each NIC's outage ends.
@@ -102,7 +102,7 @@ impl World {
         network.reorders = matches!(kind, Medium::OneSided | Medium::Leased) && rng.bool();
         let mut world = Self {
             hosts,
-            model: Model::new(network.heap.clone()),
+            model: Oracle::new(network.heap.clone()),
             network: Rc::new(RefCell::new(network)),
             rng,
             lives: Vec::new(),

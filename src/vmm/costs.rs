@@ -5,8 +5,8 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Allocation, Allocator, Reservation};
-use crate::Memory;
 use crate::device::{Device, Result, Stream};
+use crate::memory::Memory;
 
 /// The size of the trial, and so the largest automatic cutoff: a shadow doubles a buffer's memory.
 const TRIAL_BYTES: usize = 32 << 20;

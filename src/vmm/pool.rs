@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use crossbeam::queue::SegQueue;
 
 use super::{Allocator, Mapping};
-use crate::Memory;
 use crate::device::{Device, DeviceError, Result, Stream, Ticket, Timeline};
+use crate::memory::Memory;
 
 /// How much physical memory a [`Pool`] may hold.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::{Allocation, Allocator, Buffer, Cutoff, Mapping, Reservation};
-use crate::Memory;
 use crate::device::{DeviceError, Result, Stream, Ticket, Timeline};
+use crate::memory::Memory;
 
 /// Slots at fixed addresses, such as a captured graph needs, that show different buffers over time.
 ///

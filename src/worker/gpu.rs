@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::staging::{GpuCopies, Packing};
 use crate::chores::Chores;
 use crate::device::{Copier, Device, DeviceError, Extent, Ticket};
-use crate::rail::Buffer;
+use crate::rail::Parcel;
 use crate::route::LocalRegion;
 
 pub(crate) struct StreamCopies {
@@ -28,7 +28,7 @@ impl GpuCopies for StreamCopies {
         self.copier.as_ref().map(Copier::device) == region.device.as_ref()
     }
 
-    fn can_start(&self, buffer: &Buffer) -> bool {
+    fn can_start(&self, buffer: &Parcel) -> bool {
         self.copier.as_ref().is_some_and(|copier| {
             buffer.arena.is_ready_for(copier.device(), &self.chores)
                 && (self.tickets.is_empty() || copier.has_room())

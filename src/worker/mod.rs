@@ -20,7 +20,7 @@ pub(crate) use self::staging::Packing;
 use self::staging::{Party, Staging};
 use crate::clock::Clock;
 use crate::mail::{Command, Port, Report};
-use crate::rail::{Buffer, Event, Opened};
+use crate::rail::{Event, Opened, Parcel};
 use crate::wire::{Badge, Body, HEAD_BYTES, Head, Reply};
 
 /// A GPU copy has no descriptor to sleep on, and is usually over within this.
@@ -151,7 +151,7 @@ impl Worker {
     }
 
     /// Gives the buffer back unless it has been used.
-    fn on_message(&mut self, port: Port, buffer: Buffer) -> Option<Buffer> {
+    fn on_message(&mut self, port: Port, buffer: Parcel) -> Option<Parcel> {
         let Self { outgoing, serving, ports, staging, clock, .. } = self;
         let head = match Head::decode(buffer.bytes()) {
             Ok((head, _)) => head,

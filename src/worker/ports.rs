@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 
 use crate::mail::{Excerpt, Port};
-use crate::rail::{Buffer, LinkId, NoBuffer, Rail};
+use crate::rail::{LinkId, NoBuffer, Parcel, Rail};
 use crate::wire::{HEAD_BYTES, Head};
 
 /// A link that has this many messages waiting is not being read, and gets no more.
@@ -32,11 +32,11 @@ impl Ports {
     }
 
     /// A buffer for a head and `tail` more bytes.
-    pub fn reserve(&mut self, port: Port, tail: usize) -> Result<Buffer, NoBuffer> {
+    pub fn reserve(&mut self, port: Port, tail: usize) -> Result<Parcel, NoBuffer> {
         self.rail(port).reserve(port.link, HEAD_BYTES + tail)
     }
 
-    pub fn send(&mut self, port: Port, head: &Head, mut buffer: Buffer) {
+    pub fn send(&mut self, port: Port, head: &Head, mut buffer: Parcel) {
         buffer.bytes_mut()[..HEAD_BYTES].copy_from_slice(&head.encode());
         self.rail(port).send(port.link, buffer);
     }

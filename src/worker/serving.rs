@@ -11,7 +11,7 @@ use super::staging::{Copied, Errand, Packing, Party, Staging};
 use crate::clock::Clock;
 use crate::device::Extent;
 use crate::mail::{Port, Report};
-use crate::rail::{Buffer, NoBuffer};
+use crate::rail::{NoBuffer, Parcel};
 use crate::route::LocalRegion;
 use crate::wire::{self, Badge, HEAD_BYTES, Head, Refusal, Relay, Reply};
 
@@ -33,7 +33,7 @@ struct PendingRead {
 fn check(
     region: &LocalRegion,
     relay: Relay,
-    message: &Buffer,
+    message: &Parcel,
     extents: &mut Vec<Extent>,
 ) -> Result<(usize, usize), Refusal> {
     if !region.may_stage() {
@@ -135,10 +135,10 @@ impl Serving {
         head: &Head,
         relay: Relay,
         port: Port,
-        buffer: Buffer,
+        buffer: Parcel,
         ports: &mut Ports,
         staging: &mut Staging,
-    ) -> Option<Buffer> {
+    ) -> Option<Parcel> {
         let mut extents = self.spare_extents.pop().unwrap_or_default();
         let region = self.regions.get(&relay.region).ok_or(Refusal::NoSuchRegion);
         let checked =
@@ -172,7 +172,7 @@ impl Serving {
         head: &Head,
         relay: Relay,
         port: Port,
-        buffer: &Buffer,
+        buffer: &Parcel,
         now: Instant,
         ports: &mut Ports,
     ) {

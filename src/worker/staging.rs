@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crate::clock::Clock;
 use crate::device::{DeviceError, Extent};
 use crate::mail::Port;
-use crate::rail::{Buffer, Token};
+use crate::rail::{Parcel, Token};
 use crate::route::LocalRegion;
 use crate::sys::scatter;
 
@@ -38,7 +38,7 @@ pub(super) struct Errand {
     pub party: Party,
     pub packing: Packing,
     pub port: Port,
-    pub buffer: Buffer,
+    pub buffer: Parcel,
     /// Where the packed bytes start in the buffer. They go on to its end.
     pub offset: usize,
 }
@@ -52,7 +52,7 @@ pub(super) struct Copied {
 pub(crate) trait GpuCopies: Send {
     fn serves(&self, region: &LocalRegion) -> bool;
 
-    fn can_start(&self, buffer: &Buffer) -> bool;
+    fn can_start(&self, buffer: &Parcel) -> bool;
 
     /// After an error nothing of it moves.
     ///

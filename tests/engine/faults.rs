@@ -16,6 +16,10 @@ use crate::rig::{
 rig::tests![
     a_killed_peer_spares_the_others { SIM_CXI_CLOSE_WAIT_MS = "3000" },
     a_dead_peer_that_the_nic_never_reports_is_cut_off { SIM_CXI_ERROR_DELAY_MS = "600000" },
+    a_dead_node_holds_up_no_other_peer {
+        SIM_CXI_CLOSE_WAIT_MS = "3000",
+        SIM_CXI_ERROR_DELAY_MS = "30000"
+    },
     a_suspended_peer_spares_the_others { SIM_CXI_CLOSE_WAIT_MS = "3000" },
     suspended_peers_do_not_keep_the_buffers,
     old_metadata_never_reaches_a_restarted_process,
@@ -79,6 +83,18 @@ fn a_dead_peer_that_the_nic_never_reports_is_cut_off() {
     // The simulator aborts if a region is closed while an operation still uses it.
     drop(here);
     Pair::new(&a, &b, (Host, Host), 3 * MIB).check_every_shape();
+}
+
+/// With a real NIC's timing. The healthy pair's short timeout makes any stall an error.
+fn a_dead_node_holds_up_no_other_peer() {
+    let (a, b) = (engine("a", &[TIMEOUT]), engine("b", &[("timeout", "2s")]));
+    let (healthy, remote) = (Pair::new(&b, &a, (Host, Host), 64 * KIB), Remote::start(16 * MIB));
+    let (way, here) = (remote.way_from(&a), Area::new(&a, Host, 16 * MIB));
+    way.round_trip(&here);
+    drop(remote);
+    let doomed = way.start(Write, &here, None);
+    keep_busy(&healthy, &doomed);
+    assert_lost(&doomed);
 }
 
 fn a_suspended_peer_spares_the_others() {

@@ -1,16 +1,24 @@
 //! GPU memory on whichever provider there is, between engines of one process.
 
-use slingrail::Operation::Write;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+use std::time::Duration;
+
+use slingrail::Operation::{Read, Write};
 use slingrail::Path;
 
 use crate::rig::Kind::{Gpu, Host, Vmm};
-use crate::rig::{self, MIB, Pair, engine};
+use crate::rig::{self, Area, KIB, MIB, Pair, Remote, engine, eventually, sim};
 
 rig::tests![
     gpu_memory_moves_between_engines,
     vmm_memory_moves_between_engines,
     gpu_memory_is_staged_on_request,
     an_engine_goes_on_when_its_neighbours_close,
+    a_late_copy_never_lands_after_a_release,
+    a_late_copy_never_lands_after_a_deregistration,
+    a_busy_gpu_holds_up_no_other_peer,
 ];
 
 fn gpu_memory_moves_between_engines() {
@@ -50,4 +58,52 @@ fn an_engine_goes_on_when_its_neighbours_close() {
             pair.check(Write, &pair.whole());
         }
     }
+}
+
+const IMPATIENT: &[(&str, &str)] = &[("gpu_path", "staged"), ("timeout", "300ms")];
+
+/// Checks that `let_go` returns only once the GPU's streams run again.
+fn outlasts_a_held_copy(let_go: impl FnOnce()) {
+    eventually("the copy outlasted the timeout", || rig::warnings("finished no copy") > 0);
+    let is_running = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            thread::sleep(Duration::from_secs(1));
+            is_running.store(true, SeqCst);
+            sim::hold_streams(false);
+        });
+        let_go();
+        assert!(is_running.load(SeqCst), "it returned while a copy could still land");
+    });
+}
+
+fn a_late_copy_never_lands_after_a_release() {
+    let (a, b) = (engine("a", IMPATIENT), engine("b", &[]));
+    let pair = Pair::new(&a, &b, (Gpu(0), Host), 64 * KIB);
+    pair.check(Read, &pair.whole());
+    sim::hold_streams(true);
+    let late = pair.way.start(Read, &pair.here, None);
+    outlasts_a_held_copy(|| drop(late));
+    pair.check(Read, &pair.whole());
+}
+
+fn a_late_copy_never_lands_after_a_deregistration() {
+    let (a, b) = (engine("a", &[]), engine("b", IMPATIENT));
+    let pair = Pair::new(&a, &b, (Host, Gpu(0)), 64 * KIB);
+    pair.check(Write, &pair.whole());
+    sim::hold_streams(true);
+    let _late = pair.way.start(Write, &pair.here, None);
+    outlasts_a_held_copy(|| drop(pair.there.region));
+}
+
+fn a_busy_gpu_holds_up_no_other_peer() {
+    let (a, b) = (engine("a", &[("gpu_path", "staged")]), engine("b", &[]));
+    let (healthy, remote) = (Pair::new(&a, &b, (Host, Host), 3 * MIB), Remote::start(4 * MIB));
+    let (way, here) = (remote.way_from(&a), Area::new(&a, Gpu(0), 4 * MIB));
+    way.round_trip(&here);
+    let _model = sim::BusyStream::new(&rig::gpu(0), here.region.address());
+    // Its buffers are then unpinned, which waits for every stream.
+    drop((remote, way));
+    thread::sleep(Duration::from_secs(1));
+    healthy.check_every_shape();
 }

@@ -1,6 +1,6 @@
 //! Tests of the engine through its public API. `scripts/checks/engine` runs them on each provider.
 //!
-//! The modules `api` and `lifetimes` use the provider that `FI_PROVIDER` names, or else the
+//! The modules `api`, `lifetimes` and `stalls` use the provider that `FI_PROVIDER` names, or else the
 //! same-host path. `gpu` needs `scripts/with-sim`, and the others `scripts/with-sim cxi`.
 
 mod api;
@@ -10,6 +10,7 @@ mod lifetimes;
 mod memory;
 mod nics;
 mod rig;
+mod stalls;
 
 use std::process::ExitCode;
 
@@ -23,5 +24,6 @@ fn main() -> ExitCode {
         (Needs::Rocm, gpu::TESTS),
         (Needs::Nothing, api::TESTS),
         (Needs::Nothing, lifetimes::TESTS),
+        (Needs::Nothing, stalls::TESTS),
     ])
 }

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::BTreeSet;
+use std::ffi::CString;
 use std::sync::Arc;
 
 use slingrail::vmm::{Access, Allocation, Allocator, Budget, Cutoff, Pool, Reservation};
@@ -51,26 +52,32 @@ fn fail_each_call(calls: &[&str], scenario: fn(&Device, &mut Made) -> Outcome) -
     let (device, native) = (simulator.device(1), &simulator.0);
     scenario(&device, &mut Made::default())?;
     let (live, mut failed) = (simulator.count("live"), BTreeSet::new());
-    for nth in 1.. {
-        assert_eq!(native.hip_set_device(4), 0);
-        let mut made = Made::default();
-        simulator.fail(None, nth, Simulator::UNKNOWN);
-        let outcome = scenario(&device, &mut made);
-        simulator.fail(None, 0, 0);
-        drop(made);
-        let Some(call) = simulator.failed_call() else {
-            outcome?;
-            break;
-        };
-        let context = format!("after failing call {nth}, {call}");
-        match outcome {
-            Err(Stop::Failed(message)) => assert!(message.contains(call), "{message} {context}"),
-            _ => assert!(TOLERATED.contains(&call), "no error {context}"),
+    // How often a wait asks after its stream depends on timing, so counting alone can skip a call.
+    let names = calls.iter().map(|&call| Some(CString::new(call).unwrap()));
+    for name in names.chain([None]) {
+        for nth in 1.. {
+            assert_eq!(native.hip_set_device(4), 0);
+            let mut made = Made::default();
+            simulator.fail(name.as_deref(), nth, Simulator::UNKNOWN);
+            let outcome = scenario(&device, &mut made);
+            simulator.fail(None, 0, 0);
+            drop(made);
+            let Some(call) = simulator.failed_call() else {
+                outcome?;
+                break;
+            };
+            let context = format!("after failing call {nth}, {call}");
+            match outcome {
+                Err(Stop::Failed(message)) => {
+                    assert!(message.contains(call), "{message} {context}")
+                }
+                _ => assert!(TOLERATED.contains(&call), "no error {context}"),
+            }
+            assert_eq!(simulator.count("live"), live, "a leak {context}");
+            assert_eq!(native.hip_last_error(), 0, "a last error {context}");
+            assert!(native.current() == 4 || call == "hipSetDevice", "{context}");
+            failed.insert(call);
         }
-        assert_eq!(simulator.count("live"), live, "a leak {context}");
-        assert_eq!(native.hip_last_error(), 0, "a last error {context}");
-        assert!(native.current() == 4 || call == "hipSetDevice", "{context}");
-        failed.insert(call);
     }
     let missed: Vec<_> = calls.iter().filter(|call| !failed.contains(*call)).collect();
     assert!(missed.is_empty(), "never failed: {missed:?}");

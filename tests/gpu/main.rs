@@ -18,8 +18,7 @@ mod window;
 
 use std::process::ExitCode;
 
-use private::{device, sys};
-use slingrail::Memory;
+use private::{device, memory, sys};
 
 fn main() -> ExitCode {
     if std::env::var_os("GPU_REQUIRED").is_some() && !rig::is_child() {

@@ -1,4 +1,4 @@
-//! The `slingrail` program. Each command is a module with its `Arguments` and a `run` function.
+//! The `slingrail` program. Each command is a module with its options and a `run` function.
 
 mod bench;
 mod doctor;
@@ -43,17 +43,17 @@ struct Cli {
     json: bool,
 
     #[command(subcommand)]
-    command: Command,
+    command: Action,
 }
 
 #[derive(Subcommand)]
-enum Command {
-    Install(install::Arguments),
-    Doctor(doctor::Arguments),
-    Selftest(selftest::Arguments),
-    Bench(bench::Arguments),
-    Info(info::Arguments),
-    Topo(topo::Arguments),
+enum Action {
+    Install(install::InstallOptions),
+    Doctor(doctor::DoctorOptions),
+    Selftest(selftest::SelftestOptions),
+    Bench(bench::BenchOptions),
+    Info(info::InfoOptions),
+    Topo(topo::TopoOptions),
 }
 
 fn main() -> ExitCode {
@@ -66,12 +66,12 @@ fn main() -> ExitCode {
     let output = Output::new(cli.json);
     log::start();
     let outcome = match &cli.command {
-        Command::Install(arguments) => install::run(arguments, &output),
-        Command::Doctor(_) => doctor::run(&output),
-        Command::Selftest(arguments) => selftest::run(arguments, &output),
-        Command::Bench(arguments) => bench::run(arguments, &output),
-        Command::Info(arguments) => info::run(arguments, &output),
-        Command::Topo(arguments) => topo::run(arguments, &output),
+        Action::Install(arguments) => install::run(arguments, &output),
+        Action::Doctor(_) => doctor::run(&output),
+        Action::Selftest(arguments) => selftest::run(arguments, &output),
+        Action::Bench(arguments) => bench::run(arguments, &output),
+        Action::Info(arguments) => info::run(arguments, &output),
+        Action::Topo(arguments) => topo::run(arguments, &output),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

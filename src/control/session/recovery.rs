@@ -79,7 +79,8 @@ impl Session {
         // A peer without threads need not answer, but what we send has to leave.
         let is_due = || self.contact.metadata.is_active() || !state.is_flushed();
         let awaits_reply = || self.leases.asked > 0 || (self.notes.awaits_receipt() && is_due());
-        let awaits_answer = || bits::has(self.lanes.probed & !self.lanes.answered, lane) && is_due();
+        let awaits_answer =
+            || bits::has(self.lanes.probed & !self.lanes.answered, lane) && is_due();
         state.slices > 0 || awaits_answer() || (self.lanes.control == Some(lane) && awaits_reply())
     }
 

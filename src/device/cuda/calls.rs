@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use super::{Cuda, access_flags, location};
 use crate::device::driver::{
-    Access, Direction, DmaBuf, Driver, Launch, Location, call, string_from, succeeded,
+    Access, CopyKind, DmaBuf, Driver, Launch, Location, call, string_from, succeeded,
 };
 use crate::device::{Chunk, DeviceError, Result, Runtime};
 use crate::sys::cuda::*;
@@ -243,7 +243,7 @@ impl Driver for Cuda {
     unsafe fn copy(
         &self,
         stream: usize,
-        direction: Direction,
+        direction: CopyKind,
         to: usize,
         from: usize,
         len: usize,
@@ -252,13 +252,13 @@ impl Driver for Cuda {
         // SAFETY: the trait's contract.
         unsafe {
             match direction {
-                Direction::ToDevice => {
+                CopyKind::ToDevice => {
                     call!(self.cuMemcpyHtoDAsync_v2(to as _, from as _, len, stream))
                 }
-                Direction::ToHost => {
+                CopyKind::ToHost => {
                     call!(self.cuMemcpyDtoHAsync_v2(to as _, from as _, len, stream))
                 }
-                Direction::WithinDevice => {
+                CopyKind::WithinDevice => {
                     call!(self.cuMemcpyDtoDAsync_v2(to as _, from as _, len, stream))
                 }
             }

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use super::{Hip, access_flags, compile, location, properties};
 use crate::device::driver::{
-    Access, Direction, DmaBuf, Driver, Launch, Location, call, string_from, succeeded,
+    Access, CopyKind, DmaBuf, Driver, Launch, Location, call, string_from, succeeded,
 };
 use crate::device::{Chunk, DeviceError, Result, Runtime};
 use crate::sys::hip::{self as sys, *};
@@ -240,15 +240,15 @@ impl Driver for Hip {
     unsafe fn copy(
         &self,
         stream: usize,
-        direction: Direction,
+        direction: CopyKind,
         to: usize,
         from: usize,
         len: usize,
     ) -> Result<()> {
         let kind = match direction {
-            Direction::ToDevice => hipMemcpyHostToDevice,
-            Direction::ToHost => hipMemcpyDeviceToHost,
-            Direction::WithinDevice => hipMemcpyDeviceToDevice,
+            CopyKind::ToDevice => hipMemcpyHostToDevice,
+            CopyKind::ToHost => hipMemcpyDeviceToHost,
+            CopyKind::WithinDevice => hipMemcpyDeviceToDevice,
         };
         // SAFETY: the trait's contract.
         unsafe { call!(self.hipMemcpyAsync(to as _, from as _, len, kind, stream as _)) }

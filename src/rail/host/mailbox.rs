@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use crate::rail::buffer::{Arena, Buffer};
+use crate::rail::buffer::{Arena, Parcel};
 use crate::sys::pages::Pages;
 use crate::sys::{files, process};
 use crate::wire::RailAddress;
@@ -182,14 +182,14 @@ impl Mailbox {
     /// # Safety
     ///
     /// The slot has been claimed by, or handed to, the caller.
-    unsafe fn buffer(&self, slot: usize, len: usize) -> Buffer {
+    unsafe fn buffer(&self, slot: usize, len: usize) -> Parcel {
         let address = self.arena.pages.address() + self.layout.offset(slot);
         // SAFETY: the caller's promise, and the length is cut to the slot.
-        unsafe { Buffer::new(&self.arena, slot, address, len.min(self.capacity(slot))) }
+        unsafe { Parcel::new(&self.arena, slot, address, len.min(self.capacity(slot))) }
     }
 
     /// Claims a slot, unless `sender` already holds as many as are free.
-    pub fn claim(&self, sender: u64, len: usize) -> Option<Buffer> {
+    pub fn claim(&self, sender: u64, len: usize) -> Option<Parcel> {
         let slots = &self.header().slots;
         let class = if len <= SMALL_BYTES { 0..SMALL_SLOTS } else { SMALL_SLOTS..SLOTS };
         let (mut held, mut free) = (0, 0);
@@ -210,7 +210,7 @@ impl Mailbox {
         Some(unsafe { self.buffer(slot, len) })
     }
 
-    pub fn deliver(&self, buffer: Buffer, label: Label) {
+    pub fn deliver(&self, buffer: Parcel, label: Label) {
         let header = self.header();
         let slot = &header.slots[buffer.slot];
         slot.token.store(label.sender.token, Relaxed);
@@ -245,7 +245,7 @@ fn header_of(arena: &Arena) -> &Header {
 }
 
 /// Frees the slot of a buffer that came from a mailbox.
-pub(super) fn free(buffer: Buffer) {
+pub(super) fn free(buffer: Parcel) {
     header_of(&buffer.arena).slots[buffer.slot].holder.store(0, Release);
 }
 
@@ -289,7 +289,7 @@ impl OwnMailbox {
     }
 
     /// Hands over the messages that wait, each sender's in order. Says whether we were nudged.
-    pub fn collect(&mut self, messages: &mut Vec<(u64, Label, Buffer)>) -> bool {
+    pub fn collect(&mut self, messages: &mut Vec<(u64, Label, Parcel)>) -> bool {
         let header = self.mailbox.header();
         if std::mem::take(&mut self.armed) && header.asleep.swap(0, SeqCst) == 0 {
             let _ = self.bell.read(&mut [0; 64]);

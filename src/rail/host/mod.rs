@@ -18,7 +18,7 @@ use self::copy::KernelCopy;
 use self::mailbox::{Address, Label, Mailbox, MailboxLayout, OwnMailbox, Purpose};
 use self::shm::Shm;
 use super::{
-    Buffer, Cause, Event, Fault, LinkId, NoBuffer, Opened, Posted, Rail, Rma, Role, Token, Traits,
+    Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role, Token, Traits,
 };
 use crate::error::{Error, Result};
 use crate::fabric::{HOST, Info, Profile, SHM};
@@ -69,7 +69,7 @@ struct HostRail {
     mapped: FxHashMap<Address, Weak<Mailbox>>,
     /// Goodbyes that found the mailbox full.
     farewells: Vec<(Arc<Mailbox>, u64)>,
-    collected: Vec<(u64, Label, Buffer)>,
+    collected: Vec<(u64, Label, Parcel)>,
     layout: MailboxLayout,
     next_check: Option<Instant>,
     inbox: OwnMailbox,
@@ -196,7 +196,7 @@ impl HostRail {
         });
     }
 
-    fn accept(&mut self, label: Label, buffer: Buffer, events: &mut Vec<Event>) {
+    fn accept(&mut self, label: Label, buffer: Parcel, events: &mut Vec<Event>) {
         let mut link = self.by_nonce.get(&label.nonce).copied();
         if link.is_none() && label.kind == Purpose::Hello {
             let peer = self.map(label.sender).ok();
@@ -271,13 +271,13 @@ impl Rail for HostRail {
         unsafe { self.mover.post(link, peer, rma, token) }
     }
 
-    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Buffer, NoBuffer> {
+    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Parcel, NoBuffer> {
         let peer =
             self.links.get(link).and_then(|link| link.peer.as_ref()).ok_or(NoBuffer::Closed)?;
         peer.claim(self.inbox.mailbox.address.id, len).ok_or(NoBuffer::Busy)
     }
 
-    fn send(&mut self, link: LinkId, buffer: Buffer) {
+    fn send(&mut self, link: LinkId, buffer: Parcel) {
         let Some(HostLink { peer: Some(peer), nonce, next_kind, .. }) = self.links.get_mut(link)
         else {
             return mailbox::free(buffer);
@@ -286,7 +286,7 @@ impl Rail for HostRail {
         peer.deliver(buffer, Label { kind, nonce: *nonce ^ 1, sender: self.inbox.mailbox.address });
     }
 
-    fn recycle(&mut self, buffer: Buffer) {
+    fn recycle(&mut self, buffer: Parcel) {
         mailbox::free(buffer);
     }
 

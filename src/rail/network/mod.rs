@@ -17,7 +17,7 @@ use self::pool::{Envelope, SlotPool};
 use self::regions::DomainRegions;
 use self::traffic::Traffic;
 use super::{
-    Buffer, Cause, Event, Fault, LinkId, NoBuffer, Opened, Posted, Rail, Rma, Role, Token, Traits,
+    Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role, Token, Traits,
 };
 use crate::chores::Chores;
 use crate::fabric::{
@@ -232,15 +232,15 @@ impl Rail for NetworkRail {
         self.traffic.post(link, rma, token)
     }
 
-    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Buffer, NoBuffer> {
+    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Parcel, NoBuffer> {
         self.traffic.reserve(link, len)
     }
 
-    fn send(&mut self, link: LinkId, buffer: Buffer) {
+    fn send(&mut self, link: LinkId, buffer: Parcel) {
         self.traffic.send(link, buffer);
     }
 
-    fn recycle(&mut self, buffer: Buffer) {
+    fn recycle(&mut self, buffer: Parcel) {
         self.traffic.release(buffer.slot);
         self.traffic.receive_on(self.transport.receiver());
     }

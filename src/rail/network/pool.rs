@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use crate::fabric::{Context, Tuning};
-use crate::rail::buffer::{Arena, Buffer};
+use crate::rail::buffer::{Arena, Parcel};
 use crate::sys::pages::Pages;
 
 /// Precedes each message, and tells the receiving rail which link it came by.
@@ -98,10 +98,10 @@ impl SlotPool {
     /// # Safety
     ///
     /// The caller has taken the slot, no operation uses it, and it has room for `len` bytes.
-    pub unsafe fn buffer(&self, slot: usize, len: usize) -> Buffer {
+    pub unsafe fn buffer(&self, slot: usize, len: usize) -> Parcel {
         // SAFETY: the caller's promise.
         unsafe {
-            Buffer::new(&self.arena, slot, self.envelope(slot) as usize + ENVELOPE_BYTES, len)
+            Parcel::new(&self.arena, slot, self.envelope(slot) as usize + ENVELOPE_BYTES, len)
         }
     }
 }

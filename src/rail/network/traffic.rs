@@ -12,7 +12,7 @@ use slotmap::SlotMap;
 use super::order::Order;
 use super::pool::{ENVELOPE_BYTES, Envelope, SlotKind, SlotPool};
 use crate::fabric::{Completion, CompletionQueue, Endpoint, Profile, Request, Verb};
-use crate::rail::{Buffer, Cause, Event, Fault, LinkId, NoBuffer, Posted, Rma, Token};
+use crate::rail::{Cause, Event, Fault, LinkId, NoBuffer, Parcel, Posted, Rma, Token};
 
 /// The most operations that share a doorbell.
 const RUN_LENGTH: usize = 32;
@@ -65,8 +65,8 @@ pub(super) struct Traffic {
     pub links: SlotMap<LinkId, LinkQueue>,
     pub events: Vec<Event>,
     /// Messages whose link has yet to be found.
-    pub arrived: Vec<(Envelope, Buffer)>,
-    pub order: Order<(Envelope, Buffer)>,
+    pub arrived: Vec<(Envelope, Parcel)>,
+    pub order: Order<(Envelope, Parcel)>,
     /// Whether the last post that was accepted withheld the doorbell.
     pub run_is_open: bool,
     /// A link that had no buffer has been refused one.
@@ -144,7 +144,7 @@ impl Traffic {
         self.pool.give(slot);
     }
 
-    pub fn reserve(&mut self, link: LinkId, len: usize) -> Result<Buffer, NoBuffer> {
+    pub fn reserve(&mut self, link: LinkId, len: usize) -> Result<Parcel, NoBuffer> {
         if len > self.pool.message_bytes {
             return Err(NoBuffer::Closed);
         }
@@ -157,7 +157,7 @@ impl Traffic {
         Ok(unsafe { self.pool.buffer(slot, len) })
     }
 
-    pub fn send(&mut self, id: LinkId, buffer: Buffer) {
+    pub fn send(&mut self, id: LinkId, buffer: Parcel) {
         let Some(link) = self.links.get(id).filter(|link| !link.closing) else {
             return self.release(buffer.slot);
         };

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::{Arrival, Jack, LinkEnd, Medium, Network, Outage, Packet, RmaAccess, datagram};
 use crate::fabric::{Exposure, HOST, Profile, Tuning};
 use crate::rail::{
-    Arena, Buffer, Cause, Event, Fault, LinkId, NoBuffer, Opened, Posted, Rail, Registrar,
+    Arena, Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Registrar,
     Registration, Rma, Role, Token, Traits,
 };
 use crate::sys::pages::Pages;
@@ -88,12 +88,12 @@ pub(in super::super) fn open_rail(network: &Rc<RefCell<Network>>, nic: usize, us
 }
 
 impl SimulatedRail {
-    fn buffer(&self, network: &mut Network, len: usize) -> Option<Buffer> {
+    fn buffer(&self, network: &mut Network, len: usize) -> Option<Parcel> {
         assert!(len <= TUNING.message_bytes, "a message of {len} bytes is too large");
         let slot = network.nics[self.end.nic].free_buffers.pop()?;
         let address = self.arena.pages.address() + slot * TUNING.message_bytes;
         // SAFETY: the slot was free, and has that much room.
-        Some(unsafe { Buffer::new(&self.arena, slot, address, len) })
+        Some(unsafe { Parcel::new(&self.arena, slot, address, len) })
     }
 }
 
@@ -197,13 +197,13 @@ impl Rail for SimulatedRail {
         Posted::Pending
     }
 
-    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Buffer, NoBuffer> {
+    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Parcel, NoBuffer> {
         let network = &mut *self.network.borrow_mut();
         network.has_room(link)?;
         self.buffer(network, len).ok_or(NoBuffer::Busy)
     }
 
-    fn send(&mut self, link: LinkId, buffer: Buffer) {
+    fn send(&mut self, link: LinkId, buffer: Parcel) {
         let network = &mut *self.network.borrow_mut();
         if !matches!(network.has_room(link), Err(NoBuffer::Closed)) {
             let (head, _) = Head::decode(buffer.bytes()).unwrap();
@@ -214,7 +214,7 @@ impl Rail for SimulatedRail {
         network.nics[self.end.nic].free_buffers.push(buffer.slot);
     }
 
-    fn recycle(&mut self, buffer: Buffer) {
+    fn recycle(&mut self, buffer: Parcel) {
         self.network.borrow_mut().nics[self.end.nic].free_buffers.push(buffer.slot);
     }
 

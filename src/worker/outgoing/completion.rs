@@ -7,7 +7,7 @@ use super::state::{Flight, FlightKey, Stage};
 use crate::error::Error;
 use crate::mail::{Port, Report, Setback};
 use crate::plan::Operation;
-use crate::rail::{Buffer, Cause, Fault, Token};
+use crate::rail::{Cause, Fault, Parcel, Token};
 use crate::route::Mode;
 use crate::wire::{HEAD_BYTES, Head, Refusal};
 use crate::worker::ports::Ports;
@@ -110,10 +110,10 @@ impl Outgoing {
         head: &Head,
         (token, refusal): (Token, Option<Refusal>),
         port: Port,
-        buffer: Buffer,
+        buffer: Parcel,
         ports: &mut Ports,
         staging: &mut Staging,
-    ) -> Option<Buffer> {
+    ) -> Option<Parcel> {
         let key = key_of(token);
         let is_awaited = |flight: &&Flight| {
             flight.stage == Stage::Relayed && self.outlets[flight.turn.outlet].is_answered_by(head)

@@ -7,7 +7,7 @@ use super::state::{Flight, FlightKey, Stage, TurnKey};
 use crate::device::Extent;
 use crate::mail::{Port, Serial};
 use crate::plan::Operation;
-use crate::rail::{Buffer, Posted, Rma, Role};
+use crate::rail::{Parcel, Posted, Rma, Role};
 use crate::wire::{self, Body, HEAD_BYTES, MAX_ROWS, ROW_BYTES, Relay};
 use crate::worker::ports::Ports;
 use crate::worker::staging::{Errand, Packing, Party, Staging};
@@ -211,7 +211,7 @@ impl Outgoing {
         key: FlightKey,
         packing: Packing,
         port: Port,
-        buffer: Buffer,
+        buffer: Parcel,
         ports: &mut Ports,
         staging: &mut Staging,
     ) {

@@ -3,6 +3,7 @@
 mod harness;
 mod remote;
 pub mod sim;
+mod slow_pages;
 
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use slingrail::{
     Descriptor, Device, DeviceBuffer, Engine, HostBuffer, Memory, Operation, Peer, Region,
     RemoteRegion, Runtime, Settings, Transfer,
 };
+pub use slow_pages::SlowPages;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

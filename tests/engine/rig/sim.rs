@@ -4,6 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::sync::LazyLock;
 
 use libloading::Library;
+use slingrail::Device;
+use slingrail::vmm::Stream;
 
 pub const ALL: c_int = -1;
 
@@ -88,4 +90,41 @@ pub fn revoke_grant(address: usize, len: usize) {
     let status =
         unsafe { HIP.get::<SetAccess>(b"hipMemSetAccess").unwrap()(address as _, len, &grant, 1) };
     assert_eq!(status, 0);
+}
+
+/// Calls a function of the simulated HIP.
+macro_rules! hip {
+    ($name:ident($($argument:expr => $kind:ty),*) -> $result:ty) => {
+        // SAFETY: that is the function's type, and its pointers are valid.
+        unsafe {
+            let name = stringify!($name).as_bytes();
+            HIP.get::<unsafe extern "C" fn($($kind),*) -> $result>(name).unwrap()($($argument),*)
+        }
+    };
+}
+
+/// While held, no stream starts any work.
+pub fn hold_streams(held: bool) {
+    hip!(sim_rocm_hold_streams(held.into() => c_int) -> ());
+}
+
+/// Stands for a model's long kernel, until it is dropped.
+pub struct BusyStream(Stream);
+
+impl BusyStream {
+    /// `scratch` is two bytes of the device's memory.
+    pub fn new(device: &Device, scratch: usize) -> Self {
+        let stream = Stream::new(device).unwrap();
+        hip!(sim_rocm_hold_stream(stream.as_raw() => *mut c_void, 1 => c_int) -> ());
+        // SAFETY: the caller keeps the scratch bytes for longer than this.
+        unsafe { stream.copy(scratch, scratch + 1, 1) }.unwrap();
+        Self(stream)
+    }
+}
+
+impl Drop for BusyStream {
+    fn drop(&mut self) {
+        hip!(sim_rocm_hold_stream(self.0.as_raw() => *mut c_void, 0 => c_int) -> ());
+        self.0.synchronize().unwrap();
+    }
 }

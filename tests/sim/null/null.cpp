@@ -13,9 +13,10 @@
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
 #include <rdma/providers/fi_prov.h>
-#include <string_view>
+#include <string>
 #include <sys/eventfd.h>
 #include <unistd.h>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -23,6 +24,7 @@ namespace {
 constexpr uint64_t caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE |
                           FI_MULTI_RECV | FI_LOCAL_COMM | FI_REMOTE_COMM;
 constexpr size_t queue_size = 1024;
+constexpr int domains = 4;
 
 using Name = uint64_t;
 
@@ -381,15 +383,13 @@ int open_fabric(fi_fabric_attr *, fid_fabric **result, void *context) {
 
 bool matches(const fi_info &hints) {
   const fi_ep_attr *endpoint = hints.ep_attr;
-  const fi_domain_attr *domain = hints.domain_attr;
   return !(hints.caps & ~(caps | FI_HMEM)) && (!endpoint || endpoint->type == FI_EP_UNSPEC || endpoint->type == FI_EP_RDM) &&
-         (!domain || !domain->name || domain->name == std::string_view("null0")) && (!hints.tx_attr || hints.tx_attr->iov_limit <= 1);
+         (!hints.tx_attr || hints.tx_attr->iov_limit <= 1);
 }
 
-int get_info(uint32_t, const char *, const char *, uint64_t, const fi_info *hints, fi_info **result) {
-  if (hints && !matches(*hints)) return -FI_ENODATA;
-  fi_info *info = *result = fi_allocinfo();
-  if (!info) return -FI_ENOMEM;
+fi_info *describe(const std::string &name, const fi_info *hints) {
+  fi_info *info = fi_allocinfo();
+  if (!info) abort();
   fi_tx_attr &tx = *info->tx_attr;
   fi_rx_attr &rx = *info->rx_attr;
   fi_domain_attr &domain = *info->domain_attr;
@@ -403,12 +403,25 @@ int get_info(uint32_t, const char *, const char *, uint64_t, const fi_info *hint
   info->ep_attr->type = FI_EP_RDM;
   info->ep_attr->max_msg_size = UINT32_MAX;
   info->fabric_attr->name = strdup("null");
-  domain.name = strdup("null0");
+  domain.name = strdup(name.c_str());
   domain.threading = hints && hints->domain_attr && hints->domain_attr->threading ? hints->domain_attr->threading : FI_THREAD_SAFE;
   domain.control_progress = domain.data_progress = FI_PROGRESS_AUTO;
   domain.resource_mgmt = FI_RM_ENABLED;
   domain.mr_key_size = sizeof(uint64_t);
-  return 0;
+  return info;
+}
+
+int get_info(uint32_t, const char *, const char *, uint64_t, const fi_info *hints, fi_info **result) {
+  if (hints && !matches(*hints)) return -FI_ENODATA;
+  const char *wanted = hints && hints->domain_attr ? hints->domain_attr->name : nullptr;
+  *result = nullptr;
+  for (int index = domains - 1; index >= 0; index--) {
+    std::string name = "null" + std::to_string(index);
+    if (wanted && wanted != name) continue;
+    fi_info *info = describe(name, hints);
+    info->next = std::exchange(*result, info);
+  }
+  return *result ? 0 : -FI_ENODATA;
 }
 
 } // namespace

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use clap::builder::PossibleValuesParser;
 use clap::value_parser;
 
-use self::report::{Latency, Measurement, Report, Share};
+use self::report::{BenchReport, Latency, Measurement, Share};
 use self::shapes::{SHAPES, Shape, Sizes};
 use crate::failure::Failure;
 use crate::output::Output;
@@ -46,7 +46,7 @@ enum Directions {
 /// Measure latency and rate, for a sweep of sizes and for the shapes of real clients
 #[derive(clap::Args)]
 #[command(after_help = format!("{}\n\n{AFTER_HELP}", pair::HELP))]
-pub struct Arguments {
+pub struct BenchOptions {
     /// The sweep: sizes, or ranges that grow fourfold [default: 64B..64MiB, unless --shapes is given]
     #[arg(long, value_parser = Sizes::parse)]
     sizes: Option<Sizes>,
@@ -91,13 +91,13 @@ pub struct Arguments {
     pair: pair::Options,
 }
 
-pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
+pub fn run(arguments: &BenchOptions, output: &Output) -> Result<(), Failure> {
     if arguments.csv && output.is_json() {
         return Err(Failure::BadInput(
             "--csv and --json cannot be used together; choose one".into(),
         ));
     }
-    let print = |report: &Report| {
+    let print = |report: &BenchReport| {
         report.warnings.iter().for_each(|warning| output.warn(warning));
         output.report(
             report,
@@ -107,7 +107,7 @@ pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
     pair::run("bench", &arguments.pair, output, |pair| lead(pair, arguments, output), print)
 }
 
-impl Arguments {
+impl BenchOptions {
     fn cases(&self) -> Vec<(&'static str, Layout)> {
         let is_default = self.sizes.is_none() && self.shapes.is_empty();
         let sizes = if is_default { Sizes::parse(DEFAULT_SIZES).ok() } else { self.sizes.clone() };
@@ -164,7 +164,11 @@ impl Arguments {
     }
 }
 
-fn lead(pair: &mut Pair, arguments: &Arguments, output: &Output) -> Result<Report, Failure> {
+fn lead(
+    pair: &mut Pair,
+    arguments: &BenchOptions,
+    output: &Output,
+) -> Result<BenchReport, Failure> {
     let (memory, cases, directions) =
         (arguments.memory(pair)?, arguments.cases(), arguments.directions());
     pair.open(&[Rails::Usual, Rails::Usual])?;
@@ -184,7 +188,7 @@ fn lead(pair: &mut Pair, arguments: &Arguments, output: &Output) -> Result<Repor
         };
         run().map_err(|failure: Failure| format!("{title}: {failure}"))
     });
-    Ok(Report {
+    Ok(BenchReport {
         version: env!("CARGO_PKG_VERSION").into(),
         manner: pair.manner.clone(),
         machines: pair.machines.clone(),
@@ -198,7 +202,7 @@ fn lead(pair: &mut Pair, arguments: &Arguments, output: &Output) -> Result<Repor
 
 fn measure(
     pair: &mut Pair,
-    arguments: &Arguments,
+    arguments: &BenchOptions,
     name: &str,
     layout: Layout,
     direction: Direction,

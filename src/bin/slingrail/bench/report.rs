@@ -10,7 +10,7 @@ use crate::pair::{Conclusion, Direction, Machine, MemoryKind};
 use crate::table;
 
 #[derive(Serialize, Deserialize)]
-pub struct Report {
+pub struct BenchReport {
     pub version: String,
     pub manner: String,
     /// Each of these three has the initiator's, then the peer's.
@@ -71,13 +71,13 @@ impl Latency {
     }
 }
 
-impl Conclusion for Report {
+impl Conclusion for BenchReport {
     fn failure(&self) -> Option<Failure> {
         self.error.clone().map(Failure::Failed)
     }
 }
 
-impl Report {
+impl BenchReport {
     pub fn describe(&self, painter: Painter) -> String {
         let title = painter.paint(HEADING, format!("slingrail {} bench", self.version));
         let mut lines = vec![format!("{title}, {}", self.manner)];

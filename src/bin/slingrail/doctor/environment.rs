@@ -4,7 +4,7 @@ use slingrail::diagnostics::{self, LibfabricInfo};
 use slingrail::{Error, Runtime, Settings};
 
 use super::finding::Finding;
-use super::network::Network;
+use super::network::NetworkCheck;
 use crate::pair::KEY_VARIABLE;
 use crate::system::{self, variable};
 
@@ -50,7 +50,7 @@ pub fn switch(name: &str) -> Option<bool> {
 
 pub fn inherited(
     libfabric: Option<&LibfabricInfo>,
-    network: &Network,
+    network: &NetworkCheck,
     runtimes: &[Runtime],
 ) -> Vec<Finding> {
     let mut findings = Vec::new();

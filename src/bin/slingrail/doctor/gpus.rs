@@ -9,7 +9,7 @@ use slingrail::{Device, DeviceError, Runtime, RuntimeInfo, Settings};
 use super::counted;
 use super::environment::switch;
 use super::finding::{Finding, cause_and_cure};
-use super::network::Network;
+use super::network::NetworkCheck;
 use crate::system::{self, variable};
 
 const VISIBILITY: [&str; 3] =
@@ -77,7 +77,7 @@ impl Gpus {
     pub fn registration(
         &self,
         libfabric: &LibfabricInfo,
-        network: &Network,
+        network: &NetworkCheck,
         settings: &Settings,
     ) -> Vec<Finding> {
         const CHECK: &str = "GPU memory";
@@ -120,7 +120,7 @@ impl Gpus {
         self.0.iter().map(examine).collect()
     }
 
-    pub fn dmabuf(&self, network: &Network) -> Vec<Finding> {
+    pub fn dmabuf(&self, network: &NetworkCheck) -> Vec<Finding> {
         const CHECK: &str = "dma-buf";
         const FALLBACK: &str = "so the NIC depends on the driver's peer-memory interface";
         let examine = |(device, info): &(Device, RuntimeInfo)| {

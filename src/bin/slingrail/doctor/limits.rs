@@ -1,7 +1,7 @@
 //! The process's limits on locked memory and on descriptors.
 
 use super::finding::Finding;
-use super::network::Network;
+use super::network::NetworkCheck;
 use crate::system::limits;
 use crate::table;
 use rustix::process::Resource;
@@ -9,7 +9,7 @@ use rustix::process::Resource;
 /// Each connection, dma-buf and VMM handle takes one, so the usual 1024 soon run out.
 const ENOUGH_DESCRIPTORS: u64 = 4096;
 
-pub fn locked_memory(network: &Network) -> Finding {
+pub fn locked_memory(network: &NetworkCheck) -> Finding {
     const CHECK: &str = "locked memory";
     let [Some(soft), hard] = limits(Resource::Memlock) else {
         return Finding::ok(CHECK, "unlimited");

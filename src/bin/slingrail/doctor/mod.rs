@@ -33,10 +33,10 @@ Exit codes:
 /// Check this machine and environment, and name the cure for each fault
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
-pub struct Arguments {}
+pub struct DoctorOptions {}
 
 #[derive(Serialize)]
-struct Report {
+struct DoctorReport {
     problems: usize,
     warnings: usize,
     findings: Vec<Finding>,
@@ -46,7 +46,7 @@ pub fn run(output: &Output) -> Result<(), Failure> {
     let findings = examine();
     let count = |level| findings.iter().filter(|finding| finding.level == level).count();
     let report =
-        Report { problems: count(Level::Problem), warnings: count(Level::Warning), findings };
+        DoctorReport { problems: count(Level::Problem), warnings: count(Level::Warning), findings };
     output.report(&report, |painter| report.describe(painter))?;
     match report.problems {
         0 => Ok(()),
@@ -71,9 +71,9 @@ fn examine() -> Vec<Finding> {
     let gpus = gpus::Gpus::examine(topology.as_ref(), &mut findings);
 
     // Without these two no rail opens, and the cause has been reported.
-    let mut network = network::Network::default();
+    let mut network = network::NetworkCheck::default();
     if let (Some(settings), Some(libfabric)) = (&settings, &libfabric) {
-        network = network::Network::examine(settings, topology.as_ref(), &mut findings);
+        network = network::NetworkCheck::examine(settings, topology.as_ref(), &mut findings);
         findings.extend(gpus.registration(libfabric, &network, settings));
     }
     findings.extend(gpus.dmabuf(&network));
@@ -83,7 +83,7 @@ fn examine() -> Vec<Finding> {
     findings
 }
 
-impl Report {
+impl DoctorReport {
     fn describe(&self, painter: Painter) -> String {
         let findings: String =
             self.findings.iter().map(|finding| finding.describe(painter)).collect();

@@ -13,7 +13,7 @@ const LOOK_CLOSER: &str =
 
 /// The network that an engine would use.
 #[derive(Default)]
-pub struct Network {
+pub struct NetworkCheck {
     pub provider: Option<String>,
     pub nics: Vec<NicVerdict>,
     /// Whether cxi has NICs here, even if they do not open.
@@ -39,7 +39,7 @@ pub fn libfabric(libfabric: &Result<LibfabricInfo, Error>) -> Finding {
     }
 }
 
-impl Network {
+impl NetworkCheck {
     pub fn examine(
         settings: &Settings,
         topology: Option<&Topology>,

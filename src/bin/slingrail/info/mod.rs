@@ -34,7 +34,7 @@ Exit codes:
 /// Show what libfabric offers, as fi_info does, and what slingrail makes of it
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
-pub struct Arguments {
+pub struct InfoOptions {
     /// Only this provider, such as cxi or tcp
     #[arg(short, long, value_name = "NAME")]
     provider: Option<String>,
@@ -61,20 +61,20 @@ pub struct Arguments {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct InfoReport {
     libfabric: Version,
     library: PathBuf,
     #[serde(skip_serializing_if = "Option::is_none")]
     list: Option<Vec<Provider>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    offers: Option<Vec<Entry>>,
+    offers: Option<Vec<Listed>>,
     providers: Vec<Verdict>,
     /// Why no engine can start, if none can.
     failure: Option<String>,
 }
 
 #[derive(Serialize)]
-struct Entry {
+struct Listed {
     #[serde(flatten)]
     offer: Offer,
     nearest_gpus: Vec<PciAddress>,
@@ -93,7 +93,7 @@ struct Trial {
     reason: Option<String>,
 }
 
-pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
+pub fn run(arguments: &InfoOptions, output: &Output) -> Result<(), Failure> {
     let settings = Settings::default().with_environment()?;
     let libfabric = diagnostics::libfabric()?;
     let wanted = arguments.provider.as_deref().filter(|name| !name.starts_with('^')).map(core_of);
@@ -109,7 +109,7 @@ pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
     let is_empty =
         list.as_ref().is_none_or(Vec::is_empty) && offers.as_ref().is_none_or(Vec::is_empty);
     let survey = diagnostics::survey(&settings)?;
-    let report = Report {
+    let report = InfoReport {
         libfabric: libfabric.version,
         library: libfabric.library,
         list,
@@ -130,7 +130,7 @@ pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
     Ok(())
 }
 
-impl Arguments {
+impl InfoOptions {
     fn filter(&self) -> Filter {
         let mut filter = Filter::default();
         filter.provider = self.provider.clone();
@@ -149,12 +149,12 @@ fn core_of(provider: &str) -> &str {
 
 fn entries(
     offers: Vec<Offer>,
-    arguments: &Arguments,
+    arguments: &InfoOptions,
     survey: &Survey,
     built_for: &[Runtime],
     settings: &Settings,
     output: &Output,
-) -> Vec<Entry> {
+) -> Vec<Listed> {
     let topology = topo::load(None).inspect_err(|error| output.warn(error)).ok();
     let devices = Device::all().inspect_err(|error| output.warn(error)).unwrap_or_default();
     let mut tried: HashMap<(String, String), Interfaces> = HashMap::new();
@@ -171,7 +171,7 @@ fn entries(
                 };
                 Runtime::ALL.map(trial).into()
             });
-        Entry {
+        Listed {
             nearest_gpus: topology
                 .as_ref()
                 .zip(offer.pci_bus_id)

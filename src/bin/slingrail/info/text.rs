@@ -2,10 +2,10 @@
 
 use slingrail::diagnostics::{Offer, Verdict};
 
-use super::{Entry, Report, Trial};
+use super::{InfoReport, Listed, Trial};
 use crate::output::{ERROR, GOOD, HEADING, Painter};
 
-pub fn describe(report: &Report, painter: Painter) -> String {
+pub fn describe(report: &InfoReport, painter: Painter) -> String {
     let mut lines = Vec::new();
     for provider in report.list.iter().flatten() {
         lines.push(format!(
@@ -49,7 +49,7 @@ fn summary(offer: &Offer, painter: Painter) -> String {
     )
 }
 
-fn additions(entry: &Entry, painter: Painter) -> Vec<String> {
+fn additions(entry: &Listed, painter: Painter) -> Vec<String> {
     let mut lines = Vec::from_iter(entry.offer.pci_bus_id.map(|address| format!("pci: {address}")));
     let speed = entry.offer.bits_per_second.map(|speed| format!("{} Gb/s", speed as f64 / 1e9));
     let link: Vec<_> =

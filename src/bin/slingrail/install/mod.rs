@@ -37,7 +37,7 @@ Exit codes:
 /// Put the plugin where NIXL finds it
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
-pub struct Arguments {
+pub struct InstallOptions {
     /// NIXL's prefix, Python environment or plugin directory [default: the NIXL that Python finds]
     #[arg(long, value_name = "DIR")]
     nixl: Option<PathBuf>,
@@ -60,7 +60,7 @@ pub struct Arguments {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct InstallReport {
     installed: Vec<Installed>,
 }
 
@@ -73,7 +73,7 @@ struct Installed {
     separate: bool,
 }
 
-pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
+pub fn run(arguments: &InstallOptions, output: &Output) -> Result<(), Failure> {
     if arguments.uninstall {
         return remove::run(arguments, output);
     }
@@ -101,7 +101,7 @@ pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
         });
     }
     warn_if_hidden(&installed, output);
-    let report = Report { installed };
+    let report = InstallReport { installed };
     output.report(&report, |painter| {
         report.installed.iter().map(|installed| installed.describe(painter)).collect()
     })
@@ -116,7 +116,7 @@ fn backend_name(text: &str) -> Result<String, &'static str> {
         .ok_or("a backend name is up to 64 letters, digits and underscores, such as UCX")
 }
 
-fn find_nixl(arguments: &Arguments) -> Result<Vec<Installation>, Failure> {
+fn find_nixl(arguments: &InstallOptions) -> Result<Vec<Installation>, Failure> {
     let found = arguments.nixl.as_deref().map_or_else(nixl::find, nixl::find_in);
     if !found.is_empty() {
         return Ok(found);

@@ -5,16 +5,16 @@ use std::{env, fs};
 
 use serde::Serialize;
 
-use super::{Arguments, default_parent, directory_name, files, find_nixl, layout};
+use super::{InstallOptions, default_parent, directory_name, files, find_nixl, layout};
 use crate::failure::Failure;
 use crate::output::{GOOD, Output};
 
 #[derive(Serialize)]
-struct Report {
+struct RemovalReport {
     removed: Vec<PathBuf>,
 }
 
-pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
+pub fn run(arguments: &InstallOptions, output: &Output) -> Result<(), Failure> {
     let mut removed = Vec::new();
     let mut failures = Vec::new();
     for directory in directories(arguments)? {
@@ -40,7 +40,7 @@ pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
     {
         output.warn(format!("NIXL_PLUGIN_DIR names {chosen:?}, which does not exist; unset it"));
     }
-    let report = Report { removed };
+    let report = RemovalReport { removed };
     output.report(&report, |painter| match &report.removed[..] {
         [] => "Nothing to uninstall".to_owned(),
         removed => {
@@ -53,7 +53,7 @@ pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
 }
 
 /// Where an installation with these arguments can be. Without `--as`, that includes every alias.
-fn directories(arguments: &Arguments) -> Result<Vec<PathBuf>, Failure> {
+fn directories(arguments: &InstallOptions) -> Result<Vec<PathBuf>, Failure> {
     if let Some(directory) = &arguments.dir {
         return Ok(separate_directories(directory).chain([directory.clone()]).collect());
     }

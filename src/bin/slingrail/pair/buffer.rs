@@ -27,13 +27,13 @@ impl MemoryKind {
     }
 }
 
-pub enum Buffer {
+pub enum Payload {
     Host(Arc<HostBuffer>),
     Gpu(Arc<DeviceBuffer>),
     Vmm(Arc<Mapping>),
 }
 
-impl Buffer {
+impl Payload {
     pub fn host(size: usize) -> Result<Self> {
         Ok(Self::Host(HostBuffer::new(size)?.into()))
     }

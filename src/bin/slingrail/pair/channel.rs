@@ -23,25 +23,25 @@ pub fn wait_for(socket: &impl AsFd, events: PollFlags, deadline: Instant) -> io:
 }
 
 /// A non-blocking socket whose reads and writes wait until a deadline.
-pub struct Socket {
+pub struct MeetingSocket {
     file: File,
     pub deadline: Instant,
 }
 
-impl Socket {
+impl MeetingSocket {
     pub fn new(socket: impl Into<OwnedFd>, deadline: Instant) -> Self {
         Self { file: socket.into().into(), deadline }
     }
 }
 
-impl Read for Socket {
+impl Read for MeetingSocket {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         wait_for(&self.file, PollFlags::IN, self.deadline)?;
         self.file.read(bytes)
     }
 }
 
-impl Write for Socket {
+impl Write for MeetingSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         wait_for(&self.file, PollFlags::OUT, self.deadline)?;
         self.file.write(bytes)
@@ -53,7 +53,7 @@ impl Write for Socket {
 }
 
 pub struct Channel {
-    socket: Socket,
+    socket: MeetingSocket,
     patience: Duration,
     last_used: Instant,
     /// After a failure a late answer could be taken for that to a later request.
@@ -61,7 +61,7 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(socket: Socket, patience: Duration) -> Self {
+    pub fn new(socket: MeetingSocket, patience: Duration) -> Self {
         Self { socket, patience, last_used: Instant::now(), failure: None }
     }
 
@@ -105,7 +105,7 @@ impl Channel {
 
     fn attempt<T>(
         &mut self,
-        work: impl FnOnce(&mut Socket) -> io::Result<T>,
+        work: impl FnOnce(&mut MeetingSocket) -> io::Result<T>,
     ) -> Result<T, Failure> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());

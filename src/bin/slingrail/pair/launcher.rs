@@ -2,7 +2,7 @@
 
 use crate::system::variable;
 
-struct Variables {
+struct Environment {
     launcher: &'static str,
     rank: &'static str,
     size: &'static str,
@@ -11,28 +11,28 @@ struct Variables {
 }
 
 /// The innermost first: mpiexec may run inside Flux, and both inside Slurm.
-const LAUNCHERS: [Variables; 4] = [
-    Variables {
+const LAUNCHERS: [Environment; 4] = [
+    Environment {
         launcher: "mpiexec",
         rank: "OMPI_COMM_WORLD_RANK",
         size: "OMPI_COMM_WORLD_SIZE",
         launch: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
     },
-    Variables {
+    Environment {
         launcher: "Flux",
         rank: "FLUX_TASK_RANK",
         size: "FLUX_JOB_SIZE",
         launch: &["FLUX_JOB_ID", "SLURM_JOB_ID"],
     },
     // MPICH, Intel MPI and PALS, and srun with a PMI.
-    Variables {
+    Environment {
         launcher: "a PMI launcher",
         rank: "PMI_RANK",
         size: "PMI_SIZE",
         launch: &["PALS_APID", "PMI_JOBID", "SLURM_JOB_ID", "PBS_JOBID"],
     },
     // A batch script has SLURM_PROCID and SLURM_NTASKS too, but only a step has this size.
-    Variables {
+    Environment {
         launcher: "Slurm",
         rank: "SLURM_PROCID",
         size: "SLURM_STEP_NUM_TASKS",
@@ -51,7 +51,7 @@ impl Rank {
     /// `None` unless this process is one of several.
     pub fn of_this_process() -> Option<Self> {
         let number = |name| variable(name)?.parse().ok();
-        let rank = |names: &Variables| {
+        let rank = |names: &Environment| {
             let launch: Vec<_> =
                 names.launch.iter().map(|name| variable(name).unwrap_or_default()).collect();
             let launch = crc32fast::hash(launch.join(" ").as_bytes());

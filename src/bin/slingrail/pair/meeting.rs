@@ -12,7 +12,7 @@ use std::{env, fs, thread};
 use humantime::format_duration;
 use serde::{Deserialize, Serialize};
 
-use super::channel::{Channel, Socket, wait_for};
+use super::channel::{Channel, MeetingSocket, wait_for};
 use super::key::{self, KEY_VARIABLE};
 use super::launcher::Rank;
 use crate::failure::Failure;
@@ -106,7 +106,7 @@ impl Options {
         };
         if self.child {
             let socket = io::stdin().as_fd().try_clone_to_owned().map_err(cannot("use stdin"))?;
-            Ok(met(Socket::new(socket, deadline), false, false, ""))
+            Ok(met(MeetingSocket::new(socket, deadline), false, false, ""))
         } else if let Some(address) = &self.listen {
             Ok(met(self.listen(address, command, deadline, output)?, false, true, ""))
         } else if let Some(address) = &self.connect {
@@ -127,7 +127,7 @@ impl Options {
         } else {
             let (socket, child) = start_follower().map_err(cannot("start the second process"))?;
             let meeting =
-                met(Socket::new(socket, deadline), true, true, "two processes on this host");
+                met(MeetingSocket::new(socket, deadline), true, true, "two processes on this host");
             Ok(Meeting { child: Some(child), ..meeting })
         }
     }
@@ -138,7 +138,7 @@ impl Options {
         command: &str,
         deadline: Instant,
         output: &Output,
-    ) -> Result<Socket, Failure> {
+    ) -> Result<MeetingSocket, Failure> {
         let (key, _) = key::lasting()?;
         let addresses = match address.parse::<u16>() {
             Ok(port) => vec![(Ipv4Addr::UNSPECIFIED, port).into()],
@@ -167,7 +167,7 @@ impl Options {
         })
     }
 
-    fn connect(&self, address: &str, deadline: Instant) -> Result<Socket, Failure> {
+    fn connect(&self, address: &str, deadline: Instant) -> Result<MeetingSocket, Failure> {
         let ((key, origin), addresses) = (key::lasting()?, resolve(address)?);
         loop {
             match call(&addresses, &key, deadline) {
@@ -190,7 +190,12 @@ impl Options {
         }
     }
 
-    fn invite(&self, path: &Path, deadline: Instant, output: &Output) -> Result<Socket, Failure> {
+    fn invite(
+        &self,
+        path: &Path,
+        deadline: Instant,
+        output: &Output,
+    ) -> Result<MeetingSocket, Failure> {
         let publish = || {
             let (listener, key) = (TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))?, key::fresh()?);
             let addresses = if_addrs::get_if_addrs()?
@@ -218,7 +223,7 @@ impl Options {
             .map_err(|error| self.gave_up("rank 1 did not join", &error, "its own output says why"))
     }
 
-    fn join(&self, path: &Path, deadline: Instant) -> Result<Socket, Failure> {
+    fn join(&self, path: &Path, deadline: Instant) -> Result<MeetingSocket, Failure> {
         // The file is read anew each time, since one that a killed run left is soon replaced.
         let attempt = || {
             // Listing the directory makes NFS forget that the file was absent.
@@ -287,10 +292,10 @@ fn resolve(text: &str) -> Result<Vec<SocketAddr>, Failure> {
     })
 }
 
-fn for_handshake(stream: TcpStream) -> io::Result<Socket> {
+fn for_handshake(stream: TcpStream) -> io::Result<MeetingSocket> {
     stream.set_nodelay(true)?;
     stream.set_nonblocking(true)?;
-    Ok(Socket::new(stream, Instant::now() + ATTEMPT))
+    Ok(MeetingSocket::new(stream, Instant::now() + ATTEMPT))
 }
 
 /// The first caller that has the key.
@@ -299,7 +304,7 @@ fn accept(
     key: &str,
     deadline: Instant,
     output: &Output,
-) -> io::Result<Socket> {
+) -> io::Result<MeetingSocket> {
     listener.set_nonblocking(true)?;
     while Instant::now() < deadline {
         wait_for(listener, rustix::event::PollFlags::IN, deadline)?;
@@ -318,7 +323,7 @@ fn accept(
 }
 
 /// The first of `addresses` that has the key, or else the most telling error.
-fn call(addresses: &[SocketAddr], key: &str, deadline: Instant) -> io::Result<Socket> {
+fn call(addresses: &[SocketAddr], key: &str, deadline: Instant) -> io::Result<MeetingSocket> {
     let mut failure = io::Error::from(ErrorKind::AddrNotAvailable);
     for address in addresses {
         let patience = deadline.saturating_duration_since(Instant::now()).clamp(PAUSE, ATTEMPT);

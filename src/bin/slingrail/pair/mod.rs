@@ -37,7 +37,7 @@ the nodes share no home directory, set SLINGRAIL_KEY to the same secret on both.
 
 /// Each is answered by a `Result` of what the method of `Side` with its name gives.
 #[derive(Serialize, Deserialize)]
-enum Request {
+enum Instruction {
     Greet { program: String },
     Open(Rails),
     Expose { kind: MemoryKind, size: usize },
@@ -95,7 +95,7 @@ pub fn run<C: Conclusion>(
     let side = Side::new(settings, options.gpu);
     let (report, failure) = if leads {
         let greeted = side.and_then(|side| {
-            let theirs = channel.ask(&Request::Greet { program }).map_err(at_peer)?;
+            let theirs = channel.ask(&Instruction::Greet { program }).map_err(at_peer)?;
             Ok(([side.machine.clone(), theirs], side))
         });
         match greeted {
@@ -133,7 +133,7 @@ fn finish<C: Conclusion>(
     };
     let value = report.as_ref().and_then(|report| serde_json::to_value(report).ok());
     // The result stands even if the peer has gone.
-    let _ = channel.send(&Request::Finish { report: value, failure: failure.clone() });
+    let _ = channel.send(&Instruction::Finish { report: value, failure: failure.clone() });
     (report, failure)
 }
 
@@ -145,20 +145,22 @@ fn follow(
 ) -> Result<(Option<serde_json::Value>, Option<Failure>), Failure> {
     loop {
         match (channel.receive()?, &mut side) {
-            (Request::Finish { report, failure }, _) => return Ok((report, failure)),
+            (Instruction::Finish { report, failure }, _) => return Ok((report, failure)),
             (_, Err(failure)) => channel.answer::<()>(Err(failure.clone())),
-            (Request::Greet { program: theirs }, _) if theirs != program => {
+            (Instruction::Greet { program: theirs }, _) if theirs != program => {
                 let text =
                     format!("it runs `{program}`, not `{theirs}`; run the same on both sides");
                 channel.answer::<()>(Err(Failure::BadInput(text)))
             }
-            (Request::Greet { .. }, Ok(side)) => channel.answer(Ok(&side.machine)),
-            (Request::Open(rails), Ok(side)) => channel.answer(side.open(&rails)),
-            (Request::Expose { kind, size }, Ok(side)) => channel.answer(side.expose(kind, size)),
-            (Request::Fill { seed }, Ok(side)) => channel.answer(side.fill(seed)),
-            (Request::Verify(expected), Ok(side)) => channel.answer(side.verify(&expected)),
-            (Request::Warnings, _) => channel.answer(Ok(log::warnings())),
-            (Request::Wait, _) => channel.answer(Ok(())),
+            (Instruction::Greet { .. }, Ok(side)) => channel.answer(Ok(&side.machine)),
+            (Instruction::Open(rails), Ok(side)) => channel.answer(side.open(&rails)),
+            (Instruction::Expose { kind, size }, Ok(side)) => {
+                channel.answer(side.expose(kind, size))
+            }
+            (Instruction::Fill { seed }, Ok(side)) => channel.answer(side.fill(seed)),
+            (Instruction::Verify(expected), Ok(side)) => channel.answer(side.verify(&expected)),
+            (Instruction::Warnings, _) => channel.answer(Ok(log::warnings())),
+            (Instruction::Wait, _) => channel.answer(Ok(())),
         }?;
     }
 }
@@ -179,7 +181,7 @@ pub struct Carried {
 }
 
 impl Pair {
-    fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T, Failure> {
+    fn ask<T: DeserializeOwned>(&mut self, request: &Instruction) -> Result<T, Failure> {
         let answer = self.channel.ask(request);
         answer.map_err(|failure| if self.channel.is_broken() { failure } else { at_peer(failure) })
     }
@@ -193,7 +195,7 @@ impl Pair {
     pub fn open(&mut self, [ours, theirs]: &[Rails; 2]) -> Result<(), Failure> {
         self.connection = None;
         self.side.open(ours)?;
-        let metadata: Vec<u8> = self.ask(&Request::Open(theirs.clone()))?;
+        let metadata: Vec<u8> = self.ask(&Instruction::Open(theirs.clone()))?;
         self.connection = Some((self.side.engine()?.add_peer(&metadata)?, None));
         Ok(())
     }
@@ -202,7 +204,7 @@ impl Pair {
     pub fn expose(&mut self, kinds: [MemoryKind; 2], size: usize) -> Result<[String; 2], Failure> {
         let (_, ours) = self.side.expose(kinds[0], size)?;
         let (metadata, theirs): (Vec<u8>, _) =
-            self.ask(&Request::Expose { kind: kinds[1], size })?;
+            self.ask(&Instruction::Expose { kind: kinds[1], size })?;
         if let Some((peer, region)) = &mut self.connection {
             *region = Some(peer.load_region(&metadata)?);
         }
@@ -214,7 +216,7 @@ impl Pair {
         self.seeds = [fastrand::u64(..), fastrand::u64(..)];
         let ours = usize::from(direction == Direction::Read);
         self.side.fill(self.seeds[ours])?;
-        self.ask(&Request::Fill { seed: self.seeds[1 - ours] })
+        self.ask(&Instruction::Fill { seed: self.seeds[1 - ours] })
     }
 
     /// `pieces` are those of a `Layout`.
@@ -251,7 +253,7 @@ impl Pair {
         let (ours, theirs) =
             if direction == Direction::Read { (bytes, None) } else { (None, bytes) };
         self.side.verify(&Expectation { notifications: Vec::new(), bytes: ours })?;
-        self.ask(&Request::Verify(Expectation {
+        self.ask(&Instruction::Verify(Expectation {
             notifications: notifications.into(),
             bytes: theirs,
         }))
@@ -260,7 +262,7 @@ impl Pair {
     /// Keeps the peer from giving up on us during long work.
     pub fn keep_alive(&mut self) -> Result<(), Failure> {
         if self.channel.idle_time() > Duration::from_millis(250) {
-            self.ask(&Request::Wait)
+            self.ask(&Instruction::Wait)
         } else {
             Ok(())
         }
@@ -296,7 +298,7 @@ impl Pair {
     /// What either side's library has warned of.
     pub fn warnings(&mut self) -> Vec<String> {
         let ours = log::warnings();
-        let theirs: Vec<String> = self.ask(&Request::Warnings).unwrap_or_default();
+        let theirs: Vec<String> = self.ask(&Instruction::Warnings).unwrap_or_default();
         let new = theirs.iter().filter(|warning| !ours.contains(warning));
         ours.iter()
             .cloned()

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use slingrail::topology::Topology;
 use slingrail::{Device, Engine, Error, Region, Settings};
 
-use super::buffer::Buffer;
+use super::buffer::Payload;
 use super::layout::{Layout, Model, pattern};
 use super::{Machine, MemoryKind};
 use crate::failure::Failure;
@@ -41,7 +41,7 @@ pub struct Bytes {
 
 pub struct Side {
     pub machine: Machine,
-    exposed: Option<(Region, Buffer)>,
+    exposed: Option<(Region, Payload)>,
     engine: Option<Engine>,
     settings: Settings,
     devices: Vec<Device>,
@@ -83,7 +83,7 @@ impl Side {
         self.engine.as_ref().ok_or(Error::Closed.into())
     }
 
-    fn exposed(&self) -> Result<&(Region, Buffer), Failure> {
+    fn exposed(&self) -> Result<&(Region, Payload), Failure> {
         self.exposed.as_ref().ok_or(Error::Closed.into())
     }
 
@@ -109,9 +109,9 @@ impl Side {
     pub fn expose(&mut self, kind: MemoryKind, size: usize) -> Result<(Vec<u8>, String), Failure> {
         self.exposed = None;
         let buffer = match kind {
-            MemoryKind::Host => Buffer::host(size),
-            MemoryKind::Gpu => Buffer::gpu(self.device()?, size),
-            MemoryKind::Vmm => Buffer::vmm(self.device()?, size),
+            MemoryKind::Host => Payload::host(size),
+            MemoryKind::Gpu => Payload::gpu(self.device()?, size),
+            MemoryKind::Vmm => Payload::vmm(self.device()?, size),
         }?;
         let region = buffer.register(self.engine()?)?;
         let answer =

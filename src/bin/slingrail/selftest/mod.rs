@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use clap::ValueEnum;
 
-use self::report::{Case, Outcome, Report, Skipped};
+use self::report::{Case, Outcome, SelftestReport, Skipped};
 use crate::failure::Failure;
 use crate::output::{Output, Painter};
 use crate::pair::{self, Direction, Layout, Machine, MemoryKind, Pair, Placement, Rails};
@@ -49,7 +49,7 @@ const fn layout(count: usize, len: usize, source: usize, target: usize, stride: 
 /// Move and verify bytes for host, GPU and VMM memory, on every rail
 #[derive(clap::Args)]
 #[command(after_help = format!("{}\n\n{AFTER_HELP}", pair::HELP))]
-pub struct Arguments {
+pub struct SelftestOptions {
     /// Test only these kinds of memory, and fail if one is missing [default: all that both sides have]
     #[arg(long, value_name = "KINDS", value_delimiter = ',')]
     memory: Vec<MemoryKind>,
@@ -62,8 +62,8 @@ pub struct Arguments {
     pair: pair::Options,
 }
 
-pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
-    let print = |report: &Report| {
+pub fn run(arguments: &SelftestOptions, output: &Output) -> Result<(), Failure> {
+    let print = |report: &SelftestReport| {
         output.report(report, |painter| report.describe(painter))?;
         let Some(path) = &arguments.report else { return Ok(()) };
         fs::write(path, report.describe(Painter::PLAIN)).map_err(|error| {
@@ -73,7 +73,11 @@ pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
     pair::run("selftest", &arguments.pair, output, |pair| lead(pair, arguments, output), print)
 }
 
-fn lead(pair: &mut Pair, arguments: &Arguments, output: &Output) -> Result<Report, Failure> {
+fn lead(
+    pair: &mut Pair,
+    arguments: &SelftestOptions,
+    output: &Output,
+) -> Result<SelftestReport, Failure> {
     let (mut kinds, mut skipped) = (Vec::new(), Vec::new());
     for &memory in MemoryKind::value_variants() {
         let is_asked = arguments.memory.contains(&memory);
@@ -113,7 +117,7 @@ fn lead(pair: &mut Pair, arguments: &Arguments, output: &Output) -> Result<Repor
             break;
         }
     }
-    Ok(Report {
+    Ok(SelftestReport {
         version: env!("CARGO_PKG_VERSION").into(),
         time: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
         manner: pair.manner.clone(),

@@ -8,7 +8,7 @@ use crate::pair::{Conclusion, Direction, Machine, MemoryKind};
 use crate::table;
 
 #[derive(Serialize, Deserialize)]
-pub struct Report {
+pub struct SelftestReport {
     pub passed: bool,
     pub version: String,
     pub time: String,
@@ -47,7 +47,7 @@ pub struct Skipped {
     pub reason: String,
 }
 
-impl Conclusion for Report {
+impl Conclusion for SelftestReport {
     fn failure(&self) -> Option<Failure> {
         let text = format!(
             "{} of {} cases failed; `slingrail doctor` on both sides may say why",
@@ -58,7 +58,7 @@ impl Conclusion for Report {
     }
 }
 
-impl Report {
+impl SelftestReport {
     fn failures(&self) -> usize {
         self.cases.iter().filter(|case| case.error.is_some()).count()
     }

@@ -7,15 +7,15 @@ use slingrail::topology::{Gpu, Nic, NumaNode, Topology};
 
 /// The devices that are local to one NUMA node, to one set of nodes, or to none that is known.
 #[derive(Default)]
-pub struct Group<'a> {
+pub struct Cluster<'a> {
     pub title: String,
     pub node: Option<&'a NumaNode>,
     pub gpus: Vec<&'a Gpu>,
     pub nics: Vec<&'a Nic>,
 }
 
-pub fn groups(topology: &Topology) -> Vec<Group<'_>> {
-    let mut groups: BTreeMap<Vec<u32>, Group> = BTreeMap::new();
+pub fn groups(topology: &Topology) -> Vec<Cluster<'_>> {
+    let mut groups: BTreeMap<Vec<u32>, Cluster> = BTreeMap::new();
     for node in topology.numa_nodes() {
         groups.entry(vec![node.os_index]).or_default().node = Some(node);
     }

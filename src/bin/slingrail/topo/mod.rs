@@ -27,7 +27,7 @@ Exit codes:
 /// Show which NICs each GPU and NUMA node will use, and why
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
-pub struct Arguments {
+pub struct TopoOptions {
     /// Read an export made by `lstopo` instead of this machine [default: $SLINGRAIL_TOPOLOGY]
     #[arg(long, value_name = "FILE")]
     xml: Option<PathBuf>,
@@ -38,7 +38,7 @@ pub struct Arguments {
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct TopoReport<'a> {
     machine: Option<&'a str>,
     gpus: &'a [Gpu],
     nics: Vec<&'a Nic>,
@@ -47,7 +47,7 @@ struct Report<'a> {
     warnings: &'a [String],
 }
 
-pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
+pub fn run(arguments: &TopoOptions, output: &Output) -> Result<(), Failure> {
     let topology = load(arguments.xml.as_deref())?;
     for warning in topology.warnings() {
         output.warn(warning);
@@ -58,7 +58,7 @@ pub fn run(arguments: &Arguments, output: &Output) -> Result<(), Failure> {
         })?;
     }
     let (nics, other_nics) = topology.nics().iter().partition(|nic| nic.kind.is_fabric());
-    let report = Report {
+    let report = TopoReport {
         machine: topology.machine(),
         gpus: topology.gpus(),
         nics,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use slingrail::topology::{Gpu, Nic, PciAddress, Reason, Topology};
 
-use super::layout::{self, Group};
+use super::layout::{self, Cluster};
 
 const WIDTH: usize = 960;
 const MARGIN: usize = 20;
@@ -68,7 +68,7 @@ struct Canvas {
 
 impl Canvas {
     /// Draws a group and returns its height.
-    fn band(&mut self, group: &Group, top: usize) -> usize {
+    fn band(&mut self, group: &Cluster, top: usize) -> usize {
         let rows = group.gpus.len().max(group.nics.len()).max(1);
         let height = rows * ROW + PADDING;
         self.rectangle("band", MARGIN, top, WIDTH - 2 * MARGIN, height);

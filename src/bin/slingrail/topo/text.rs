@@ -2,18 +2,18 @@
 
 use slingrail::topology::{Gpu, Nic, Reason, Topology};
 
-use super::layout::{self, Group};
+use super::layout::{self, Cluster};
 use crate::output::{FAINT, GOOD, HEADING, Painter, WARNING};
 
 /// A device's line: the columns that line up, and a remark.
-struct Row {
+struct TextRow {
     columns: [String; 3],
     remark: String,
 }
 
 pub fn describe(topology: &Topology, painter: Painter) -> String {
     let groups = layout::groups(topology);
-    let rows: Vec<Vec<Row>> = groups
+    let rows: Vec<Vec<TextRow>> = groups
         .iter()
         .map(|group| {
             let gpus = group.gpus.iter().map(|gpu| gpu_row(gpu, painter));
@@ -50,7 +50,7 @@ fn limbs(position: usize, count: usize) -> (&'static str, &'static str) {
     if position + 1 < count { ("├─ ", "│  ") } else { ("└─ ", "   ") }
 }
 
-fn heading(group: &Group, painter: Painter) -> String {
+fn heading(group: &Cluster, painter: Painter) -> String {
     let mut heading = painter.paint(HEADING, &group.title);
     if let Some(node) = group.node {
         heading += &format!(", {}", layout::cpus(node));
@@ -61,13 +61,13 @@ fn heading(group: &Group, painter: Painter) -> String {
     heading
 }
 
-fn gpu_row(gpu: &Gpu, painter: Painter) -> Row {
+fn gpu_row(gpu: &Gpu, painter: Painter) -> TextRow {
     let nics = painter.paint(GOOD, layout::list(&gpu.nics));
     let remark = match gpu.reason {
         Reason::NoNic => painter.paint(WARNING, gpu.reason),
         reason => format!("→ {nics} ({reason})"),
     };
-    Row {
+    TextRow {
         columns: [
             format!("GPU {}", gpu.pci_bus_id),
             gpu.model.clone(),
@@ -77,10 +77,10 @@ fn gpu_row(gpu: &Gpu, painter: Painter) -> Row {
     }
 }
 
-fn nic_row(nic: &Nic, painter: Painter) -> Row {
+fn nic_row(nic: &Nic, painter: Painter) -> TextRow {
     let remark =
         if nic.kind.is_fabric() { String::new() } else { painter.paint(FAINT, "not a fabric NIC") };
-    Row {
+    TextRow {
         columns: [
             format!("NIC {}", nic.pci_bus_id),
             nic.kind.to_string(),
