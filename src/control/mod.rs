@@ -25,6 +25,7 @@ pub use self::inbox::Notification;
 use self::session::Office;
 use self::sessions::Sessions;
 use self::visitors::Visitors;
+use crate::bits;
 use crate::clock::Clock;
 use crate::counters::Counters;
 use crate::error::{Error, Result};
@@ -204,7 +205,9 @@ impl Control {
 
     /// Whether only one-sided RMA can still move in the region, which deregistering it then stops.
     pub fn is_withdrawn(&mut self, Withdrawal { region, lessees, since }: &mut Withdrawal) -> bool {
-        let is_overdue = self.office.clock.now - *since >= RELEASE_PATIENCE;
+        let Clock { now, timeout, .. } = self.office.clock;
+        let can_cut = bits::members(region.rails).all(|rail| self.rails[rail].profile.stops_writes);
+        let is_overdue = now - *since >= if can_cut { RELEASE_PATIENCE } else { timeout };
         self.visitors.await_release(region.id, lessees, is_overdue, &mut self.office.outbox);
         lessees.is_empty()
             && region.gate.is_deserted()

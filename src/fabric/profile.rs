@@ -43,6 +43,9 @@ pub(crate) struct Profile {
     /// A target takes no part in RMA, and its keys are checked, unguessable and die with their
     /// region. Without that, an initiator needs the target's leave for each region.
     pub one_sided: bool,
+    /// A target can stop a write that is arriving, by closing its link or its key. Otherwise it has
+    /// to wait for the writer's word.
+    pub stops_writes: bool,
     /// Offer `FI_MR_PROV_KEY` and `FI_MR_VIRT_ADDR`. On cxi and shm they turn key checks off.
     pub provider_keys: bool,
     /// Ask for `FI_DELIVERY_COMPLETE` in the hints. Every write asks for it regardless.
@@ -78,6 +81,7 @@ const OTHER: Profile = Profile {
     connected: false,
     software: false,
     one_sided: false,
+    stops_writes: false,
     provider_keys: true,
     hint_delivery: true,
     batches: true,
@@ -109,6 +113,7 @@ const OTHER: Profile = Profile {
 const TCP: Profile = Profile {
     name: "tcp",
     connected: true,
+    stops_writes: true,
     software: true,
     provider_keys: false,
     batches: false,
@@ -135,6 +140,7 @@ pub(crate) const HOST: Profile = Profile {
     name: "host",
     software: true,
     one_sided: true,
+    stops_writes: true,
     tuning: Tuning {
         stripe_bytes: 256 * KIB,
         slice_bytes: 2 * MIB,
@@ -149,6 +155,7 @@ pub(crate) const HOST: Profile = Profile {
 /// Used only for GPU memory between the processes of one host.
 pub(crate) const SHM: Profile = Profile {
     name: "shm",
+    stops_writes: true,
     software: true,
     provider_keys: false,
     batches: false,
@@ -167,6 +174,7 @@ const NETWORKS: &[Profile] = &[
     Profile {
         name: "cxi",
         one_sided: true,
+        stops_writes: true,
         provider_keys: false,
         virtual_networks: true,
         ignores_descriptors: true,
@@ -182,9 +190,9 @@ const NETWORKS: &[Profile] = &[
         registration_bytes: 1 << 30,
         ..OTHER
     },
-    Profile { name: "efa", takes_dmabuf: true, ..OTHER },
+    Profile { name: "efa", stops_writes: true, takes_dmabuf: true, ..OTHER },
     // Core verbs does not list delivery-complete, but rxm takes it per operation.
-    Profile { name: "verbs", takes_dmabuf: true, hint_delivery: false, ..OTHER },
+    Profile { name: "verbs", stops_writes: true, takes_dmabuf: true, hint_delivery: false, ..OTHER },
     TCP,
 ];
 

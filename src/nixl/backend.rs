@@ -14,7 +14,7 @@ pub(super) type Result<T> = std::result::Result<T, Rejection>;
 
 /// One side of one of NIXL's descriptors. Its region is the pointer that we gave NIXL for it.
 #[repr(C)]
-pub(super) struct DescriptorList<'a, R> {
+pub(super) struct CDescriptor<'a, R> {
     address: usize,
     len: usize,
     _device: u64,
@@ -124,8 +124,8 @@ impl Backend {
     pub fn prepare(
         &self,
         operation: Operation,
-        local: &[DescriptorList<Region>],
-        remote: &[DescriptorList<RemoteRegion>],
+        local: &[CDescriptor<Region>],
+        remote: &[CDescriptor<RemoteRegion>],
         agent: &[u8],
     ) -> Result<Transfer> {
         let invalid = |reason| Rejection(Status::InvalidParameter, reason);

@@ -10,7 +10,7 @@ use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Poll;
 
-use super::backend::{Backend, DescriptorList, Result};
+use super::backend::{Backend, CDescriptor, Result};
 use super::status::{Rejection, Status};
 use super::{host, log};
 use crate::{Operation, Region, RemoteRegion, Transfer, settings};
@@ -240,8 +240,8 @@ extern "C" fn slingrail_unload_region(region: Option<Box<RemoteRegion>>) -> Stat
 extern "C" fn slingrail_prepare(
     backend: &Backend,
     operation: i32,
-    local: CSlice<DescriptorList<Region>>,
-    remote: CSlice<DescriptorList<RemoteRegion>>,
+    local: CSlice<CDescriptor<Region>>,
+    remote: CSlice<CDescriptor<RemoteRegion>>,
     agent: CBytes,
     out: Out<Transfer>,
 ) -> Status {
