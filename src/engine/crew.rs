@@ -90,10 +90,10 @@ impl Crew {
     /// Runs `work` on the control plane, and sends at once what that brings about.
     pub fn with_control<T>(&self, work: impl FnOnce(&mut Control) -> T) -> Result<T> {
         let (result, mailed) = self.hub.consult(work);
-        match self.staff {
+        self.hub.wake(match self.staff {
             Staff::Nobody => self.post_inline(mailed, Instant::now()),
-            _ => self.hub.wake(mailed),
-        }
+            _ => mailed,
+        });
         result
     }
 
@@ -103,7 +103,7 @@ impl Crew {
             return self.with_control(work);
         }
         let (result, mailed) = self.hub.consult(work);
-        self.post_inline(mailed, Instant::now());
+        self.hub.wake(self.post_inline(mailed, Instant::now()));
         result
     }
 
@@ -113,29 +113,34 @@ impl Crew {
         let is_cheap = is_quick(job) && note.as_ref().is_none_or(|note| note.len() <= INLINE_BYTES);
         let mailed = self.hub.tell(Memo::Start(job.clone(), note), now);
         if is_cheap || (job.is_offloaded && job.workers.load(Relaxed).is_power_of_two()) {
-            self.post_inline(mailed, now);
+            let mut mailed = self.post_inline(mailed, now);
+            // A copy within the host is over by now, and has left the rails as they were.
+            if !job.is_running() && self.hub.seats[HOME].is_settled() {
+                mailed.0 &= !(1 << HOME);
+            }
+            self.hub.wake(mailed);
         } else {
             self.attend_to(self.seats_for(job), now);
             self.hub.wake(mailed);
         }
     }
 
-    /// Obeys the commands that have just been given to idle workers.
-    fn post_inline(&self, Mailed(mut mailed): Mailed, now: Instant) {
+    /// Obeys the commands that have just been given to idle workers. Gives the seats to wake.
+    fn post_inline(&self, mut mailed: Mailed, now: Instant) -> Mailed {
         let mut tried = 0;
         for _ in 0..INLINE_TURNS {
             let is_idle =
                 |&seat: &usize| self.staff == Staff::Nobody || !self.hub.seats[seat].has_bulk();
-            let mut seats = bits::members(mailed & !tried).filter(is_idle);
+            let mut seats = bits::members(mailed.seats() & !tried).filter(is_idle);
             let Some(seat) = seats.find(|&seat| self.hub.seats[seat].has_mail()) else { break };
             self.hub.seats[seat].callers.on_call(now);
             match self.hub.take_turn(seat, Effort::Post, now) {
-                Some((_, Mailed(more))) => mailed |= more,
+                Some((_, Mailed(more))) => mailed.0 |= more,
                 None => tried |= 1 << seat,
             }
         }
-        self.attend_to(mailed & 1 << HOME, now);
-        self.hub.wake(Mailed(mailed));
+        self.attend_to(mailed.0 & 1 << HOME, now);
+        mailed
     }
 
     /// Notes a call at each of `seats`. Gives those where it came hard on the heels of the last.

@@ -22,6 +22,9 @@ pub(super) const HOME: usize = 0;
 const BUSY_PERIOD: Duration = Duration::from_millis(5);
 const IDLE_PERIOD: Duration = Duration::from_secs(1);
 
+/// In a [`Mailed`], says that the control plane has begun to have deadlines.
+const HAS_DEADLINES: usize = 63;
+
 /// News for the control plane.
 pub(super) enum Memo {
     Start(Arc<Job>, Option<Vec<u8>>),
@@ -35,6 +38,12 @@ pub(super) enum Memo {
 #[must_use]
 #[derive(Clone, Copy, Default)]
 pub(super) struct Mailed(pub u64);
+
+impl Mailed {
+    pub fn seats(self) -> u64 {
+        self.0 & !(1 << HAS_DEADLINES)
+    }
+}
 
 pub(super) struct Hub {
     /// Absent once the engine is closed, and nothing moves any more.
@@ -100,7 +109,7 @@ impl Hub {
         self.due.store(self.stamp(now + period), Relaxed);
         if is_busy != self.is_busy.load(Relaxed) {
             self.is_busy.store(is_busy, Relaxed);
-            mailed.0 |= u64::from(is_busy) << HOME;
+            mailed.0 |= u64::from(is_busy) << HAS_DEADLINES;
         }
         Ok(result)
     }
@@ -153,7 +162,10 @@ impl Hub {
         ))
     }
 
-    pub fn wake(&self, Mailed(seats): Mailed) {
+    pub fn wake(&self, mailed: Mailed) {
+        // A transfer that has ended within its caller's turn leaves no deadline to keep.
+        let has_deadlines = bits::has(mailed.0, HAS_DEADLINES) && self.is_busy.load(Relaxed);
+        let seats = mailed.seats() | u64::from(has_deadlines) << HOME;
         bits::members(seats).for_each(|seat| self.seats[seat].wake());
     }
 

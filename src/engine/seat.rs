@@ -66,6 +66,12 @@ impl Seat {
         self.has_bulk.load(Relaxed)
     }
 
+    /// Whether its worker has nothing in hand and nothing waiting.
+    pub fn is_settled(&self) -> bool {
+        let is_idle = |worker: &Option<Worker>| worker.as_ref().is_some_and(|it| !it.has_work());
+        self.desk.try_sit().is_some_and(|worker| is_idle(&worker)) && !self.has_mail()
+    }
+
     fn read_mail(&self, worker: &mut Worker) -> bool {
         let mut any = false;
         while let Some(delivery) = self.desk.next_mail() {
