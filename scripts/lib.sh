@@ -82,3 +82,28 @@ need_namespaces() {
   "${as_root[@]}" unshare --net --mount true ||
     die "this needs network namespaces: run it as root, or allow unprivileged user namespaces"
 }
+
+# shorten_nic_timings: a Cassini takes 30 s to report a dead link, and 3 s to close a busy endpoint.
+# The tests that depend on those figures set them again.
+shorten_nic_timings() { export SIM_CXI_ERROR_DELAY_MS=1000 SIM_CXI_CLOSE_WAIT_MS=100; }
+
+# apt_13 ARGUMENT...: apt-get on Debian 13, as if nothing were installed. Its state is kept in the
+# current directory, so the system's own stays as it is.
+apt_13() {
+  local mirror
+  # shellcheck disable=SC2016 # apt expands the field
+  mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Component: main' |
+    grep -m1 '/debian/$') || die "this needs packages of Debian 13, and apt has no Debian mirror"
+  mkdir -p apt/{lists,archives}/partial apt/parts
+  touch apt/status
+  printf '%s %s trixie main\n' deb "$mirror" deb-src "$mirror" >apt/sources.list
+  apt-get -qq -o "Dir::Etc::sourcelist=$PWD/apt/sources.list" -o "Dir::Etc::sourceparts=$PWD/apt/parts" \
+    -o "Dir::State=$PWD/apt" -o "Dir::State::status=$PWD/apt/status" -o "Dir::Cache=$PWD/apt" \
+    -o Acquire::Languages=none -o Debug::NoLocking=true -o "APT::Sandbox::User=$(id -un)" "$@"
+}
+
+# test_program NAME: builds an integration test, and prints its path.
+test_program() {
+  cargo test --locked --no-run --test "$1" --message-format json-render-diagnostics |
+    sed -n '/"kind":\["test"\]/s/.*"executable":"\([^"]*\)".*/\1/p'
+}

@@ -7,8 +7,7 @@ use crate::device::DeviceError;
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-pub(crate) const SETTING_NAMES: &str =
-    "provider, nics, timeout, vni, topology, gpu_path, threads, notification_limit, log";
+pub(crate) const SETTING_NAMES: &str = "provider, nics, timeout, vni, traffic_class, topology, gpu_path, threads, profile, notification_limit, log";
 
 /// What went wrong. Each message names the cause and, where there is one, the cure.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -33,6 +32,9 @@ pub enum Error {
     #[error("cannot use the setting `topology`: {0}")]
     Topology(String),
 
+    #[error("cannot use the setting `profile`: {0}")]
+    Profile(String),
+
     #[error("{nic}: {reason}")]
     Fabric { nic: String, reason: String },
 
@@ -50,6 +52,11 @@ pub enum Error {
 
     #[error("{what} is limited to {limit}, but {asked} were asked for")]
     Limit { what: &'static str, limit: usize, asked: usize },
+
+    #[error(
+        "the heap has no {asked} bytes in one piece, and {free} in all; drop some slots, or make it larger"
+    )]
+    HeapFull { asked: usize, free: usize },
 
     #[error(
         "GPU memory would have to be staged through the host, since {0}; set gpu_path=auto to \

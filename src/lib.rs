@@ -52,6 +52,7 @@ mod settings;
 mod simulation;
 mod sync;
 mod sys;
+mod tuning_file;
 pub mod vmm;
 mod wire;
 mod worker;
@@ -60,13 +61,14 @@ pub use control::Notification;
 pub use counters::Counters;
 pub use device::{Device, DeviceBuffer, DeviceError, Runtime, RuntimeInfo};
 pub use engine::{
-    Descriptor, Engine, HostBuffer, Path, Peer, RailInfo, Region, RemoteRegion, Transfer,
+    Descriptor, Engine, Heap, HostBuffer, Path, Peer, RailInfo, Region, RemoteRegion, Slot,
+    Transfer,
 };
 pub use error::{Error, Result};
 pub use memory::Memory;
 pub use plan::Operation;
 pub use route::Estimate;
-pub use settings::{GpuPath, Settings};
+pub use settings::{GpuPath, Settings, TrafficClass};
 #[cfg(fuzzing)]
 pub use simulation::fuzz;
 pub use slingrail_topology as topology;

@@ -110,6 +110,8 @@ pub(crate) struct Ended {
     pub undone: Vec<Range<u64>>,
     /// One of its operations failed or was cut off.
     pub has_failed: bool,
+    /// One of its writes was cut off while the NIC had it in hand.
+    pub has_strays: bool,
     pub setback: Option<Box<Setback>>,
 }
 

@@ -20,6 +20,20 @@ pub enum GpuPath {
     Staged,
 }
 
+/// The Slingshot traffic class of an engine's transfers. The job's service has to allow it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TrafficClass {
+    /// What most traffic has.
+    BestEffort,
+    /// For large transfers, at a lower priority.
+    BulkData,
+    /// For small transfers, at a higher priority and a capped rate.
+    LowLatency,
+    /// The highest priority.
+    DedicatedAccess,
+}
+
 /// An engine's settings. The environment variable `SLINGRAIL_<NAME>` overrides each of them.
 ///
 /// ```
@@ -40,6 +54,8 @@ pub struct Settings {
     pub timeout: Duration,
     /// The Slingshot VNI, or `None` for the launcher's.
     pub vni: Option<u16>,
+    /// The Slingshot traffic class, or `None` for the provider's default.
+    pub traffic_class: Option<TrafficClass>,
     /// An hwloc XML file to use in place of this machine's topology.
     pub topology: Option<PathBuf>,
     /// How GPU memory may travel.
@@ -47,6 +63,8 @@ pub struct Settings {
     /// How many threads move bulk data, or `None` for as many as the rails can use, up to half of
     /// this process's CPUs. One more thread serves small transfers.
     pub threads: Option<usize>,
+    /// A file of sizes and counts that `slingrail tune` has measured.
+    pub profile: Option<PathBuf>,
     /// The bytes of uncollected notifications beyond which senders get an error.
     pub notification_limit: usize,
     /// What the plugin and the program log. Other users install their own `tracing` subscriber.
@@ -63,6 +81,8 @@ impl Default for Settings {
             nics: Vec::new(),
             timeout: Duration::from_secs(10),
             vni: None,
+            traffic_class: None,
+            profile: None,
             topology: None,
             gpu_path: GpuPath::Auto,
             threads: None,
@@ -138,6 +158,24 @@ pub(crate) const TABLE: &[Setting] = &[
         },
     },
     Setting {
+        name: "traffic_class",
+        default: "auto",
+        takes: "auto, best_effort, bulk_data, low_latency or dedicated_access",
+        apply: |settings, value| {
+            let name = value.to_lowercase().replace(['-', ' '], "_");
+            settings.traffic_class = match name.trim_start_matches("fi_").trim_start_matches("tc_")
+            {
+                "auto" => None,
+                "best_effort" => Some(TrafficClass::BestEffort),
+                "bulk_data" => Some(TrafficClass::BulkData),
+                "low_latency" => Some(TrafficClass::LowLatency),
+                "dedicated_access" => Some(TrafficClass::DedicatedAccess),
+                _ => return None,
+            };
+            Some(())
+        },
+    },
+    Setting {
         name: "topology",
         default: "auto",
         takes: "`auto` or the path of an hwloc XML file",
@@ -169,6 +207,15 @@ pub(crate) const TABLE: &[Setting] = &[
                 "auto" => None,
                 number => Some(number.parse().ok().filter(|&threads| threads > 0)?),
             };
+            Some(())
+        },
+    },
+    Setting {
+        name: "profile",
+        default: "none",
+        takes: "`none` or the path of a file that `slingrail tune` wrote",
+        apply: |settings, value| {
+            settings.profile = (!value.eq_ignore_ascii_case("none")).then(|| value.into());
             Some(())
         },
     },
@@ -281,6 +328,7 @@ mod tests {
             ("vni", "0"),
             ("gpu_path", "fast"),
             ("notification_limit", "12"),
+            ("traffic_class", "first"),
             ("threads", "0"),
             ("threads", "all"),
             ("log", "loud"),

@@ -46,6 +46,8 @@ pub(crate) struct Withdrawal {
     region: Arc<LocalRegion>,
     lessees: Vec<u64>,
     since: Instant,
+    /// Some lessee has not said that its writes have ended.
+    pub is_unconfirmed: bool,
 }
 
 pub(crate) struct Control {
@@ -200,15 +202,22 @@ impl Control {
         let error = Error::Cancelled(Job::REGION_DEREGISTERED);
         sessions.with_working(|session| session.fail_runs(|job| job.uses(region), &error, office));
         let lessees = visitors.withdraw(region.id, &mut office.outbox);
-        Withdrawal { region: region.clone(), lessees, since: office.clock.now }
+        Withdrawal {
+            region: region.clone(),
+            lessees,
+            since: office.clock.now,
+            is_unconfirmed: false,
+        }
     }
 
     /// Whether only one-sided RMA can still move in the region, which deregistering it then stops.
-    pub fn is_withdrawn(&mut self, Withdrawal { region, lessees, since }: &mut Withdrawal) -> bool {
+    pub fn is_withdrawn(&mut self, withdrawal: &mut Withdrawal) -> bool {
+        let Withdrawal { region, lessees, since, is_unconfirmed } = withdrawal;
         let Clock { now, timeout, .. } = self.office.clock;
         let can_cut = bits::members(region.rails).all(|rail| self.rails[rail].profile.stops_writes);
         let is_overdue = now - *since >= if can_cut { RELEASE_PATIENCE } else { timeout };
         self.visitors.await_release(region.id, lessees, is_overdue, &mut self.office.outbox);
+        *is_unconfirmed |= is_overdue && !lessees.is_empty();
         lessees.is_empty()
             && region.gate.is_deserted()
             && !self.sessions.working().any(|session| session.has_run(|job| job.uses(region)))

@@ -1,5 +1,6 @@
 //! Asynchronous copies between scattered device memory and contiguous host memory.
 
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::driver::{CopyKind, Driver};
@@ -17,6 +18,8 @@ const LARGE_PIECE: usize = 128 << 10;
 pub(crate) struct Copier {
     device: Device,
     kernel: Option<Kernel>,
+    /// Where another thread leaves the kernel.
+    loaded: Arc<Mutex<Option<Kernel>>>,
     timeline: Timeline,
 }
 
@@ -33,7 +36,8 @@ impl Copier {
         Ok(Self {
             device: device.clone(),
             kernel: None,
-            timeline: Timeline::new(Stream::new(device)?)?,
+            loaded: Arc::default(),
+            timeline: Timeline::new(Stream::urgent(device)?)?,
         })
     }
 
@@ -58,6 +62,22 @@ impl Copier {
     pub unsafe fn scatter(&mut self, host: *const u8, pieces: &[Extent]) -> Result<Ticket> {
         // SAFETY: the caller's promise.
         unsafe { self.start(CopyKind::ToDevice, host as usize, pieces) }
+    }
+
+    pub fn wants_kernel(pieces: &[Extent]) -> bool {
+        let total: usize = pieces.iter().map(|piece| piece.len).sum();
+        pieces.len() > FEW_PIECES && (1..pieces.len() * LARGE_PIECE).contains(&total)
+    }
+
+    /// Work for another thread, after which the copier uses the kernel.
+    pub fn kernel_loader(&self) -> impl FnOnce() + Send + use<> {
+        let (stream, loaded) = (self.timeline.stream().clone(), self.loaded.clone());
+        move || match Kernel::load(&stream) {
+            Ok(kernel) => *loaded.lock().unwrap_or_else(PoisonError::into_inner) = kernel,
+            Err(error) => {
+                tracing::warn!("small pieces of GPU memory are copied one by one: {error}")
+            }
+        }
     }
 
     pub fn device(&self) -> &Device {
@@ -89,9 +109,11 @@ impl Copier {
         pieces: &[Extent],
     ) -> Result<Ticket> {
         let total: usize = pieces.iter().map(|piece| piece.len).sum();
-        let many_and_small =
-            pieces.len() > FEW_PIECES && (1..pieces.len() * LARGE_PIECE).contains(&total);
-        let Self { device, kernel, timeline } = self;
+        let many_and_small = Self::wants_kernel(pieces);
+        let Self { device, kernel, loaded, timeline } = self;
+        if many_and_small && kernel.is_none() {
+            *kernel = loaded.lock().unwrap_or_else(PoisonError::into_inner).take();
+        }
         // SAFETY: the caller's promise, and the stream is waited for after an error.
         device.enter(|driver| unsafe {
             let result = match kernel.as_mut().filter(|_| many_and_small) {

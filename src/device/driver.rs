@@ -70,6 +70,10 @@ pub(crate) trait Driver: Send + Sync {
     fn pci_bus_id(&self, ordinal: u32) -> Result<String>;
     fn locate(&self, address: usize) -> Result<Location>;
     fn supports_dmabuf(&self, ordinal: u32) -> bool;
+    /// Whether its GPUs work in the host's own memory, as an MI300A does.
+    fn shares_host_memory(&self) -> bool {
+        false
+    }
     /// Makes a device current, and returns what `restore_device` needs to undo that.
     fn switch_device(&self, ordinal: u32) -> Result<Option<u32>>;
     fn restore_device(&self, saved: u32) -> Result<()>;
@@ -92,8 +96,9 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn pin(&self, address: usize, len: usize) -> Result<()>;
     unsafe fn unpin(&self, address: usize) -> Result<()>;
 
-    /// A stream that does not synchronise with the default one.
-    fn create_stream(&self) -> Result<usize>;
+    /// A stream that does not synchronise with the default one. An urgent one keeps off the
+    /// hardware queues of the application's ordinary streams, where the runtime shares those.
+    fn create_stream(&self, is_urgent: bool) -> Result<usize>;
     unsafe fn destroy_stream(&self, stream: usize) -> Result<()>;
     unsafe fn synchronize(&self, stream: usize) -> Result<()>;
     /// Fails if work on the stream has failed. Does not wait.
@@ -109,6 +114,10 @@ pub(crate) trait Driver: Send + Sync {
         len: usize,
     ) -> Result<()>;
 
+    /// Whether `kernel_image` needs no compiler.
+    fn has_kernel_at_hand(&self, _ordinal: u32) -> bool {
+        true
+    }
     /// The gather and scatter kernel, in a form that `load_module` takes.
     fn kernel_image(&self, ordinal: u32) -> Result<&[u8], String>;
     unsafe fn load_module(&self, image: &[u8]) -> Result<usize>;
@@ -119,6 +128,14 @@ pub(crate) trait Driver: Send + Sync {
     /// Whether libfabric's copies, which go through a layer of their own, see that this is GPU memory.
     fn is_known_to_libfabric(&self, _chunk: &Chunk) -> bool {
         true
+    }
+
+    /// Maps a VMM chunk's pages again, at addresses that libfabric and the NIC's driver know.
+    fn map_alias(&self, _ordinal: u32, _chunk: &Chunk) -> Result<Chunk> {
+        Err(DeviceError::MissingFunction { runtime: self.runtime(), call: "second mapping" })
+    }
+    unsafe fn unmap_alias(&self, _alias: &Chunk) -> Result<()> {
+        Ok(())
     }
 
     fn supports_vmm(&self, ordinal: u32) -> Result<bool>;

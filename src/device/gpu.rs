@@ -182,9 +182,14 @@ impl Device {
         }
     }
 
-    /// ROCr before ROCm 7 takes VMM memory for host memory, and so copies it with the CPU.
+    /// ROCr before ROCm 7.1 takes VMM memory for host memory, and so copies it with the CPU.
     pub(crate) fn is_known_to_libfabric(&self, chunk: &Chunk) -> bool {
         self.0.driver.is_known_to_libfabric(chunk)
+    }
+
+    /// Whether a [`Copier`](super::Copier) gets its kernel without a compiler.
+    pub(crate) fn has_kernel_at_hand(&self) -> bool {
+        self.0.driver.has_kernel_at_hand(self.ordinal())
     }
 
     /// `None` where the runtime, the kernel or this kind of memory has no dma-buf export.

@@ -3,6 +3,7 @@
 //! Every call leaves the thread's current device or context, its capture mode and HIP's last error
 //! as it found them, and none uses the default stream.
 
+mod alias;
 mod buffer;
 mod copier;
 mod cuda;
@@ -26,4 +27,4 @@ pub use stream::Stream;
 pub(crate) use error::{Result, warn_if_failed};
 pub(crate) use gpu::Chunk;
 pub(crate) use timeline::{Ticket, Timeline};
-pub(crate) use {copier::Copier, driver::DmaBuf, host::Pinned, kernel::Extent};
+pub(crate) use {alias::Alias, copier::Copier, driver::DmaBuf, host::Pinned, kernel::Extent};

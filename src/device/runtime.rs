@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use super::cuda::Cuda;
-use super::driver::Driver;
+use super::driver::{Driver, politely};
 use super::error::{DeviceError, Result};
 use super::hip::Hip;
 use crate::sys;
@@ -58,6 +58,13 @@ impl Runtime {
             Self::Hip => HIP.get().is_some() || sys::hip::HIP.loaded_path().is_some(),
             Self::Cuda => CUDA.get().is_some() || sys::cuda::CUDA.loaded_path().is_some(),
         }
+    }
+
+    /// Whether the application uses it, and its GPUs work in the host's own memory.
+    #[cfg_attr(not(feature = "plugin"), expect(dead_code, reason = "only NIXL states a kind"))]
+    pub(crate) fn shares_host_memory(self) -> bool {
+        let ask = |driver: &dyn Driver| politely(driver, || Ok(driver.shares_host_memory()));
+        self.is_loaded() && self.load().and_then(ask).unwrap_or(false)
     }
 
     pub(super) fn load(self) -> Result<&'static dyn Driver> {

@@ -22,7 +22,16 @@ struct RawStream {
 impl Stream {
     /// A new stream that does not synchronise with the default stream.
     pub fn new(device: &Device) -> Result<Self, DeviceError> {
-        let raw = device.enter(|driver| driver.create_stream())?;
+        Self::create(device, false)
+    }
+
+    /// One for our own copies, which must not queue behind the model's work.
+    pub(super) fn urgent(device: &Device) -> Result<Self> {
+        Self::create(device, true)
+    }
+
+    fn create(device: &Device, is_urgent: bool) -> Result<Self> {
+        let raw = device.enter(|driver| driver.create_stream(is_urgent))?;
         Ok(Self(Arc::new(RawStream { device: device.clone(), raw, owned: true })))
     }
 
@@ -45,7 +54,7 @@ impl Stream {
         if let Some(handle) = live.find(|handle| handle.device == *device) {
             return Ok(Self(handle));
         }
-        let stream = Self::new(device)?;
+        let stream = Self::urgent(device)?;
         shared.push(Arc::downgrade(&stream.0));
         Ok(stream)
     }
@@ -130,8 +139,15 @@ impl Stream {
 
     /// Fills `bytes` from `memory`, which lies in one allocation or reservation.
     pub(crate) fn read(&self, memory: &dyn Memory, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let from = address_within(memory, offset, bytes.len())?;
-        // SAFETY: both ranges are borrowed for the whole call.
+        // SAFETY: the memory is borrowed for the whole call.
+        unsafe { self.read_raw(address_within(memory, offset, bytes.len())?, bytes) }
+    }
+
+    /// # Safety
+    ///
+    /// That many bytes at `from` lie in one allocation or reservation, which stays during the call.
+    pub(crate) unsafe fn read_raw(&self, from: usize, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
         unsafe { self.copy_now(CopyKind::ToHost, bytes.as_mut_ptr() as usize, from, bytes.len()) }
     }
 

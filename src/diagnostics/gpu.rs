@@ -4,12 +4,12 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{credentials, load};
+use super::load;
 use crate::device::{Chunk, Device, DeviceBuffer, Runtime};
 use crate::error::{Error, Result};
 use crate::fabric::{
     AddressVector, CompletionQueue, Domain, Endpoint, Exposure, FabricError, Info, MemoryRegion,
-    Profile,
+    Profile, startup,
 };
 use crate::memory::Memory;
 use crate::settings::Settings;
@@ -46,10 +46,7 @@ pub fn try_gpu_memory(
         return Ok(false);
     };
     let refused = |reason| Error::Fabric { nic: domain.into(), reason };
-    if profile.virtual_networks {
-        let credentials = credentials(&info, settings).map_err(refused)?;
-        credentials.inspect(|credentials| credentials.apply(&mut info));
-    }
+    crate::rail::prepare_nic(load()?, &mut info, profile, settings).map_err(refused)?;
     let buffer = DeviceBuffer::new(device, TRIAL_BYTES)?;
     let (address, len) = (buffer.address(), buffer.size());
     let chunk = Chunk { base: address, len, vmm: false };
@@ -60,7 +57,9 @@ pub fn try_gpu_memory(
         Exposure { address, len, device: Some(device), dmabuf: dmabuf.as_ref(), remote: true };
     // SAFETY: the buffer outlives the region, whose key nobody learns.
     let region = unsafe { MemoryRegion::register(&opened, endpoint.as_ref(), range) };
-    region.map(|_| true).map_err(|error| refused(error.explain_registration()))
+    let explain =
+        |error: FabricError| startup::rocr_mismatch().unwrap_or(error.explain_registration());
+    region.map(|_| true).map_err(|error| refused(explain(error)))
 }
 
 fn open(info: Info) -> Result<(Arc<Domain>, Option<Arc<Endpoint>>), FabricError> {

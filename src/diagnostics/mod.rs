@@ -25,7 +25,7 @@ pub use self::survey::{NicVerdict, Survey, Verdict, survey};
 use crate::device::Runtime;
 use crate::error::{Error, Result};
 use crate::fabric::cxi::{self, Credentials};
-use crate::fabric::{Info, listing};
+use crate::fabric::{Info, listing, startup};
 use crate::settings::Settings;
 use crate::sys::libfabric::Libfabric;
 
@@ -79,9 +79,21 @@ pub fn libfabric() -> Result<LibfabricInfo> {
 /// The inherited variable, if any, under which cxi moves the wrong bytes for a pointer inside an
 /// allocation of `runtime`, and the dma-buf switch that cures it when set to 0.
 ///
-/// An engine avoids the fault by registering whole allocations; other libraries may not.
+/// An engine avoids the fault by registering from the start of each allocation;
+/// other libraries may not.
 pub fn harmful_cache_setting(runtime: Runtime) -> Option<(&'static str, &'static str)> {
     cxi::harmful_settings(runtime, &cxi::environment)
+}
+
+/// Why this machine's Slingshot NICs are idle, if an engine with these settings uses `provider` for
+/// its network and that was not asked for.
+pub fn slingshot_fallback(settings: &Settings, provider: Option<&str>) -> Option<String> {
+    crate::rail::slingshot_fallback(settings, provider)
+}
+
+/// How a profile names this machine, for an engine with that many NICs.
+pub fn hardware(nics: usize) -> String {
+    crate::tuning_file::hardware(nics)
 }
 
 /// The service and VNI with which an engine opens a Slingshot NIC.
@@ -91,5 +103,5 @@ fn credentials(info: &Info, settings: &Settings) -> Result<Option<Credentials>, 
 }
 
 fn load() -> Result<&'static Libfabric> {
-    Libfabric::get().map_err(|reason| Error::Library(reason.into()))
+    startup::libfabric().map_err(|reason| Error::Library(reason.into()))
 }

@@ -92,7 +92,10 @@ impl Judge<'_> {
         let domains = Info::domains(self.library, name, Profile::of(name));
         let is_network = name != SHM.name;
         let (passed_over, nics) = if self.rails.iter().any(|rail| rail.address.provider == name) {
-            (None, domains.iter().map(|info| self.nic(name, info)).collect())
+            let mut down = (Profile::of(name).installed_nics)();
+            down.retain(|nic| domains.iter().all(|info| info.domain() != *nic));
+            let listed = domains.iter().map(|info| self.nic(name, info));
+            (None, listed.chain(down.into_iter().map(|nic| self.unlisted(nic))).collect())
         } else if let Some(filter) = hiding_filter(name).filter(|_| domains.is_empty()) {
             (Some(format!("FI_PROVIDER={filter} hides it")), Vec::new())
         } else if !self.present.iter().any(|present| present == name) {
@@ -138,6 +141,13 @@ impl Judge<'_> {
             "it takes no GPU memory, and the kernel copies host memory within this host"
         };
         reason.into()
+    }
+
+    fn unlisted(&self, name: String) -> NicVerdict {
+        let is_faulty = self.settings.nics.is_empty() || self.settings.nics.contains(&name);
+        let reason = if is_faulty { cxi::LINK_IS_DOWN } else { "the setting `nics` leaves it out" };
+        let (pci_bus_id, vni, service) = Default::default();
+        NicVerdict { name, pci_bus_id, passed_over: Some(reason.into()), is_faulty, vni, service }
     }
 
     fn nic(&self, provider: &str, info: &Info) -> NicVerdict {

@@ -79,7 +79,7 @@ impl Core {
         })
     }
 
-    /// Gives each worker a stream on the device, on the caller's thread since that can take a second.
+    /// Gives each worker a stream on the device, on the caller's thread since that can block.
     pub fn equip_for(&self, device: &Device) -> Result<()> {
         if lock(&self.equipped).contains(device) {
             return Ok(());

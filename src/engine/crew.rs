@@ -25,8 +25,8 @@ const INLINE_TURNS: usize = 4;
 const ROUND_TRIP: Duration = Duration::from_micros(15);
 /// How long a blocking call polls in vain before it begins to nap.
 const CALLER_SPIN: Duration = Duration::from_millis(2);
-/// How long closing waits for notifications to leave and operations to drain, and then for memory
-/// to be unpinned and freed.
+/// How long closing waits for notifications to leave and operations to drain, and then for
+/// endpoints to close and memory to be unpinned and freed.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Whom the workers have besides callers.
@@ -226,7 +226,7 @@ impl Crew {
                 self.chores.start(move || {
                     crew.hub.seats[seat].interrupt();
                     thread.map(JoinHandle::join);
-                    crew.hub.seats[seat].close();
+                    crew.hub.seats[seat].close(&crew.chores);
                 })
             };
             (0..self.hub.seats.len()).map(close).collect()

@@ -5,8 +5,10 @@ mod core;
 mod cores;
 mod crew;
 mod exit;
+mod heap;
 mod host_buffer;
 mod hub;
+mod offer;
 mod peer;
 mod placement;
 mod region;
@@ -15,6 +17,7 @@ mod seat;
 mod spin;
 mod thread;
 mod transfer;
+mod vmm_route;
 
 use std::fmt;
 use std::sync::Arc;
@@ -22,6 +25,7 @@ use std::sync::Arc;
 use slingrail_topology::PciAddress;
 
 use self::core::Core;
+pub use self::heap::{Heap, Slot};
 pub use self::host_buffer::HostBuffer;
 pub use self::peer::{Descriptor, Peer};
 pub use self::region::{Region, RemoteRegion};
@@ -121,8 +125,8 @@ impl Engine {
         device: Option<Device>,
     ) -> Result<Region> {
         // SAFETY: the caller's promise, and the region withdraws it when dropped.
-        let (inner, path) = unsafe { self.0.register(address, size, device) }?;
-        let region = Region { core: self.0.clone(), inner, path, _owner: None };
+        let (inner, path, _aliases) = unsafe { self.0.register(address, size, device) }?;
+        let region = Region { core: self.0.clone(), inner, path, _aliases, _owner: None };
         tracing::info!("registered {region:?}");
         Ok(region)
     }

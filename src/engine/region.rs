@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::core::Core;
 use super::register::Path;
-use crate::device::Device;
+use crate::device::{Alias, Device};
 use crate::memory::Memory;
 use crate::route::{LocalRegion, PeerRegion};
 use crate::wire::Metadata;
@@ -18,6 +18,7 @@ pub struct Region {
     pub(super) core: Arc<Core>,
     pub(super) inner: Arc<LocalRegion>,
     pub(super) path: Path,
+    pub(super) _aliases: Vec<Alias>,
     pub(super) _owner: Option<Arc<dyn Memory>>,
 }
 

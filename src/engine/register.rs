@@ -1,15 +1,16 @@
-//! Registration: finds out what memory is, cuts it into segments, and offers those to each rail.
+//! Registration: finds out what memory is, has it offered to the rails, and names its path.
 
 use std::fmt;
 use std::sync::Arc;
 
 use super::core::Core;
 use super::exit;
+use super::offer::{Declined, Offer, Segment};
 use crate::bits;
-use crate::device::{Chunk, Device, DmaBuf};
+use crate::device::{Alias, Chunk, Device};
 use crate::error::{Error, Result};
-use crate::fabric::{Exposure, cxi};
-use crate::rail::{Registration, Role, Traits};
+use crate::fabric::startup;
+use crate::rail::Role;
 use crate::route::LocalRegion;
 use crate::settings::GpuPath;
 use crate::sys::process;
@@ -38,37 +39,8 @@ impl fmt::Display for Path {
     }
 }
 
-/// The part of a region that one registration covers.
-struct Segment {
-    address: usize,
-    len: usize,
-    /// The allocation or VMM mapping that it lies in.
-    chunk: Chunk,
-}
-
-/// Cuts the range at the edges of `chunks`, and into parts of at most `limit` bytes.
-fn segments(address: usize, len: usize, chunks: &[Chunk], limit: usize) -> Vec<Segment> {
-    let cut = |&chunk: &Chunk| {
-        let (start, end) = (chunk.base.max(address), (chunk.base + chunk.len).min(address + len));
-        (start..end).step_by(limit).map(move |address| Segment {
-            address,
-            len: limit.min(end - address),
-            chunk,
-        })
-    };
-    chunks.iter().flat_map(cut).collect()
-}
-
-/// A rail, and why it did not take a region.
-type Declined<'a> = (&'a Traits, String);
-
-/// The near rails, and then the others in a ring, so that each NIC is the spare of another.
-fn nearest_first(rails: usize, near: u64) -> Vec<usize> {
-    let first = bits::members(near).next().unwrap_or(0);
-    let mut order: Vec<_> = (0..rails).collect();
-    order.sort_by_key(|&rail| (!bits::has(near, rail), rail < first));
-    order
-}
+/// What a registration gives. The aliases have to last until the region has been withdrawn.
+pub(super) type Enrolled = (Arc<LocalRegion>, Path, Vec<Alias>);
 
 impl Core {
     /// # Safety
@@ -79,7 +51,7 @@ impl Core {
         address: usize,
         len: usize,
         device: Option<Device>,
-    ) -> Result<(Arc<LocalRegion>, Path)> {
+    ) -> Result<Enrolled> {
         if len == 0 || address == 0 || address.checked_add(len).is_none_or(|end| end >= 1 << 62) {
             return Err(Error::InvalidArgument(format!(
                 "{len} bytes at {address:#x} are no range that can be registered"
@@ -106,20 +78,20 @@ impl Core {
             }
             exit::close_before_gpu_runtime();
         }
-        let from_base = device.as_ref().is_some_and(|device| self.misplaces_inner_ranges(device));
-        let is_whole = from_base || chunks.iter().any(|chunk| chunk.vmm);
-        let limit = self
-            .rails
-            .iter()
-            .map(|rail| rail.profile.registration_bytes)
-            .filter(|_| !is_whole)
-            .min()
-            .unwrap_or(usize::MAX);
-        let segments = segments(address, len, &chunks, limit);
-
+        let segments: Vec<_> =
+            chunks.iter().map(|&chunk| Segment::within(chunk, address, len)).collect();
         let near = self.locality.rails_near(address, device.as_ref());
+        let rails = self.candidates(device.is_some(), near);
+        let needs_route = chunks.iter().any(|chunk| chunk.vmm)
+            && rails.iter().any(|&rail| self.rails[rail].profile.exports_allocations);
         // SAFETY: the caller's promise.
-        let (taken, refusals) = unsafe { self.offer(&segments, device.as_ref(), near, from_base) };
+        let (Offer { mut taken, refusals }, aliases) = unsafe {
+            match device.as_ref().filter(|_| needs_route) {
+                Some(device) => self.offer_vmm(&segments, device, &rails),
+                None => (self.offer(&segments, device.as_ref(), &rails), Vec::new()),
+            }
+        };
+        taken.sort_by_key(|(rail, _)| *rail);
         let seams = segments
             .iter()
             .map(|segment| (segment.address + segment.len - address) as u64)
@@ -127,131 +99,10 @@ impl Core {
         let region = Arc::new(
             LocalRegion::new(address, kind, seams, near, device).with_registrations(&taken),
         );
-        match self.judge(&region, &refusals) {
-            Ok(path) => self
-                .crew
-                .with_control(|control| control.add_region(&region))
-                .map(|()| (region, path)),
-            Err(error) => {
-                self.withdraw(&region);
-                Err(error)
-            }
-        }
-    }
-
-    fn misplaces_inner_ranges(&self, device: &Device) -> bool {
-        let harm = cxi::harmful_settings(device.runtime(), &cxi::environment)
-            .filter(|_| self.rails.iter().any(|rail| rail.profile.exports_allocations));
-        if let Some((setting, dmabuf)) = harm {
-            self.warn_once(format!(
-                "with {setting} as it is, cxi moves the wrong bytes for pointers inside an \
-                 allocation, so GPU memory is registered from its allocation's start; unset it, or \
-                 set {dmabuf}=0"
-            ));
-        }
-        harm.is_some()
-    }
-
-    /// Offers the segments to the rails that could take them, nearest first.
-    ///
-    /// # Safety
-    ///
-    /// As for `register`.
-    unsafe fn offer(
-        &self,
-        segments: &[Segment],
-        device: Option<&Device>,
-        near: u64,
-        from_base: bool,
-    ) -> (Vec<(usize, Vec<Registration>)>, Vec<Declined<'_>>) {
-        let has_network = self.rails.iter().any(|rail| rail.role.is_network());
-        let is_wanted = |rail: &Traits| match self.settings.gpu_path {
-            GpuPath::Staged => false,
-            // shm copies through small buffers of its own, at a tenth of our staging's rate. So it
-            // is used only when it, or a direct path, is asked for.
-            GpuPath::Auto => rail.role != Role::HostGpu || !has_network,
-            GpuPath::Direct => true,
-        };
-        // A region of many parts must leave room on the NICs that serve the node's other processes.
-        let mut nics = 0;
-        let (mut taken, mut refusals) = (Vec::new(), Vec::new());
-        for index in nearest_first(self.rails.len(), near) {
-            let rail = &self.rails[index];
-            if device.is_some() && !(rail.takes_gpu && is_wanted(rail)) {
-                continue;
-            }
-            if nics >= (rail.profile.registrations_per_region / segments.len()).max(1) {
-                self.warn_once(format!(
-                    "a region of {} VMM chunks is registered only on its nearest NICs, which \
-                     limits failover; use larger chunks",
-                    segments.len()
-                ));
-                continue;
-            }
-            // SAFETY: the caller's promise.
-            match unsafe { self.register_on(index, segments, device, from_base) } {
-                Ok(registrations) => {
-                    nics += usize::from(rail.role.is_network());
-                    taken.push((index, registrations));
-                }
-                Err(reason) => refusals.push((rail, reason)),
-            }
-        }
-        taken.sort_by_key(|(index, _)| *index);
-        (taken, refusals)
-    }
-
-    /// Registers every segment, or none.
-    unsafe fn register_on(
-        &self,
-        rail: usize,
-        segments: &[Segment],
-        device: Option<&Device>,
-        from_base: bool,
-    ) -> Result<Vec<Registration>, String> {
-        // shm would accept it, and crash in the first copy.
-        if let Some(device) = device.filter(|_| self.rails[rail].role == Role::HostGpu)
-            && !segments.iter().all(|segment| device.is_known_to_libfabric(&segment.chunk))
-        {
-            return Err("this ROCm's ROCr does not know VMM memory, as that of ROCm 7 does".into());
-        }
-        let mut done: Vec<Registration> = Vec::new();
-        for segment in segments {
-            // cxi pairs a VMM mapping's dma-buf with its start, whatever the address that it is given.
-            let from_base =
-                self.rails[rail].profile.exports_allocations && (from_base || segment.chunk.vmm);
-            let address = if from_base { segment.chunk.base } else { segment.address };
-            let export = device
-                .filter(|_| self.rails[rail].profile.takes_dmabuf)
-                .and_then(|device| device.export_dmabuf(&segment.chunk).ok().flatten());
-            let dmabuf = export.map(|export| DmaBuf {
-                offset: export.offset + (address - segment.chunk.base) as u64,
-                ..export
-            });
-            let range = Exposure {
-                address,
-                len: segment.address + segment.len - address,
-                device,
-                dmabuf: dmabuf.as_ref(),
-                remote: true,
-            };
-            // SAFETY: the caller's promise, and what precedes the range in its chunk is mapped too.
-            match unsafe { self.registrars[rail].register(range) } {
-                Ok(mut registration) => {
-                    registration.key.origin += (segment.address - address) as u64;
-                    done.push(registration);
-                }
-                Err(reason) => {
-                    done.iter().for_each(|done| self.registrars[rail].deregister(done.handle));
-                    return Err(if done.is_empty() {
-                        reason
-                    } else {
-                        format!("after {} of {} parts, {reason}", done.len(), segments.len())
-                    });
-                }
-            }
-        }
-        Ok(done)
+        let added = self.judge(&region, &refusals).and_then(|path| {
+            self.crew.with_control(|control| control.add_region(&region)).map(|()| path)
+        });
+        added.inspect_err(|_| self.withdraw(&region)).map(|path| (region, path, aliases))
     }
 
     /// Names the region's path, and reports whatever makes that slower than it could be.
@@ -277,7 +128,11 @@ impl Core {
             let unable = network
                 .filter(|rail| !rail.takes_gpu)
                 .map(|rail| format!("{} takes no GPU memory", rail.address.provider));
-            let reasons: Vec<_> = unable.into_iter().chain(refusals.first().map(refusal)).collect();
+            let reasons: Vec<_> = unable
+                .into_iter()
+                .chain(refusals.first().map(refusal))
+                .chain(startup::rocr_mismatch())
+                .collect();
             let reason = if reasons.is_empty() {
                 "this libfabric takes no GPU memory".into()
             } else {
@@ -302,33 +157,16 @@ impl Core {
 
     /// Returns once nothing moves in the region any more.
     pub(super) fn withdraw(&self, region: &Arc<LocalRegion>) {
-        if let Ok(mut withdrawal) = self.crew.with_control(|control| control.withdraw(region)) {
-            self.crew.drive_until(|control| control.is_withdrawn(&mut withdrawal));
-            region
-                .registrations()
-                .for_each(|(rail, handle)| self.registrars[rail].deregister(handle));
+        let Ok(mut withdrawal) = self.crew.with_control(|control| control.withdraw(region)) else {
+            return;
+        };
+        self.crew.drive_until(|control| control.is_withdrawn(&mut withdrawal));
+        region.registrations().for_each(|(rail, handle)| self.registrars[rail].deregister(handle));
+        // An engine without threads gives no leases, so it never knows who is writing.
+        if withdrawal.is_unconfirmed || !self.settings.progress_thread {
+            let trailing =
+                bits::members(region.rails).map(|rail| self.rails[rail].profile.trailing_writes);
+            std::thread::sleep(trailing.max().unwrap_or_default());
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_spare_rail_follows_the_near_one() {
-        assert_eq!(nearest_first(4, 0b0100), [2, 3, 0, 1]);
-        assert_eq!(nearest_first(4, 0b1010), [1, 3, 2, 0]);
-    }
-
-    #[test]
-    fn segments_end_at_chunk_edges_and_at_the_limit() {
-        let chunks =
-            [(100, 50), (150, 100), (250, 50)].map(|(base, len)| Chunk { base, len, vmm: false });
-        let cut: Vec<_> = segments(120, 140, &chunks, 60)
-            .iter()
-            .map(|segment| (segment.address, segment.len))
-            .collect();
-        assert_eq!(cut, [(120, 30), (150, 60), (210, 40), (250, 10)]);
     }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::callers::Callers;
+use crate::chores::Chores;
 use crate::handover::{Desk, Doorbell};
 use crate::mail::{Command, Report};
 use crate::sys::waker::{Waker, WokenBy};
@@ -147,11 +148,14 @@ impl Seat {
     }
 
     /// Returns once nothing moves through its worker any more. Last replies still leave.
-    pub fn close(&self) {
+    pub fn close(&self, chores: &Chores) {
         let worker = self.desk.sit().take();
         if let Some(mut worker) = worker {
             self.read_mail(&mut worker);
-            worker.close();
+            let rails = worker.close();
+            if !rails.is_empty() {
+                chores.start(move || drop(rails));
+            }
         }
     }
 }

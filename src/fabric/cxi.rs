@@ -22,6 +22,32 @@ pub(crate) const NO_SERVICE_CURE: &str = "the launcher gave this process no Slin
 pub(crate) const OTHER_VNI_CURE: &str = "steps of one job meet on the job's VNI: start both with \
     `srun --network=job_vni`, or set `vni` to one that both services allow";
 
+pub(crate) const LINK_IS_DOWN: &str = "its link is down, or its hsn interface is not in this \
+    network namespace; report it to the site, or give the container the host's network";
+
+/// This machine's Cassini NICs. libfabric lists only those whose link is up.
+pub(crate) fn installed_nics() -> Vec<String> {
+    let entries = std::fs::read_dir("/sys/class/cxi").into_iter().flatten().flatten();
+    let mut names: Vec<_> =
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}
+
+/// The NIC's return codes, which some releases print as if each were an `errno`.
+pub(super) const RETURN_CODES: &[(i32, &str)] = &[
+    (2, "UNDELIVERABLE, the peer's NIC cannot be reached"),
+    (3, "PT_DISABLED, the peer takes no more messages"),
+    (5, "PERM_VIOLATION, the key does not allow that"),
+    (8, "NO_MATCH, the peer has no buffer for it"),
+    (18, "ENTRY_NOT_FOUND, the peer has no such key"),
+    (25, "VNI_NOT_FOUND, nobody on that NIC uses this VNI"),
+    (26, "PTLTE_NOT_FOUND, the peer's endpoint is closed"),
+    (29, "MST_CANCELLED, the peer gave up on it"),
+    (34, "PAGE_PERM_ERROR, the pages do not allow that"),
+    (36, "NO_TRANSLATION, the memory is not mapped for the NIC"),
+];
+
 /// The right to use one NIC on one virtual network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Credentials {
@@ -114,10 +140,28 @@ pub(crate) fn trust_descriptors(domain: &Domain) -> Result<()> {
     }
 }
 
-fn is_off(variables: Variables, name: &str) -> bool {
+pub(crate) fn is_off(variables: Variables, name: &str) -> bool {
     variables(name).is_some_and(|value| {
         ["0", "false", "no", "off"].contains(&value.trim().to_lowercase().as_str())
     })
+}
+
+/// The variable that turns the registration cache off for this runtime's memory, if one does.
+pub(super) fn cache_switch(runtime: Runtime, variables: Variables) -> Option<&'static str> {
+    let monitor = match runtime {
+        Runtime::Hip => "FI_MR_ROCR_CACHE_MONITOR_ENABLED",
+        Runtime::Cuda => "FI_MR_CUDA_CACHE_MONITOR_ENABLED",
+    };
+    ["FI_MR_CACHE_MAX_COUNT", monitor].into_iter().find(|name| is_off(variables, name))
+}
+
+/// The setting that turns it off for host memory, if one does.
+pub(crate) fn host_cache_switch(variables: Variables) -> Option<&'static str> {
+    let has_no_monitor = variables("FI_MR_CACHE_MONITOR").as_deref() == Some("disabled");
+    let has_no_room = is_off(variables, "FI_MR_CACHE_MAX_COUNT");
+    has_no_room
+        .then_some("FI_MR_CACHE_MAX_COUNT")
+        .or(has_no_monitor.then_some("FI_MR_CACHE_MONITOR"))
 }
 
 /// An inherited setting under which cxi moves the wrong bytes for a GPU range that starts inside
@@ -126,12 +170,13 @@ pub(crate) fn harmful_settings(
     runtime: Runtime,
     variables: Variables,
 ) -> Option<(&'static str, &'static str)> {
-    let (monitor, dmabuf) = match runtime {
-        Runtime::Hip => ("FI_MR_ROCR_CACHE_MONITOR_ENABLED", "FI_HMEM_ROCR_USE_DMABUF"),
-        Runtime::Cuda => ("FI_MR_CUDA_CACHE_MONITOR_ENABLED", "FI_HMEM_CUDA_USE_DMABUF"),
+    let dmabuf = match runtime {
+        Runtime::Hip => "FI_HMEM_ROCR_USE_DMABUF",
+        Runtime::Cuda => "FI_HMEM_CUDA_USE_DMABUF",
     };
-    let cache = ["FI_MR_CACHE_MAX_COUNT", monitor].into_iter().find(|name| is_off(variables, name));
-    cache.filter(|_| !is_off(variables, dmabuf)).map(|cache| (cache, dmabuf))
+    cache_switch(runtime, variables)
+        .filter(|_| !is_off(variables, dmabuf))
+        .map(|cache| (cache, dmabuf))
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::handle::{FabricError, Handle, Result, check};
 use super::info::Info;
+use super::profile::Profile;
 use crate::sync::lock;
 use crate::sys::libfabric::*;
 
@@ -14,6 +15,7 @@ pub(crate) struct Domain {
     pub(super) handle: Handle<fid_domain>,
     pub(super) fabric: Handle<fid_fabric>,
     pub info: Info,
+    pub profile: &'static Profile,
 }
 
 impl Domain {
@@ -29,7 +31,10 @@ impl Domain {
                 call!((*parent).ops, domain(parent, raw, out, none))
             });
             match opened {
-                Ok(handle) => Ok(Arc::new(Self { handle, fabric, info })),
+                Ok(handle) => {
+                    let profile = Profile::of(&info.provider());
+                    Ok(Arc::new(Self { handle, fabric, info, profile }))
+                }
                 Err(error) => {
                     fabric.abandon();
                     Err(error)

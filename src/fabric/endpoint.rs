@@ -100,6 +100,17 @@ impl Endpoint {
         endpoint.enable()
     }
 
+    /// The same, for one that only starts operations.
+    pub fn sender(
+        domain: &Arc<Domain>,
+        cq: &Arc<CompletionQueue>,
+        av: &Arc<AddressVector>,
+    ) -> Result<Self> {
+        let narrowed =
+            domain.profile.costly_receivers.then(|| domain.info.for_sending()).transpose()?;
+        Self::datagram(domain, narrowed.as_ref().unwrap_or(&domain.info), cq, av)
+    }
+
     /// A receive queue for connections to share.
     pub fn shared_receiver(domain: &Arc<Domain>) -> Result<Self> {
         let parent = domain.handle.raw();

@@ -8,7 +8,7 @@ use slingrail_topology::PciAddress;
 use super::handle::{FabricError, Result, check, text};
 use super::profile::Profile;
 use crate::sys::libfabric::*;
-use crate::sys::process::keeping_signal_handlers;
+use crate::sys::process::{keeping_signal_handlers, set_default};
 
 /// Sends arrive in the order sent. A macro in the headers that the generator does not evaluate.
 const FI_ORDER_SAS: u64 = 1 << 8;
@@ -34,6 +34,9 @@ impl Info {
         let mut found = if profile.connected { Vec::new() } else { query(true) };
         if found.is_empty() {
             found = query(false);
+        }
+        if profile.needs_switch.is_some_and(|name| !found.is_empty() && set_default(name, "1")) {
+            return Self::domains(library, provider, profile);
         }
         // Link-local IPv6 addresses mean nothing to a peer, and rxd is RDMA in name only.
         let has_ipv4 = found.iter().any(|info| !info.is_ipv6() && !info.is_loopback());
@@ -237,6 +240,25 @@ impl Info {
             raw.src_addrlen = replace(ptr::from_mut(&mut raw.src_addr).cast(), source);
         }
         Ok(copy)
+    }
+
+    /// A copy whose endpoint receives no messages.
+    pub(super) fn for_sending(&self) -> Result<Self> {
+        let copy = self.try_clone()?;
+        // SAFETY: the copy is ours alone, and the record is always there.
+        unsafe { (*copy.get().rx_attr).caps &= !u64::from(FI_MSG | FI_RECV | FI_MULTI_RECV) };
+        Ok(copy)
+    }
+
+    pub fn set_traffic_class(&mut self, class: u32) {
+        // SAFETY: the records are ours alone, and always there.
+        unsafe {
+            ((*self.get().domain_attr).tclass, (*self.get().tx_attr).tclass) = (class, class)
+        };
+    }
+
+    pub fn release(&self) -> u32 {
+        self.library.release
     }
 
     pub(super) fn set_auth_key(&mut self, key: &[u8]) {

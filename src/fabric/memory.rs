@@ -92,7 +92,8 @@ impl MemoryRegion {
             // ROCr's member, which older headers lack, is the same int.
             record.device.cuda = device.ordinal() as i32;
         }
-        let flags = if dmabuf.is_some() { FI_MR_DMABUF } else { 0 };
+        let uncached = if domain.profile.caches_keys { OFI_MR_NOCACHE } else { 0 };
+        let flags = uncached | if dmabuf.is_some() { FI_MR_DMABUF } else { 0 };
 
         let parent = domain.handle.raw();
         // SAFETY: the attributes point at values that outlive the call; the rest is the caller's.

@@ -23,6 +23,7 @@ pub(crate) mod listing;
 mod memory;
 mod profile;
 mod queue;
+pub(crate) mod startup;
 
 pub(crate) use domain::{AddressVector, Domain};
 pub(crate) use endpoint::{Context, Endpoint, Listener, MAX_IOV, Request, Verb};

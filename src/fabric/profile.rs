@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::cxi;
 use crate::sys::libfabric::version;
 
 const KIB: usize = 1 << 10;
@@ -31,6 +32,8 @@ pub(crate) struct Tuning {
     /// Staging buffers for sending and for receiving, which all peers share.
     pub send_buffers: usize,
     pub receive_buffers: usize,
+    /// How long the NIC may go on retrying a write whose endpoint has been closed.
+    pub retry_window: Duration,
 }
 
 #[derive(Debug)]
@@ -60,18 +63,27 @@ pub(crate) struct Profile {
     pub ignores_descriptors: bool,
     /// It maps each message's buffer anew, unless a registration keeps that in its cache.
     pub maps_messages: bool,
-    /// It exports a GPU range's whole allocation itself, and can pair that with the wrong offset.
+    /// It classifies and exports GPU memory itself, whole allocations at a time, and can pair one
+    /// with the wrong offset.
     pub exports_allocations: bool,
-    /// The NIC itself fails RMA that hangs, and closing an endpoint waits for this long for that.
+    /// The NIC itself fails RMA that hangs, and gets this long for that before its endpoint is closed.
     pub closing_wait: Option<Duration>,
     /// The registrations that one region may take over all NICs, unless one NIC alone needs more.
     pub registrations_per_region: usize,
-    /// Where the kernel lists its NICs, for a network that users would miss if tcp stood in for it.
-    pub device_class: Option<&'static str>,
-    /// The first release of libfabric in which its queues have a descriptor to sleep on.
-    pub sleeps_from: u32,
-    /// Larger regions are registered in parts of this size.
-    pub registration_bytes: usize,
+    /// How long a write that was arriving can go on landing once its key is closed.
+    pub trailing_writes: Duration,
+    /// It caches registrations with their keys, which then outlive their regions, unless told not to.
+    pub caches_keys: bool,
+    /// An endpoint that may receive gets large buffers of the provider's own.
+    pub costly_receivers: bool,
+    /// The first release of libfabric that survives a connection's end in the middle of a read.
+    pub reads_from: u32,
+    /// A variable that has to be on, or it can crash as a connection ends.
+    pub needs_switch: Option<&'static str>,
+    /// The meanings of its own error codes.
+    pub error_codes: &'static [(i32, &'static str)],
+    /// The NICs that the kernel has, for a network that users would miss if tcp stood in for it.
+    pub installed_nics: fn() -> Vec<String>,
     pub tuning: Tuning,
 }
 
@@ -92,9 +104,13 @@ const OTHER: Profile = Profile {
     exports_allocations: false,
     closing_wait: None,
     registrations_per_region: usize::MAX,
-    device_class: None,
-    sleeps_from: 0,
-    registration_bytes: usize::MAX,
+    trailing_writes: Duration::ZERO,
+    caches_keys: false,
+    costly_receivers: false,
+    reads_from: 0,
+    needs_switch: None,
+    error_codes: &[],
+    installed_nics: Vec::new,
     tuning: Tuning {
         operation_bytes: MIB,
         stripe_bytes: 128 * KIB,
@@ -107,6 +123,7 @@ const OTHER: Profile = Profile {
         window_messages: 8,
         send_buffers: 16,
         receive_buffers: 16,
+        retry_window: Duration::ZERO,
     },
 };
 
@@ -117,6 +134,7 @@ const TCP: Profile = Profile {
     software: true,
     provider_keys: false,
     batches: false,
+    reads_from: version(1, 18),
     tuning: Tuning {
         // Linux sends in segments of just under 64 KiB, and heeds acknowledgements only between
         // calls or after 16 segments. These sizes, with a header, fill 12 and 8 of them.
@@ -131,6 +149,7 @@ const TCP: Profile = Profile {
         window_messages: 12,
         send_buffers: 24,
         receive_buffers: 32,
+        ..OTHER.tuning
     },
     ..OTHER
 };
@@ -180,19 +199,38 @@ const NETWORKS: &[Profile] = &[
         ignores_descriptors: true,
         maps_messages: true,
         exports_allocations: true,
-        closing_wait: Some(Duration::from_secs(3)),
+        // Long enough for the first retry. The last one is half a minute away.
+        closing_wait: Some(Duration::from_millis(1500)),
         // Each holds one of the 16,384 list entries that a job has on a NIC, for all its processes.
         registrations_per_region: 2048,
-        device_class: Some("/sys/class/cxi"),
-        // Earlier ones watch a sysfs file for input, and such a file is always readable.
-        sleeps_from: version(2, 1),
-        // libfabric 1.22 slows down on regions above about 1.5 GiB.
-        registration_bytes: 1 << 30,
+        // The driver looks for such a write by the wrong number. One operation takes 40 µs.
+        trailing_writes: Duration::from_millis(10),
+        costly_receivers: true,
+        error_codes: cxi::RETURN_CODES,
+        installed_nics: cxi::installed_nics,
+        tuning: Tuning { retry_window: Duration::from_secs(28), ..OTHER.tuning },
         ..OTHER
     },
-    Profile { name: "efa", stops_writes: true, takes_dmabuf: true, ..OTHER },
-    // Core verbs does not list delivery-complete, but rxm takes it per operation.
-    Profile { name: "verbs", stops_writes: true, takes_dmabuf: true, hint_delivery: false, ..OTHER },
+    Profile {
+        name: "efa",
+        stops_writes: true,
+        takes_dmabuf: true,
+        // A message to itself, with which we end a run, would go through shm and ring no doorbell.
+        batches: false,
+        // Closing waits for ever for a send that is stuck, so the device is left to fail RMA.
+        closing_wait: Some(Duration::MAX),
+        ..OTHER
+    },
+    Profile {
+        name: "verbs",
+        stops_writes: true,
+        takes_dmabuf: true,
+        // Core verbs does not list delivery-complete, but rxm takes it per operation.
+        hint_delivery: false,
+        caches_keys: true,
+        needs_switch: Some("FI_OFI_RXM_USE_SRX"),
+        ..OTHER
+    },
     TCP,
 ];
 
@@ -206,12 +244,6 @@ impl Profile {
     pub fn of(provider: &str) -> &'static Self {
         let core = Self::core_of(provider);
         NETWORKS.iter().chain([&SHM]).find(|known| known.name == core).unwrap_or(&OTHER)
-    }
-
-    /// Whether this machine has its NICs, whatever libfabric makes of them.
-    pub fn is_installed(&self) -> bool {
-        let nics = self.device_class.and_then(|class| std::fs::read_dir(class).ok());
-        nics.is_some_and(|mut nics| nics.next().is_some())
     }
 
     /// The provider under any utility layers.

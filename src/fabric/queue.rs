@@ -1,17 +1,21 @@
 //! Completion queues, and the event queues on which connections are made and lost.
 
 use std::mem::MaybeUninit;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+use rustix::event::{PollFd, PollFlags};
 
 use super::domain::Domain;
 use super::handle::{Handle, Result, describe, text};
 use super::info::Info;
-use super::profile::Profile;
 use crate::sys::libfabric::*;
 
 const ERROR_WAITING: isize = -(FI_EAVAIL as isize);
+const TRIALS: u8 = 32;
+const PROVEN: u8 = u8::MAX;
 
 fn wait_descriptor<T>(queue: &Handle<T>) -> Option<RawFd> {
     let mut fd: RawFd = -1;
@@ -31,6 +35,9 @@ pub(crate) struct Completion {
 pub(crate) struct CompletionQueue {
     pub(super) handle: Handle<fid_cq>,
     fd: Option<RawFd>,
+    /// Some releases of cxi give a descriptor that is always readable, whatever their number says.
+    /// This counts down the times that ours was readable when just armed, until once it was not.
+    trials: AtomicU8,
     domain: Arc<Domain>,
 }
 
@@ -52,13 +59,12 @@ impl CompletionQueue {
                 })
             }
         };
-        let info = &domain.info;
-        let can_sleep = info.library.release >= Profile::of(&info.provider()).sleeps_from;
-        let (fd, handle) = match can_sleep.then(|| open(FI_WAIT_FD)) {
-            Some(Ok(handle)) => (wait_descriptor(&handle), handle),
-            _ => (None, open(FI_WAIT_NONE)?),
+        let (fd, handle) = match open(FI_WAIT_FD) {
+            Ok(handle) => (wait_descriptor(&handle), handle),
+            Err(_) => (None, open(FI_WAIT_NONE)?),
         };
-        Ok(Arc::new(Self { handle, fd, domain: domain.clone() }))
+        let trials = AtomicU8::new(TRIALS);
+        Ok(Arc::new(Self { handle, fd, trials, domain: domain.clone() }))
     }
 
     /// Drives the provider and hands over a bounded batch of completions. Gives their number.
@@ -102,20 +108,33 @@ impl CompletionQueue {
                 ))
             })
         };
-        let reason = match detail {
-            Some(detail) => format!("{}: {detail}", describe(entry.err)),
-            None => describe(entry.err),
+        let (codes, code) = (self.domain.profile.error_codes, entry.prov_errno);
+        let meaning = codes.iter().find(|(known, _)| *known == code).map(|(_, meaning)| meaning);
+        let reason = match (detail, meaning) {
+            (None, _) => describe(entry.err),
+            (Some(detail), _) if codes.is_empty() => format!("{}: {detail}", describe(entry.err)),
+            (_, Some(meaning)) => format!("{}: {meaning}", describe(entry.err)),
+            (_, None) => format!("{}: the NIC's return code is {code}", describe(entry.err)),
         };
         Some(Completion { context: entry.op_context as usize, result: Err((entry.err, reason)) })
     }
 
     pub fn can_wait(&self) -> bool {
-        self.fd.is_some()
+        self.fd.is_some() && self.trials.load(Relaxed) > 0
     }
 
     /// The descriptor that signals the next completion, or `None` if one may be waiting already.
     pub fn arm(&self) -> Option<RawFd> {
-        self.fd.filter(|_| self.domain.try_wait(&self.handle))
+        let fd = self.fd.filter(|_| self.can_wait() && self.domain.try_wait(&self.handle))?;
+        let trials = self.trials.load(Relaxed);
+        if trials != PROVEN {
+            // SAFETY: the descriptor lasts as long as the queue.
+            let mut watch =
+                [PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd) }, PollFlags::IN)];
+            let is_quiet = rustix::event::poll(&mut watch, Some(&Default::default())) == Ok(0);
+            self.trials.store(if is_quiet { PROVEN } else { trials - 1 }, Relaxed);
+        }
+        Some(fd)
     }
 }
 

@@ -65,7 +65,7 @@ impl Backend {
             None if is_vram && !Runtime::ALL.into_iter().any(Runtime::is_loaded) => {
                 return Err(Error::from(DeviceError::NoRuntime).into());
             }
-            None if is_vram => {
+            None if is_vram && !Runtime::Hip.shares_host_memory() => {
                 return Err(Rejection(
                     Status::InvalidParameter,
                     format!("{address:#x} is host memory; register it as DRAM"),
@@ -73,7 +73,7 @@ impl Backend {
             }
             // Clients pass a rank as the device id.
             Some(device)
-                if (!is_vram || stated_device != device.ordinal().into())
+                if (!is_vram || stated_device != u64::from(device.ordinal()))
                     && !self.has_warned_of_device.swap(true, Relaxed) =>
             {
                 let stated =

@@ -1,13 +1,21 @@
 //! What can be learnt of the NIXL that loads us: the name that it knows us by, and its release.
 
 use std::ffi::{CStr, CString};
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
+
+use elf::ElfStream;
+use elf::endian::AnyEndian;
+use elf::symbol::Symbol;
 
 use crate::sys::loaded;
 
 /// The oldest and newest releases whose layouts the tests have run against.
 const TESTED: [(u32, u32); 2] = [(1, 0), (1, 5)];
+/// The virtual functions of a backend, and their size in all of those releases.
+const TABLE: &str = "_ZTV17nixlBackendEngine";
+const TABLE_BYTES: u64 = 0xe8;
 
 /// `libplugin_NAME.so` is the backend NAME, and `slingrail install --as` makes use of that.
 pub(super) fn backend_name() -> &'static CStr {
@@ -21,30 +29,58 @@ pub(super) fn backend_name() -> &'static CStr {
     &NAME
 }
 
-/// The API version has stayed 1 while layouts changed, so the release is all that there is to go by.
-/// Gives the reason if it is known not to work.
+/// The API version has stayed 1 while layouts changed. So the evidence is the release, and the size
+/// of the table of virtual functions that NIXL's own plugins were built with.
 pub(super) fn check_release() -> Result<(), String> {
-    let is_common = |path: &Path| {
+    let is_common = |path: &PathBuf| {
         path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("libnixl_common"))
     };
-    let library = loaded::loaded_libraries().into_iter().find(|path| is_common(path));
+    let library = loaded::loaded_libraries().into_iter().find(is_common);
+    let release = library.as_ref().and_then(|path| release_in(&fs::read(path).ok()?));
+    let folders = [
+        library.map(|path| path.with_file_name("plugins")),
+        loaded::own_library().map(|path| path.with_file_name("")),
+    ];
+    let plugins = folders.iter().flatten().flat_map(fs::read_dir).flatten().flatten();
+    let sizes: Vec<_> =
+        plugins.filter_map(|plugin| Some((table_bytes(&plugin.path())?, plugin.path()))).collect();
+
     let [oldest, newest] = TESTED;
-    match library.and_then(|path| release_in(&std::fs::read(path).ok()?)) {
-        Some((major, minor)) if (major, minor) < oldest => {
-            return Err(format!(
-                "this is NIXL {major}.{minor}, whose plugin interface differs; use NIXL {}.{} or newer",
-                oldest.0, oldest.1
-            ));
+    let name = |(major, minor)| format!("NIXL {major}.{minor}");
+    let (this, cure) = (
+        release.map_or("a NIXL".into(), name),
+        format!("use {} to {}.{}, or upgrade slingrail", name(oldest), newest.0, newest.1),
+    );
+    let is_newer = release > Some(newest);
+    if release.is_some_and(|release| release < oldest) {
+        Err(format!("this is {this}, whose plugin interface differs; {cure}"))
+    } else if let Some((size, plugin)) = sizes.iter().find(|(size, _)| *size != TABLE_BYTES) {
+        Err(format!(
+            "this is {this} with a plugin interface that slingrail does not know: in {plugin:?} its \
+             table has {size} bytes, not {TABLE_BYTES}; {cure}"
+        ))
+    } else if is_newer && sizes.is_empty() {
+        Err(format!(
+            "this is {this}, and it has no plugin of its own that would show its interface; {cure}"
+        ))
+    } else {
+        if is_newer {
+            tracing::warn!(
+                "this is {this}, and slingrail was tested up to {}; its plugin interface looks the same",
+                name(newest)
+            );
         }
-        Some((major, minor)) if (major, minor) > newest => tracing::warn!(
-            "this is NIXL {major}.{minor}, and slingrail was tested up to {}.{}; if the process crashes, NIXL's plugin interface \
-             has changed, and slingrail needs an upgrade",
-            newest.0,
-            newest.1
-        ),
-        release => tracing::debug!("NIXL's release is {release:?}"),
+        Ok(())
     }
-    Ok(())
+}
+
+fn table_bytes(plugin: &Path) -> Option<u64> {
+    plugin.file_name()?.to_str()?.strip_prefix("libplugin_")?;
+    let mut file = ElfStream::<AnyEndian, _>::open_stream(fs::File::open(plugin).ok()?).ok()?;
+    let (symbols, names) = file.dynamic_symbol_table().ok()??;
+    let is_table =
+        |symbol: &Symbol| names.get(symbol.st_name as usize).is_ok_and(|name| name == TABLE);
+    symbols.iter().find(is_table).map(|symbol| symbol.st_size).filter(|&size| size > 0)
 }
 
 /// NIXL exports no version function, but its common library holds the release as a string of its own.

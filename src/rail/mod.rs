@@ -4,8 +4,10 @@
 //! nothing of peers, transfers or retries.
 
 mod buffer;
+mod choice;
 mod host;
 mod network;
+mod nic;
 mod registry;
 mod select;
 mod staffing;
@@ -17,6 +19,8 @@ use std::time::{Duration, Instant};
 #[cfg(any(test, fuzzing))]
 pub(crate) use buffer::Arena;
 pub(crate) use buffer::Parcel;
+pub(crate) use choice::slingshot_fallback;
+pub(crate) use nic::prepare_nic;
 pub(crate) use select::open_rails;
 use slingrail_topology::PciAddress;
 pub(crate) use staffing::Threads;
@@ -63,6 +67,8 @@ pub(crate) struct Traits {
     pub bits_per_second: Option<u64>,
     pub profile: &'static Profile,
     pub takes_gpu: bool,
+    /// Whether RMA reads are safe on it. If not, the target sends the bytes in messages.
+    pub can_read: bool,
     pub max_pieces: usize,
     /// The profile's, within this NIC's limits.
     pub tuning: Tuning,
@@ -90,7 +96,12 @@ pub(crate) struct Registration {
     pub handle: usize,
     pub descriptor: usize,
     pub key: RemoteKey,
+    /// What is added to an address, with wrapping, to get the one under which it is registered.
+    pub shift: usize,
 }
+
+/// The bytes by which a registration is checked.
+pub(crate) type Sample = [u8; 1024];
 
 /// Comes back with an operation's end.
 pub(crate) type Token = u64;
@@ -141,6 +152,8 @@ pub(crate) enum Cause {
     Rejected,
     /// The link was closed, at either end.
     Aborted,
+    /// The same, for a write that the NIC still had in hand.
+    Abandoned,
 }
 
 #[derive(Clone, Debug)]
@@ -184,6 +197,11 @@ pub(crate) trait Registrar: Send + Sync {
     /// Once it returns, or the rail has been dropped, no peer moves anything there.
     fn deregister(&self, handle: usize);
 
+    /// Reads up to a sample of one of our registrations as a peer would. `None` says nothing.
+    fn read_back(&self, _from: RemoteKey, _len: usize) -> Result<Option<Sample>, String> {
+        Ok(None)
+    }
+
     fn reach(&self, _address: &RailAddress) -> Reach {
         Reach::Rma
     }
@@ -211,6 +229,12 @@ pub(crate) trait Rail: Send {
 
     /// Whether all that the link was given has left.
     fn is_quiet(&self, link: LinkId) -> bool;
+
+    /// Closes the registrations, if that alone keeps it off the application's memory. Then it can
+    /// be dropped at leisure.
+    fn let_go(&mut self) -> bool {
+        false
+    }
 
     /// Starts whatever was held back to share a doorbell.
     fn flush(&mut self) {}

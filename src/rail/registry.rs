@@ -37,6 +37,12 @@ impl<T, P> Registry<T, P> {
         });
     }
 
+    /// Deregisters all that is left, and keeps the parents.
+    pub fn clear(&self) {
+        let mut open = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        open.iter_mut().for_each(|(entries, _)| *entries = Mutex::default());
+    }
+
     /// Deregisters all that is left. Whoever finds it closed may free the memory.
     pub fn close(&self) {
         *self.0.write().unwrap_or_else(PoisonError::into_inner) = None;
@@ -52,6 +58,6 @@ impl Registration {
         let region = registered.map_err(|error| error.explain_registration())?;
         let (descriptor, key) =
             (region.descriptor(), RemoteKey { key: region.key(), origin: region.origin });
-        Ok(Self { handle: lock(regions).insert(region), descriptor, key })
+        Ok(Self { handle: lock(regions).insert(region), descriptor, key, shift: 0 })
     }
 }

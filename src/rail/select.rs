@@ -1,51 +1,19 @@
 //! Chooses the provider and the NICs, and opens a rail on each.
 
+use super::choice::{Choice, slingshot_fallback};
+use super::nic::{FirstStream, open_nic, warn_of_settings};
 use super::staffing::{Staffing, Threads};
 use super::{Opened, Role, host, network};
 use crate::chores::Chores;
 use crate::error::{Error, Result};
-use crate::fabric::cxi::{self, Credentials};
-use crate::fabric::{Info, Profile, SHM};
+use crate::fabric::{Info, Profile, cxi, startup};
 use crate::settings::Settings;
 use crate::sys::libfabric::Libfabric;
+use crate::tuning_file::TuningFile;
 
 /// Hosts have many virtual interfaces, and more sockets than this gain nothing.
 const MAX_SOFTWARE_RAILS: usize = 8;
 const MAX_HARDWARE_RAILS: usize = 32;
-
-/// A NIC's first rail, and what opens more.
-struct FirstStream {
-    opened: Opened,
-    info: Info,
-}
-
-/// The providers that the settings and `FI_PROVIDER` leave open.
-#[derive(Debug, PartialEq)]
-struct Choice {
-    /// Best first.
-    networks: Vec<String>,
-    same_host: bool,
-}
-
-impl Choice {
-    fn new(setting: Option<&str>, variable: Option<&str>) -> Self {
-        let variable = variable.unwrap_or_default().to_lowercase();
-        let list = setting.unwrap_or(variable.trim());
-        let excluding = list.starts_with('^');
-        let names =
-            list.trim_start_matches('^').split(',').map(|name| Profile::core_of(name.trim()));
-        let names: Vec<_> =
-            names.filter(|name| !name.is_empty() && !name.starts_with("ofi_")).collect();
-        let allows = |name: &str| names.is_empty() || names.contains(&name) != excluding;
-        let known = Profile::networks().map(|profile| profile.name).filter(|name| allows(name));
-        let others =
-            names.iter().copied().filter(|name| !excluding && Profile::of(name).name.is_empty());
-        Self {
-            networks: others.chain(known).map(Into::into).collect(),
-            same_host: allows(SHM.name),
-        }
-    }
-}
 
 /// Opens the rails of the best network and then those for this host, and shares them among workers.
 pub(crate) fn open_rails(
@@ -53,9 +21,9 @@ pub(crate) fn open_rails(
     threads: Threads,
     chores: &Chores,
 ) -> Result<Vec<Opened>> {
-    let library = Libfabric::get().map_err(|reason| Error::Library(reason.into()))?;
-    let choice =
-        Choice::new(settings.provider.as_deref(), cxi::environment("FI_PROVIDER").as_deref());
+    let measured = settings.profile.as_deref().map(TuningFile::load).transpose()?;
+    let library = startup::libfabric().map_err(|reason| Error::Library(reason.into()))?;
+    let choice = Choice::of(settings);
     let nics = match open_network(library, &choice.networks, settings, chores) {
         Ok(nics) => nics,
         Err(Error::NoProvider(_)) if choice.networks.is_empty() && choice.same_host => Vec::new(),
@@ -65,6 +33,16 @@ pub(crate) fn open_rails(
         }
         Err(error) => return Err(error),
     };
+    let provider = nics.first().map(|nic| nic.opened.traits.address.provider.as_str());
+    if let Some(fallback) = slingshot_fallback(settings, provider) {
+        tracing::warn!("{fallback}");
+    }
+    let measured =
+        measured.filter(|file| provider.is_some_and(|name| file.suits(name, nics.len())));
+    let threads = match (threads, measured.as_ref().and_then(TuningFile::threads)) {
+        (Threads::AtMost(share), Some(best)) => Threads::Exactly(best.min(share)),
+        _ => threads,
+    };
     let hardware =
         || nics.iter().map(|nic| &nic.opened.traits).filter(|t| t.role == Role::Hardware);
     let nic_takes_gpu = hardware().any(|traits| traits.takes_gpu);
@@ -72,11 +50,14 @@ pub(crate) fn open_rails(
 
     let mut rails = Assignment { staffing: &staffing, rails: Vec::new() };
     for (nic, FirstStream { opened, info }) in nics.into_iter().enumerate() {
-        let profile = opened.traits.profile;
+        let (profile, first) = (opened.traits.profile, rails.rails.len());
         rails.add(opened, &staffing.streams(nic), || {
             let another = |info| network::open(info, profile, None, settings.timeout, chores);
             info.try_clone().and_then(another).map_err(|error| error.to_string())
         });
+        for (stream, file) in rails.rails[first..].iter_mut().zip(measured.iter().cycle()) {
+            file.apply(&mut stream.traits.tuning, info.max_bytes());
+        }
     }
     if choice.same_host {
         match host::open_first_copier() {
@@ -144,35 +125,40 @@ fn open_network(
         let profile = Profile::of(provider);
         let mut domains = Info::domains(library, provider, profile);
         seen.extend(domains.iter().map(Info::domain));
+        let installed = (profile.installed_nics)();
+        let is_down = |nic: &&String| domains.iter().all(|info| info.domain() != **nic);
+        let is_wanted = |nic: &&String| settings.nics.is_empty() || settings.nics.contains(nic);
+        let down: Vec<_> = installed.iter().filter(is_down).filter(is_wanted).collect();
         if domains.is_empty() {
-            if profile.is_installed() {
-                tracing::warn!(
-                    "this machine has Slingshot NICs, but this libfabric offers no cxi; load the \
-                     site's libfabric, and give a container /dev/cxi* and libcxi"
-                );
-            }
             passed_over.push(format!("{provider} offers no domain"));
             continue;
         }
-        if !keep_wanted(&mut domains, &settings.nics, profile) {
+        if !keep_wanted(&mut domains, &settings.nics, &down, profile) {
             continue;
         }
         let (mut rails, mut failures) = (Vec::new(), Vec::new());
         for info in domains {
             let nic = info.domain();
-            match open_nic(info, profile, settings, chores) {
+            match open_nic(library, info, profile, settings, chores) {
                 Ok(rail) => rails.push(rail),
                 Err(reason) => failures.push(Error::Fabric { nic, reason }),
             }
         }
+        let unplugged = |nic: &&String| Error::Fabric {
+            nic: nic.to_string(),
+            reason: cxi::LINK_IS_DOWN.into(),
+        };
+        failures.extend(down.iter().map(unplugged));
         // Whoever has Slingshot wants it, and would not notice a fall to tcp.
-        if let Some(error) = failures.first().filter(|_| {
-            rails.is_empty() && (profile.device_class.is_some() || providers.len() == 1)
-        }) {
+        if let Some(error) = failures
+            .first()
+            .filter(|_| rails.is_empty() && (profile.virtual_networks || providers.len() == 1))
+        {
             return Err(error.clone());
         }
         failures.iter().for_each(|error| tracing::warn!("skipping {error}"));
         if !rails.is_empty() {
+            warn_of_settings(profile);
             return Ok(rails);
         }
         passed_over.push(format!("no domain of {provider} opens"));
@@ -189,13 +175,18 @@ fn open_network(
     Err(Error::NoProvider(passed_over.join(", ")))
 }
 
-/// Narrows `domains` to those to open. Says whether they include every one of `nics`.
-fn keep_wanted(domains: &mut Vec<Info>, nics: &[String], profile: &Profile) -> bool {
+/// Narrows `domains` to those to open. Says whether every one of `nics` is among them, or is `down`.
+fn keep_wanted(
+    domains: &mut Vec<Info>,
+    nics: &[String],
+    down: &[&String],
+    profile: &Profile,
+) -> bool {
     let is = |info: &Info, nic: &String| {
         info.domain().eq_ignore_ascii_case(nic)
             || nic.parse().ok().is_some_and(|pci| info.pci_address() == Some(pci))
     };
-    if !nics.iter().all(|nic| domains.iter().any(|info| is(info, nic))) {
+    if !nics.iter().all(|nic| down.contains(&nic) || domains.iter().any(|info| is(info, nic))) {
         return false;
     }
     if !nics.is_empty() {
@@ -211,68 +202,4 @@ fn keep_wanted(domains: &mut Vec<Info>, nics: &[String], profile: &Profile) -> b
     }
     domains.truncate(if profile.software { MAX_SOFTWARE_RAILS } else { MAX_HARDWARE_RAILS });
     true
-}
-
-fn open_nic(
-    mut info: Info,
-    profile: &'static Profile,
-    settings: &Settings,
-    chores: &Chores,
-) -> Result<FirstStream, String> {
-    if info.link_is_down() {
-        return Err("its link is down".into());
-    }
-    let mut network = None;
-    if profile.virtual_networks {
-        let default = Credentials::default_of(&info);
-        let credentials =
-            Credentials::find_or(&info.domain(), settings.vni, default, &cxi::environment)?;
-        network = Some(
-            credentials.map(|credentials| format!("VNI {}", credentials.vni)).unwrap_or_default(),
-        );
-        credentials.inspect(|credentials| credentials.apply(&mut info));
-    }
-    let open = |copy| network::open(copy, profile, network.clone(), settings.timeout, chores);
-    let opened = info.try_clone().and_then(open);
-    opened.map(|opened| FirstStream { opened, info }).map_err(|error| match network {
-        Some(vni) if error.call == "fi_domain" && vni.is_empty() => {
-            format!("{error}: {}", cxi::NO_SERVICE_CURE)
-        }
-        Some(_) if error.code == libc::ENOSPC => format!(
-            "{error}: the job has used up its endpoints or list entries on this NIC; give each \
-             process its own NICs with `nics`, or register fewer regions"
-        ),
-        Some(vni) if matches!(error.call, "fi_domain" | "fi_enable") => format!(
-            "{error}: no service may be there, or none with {vni}; {}",
-            cxi::NO_SERVICE_CURE
-        ),
-        _ => error.to_string(),
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn naming_a_network_provider_either_way_turns_the_same_host_path_off() {
-        for (setting, variable, networks, same_host) in [
-            (None, None, "cxi efa verbs tcp", true),
-            (None, Some(" "), "cxi efa verbs tcp", true),
-            (Some("tcp;ofi_rxm"), None, "tcp", false),
-            (None, Some("TCP,ofi_rxm"), "tcp", false),
-            (None, Some("tcp,shm,cxi"), "cxi tcp", true),
-            (None, Some("^efa,verbs"), "cxi tcp", true),
-            (None, Some("^shm"), "cxi efa verbs tcp", false),
-            (None, Some("opx"), "opx", false),
-            (Some("shm"), None, "", true),
-        ] {
-            let choice = Choice::new(setting, variable);
-            assert_eq!(
-                (choice.networks.join(" ").as_str(), choice.same_host),
-                (networks, same_host),
-                "{setting:?} {variable:?}"
-            );
-        }
-    }
 }

@@ -9,6 +9,7 @@ use super::pairing::Lane;
 use super::region::{LocalRegion, PeerRegion};
 use crate::bits::{self, set_of};
 use crate::error::{Error, Result};
+use crate::plan::Operation;
 use crate::rail::{Role, Traits};
 use crate::wire::EngineMetadata;
 
@@ -108,7 +109,12 @@ impl Contact {
         bits::members(set).fold(0, |found, lane| found | u64::from(test(&self.lanes[lane])) << lane)
     }
 
-    pub fn ways(&self, local: &LocalRegion, remote: &PeerRegion) -> Result<Ways> {
+    pub fn ways(
+        &self,
+        local: &LocalRegion,
+        remote: &PeerRegion,
+        operation: Operation,
+    ) -> Result<Ways> {
         let has_gpu = local.is_gpu() || remote.is_gpu();
         let direct = set_of(&self.lanes, |lane| {
             lane.rma
@@ -129,11 +135,18 @@ impl Contact {
             return Ok(Ways { usual, packed, pack_below: 0, pack_from_pieces: 0 });
         }
         let route = self.route(direct, local.near, remote.near);
-        let Traits { profile, tuning, .. } = self.rail_on(route);
+        let Traits { profile, tuning, can_read, .. } = self.rail_on(route);
+        if operation == Operation::Read && !can_read {
+            let usual = (Mode::Packed, packed);
+            return Ok(Ways { usual, packed, pack_below: 0, pack_from_pieces: 0 });
+        }
+        // A target that can answer is better told of a write's end than left to wait it out.
+        let trails = !profile.trailing_writes.is_zero() && operation == Operation::Write;
+        let leased = !profile.one_sided || (trails && self.metadata.is_active());
         // Packing is the target's work too, which only its threads do unasked.
         let packs = may_stage && self.metadata.is_active();
         Ok(Ways {
-            usual: (Mode::Direct { leased: !profile.one_sided }, route),
+            usual: (Mode::Direct { leased }, route),
             packed,
             pack_below: if packs { tuning.pack_below as u64 } else { 0 },
             pack_from_pieces: tuning.pack_from_pieces,

@@ -210,7 +210,7 @@ impl<'a> JobBuilder<'a> {
         let found = match ways.get(&regions) {
             Some(found) => found,
             None => {
-                let found = job.contact.ways(local, remote)?;
+                let found = job.contact.ways(local, remote, job.operation)?;
                 ways.get_or_insert_with(regions, || found)
             }
         };

@@ -1,5 +1,6 @@
 //! Finding and opening a GPU runtime's shared library.
 
+use std::collections::BTreeSet;
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -72,6 +73,22 @@ impl Family {
             self.absent_at.store(search.loads, Ordering::Relaxed);
         }
         search.found
+    }
+
+    /// Lets code that opens `stem.so` find the loaded member, where it would find none or another.
+    pub fn answer_to_bare_name(&self) {
+        let name = format!("{}.so", self.stem);
+        if let Some(Err(error)) =
+            self.loaded_path().map(|path| super::soname::add_name(&path, &name))
+        {
+            tracing::debug!("{name} is left to the loader's search: {error}");
+        }
+    }
+
+    /// The different members that the process has mapped.
+    pub fn loaded_copies(&self) -> BTreeSet<PathBuf> {
+        let files = super::loaded::loaded_libraries().into_iter();
+        files.filter(|path| is_member(self.stem, path)).collect()
     }
 
     /// Opens the loaded member, or else the first of `candidates` that loads.

@@ -12,5 +12,6 @@ pub mod pages;
 pub mod process;
 pub mod racy;
 pub mod scatter;
+pub(crate) mod soname;
 pub mod task;
 pub mod waker;

@@ -100,3 +100,23 @@ pub(crate) fn random() -> u64 {
     // The kernel's generator is missing only in odd sandboxes; distinct values still matter there.
     getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)).max(1)
 }
+
+/// Gives a variable a value unless it has one. Says whether it did.
+pub(crate) fn set_default(name: &str, value: &str) -> bool {
+    let is_unset = std::env::var_os(name).is_none();
+    if is_unset {
+        tracing::info!("setting {name}={value}");
+        // SAFETY: libfabric has no other switch. Its providers set variables in the same way as
+        // they start, so a process that uses it has to allow for this at that moment.
+        unsafe { std::env::set_var(name, value) };
+    }
+    is_unset
+}
+
+/// Whether the kernel gives this process a userfaultfd, which may be one for user faults only.
+pub(crate) fn can_watch_faults(user_only: bool) -> bool {
+    use rustix::mm::{UserfaultfdFlags, userfaultfd};
+    let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::from_bits_retain(user_only.into());
+    // SAFETY: it is closed before it watches anything.
+    unsafe { userfaultfd(flags) }.is_ok()
+}

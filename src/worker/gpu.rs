@@ -11,15 +11,24 @@ use crate::route::LocalRegion;
 pub(crate) struct StreamCopies {
     /// Absent only while it is dropped.
     copier: Option<Copier>,
+    /// Compiling takes a second and 150 MB, so it waits for the first pieces that need it.
+    lacks_kernel: bool,
     tickets: VecDeque<Ticket>,
     chores: Chores,
 }
 
 impl StreamCopies {
-    /// It can take a second, or wait for the device.
+    /// It can wait for the device.
     pub fn new(device: &Device, chores: &Chores) -> Result<Self, DeviceError> {
-        let copier = Some(Copier::new(device)?);
-        Ok(Self { copier, tickets: VecDeque::new(), chores: chores.clone() })
+        let lacks_kernel = !device.has_kernel_at_hand();
+        let copier =
+            if lacks_kernel { Copier::without_kernel(device) } else { Copier::new(device) };
+        Ok(Self {
+            copier: Some(copier?),
+            lacks_kernel,
+            tickets: VecDeque::new(),
+            chores: chores.clone(),
+        })
     }
 }
 
@@ -42,6 +51,10 @@ impl GpuCopies for StreamCopies {
         packed: *mut u8,
     ) -> Result<(), DeviceError> {
         let copier = self.copier.as_mut().ok_or_else(|| DeviceError::invalid("staging is off"))?;
+        if self.lacks_kernel && Copier::wants_kernel(extents) {
+            self.lacks_kernel = false;
+            self.chores.start(copier.kernel_loader());
+        }
         // SAFETY: the caller's promise.
         let ticket = unsafe {
             match packing {

@@ -20,7 +20,7 @@ pub(crate) use self::staging::Packing;
 use self::staging::{Party, Staging};
 use crate::clock::Clock;
 use crate::mail::{Command, Port, Report};
-use crate::rail::{Event, Opened, Parcel};
+use crate::rail::{Event, Opened, Parcel, Rail};
 use crate::wire::{Badge, Body, HEAD_BYTES, Head, Reply};
 
 /// A GPU copy has no descriptor to sleep on, and is usually over within this.
@@ -209,8 +209,11 @@ impl Worker {
     }
 
     /// Returns once nothing moves through it any more, however long that takes.
-    pub fn close(mut self) {
+    ///
+    /// Gives the rails that are done with the application's memory, and may yet take long to close.
+    pub fn close(mut self) -> Vec<Box<dyn Rail>> {
         self.ports.flush();
         self.staging.settle(self.clock);
+        self.ports.rails.extract_if(.., |rail| rail.let_go()).collect()
     }
 }

@@ -1,7 +1,8 @@
 //! Tests of the engine through its public API. `scripts/checks/engine` runs them on each provider.
 //!
 //! The modules `api`, `lifetimes` and `stalls` use the provider that `FI_PROVIDER` names, or else the
-//! same-host path. `gpu` needs `scripts/with-sim`, and the others `scripts/with-sim cxi`.
+//! same-host path. `gpu` and `rocm` need `scripts/with-sim`, and the others
+//! `scripts/with-sim cxi`.
 
 mod api;
 mod faults;
@@ -10,6 +11,8 @@ mod lifetimes;
 mod memory;
 mod nics;
 mod rig;
+mod rocm;
+mod slingshot;
 mod stalls;
 
 use std::process::ExitCode;
@@ -21,7 +24,9 @@ fn main() -> ExitCode {
         (Needs::Cxi, faults::TESTS),
         (Needs::Cxi, memory::TESTS),
         (Needs::Cxi, nics::TESTS),
+        (Needs::Cxi, slingshot::TESTS),
         (Needs::Rocm, gpu::TESTS),
+        (Needs::Rocm, rocm::TESTS),
         (Needs::Nothing, api::TESTS),
         (Needs::Nothing, lifetimes::TESTS),
         (Needs::Nothing, stalls::TESTS),

@@ -26,12 +26,15 @@ rig::tests![
     refused_vmm_memory_is_staged { SIM_CXI_REFUSE_VMM = "1" },
     refused_vmm_memory_is_an_error_when_staging_is_forbidden { SIM_CXI_REFUSE_VMM = "1" },
     a_range_may_start_and_end_inside_its_memory,
-    inner_ranges_are_right_with_the_cache_off { FI_MR_CACHE_MAX_COUNT = "0" },
+    inner_ranges_are_right_with_the_cache_off {
+        FI_MR_CACHE_MAX_COUNT = "0",
+        FI_HMEM_ROCR_USE_DMABUF = "1"
+    },
     remapped_memory_is_reached_anew,
     a_region_may_have_4096_chunks,
     too_many_chunks_name_the_limit { SIM_CXI_LIST_ENTRIES = "1000" },
     holes_and_missing_grants_leak_nothing,
-    a_region_over_1_gib_is_registered_in_parts,
+    a_region_over_4_gib_is_one_registration,
 ];
 
 fn engines() -> (Engine, Engine) {
@@ -57,7 +60,7 @@ fn every_kind_of_memory_moves_by_rma() {
             assert_eq!(carried.iter().sum::<u64>(), counters.bytes - counters.packed_bytes);
         }
     }
-    assert_eq!((held().0, warnings("")), (idle, 0));
+    assert_eq!((held().0, rig::unusual_warnings()), (idle, 0));
     drop((a, b));
     assert_eq!((held(), sim::counters(ALL).endpoints), ((0, 0), 0));
 }
@@ -135,15 +138,14 @@ fn refused_vmm_memory_is_an_error_when_staging_is_forbidden() {
     assert!(matches!(transfer, Err(Error::StagingForbidden(_))), "{transfer:?}");
 }
 
-fn move_inner_ranges() {
-    let (a, b) = engines();
-    for kind in [Host, Gpu(1), Vmm(1)] {
+pub fn move_inner_ranges((a, b): (Engine, Engine), vmm_path: Path) {
+    for (kind, path) in [(Host, Path::Direct), (Gpu(1), Path::Direct), (Vmm(1), vmm_path)] {
         let (outer, len) = (pattern(1, 8 * MIB), 4 * MIB + 77);
         let buffers = [(); 2].map(|()| Buffer::new(kind, 8 * MIB));
         buffers.iter().for_each(|buffer| buffer.write(0, &outer));
         let here = Area::within(&a, buffers[0].clone(), 4097, len);
         let there = Area::within(&b, buffers[1].clone(), 3 * MIB + 5, len);
-        assert_eq!([here.region.path(), there.region.path()], [Path::Direct; 2]);
+        assert_eq!([here.region.path(), there.region.path()], [path; 2]);
         Pair::of(&a, &b, here, there).check_every_shape();
         for (buffer, start) in buffers.iter().zip([4097, 3 * MIB + 5]) {
             assert_same(&buffer.read(0, start), &outer[..start]);
@@ -153,13 +155,13 @@ fn move_inner_ranges() {
 }
 
 fn a_range_may_start_and_end_inside_its_memory() {
-    move_inner_ranges();
-    assert_eq!(warnings(""), 0);
+    move_inner_ranges(engines(), Path::Direct);
+    assert_eq!(rig::unusual_warnings(), 0);
 }
 
 fn inner_ranges_are_right_with_the_cache_off() {
-    move_inner_ranges();
-    assert_eq!(warnings("FI_MR_CACHE_MAX_COUNT"), 2, "each engine should warn once");
+    move_inner_ranges(engines(), Path::Staged);
+    assert_eq!(warnings("FI_MR_CACHE_MAX_COUNT"), 1);
 }
 
 fn remapped_memory_is_reached_anew() {
@@ -223,12 +225,12 @@ fn holes_and_missing_grants_leak_nothing() {
     register(2 * chunk).unwrap();
 }
 
-fn a_region_over_1_gib_is_registered_in_parts() {
+fn a_region_over_4_gib_is_one_registration() {
     let (a, b) = engines();
     for kind in [Host, Gpu(6)] {
         let (here, idle) = (Area::new(&a, Host, 3 * MIB), sim::counters(0).live_mrs);
         let there = Area::new(&b, kind, 4 * GIB + 4 * MIB);
-        assert_eq!(sim::counters(0).live_mrs, idle + 5);
+        assert_eq!(sim::counters(0).live_mrs, idle + 1);
         let way = Way::new(&a, &b, &there);
         for offset in [GIB - MIB - 1, 4 * GIB - 5] {
             let (bytes, pieces) = (here.fill(), [(0, offset, 3 * MIB)]);

@@ -24,6 +24,7 @@ rig::tests![
     a_vni_outside_the_service_names_the_cure,
     nics_without_a_service_are_skipped { SLINGSHOT_DEVICES = "cxi3,cxi1", SLINGSHOT_SVC_IDS = "8,6" },
     an_idle_engine_sleeps,
+    an_idle_engine_sleeps_where_its_descriptor_is_always_readable { SIM_CXI_RELEASE = "1.22" },
 ];
 
 fn names(engine: &Engine) -> Vec<String> {
@@ -86,10 +87,10 @@ fn the_link_that_is_down_is_skipped() {
     let a = engine("a", &[]);
     assert_eq!(names(&a), ["cxi0", "cxi1", "cxi2", "cxi3"]);
     assert_eq!(a.rails()[1].pci_bus_id, "0000:cd:00.0".parse().ok());
-    assert_eq!(warnings(""), 0);
+    assert_eq!((warnings(""), warnings("cxi4: its link is down")), (1, 1));
 
     assert_eq!(names(&engine("b", &[("nics", "cxi1,cxi4")])), ["cxi1"]);
-    assert_eq!(warnings("cxi4: its link is down"), 1);
+    assert_eq!(warnings("cxi4: its link is down"), 2);
     assert_refused(Engine::new("c", settings(&[("nics", "cxi4")])), &["cxi4", "link is down"]);
 }
 
@@ -162,7 +163,15 @@ fn nics_without_a_service_are_skipped() {
     assert_carried_by(stripe(&a, &b).0, &[1, 3]);
 }
 
+fn an_idle_engine_sleeps_where_its_descriptor_is_always_readable() {
+    assert!(idle_time_in_a_second() < Duration::from_millis(500), "a thread spins");
+}
+
 fn an_idle_engine_sleeps() {
+    assert!(idle_time_in_a_second() < Duration::from_millis(100), "a thread spins");
+}
+
+fn idle_time_in_a_second() -> Duration {
     let (a, b) = (engine("a", &[]), engine("b", &[]));
     let pair = Pair::new(&a, &b, (Host, Host), MIB);
     pair.check(Write, &pair.whole());
@@ -174,5 +183,5 @@ fn an_idle_engine_sleeps() {
     };
     let before = cpu_time();
     std::thread::sleep(Duration::from_secs(1));
-    assert!(cpu_time() - before < Duration::from_millis(100), "a thread spins");
+    cpu_time() - before
 }

@@ -15,6 +15,8 @@ pub mod sys {
     pub mod cuda;
     pub mod hip;
     pub mod library;
+    pub mod loaded;
+    pub mod soname;
 }
 
 /// The same GPU, as this copy knows it.

@@ -20,10 +20,12 @@ pub enum Failure {
 
 impl From<slingrail::Error> for Failure {
     fn from(error: slingrail::Error) -> Self {
-        use slingrail::Error::{InvalidArgument, Library, Setting, Topology, UnknownSetting};
+        use slingrail::Error::{
+            InvalidArgument, Library, Profile, Setting, Topology, UnknownSetting,
+        };
         let text = error.to_string();
         match error {
-            Setting { .. } | UnknownSetting(_) | Topology(_) | InvalidArgument(_) => {
+            Setting { .. } | UnknownSetting(_) | Topology(_) | Profile(_) | InvalidArgument(_) => {
                 Self::BadInput(text)
             }
             Library(_) => Self::Missing(text),

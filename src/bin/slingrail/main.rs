@@ -13,6 +13,7 @@ mod selftest;
 mod system;
 mod table;
 mod topo;
+mod tune;
 
 use std::env;
 use std::process::ExitCode;
@@ -26,6 +27,7 @@ Examples:
   slingrail install    Let NIXL find the plugin
   slingrail doctor     Check this machine, and name the cure for each fault
   slingrail selftest   Move and verify bytes on every rail
+  slingrail tune       Measure the best sizes for this network, and write a profile
   slingrail topo       Show which NIC each GPU will use
 
 Exit codes:
@@ -52,6 +54,7 @@ enum Action {
     Doctor(doctor::DoctorOptions),
     Selftest(selftest::SelftestOptions),
     Bench(bench::BenchOptions),
+    Tune(tune::TuneOptions),
     Info(info::InfoOptions),
     Topo(topo::TopoOptions),
 }
@@ -70,6 +73,7 @@ fn main() -> ExitCode {
         Action::Doctor(_) => doctor::run(&output),
         Action::Selftest(arguments) => selftest::run(arguments, &output),
         Action::Bench(arguments) => bench::run(arguments, &output),
+        Action::Tune(arguments) => tune::run(arguments, &output),
         Action::Info(arguments) => info::run(arguments, &output),
         Action::Topo(arguments) => topo::run(arguments, &output),
     };

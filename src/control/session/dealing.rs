@@ -12,6 +12,7 @@ use crate::bits;
 use crate::control::outbox::Outbox;
 use crate::error::Error;
 use crate::mail::{Command, Slice};
+use crate::plan::Operation;
 use crate::rail::Role;
 use crate::route::{Heft, Job, Mode, Stretch};
 use crate::wire::{Body, HEAD_BYTES};
@@ -78,6 +79,7 @@ impl Session {
         {
             let chosen = self.lanes.choose(stretch.route, self.tier(&run.job, stretch));
             let usable = self.usable(chosen, stretch.mode, &mut office.outbox);
+            let holds_writes = self.is_holding_writes(office);
             let run = &mut self.runs.all[key];
             if let Some(reason) = run.rejection.take_if(|_| usable != 0) {
                 return self.fail(
@@ -95,7 +97,9 @@ impl Session {
                 self.leases.ask(&run.job, &mut run.leases, send);
             }
             run.is_blocked = usable == 0 || lacks_lease;
-            let free = if run.is_blocked { 0 } else { usable & !run.lanes_in_use().1 };
+            run.is_held = holds_writes && !run.is_blocked && run.job.operation == Operation::Write;
+            let free =
+                if run.is_blocked || run.is_held { 0 } else { usable & !run.lanes_in_use().1 };
             let Some(lane) = bits::members(free).min_by_key(|&lane| self.lanes.states[lane].bytes)
             else {
                 return self.runs.wait(key);
@@ -148,7 +152,9 @@ impl Session {
     pub fn lend(&mut self, job: &Job, office: &mut Office) {
         let Some(key) = self.runs.key_of(job).filter(|_| job.is_solo) else { return };
         let run = &self.runs.all[key];
-        let Some((rest, stretch)) = run.peek().filter(|_| !run.is_failing) else { return };
+        let Some((rest, stretch)) = run.peek().filter(|_| !run.is_failing && !run.is_held) else {
+            return;
+        };
         let express = self.contact.express;
         let usable = self.lanes.choose(stretch.route, express) & express & self.lanes.up;
         if let Some(lane) = bits::members(usable).find(|&lane| self.lanes.states[lane].slices == 0)

@@ -11,8 +11,9 @@ mod watchdog;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::lanes::Lanes;
 use self::leases::Leases;
@@ -34,6 +35,8 @@ pub(super) struct Office {
     pub counters: Vec<Counters>,
     /// The passive peers at which a message of an abandoned epoch could still write.
     unconfirmed: FxHashSet<u64>,
+    /// The peers at which a NIC could still land an abandoned write, and until when.
+    write_holds: FxHashMap<u64, Instant>,
     last_epoch: u64,
     notes_sent: u64,
 }
@@ -45,6 +48,7 @@ impl Office {
             outbox: Outbox::default(),
             counters: vec![Counters::default(); rails],
             unconfirmed: FxHashSet::default(),
+            write_holds: FxHashMap::default(),
             last_epoch: crate::sys::process::random() >> 1,
             notes_sent: 0,
         }

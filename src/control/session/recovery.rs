@@ -56,6 +56,25 @@ impl Session {
         self.runs.have_news = true;
     }
 
+    /// A NIC retries a write from a buffer of its own, whatever became of its endpoint. Until it has
+    /// given up, those old bytes could land on any that we write.
+    pub(super) fn hold_writes(&mut self, lane: usize, office: &mut Office) {
+        let (now, window) = (office.clock.now, self.contact.rail(lane).tuning.retry_window);
+        office.write_holds.retain(|_, until| *until > now);
+        if !window.is_zero() && office.write_holds.insert(self.instance(), now + window).is_none() {
+            tracing::warn!(
+                "writes to peer {:?} wait for {window:?}, since {} may yet send earlier ones",
+                self.contact.metadata.name,
+                self.contact.rail(lane).name
+            );
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_holding_writes(&self, office: &Office) -> bool {
+        office.write_holds.get(&self.instance()).is_some_and(|&until| until > office.clock.now)
+    }
+
     pub(super) fn has_alternative(&self, lane: usize) -> bool {
         bits::has(self.contact.network, lane)
             && self.contact.network & !self.contact.lanes[lane].path != 0
@@ -114,7 +133,7 @@ impl Session {
         match fault.cause {
             Cause::Refused | Cause::Rejected => self.lanes.refused |= path,
             Cause::Unreachable => self.lanes.unreachable |= path,
-            Cause::Gone | Cause::Aborted => {}
+            Cause::Gone | Cause::Aborted | Cause::Abandoned => {}
         }
         // A link may come back, but a host that says that nobody is there is believed.
         let all = self.contact.network;

@@ -32,7 +32,11 @@ impl Session {
     }
 
     pub fn on_ended(&mut self, ended: Ended, office: &mut Office) {
-        let Ended { opening, serial, run, counters, undone, has_failed, setback } = ended;
+        let Ended { opening, serial, run, counters, undone, has_failed, has_strays, setback } =
+            ended;
+        if has_strays {
+            self.hold_writes(opening.lane, office);
+        }
         match counters.operations {
             0 => self.count(opening.lane, &counters, office),
             _ => self.on_progress(opening, &counters, office),

@@ -45,6 +45,8 @@ pub(super) struct Run {
     pub is_failing: bool,
     /// It last stopped for want of a lane or a lease.
     pub is_blocked: bool,
+    /// It could go on, but for the hold on writes to its peer.
+    pub is_held: bool,
     is_waiting: bool,
     /// The watchdog sets it.
     pub stuck_since: Option<Instant>,
@@ -53,7 +55,7 @@ pub(super) struct Run {
 impl Run {
     pub fn new(job: Arc<Job>, note: Option<Vec<u8>>, started: Instant) -> Self {
         let (next, replay, dealt, leases, failure, rejection, stuck_since) = Default::default();
-        let [is_failing, is_blocked, is_waiting] = [false; 3];
+        let [is_failing, is_blocked, is_held, is_waiting] = [false; 4];
         Self {
             job,
             note,
@@ -66,6 +68,7 @@ impl Run {
             rejection,
             is_failing,
             is_blocked,
+            is_held,
             is_waiting,
             stuck_since,
         }

@@ -50,8 +50,9 @@ impl Session {
         let owes_receipt = (self.contact.metadata.is_active() || self.handles == 0)
             && !self.notes.is_paused(now)
             && (!self.notes.is_empty() || !self.leases.revoked.is_empty());
-        // A run that has failed waits only for our own workers.
-        let is_expected = owes_receipt || self.runs.all.values().any(|run| run.failure.is_none());
+        // A run that has failed or is held waits only for our own side.
+        let awaits_peer = |run: &Run| run.failure.is_none() && !run.is_held;
+        let is_expected = owes_receipt || self.runs.all.values().any(awaits_peer);
         self.vigil.silent_since = is_expected.then(|| self.vigil.silent_since.unwrap_or(now));
         let silence = self.vigil.silent_since.map_or(Duration::ZERO, |since| now - since);
         if silence >= timeout {
@@ -154,9 +155,9 @@ impl Session {
         // Then no run is merely waiting for its turn. The rail may have no room for them, for good.
         let stands_still = !std::mem::take(&mut self.vigil.has_progressed);
         let is_stuck = |run: &mut Run| {
-            let is_held =
+            let is_stopped =
                 stands_still || run.is_failing || (run.is_blocked && run.dealt.is_empty());
-            run.stuck_since = is_held.then(|| run.stuck_since.unwrap_or(now));
+            run.stuck_since = (is_stopped && !run.is_held).then(|| run.stuck_since.unwrap_or(now));
             run.failure.is_none() && run.stuck_since.is_some_and(|since| now - since >= timeout)
         };
         self.runs.all.iter_mut().filter_map(|(key, run)| is_stuck(run).then_some(key)).collect()

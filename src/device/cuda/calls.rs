@@ -205,7 +205,7 @@ impl Driver for Cuda {
         unsafe { call!(self.cuMemHostUnregister(address as _)) }
     }
 
-    fn create_stream(&self) -> Result<usize> {
+    fn create_stream(&self, _: bool) -> Result<usize> {
         let mut stream = null_mut();
         // SAFETY: the call writes only to the locals given.
         unsafe { call!(self.cuStreamCreate(&mut stream, CU_STREAM_NON_BLOCKING)) }?;

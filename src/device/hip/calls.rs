@@ -5,7 +5,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
 use std::ptr::null_mut;
 
-use super::{Hip, access_flags, compile, location, properties};
+use super::{Hip, Rocr, access_flags, compile, location, properties};
 use crate::device::driver::{
     Access, CopyKind, DmaBuf, Driver, Launch, Location, call, string_from, succeeded,
 };
@@ -51,16 +51,19 @@ impl Driver for Hip {
         if self.kernels.is_empty() {
             return Ok(Location::Elsewhere);
         }
+        // Another release's constants may mean something else, so ROCr alone tells host memory.
+        if let Err(error) = self.require_supported() {
+            let is_host = self.rocr.is_some() && self.rocr_range(address).is_none();
+            return if is_host { Ok(Location::Elsewhere) } else { Err(error) };
+        }
         let mut found = hipPointerAttribute_t::default();
         // SAFETY: the answers go to locals of their sizes; the address is only looked up.
         let result = unsafe { call!(self.hipPointerGetAttributes(&mut found, address as _)) };
-        // ROCm 5 fails on ordinary host memory, which therefore stays usable beside it.
         if !succeeded(result, &[hipErrorInvalidValue])? {
             return Ok(Location::Elsewhere);
         }
-        self.require_supported()?;
         Ok(if found.isManaged != 0 || found.type_ == hipMemoryTypeManaged {
-            Location::Managed
+            if self.shares_host_memory() { Location::Elsewhere } else { Location::Managed }
         } else if found.type_ == hipMemoryTypeDevice {
             Location::Device(found.device as u32)
         } else {
@@ -69,26 +72,25 @@ impl Driver for Hip {
     }
 
     fn supports_dmabuf(&self, _: u32) -> bool {
-        let hsa = self.hsa.as_ref().filter(|hsa| hsa.hsa_amd_portable_export_dmabuf.is_some());
-        let Some(query) = hsa.and_then(|hsa| hsa.hsa_system_get_info) else {
-            return false;
-        };
-        // The answer is a C `bool`.
-        let mut supported = 0u64;
-        let question = hsa::HSA_AMD_SYSTEM_INFO_DMABUF_SUPPORTED;
-        // SAFETY: the call writes only to the locals given.
-        let status = unsafe { query(question, (&raw mut supported).cast()) };
-        status == hsa::HSA_STATUS_SUCCESS && supported != 0
+        self.rocr.as_ref().is_some_and(Rocr::supports_dmabuf)
+    }
+
+    fn shares_host_memory(&self) -> bool {
+        let is_apu = |ordinal| self.attribute(hipDeviceAttributeIntegrated, ordinal) == Ok(1);
+        !self.kernels.is_empty() && (0..self.kernels.len() as u32).all(is_apu)
     }
 
     fn is_known_to_libfabric(&self, chunk: &Chunk) -> bool {
-        let query = self.hsa.as_ref().and_then(|hsa| hsa.hsa_amd_pointer_info);
-        let Some(query) = query.filter(|_| chunk.vmm) else { return !chunk.vmm };
-        let size = size_of::<hsa::hsa_amd_pointer_info_t>() as u32;
-        let mut info = hsa::hsa_amd_pointer_info_t { size, ..Default::default() };
-        // SAFETY: the call writes no more of `info` than its size; the address is only looked up.
-        let status = unsafe { query(chunk.base as _, &mut info, None, null_mut(), null_mut()) };
-        status == hsa::HSA_STATUS_SUCCESS && info.type_ != hsa::HSA_EXT_POINTER_TYPE_UNKNOWN
+        !chunk.vmm || self.rocr_range(chunk.base).is_some()
+    }
+
+    fn map_alias(&self, ordinal: u32, chunk: &Chunk) -> Result<Chunk> {
+        self.rocr()?.map_alias(&self.pci_bus_id(ordinal)?.to_ascii_lowercase(), chunk)
+    }
+
+    unsafe fn unmap_alias(&self, alias: &Chunk) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { self.rocr()?.unmap_alias(alias) }
     }
 
     fn switch_device(&self, ordinal: u32) -> Result<Option<u32>> {
@@ -141,7 +143,10 @@ impl Driver for Hip {
         if !succeeded(result, &[hipErrorNotFound])? {
             return Ok(None);
         }
-        let base = base as usize;
+        // HIP makes up a range for the memory of ROCr's other clients.
+        let range =
+            Some((base as usize, len)).filter(|&(base, len)| base.checked_add(len).is_some());
+        let Some((base, len)) = range.or_else(|| self.rocr_range(address)) else { return Ok(None) };
         // `hipMemRetainAllocationHandle` would also tell, but crashes on ordinary allocations.
         let access = self.vmm_access(ordinal, base)?;
         let chunk = Chunk { base, len, vmm: access.is_some() };
@@ -151,7 +156,7 @@ impl Driver for Hip {
     fn export_dmabuf(&self, chunk: &Chunk) -> Result<Option<DmaBuf>> {
         let exported = match chunk.vmm {
             true => self.export_mapping(chunk)?,
-            false => self.export_allocation(chunk),
+            false => self.rocr.as_ref().and_then(|rocr| rocr.export_allocation(chunk)),
         };
         let own = |(fd, offset)| DmaBuf {
             // SAFETY: the descriptor was just made for us.
@@ -202,10 +207,15 @@ impl Driver for Hip {
         unsafe { call!(self.hipHostUnregister(address as _)) }
     }
 
-    fn create_stream(&self) -> Result<usize> {
-        let mut stream = null_mut();
-        // SAFETY: the call writes only to the locals given.
-        unsafe { call!(self.hipStreamCreateWithFlags(&mut stream, hipStreamNonBlocking)) }?;
+    fn create_stream(&self, is_urgent: bool) -> Result<usize> {
+        let (mut stream, mut lowest, mut priority) = (null_mut(), 0, 0);
+        // SAFETY: the calls write only to the locals given.
+        unsafe {
+            if is_urgent {
+                call!(self.hipDeviceGetStreamPriorityRange(&mut lowest, &mut priority))?;
+            }
+            call!(self.hipStreamCreateWithPriority(&mut stream, hipStreamNonBlocking, priority))?;
+        }
         Ok(stream as usize)
     }
 
@@ -252,6 +262,10 @@ impl Driver for Hip {
         };
         // SAFETY: the trait's contract.
         unsafe { call!(self.hipMemcpyAsync(to as _, from as _, len, kind, stream as _)) }
+    }
+
+    fn has_kernel_at_hand(&self, ordinal: u32) -> bool {
+        self.kernels.get(ordinal as usize).is_some_and(|kernel| kernel.get().is_some())
     }
 
     fn kernel_image(&self, ordinal: u32) -> Result<&[u8], String> {
@@ -305,10 +319,7 @@ impl Driver for Hip {
     }
 
     fn supports_vmm(&self, ordinal: u32) -> Result<bool> {
-        let (mut value, attribute) = (0, hipDeviceAttributeVirtualMemoryManagementSupported);
-        // SAFETY: the call writes only to the locals given.
-        unsafe { call!(self.hipDeviceGetAttribute(&mut value, attribute, ordinal as c_int)) }?;
-        Ok(value != 0)
+        Ok(self.attribute(hipDeviceAttributeVirtualMemoryManagementSupported, ordinal)? != 0)
     }
 
     fn granularity(&self, ordinal: u32) -> Result<usize> {

@@ -2,10 +2,12 @@
 
 mod calls;
 pub(crate) mod compile;
+mod rocr;
 
 use std::ffi::c_int;
 use std::sync::OnceLock;
 
+use self::rocr::Rocr;
 use super::driver::{Access, Driver, call, on_another_thread, string_from, succeeded};
 use super::error::Result;
 use super::{Chunk, DeviceError, Runtime};
@@ -15,7 +17,7 @@ use crate::sys::library::Library;
 pub(super) struct Hip {
     library: Library,
     api: Functions,
-    hsa: Option<hsa::Functions>,
+    rocr: Option<Rocr>,
     /// As `hipRuntimeGetVersion` gives it.
     version: c_int,
     /// One entry per device, since each may have its own instruction set.
@@ -27,7 +29,7 @@ impl Hip {
         let runtime = Runtime::Hip;
         let library = sys::open().map_err(|reason| DeviceError::Unavailable { runtime, reason })?;
         let api = Functions::of(&library);
-        let mut hip = Self { library, api, hsa: None, version: 0, kernels: Vec::new() };
+        let mut hip = Self { library, api, rocr: None, version: 0, kernels: Vec::new() };
         // Until this has run, a pending error cannot be told from a runtime that failed to start.
         on_another_thread(move || {
             let (mut version, mut count) = (0, 0);
@@ -38,7 +40,7 @@ impl Hip {
             }
             hip.version = version;
             hip.kernels.resize_with(count.max(0) as usize, OnceLock::new);
-            hip.hsa = sys::open_hsa().ok().map(|hsa| hsa::Functions::of(&hsa));
+            hip.rocr = Rocr::open();
             Ok(hip)
         })
     }
@@ -89,17 +91,22 @@ impl Hip {
         Ok(all.into_iter().find(|&access| known && u64::from(access_flags(access)) == flags))
     }
 
-    /// HIP's own export reports no offset, so an ordinary allocation goes through HSA.
-    fn export_allocation(&self, chunk: &Chunk) -> Option<(c_int, u64)> {
-        let export = self.hsa.as_ref()?.hsa_amd_portable_export_dmabuf?;
-        let (mut fd, mut offset) = (-1, 0);
-        // SAFETY: the call writes only the two locals; the range is only looked up.
-        let status = unsafe { export(chunk.base as _, chunk.len, &mut fd, &mut offset) };
-        if status != hsa::HSA_STATUS_SUCCESS {
-            tracing::debug!("HSA exports no dma-buf for {:#x}: status {status:#x}", chunk.base);
-            return None;
-        }
-        Some((fd, offset))
+    fn rocr(&self) -> Result<&Rocr> {
+        self.rocr
+            .as_ref()
+            .ok_or(DeviceError::MissingFunction { runtime: Runtime::Hip, call: "ROCr" })
+    }
+
+    /// The GPU allocation at `address`, as ROCr has it.
+    fn rocr_range(&self, address: usize) -> Option<(usize, usize)> {
+        self.rocr.as_ref()?.gpu_range(address)
+    }
+
+    fn attribute(&self, attribute: hipDeviceAttribute_t, ordinal: u32) -> Result<c_int> {
+        let mut value = 0;
+        // SAFETY: the call writes only to the local given.
+        unsafe { call!(self.hipDeviceGetAttribute(&mut value, attribute, ordinal as c_int)) }?;
+        Ok(value)
     }
 
     fn export_mapping(&self, chunk: &Chunk) -> Result<Option<(c_int, u64)>> {

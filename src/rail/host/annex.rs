@@ -195,6 +195,7 @@ impl Registrar for Keys {
             let key = (random() | 1 << 63) / MAX_REGIONS as u64 * MAX_REGIONS as u64 + place as u64;
             word.store(key, SeqCst);
             Ok(Registration {
+                shift: 0,
                 handle: keys.insert(LiveKey(own.clone(), key)),
                 descriptor: 0,
                 key: RemoteKey { key, origin: range.address as u64 },

@@ -122,6 +122,7 @@ pub(super) fn open_shm(library: &'static Libfabric) -> Option<Opened> {
 fn traits_of(inbox: &OwnMailbox, profile: &'static Profile, message_bytes: usize) -> Traits {
     let Address { id, token } = inbox.mailbox.address;
     Traits {
+        can_read: true,
         name: profile.name.into(),
         role: Role::Host,
         address: RailAddress {

@@ -15,8 +15,10 @@ use crate::rail::{Cause, Fault, LinkId};
 use crate::sys::process::random;
 use crate::wire::RailAddress;
 
-/// How often connection events are looked for while the rail is being polled without a pause.
-const EVENT_INTERVAL: Duration = Duration::from_micros(200);
+/// How often connection events are looked for while the rail is being polled without a pause. Each
+/// look costs two system calls, so it is rarer while no connection is being made.
+const EVENT_INTERVAL: Duration = Duration::from_millis(2);
+const EVENT_INTERVAL_WHILE_CONNECTING: Duration = Duration::from_micros(100);
 
 struct Socket {
     endpoint: Arc<Endpoint>,
@@ -60,6 +62,7 @@ impl Connected {
         nonce: u64,
         owner: Option<u64>,
     ) -> LinkId {
+        self.next_look = None;
         let mut envelope = [0; ENVELOPE_BYTES];
         envelope[..8].copy_from_slice(&(nonce ^ 1).to_le_bytes());
         let link = traffic.add_link(owner, envelope, None);
@@ -157,7 +160,10 @@ impl Transport for Connected {
     fn poll(&mut self, traffic: &mut Traffic, now: Instant) -> bool {
         let due = self.next_look.is_none_or(|next| now >= next);
         if due {
-            self.next_look = Some(now + EVENT_INTERVAL);
+            let is_connecting = traffic.links.values().any(|link| link.path.is_none());
+            let interval =
+                if is_connecting { EVENT_INTERVAL_WHILE_CONNECTING } else { EVENT_INTERVAL };
+            self.next_look = Some(now + interval);
         }
         let completed = (due || !self.ends.is_empty()) && traffic.reap(&self.cq) > 0;
         (due && self.handle_events(traffic)) || completed

@@ -95,7 +95,7 @@ impl Datagram {
             cq_entries,
             av,
             domain: domain.clone(),
-            profile: Profile::of(&domain.info.provider()),
+            profile: domain.profile,
             chores: chores.clone(),
             envelope,
             destinations,
@@ -109,7 +109,7 @@ impl Datagram {
 
     fn open_outbound(&mut self) -> Result<Outbound, FabricError> {
         let cq = CompletionQueue::open(&self.domain, self.cq_entries)?;
-        let endpoint = Endpoint::datagram(&self.domain, &self.domain.info, &cq, &self.av)?;
+        let endpoint = Endpoint::sender(&self.domain, &cq, &self.av)?;
         self.last_serial += 1;
         Ok(Outbound { endpoint: Arc::new(endpoint), cq, serial: self.last_serial })
     }

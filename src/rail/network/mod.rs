@@ -1,5 +1,6 @@
 //! A rail on one libfabric domain.
 
+mod checker;
 mod connected;
 mod datagram;
 mod order;
@@ -165,6 +166,7 @@ pub(super) fn open(
         bits_per_second: info.bits_per_second(),
         profile,
         takes_gpu: info.takes_gpu_memory(),
+        can_read: info.release() >= profile.reads_from,
         max_pieces: info.max_pieces(),
         tuning,
         worker: 0,
@@ -247,6 +249,17 @@ impl Rail for NetworkRail {
 
     fn is_quiet(&self, link: LinkId) -> bool {
         self.traffic.links.get(link).is_none_or(|link| !link.is_busy())
+    }
+
+    fn let_go(&mut self) -> bool {
+        let is_free = !self.traffic.links.values().any(|link| link.holds_rma());
+        // Closing a connection is what stops a peer's write, and takes no time.
+        let may_block = self.traffic.profile.closing_wait.is_some();
+        if is_free && may_block {
+            self.regions.0.withdraw_all();
+            std::thread::sleep(self.traffic.profile.trailing_writes);
+        }
+        is_free && may_block
     }
 
     fn flush(&mut self) {

@@ -1,14 +1,20 @@
 //! The registrations of one libfabric domain.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
+use super::checker::Checker;
 use crate::fabric::{Domain, Endpoint, Exposure, MemoryRegion, Profile};
 use crate::rail::registry::Registry;
-use crate::rail::{Registrar, Registration};
+use crate::rail::{Registrar, Registration, Sample};
+use crate::sync::lock;
+use crate::wire::RemoteKey;
+
+/// The checker is opened when it is first needed.
+type Parents = (Mutex<Option<Checker>>, Arc<Endpoint>, Arc<Domain>);
 
 pub(super) struct DomainRegions {
-    registry: Registry<MemoryRegion, (Arc<Endpoint>, Arc<Domain>)>,
+    registry: Registry<MemoryRegion, Parents>,
     /// The calls under way, counted where a poll holds the provider's lock while it moves bytes.
     callers: Option<AtomicUsize>,
 }
@@ -16,13 +22,18 @@ pub(super) struct DomainRegions {
 impl DomainRegions {
     pub fn new(domain: &Arc<Domain>, receiver: &Arc<Endpoint>, profile: &Profile) -> Self {
         Self {
-            registry: Registry::new((receiver.clone(), domain.clone())),
+            registry: Registry::new((Mutex::default(), receiver.clone(), domain.clone())),
             callers: profile.software.then(AtomicUsize::default),
         }
     }
 
     pub fn close(&self) {
         self.registry.close();
+    }
+
+    /// Closes the registrations, and no endpoint.
+    pub fn withdraw_all(&self) {
+        self.registry.clear();
     }
 
     /// Whether the worker should skip a poll. The provider's lock is not fair, so a busy worker
@@ -42,10 +53,21 @@ impl DomainRegions {
 
 impl Registrar for DomainRegions {
     unsafe fn register(&self, range: Exposure) -> Result<Registration, String> {
-        self.registry.while_open(|regions, (receiver, domain)| {
+        self.registry.while_open(|regions, (_, receiver, domain)| {
             // SAFETY: the caller's promise.
             let register = || unsafe { MemoryRegion::register(domain, Some(receiver), range) };
             Registration::keep(self.ahead_of_the_worker(register), regions)
+        })
+    }
+
+    fn read_back(&self, from: RemoteKey, len: usize) -> Result<Option<Sample>, String> {
+        self.registry.while_open(|_, (checker, receiver, domain)| {
+            let mut checker = lock(checker);
+            if checker.is_none() {
+                let opened = Checker::new(domain, receiver);
+                *checker = opened.inspect_err(|error| tracing::debug!("no checker: {error}")).ok();
+            }
+            checker.as_mut().map_or(Ok(None), |checker| checker.read(from, len))
         })
     }
 

@@ -79,7 +79,8 @@ pub(super) struct Traffic {
     depth: usize,
     /// Of the pool, where the provider needs it registered.
     descriptor: usize,
-    profile: &'static Profile,
+    pub profile: &'static Profile,
+    has_warned: bool,
     pool: SlotPool,
 }
 
@@ -99,6 +100,7 @@ impl Traffic {
             depth,
             descriptor,
             profile,
+            has_warned: false,
             pool,
         }
     }
@@ -284,6 +286,9 @@ impl Traffic {
         let Some(slot) = self.pool.slot_of(completion.context) else { return };
         if self.pool.kind(slot) == SlotKind::Receive {
             self.receives -= 1;
+            if let Err((code, reason)) = &completion.result {
+                self.note_lost_message(*code, reason);
+            }
             let len = completion.result.ok().and_then(|len| len.checked_sub(ENVELOPE_BYTES));
             // SAFETY: the provider has given the slot back, and the length is cut to its room.
             let message = len.map(|len| unsafe {
@@ -300,6 +305,19 @@ impl Traffic {
             let result =
                 completion.result.map(drop).map_err(|(code, reason)| self.fault(code, reason));
             self.finish(slot, result);
+        }
+    }
+
+    /// Its sender finds out too, and sends it again.
+    #[cold]
+    fn note_lost_message(&mut self, code: i32, reason: &str) {
+        let is_closing = self.fault(code, String::new()).cause == Cause::Aborted;
+        if is_closing || std::mem::replace(&mut self.has_warned, true) {
+            tracing::debug!("a message was lost as it arrived: {reason}");
+        } else {
+            tracing::warn!(
+                "a message was lost as it arrived, and its sender will repeat it: {reason}"
+            );
         }
     }
 
@@ -345,7 +363,9 @@ impl Traffic {
         while self.reap(cq) > 0 {}
         for slot in 0..self.slots.len() {
             if self.slots[slot].posted_on == serial {
-                self.finish(slot, Err(Fault::closed()));
+                let is_write = self.slots[slot].request.verb == Verb::Write;
+                let cause = if is_write { Cause::Abandoned } else { Cause::Aborted };
+                self.finish(slot, Err(Fault { cause, ..Fault::closed() }));
             }
         }
     }

@@ -19,6 +19,7 @@ pub(super) const BUFFERS: usize = 12;
 
 /// Tiny, so that a few kilobytes fill every window.
 const TUNING: Tuning = Tuning {
+    retry_window: Duration::ZERO,
     operation_bytes: 400,
     stripe_bytes: 500,
     slice_bytes: 1100,
@@ -58,6 +59,7 @@ pub(in super::super) fn open_rail(network: &Rc<RefCell<Network>>, nic: usize, us
     let state = &mut network.borrow_mut().nics[nic];
     (state.user, state.free_buffers) = (user, (0..BUFFERS).collect());
     let traits = Traits {
+        can_read: true,
         name: format!("nic{nic}"),
         role: match kind {
             Medium::Connected => Role::Software,
@@ -124,7 +126,7 @@ impl Registrar for SimulatedKeys {
         let key = network.last_key;
         network.nics[self.nic].keys.insert(key, (range.address, range.len));
         let remote = RemoteKey { key, origin: range.address as u64 };
-        Ok(Registration { handle: key as usize, descriptor: key as usize, key: remote })
+        Ok(Registration { handle: key as usize, descriptor: key as usize, key: remote, shift: 0 })
     }
 
     fn deregister(&self, handle: usize) {

@@ -37,6 +37,7 @@ pub const hipErrorNotReady: hipError_t = 600;
 pub const hipErrorPeerAccessAlreadyEnabled: hipError_t = 704;
 pub const hipErrorNotSupported: hipError_t = 801;
 pub type hipError_t = ::core::ffi::c_uint;
+pub const hipDeviceAttributeIntegrated: hipDeviceAttribute_t = 16;
 pub const hipDeviceAttributeVirtualMemoryManagementSupported: hipDeviceAttribute_t = 89;
 pub type hipDeviceAttribute_t = ::core::ffi::c_uint;
 pub type hipDeviceptr_t = *mut ::core::ffi::c_void;
@@ -173,9 +174,14 @@ crate::sys::library::functions! {
     pub fn hipGetLastError() -> hipError_t;
     pub fn hipPeekAtLastError() -> hipError_t;
     pub fn hipGetErrorString(hipError: hipError_t) -> *const ::core::ffi::c_char;
-    pub fn hipStreamCreateWithFlags(
+    pub fn hipStreamCreateWithPriority(
         stream: *mut hipStream_t,
         flags: ::core::ffi::c_uint,
+        priority: ::core::ffi::c_int,
+    ) -> hipError_t;
+    pub fn hipDeviceGetStreamPriorityRange(
+        leastPriority: *mut ::core::ffi::c_int,
+        greatestPriority: *mut ::core::ffi::c_int,
     ) -> hipError_t;
     pub fn hipStreamDestroy(stream: hipStream_t) -> hipError_t;
     pub fn hipStreamQuery(stream: hipStream_t) -> hipError_t;

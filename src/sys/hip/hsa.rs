@@ -10,6 +10,13 @@ pub struct hsa_agent_s {
     pub handle: u64,
 }
 pub type hsa_agent_t = hsa_agent_s;
+pub const HSA_DEVICE_TYPE_GPU: hsa_device_type_t = 1;
+pub type hsa_device_type_t = ::core::ffi::c_uint;
+pub const HSA_AGENT_INFO_DEVICE: hsa_agent_info_t = 17;
+pub type hsa_agent_info_t = ::core::ffi::c_uint;
+pub const HSA_AMD_AGENT_INFO_BDFID: hsa_amd_agent_info_s = 40966;
+pub const HSA_AMD_AGENT_INFO_DOMAIN: hsa_amd_agent_info_s = 40975;
+pub type hsa_amd_agent_info_s = ::core::ffi::c_uint;
 pub const HSA_EXT_POINTER_TYPE_UNKNOWN: hsa_amd_pointer_type_t = 0;
 pub type hsa_amd_pointer_type_t = ::core::ffi::c_uint;
 #[repr(C)]
@@ -35,11 +42,42 @@ impl Default for hsa_amd_pointer_info_s {
     }
 }
 pub type hsa_amd_pointer_info_t = hsa_amd_pointer_info_s;
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct hsa_amd_vmem_alloc_handle_s {
+    pub handle: u64,
+}
+pub type hsa_amd_vmem_alloc_handle_t = hsa_amd_vmem_alloc_handle_s;
 crate::sys::library::functions! {
     pub fn hsa_system_get_info(
         attribute: hsa_system_info_t,
         value: *mut ::core::ffi::c_void,
     ) -> hsa_status_t;
+    pub fn hsa_agent_get_info(
+        agent: hsa_agent_t,
+        attribute: hsa_agent_info_t,
+        value: *mut ::core::ffi::c_void,
+    ) -> hsa_status_t;
+    pub fn hsa_iterate_agents(
+        callback: ::core::option::Option<
+            unsafe extern "C" fn(
+                agent: hsa_agent_t,
+                data: *mut ::core::ffi::c_void,
+            ) -> hsa_status_t,
+        >,
+        data: *mut ::core::ffi::c_void,
+    ) -> hsa_status_t;
+    pub fn hsa_amd_interop_map_buffer(
+        num_agents: u32,
+        agents: *mut hsa_agent_t,
+        interop_handle: ::core::ffi::c_int,
+        flags: u32,
+        size: *mut usize,
+        ptr: *mut *mut ::core::ffi::c_void,
+        metadata_size: *mut usize,
+        metadata: *mut *const ::core::ffi::c_void,
+    ) -> hsa_status_t;
+    pub fn hsa_amd_interop_unmap_buffer(ptr: *mut ::core::ffi::c_void) -> hsa_status_t;
     pub fn hsa_amd_pointer_info(
         ptr: *const ::core::ffi::c_void,
         info: *mut hsa_amd_pointer_info_t,
@@ -54,5 +92,15 @@ crate::sys::library::functions! {
         size: usize,
         dmabuf: *mut ::core::ffi::c_int,
         offset: *mut u64,
+    ) -> hsa_status_t;
+    pub fn hsa_amd_vmem_handle_release(memory_handle: hsa_amd_vmem_alloc_handle_t) -> hsa_status_t;
+    pub fn hsa_amd_vmem_export_shareable_handle(
+        dmabuf_fd: *mut ::core::ffi::c_int,
+        handle: hsa_amd_vmem_alloc_handle_t,
+        flags: u64,
+    ) -> hsa_status_t;
+    pub fn hsa_amd_vmem_retain_alloc_handle(
+        memory_handle: *mut hsa_amd_vmem_alloc_handle_t,
+        addr: *mut ::core::ffi::c_void,
     ) -> hsa_status_t;
 }

@@ -2,6 +2,7 @@
 //!
 //! `scripts/generate-gpu-bindings` writes `bindings.rs` and `hsa.rs`.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::library::{Family, Library};
@@ -15,7 +16,7 @@ pub mod rtc;
 pub use bindings::*;
 
 pub static HIP: Family = Family::new("libamdhip64");
-static HSA: Family = Family::new("libhsa-runtime64");
+pub static HSA: Family = Family::new("libhsa-runtime64");
 static RTC: Family = Family::new("libhiprtc");
 
 pub fn open() -> Result<Library, String> {
@@ -31,9 +32,27 @@ pub fn open_hsa() -> Result<Library, String> {
     HSA.open(Vec::new())
 }
 
+/// libfabric opens ROCr once, as it starts, and by a bare name that PyTorch's wheels lack. So this
+/// loads the copy that the application has or will have, and gives it that name.
+pub fn present_hsa() {
+    const IN_WHEELS: [&str; 2] =
+        ["_rocm_sdk_core/lib/libhsa-runtime64.so.1", "torch/lib/libhsa-runtime64.so"];
+    let is_site = |path: &&Path| path.ends_with("site-packages") || path.ends_with("dist-packages");
+    let loaded = super::loaded::loaded_libraries();
+    let sites: BTreeSet<_> =
+        loaded.iter().filter_map(|file| file.ancestors().find(is_site)).collect();
+    let wheels = sites.iter().flat_map(|site| IN_WHEELS.map(|library| site.join(library)));
+    if HSA.open(wheels.chain(["libhsa-runtime64.so.1".into()]).collect()).is_ok() {
+        HSA.answer_to_bare_name();
+    }
+}
+
 /// The compiler that belongs to the HIP library at `hip`, of release `major`.
 pub fn open_rtc(hip: &Path, major: i32) -> Result<Library, String> {
     let names = [&format!("libhiprtc.so.{major}"), "libhiprtc.so"];
+    // hiprtc 6 opens HIP by that name to find its target.
+    static NAMED: std::sync::Once = std::sync::Once::new();
+    NAMED.call_once(|| HIP.answer_to_bare_name());
     let beside = names.map(|name| hip.with_file_name(name));
     RTC.open(beside.into_iter().chain(places(&names)).collect())
 }

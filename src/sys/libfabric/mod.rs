@@ -35,6 +35,15 @@ pub(crate) struct fi_mr_dmabuf {
     pub base_addr: *mut c_void,
 }
 
+/// Traffic classes: enumerators of no named type, which the generator leaves out.
+pub(crate) const FI_TC_BEST_EFFORT: u32 = 0x200;
+pub(crate) const FI_TC_LOW_LATENCY: u32 = 0x201;
+pub(crate) const FI_TC_DEDICATED_ACCESS: u32 = 0x202;
+pub(crate) const FI_TC_BULK_DATA: u32 = 0x203;
+
+/// Internal to libfabric, and the same bit from 1.17 to 2.6.
+pub(crate) const OFI_MR_NOCACHE: u64 = 1 << 60;
+
 /// A record that we allocate, with zeroed room for the fields that later releases append.
 #[repr(C)]
 #[derive(Default)]

@@ -23,8 +23,13 @@ impl Outgoing {
     pub fn on_completed(&mut self, token: Token, result: Result<(), Fault>) {
         let Err(fault) = result else { return self.retire(key_of(token), true) };
         let Some(&Flight { task, turn, .. }) = self.flights.get(key_of(token)) else { return };
-        if let Some(task) = self.tasks.get_mut(&task).filter(|_| fault.cause == Cause::Rejected) {
-            task.setback.get_or_insert_with(|| Box::new(Setback::Rejected(fault.reason.clone())));
+        match (self.tasks.get_mut(&task), fault.cause) {
+            (Some(task), Cause::Rejected) => {
+                task.setback
+                    .get_or_insert_with(|| Box::new(Setback::Rejected(fault.reason.clone())));
+            }
+            (Some(task), Cause::Abandoned) => task.has_strays = true,
+            _ => {}
         }
         self.break_off(turn.outlet, fault);
         self.retire(key_of(token), false);

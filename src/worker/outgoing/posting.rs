@@ -7,7 +7,7 @@ use super::state::{Flight, FlightKey, Stage, TurnKey};
 use crate::device::Extent;
 use crate::mail::{Port, Serial};
 use crate::plan::Operation;
-use crate::rail::{Parcel, Posted, Rma, Role};
+use crate::rail::{Parcel, Posted, Registration, Rma, Role};
 use crate::wire::{self, Body, HEAD_BYTES, MAX_ROWS, ROW_BYTES, Relay};
 use crate::worker::ports::Ports;
 use crate::worker::staging::{Errand, Packing, Party, Staging};
@@ -104,12 +104,14 @@ impl Outgoing {
             (&job.contact.lanes[outlet.opening.lane], job.contact.rail(outlet.opening.lane));
         let (local, segments, queue) =
             (job.local(leg), leg.group.segments, &mut outlet.queues[turn.queue]);
+        let Registration { descriptor, shift, .. } = local.key(segments.local_segment, lane.local);
+        let start = local.segment(segments.local_segment).map_or(0, |segment| segment.address);
         let mut rma = Rma {
             operation: job.operation,
             group: &leg.group,
             span: task.cursor.span,
-            local: local.segment(segments.local_segment).map_or(0, |segment| segment.address),
-            descriptor: local.key(segments.local_segment, lane.local).descriptor,
+            local: start.wrapping_add(shift),
+            descriptor,
             remote: job.remote(leg).key(segments.remote_segment, lane.remote),
         };
         let (rail, mut rest) = (ports.rail(port), task.cursor.span);

@@ -137,6 +137,7 @@ pub(super) struct Task {
     pub setback: Option<Box<Setback>>,
     pub is_retry: bool,
     pub has_failed: bool,
+    pub has_strays: bool,
     /// Nobody wants its bytes any more.
     pub is_halted: bool,
 }
@@ -147,7 +148,7 @@ impl Task {
         let mode = job.legs[cursor.leg].mode;
         let turn =
             TurnKey { outlet, queue: 2 * job.heft as usize + usize::from(mode.is_relayed()) };
-        let (flights, undone, setback, has_failed, is_halted) = Default::default();
+        let (flights, undone, setback, has_failed, has_strays, is_halted) = Default::default();
         Self {
             run,
             job,
@@ -159,6 +160,7 @@ impl Task {
             setback,
             is_retry,
             has_failed,
+            has_strays,
             is_halted,
         }
     }
@@ -177,12 +179,21 @@ impl Task {
     }
 
     pub fn into_report(self, serial: Serial, outlet: &mut Outlet) -> Ended {
-        let Self { run, mut undone, setback, has_failed, .. } = self;
+        let Self { run, mut undone, setback, has_failed, has_strays, .. } = self;
         undone.sort_unstable_by_key(|range| range.start);
         undone
             .dedup_by(|next, last| (last.end == next.start).then(|| last.end = next.end).is_some());
         let counters = std::mem::take(&mut outlet.counters);
-        Ended { opening: outlet.opening, serial, run, counters, undone, has_failed, setback }
+        Ended {
+            opening: outlet.opening,
+            serial,
+            run,
+            counters,
+            undone,
+            has_failed,
+            has_strays,
+            setback,
+        }
     }
 }
 

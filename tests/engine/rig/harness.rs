@@ -112,6 +112,20 @@ pub fn warnings(words: &str) -> usize {
     logged("WARN", words)
 }
 
+/// All but the one about `cxi4`, whose link is always down.
+pub fn unusual_warnings() -> usize {
+    warnings("") - warnings("cxi4")
+}
+
+/// Runs another test to its end, in a process with these variables. Gives what it printed.
+#[track_caller]
+pub fn run_with(path: &str, variables: &[(&str, &str)]) -> String {
+    let mut command = Command::new(env::current_exe().unwrap());
+    let output = command.env(RUNS_TEST, path).envs(variables.iter().copied()).output().unwrap();
+    assert!(output.status.success(), "{variables:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
 pub fn logged(level: &str, words: &str) -> usize {
     let log = String::from_utf8_lossy(&LOG.lock().unwrap()).into_owned();
     log.lines().filter(|line| line.contains(level) && line.contains(words)).count()

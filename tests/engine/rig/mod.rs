@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use harness::tests;
-pub use harness::{Needs, Test, logged, main, warnings};
+pub use harness::{Needs, Test, logged, main, run_with, unusual_warnings, warnings};
 pub use remote::Remote;
 use slingrail::vmm::{Allocation, Allocator, Mapping, Reservation};
 use slingrail::{

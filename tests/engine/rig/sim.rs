@@ -1,6 +1,6 @@
 //! The controls of `tests/sim/cxi/sim_cxi.h`, for this process, and a few calls of the simulated HIP.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::LazyLock;
 
 use libloading::Library;
@@ -30,7 +30,11 @@ fn load(path: &str) -> Library {
 }
 
 static CXI: LazyLock<Library> = LazyLock::new(|| load(&std::env::var("SIM_CXI_LIBRARY").unwrap()));
-static HIP: LazyLock<Library> = LazyLock::new(|| load("libamdhip64.so"));
+static HIP: LazyLock<Library> = LazyLock::new(|| {
+    let directory = std::env::var("SIM_ROCM_DIR").unwrap();
+    let names = [7, 6].map(|major| format!("{directory}/libamdhip64.so.{major}"));
+    load(names.iter().find(|name| std::fs::exists(name).unwrap()).unwrap())
+});
 
 /// Calls a control of cxi. `T` is the type of its last parameter.
 fn control<T>(name: &str, nic: c_int, value: T) {
@@ -59,6 +63,12 @@ pub fn rise(field: fn(Counters) -> u64, work: impl FnOnce()) -> [u64; 4] {
     work();
     let after = by_nic(field);
     std::array::from_fn(|nic| after[nic] - before[nic])
+}
+
+pub fn own_figure(name: &CStr) -> i64 {
+    type Figure = unsafe extern "C" fn(*const c_char) -> i64;
+    // SAFETY: that is the function's type.
+    unsafe { CXI.get::<Figure>(b"sim_cxi_own_figure").unwrap()(name.as_ptr()) }
 }
 
 pub fn set_link(nic: c_int, up: bool) {
@@ -101,6 +111,28 @@ macro_rules! hip {
             HIP.get::<unsafe extern "C" fn($($kind),*) -> $result>(name).unwrap()($($argument),*)
         }
     };
+}
+
+pub fn rocm_counter(name: &CStr) -> u64 {
+    hip!(sim_rocm_counter(name.as_ptr() => *const c_char) -> u64)
+}
+
+/// Memory that is never freed.
+pub fn managed_memory(size: usize) -> usize {
+    let mut address = 0;
+    hip!(hipMallocManaged(&raw mut address => *mut usize, size => usize, 1 => c_int) -> c_int);
+    address
+}
+
+/// The same, whatever release of ROCm this is.
+pub fn device_memory(size: usize) -> usize {
+    let mut address = 0;
+    hip!(hipMalloc(&raw mut address => *mut usize, size => usize) -> c_int);
+    address
+}
+
+pub fn disown(address: usize) {
+    hip!(sim_rocm_disown(address => usize) -> ());
 }
 
 /// While held, no stream starts any work.

@@ -1,7 +1,9 @@
-#include "run.hpp"
+#include "objects.hpp"
 #include "sim_cxi.h"
 
+#include <algorithm>
 #include <cerrno>
+#include <string_view>
 
 namespace {
 using namespace cxi;
@@ -61,3 +63,13 @@ int sim_cxi_set_eagain(int pid, int nic, int on) { return set_fault(pid, nic, en
 int sim_cxi_set_rate(int pid, int nic, uint64_t rate) { return set_fault(pid, nic, rate_limit, rate); }
 int sim_cxi_fail_rma(int pid, int nic, uint64_t count) { return set_fault(pid, nic, failing_rma, count); }
 int sim_cxi_lose_acks(int pid, int nic, uint64_t count) { return set_fault(pid, nic, lost_acks, count); }
+
+int64_t sim_cxi_own_figure(const char *name) {
+  std::string_view figure = name;
+  Lock lock(host().mutex);
+  auto endpoints = [](auto test) { return std::ranges::count_if(host().endpoints, [&](auto &entry) { return test(*entry.second); }); };
+  if (figure == "gpu_bytes_mapped") return Mapping::gpu_bytes;
+  if (figure == "receiving_endpoints") return endpoints([](const Endpoint &endpoint) { return bool(endpoint.rx.caps & FI_RECV); });
+  if (figure == "low_latency_endpoints") return endpoints([](const Endpoint &endpoint) { return endpoint.tx.tclass == FI_TC_LOW_LATENCY; });
+  return -EINVAL;
+}

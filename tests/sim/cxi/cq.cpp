@@ -99,7 +99,8 @@ int arm(Cq &cq) {
   eventfd_t ignored;
   eventfd_read(cq.fd, &ignored);
   cq.armed = true;
-  if (cq.random.one_in(empty_wakeup_odds)) cq.fire();
+  // Release 1.22 watches a sysfs file for input, and such a file is always readable.
+  if (settings().release_1_22 || cq.random.one_in(empty_wakeup_odds)) cq.fire();
   return 0;
 }
 
@@ -119,20 +120,9 @@ ssize_t wait_entries(fid_cq *fid, void *buffer, size_t count, const void *condit
   return wait_from(fid, buffer, count, nullptr, condition, timeout);
 }
 
-const char *code_name(Code code) {
-  switch (code) {
-  case Code::ok: return "OK";
-  case Code::undeliverable: return "UNDELIVERABLE";
-  case Code::no_translation: return "NO_TRANSLATION";
-  case Code::no_vni: return "VNI_NOT_FOUND";
-  case Code::no_port: return "PTLTE_NOT_FOUND";
-  case Code::no_entry: return "ENTRY_NOT_FOUND";
-  }
-  return "UNKNOWN";
-}
-
+// SHS 12 takes the NIC's code for an errno.
 const char *describe_code(fid_cq *, int code, const void *, char *text, size_t size) {
-  const char *name = code_name(Code(code));
+  const char *name = strerror(code);
   if (text && size) snprintf(text, size, "%s", name);
   return name;
 }

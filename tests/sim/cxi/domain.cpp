@@ -96,6 +96,8 @@ int open_domain(fid_fabric *fabric, fi_info *info, fid_domain **result, void *co
     auth_key = {service.id, service.vnis[0]};
   }
 
+  if (static std::atomic<unsigned> opened; opened++ && settings().monitor_fails && has_rocr() && settings().gpu_monitor)
+    broken(19, nic, "the host's memory monitor did not start, so a second domain crashes in ROCr's");
   start_nic_thread();
   if (!reserve(nic, open_domains, 1, address_contexts)) {
     stop_nic_thread();

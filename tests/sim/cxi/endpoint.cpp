@@ -61,10 +61,16 @@ bool take_port(Endpoint &endpoint) {
   return false;
 }
 
+bool allows_traffic_class(uint32_t tclass) {
+  unsigned bit = tclass == FI_TC_DEDICATED_ACCESS ? 1 : tclass == FI_TC_LOW_LATENCY ? 2 : tclass == FI_TC_BULK_DATA ? 4 : 8;
+  return settings().traffic_classes & bit;
+}
+
 int enable_endpoint(Endpoint &endpoint) {
   if (endpoint.ticket) return 0;
   if (!endpoint.av) return -FI_ENOAV;
   if (!endpoint.tx_cq || !endpoint.rx_cq) return -FI_ENOCQ;
+  if (!allows_traffic_class(endpoint.tx.tclass)) return -FI_EINVAL;
   if (!reserve(endpoint.nic(), list_entries, list_entries_per_endpoint, settings().list_entries)) return -FI_ENOSPC;
   if (!take_port(endpoint)) {
     adjust(endpoint.nic(), list_entries, -list_entries_per_endpoint);
@@ -126,6 +132,7 @@ int close_endpoint(fid_t fid) {
     host().endpoints.erase(endpoint.ticket);
     unschedule(endpoint, call.lock);
     port_at(endpoint.name).endpoint = 0;
+    end_closed_regions(endpoint.ticket);
     drop_operations(endpoint);
     drop_receives(endpoint);
     adjust(endpoint.nic(), list_entries, -list_entries_per_endpoint);

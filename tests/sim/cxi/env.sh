@@ -3,27 +3,29 @@
 # provider, starts a run that lasts as long as the calling process, and exports what a job would see.
 
 build_cxi() {
-  local sources=$root/tests/sim/cxi file
+  local sources=$root/tests/sim/cxi
   local compile=(g++ -std=c++20 -O1 -g1 -Wall -Wextra -Werror -pthread -isystem "$libfabric/include")
   say "building the simulated cxi provider"
   mkdir "$1/provider"
   # As one unit, it compiles in a third of the time.
-  for file in "$sources"/*.cpp; do
-    [ "$file" = "$sources/keeper.cpp" ] || printf '#include "%s"\n' "$file"
-  done >"$1/provider.cpp"
+  printf '#include "%s"\n' "$sources"/*.cpp >"$1/provider.cpp"
   "${compile[@]}" -shared -fPIC -fvisibility=hidden -Wl,-z,nodelete,-z,defs "$1/provider.cpp" \
     -L"$libfabric/lib" -lfabric -o "$1/provider/libcxi-fi.so"
-  "${compile[@]}" "$sources/keeper.cpp" -o "$1/keeper"
+  "${compile[@]}" "$sources/aside/keeper.cpp" -o "$1/keeper"
+  "${compile[@]}" -shared -fPIC -fno-exceptions -fno-threadsafe-statics "$sources/aside/sysfs.cpp" -o "$1/sysfs.so"
+  mkdir -p "$1"/class/cxi{0,1,2,3,4}
   "$sources/node.sh" >"$1/ex235a.xml"
 }
 
 need_packages g++
-cxi=$cache/sim-cxi-$(cat "$root"/tests/sim/cxi/*.{cpp,hpp,h,sh} | sha256sum | cut -c1-16)
+cxi=$cache/sim-cxi-$(cat "$root"/tests/sim/cxi/{*.{cpp,hpp,h,sh},aside/*} | sha256sum | cut -c1-16)
 once "$cxi" build_cxi "$cxi"
 
 SIM_CXI_RUN=$("$cxi/keeper" $$)
 export SIM_CXI_RUN SIM_CXI_LIBRARY=$cxi/provider/libcxi-fi.so
 export FI_PROVIDER=cxi FI_PROVIDER_PATH=$cxi/provider HWLOC_XMLFILE=$cxi/ex235a.xml
+export SIM_CXI_SYSFS=$cxi/class
+[[ ${LD_PRELOAD-} == *"$cxi/sysfs.so"* ]] || export LD_PRELOAD=$cxi/sysfs.so${LD_PRELOAD:+:$LD_PRELOAD}
 
 # As Slurm sets them: the step's VNI, then the job's; and a service on each NIC.
 export SLINGSHOT_VNIS=${SLINGSHOT_VNIS-1025,1024}

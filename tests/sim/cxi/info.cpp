@@ -68,7 +68,7 @@ int describe_nic(const fid *fid, char *text, size_t size) {
 
 fi_ops nic_ops{sizeof(fi_ops), close_nic, unsupported, control_nic, unsupported, describe_nic, unsupported};
 
-// cxi reads the state of a link once, and never again.
+// cxi reads the state of a link once, and lists only the NICs that were up.
 bool was_up(unsigned nic) {
   static const unsigned links = [] {
     unsigned up = 0;
@@ -87,7 +87,7 @@ fid_nic *new_nic(unsigned index) {
   nic.device = {nullptr, text("0x501"), text("2"), text("0x17db"), text("cxi_core"), nullptr};
   nic.bus.bus_type = FI_BUS_PCI;
   nic.bus.attr.pci = {0, nic_buses[index], 0, 0};
-  nic.link = {nullptr, 2112, 200'000'000'000, was_up(index) ? FI_LINK_UP : FI_LINK_DOWN, text("HPC Ethernet")};
+  nic.link = {nullptr, 2112, 200'000'000'000, FI_LINK_UP, text("HPC Ethernet")};
   nic.attributes = {1, address, service.id, service.id ? service.vnis[0] : 0u};
   snprintf(nic.name, sizeof nic.name, "cxi%u", index % 10);
   snprintf(nic.address, sizeof nic.address, "0x%x", address);
@@ -230,7 +230,7 @@ int get_info(uint32_t, const char *node, const char *service, uint64_t flags, co
   fi_info **tail = result;
   for (unsigned nic = 0; nic < nic_count; nic++) {
     std::string name = "cxi" + std::to_string(nic);
-    if (node && name != node) continue;
+    if (!was_up(nic) || (node && name != node)) continue;
     if (hints && hints->domain_attr->name && name != hints->domain_attr->name) continue;
     if (hints && !auth_keys_valid(*hints, nic)) continue;
     for (bool provider_keys : {true, false}) {

@@ -5,6 +5,7 @@
 
 #include <cerrno>
 #include <dlfcn.h>
+#include <map>
 #include <rdma/fi_errno.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -21,14 +22,13 @@ struct PointerInfo {
   void *user_data = nullptr;
   uint64_t owner = 0;
 };
-constexpr uint32_t unknown_pointer = 0, vmm_pointer = 6;
+constexpr uint32_t unknown_pointer = 0, interop_pointer = 3, vmm_pointer = 6;
 constexpr int agent_info_device = 17, device_type_gpu = 1;
 
 struct Rocm {
   int (*pointer_info)(const void *, PointerInfo *, void *, uint32_t *, void *) = nullptr;
   int (*agent_info)(uint64_t, int, void *) = nullptr;
-  void *(*dma_map)(const void *, size_t) = nullptr;
-  void (*dma_unmap)(void *, size_t) = nullptr;
+  int (*export_dmabuf)(const void *, size_t, int *, uint64_t *) = nullptr;
 };
 
 template <class Function> bool find_symbol(void *library, const char *name, Function &function) {
@@ -37,12 +37,12 @@ template <class Function> bool find_symbol(void *library, const char *name, Func
 }
 
 Rocm load_rocm() {
-  void *hsa = dlopen("libhsa-runtime64.so", RTLD_NOW), *hip = dlopen("libamdhip64.so", RTLD_NOW);
+  void *hsa = dlopen("libhsa-runtime64.so", RTLD_NOW);
   Rocm rocm;
   int (*init)();
   bool whole = find_symbol(hsa, "hsa_init", init) && find_symbol(hsa, "hsa_amd_pointer_info", rocm.pointer_info) &&
                find_symbol(hsa, "hsa_agent_get_info", rocm.agent_info) &&
-               find_symbol(hip, "sim_rocm_dma_map", rocm.dma_map) && find_symbol(hip, "sim_rocm_dma_unmap", rocm.dma_unmap);
+               find_symbol(hsa, "hsa_amd_portable_export_dmabuf", rocm.export_dmabuf);
   return whole && init() == 0 ? rocm : Rocm{};
 }
 
@@ -50,6 +50,27 @@ const Rocm &rocm() {
   static const Rocm loaded = load_rocm();
   return loaded;
 }
+
+// The GPU's driver, which is there once there is GPU memory.
+struct Driver {
+  void *(*dma_map)(const void *, size_t);
+  void (*dma_unmap)(void *, size_t);
+};
+
+const Driver &driver() {
+  static const Driver found = [] {
+    Driver driver;
+    for (const char *name : {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"}) {
+      void *hip = dlopen(name, RTLD_NOW | RTLD_NOLOAD);
+      if (find_symbol(hip, "sim_rocm_dma_map", driver.dma_map) && find_symbol(hip, "sim_rocm_dma_unmap", driver.dma_unmap)) return driver;
+    }
+    fatal("there is GPU memory, and no simulated HIP");
+  }();
+  return found;
+}
+
+// Each NIC's MR cache of GPU memory, by address. The provider's lock guards it.
+auto &gpu_caches = *new std::map<unsigned, std::map<const char *, std::weak_ptr<Mapping>>>;
 
 bool on_gpu(const void *pointer, PointerInfo &info) {
   int device = 0;
@@ -78,36 +99,62 @@ bool host_pinnable(const void *buffer, size_t length) {
 
 } // namespace
 
+bool has_rocr() { return rocm().pointer_info; }
+
 Mapping::Mapping(const void *buffer, size_t length) : start_(static_cast<const char *>(buffer)), length_(length) {}
 
 Mapping::~Mapping() {
-  if (alias_) rocm().dma_unmap(alias_, length_);
+  if (!alias_) return;
+  driver().dma_unmap(alias_, length_);
+  gpu_bytes -= length_;
 }
 
 int Mapping::create(unsigned nic, bool hmem, const void *buffer, size_t length, std::shared_ptr<Mapping> &mapping) {
   mapping = std::make_shared<Mapping>(buffer, length);
   if (!length) return 0;
   PointerInfo info;
-  if (!hmem || !on_gpu(buffer, info)) {
-    mapping->cached_ = settings().host_cache;
-    return host_pinnable(buffer, length) ? 0 : -FI_EFAULT;
-  }
+  if (hmem && on_gpu(buffer, info)) return create_on_gpu(nic, buffer, length, mapping);
+  mapping->cached_ = settings().host_cache;
+  return host_pinnable(buffer, length) ? 0 : -FI_EFAULT;
+}
 
-  if (info.type == vmm_pointer) {
-    if (settings().refuse_vmm) return -FI_EIO;
-    // cxi widens the range to what ROCr reports, which here is the pointer itself with the size
-    // of its whole chunk: too short for several chunks, and too long from inside one.
-    if (settings().gpu_cache) {
-      if (length > info.bytes) return -FI_EFAULT;
-      mapping->length_ = info.bytes;
-    }
-  } else {
-    mapping->cached_ = settings().gpu_cache;
-    if (!settings().gpu_cache && settings().dmabuf && buffer != info.agent_base)
+int Mapping::create_on_gpu(unsigned nic, const void *buffer, size_t length, std::shared_ptr<Mapping> &mapping) {
+  PointerInfo info;
+  on_gpu(buffer, info);
+  bool is_vmm = info.type == vmm_pointer || info.type == interop_pointer;
+  auto &cache = gpu_caches[nic];
+  size_t cached_bytes = 0;
+  std::erase_if(cache, [](const auto &entry) { return entry.second.expired(); });
+  for (const auto &[start, entry] : cache) {
+    if (entry.lock()->covers(buffer, length)) return mapping = entry.lock(), 0;
+    cached_bytes += entry.lock()->length_;
+  }
+  if (settings().gpu_cache) {
+    // cxi widens the range to what ROCr reports. For VMM memory that is the pointer itself with
+    // the size of its whole chunk: too short for several chunks, and too long from inside one.
+    mapping = std::make_shared<Mapping>(info.agent_base, info.bytes);
+    if (!mapping->covers(buffer, length)) return -FI_EFAULT;
+    mapping->cached_ = !is_vmm;
+  }
+  if (exports_dmabufs()) {
+    int descriptor;
+    uint64_t offset;
+    if (rocm().export_dmabuf(info.agent_base, info.bytes, &descriptor, &offset)) return -FI_EIO;
+    close(descriptor);
+    if (mapping->start_ != info.agent_base)
       broken(8, nic, "with the MR cache off and dmabuf on, %p is mapped to the start of its allocation", buffer);
   }
-  mapping->alias_ = static_cast<char *>(rocm().dma_map(buffer, mapping->length_));
-  return mapping->alias_ ? 0 : -FI_EFAULT;
+  if (is_vmm && settings().vmm == Settings::refused) return -FI_EIO;
+  if (info.type == vmm_pointer && settings().vmm == Settings::alias_only) return -FI_EIO;
+  if (is_vmm && settings().vmm == Settings::misplaced) {
+    static void *elsewhere = mmap(nullptr, 1ull << 32, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    mapping->elsewhere_ = static_cast<char *>(elsewhere);
+  }
+  mapping->alias_ = static_cast<char *>(driver().dma_map(mapping->start_, mapping->length_));
+  if (!mapping->alias_) return -FI_EFAULT;
+  gpu_bytes += mapping->length_;
+  if (mapping->cached_ && cached_bytes < settings().cache_bytes) cache[mapping->start_] = mapping;
+  return 0;
 }
 
 bool Mapping::covers(const void *buffer, size_t length) const {
@@ -117,7 +164,7 @@ bool Mapping::covers(const void *buffer, size_t length) const {
 
 char *Mapping::for_nic(const void *buffer) const {
   char *address = const_cast<char *>(static_cast<const char *>(buffer));
-  return alias_ ? alias_ + (address - start_) : address;
+  return alias_ ? (elsewhere_ ? elsewhere_ : alias_) + (address - start_) : address;
 }
 
 bool Mapping::allocated(const void *buffer, size_t length) const {
@@ -131,7 +178,7 @@ void check_cpu_copy(unsigned nic, bool hmem, const void *buffer, size_t length) 
   if (!hmem || !on_gpu(buffer, info)) {
     if (!host_pinnable(buffer, length))
       broken(8, nic, "the CPU copies this transmit of %zu bytes, and cannot read %p", length, buffer);
-  } else if (info.type == vmm_pointer && info.host_base && settings().cpu_copies_gpu) {
+  } else if ((info.type == vmm_pointer || info.type == interop_pointer) && settings().cpu_copies_gpu) {
     broken(8, nic, "the CPU copies this transmit of %zu bytes, and %p is VMM memory", length, buffer);
   }
 }

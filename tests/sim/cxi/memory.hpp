@@ -1,6 +1,7 @@
 // Local memory as the NIC sees it: host pages, or GPU pages behind an alias.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <memory>
 
@@ -21,12 +22,19 @@ public:
   bool allocated(const void *buffer, size_t length) const;
   bool cached() const { return cached_; }
 
+  static inline std::atomic<uint64_t> gpu_bytes;
+
 private:
+  static int create_on_gpu(unsigned nic, const void *buffer, size_t length, std::shared_ptr<Mapping> &mapping);
+
   const char *start_;
   size_t length_;
-  char *alias_ = nullptr;
+  char *alias_ = nullptr, *elsewhere_ = nullptr;
   bool cached_ = false;
 };
+
+// Whether ROCr was there, under its bare name, when libfabric started.
+bool has_rocr();
 
 // Small transmits are copied by the CPU. Fails the test where that would crash.
 void check_cpu_copy(unsigned nic, bool hmem, const void *buffer, size_t length);

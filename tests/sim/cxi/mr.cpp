@@ -25,7 +25,7 @@ uint64_t provider_key(Mr &mr) {
 
 void disable_mr(Mr &mr) {
   Domain &domain = *mr.domain;
-  if (mr.region) revoke(*mr.region);
+  if (mr.region) close_region(*mr.region, mr.mapping);
   if (mr.has_id) domain.free_mr_ids.push_back(mr.key & key::id_mask);
   if (mr.has_list_entry) adjust(domain.nic, list_entries, -1);
   if (mr.has_table_entry) adjust(domain.nic, table_entries, -1);

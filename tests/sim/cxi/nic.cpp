@@ -29,6 +29,7 @@ Time step(Lock &lock, size_t most) {
     endpoint.scheduled = !endpoint.closing && has_work(endpoint);
     if (endpoint.scheduled) state.scheduled.push_back(&endpoint);
   }
+  if (!state.strays.empty() || !state.closed_regions.empty()) due = std::min(due, tend_late_writes(lock));
   state.stepping = false;
   state.changed.notify_all();
   return due;

@@ -154,6 +154,7 @@ struct Op {
   Region *offered;  // a send's buffer, until the receiver has pulled it
   uint64_t offer_key;
   bool rendezvous, peer_missed;
+  Ticket begun_in; // the region that its first bytes reached
 
   std::shared_ptr<Receive> receive; // of a pull
   Envelope envelope;
@@ -209,11 +210,27 @@ struct Endpoint : fid_ep {
 
 using Lock = std::unique_lock<std::mutex>;
 
+// A write's packet, which the NIC's retry handler sends again from a buffer of its own.
+struct Stray {
+  Access access;
+  unsigned nic;
+  size_t skip;
+  std::vector<char> bytes;
+  Time due, last;
+};
+
+struct ClosedRegion {
+  Region *region;
+  std::shared_ptr<Mapping> mapping;
+};
+
 struct Host {
   std::mutex mutex;
   std::condition_variable changed;
   std::unordered_map<Ticket, Endpoint *> endpoints;
   std::deque<Endpoint *> scheduled;
+  std::vector<Stray> strays;
+  std::deque<ClosedRegion> closed_regions;
   Endpoint *advancing = nullptr;
   bool stepping = false, stopping = false;
   uint64_t descriptors_made = 0;
@@ -268,6 +285,12 @@ void help_nic(Lock &lock);
 Time advance(Endpoint &endpoint, Lock &lock);
 bool has_work(const Endpoint &endpoint);
 void land_all(Endpoint &endpoint, Lock &lock);
+
+// late.cpp
+void leave_stray(const Endpoint &endpoint, const Op &op);
+void close_region(Region &region, std::shared_ptr<Mapping> mapping);
+void end_closed_regions(Ticket endpoint);
+Time tend_late_writes(Lock &lock);
 
 // route.cpp
 bool route(Endpoint &endpoint, OpPtr &op);

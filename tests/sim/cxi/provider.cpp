@@ -31,6 +31,8 @@ extern "C" [[gnu::visibility("default")]] fi_provider *fi_prov_ini() {
   // cxi calls itself 0.1 in every release; only the API that it implements differs.
   uint32_t api = cxi::settings().release_1_22 ? FI_VERSION(1, 21) : FI_VERSION(2, 1);
   static fi_provider provider{FI_VERSION(0, 1), api, {}, "cxi", cxi::get_info, cxi::open_fabric, [] {}};
+  if (!cxi::settings().release_1_22) setenv("FI_HMEM_ROCR_USE_DMABUF", "1", 0);
+  cxi::has_rocr();
   cxi::self();
   return &provider;
 }

@@ -96,6 +96,7 @@ void arrive(Endpoint &endpoint, const Envelope &envelope, const char *payload) {
 }
 
 ssize_t post_receive(Endpoint &endpoint, void *buffer, size_t length, void *context, uint64_t flags) {
+  if (!(endpoint.rx.caps & FI_RECV)) return -FI_ENOSYS;
   if (endpoint.receives.size() >= endpoint.rx.size) return -FI_EAGAIN;
   auto receive = std::make_shared<Receive>();
   if (int error = Mapping::create(endpoint.nic(), endpoint.domain->hmem, buffer, length, receive->mapping)) return error;

@@ -69,6 +69,7 @@ Region *expose(Name name, Ticket endpoint, uint64_t key, const char *address, si
     region.address = reinterpret_cast<uint64_t>(address);
     region.length = length;
     region.access = access;
+    region.closed_at = 0;
     region.ticket = ticket;
     return &region;
   }
@@ -87,12 +88,13 @@ void revoke(Region &region) {
   }
 }
 
-Match look_up(const Access &access) {
+Match look_up(const Access &access, Ticket begun_in) {
   Verdict verdict = Verdict::unknown_key;
   for (unsigned step = 0; step < probe_length; step++) {
     Region &region = probe(access.target, access.key, step);
     Ticket ticket = region.ticket;
     if (!ticket || ticket & being_filled || region.endpoint != access.endpoint) continue;
+    if (Time closed = region.closed_at; closed && (ticket != begun_in || now() >= closed + trailing_time)) continue;
     uint64_t key = region.key, address = region.address, length = region.length, rights = region.access;
     if (region.ticket != ticket || seen_by_nic(key) != seen_by_nic(access.key)) continue;
     // Cached keys are addresses, so several regions can share one: keep looking after a refusal.

@@ -42,7 +42,11 @@ struct Match {
   uint64_t address;
 };
 
-Match look_up(const Access &access);
+// How long a write that has begun in a region goes on once its MR is closed.
+constexpr Time trailing_time = 5 * millisecond;
+
+// `begun_in` is the region that the first bytes of a write have reached.
+Match look_up(const Access &access, Ticket begun_in = 0);
 
 enum class Copied { all, revoked, peer_gone, bad_address };
 

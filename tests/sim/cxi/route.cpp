@@ -23,6 +23,7 @@ bool route(Endpoint &endpoint, OpPtr &op) {
   Name target = op->access.target;
   if (!target.exists() || !link_up(self(), endpoint.nic()) || target.nic_index() == unplugged_nic ||
       run().ledger.faults[target.nic_index()][link_down]) {
+    leave_stray(endpoint, *op);
     fail_slowly(endpoint, std::move(op), Code::undeliverable);
     return false;
   }
@@ -33,6 +34,7 @@ bool route(Endpoint &endpoint, OpPtr &op) {
     constexpr Code codes[] = {Code::undeliverable, Code::no_vni, Code::no_port};
     fail_slowly(endpoint, std::move(op), codes[endpoint.wire_random.below(3)]);
   } else if (peer && !link_up(holder(peer), target.nic_index())) {
+    leave_stray(endpoint, *op);
     fail_slowly(endpoint, std::move(op), Code::undeliverable);
   } else if (peer && port.vni != endpoint.vni) {
     fail(endpoint, std::move(op), Code::no_vni, refusal_delay);

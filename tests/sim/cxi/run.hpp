@@ -45,7 +45,7 @@ struct Name {
 };
 
 // Cassini's return codes, which a client sees as prov_errno.
-enum class Code : int { ok = 1, undeliverable = 2, no_translation = 16, no_vni = 25, no_port = 26, no_entry = 28 };
+enum class Code : int { ok = 1, undeliverable = 2, no_entry = 18, no_vni = 25, no_port = 26, no_translation = 36 };
 
 enum Total { rma_bytes_out, rma_bytes_in, rma_ops_out, rma_ops_in, message_bytes_out, message_bytes_in, rules_broken, total_count };
 enum Gauge { open_domains, open_endpoints, open_mrs, list_entries, table_entries, gauge_count };
@@ -113,6 +113,7 @@ struct Port {
 struct Region {
   Word ticket;
   Word endpoint, key, address, length, access;
+  Word closed_at; // 0 while its MR is open
 };
 
 struct Nic {

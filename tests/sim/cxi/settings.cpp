@@ -6,8 +6,11 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fcntl.h>
 #include <string>
 #include <strings.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 namespace cxi {
 namespace {
@@ -44,17 +47,28 @@ std::vector<std::string> list(const char *name) {
   return items;
 }
 
+bool monitor_starts() {
+  if (is("FI_MR_CACHE_MONITOR", "memhooks") || is("FI_MR_CACHE_MONITOR", "disabled")) return true;
+  if (is("FI_MR_CACHE_MONITOR", "kdreg2")) return access("/dev/kdreg2", R_OK | W_OK) == 0;
+  return close(syscall(SYS_userfaultfd, O_CLOEXEC)) == 0;
+}
+
+Settings::Vmm vmm_route() {
+  if (flag("SIM_CXI_REFUSE_VMM", false)) return Settings::refused;
+  return is("SIM_CXI_VMM", "alias-only") ? Settings::alias_only : is("SIM_CXI_VMM", "misplaced") ? Settings::misplaced : Settings::mapped;
+}
+
 Settings read_settings() {
-  bool cache = number("FI_MR_CACHE_MAX_COUNT", 1, UINT64_MAX) != 0;
+  bool wants_cache = number("FI_MR_CACHE_MAX_COUNT", 1, UINT64_MAX) != 0, cache = wants_cache && monitor_starts();
   return {
       .seed = number("SIM_CXI_SEED", 1, UINT64_MAX),
       .node = unsigned(number("SIM_CXI_NODE", 0, node_count - 1)),
       .bytes_per_second = number("SIM_CXI_RATE", 0) * 1'000'000,
-      .error_delay_ns = number("SIM_CXI_ERROR_DELAY_MS", 1000) * millisecond,
-      .close_wait_ns = number("SIM_CXI_CLOSE_WAIT_MS", 0) * millisecond,
+      .error_delay_ns = number("SIM_CXI_ERROR_DELAY_MS", 30'000) * millisecond,
+      .close_wait_ns = number("SIM_CXI_CLOSE_WAIT_MS", 3000) * millisecond,
       .list_entries = number("SIM_CXI_LIST_ENTRIES", 16384, region_count / 2),
       .endpoints = unsigned(number("SIM_CXI_ENDPOINTS", port_count, port_count)),
-      .refuse_vmm = flag("SIM_CXI_REFUSE_VMM", false),
+      .vmm = vmm_route(),
       .release_1_22 = is("SIM_CXI_RELEASE", "1.22"),
       .tx_size = std::clamp<uint64_t>(number("FI_CXI_DEFAULT_TX_SIZE", 512), 16, 16384),
       .rx_size = std::clamp<uint64_t>(number("FI_CXI_DEFAULT_RX_SIZE", 512), 16, 15360),
@@ -64,9 +78,12 @@ Settings read_settings() {
       .key_cache = flag("FI_CXI_PROV_KEY_CACHE", true),
       .match_events = flag("FI_CXI_MR_MATCH_EVENTS", false),
       .hardware_matching = !is("FI_CXI_RX_MATCH_MODE", "hybrid") && !is("FI_CXI_RX_MATCH_MODE", "software"),
+      .monitor_fails = wants_cache && !cache,
+      .gpu_monitor = flag("FI_MR_ROCR_CACHE_MONITOR_ENABLED", true),
       .host_cache = cache && !is("FI_MR_CACHE_MONITOR", "disabled"),
       .gpu_cache = cache && flag("FI_MR_ROCR_CACHE_MONITOR_ENABLED", true),
-      .dmabuf = flag("FI_HMEM_ROCR_USE_DMABUF", true),
+      .cache_bytes = number("FI_MR_CACHE_MAX_SIZE", 2ull << 30, UINT64_MAX),
+      .traffic_classes = unsigned(number("SLINGSHOT_TCS", 0x0a)),
       .cpu_copies_gpu = !flag("FI_CXI_DISABLE_HMEM_DEV_REGISTER", false),
   };
 }
@@ -76,6 +93,11 @@ Settings read_settings() {
 const Settings &settings() {
   static const Settings read = read_settings();
   return read;
+}
+
+bool exports_dmabufs() {
+  static const bool is_on = number("FI_HMEM_ROCR_USE_DMABUF", 0);
+  return is_on;
 }
 
 bool Service::admits(const AuthKey &key) const {

@@ -15,7 +15,7 @@ struct Settings {
   uint64_t close_wait_ns;
   uint64_t list_entries;
   unsigned endpoints;
-  bool refuse_vmm;
+  enum Vmm { mapped, alias_only, refused, misplaced } vmm;
   bool release_1_22;
 
   uint64_t tx_size;
@@ -25,13 +25,19 @@ struct Settings {
   bool key_cache;
   bool match_events;
   bool hardware_matching;
+  bool monitor_fails;
+  bool gpu_monitor;
   bool host_cache;
   bool gpu_cache;
-  bool dmabuf;
+  uint64_t cache_bytes;
+  unsigned traffic_classes;
   bool cpu_copies_gpu;
 };
 
 const Settings &settings();
+
+// libfabric reads this switch once, at the first export.
+bool exports_dmabufs();
 
 struct AuthKey {
   uint32_t service;

@@ -48,6 +48,12 @@ int sim_cxi_fail_rma(int pid, int nic, uint64_t count);
 /* The next `count` transmits are delivered, and yet end in FI_EHOSTUNREACH. */
 int sim_cxi_lose_acks(int pid, int nic, uint64_t count);
 
+/* A figure of the calling process, or -EINVAL:
+ *   gpu_bytes_mapped      over all NICs
+ *   receiving_endpoints   each of which has 36 MiB of overflow buffers on a real NIC
+ *   low_latency_endpoints those of that traffic class */
+int64_t sim_cxi_own_figure(const char *name);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

@@ -99,7 +99,8 @@ void hold_back(Endpoint &endpoint, const Op &op, size_t length) {
 // Moves the chunk that has been paid for, and ends the operation if it was the last or cannot move.
 void move_chunk(Endpoint &endpoint, OpPtr &op, Lock &lock) {
   if (op->kind == Op::write && endpoint.tx.msg_order & write_order) land_all(endpoint, lock);
-  Match match = look_up(op->access);
+  Match match = look_up(op->access, op->begun_in);
+  if (op->kind == Op::write) op->begun_in = match.ticket;
   if (held(op->access.endpoint)) check_protection(endpoint, *op, match.verdict);
   if (match.verdict != Verdict::allowed) return fail(endpoint, std::move(op), Code::no_entry, 0);
 

@@ -1,5 +1,6 @@
 # Builds the simulated ROCm into $(OUT). scripts/with-sim runs this; HSA_INCLUDE holds hsa/hsa.h.
-# $(OUT)/5, 6 and 7 each have the libraries of that release, under its names.
+# $(OUT)/5, 6 and 7 each have the libraries of that release, under its names. 6-versioned and
+# its like lack the bare names, as PyTorch's wheels do.
 
 FLAGS = -std=c++20 -O1 -g1 -Wall -Wextra -Werror -fPIC -pthread -I. -isystem $(HSA_INCLUDE)
 # Threads and exit handlers outlive a client's dlclose, so the libraries stay loaded.
@@ -22,7 +23,9 @@ define release
 $(OUT)/$1/libamdhip64.so.$1: $(OUT)/hip.o $(OUT)/libsimrocm.so $(OUT)/libhsa-runtime64.so.1
 	mkdir -p $$(@D)
 	$$(LINK) -Wl,--no-as-needed $$^ $(if $(filter 7,$1),,-Xlinker --version-script=hip/before-7.map)
+	mkdir -p $$(@D)-versioned
 	ln -s $$(@F) $$(@D)/libamdhip64.so
+	ln -s ../$1/$$(@F) ../$1/libhiprtc.so.$1 ../libhsa-runtime64.so.1 $$(@D)-versioned/
 	ln -s ../libhsa-runtime64.so.1 $$(@D)/libhsa-runtime64.so.1
 	ln -s ../libhsa-runtime64.so.1 $$(@D)/libhsa-runtime64.so
 

@@ -17,7 +17,8 @@ extern "C" {
  *   captures_invalidated   calls that broke the capture of sim_rocm_set_capturing
  *   live_allocations (device, pinned, managed), live_registrations, live_handles,
  *   live_reservations, live_mappings, live_streams, live_events, live_modules, live_dmabufs,
- *   live_dma_maps, live_programs (hiprtc), and live for their sum */
+ *   live_dma_maps, live_programs (hiprtc), live_aliases (HSA's VMM handles and interop maps),
+ *   and live for their sum */
 uint64_t sim_rocm_counter(const char *name);
 
 /* The nth call from now (1 is the next) of the HIP, hiprtc or HSA function `name` does nothing and
@@ -44,6 +45,9 @@ void sim_rocm_set_capturing(int capturing);
 
 /* Acts as if a created stream were being captured: what is queued on it meanwhile never runs. */
 void sim_rocm_set_stream_capturing(void *stream, int capturing);
+
+/* Acts as if another client of HSA, such as OpenMP offload, had made this allocation. */
+void sim_rocm_disown(const void *address);
 
 /* What a NIC sees: a CPU-accessible alias of the pages that are now behind a range inside one
  * allocation or one VMM chunk, or NULL for any other range. The alias keeps those same pages

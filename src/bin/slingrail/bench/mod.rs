@@ -1,7 +1,7 @@
 //! `slingrail bench`: latency and rate, for a sweep of sizes and for the clients' real shapes.
 
 mod report;
-mod shapes;
+pub mod shapes;
 
 use std::time::{Duration, Instant};
 
@@ -136,23 +136,6 @@ impl BenchOptions {
         }
     }
 
-    fn memory(&self, pair: &Pair) -> Result<[MemoryKind; 2], Failure> {
-        let both_have_gpus =
-            pair.machines.iter().all(|machine| machine.lacks(MemoryKind::Gpu).is_none());
-        let ours =
-            self.memory.unwrap_or(if both_have_gpus { MemoryKind::Gpu } else { MemoryKind::Host });
-        let kinds = [ours, self.peer_memory.unwrap_or(ours)];
-        for (machine, kind) in pair.machines.iter().zip(kinds) {
-            if let Some(reason) = machine.lacks(kind) {
-                return Err(Failure::Missing(format!(
-                    "cannot use {} memory: {reason}; `slingrail doctor` says more",
-                    kind.name()
-                )));
-            }
-        }
-        Ok(kinds)
-    }
-
     fn has_enough(&self, iterations: usize, spent: Duration) -> bool {
         match self.iterations {
             Some(wanted) => iterations >= wanted as usize,
@@ -169,8 +152,11 @@ fn lead(
     arguments: &BenchOptions,
     output: &Output,
 ) -> Result<BenchReport, Failure> {
-    let (memory, cases, directions) =
-        (arguments.memory(pair)?, arguments.cases(), arguments.directions());
+    let (memory, cases, directions) = (
+        pair.memory(arguments.memory, arguments.peer_memory)?,
+        arguments.cases(),
+        arguments.directions(),
+    );
     pair.open(&[Rails::Usual, Rails::Usual])?;
     let progress = output.progress(cases.len() * directions.len());
     let (mut places, mut measurements) = (Default::default(), Vec::new());

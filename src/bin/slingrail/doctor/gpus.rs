@@ -113,7 +113,7 @@ impl Gpus {
                 Some(Err(error)) => Finding::warning(
                     CHECK,
                     format!("{runtime} memory does not register: {error}"),
-                    "put the GPU runtime's libraries on LD_LIBRARY_PATH and unset FI_HMEM; on ROCm, try FI_HMEM_ROCR_USE_DMABUF=0",
+                    "unset FI_HMEM, and keep to the one GPU runtime that the application brings: a second on LD_LIBRARY_PATH cannot start",
                 ),
             }
         };
@@ -133,7 +133,16 @@ impl Gpus {
                     format!("{runtime} {verb} export it, which matters only to an RDMA NIC"),
                 )
             } else if is_hip && switch("FI_HMEM_ROCR_USE_DMABUF") == Some(false) {
-                Finding::ok(CHECK, "turned off by FI_HMEM_ROCR_USE_DMABUF")
+                Finding::ok(
+                    CHECK,
+                    "turned off by FI_HMEM_ROCR_USE_DMABUF, so VMM memory registers too",
+                )
+            } else if is_hip && network.is_slingshot {
+                Finding::warning(
+                    CHECK,
+                    "it is on, and ROCr exports no VMM memory, so cxi has to stage that",
+                    "unset FI_HMEM_ROCR_USE_DMABUF; if it is unset, ask the site for AMD's own amdgpu driver",
+                )
             } else if !info.dmabuf {
                 let cure = "nothing, if `slingrail selftest` passes; otherwise ask the site for a newer GPU driver and Linux 5.12 or later";
                 Finding::warning(CHECK, format!("{runtime} cannot export it, {FALLBACK}"), cure)

@@ -68,7 +68,7 @@ impl NetworkCheck {
         };
         findings.push(network.rails(&survey));
         findings.extend(all.iter().filter(|nic| nic.is_faulty).map(faulty));
-        findings.extend(network.idle_slingshot(&survey, topology));
+        findings.extend(network.idle_slingshot(settings, &survey, topology));
         findings.extend(network.vni(settings));
         network
     }
@@ -96,7 +96,17 @@ impl NetworkCheck {
         }
     }
 
-    fn idle_slingshot(&self, survey: &Survey, topology: Option<&Topology>) -> Option<Finding> {
+    fn idle_slingshot(
+        &self,
+        settings: &Settings,
+        survey: &Survey,
+        topology: Option<&Topology>,
+    ) -> Option<Finding> {
+        let fallback = diagnostics::slingshot_fallback(settings, self.provider.as_deref());
+        if let Some(fallback) = fallback.filter(|_| !self.is_slingshot) {
+            let (found, cure) = cause_and_cure(fallback, LOOK_CLOSER);
+            return Some(Finding::problem("network", found, cure));
+        }
         topology?.nics().iter().find(|nic| nic.kind == NicKind::Cassini)?;
         let verdict = survey.verdicts.iter().find(|verdict| verdict.provider == SLINGSHOT)?;
         let reason = verdict.passed_over.as_ref().filter(|_| survey.failure.is_none())?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use slingrail::vmm::Allocator;
-use slingrail::{Device, DeviceError, Engine, Runtime, diagnostics};
+use slingrail::{Device, DeviceError, Engine, Runtime, Settings, diagnostics};
 
 use super::{KEY_VARIABLE, MemoryKind};
 use crate::failure::Failure;
@@ -21,6 +21,10 @@ pub struct Machine {
     /// The network provider, and the NICs that an engine opens on it.
     pub provider: Option<String>,
     pub nics: Vec<String>,
+    /// Why its Slingshot NICs are idle, if nobody asked for that.
+    pub fallback: Option<String>,
+    /// How many CPUs it may use.
+    pub cpus: usize,
     pub environment: BTreeMap<String, String>,
     /// Why there is no GPU memory, and why no VMM memory.
     no_gpu: Option<String>,
@@ -30,6 +34,7 @@ pub struct Machine {
 impl Machine {
     pub fn examine(
         engine: &Engine,
+        settings: &Settings,
         devices: &Result<Vec<Device>, DeviceError>,
         environment: BTreeMap<String, String>,
     ) -> Result<Self, Failure> {
@@ -51,12 +56,15 @@ impl Machine {
             .clone()
             .and_then(|device| Allocator::new(device).map_err(|error| error.to_string()));
         let rails: Vec<_> = engine.rails().into_iter().filter(|rail| rail.is_network).collect();
+        let provider = rails.first().map(|rail| rail.provider.clone());
         Ok(Self {
             host: system::host_name(),
             kernel: system::kernel_release(),
             libfabric: format!("{} in {}", libfabric.version, libfabric.library.display()),
             gpus: Runtime::ALL.into_iter().filter_map(runtime).collect(),
-            provider: rails.first().map(|rail| rail.provider.clone()),
+            fallback: diagnostics::slingshot_fallback(settings, provider.as_deref()),
+            cpus: std::thread::available_parallelism().map_or(1, usize::from),
+            provider,
             nics: rails.into_iter().map(|rail| rail.name).collect(),
             environment,
             no_gpu: first.err(),

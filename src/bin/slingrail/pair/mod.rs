@@ -200,6 +200,27 @@ impl Pair {
         Ok(())
     }
 
+    /// The kinds asked for, or else GPU memory if both sides have it.
+    pub fn memory(
+        &self,
+        ours: Option<MemoryKind>,
+        theirs: Option<MemoryKind>,
+    ) -> Result<[MemoryKind; 2], Failure> {
+        let both_have_gpus =
+            self.machines.iter().all(|machine| machine.lacks(MemoryKind::Gpu).is_none());
+        let ours = ours.unwrap_or(if both_have_gpus { MemoryKind::Gpu } else { MemoryKind::Host });
+        let kinds = [ours, theirs.unwrap_or(ours)];
+        for (machine, kind) in self.machines.iter().zip(kinds) {
+            if let Some(reason) = machine.lacks(kind) {
+                return Err(Failure::Missing(format!(
+                    "cannot use {} memory: {reason}; `slingrail doctor` says more",
+                    kind.name()
+                )));
+            }
+        }
+        Ok(kinds)
+    }
+
     /// Registers a new buffer on each side, and says where they are.
     pub fn expose(&mut self, kinds: [MemoryKind; 2], size: usize) -> Result<[String; 2], Failure> {
         let (_, ours) = self.side.expose(kinds[0], size)?;

@@ -1,8 +1,12 @@
 //! What each of the two processes holds: an engine, and one registered buffer.
 
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use slingrail::topology::Topology;
 use slingrail::{Device, Engine, Error, Region, Settings};
@@ -24,6 +28,8 @@ pub enum Rails {
     /// The usual NICs, without the same-host path.
     Network,
     Only(String),
+    /// As for `Network`, with this text for a profile.
+    Tuned(String),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,8 +58,8 @@ impl Side {
     /// `gpu` is the only one to use. The process must have no other thread yet.
     pub fn new(settings: Settings, gpu: Option<u32>) -> Result<Self, Failure> {
         let environment = Machine::relevant_variables();
-        for name in ["SLINGRAIL_PROVIDER", "SLINGRAIL_NICS"] {
-            // They are in `settings` now, and would override our choice of one rail.
+        for name in ["SLINGRAIL_PROVIDER", "SLINGRAIL_NICS", "SLINGRAIL_PROFILE"] {
+            // They are in `settings` now, and would override our choice of a rail or a profile.
             // SAFETY: no other thread exists yet.
             unsafe { env::remove_var(name) };
         }
@@ -71,6 +77,7 @@ impl Side {
         }
         let machine = Machine::examine(
             &Engine::new(&system::host_name(), settings.clone())?,
+            &settings,
             &devices,
             environment,
         )?;
@@ -101,6 +108,10 @@ impl Side {
         }
         if let Rails::Only(nic) = rails {
             settings.nics = vec![nic.clone()];
+        }
+        let profile = if let Rails::Tuned(text) = rails { Some(in_memory(text)?) } else { None };
+        if let Some(file) = &profile {
+            settings.profile = Some(format!("/proc/self/fd/{}", file.as_raw_fd()).into());
         }
         Ok(self.engine.insert(Engine::new(&self.machine.host, settings)?).metadata())
     }
@@ -176,6 +187,15 @@ impl Side {
             thread::sleep(Duration::from_millis(1));
         }
     }
+}
+
+/// A file that leaves nothing behind, however the program ends.
+fn in_memory(text: &str) -> Result<File, Failure> {
+    let write = || {
+        let mut file = File::from(memfd_create("profile", MemfdFlags::CLOEXEC)?);
+        file.write_all(text.as_bytes()).map(|()| file)
+    };
+    write().map_err(|error| Failure::Failed(format!("cannot hold a trial profile: {error}")))
 }
 
 fn in_parts(

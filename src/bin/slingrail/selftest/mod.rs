@@ -22,7 +22,7 @@ Examples:
 
 Exit codes:
   0  Every case passed; memory that a side lacks is skipped
-  1  A case failed, or the two processes did not meet
+  1  A case failed, Slingshot NICs are idle and tcp was not asked for, or the two processes did not meet
   2  A bad argument or setting
   3  libfabric, or memory that --memory asks for, is missing";
 
@@ -95,7 +95,18 @@ fn lead(
     }
     let routes = routes(&pair.machines);
     let progress = output.progress(routes.len() * kinds.len());
-    let mut cases = Vec::new();
+    let idle_slingshot = |machine: &Machine| {
+        let error = Some(format!("on {}: {}", machine.host, machine.fallback.as_ref()?));
+        Some(Case {
+            rail: "slingshot".into(),
+            memory: MemoryKind::Host,
+            places: None,
+            outcomes: Vec::new(),
+            error,
+        })
+    };
+    let mut cases: Vec<_> = pair.machines.iter().filter_map(idle_slingshot).collect();
+    cases.dedup_by(|a, b| a.error == b.error);
     for (name, rails) in &routes {
         for &memory in &kinds {
             progress.set_message(format!("{name}, {} memory", memory.name()));

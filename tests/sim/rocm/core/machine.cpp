@@ -52,12 +52,16 @@ const char *hip_visibility_list() {
 } // namespace
 
 Machine::Machine()
-    : version(number_from_environment("SIM_ROCM_VERSION", 7)),
+    : version(7), minor(-1), integrated(number_from_environment("SIM_ROCM_INTEGRATED", 0)),
       gpu_memory(number_from_environment("SIM_ROCM_MEMORY", 64ull << 30)),
       stream_delay_us(number_from_environment("SIM_ROCM_DELAY_US", 200)),
       hsa_gpus(visible({0, 1, 2, 3, 4, 5, 6, 7}, getenv("ROCR_VISIBLE_DEVICES"))),
-      hip_gpus(visible(hsa_gpus, hip_visibility_list())), vmm_supported(version >= 6) {
-  if (version < 5 || version > 7) fault("SIM_ROCM_VERSION takes 5, 6 or 7");
+      hip_gpus(visible(hsa_gpus, hip_visibility_list())) {
+  if (const char *text = getenv("SIM_ROCM_VERSION")) sscanf(text, "%d.%d", &version, &minor);
+  if (version < 5 || version > 8) fault("SIM_ROCM_VERSION takes a release from 5 to 8");
+  constexpr int kUsualMinors[] = {7, 4, 1, 0};
+  if (minor < 0) minor = kUsualMinors[version - 5];
+  vmm_supported = version >= 6;
 }
 
 Machine &machine() { return immortal<Machine>(); }

@@ -16,7 +16,11 @@ constexpr size_t kPageSize = 4096;
 struct Machine {
   Machine();
 
-  int version;
+  bool is_at_least(int major, int least_minor) const { return version != major ? version > major : minor >= least_minor; }
+
+  int version, minor;
+  // An MI300A, whose CPU and GPU share their memory.
+  bool integrated;
   size_t gpu_memory;
   uint64_t stream_delay_us;
   std::vector<Gpu> hsa_gpus;

@@ -80,7 +80,8 @@ struct FreeCallback {
   void *user_data;
 };
 
-enum class Kind { Device, Chunk, Pinned, Registered, Managed };
+// An Interop block is a dma-buf that HSA has mapped.
+enum class Kind { Device, Interop, Chunk, Pinned, Registered, Managed };
 
 // One allocation, host registration or mapped VMM chunk.
 struct Block : Range {
@@ -90,8 +91,9 @@ struct Block : Range {
   unsigned flags = 0;
   std::shared_ptr<Handle> handle = {}; // For Chunk, like the grants.
   Access grants[kGpuCount] = {};
+  bool foreign = false; // Another client of HSA allocated it.
 
-  bool on_gpu() const { return kind == Kind::Device || kind == Kind::Chunk; }
+  bool on_gpu() const { return kind == Kind::Device || kind == Kind::Interop || kind == Kind::Chunk; }
   // HSA and the NIC deal in whole pages, while HIP knows the size that was asked for.
   Range whole_pages() const { return {base, pages ? pages->size : size}; }
   char *bytes_at(Address address) const { return pages ? pages->bytes + (address - base) : pointer_to(address); }
@@ -103,6 +105,8 @@ struct Block : Range {
 struct Table {
   RangeMap<Block> blocks;
   RangeMap<Range> reservations;
+  // ROCr forgets to take an unmapped Interop block out of its table.
+  RangeMap<Range> stale;
   std::vector<FreeCallback> free_callbacks;
 
   bool is_gpu_address(Address address) {

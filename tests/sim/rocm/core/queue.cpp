@@ -39,16 +39,24 @@ void Mark::wait() const {
   scheduler().changed.wait(lock, [&] { return queue->finished_ >= position; });
 }
 
-std::shared_ptr<Queue> Queue::create(Gpu gpu, Role role) {
+// The scheduler is locked. A new stream gets the hardware queue with the fewest users.
+Queue::Queue(Gpu gpu, Role role, int priority) : gpu(gpu), role(role), priority(priority) {
+  int users[4] = {};
+  for (auto &other : scheduler().queues)
+    if (other->gpu == gpu && other->priority == priority && !other->closed_) users[other->hardware_queue_]++;
+  hardware_queue_ = std::min_element(users, users + 4) - users;
+}
+
+std::shared_ptr<Queue> Queue::create(Gpu gpu, Role role, int priority) {
   std::lock_guard lock(scheduler().mutex);
-  return scheduler().queues.emplace_back(std::make_shared<Queue>(gpu, role));
+  return scheduler().queues.emplace_back(std::make_shared<Queue>(gpu, role, priority));
 }
 
 std::shared_ptr<Queue> Queue::null_of(Gpu gpu) {
   std::lock_guard lock(scheduler().mutex);
   for (auto &queue : scheduler().queues)
     if (queue->gpu == gpu && queue->role == Role::Null) return queue;
-  return scheduler().queues.emplace_back(std::make_shared<Queue>(gpu, Role::Null));
+  return scheduler().queues.emplace_back(std::make_shared<Queue>(gpu, Role::Null, 0));
 }
 
 void Queue::wait_for_all(Gpu gpu) {
@@ -70,14 +78,14 @@ void Queue::hold_all_created(bool held) {
 Mark Queue::submit(Work work, const Mark &after) {
   if (capturing) return {};
   std::lock_guard lock(scheduler().mutex);
-  std::vector<Mark> dependencies = implicit_dependencies();
+  std::vector<Mark> dependencies = work_ahead();
   if (after.queue) dependencies.push_back(after);
   return append(std::move(work), std::move(dependencies));
 }
 
 void Queue::run(Work work) {
   std::unique_lock lock(scheduler().mutex);
-  std::vector<Mark> dependencies = implicit_dependencies();
+  std::vector<Mark> dependencies = work_ahead();
   if (finished_ != submitted_ || is_held() || !dependencies.empty()) {
     Mark done = append(std::move(work), std::move(dependencies));
     lock.unlock();
@@ -119,6 +127,15 @@ std::vector<Mark> Queue::implicit_dependencies() {
   for (auto &other : scheduler().queues)
     if (other->gpu == gpu && other->role == counterpart && other->finished_ != other->submitted_)
       marks.push_back({other, other->submitted_});
+  return marks;
+}
+
+std::vector<Mark> Queue::work_ahead() {
+  std::vector<Mark> marks = implicit_dependencies();
+  for (auto &other : scheduler().queues) {
+    bool is_neighbour = other->gpu == gpu && other->priority == priority && other->hardware_queue_ == hardware_queue_;
+    if (is_neighbour && other.get() != this && other->finished_ != other->submitted_) marks.push_back({other, other->submitted_});
+  }
   return marks;
 }
 

@@ -29,12 +29,12 @@ public:
   // Work on a GPU's null queue and on its blocking queues is ordered; other queues run freely.
   enum class Role { Null, Blocking, NonBlocking };
 
-  static std::shared_ptr<Queue> create(Gpu gpu, Role role);
+  static std::shared_ptr<Queue> create(Gpu gpu, Role role, int priority = 0);
   static std::shared_ptr<Queue> null_of(Gpu gpu);
   static void wait_for_all(Gpu gpu);
   static void hold_all_created(bool held);
 
-  Queue(Gpu gpu, Role role) : gpu(gpu), role(role) {}
+  Queue(Gpu gpu, Role role, int priority);
 
   Mark submit(Work work, const Mark &after = {});
   // Like submit and wait, without the change of threads when nothing is in the way.
@@ -47,6 +47,7 @@ public:
 
   const Gpu gpu;
   const Role role;
+  const int priority;
   // Work for a queue that is being captured goes into a graph, which nothing ever launches.
   std::atomic<bool> capturing = false;
 
@@ -61,6 +62,8 @@ private:
   };
 
   std::vector<Mark> implicit_dependencies();
+  // Those, and whatever else is on its hardware queue.
+  std::vector<Mark> work_ahead();
   Mark append(Work work, std::vector<Mark> after);
   bool is_held() const;
   bool can_start() const;
@@ -68,6 +71,8 @@ private:
   void serve();
 
   std::deque<Entry> waiting_;
+  // HIP has four hardware queues for each priority, and streams that share one wait for each other.
+  int hardware_queue_ = 0;
   uint64_t submitted_ = 0;
   uint64_t finished_ = 0;
   uint64_t awaited_ = 0;

@@ -179,6 +179,7 @@ hipError_t hipStreamWriteValue64(hipStream_t stream, void *destination, uint64_t
 hipError_t hipStreamCreate(hipStream_t *stream);
 hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags);
 hipError_t hipStreamCreateWithPriority(hipStream_t *stream, unsigned flags, int);
+hipError_t hipDeviceGetStreamPriorityRange(int *lowest, int *highest);
 hipError_t hipStreamDestroy(hipStream_t stream);
 hipError_t hipStreamQuery(hipStream_t stream);
 hipError_t hipStreamSynchronize(hipStream_t stream);

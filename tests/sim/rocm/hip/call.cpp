@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+extern "C" int hsa_init();
+
 namespace sim::hip {
 namespace {
 
@@ -67,7 +69,9 @@ int device_of(Gpu gpu) {
 
 std::optional<hipError_t> refusal(const char *function, Capture capture) {
   static Counter &calls = counter("hip_calls");
+  static const bool has_hsa = hsa_init() == 0;
   calls++;
+  if (!has_hsa) return hipErrorNoDevice;
   if (this_thread().in_host_function) fault("%s was called from a stream's host function", function);
   if (auto error = injected_failure(function)) return hipError_t(*error);
   if (machine().hip_gpus.empty() && !std::string_view(function).ends_with("GetVersion")) return hipErrorNoDevice;

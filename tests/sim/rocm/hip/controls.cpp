@@ -13,6 +13,7 @@ namespace {
 constexpr std::string_view kLiveCounters[] = {
     "live_allocations", "live_registrations", "live_handles", "live_reservations", "live_mappings",
     "live_streams",     "live_events",        "live_modules", "live_dmabufs",      "live_dma_maps", "live_programs",
+    "live_aliases",
 };
 
 bool is_counter(std::string_view name) {
@@ -59,6 +60,13 @@ void sim_rocm_set_vmm_supported(int supported) { machine().vmm_supported = suppo
 void sim_rocm_set_capturing(int capturing) { set_capturing(capturing); }
 
 void sim_rocm_set_stream_capturing(void *stream, int capturing) { existing_queue(stream)->capturing = capturing; }
+
+void sim_rocm_disown(const void *pointer) {
+  LockedTable table;
+  Block *block = table->blocks.containing(address_of(pointer));
+  if (!block) fault("sim_rocm_disown: %p is in no allocation", pointer);
+  block->foreign = true;
+}
 
 void *sim_rocm_dma_map(const void *pointer, size_t length) {
   Address address = address_of(pointer);

@@ -15,20 +15,14 @@ template <class T> hipError_t answer(T *out, T value) {
   return hipSuccess;
 }
 
-// Major, minor and patch as HIP packs them: 5.7.1, 6.2.2 and 7.1.0.
-int packed_version() {
-  switch (machine().version) {
-  case 5: return 50731921;
-  case 6: return 60241134;
-  default: return 70125424;
-  }
-}
+// Major, minor and build as HIP packs them.
+int packed_version() { return machine().version * 10'000'000 + machine().minor * 100'000 + 25424; }
 
 // One die of an MI250X.
 std::optional<int> attribute_of(Gpu gpu, hipDeviceAttribute_t attribute) {
   switch (attribute) {
   case hipDeviceAttributeCanMapHostMemory: return 1;
-  case hipDeviceAttributeIntegrated: return 0;
+  case hipDeviceAttributeIntegrated: return machine().integrated;
   case hipDeviceAttributeComputeCapabilityMajor: return 9;
   case hipDeviceAttributeComputeCapabilityMinor: return 0;
   case hipDeviceAttributeManagedMemory: return 1;

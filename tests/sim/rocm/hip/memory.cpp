@@ -31,6 +31,7 @@ hipError_t allocate(void **pointer, size_t size, Kind kind, unsigned flags) {
     release_addresses(base, addresses_for(*pages));
     return hipErrorOutOfMemory;
   }
+  if (LockedTable()->stale.overlaps({base, size})) fault("%p lies on a stale entry of ROCr, which will mistake it", pointer_to(base));
   LockedTable()->blocks.emplace(base, Block{{base, size}, kind, current_gpu(), pages, flags});
   live_counter_of(kind)++;
   *pointer = pointer_to(base);
@@ -150,8 +151,8 @@ hipError_t hipMemGetAddressRange(void **base, size_t *size, void *pointer) {
   return call(__func__, [&] {
     auto block = block_at(pointer);
     if (!block) return hipErrorNotFound;
-    if (base) *base = pointer_to(block->base);
-    if (size) *size = block->size;
+    if (base) *base = pointer_to(block->foreign ? 0x100 : block->base);
+    if (size) *size = block->foreign ? SIZE_MAX : block->size;
     return hipSuccess;
   });
 }

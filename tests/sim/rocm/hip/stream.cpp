@@ -1,10 +1,14 @@
 // Streams and events.
+#include <algorithm>
+
 #include "hip/call.h"
 
 using namespace sim;
 using namespace sim::hip;
 
 namespace {
+
+constexpr int kHighestPriority = -1, kLowestPriority = 1;
 
 using Time = std::chrono::steady_clock::time_point;
 
@@ -39,9 +43,10 @@ private:
 auto &streams = *new Registry<hipStream_t, Queue>("live_streams");
 auto &events = *new Registry<hipEvent_t, Event>("live_events");
 
-hipError_t create_stream(hipStream_t *stream, unsigned flags) {
+hipError_t create_stream(hipStream_t *stream, unsigned flags, int priority = 0) {
   if (!stream || (flags & ~hipStreamNonBlocking)) return hipErrorInvalidValue;
-  *stream = streams.add(Queue::create(current_gpu(), flags ? Queue::Role::NonBlocking : Queue::Role::Blocking));
+  auto role = flags ? Queue::Role::NonBlocking : Queue::Role::Blocking;
+  *stream = streams.add(Queue::create(current_gpu(), role, std::clamp(priority, kHighestPriority, kLowestPriority)));
   return hipSuccess;
 }
 
@@ -67,8 +72,16 @@ hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) {
   return call(__func__, [&] { return create_stream(stream, flags); });
 }
 
-hipError_t hipStreamCreateWithPriority(hipStream_t *stream, unsigned flags, int) {
-  return call(__func__, [&] { return create_stream(stream, flags); });
+hipError_t hipStreamCreateWithPriority(hipStream_t *stream, unsigned flags, int priority) {
+  return call(__func__, [&] { return create_stream(stream, flags, priority); });
+}
+
+hipError_t hipDeviceGetStreamPriorityRange(int *lowest, int *highest) {
+  return call(__func__, [&] {
+    if (lowest) *lowest = kLowestPriority;
+    if (highest) *highest = kHighestPriority;
+    return hipSuccess;
+  });
 }
 
 // HIP does not promise to wait for the stream's work here, so the simulator does not wait.

@@ -35,6 +35,8 @@ template <class Body> hipError_t vmm_call(const char *function, Body body) {
   return call(function, [&] { return machine().vmm_supported ? body() : hipErrorNotSupported; });
 }
 
+void wait_for_null_stream() { Queue::null_of(current_gpu())->end().wait(); }
+
 bool is_granular(size_t size) { return size != 0 && size % kGranularity == 0; }
 
 std::optional<Gpu> gpu_at(const hipMemLocation &location) {
@@ -174,6 +176,7 @@ hipError_t hipMemMap(void *pointer, size_t size, size_t offset, hipMemGenericAll
   return vmm_call(__func__, [&] {
     Range range{address_of(pointer), size};
     if (offset != 0 || flags != 0 || !is_granular(range.base)) return hipErrorInvalidValue;
+    wait_for_null_stream();
     LockedTable table;
     auto found = handles.find(key);
     if (found == handles.end() || found->second->pages->size != size) return hipErrorInvalidValue;
@@ -187,10 +190,11 @@ hipError_t hipMemMap(void *pointer, size_t size, size_t offset, hipMemGenericAll
   });
 }
 
-// Does not wait for streams: work that is still queued for the range faults when it runs.
+// Work that is still queued for the range on a non-blocking stream faults when it runs.
 hipError_t hipMemUnmap(void *pointer, size_t size) {
   return vmm_call(__func__, [&] {
     Range range{address_of(pointer), size};
+    wait_for_null_stream();
     LockedTable table;
     size_t count = whole_chunks(table, range).size();
     if (count == 0) return hipErrorInvalidValue;

@@ -10,7 +10,7 @@
 namespace sim::hsa {
 
 // The number of hsa_init calls that hsa_shut_down has not undone.
-inline std::atomic<int> users;
+[[gnu::visibility("hidden")]] inline std::atomic<int> users;
 
 // Each entry point passes a closure of its own type, and so gets its own counter.
 template <class Body> hsa_status_t call_uninitialized(const char *function, Body body) {
@@ -20,14 +20,8 @@ template <class Body> hsa_status_t call_uninitialized(const char *function, Body
   return error ? hsa_status_t(*error) : hsa_status_t(body());
 }
 
-// HIP initializes HSA for itself, so a process that has called HIP need not do it again.
-inline bool is_initialized() {
-  static Counter &hip_calls = counter("hip_calls");
-  return users > 0 || hip_calls > 0;
-}
-
 template <class Body> hsa_status_t call(const char *function, Body body) {
-  return call_uninitialized(function, [&] { return is_initialized() ? hsa_status_t(body()) : HSA_STATUS_ERROR_NOT_INITIALIZED; });
+  return call_uninitialized(function, [&] { return users > 0 ? hsa_status_t(body()) : HSA_STATUS_ERROR_NOT_INITIALIZED; });
 }
 
 constexpr hsa_agent_t kCpuAgent = {0x1000};

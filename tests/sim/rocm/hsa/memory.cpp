@@ -20,7 +20,7 @@ constexpr auto kPointerTypeVmm = hsa_amd_pointer_type_t(6);
 // Host ranges under hsa_amd_memory_lock, which may overlap. Guarded by the allocation table's lock.
 auto &locked_ranges = *new std::vector<Range>;
 
-bool knows_vmm() { return machine().version >= 7; }
+bool knows_vmm() { return machine().is_at_least(7, 1); }
 
 hsa_amd_pointer_info_t describe(hsa_amd_pointer_type_t type, Range range, bool has_host_address, hsa_agent_t owner) {
   hsa_amd_pointer_info_t info = {};
@@ -37,16 +37,17 @@ hsa_amd_pointer_info_t pointer_info(Address address) {
   if (Block *block = table->blocks.containing(address)) {
     switch (block->kind) {
     case Kind::Device: return describe(HSA_EXT_POINTER_TYPE_HSA, block->whole_pages(), false, agent_of(block->gpu));
+    case Kind::Interop: return describe(HSA_EXT_POINTER_TYPE_GRAPHICS, *block, true, agent_of(block->gpu));
     case Kind::Pinned: return describe(HSA_EXT_POINTER_TYPE_HSA, block->whole_pages(), true, kCpuAgent);
     case Kind::Registered: return describe(HSA_EXT_POINTER_TYPE_LOCKED, *block, true, kCpuAgent);
     case Kind::Managed: return {};
     case Kind::Chunk:
       // ROCr gives the queried address as both bases, with the size of the whole chunk.
-      return knows_vmm() ? describe(kPointerTypeVmm, {address, block->size}, true, agent_of(block->gpu)) : hsa_amd_pointer_info_t{};
+      if (knows_vmm()) return describe(kPointerTypeVmm, {address, block->size}, true, agent_of(block->gpu));
     }
   }
-  if (Range *reservation = table->reservations.containing(address); reservation && knows_vmm())
-    return describe(kPointerTypeReserved, *reservation, true, {0});
+  if (Range *reservation = table->reservations.containing(address); reservation && machine().is_at_least(6, 3))
+    return describe(kPointerTypeReserved, *reservation, true, kCpuAgent);
   for (const Range &range : locked_ranges)
     if (range.contains(address, 1)) return describe(HSA_EXT_POINTER_TYPE_LOCKED, range, true, kCpuAgent);
   return {};
@@ -59,7 +60,7 @@ std::optional<Gpu> gpu_holding(const void *pointer, size_t size) {
   if (!table->is_gpu_address(address)) return {};
   Block *block = table->blocks.containing(address);
   const char *problem = !block                                       ? "are not mapped"
-                        : block->kind == Kind::Chunk && !knows_vmm() ? "are VMM memory, unknown to ROCr before ROCm 7"
+                        : block->kind == Kind::Chunk && !knows_vmm() ? "are VMM memory, unknown to ROCr before ROCm 7.1"
                         : !block->whole_pages().contains(address, size) ? "exceed their allocation or VMM chunk"
                                                                         : nullptr;
   if (problem) fault("HSA takes %zu bytes at %p for host memory, and the CPU faults: they %s", size, pointer, problem);
@@ -170,6 +171,7 @@ hsa_status_t hsa_amd_portable_export_dmabuf(const void *pointer, size_t size, in
     Address address = address_of(pointer);
     LockedTable table;
     Block *block = table->blocks.containing(address);
+    if (block && block->kind == Kind::Interop) fault("hsa_amd_portable_export_dmabuf crashes on %p, an interop map", pointer);
     if (block && block->kind == Kind::Pinned) return HSA_STATUS_ERROR_INVALID_AGENT;
     if (!block || block->kind != Kind::Device || !block->whole_pages().contains(address, size))
       return HSA_STATUS_ERROR_INVALID_ALLOCATION;

@@ -37,6 +37,9 @@ const char *name_of(hsa_status_t status) {
 
 hsa_status_t hsa_init() {
   return call_uninitialized(__func__, [] {
+    // The driver admits one runtime to a process, so a second copy of this library cannot start.
+    uint64_t first = 0, own = reinterpret_cast<uint64_t>(&users);
+    if (!counter("hsa_first_copy").compare_exchange_strong(first, own) && first != own) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
     users++;
     return HSA_STATUS_SUCCESS;
   });

@@ -1,5 +1,10 @@
 // hiprtc's entry points.
+#include <dlfcn.h>
+
+#include <algorithm>
+
 #include "core/calls.h"
+#include "core/machine.h"
 #include "rtc/api.h"
 #include "rtc/compiler.h"
 
@@ -64,6 +69,11 @@ hiprtcResult hiprtcCompileProgram(hiprtcProgram program, int option_count, const
     std::vector<std::string> macro_options;
     for (int index = 0; index < option_count; index++)
       if (std::string_view(options[index]).starts_with("-D")) macro_options.push_back(options[index]);
+    auto names_target = [](std::string_view option) { return option.starts_with("--offload-arch="); };
+    if (machine().version == 6 && std::none_of(options, options + option_count, names_target) && !dlopen("libamdhip64.so", RTLD_LAZY)) {
+      program->compilation.log = "Please provide architecture for which code is to be generated.";
+      return HIPRTC_ERROR_COMPILATION;
+    }
     program->compilation = rtc::compile(program->source, macro_options);
     return program->compilation.code_object.empty() ? HIPRTC_ERROR_COMPILATION : HIPRTC_SUCCESS;
   });

@@ -1,6 +1,6 @@
 // Makes a run's shared memory, prints its id, and keeps it for as long as the given process lives.
 // The segment is marked for removal from the start, so nothing remains however the run ends.
-#include "run.hpp"
+#include "../run.hpp"
 
 #include <csignal>
 #include <cstdio>

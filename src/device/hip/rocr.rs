@@ -1,0 +1,144 @@
+//! ROCr, the runtime beneath HIP, through which libfabric sees GPU memory.
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::ptr::null_mut;
+
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+
+use crate::device::driver::call;
+use crate::device::{Chunk, DeviceError, Result, Runtime};
+use crate::sys::hip::hsa::*;
+
+pub(super) struct Rocr {
+    api: Functions,
+}
+
+impl Rocr {
+    /// The one that HIP has loaded.
+    pub fn open() -> Option<Self> {
+        crate::sys::hip::open_hsa().ok().map(|library| Self { api: Functions::of(&library) })
+    }
+
+    fn runtime(&self) -> Runtime {
+        Runtime::Hip
+    }
+
+    fn check(&self, call: &'static str, code: hsa_status_t) -> Result<()> {
+        let failure = || DeviceError::Call { call, code, message: "ROCr refused".into() };
+        (code == HSA_STATUS_SUCCESS).then_some(()).ok_or_else(failure)
+    }
+
+    pub fn supports_dmabuf(&self) -> bool {
+        // The answer is a C `bool`.
+        let (mut supported, question) = (0u64, HSA_AMD_SYSTEM_INFO_DMABUF_SUPPORTED);
+        // SAFETY: the call writes only to the local given.
+        let asked =
+            unsafe { call!(self.hsa_system_get_info(question, (&raw mut supported).cast())) };
+        self.api.hsa_amd_portable_export_dmabuf.is_some() && asked.is_ok() && supported != 0
+    }
+
+    /// `question` has an answer of 32 bits.
+    fn ask(&self, agent: hsa_agent_t, question: u32) -> Option<u32> {
+        let mut answer = 0u32;
+        // SAFETY: the call writes only to the local given.
+        unsafe { call!(self.hsa_agent_get_info(agent, question, (&raw mut answer).cast())) }
+            .ok()?;
+        Some(answer)
+    }
+
+    fn is_gpu(&self, agent: hsa_agent_t) -> bool {
+        self.ask(agent, HSA_AGENT_INFO_DEVICE) == Some(HSA_DEVICE_TYPE_GPU)
+    }
+
+    /// The GPU allocation at `address`, by libfabric's own test. Before ROCm 7.1, VMM memory fails it.
+    pub fn gpu_range(&self, address: usize) -> Option<(usize, usize)> {
+        let size = size_of::<hsa_amd_pointer_info_t>() as u32;
+        let mut info = hsa_amd_pointer_info_t { size, ..Default::default() };
+        // SAFETY: the call writes no more of `info` than its size; the address is only looked up.
+        unsafe {
+            call!(self.hsa_amd_pointer_info(address as _, &mut info, None, null_mut(), null_mut()))
+        }
+        .ok()?;
+        (info.type_ != HSA_EXT_POINTER_TYPE_UNKNOWN && self.is_gpu(info.agentOwner))
+            .then_some((info.agentBaseAddress as usize, info.sizeInBytes))
+    }
+
+    /// HIP's own export reports no offset.
+    pub fn export_allocation(&self, chunk: &Chunk) -> Option<(c_int, u64)> {
+        let (mut fd, mut offset) = (-1, 0);
+        // SAFETY: the call writes only the two locals; the range is only looked up.
+        unsafe {
+            call!(self.hsa_amd_portable_export_dmabuf(
+                chunk.base as _,
+                chunk.len,
+                &mut fd,
+                &mut offset
+            ))
+        }
+        .inspect_err(|error| tracing::debug!("no dma-buf for {:#x}: {error}", chunk.base))
+        .ok()?;
+        Some((fd, offset))
+    }
+
+    fn agent_at(&self, pci_bus_id: &str) -> Result<hsa_agent_t> {
+        unsafe extern "C" fn collect(agent: hsa_agent_t, agents: *mut c_void) -> hsa_status_t {
+            // SAFETY: it is the vector below.
+            unsafe { &mut *agents.cast::<Vec<hsa_agent_t>>() }.push(agent);
+            HSA_STATUS_SUCCESS
+        }
+        let mut agents: Vec<hsa_agent_t> = Vec::new();
+        // SAFETY: the vector outlives the call.
+        unsafe { call!(self.hsa_iterate_agents(Some(collect), (&raw mut agents).cast())) }?;
+        let is_there = |&agent: &hsa_agent_t| {
+            let domain = self.ask(agent, HSA_AMD_AGENT_INFO_DOMAIN).unwrap_or(0);
+            let place = self.ask(agent, HSA_AMD_AGENT_INFO_BDFID).unwrap_or(0);
+            let slot = format!("{domain:04x}:{:02x}:{:02x}.", place >> 8 & 0xff, place >> 3 & 0x1f);
+            self.is_gpu(agent) && pci_bus_id.starts_with(&slot)
+        };
+        let absent = || DeviceError::invalid(format!("ROCr has no GPU at {pci_bus_id}"));
+        agents.into_iter().find(is_there).ok_or_else(absent)
+    }
+
+    /// Maps a VMM chunk's pages a second time, as an imported dma-buf. Unlike HIP, ROCr exports a
+    /// handle however it was created.
+    pub fn map_alias(&self, pci_bus_id: &str, chunk: &Chunk) -> Result<Chunk> {
+        let (mut agent, mut handle) = (self.agent_at(pci_bus_id)?, Default::default());
+        let (mut fd, mut base, mut len) = (-1, null_mut(), 0);
+        // SAFETY: the calls write only to locals, the reference that we release is the one that we
+        // took, and the descriptor is made for us.
+        unsafe {
+            call!(self.hsa_amd_vmem_retain_alloc_handle(&mut handle, chunk.base as _))?;
+            let exported = call!(self.hsa_amd_vmem_export_shareable_handle(&mut fd, handle, 0));
+            let fd = exported.map(|()| OwnedFd::from_raw_fd(fd));
+            call!(self.hsa_amd_vmem_handle_release(handle))?;
+            let (fd, no_size, no_metadata) = (fd?, null_mut(), null_mut());
+            call!(self.hsa_amd_interop_map_buffer(
+                1,
+                &mut agent,
+                fd.as_raw_fd(),
+                0,
+                &mut len,
+                &mut base,
+                no_size,
+                no_metadata
+            ))?;
+        }
+        Ok(Chunk { base: base as usize, len, vmm: false })
+    }
+
+    /// # Safety
+    ///
+    /// `map_alias` gave it, and nothing uses it any more.
+    pub unsafe fn unmap_alias(&self, alias: &Chunk) -> Result<()> {
+        // SAFETY: the caller's promise, and the new mapping replaces nothing.
+        unsafe {
+            call!(self.hsa_amd_interop_unmap_buffer(alias.base as _))?;
+            // Some releases keep its entry in their table, and would mistake a later allocation at
+            // these addresses. So they stay taken, which costs no memory.
+            let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED_NOREPLACE;
+            let _ = mmap_anonymous(alias.base as _, alias.len, ProtFlags::empty(), flags);
+        }
+        Ok(())
+    }
+}

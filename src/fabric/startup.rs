@@ -1,0 +1,106 @@
+//! What has to be settled before libfabric starts, since it reads its variables only once.
+//!
+//! RCCL may share that libfabric, so a variable that has a value keeps it.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::sync::OnceLock;
+
+use super::cxi;
+use crate::sys::libfabric::{Libfabric, version};
+use crate::sys::library::Family;
+use crate::sys::{hip, process};
+
+const DMABUF: &str = "FI_HMEM_ROCR_USE_DMABUF";
+const MONITOR: &str = "FI_MR_CACHE_MONITOR";
+const KDREG2: &str = "/dev/kdreg2";
+
+/// Whether nobody can have started libfabric with ROCr's dma-bufs on.
+static STARTED_WITHOUT_DMABUF: OnceLock<bool> = OnceLock::new();
+
+/// The process's libfabric, or why there is none.
+pub(crate) fn libfabric() -> Result<&'static Libfabric, &'static str> {
+    STARTED_WITHOUT_DMABUF.get_or_init(prepare);
+    Libfabric::get()
+}
+
+fn prepare() -> bool {
+    hip::present_hsa();
+    if cxi::installed_nics().is_empty() {
+        return false;
+    }
+    // Before 2.2, a full cache maps a whole allocation again for each region inside it.
+    process::set_default("FI_MR_CACHE_MAX_SIZE", &(1u64 << 56).to_string());
+    // A site's default is one of those two, or else memhooks.
+    match (has_kdreg2(), process::can_watch_faults(false)) {
+        (true, true) => false,
+        (true, false) => process::set_default(MONITOR, "kdreg2"),
+        (false, true) => process::set_default(MONITOR, "userfaultfd"),
+        (false, false) => process::set_default(MONITOR, "memhooks"),
+    };
+    // ROCr exports no VMM memory. cxi sets the variable as it starts, so unset means never on.
+    let is_untouched = Family::new("libfabric").loaded_path().is_none();
+    (has_peer_memory() && process::set_default(DMABUF, "0"))
+        || is_untouched
+        || began_without_dmabuf()
+}
+
+fn began_without_dmabuf() -> bool {
+    let (initial, entry) =
+        (fs::read("/proc/self/environ").unwrap_or_default(), format!("{DMABUF}=0"));
+    initial.split(|&byte| byte == 0).any(|other| other == entry.as_bytes())
+}
+
+/// Whether cxi's driver can reach an AMD GPU without dma-bufs. With Linux's own amdgpu it cannot.
+fn has_peer_memory() -> bool {
+    let symbols =
+        File::open("/proc/kallsyms").ok().filter(|_| Path::new("/sys/module/amdgpu").exists());
+    let mut symbols =
+        symbols.into_iter().flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
+    // A container may show an empty list.
+    symbols.next().is_none() || symbols.any(|line| line.contains("amdkfd_query_rdma_interface"))
+}
+
+fn has_kdreg2() -> bool {
+    File::open(KDREG2).is_ok()
+}
+
+/// Whether it is certain that libfabric asks ROCr for no dma-buf.
+pub(crate) fn rocr_exports_are_off() -> bool {
+    STARTED_WITHOUT_DMABUF.get() == Some(&true) && cxi::environment(DMABUF).as_deref() == Some("0")
+}
+
+/// Refuses a memory monitor that cannot start, where libfabric would then crash in ROCr's.
+pub(crate) fn check_monitor(library: &Libfabric) -> Result<(), String> {
+    let monitor = cxi::environment(MONITOR).unwrap_or_default();
+    let lack = match monitor.as_str() {
+        "kdreg2" if !has_kdreg2() => KDREG2,
+        "userfaultfd" | "uffd" if !process::can_watch_faults(library.release >= version(2, 0)) => {
+            "the system call userfaultfd"
+        }
+        _ => return Ok(()),
+    };
+    if hip::HSA.loaded_path().is_none()
+        || cxi::cache_switch(crate::device::Runtime::Hip, &cxi::environment).is_some()
+    {
+        return Ok(());
+    }
+    Err(format!(
+        "{MONITOR} is {monitor}, but this process cannot use {lack}, and libfabric would crash; \
+         give the container that, or set {MONITOR}=memhooks"
+    ))
+}
+
+/// Why libfabric may take AMD GPU memory for the host's, if there is a sign of it.
+pub(crate) fn rocr_mismatch() -> Option<String> {
+    let copies: Vec<_> =
+        hip::HSA.loaded_copies().iter().map(|path| path.display().to_string()).collect();
+    (copies.len() > 1).then(|| {
+        format!(
+            "libfabric and the application have loaded different ROCr libraries ({}); import the \
+             framework before anything starts libfabric, or unload the site's ROCm module",
+            copies.join(" and ")
+        )
+    })
+}

@@ -1,0 +1,89 @@
+//! Which providers the user has left open, and whether the one in use is a fallback.
+
+use crate::fabric::{Profile, SHM, cxi, listing, startup};
+use crate::settings::Settings;
+
+/// The providers that the settings and `FI_PROVIDER` leave open.
+#[derive(Debug, PartialEq)]
+pub(super) struct Choice {
+    /// Best first.
+    pub networks: Vec<String>,
+    pub same_host: bool,
+}
+
+impl Choice {
+    pub fn of(settings: &Settings) -> Self {
+        Self::new(settings.provider.as_deref(), cxi::environment("FI_PROVIDER").as_deref())
+    }
+
+    fn new(setting: Option<&str>, variable: Option<&str>) -> Self {
+        let variable = variable.unwrap_or_default().to_lowercase();
+        let list = setting.unwrap_or(variable.trim());
+        let excluding = list.starts_with('^');
+        let names =
+            list.trim_start_matches('^').split(',').map(|name| Profile::core_of(name.trim()));
+        let names: Vec<_> =
+            names.filter(|name| !name.is_empty() && !name.starts_with("ofi_")).collect();
+        let allows = |name: &str| names.is_empty() || names.contains(&name) != excluding;
+        let known = Profile::networks().map(|profile| profile.name).filter(|name| allows(name));
+        let others =
+            names.iter().copied().filter(|name| !excluding && Profile::of(name).name.is_empty());
+        Self {
+            networks: others.chain(known).map(Into::into).collect(),
+            same_host: allows(SHM.name),
+        }
+    }
+}
+
+/// Why a machine with Slingshot NICs uses `provider` in their place, unless that was asked for.
+pub(crate) fn slingshot_fallback(settings: &Settings, provider: Option<&str>) -> Option<String> {
+    let (cxi, nics) = Profile::networks()
+        .map(|profile| (profile, (profile.installed_nics)()))
+        .find(|(_, nics)| !nics.is_empty())?;
+    let is_wanted = Choice::of(settings).networks.iter().any(|name| name == cxi.name)
+        && settings.nics.iter().all(|nic| nics.contains(nic));
+    if !is_wanted || provider == Some(cxi.name) {
+        return None;
+    }
+    let providers = listing::providers(startup::libfabric().ok()?).unwrap_or_default();
+    let cause = if providers.iter().any(|info| info.provider() == cxi.name) {
+        "libfabric lists none of them, so their links are down or hidden from this process; \
+         report that to the site, or give the container /dev/cxi* and the host's network"
+    } else {
+        "this libfabric has no cxi provider; load the site's libfabric, with its libcxi"
+    };
+    let instead = provider.map_or("no other host can be reached".into(), |name| {
+        format!("{name} is used, which is far slower")
+    });
+    Some(format!(
+        "this machine has Slingshot NICs ({}), but {instead}: {cause}, or ask for tcp with SLINGRAIL_PROVIDER=tcp",
+        nics.join(", ")
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn naming_a_network_provider_either_way_turns_the_same_host_path_off() {
+        for (setting, variable, networks, same_host) in [
+            (None, None, "cxi efa verbs tcp", true),
+            (None, Some(" "), "cxi efa verbs tcp", true),
+            (Some("tcp;ofi_rxm"), None, "tcp", false),
+            (None, Some("TCP,ofi_rxm"), "tcp", false),
+            (None, Some("tcp,shm,cxi"), "cxi tcp", true),
+            (None, Some("^efa,verbs"), "cxi tcp", true),
+            (None, Some("^shm"), "cxi efa verbs tcp", false),
+            (None, Some("opx"), "opx", false),
+            (Some("shm"), None, "", true),
+        ] {
+            let choice = Choice::new(setting, variable);
+            assert_eq!(
+                (choice.networks.join(" ").as_str(), choice.same_host),
+                (networks, same_host),
+                "{setting:?} {variable:?}"
+            );
+        }
+    }
+}

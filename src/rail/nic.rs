@@ -1,0 +1,91 @@
+//! Opens the first rail on one NIC, and names the cure if that fails.
+
+use super::{Opened, network};
+use crate::chores::Chores;
+use crate::fabric::cxi::{self, Credentials};
+use crate::fabric::{Info, Profile, startup};
+use crate::settings::{Settings, TrafficClass};
+use crate::sys::libfabric::{self, Libfabric};
+
+/// A NIC's first rail, and what opens more.
+pub(super) struct FirstStream {
+    pub opened: Opened,
+    pub info: Info,
+}
+
+pub(super) fn warn_of_settings(profile: &Profile) {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    if let Some(name) = cxi::host_cache_switch(&cxi::environment).filter(|_| profile.maps_messages)
+    {
+        ONCE.call_once(|| {
+            tracing::warn!(
+                "{name} turns the registration cache off, so {} maps each message anew, which slows \
+                 packed pieces and notifications; unset it",
+                profile.name
+            );
+        });
+    }
+    if let Some(name) = profile.needs_switch.filter(|name| cxi::is_off(&cxi::environment, name)) {
+        tracing::warn!("with {name} off, libfabric can crash as a connection ends; unset it");
+    }
+}
+
+/// Checks that the domain can be opened, and gives it its service and traffic class. Names its VNI,
+/// if it has those.
+pub(crate) fn prepare_nic(
+    library: &Libfabric,
+    info: &mut Info,
+    profile: &Profile,
+    settings: &Settings,
+) -> Result<Option<String>, String> {
+    if info.link_is_down() {
+        return Err("its link is down".into());
+    }
+    if !profile.virtual_networks {
+        return Ok(None);
+    }
+    startup::check_monitor(library)?;
+    if let Some(class) = settings.traffic_class {
+        info.set_traffic_class(match class {
+            TrafficClass::BestEffort => libfabric::FI_TC_BEST_EFFORT,
+            TrafficClass::BulkData => libfabric::FI_TC_BULK_DATA,
+            TrafficClass::LowLatency => libfabric::FI_TC_LOW_LATENCY,
+            TrafficClass::DedicatedAccess => libfabric::FI_TC_DEDICATED_ACCESS,
+        });
+    }
+    let default = Credentials::default_of(info);
+    let credentials =
+        Credentials::find_or(&info.domain(), settings.vni, default, &cxi::environment)?;
+    credentials.inspect(|credentials| credentials.apply(info));
+    Ok(Some(credentials.map(|credentials| format!("VNI {}", credentials.vni)).unwrap_or_default()))
+}
+
+pub(super) fn open_nic(
+    library: &Libfabric,
+    mut info: Info,
+    profile: &'static Profile,
+    settings: &Settings,
+    chores: &Chores,
+) -> Result<FirstStream, String> {
+    let network = prepare_nic(library, &mut info, profile, settings)?;
+    let open = |copy| network::open(copy, profile, network.clone(), settings.timeout, chores);
+    let opened = info.try_clone().and_then(open);
+    opened.map(|opened| FirstStream { opened, info }).map_err(|error| match network {
+        Some(vni) if error.call == "fi_domain" && vni.is_empty() => {
+            format!("{error}: {}", cxi::NO_SERVICE_CURE)
+        }
+        Some(_) if error.code == libc::ENOSPC => format!(
+            "{error}: the job has used up its endpoints or list entries on this NIC; give each \
+             process its own NICs with `nics`, or register fewer regions"
+        ),
+        Some(_) if error.call == "fi_enable" && settings.traffic_class.is_some() => format!(
+            "{error}: the job's service may not allow this traffic class; unset `traffic_class`, or \
+             pick one that SLINGSHOT_TCS has"
+        ),
+        Some(vni) if matches!(error.call, "fi_domain" | "fi_enable") => format!(
+            "{error}: no service may be there, or none with {vni}; {}",
+            cxi::NO_SERVICE_CURE
+        ),
+        _ => error.to_string(),
+    })
+}

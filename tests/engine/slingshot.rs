@@ -1,0 +1,205 @@
+//! Where Slingshot's provider, driver and NIC are less kind than libfabric's manual.
+
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use slingrail::Operation::{Read, Write};
+use slingrail::{Engine, Path, Settings};
+
+use crate::memory::move_inner_ranges;
+use crate::rig::Kind::{Gpu, Host, Vmm};
+use crate::rig::sim::{self, ALL};
+use crate::rig::{
+    self, Area, Buffer, GIB, MIB, Pair, assert_refused, assert_same, engine, eventually, passive,
+    settings, warnings,
+};
+
+rig::tests![
+    a_late_retry_never_lands_on_what_was_reported_done {
+        SIM_CXI_CLOSE_WAIT_MS = "3000",
+        SIM_CXI_ERROR_DELAY_MS = "30000"
+    },
+    no_mix_of_settings_gives_wrong_bytes_or_a_crash,
+    these_settings_work_or_name_their_cure,
+    a_default_monitor_that_is_denied_is_replaced,
+    large_allocations_are_mapped_once,
+    a_write_that_is_arriving_ends_before_the_deregistration,
+    vmm_memory_is_direct_on_every_rocm,
+    vmm_memory_is_direct_and_leaves_nothing_behind,
+    a_users_choice_of_dmabuf_stands { FI_HMEM_ROCR_USE_DMABUF = "1", SIM_ROCM_VERSION = "6.4" },
+    a_route_to_the_wrong_pages_is_found_out { SIM_CXI_VMM = "misplaced" },
+    only_one_endpoint_of_each_nic_has_overflow_buffers,
+    the_traffic_class_reaches_every_endpoint,
+    a_dead_key_is_called_that,
+];
+
+fn engines() -> (Engine, Engine) {
+    (engine("a", &[]), engine("b", &[]))
+}
+
+fn a_late_retry_never_lands_on_what_was_reported_done() {
+    let (a, b) = engines();
+    let pair = Pair::new(&a, &b, (Gpu(0), Gpu(2)), MIB);
+    pair.check(Write, &pair.whole());
+    sim::set_link(0, false);
+    let failed_at = Instant::now();
+    pair.check(Write, &pair.whole());
+    pair.check(Write, &pair.whole());
+    sim::set_link(0, true);
+    let done = pair.here.bytes();
+    thread::sleep(Duration::from_secs(30).saturating_sub(failed_at.elapsed()));
+    assert_same(&pair.there.bytes(), &done);
+    assert_eq!(warnings("may yet send"), 1);
+}
+
+fn no_mix_of_settings_gives_wrong_bytes_or_a_crash() {
+    let caches = [
+        ("FI_MR_CACHE_MAX_COUNT", "1024"),
+        ("FI_MR_CACHE_MAX_COUNT", "0"),
+        ("FI_MR_ROCR_CACHE_MONITOR_ENABLED", "0"),
+    ];
+    for monitor in ["memhooks", "disabled", "kdreg2"] {
+        for (cache, dmabuf) in caches.iter().flat_map(|&cache| [(cache, "0"), (cache, "1")]) {
+            let mix =
+                [("FI_MR_CACHE_MONITOR", monitor), cache, ("FI_HMEM_ROCR_USE_DMABUF", dmabuf)];
+            let said =
+                rig::run_with("engine::slingshot::these_settings_work_or_name_their_cure", &mix);
+            let would_crash = monitor == "kdreg2" && cache == caches[0];
+            assert_eq!(said.trim(), if would_crash { "refused" } else { "worked" }, "{mix:?}");
+        }
+    }
+}
+
+fn these_settings_work_or_name_their_cure() {
+    let exports = env::var("FI_HMEM_ROCR_USE_DMABUF").is_ok_and(|value| value == "1");
+    match Engine::new("a", Settings::default()) {
+        Ok(a) => {
+            move_inner_ranges(
+                (a, engine("b", &[])),
+                if exports { Path::Staged } else { Path::Direct },
+            );
+            println!("worked");
+        }
+        refusal => {
+            assert_refused(refusal, &["/dev/kdreg2", "FI_MR_CACHE_MONITOR=memhooks"]);
+            println!("refused");
+        }
+    }
+}
+
+/// As a container's default profile does.
+fn deny_userfaultfd() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
+    let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ, 1, libc::SYS_userfaultfd as u32),
+        step(BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let program = sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    rustix::thread::set_no_new_privs(true).unwrap();
+    // SAFETY: the kernel copies the program.
+    assert_eq!(
+        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) },
+        0
+    );
+}
+
+fn a_default_monitor_that_is_denied_is_replaced() {
+    deny_userfaultfd();
+    move_inner_ranges(engines(), Path::Direct);
+}
+
+fn large_allocations_are_mapped_once() {
+    let a = engine("a", &[("nics", "cxi0")]);
+    let buffers = [(); 3].map(|()| Buffer::new(Gpu(0), 16 * GIB));
+    let wholes = buffers.clone().map(|buffer| Area::of(&a, buffer));
+    assert_eq!(sim::own_figure(c"gpu_bytes_mapped"), 48 * GIB as i64);
+    drop(wholes);
+    let _layers: Vec<_> =
+        (0..48).map(|at| Area::within(&a, buffers[at / 16].clone(), at % 16 * GIB, GIB)).collect();
+    assert_eq!(sim::own_figure(c"gpu_bytes_mapped"), 48 * GIB as i64);
+}
+
+fn a_write_that_is_arriving_ends_before_the_deregistration() {
+    let a = engine("a", &[]);
+    sim::set_rate(ALL, 20 * MIB);
+    for b in [engine("b", &[]), passive("b")] {
+        for _ in 0..5 {
+            let Pair { way, here, there } = Pair::new(&a, &b, (Gpu(0), Host), 2 * MIB);
+            here.fill();
+            let transfer = way.start(Write, &here, None);
+            let before = sim::counters(ALL).rma_bytes_in;
+            eventually("it began", || sim::counters(ALL).rma_bytes_in > before);
+            drop(there.region);
+            let landed = sim::counters(ALL).rma_bytes_in;
+            assert!(transfer.wait().is_err());
+            assert_eq!(sim::counters(ALL).rma_bytes_in, landed);
+        }
+    }
+}
+
+fn vmm_memory_is_direct_on_every_rocm() {
+    let releases = ["6.2", "6.3", "6.4", "7.0", "7.2"].map(|release| ("SIM_ROCM_VERSION", release));
+    let others = [("SIM_CXI_VMM", "alias-only"), ("SIM_CXI_RELEASE", "1.22")];
+    for variable in releases.into_iter().chain(others) {
+        let test = "engine::slingshot::vmm_memory_is_direct_and_leaves_nothing_behind";
+        rig::run_with(test, &[variable]);
+    }
+}
+
+fn vmm_memory_is_direct_and_leaves_nothing_behind() {
+    let (a, b) = engines();
+    for kinds in [(Vmm(0), Vmm(5)), (Gpu(1), Vmm(2))] {
+        let pair = Pair::new(&a, &b, kinds, 4 * MIB);
+        assert_eq!([pair.here.region.path(), pair.there.region.path()], [Path::Direct; 2]);
+        pair.check_every_shape();
+        assert_eq!(pair.way.peer.counters().staged_bytes, 0);
+        let _outlives_its_regions = pair.way.prepare(Read, &pair.here, &pair.whole());
+        drop(pair);
+        assert_eq!([c"live_aliases", c"live_dmabufs"].map(sim::rocm_counter), [0, 0]);
+    }
+    move_inner_ranges((a, b), Path::Direct);
+    assert_eq!(rig::unusual_warnings(), 0);
+}
+
+fn a_users_choice_of_dmabuf_stands() {
+    let (a, b) = engines();
+    let pair = Pair::new(&a, &b, (Gpu(0), Vmm(2)), 4 * MIB);
+    assert_eq!([pair.here.region.path(), pair.there.region.path()], [Path::Direct, Path::Staged]);
+    pair.check_every_shape();
+    let _second = Area::new(&b, Vmm(3), 2 * MIB);
+    assert_eq!((rig::unusual_warnings(), warnings("FI_HMEM_ROCR_USE_DMABUF=0")), (1, 1));
+    assert_eq!(env::var("FI_HMEM_ROCR_USE_DMABUF").unwrap(), "1");
+}
+
+fn a_route_to_the_wrong_pages_is_found_out() {
+    let ((a, b), buffer) = (engines(), Buffer::new(Vmm(2), 4 * MIB));
+    let bytes = rig::pattern(7, 4 * MIB);
+    buffer.write(0, &bytes);
+    let there = Area::of(&b, buffer);
+    assert_eq!((there.region.path(), warnings("other bytes than the GPU")), (Path::Staged, 1));
+    assert_same(&there.bytes(), &bytes);
+    Pair::of(&a, &b, Area::new(&a, Host, 4 * MIB), there).check_every_shape();
+}
+
+fn only_one_endpoint_of_each_nic_has_overflow_buffers() {
+    let _a = engine("a", &[]);
+    assert_eq!(sim::own_figure(c"receiving_endpoints"), 4);
+}
+
+fn the_traffic_class_reaches_every_endpoint() {
+    let (a, b) = (engine("a", &[("traffic_class", "Low_Latency")]), engine("b", &[]));
+    assert_eq!(sim::own_figure(c"low_latency_endpoints"), 8);
+    Pair::new(&a, &b, (Host, Host), 3 * MIB).check_every_shape();
+    let refusal = Engine::new("c", settings(&[("traffic_class", "bulk-data")]));
+    assert_refused(refusal, &["traffic_class", "SLINGSHOT_TCS"]);
+}
+
+fn a_dead_key_is_called_that() {
+    let (a, b) = (engine("a", &[]), passive("b"));
+    let Pair { way, here, there } = Pair::new(&a, &b, (Host, Host), MIB);
+    drop(there);
+    assert_refused(way.run(Read, &here, &[(0, 0, 8)]), &["ENTRY_NOT_FOUND", "no such key"]);
+}
