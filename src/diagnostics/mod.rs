@@ -82,7 +82,7 @@ pub fn libfabric() -> Result<LibfabricInfo> {
 /// An engine avoids the fault by registering from the start of each allocation;
 /// other libraries may not.
 pub fn harmful_cache_setting(runtime: Runtime) -> Option<(&'static str, &'static str)> {
-    cxi::harmful_settings(runtime, &cxi::environment)
+    cxi::harmful_settings(runtime, &startup::inherited)
 }
 
 /// Why this machine's Slingshot NICs are idle, if an engine with these settings uses `provider` for

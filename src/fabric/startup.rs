@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::cxi;
 use crate::sys::libfabric::{Libfabric, version};
@@ -18,6 +19,13 @@ const KDREG2: &str = "/dev/kdreg2";
 
 /// Whether nobody can have started libfabric with ROCr's dma-bufs on.
 static STARTED_WITHOUT_DMABUF: OnceLock<bool> = OnceLock::new();
+
+static HAS_SET_DMABUF: AtomicBool = AtomicBool::new(false);
+
+/// A variable as another library would have found it, had that started libfabric.
+pub(crate) fn inherited(name: &str) -> Option<String> {
+    cxi::environment(name).filter(|_| name != DMABUF || !HAS_SET_DMABUF.load(Relaxed))
+}
 
 /// The process's libfabric, or why there is none.
 pub(crate) fn libfabric() -> Result<&'static Libfabric, &'static str> {
@@ -41,9 +49,8 @@ fn prepare() -> bool {
     };
     // ROCr exports no VMM memory. cxi sets the variable as it starts, so unset means never on.
     let is_untouched = Family::new("libfabric").loaded_path().is_none();
-    (has_peer_memory() && process::set_default(DMABUF, "0"))
-        || is_untouched
-        || began_without_dmabuf()
+    HAS_SET_DMABUF.store(has_peer_memory() && process::set_default(DMABUF, "0"), Relaxed);
+    HAS_SET_DMABUF.load(Relaxed) || is_untouched || began_without_dmabuf()
 }
 
 fn began_without_dmabuf() -> bool {

@@ -6,7 +6,6 @@ pub mod files;
 pub mod hip;
 pub mod libfabric;
 pub mod library;
-#[cfg(feature = "plugin")]
 pub mod loaded;
 pub mod pages;
 pub mod process;

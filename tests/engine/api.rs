@@ -1,11 +1,12 @@
 //! What the API promises on every provider: bytes, notifications, counters, and refusals.
 
+use std::sync::Arc;
 use std::task::Poll;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use slingrail::Operation::{Read, Write};
-use slingrail::{Descriptor, Engine, Error, Settings};
+use slingrail::{Descriptor, Engine, Error, Heap, HostBuffer, Memory, Settings};
 
 use crate::rig::Kind::Host;
 use crate::rig::{
@@ -18,6 +19,7 @@ rig::tests![
     another_process_is_reached,
     an_engine_is_its_own_peer,
     a_transfer_spans_several_regions,
+    a_heap_hands_out_registered_memory,
     a_notification_follows_its_data,
     notifications_of_any_size_arrive_whole_and_in_order,
     a_full_inbox_refuses_and_loses_nothing,
@@ -301,4 +303,26 @@ fn bad_settings_are_named() {
 fn the_environment_overrides_a_setting() {
     let refusal = Engine::new("a", rig::settings(&[("timeout", "1s")]));
     assert_refused(refusal, &["SLINGRAIL_TIMEOUT", "soon"]);
+}
+
+fn a_heap_hands_out_registered_memory() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    let (buffer, here) = (Arc::new(HostBuffer::new(MIB).unwrap()), Area::new(&a, Host, 1001));
+    let heap = Heap::new(&b, buffer.clone()).unwrap();
+    let way = Way::load(&a, &b.metadata(), &heap.region().metadata());
+    let mut slots: Vec<_> = (0..1024).map(|_| heap.take(1001).unwrap()).collect();
+    assert_refused(heap.take(1), &["0 in all", "drop some slots"]);
+    assert_eq!(rig::logged("INFO", "registered"), 2);
+
+    let freed = slots.drain(10..12).map(|slot| slot.offset()).min();
+    assert_refused(heap.take(usize::MAX), &["2048 in all"]);
+    let slot = heap.take(2048).unwrap();
+    assert_eq!((Some(slot.offset()), slot.address()), (freed, buffer.address() + 10 * KIB));
+    drop((heap, slots));
+    let (sent, mut landed) = (here.fill(), [0; 1001]);
+    way.run(Write, &here, &[(0, slot.offset(), 1001)]).unwrap();
+    buffer.read(slot.offset(), &mut landed).unwrap();
+    assert_same(&landed, &sent);
+    drop(slot);
+    assert!(way.run(Write, &here, &[(0, 0, 1)]).is_err());
 }

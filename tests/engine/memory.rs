@@ -37,6 +37,9 @@ rig::tests![
     a_region_over_4_gib_is_one_registration,
 ];
 
+/// The reads with which the registration of a VMM region is checked.
+const CHECKS: u64 = 2;
+
 fn engines() -> (Engine, Engine) {
     (engine("a", &[]), engine("b", &[]))
 }
@@ -89,7 +92,7 @@ fn small_pieces_are_packed() {
         assert_eq!(counters.packed_bytes, 2 * 5000 * 256);
         assert!(sent.iter().sum::<u64>() >= counters.packed_bytes && counters.operations < 20);
     }
-    assert_eq!(sim::counters(ALL).rma_ops_out, 0);
+    assert_eq!(sim::counters(ALL).rma_ops_out, CHECKS);
 }
 
 fn gpu_path_direct_packs_nothing() {
@@ -97,7 +100,7 @@ fn gpu_path_direct_packs_nothing() {
     // cxi would copy such small pieces with the CPU, which faults on VMM memory, for a low key.
     let pair = Pair::new(&a, &b, (Vmm(0), Vmm(4)), 2 * MIB);
     pair.check_both_ways(&scattered(1500, 100));
-    assert_eq!(sim::counters(ALL).rma_ops_out, 3000);
+    assert_eq!(sim::counters(ALL).rma_ops_out, 3000 + 2 * CHECKS);
 }
 
 fn a_target_that_never_polls_is_read_and_written() {

@@ -165,6 +165,7 @@ fn nics_without_a_service_are_skipped() {
 
 fn an_idle_engine_sleeps_where_its_descriptor_is_always_readable() {
     assert!(idle_time_in_a_second() < Duration::from_millis(500), "a thread spins");
+    assert!(sim::own_figure(c"waits") < 2000, "the descriptor is still believed");
 }
 
 fn an_idle_engine_sleeps() {

@@ -31,6 +31,9 @@ rig::tests![
     only_one_endpoint_of_each_nic_has_overflow_buffers,
     the_traffic_class_reaches_every_endpoint,
     a_dead_key_is_called_that,
+    a_message_that_is_lost_as_it_arrives_is_reported,
+    a_profile_sets_the_sizes,
+    an_endpoint_that_will_not_close_holds_up_no_drop { SIM_CXI_CLOSE_WAIT_MS = "600000", SIM_CXI_ERROR_DELAY_MS = "600000" },
 ];
 
 fn engines() -> (Engine, Engine) {
@@ -100,10 +103,8 @@ fn deny_userfaultfd() {
     let program = sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     rustix::thread::set_no_new_privs(true).unwrap();
     // SAFETY: the kernel copies the program.
-    assert_eq!(
-        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) },
-        0
-    );
+    let status = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
+    assert_eq!(status, 0);
 }
 
 fn a_default_monitor_that_is_denied_is_replaced() {
@@ -202,4 +203,44 @@ fn a_dead_key_is_called_that() {
     let Pair { way, here, there } = Pair::new(&a, &b, (Host, Host), MIB);
     drop(there);
     assert_refused(way.run(Read, &here, &[(0, 0, 8)]), &["ENTRY_NOT_FOUND", "no such key"]);
+}
+
+fn a_message_that_is_lost_as_it_arrives_is_reported() {
+    let (a, b) = engines();
+    let (peer, note) = (a.add_peer(&b.metadata()).unwrap(), rig::pattern(1, 4 * MIB));
+    sim::set_rate(ALL, 2 * MIB);
+    peer.notify(&note).unwrap();
+    eventually("it began", || sim::counters(ALL).message_bytes_in > 20_000);
+    sim::set_link(ALL, false);
+    eventually("it was reported", || warnings("a message was lost") > 0);
+    sim::set_rate(ALL, 0);
+    sim::set_link(ALL, true);
+    assert!(rig::collect(&b, 1) == [note]);
+}
+
+fn a_profile_sets_the_sizes() {
+    let (file, b) = (tempfile::NamedTempFile::new().unwrap(), engine("b", &[]));
+    let operations = |head: &str| {
+        std::fs::write(&file, format!("version = 1\n{head}\noperation_bytes = 4096")).unwrap();
+        let a = engine("a", &[("profile", file.path().to_str().unwrap())]);
+        let pair = Pair::new(&a, &b, (Gpu(0), Gpu(1)), MIB);
+        pair.check(Write, &pair.whole());
+        pair.way.peer.counters().operations
+    };
+    assert_eq!((operations("provider = 'cxi'"), rig::unusual_warnings()), (256, 0));
+    assert_eq!(operations("provider = 'cxi'\nhardware = 'an abacus'"), 256);
+    assert_eq!(operations("provider = 'tcp'"), 1);
+    assert_eq!((warnings("other hardware (\"an abacus\""), warnings("is ignored")), (1, 1));
+}
+
+/// As efa's does not while a send is stuck.
+fn an_endpoint_that_will_not_close_holds_up_no_drop() {
+    let (a, b) = engines();
+    let pair = Pair::new(&a, &b, (Host, Host), MIB);
+    pair.check(Write, &pair.whole());
+    let registrations = sim::counters(ALL).live_mrs;
+    sim::set_link(ALL, false);
+    pair.way.peer.notify(b"stuck").unwrap();
+    drop(a);
+    assert!(sim::counters(ALL).live_mrs <= registrations - 4, "its region should be closed");
 }

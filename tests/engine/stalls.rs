@@ -7,12 +7,13 @@ use slingrail::Operation::{Read, Write};
 
 use crate::rig::Kind::Host;
 use crate::rig::{
-    self, Area, KIB, MIB, Pair, SlowPages, Way, assert_same, engine, eventually, scattered,
+    self, Area, KIB, MIB, Pair, Remote, SlowPages, Way, assert_same, engine, eventually, scattered,
 };
 
 rig::tests![
     small_and_middling_transfers_pass_large_ones,
     nothing_lands_after_a_deregistration_from_a_slow_source,
+    reads_that_are_cut_off_half_way_spare_the_other_links,
 ];
 
 fn small_and_middling_transfers_pass_large_ones() {
@@ -53,4 +54,21 @@ fn nothing_lands_after_a_deregistration_from_a_slow_source() {
         });
         assert_same(&there.buffer.read(0, MIB), &left);
     }
+}
+
+fn reads_that_are_cut_off_half_way_spare_the_other_links() {
+    let (a, b, remote) = (engine("a", &[]), engine("b", &[]), Remote::start(32 * MIB));
+    let healthy = Pair::new(&a, &b, (Host, Host), MIB);
+    let (way, here) = (remote.way_from(&a), Area::new(&a, Host, 32 * MIB));
+    for _ in 0..8 {
+        let (endless, before) =
+            (way.prepare(Read, &here, &vec![(0, 0, 32 * MIB); 1 << 10]), way.peer.counters().bytes);
+        endless.post(None).unwrap();
+        eventually("it began", || way.peer.counters().bytes > before);
+        remote.suspend();
+        drop(endless);
+        remote.resume();
+        healthy.check_both_ways(&healthy.whole());
+    }
+    assert_eq!(healthy.way.peer.counters().retries, 0);
 }

@@ -147,7 +147,7 @@ fn asking_about_host_memory_loads_no_runtime() -> Outcome {
 fn the_probe_names_the_release() -> Outcome {
     let release = Simulator::find()?.release();
     let info = Runtime::Hip.probe()?;
-    assert_eq!(info.version, if release == 6 { "6.2" } else { "7.1" });
+    assert_eq!(info.version, if release == 6 { "6.4" } else { "7.1" });
     assert!(info.library.ends_with(format!("libamdhip64.so.{release}")));
     assert_eq!((info.devices, info.dmabuf), (8, true));
     Ok(())

@@ -27,6 +27,7 @@ const HSA: &str = include_str!("../../src/sys/hip/hsa.rs");
 const CUDA: &str = include_str!("../../src/sys/cuda/bindings.rs");
 const NEW_IN_ROCM_7: [&str; 2] =
     ["hipMemGetHandleForAddressRange", "hipMemRangeHandleTypeDmaBufFd"];
+const PASSED_BY_VALUE: [&str; 2] = ["hsa_agent_t", "hsa_amd_vmem_alloc_handle_t"];
 
 fn directory(variable: &str) -> Outcome<String> {
     let reason = format!("needs {variable}, which scripts/checks/gpu sets");
@@ -40,13 +41,20 @@ fn succeed(command: &mut Command) -> Outcome {
     Ok(())
 }
 
-/// Each function's name and number of arguments.
-fn functions(bindings: &str) -> impl Iterator<Item = (&str, usize)> {
+/// Each function's name, and a zero of each of its arguments in C.
+fn functions(bindings: &str) -> impl Iterator<Item = (&str, Vec<String>)> {
     bindings.split("pub fn ").skip(1).map(|declaration| {
         let (name, rest) = declaration.split_once('(').unwrap();
-        let signature = rest.split_once(';').unwrap().0;
-        // bindgen names a callback's own arguments arg1 and so on.
-        (name, signature.matches(": ").count() - signature.matches("arg1: ").count())
+        let mut signature = rest.split_once(';').unwrap().0.to_owned();
+        // A callback's own arguments do not count.
+        if let Some((start, end)) = signature.find("fn(").zip(signature.find(") ->")) {
+            signature.replace_range(start..end, "");
+        }
+        let zero = |rest: &str| match rest.split([',', ')']).next().unwrap() {
+            kind if PASSED_BY_VALUE.contains(&kind) => format!("({kind}){{0}}"),
+            _ => "0".into(),
+        };
+        (name, signature.split(": ").skip(1).map(zero).collect())
     })
 }
 
@@ -59,8 +67,7 @@ fn declarations(bindings: &str) -> Vec<String> {
     });
     let calls = functions(bindings).map(|(name, arguments)| {
         let result = if name == "hipGetErrorString" { 8 } else { 4 };
-        let zeros = vec!["0"; arguments].join(", ");
-        format!("sizeof({name}({zeros})) == {result}")
+        format!("sizeof({name}({})) == {result}", arguments.join(", "))
     });
     constants.chain(calls).collect()
 }
@@ -108,7 +115,7 @@ fn the_hip_bindings_match_rocm_6_and_7() -> Outcome {
 
 fn the_hsa_bindings_match_rocm_7() -> Outcome {
     use hip::hsa;
-    let facts = [declarations(HSA), layout!(hsa::hsa_amd_pointer_info_t: size, type_)].concat();
+    let facts = [declarations(HSA), layout!(hsa::hsa_amd_pointer_info_t: size, type_, agentBaseAddress, sizeInBytes, agentOwner)].concat();
     assert_in_c("hip7", "hsa/hsa_ext_amd.h", &facts)
 }
 

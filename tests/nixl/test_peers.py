@@ -23,7 +23,7 @@ def needing_the_target(operation, local, remote):
     return Transfer(operation, local, remote, scattered(local.size, 1021))
 
 
-@pytest.mark.parametrize(("operation", "wheel"), [("READ", "1.0.1"), ("WRITE", "1.5.1")])
+@pytest.mark.parametrize(("operation", "wheel"), [("READ", "1.0.1"), ("WRITE", "1.5.2")])
 def test_a_killed_peer_is_a_disconnect_and_can_return_under_its_name(lab, path, operation, wheel):
     initiator, target = lab.pair(path, wheel=wheel, timeout=f"{SHORT_TIMEOUT}s")
     local, remote = host_buffers(initiator, target, 4 * MIB)
@@ -34,7 +34,7 @@ def test_a_killed_peer_is_a_disconnect_and_can_return_under_its_name(lab, path, 
     assert 'lost peer "target"' in initiator.log()
     transfer.release()
     # Older releases of NIXL remove a lost peer themselves.
-    if wheel == "1.5.1":
+    if wheel == "1.5.2":
         initiator.forget(target)
     check_one(*host_buffers(initiator, lab.agent("target", lab.hosts[1]), MIB))
 

@@ -127,7 +127,7 @@ def test_the_applications_signal_handlers_still_run(lab, libfabric):
     check_one(local, remote)
 
 
-@pytest.mark.parametrize("wheel", ["1.0.1", "1.5.1"])
+@pytest.mark.parametrize("wheel", ["1.0.1", "1.5.2"])
 def test_installed_as_ucx_it_answers_to_that_name(lab, tmp_path, wheel):
     nixl = software.python_with_nixl(wheel).parents[1]
     plugin = software.PLUGIN_DIR / "libplugin_SLINGRAIL.so"

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 from rig import software, workloads
@@ -16,7 +17,7 @@ def need_micromamba():
 
 
 @pytest.mark.parametrize("libfabric", ["1.17", "2.1", "2.6"])
-@pytest.mark.parametrize("wheel", ["1.0.1", "1.3.2", "1.5.1"])
+@pytest.mark.parametrize("wheel", ["1.0.1", "1.3.2", "1.5.2"])
 def test_bytes_and_notifications_cross_a_link(lab, wheel, libfabric):
     if libfabric == "2.6":
         need_micromamba()
@@ -35,26 +36,56 @@ def test_the_oldest_releases_talk_to_the_newest(lab, path):
     need_micromamba()
     first, second = lab.two_hosts() if path == "tcp" else (lab.host(),) * 2
     old = lab.agent("old", first, wheel="1.0.1", libfabric="1.17")
-    new = lab.agent("new", second, wheel="1.5.1", libfabric="2.6")
+    new = lab.agent("new", second, wheel="1.5.2", libfabric="2.6")
     check_all_shapes(*host_buffers(old, new, MIB))
     check_all_shapes(*host_buffers(new, old, MIB))
 
 
 def relabelled_wheel(directory, release):
-    """The variables for a copy of NIXL 1.5.1 that states another release."""
-    installed = next(software.python_with_nixl("1.5.1").parents[1].glob("lib/*/site-packages"))
+    """The variables for a copy of NIXL 1.5.2 that states another release."""
+    installed = next(software.python_with_nixl("1.5.2").parents[1].glob("lib/*/site-packages"))
     for part in ("nixl_cu12", ".nixl_cu12.mesonpy.libs"):
         shutil.copytree(
             installed / part, directory / part, ignore=shutil.ignore_patterns("plugins")
         )
     (directory / "nixl_cu12.libs").symlink_to(installed / "nixl_cu12.libs")
     common = directory / ".nixl_cu12.mesonpy.libs/libnixl_common.so"
-    common.write_bytes(common.read_bytes().replace(b"1.5.1\0", release.encode() + b"\0"))
+    common.write_bytes(common.read_bytes().replace(b"1.5.2\0", release.encode() + b"\0"))
     return {"PYTHONPATH": str(directory)}
 
 
-def test_a_newer_nixl_works_with_a_warning(lab, tmp_path):
-    agent = lab.agent("new", lab.host(), variables=relabelled_wheel(tmp_path, "1.9.0"))
+def add_own_plugin(directory, table_bytes):
+    """Stands for one that was built with NIXL's own headers."""
+    plugins = directory / ".nixl_cu12.mesonpy.libs/plugins"
+    plugins.mkdir()
+    subprocess.run(
+        ["cc", "-shared", "-xc", "-", "-o", plugins / "libplugin_OWN.so"],
+        input=f"char _ZTV17nixlBackendEngine[{table_bytes}] = {{1}};",
+        text=True,
+        check=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("release", "table_bytes", "words"),
+    [("1.5.2", 0xF0, "table has 240 bytes"), ("1.9.0", None, "no plugin of its own")],
+)
+def test_a_nixl_whose_layout_is_unknown_is_refused_by_name(
+    lab, tmp_path, release, table_bytes, words
+):
+    variables = relabelled_wheel(tmp_path, release)
+    if table_bytes:
+        add_own_plugin(tmp_path, table_bytes)
+    with pytest.raises(NixlError):
+        lab.agent("unknown", lab.host(), variables=variables)
+    assert f"this is NIXL {release[:3]}" in lab.agents[0].log()
+    assert words in lab.agents[0].log()
+
+
+def test_a_newer_nixl_with_the_same_layout_works_with_a_warning(lab, tmp_path):
+    variables = relabelled_wheel(tmp_path, "1.9.0")
+    add_own_plugin(tmp_path, 0xE8)
+    agent = lab.agent("new", lab.host(), variables=variables)
     assert "this is NIXL 1.9, and slingrail was tested up to" in agent.log()
     check_one(*(on_host(agent, MIB).register() for _ in range(2)))
 

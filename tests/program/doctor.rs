@@ -7,6 +7,8 @@ use crate::node::Node;
 
 const ROCM: &str = "with-sim rocm -- env";
 const CXI: &str = "with-sim cxi -- env";
+/// For tests whose own preloaded library displaces the simulated `/sys/class/cxi`.
+const ANY_MONITOR: &str = "FI_MR_CACHE_MONITOR=memhooks";
 
 pub struct Findings(Vec<Value>);
 
@@ -75,7 +77,7 @@ fn failing(node: &Node, function: &str, error: i32) -> String {
          }}"
     );
     node.library(&format!("{function}.so"), &source);
-    format!("LD_PRELOAD=./{function}.so")
+    format!("{ANY_MONITOR} LD_PRELOAD=./{function}.so")
 }
 
 #[test]
@@ -213,7 +215,7 @@ fn a_service_that_cxi_finds_by_itself() {
         }"#;
     let node = Node::new();
     node.library("hide.so", source);
-    Findings::of(&node, &format!("{CXI} LD_PRELOAD=./hide.so")).has(
+    Findings::of(&node, &format!("{CXI} {ANY_MONITOR} LD_PRELOAD=./hide.so")).has(
         "warning",
         "granted none",
         "job_vni",
@@ -270,7 +272,7 @@ fn gpu_memory_that_does_not_register() {
                 &format!("{CXI} FI_HMEM=system {}", failing(&node, "hsa_init", 0x1000)),
                 "warning",
                 "does not register: cxi0",
-                "USE_DMABUF=0",
+                "unset FI_HMEM",
             ),
         ],
     );
@@ -280,11 +282,13 @@ fn gpu_memory_that_does_not_register() {
 fn missing_dmabuf_support() {
     let node = Node::new();
     node.run("mount -t tmpfs none /boot").succeeds();
-    let configure = |option| format!("echo {option}=y >>/boot/config-$(uname -r); {CXI}");
+    let on = format!("{CXI} FI_HMEM_ROCR_USE_DMABUF=1");
+    let configure = |option| format!("echo {option}=y >>/boot/config-$(uname -r); {on}");
     provoke(
         &node,
         &[
-            (CXI, "warning", "cannot read /boot/config-", "mount the host's /boot"),
+            (CXI, "ok", "where RCCL starts libfabric first", ""),
+            (&on, "warning", "cannot read /boot/config-", "mount the host's /boot"),
             (&format!("{CXI} FI_HMEM_ROCR_USE_DMABUF=0"), "ok", "turned off", ""),
             (
                 &configure("CONFIG_DMABUF_MOVE_NOTIFY"),
@@ -292,9 +296,9 @@ fn missing_dmabuf_support() {
                 "lacks CONFIG_PCI_P2PDMA",
                 "a kernel with",
             ),
-            (&configure("CONFIG_PCI_P2PDMA"), "ok", "HIP can export it", ""),
+            (&configure("CONFIG_PCI_P2PDMA"), "warning", "so that is staged", "USE_DMABUF=0"),
             (
-                &format!("{CXI} {}", failing(&node, "hsa_system_get_info", 0x1000)),
+                &format!("{on} {}", failing(&node, "hsa_system_get_info", 0x1000)),
                 "warning",
                 "HIP cannot export it",
                 "newer GPU driver",

@@ -62,8 +62,8 @@ fn it_adds_the_address_speed_gpus_and_interfaces_of_each_nic() {
         .succeeds()
         .json();
     let offers = report["offers"].as_array().unwrap();
-    let [cxi0, cxi1, cxi4] = ["cxi0", "cxi1", "cxi4"]
-        .map(|name| offers.iter().find(|offer| offer["domain"] == name).unwrap());
+    let [cxi0, cxi1] =
+        ["cxi0", "cxi1"].map(|name| offers.iter().find(|offer| offer["domain"] == name).unwrap());
     assert_eq!(cxi1["pci_bus_id"], "0000:cd:00.0");
     assert_eq!(cxi1["bits_per_second"], 200_000_000_000u64);
     assert_eq!(cxi1["nearest_gpus"], json!(["0000:c9:00.0", "0000:ce:00.0"]));
@@ -71,7 +71,7 @@ fn it_adds_the_address_speed_gpus_and_interfaces_of_each_nic() {
     assert_eq!(cxi1["gpu_interfaces"]["FI_HMEM_CUDA"]["registers"], false);
     assert_eq!(cxi1["passed_over"], json!(null));
     assert_eq!(cxi0["passed_over"], "the setting `nics` leaves it out");
-    assert_eq!(cxi4["link_is_down"], true);
+    assert!(offers.iter().all(|offer| offer["domain"] != "cxi4"), "cxi lists no NIC that is down");
 
     let text = node.run("slingrail info -p tcp -d eth0").succeeds().stdout;
     assert!(text.contains("    link: 10 Gb/s\n"), "{text}");

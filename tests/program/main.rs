@@ -8,10 +8,12 @@ mod install;
 mod meeting;
 mod node;
 mod selftest;
+mod slingshot;
 #[path = "../../topology/tests/topology/synthetic.rs"]
 #[allow(dead_code, reason = "the topology crate's tests use the rest")]
 mod synthetic;
 mod topo;
+mod tune;
 
 use std::process::Command;
 

@@ -19,7 +19,7 @@ def _fetch(script, version):
 def python_with_nixl(wheel=None):
     if not wheel and "NIXL_TEST_PYTHON" in os.environ:
         return Path(os.environ["NIXL_TEST_PYTHON"])
-    return _fetch("fetch-nixl", wheel or "1.5.1") / "bin/python"
+    return _fetch("fetch-nixl", wheel or "1.5.2") / "bin/python"
 
 
 def libfabric_directory(version=None):

@@ -91,6 +91,7 @@ ssize_t read_error(fid_cq *fid, fi_cq_err_entry *entry, uint64_t) {
 int arm(Cq &cq) {
   if (cq.fd < 0) return -FI_EINVAL;
   Call call("fi_trywait", *cq.domain, nullptr, &cq);
+  host().waits++;
   if (!cq.entries.empty()) return -FI_EAGAIN;
   for (const Endpoint *endpoint : cq.endpoints) {
     if (endpoint->tx_cq == &cq && (endpoint->saturated || !endpoint->tx_events.empty())) return -FI_EAGAIN;

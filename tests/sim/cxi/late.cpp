@@ -6,7 +6,7 @@
 namespace cxi {
 namespace {
 
-constexpr size_t packet_size = 2048;
+constexpr size_t packet_size = 2048, most_trailing = 32;
 // The retry handler's tries are spread over the time that it takes to give up.
 constexpr unsigned tries = 8;
 
@@ -33,8 +33,11 @@ void leave_stray(const Endpoint &endpoint, const Op &op) {
 }
 
 void close_region(Region &region, std::shared_ptr<Mapping> mapping) {
-  region.closed_at = now();
-  host().closed_regions.push_back({&region, std::move(mapping)});
+  let_trail(region);
+  auto &closed = host().closed_regions;
+  closed.push_back({&region, std::move(mapping)});
+  // They keep their places in the NIC's table.
+  for (; closed.size() > most_trailing; closed.pop_front()) revoke(*closed.front().region);
   self().wake();
 }
 

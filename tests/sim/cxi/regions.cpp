@@ -76,16 +76,30 @@ Region *expose(Name name, Ticket endpoint, uint64_t key, const char *address, si
   return nullptr;
 }
 
-void revoke(Region &region) {
-  region.ticket = 0;
+namespace {
+
+void await_copies(const Region &region, bool empties) {
   for (uint64_t index = 0, end = run().processes_used; index < end; index++) {
     Process &process = run().processes[index];
     while (process.copy.region == identity(region)) {
-      process.copy.length = 0;
+      if (empties) process.copy.length = 0;
       if (!may_be_in_kernel(process.pid, process.copy.thread)) break;
       usleep(20);
     }
   }
+}
+
+} // namespace
+
+void revoke(Region &region) {
+  region.ticket = 0;
+  await_copies(region, true);
+}
+
+// A NIC takes no page faults, so a copy that is stuck in one here must not outlast the close.
+void let_trail(Region &region) {
+  region.closed_at = now();
+  await_copies(region, false);
 }
 
 Match look_up(const Access &access, Ticket begun_in) {

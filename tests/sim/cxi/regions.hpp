@@ -24,6 +24,9 @@ Region *expose(Name name, Ticket endpoint, uint64_t key, const char *address, si
 // On return no copy touches the region, and none ever will, even by a process now suspended.
 void revoke(Region &region);
 
+// Lets no new operation into the region. Writes that have begun go on for `trailing_time`.
+void let_trail(Region &region);
+
 struct Access {
   Name target;
   Ticket endpoint;

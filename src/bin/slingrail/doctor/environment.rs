@@ -1,5 +1,8 @@
 //! Our own variables, and those of libfabric that are known to do harm.
 
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
 use slingrail::diagnostics::{self, LibfabricInfo};
 use slingrail::{Error, Runtime, Settings};
 
@@ -14,7 +17,7 @@ const OTHER_VARIABLES: [&str; 2] = [KEY_VARIABLE, "SLINGRAIL_CACHE"];
 /// The settings, unless one of them is bad.
 pub fn settings() -> (Option<Settings>, Vec<Finding>) {
     let (mut findings, mut given) = (Vec::new(), Vec::new());
-    for (name, value) in system::variables() {
+    for (name, value) in INHERITED.clone() {
         let Some(setting) =
             name.strip_prefix("SLINGRAIL_").filter(|_| !OTHER_VARIABLES.contains(&name.as_str()))
         else {
@@ -40,9 +43,12 @@ pub fn settings() -> (Option<Settings>, Vec<Finding>) {
     (Settings::default().with_environment().ok(), findings)
 }
 
-/// What a switch of libfabric says, if it is set.
+/// The variables from before libfabric started, since it and our library both set some.
+static INHERITED: LazyLock<BTreeMap<String, String>> = LazyLock::new(system::variables);
+
+/// What a switch of libfabric says, if the user has set it.
 pub fn switch(name: &str) -> Option<bool> {
-    let value = variable(name)?.to_lowercase();
+    let value = INHERITED.get(name)?.trim().to_lowercase();
     let is_one_of = |words: [&str; 4]| words.contains(&value.as_str());
     let is_on = is_one_of(["1", "true", "yes", "on"]);
     (is_on || is_one_of(["0", "false", "no", "off"])).then_some(is_on)

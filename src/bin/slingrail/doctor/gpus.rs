@@ -122,6 +122,7 @@ impl Gpus {
 
     pub fn dmabuf(&self, network: &NetworkCheck) -> Vec<Finding> {
         const CHECK: &str = "dma-buf";
+        const DMABUF: &str = "FI_HMEM_ROCR_USE_DMABUF";
         const FALLBACK: &str = "so the NIC depends on the driver's peer-memory interface";
         let examine = |(device, info): &(Device, RuntimeInfo)| {
             let runtime = device.runtime();
@@ -132,16 +133,17 @@ impl Gpus {
                     CHECK,
                     format!("{runtime} {verb} export it, which matters only to an RDMA NIC"),
                 )
-            } else if is_hip && switch("FI_HMEM_ROCR_USE_DMABUF") == Some(false) {
+            } else if is_hip && switch(DMABUF) == Some(false) {
                 Finding::ok(
                     CHECK,
                     "turned off by FI_HMEM_ROCR_USE_DMABUF, so VMM memory registers too",
                 )
-            } else if is_hip && network.is_slingshot {
-                Finding::warning(
+            } else if is_hip && variable(DMABUF).as_deref() == Some("0") {
+                Finding::ok(
                     CHECK,
-                    "it is on, and ROCr exports no VMM memory, so cxi has to stage that",
-                    "unset FI_HMEM_ROCR_USE_DMABUF; if it is unset, ask the site for AMD's own amdgpu driver",
+                    format!(
+                        "turned off for VMM memory's sake; where RCCL starts libfabric first, the job has to set {DMABUF}=0"
+                    ),
                 )
             } else if !info.dmabuf {
                 let cure = "nothing, if `slingrail selftest` passes; otherwise ask the site for a newer GPU driver and Linux 5.12 or later";
@@ -151,6 +153,12 @@ impl Gpus {
                     CHECK,
                     format!("libfabric does not use it, since {cause}, {FALLBACK}"),
                     cure,
+                )
+            } else if is_hip && network.is_slingshot {
+                Finding::warning(
+                    CHECK,
+                    "it is on, and ROCr exports no VMM memory, so that is staged",
+                    format!("set {DMABUF}=0, which needs AMD's own amdgpu driver"),
                 )
             } else {
                 Finding::ok(CHECK, format!("{runtime} can export it"))

@@ -24,14 +24,14 @@ TEST(rule_01_other_hints_match_nothing) {
   EQUAL(matched([](fi_info &hints) { hints.tx_attr->iov_limit = 2; }), -FI_ENODATA);
 }
 
-TEST(rule_01_lists_five_nics_with_only_what_was_asked) {
+TEST(rule_01_lists_the_nics_that_are_up_with_only_what_was_asked) {
   fi_info *info;
   OK(get_info(new_hints({.caps = FI_MSG | FI_RMA}), &info));
-  for (int bus : {0xc5, 0xcd, 0xd5, 0xdd, 0xe5}) {
+  for (int bus : {0xc5, 0xcd, 0xd5, 0xdd}) {
     CHECK(info);
     fi_info *copy = fi_dupinfo(info);
     EQUAL(copy->nic->bus_attr->attr.pci.bus_id, bus);
-    EQUAL(copy->nic->link_attr->state, bus == 0xe5 ? FI_LINK_DOWN : FI_LINK_UP);
+    EQUAL(copy->nic->link_attr->state, FI_LINK_UP);
     EQUAL(copy->domain_attr->mr_mode, FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY);
     EQUAL(copy->caps & (FI_HMEM | FI_FENCE | FI_SOURCE | FI_RMA_EVENT), 0);
     EQUAL(copy->tx_attr->msg_order, 0);
@@ -39,12 +39,6 @@ TEST(rule_01_lists_five_nics_with_only_what_was_asked) {
     info = info->next;
   }
   CHECK(!info);
-}
-
-TEST(rule_01_the_down_nic_opens_and_carries_nothing) {
-  setenv("SIM_CXI_ERROR_DELAY_MS", "1", 1);
-  Client down({.nic = 4}), up;
-  EQUAL(down.written(pages(page), page, up.expose(pages(page), page)), FI_EHOSTUNREACH);
 }
 
 CAUGHT(1, rule_01_hints_without_sub_structures) {

@@ -79,7 +79,7 @@ TEST(messages_from_several_processes_all_arrive) {
   EQUAL(expected, 0);
 }
 
-TEST(closing_an_mr_stops_a_write_that_is_arriving) {
+TEST(closing_an_mr_stops_an_arriving_write_only_after_a_while) {
   constexpr size_t length = 64 * mebibyte;
   Client writer, owner({.nic = 1});
   char *memory = pages(length);
@@ -88,6 +88,7 @@ TEST(closing_an_mr_stops_a_write_that_is_arriving) {
   OK(writer.write(memset(pages(length), 1, mebibyte), length, {owner.name(), fi_mr_key(mr)}));
   CHECK(eventually([&] { return memory[0]; }));
   OK(fi_close(&mr->fid));
+  usleep(100'000);
   memset(memory, 0, mebibyte);
   EQUAL(writer.next().err, FI_EIO);
   OK(memcmp(memory, pages(mebibyte), mebibyte));
@@ -138,7 +139,14 @@ TEST(every_operation_ends_when_the_peer_dies_midway) {
   }
 }
 
+TEST(vmm_memory_is_refused_with_dmabuf_on) {
+  Client client;
+  fid_mr *mr;
+  EQUAL(client.try_register(vmm_memory(2 * mebibyte), 2 * mebibyte, any_access, &mr), -FI_EIO);
+}
+
 TEST(vmm_memory_moves) {
+  setenv("FI_HMEM_ROCR_USE_DMABUF", "0", 1);
   Client client;
   char *memory = vmm_memory(2 * mebibyte), *source = patterned(page), *result = pages(page);
   OK(client.written(source, page, client.expose(memory, 2 * mebibyte), page));
@@ -148,6 +156,7 @@ TEST(vmm_memory_moves) {
 
 TEST(vmm_memory_can_be_refused) {
   setenv("SIM_CXI_REFUSE_VMM", "1", 1);
+  setenv("FI_HMEM_ROCR_USE_DMABUF", "0", 1);
   Client client;
   fid_mr *mr;
   EQUAL(client.try_register(vmm_memory(2 * mebibyte), 2 * mebibyte, any_access, &mr), -FI_EIO);

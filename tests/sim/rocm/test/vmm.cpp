@@ -104,10 +104,12 @@ TEST(an_address_range_is_one_chunk, 6) {
 
 DEATH_TEST(queued_work_faults_after_an_unmap, 6, SIGABRT, "nothing is mapped there") {
   char *base = vmm_memory(1);
-  sim_rocm_hold_stream(nullptr, 1);
-  OK(hipMemsetAsync(base, 0, 8, nullptr));
+  hipStream_t stream;
+  OK(hipStreamCreateWithFlags(&stream, hipStreamNonBlocking));
+  sim_rocm_hold_stream(stream, 1);
+  OK(hipMemsetAsync(base, 0, 8, stream));
   OK(hipMemUnmap(base, kPage));
-  sim_rocm_hold_stream(nullptr, 0);
+  sim_rocm_hold_stream(stream, 0);
   OK(hipDeviceSynchronize());
 }
 
@@ -133,7 +135,7 @@ TEST(hsa_knows_vmm_from_rocm_7_on_and_never_exports_it, 6) {
   hsa_amd_pointer_info_t info = {};
   info.size = sizeof info;
   OK(hsa_amd_pointer_info(inside, &info, nullptr, nullptr, nullptr));
-  CHECK(int(info.type) == (release() == 7 ? 6 : 0));
+  CHECK(int(info.type) == (release() == 7 ? 6 : 5));
   CHECK(release() == 6 || (info.agentBaseAddress == inside && info.hostBaseAddress == inside && info.sizeInBytes == kPage));
   int descriptor;
   uint64_t offset;

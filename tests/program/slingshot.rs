@@ -1,0 +1,56 @@
+//! A machine that has Slingshot NICs never uses tcp in silence, and ROCr is loaded once.
+
+use crate::doctor::Findings;
+use crate::node::Node;
+
+/// Runs a command with the choice of provider left open, and every simulated link down.
+const ALL_DOWN: &str = r#"with-sim cxi -- env -u FI_PROVIDER python3 -c "
+import ctypes, os, sys
+ctypes.CDLL(os.environ['SIM_CXI_LIBRARY']).sim_cxi_set_link(-1, -1, 0)
+os.execvp('env', ['env', *sys.argv[1:]])""#;
+
+#[test]
+fn with_every_link_down_the_checks_fail_unless_tcp_is_asked_for() {
+    let node = Node::new();
+    let findings = Findings::from(node.run(&format!("{ALL_DOWN} slingrail doctor --json")));
+    findings.has(
+        "problem",
+        "(cxi0, cxi1, cxi2, cxi3, cxi4), but tcp is used",
+        "report that to the site",
+    );
+    let selftest = "slingrail selftest --memory host";
+    let failed = node.run(&format!("{ALL_DOWN} {selftest}")).fails(1, "1 of 3 cases failed");
+    assert!(
+        failed.stdout.contains("warning: this machine has Slingshot NICs"),
+        "{}",
+        failed.stdout
+    );
+    for wish in ["SLINGRAIL_PROVIDER=tcp", "FI_PROVIDER=tcp", "SLINGRAIL_NICS=eth0"] {
+        let passed = node.run(&format!("{ALL_DOWN} {wish} {selftest}")).succeeds();
+        assert!(!passed.stdout.contains("Slingshot"), "{}", passed.stdout);
+    }
+}
+
+#[test]
+fn a_libfabric_without_cxi_is_named_as_the_cause() {
+    let node = Node::new();
+    node.run("mount -t tmpfs none /sys/class && mkdir -p /sys/class/cxi/cxi0").succeeds();
+    Findings::from(node.run("slingrail doctor --json")).has(
+        "problem",
+        "has no cxi provider",
+        "load the site's libfabric",
+    );
+}
+
+/// The site's ROCr has the bare name, and the application's only the versioned one.
+const TWO_ROCMS: &str = r#"SIM_ROCM_NAMES=versioned with-sim cxi -- sh -c '
+mkdir -p site && cp "$SIM_ROCM_DIR"/../libsimrocm.so site && cp -L "$SIM_ROCM_DIR"/libhsa-runtime64.so.1 site/libhsa-runtime64.so &&
+LD_LIBRARY_PATH=$LD_LIBRARY_PATH:$PWD/site exec "$@"' -"#;
+
+#[test]
+fn the_sites_rocr_is_not_loaded_beside_the_applications() {
+    let selftest =
+        format!("{TWO_ROCMS} env SLINGRAIL_NICS=cxi0 slingrail selftest --memory gpu --json");
+    let report = Node::new().run(&selftest).succeeds().json();
+    assert_eq!(report["cases"][0]["outcomes"][0]["path"], "direct");
+}
