@@ -21,20 +21,23 @@ pub(crate) struct Domain {
 impl Domain {
     pub fn open(info: Info) -> Result<Arc<Self>> {
         let (raw, none) = (info.raw(), ptr::null_mut());
+        let profile = Profile::of(&info.provider());
         // SAFETY: the description came from `fi_getinfo`, and the fabric outlives the domain.
         unsafe {
+            let mut attributes = Roomy::<fi_fabric_attr>::default();
+            attributes.record = (*raw).fabric_attr.read();
+            if let Some(name) = profile.fabric_name {
+                attributes.record.name = name.as_ptr().cast_mut();
+            }
             let fabric = Handle::open("fi_fabric", |out| {
-                (info.library.fabric)((*raw).fabric_attr, out, none) as isize
+                (info.library.fabric)(&mut attributes.record, out, none) as isize
             })?;
             let parent = fabric.raw();
             let opened = Handle::open("fi_domain", |out| {
                 call!((*parent).ops, domain(parent, raw, out, none))
             });
             match opened {
-                Ok(handle) => {
-                    let profile = Profile::of(&info.provider());
-                    Ok(Arc::new(Self { handle, fabric, info, profile }))
-                }
+                Ok(handle) => Ok(Arc::new(Self { handle, fabric, info, profile })),
                 Err(error) => {
                     fabric.abandon();
                     Err(error)

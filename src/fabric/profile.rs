@@ -1,5 +1,6 @@
 //! How providers differ, as data. No other module compares a provider's name.
 
+use std::ffi::CStr;
 use std::time::Duration;
 
 use super::cxi;
@@ -80,6 +81,9 @@ pub(crate) struct Profile {
     pub reads_from: u32,
     /// A variable that has to be on, or it can crash as a connection ends.
     pub needs_switch: Option<&'static str>,
+    /// The name under which its fabric is opened. A domain that fails to open stays, freed, in its
+    /// fabric's list, and `fi_getinfo` would crash if it found that fabric by its usual name.
+    pub fabric_name: Option<&'static CStr>,
     /// The meanings of its own error codes.
     pub error_codes: &'static [(i32, &'static str)],
     /// The NICs that the kernel has, for a network that users would miss if tcp stood in for it.
@@ -109,6 +113,7 @@ const OTHER: Profile = Profile {
     costly_receivers: false,
     reads_from: 0,
     needs_switch: None,
+    fabric_name: None,
     error_codes: &[],
     installed_nics: Vec::new,
     tuning: Tuning {
@@ -174,6 +179,7 @@ pub(crate) const HOST: Profile = Profile {
 /// Used only for GPU memory between the processes of one host.
 pub(crate) const SHM: Profile = Profile {
     name: "shm",
+    fabric_name: Some(c"SHM"),
     stops_writes: true,
     software: true,
     provider_keys: false,

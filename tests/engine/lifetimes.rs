@@ -21,6 +21,7 @@ rig::tests![
     nothing_lands_after_a_release,
     nothing_lands_after_a_peers_removal,
     nothing_lands_after_a_deregistration,
+    nothing_of_a_silent_writer_lands_after_a_deregistration,
     a_deregistered_region_is_out_of_reach,
     notifications_leave_before_the_engine_closes,
     engines_and_peers_leave_no_descriptors,
@@ -142,6 +143,21 @@ fn nothing_lands_after_a_deregistration() {
             matches!(outcome, Ok(()) | Err(Error::Cancelled(_) | Error::Refused { .. }));
         assert!(is_expected, "{outcome:?}");
     }
+}
+
+fn nothing_of_a_silent_writer_lands_after_a_deregistration() {
+    let (a, b) = (rig::passive("a"), engine("b", &[("timeout", "2s")]));
+    let Pair { way, here, there } = Pair::new(&a, &b, (Host, Host), LARGE);
+    here.fill();
+    let transfer = way.prepare(Write, &here, &vec![(0, 0, LARGE); 100]);
+    transfer.post(None).unwrap();
+    while way.peer.counters().bytes == 0 {
+        a.progress();
+    }
+    drop(there.region);
+    there.buffer.write(0, &vec![0; LARGE]);
+    eventually("the transfer ended", || transfer.poll().is_ready());
+    assert_same(&there.buffer.read(0, LARGE), &vec![0; LARGE]);
 }
 
 fn a_deregistered_region_is_out_of_reach() {

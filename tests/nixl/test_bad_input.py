@@ -37,10 +37,12 @@ def test_foreign_bytes_on_its_port_do_no_harm(lab, libfabric):
     initiator, target = lab.pair("tcp", libfabric=libfabric)
     local, remote = host_buffers(initiator, target, MIB)
     before = remote.contents()
-    (address,) = lab.hosts[1].listening()
+    addresses = lab.hosts[1].listening()
+    assert addresses
     noise = random.Random(1).randbytes
     junk = [b"", b"\3", b"GET / HTTP/1.1\r\n\r\n", bytes(4 * KIB), b"\xff" * KIB, noise(KIB)]
-    initiator.run(workloads.send_and_stay_connected, address, junk)
+    for address in addresses:
+        initiator.run(workloads.send_and_stay_connected, address, junk)
     check_one(*host_buffers(initiator, target, MIB))
     remote.assert_holds(before)
     check_one(local, remote)

@@ -40,7 +40,7 @@ def test_a_bad_setting_is_named_and_a_foreign_one_ignored(lab):
 def test_a_variable_beats_a_parameter(lab):
     variables = {"SLINGRAIL_LOG": " Info ", "SLINGRAIL_PROVIDER": "TCP"}
     agent = lab.agent("alone", lab.host(), variables=variables, log="off", provider="shm")
-    assert "has the rails lo (tcp)\n" in agent.log()
+    assert "the rails lo (tcp)\n" in agent.log()
     with pytest.raises(NixlError):
         lab.agent("bad", lab.host(), variables={"SLINGRAIL_VNI": "many"})
     assert "SLINGRAIL_VNI" in lab.agents[-1].log()

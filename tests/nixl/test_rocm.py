@@ -122,12 +122,11 @@ def test_gpu_path_direct_refuses_vmm_memory_that_rocm_6_would_crash_on(lab):
     agent = lab.agent("alone", lab.host(), provider="shm", gpu_path="direct")
     with pytest.raises(NixlError):
         memory.in_five_chunks(agent).register()
-    assert "ROCr does not know VMM memory" in agent.log()
+    assert "ROCr takes VMM memory for the host's" in agent.log()
 
 
-# On ROCm 6, libfabric cannot tell that VMM memory is on a GPU, so cxi always refuses it.
 @pytest.mark.parametrize(
-    ("rocm", "refuses", "is_staged"), [(7, 0, False), (7, 1, True), (6, 0, True)]
+    ("rocm", "refuses", "is_staged"), [(7, 0, False), (7, 1, True), (6, 0, False), (6, 1, True)]
 )
 def test_five_vmm_chunks_on_cxi(lab, rocm, refuses, is_staged):
     lab.simulate("cxi", rocm)

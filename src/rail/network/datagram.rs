@@ -80,7 +80,9 @@ impl Datagram {
         chores: &Chores,
     ) -> Result<Self, FabricError> {
         let (av, cq) = (AddressVector::open(domain)?, CompletionQueue::open(domain, cq_entries)?);
-        let stable = Arc::new(Endpoint::datagram(domain, &domain.info, &cq, &av)?);
+        // It has a table to itself: rxm crashes if one grows while a message waits for a receive.
+        let stable =
+            Arc::new(Endpoint::datagram(domain, &domain.info, &cq, &AddressVector::open(domain)?)?);
         let (name, mut envelope) = (stable.name()?, [0; ENVELOPE_BYTES]);
         let too_long = FabricError { call: "fi_getname", code: libc::ENAMETOOLONG };
         envelope[1..].get_mut(..name.len()).ok_or(too_long)?.copy_from_slice(&name);
