@@ -24,6 +24,7 @@ rig::tests![
     nothing_of_a_silent_writer_lands_after_a_deregistration,
     a_deregistered_region_is_out_of_reach,
     notifications_leave_before_the_engine_closes,
+    an_engine_closes_with_messages_unread,
     engines_and_peers_leave_no_descriptors,
     four_engines_exchange_with_each_other,
     threads_share_an_engine,
@@ -189,6 +190,17 @@ fn notifications_leave_before_the_engine_closes() {
     (0..20).for_each(|index| peer.notify(&[index]).unwrap());
     drop((peer, a));
     assert_eq!(collect(&b, 20).concat(), Vec::from_iter(0..20));
+}
+
+fn an_engine_closes_with_messages_unread() {
+    let (a, b) = (engine("a", &[]), rig::passive("b"));
+    let peer = a.add_peer(&b.metadata()).unwrap();
+    peer.notify(b"read").unwrap();
+    assert_eq!(collect(&b, 1), [b"read"]);
+    (0..20).for_each(|_| peer.notify(b"unread").unwrap());
+    thread::sleep(Duration::from_millis(500));
+    drop(b);
+    Pair::new(&a, &a, (Host, Host), KIB).check_both_ways(&[(0, 0, KIB)]);
 }
 
 fn engines_and_peers_leave_no_descriptors() {

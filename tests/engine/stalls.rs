@@ -58,7 +58,7 @@ fn nothing_lands_after_a_deregistration_from_a_slow_source() {
 
 fn reads_that_are_cut_off_half_way_spare_the_other_links() {
     let (a, b, remote) = (engine("a", &[]), engine("b", &[]), Remote::start(32 * MIB));
-    let healthy = Pair::new(&a, &b, (Host, Host), MIB);
+    let healthy = Pair::new(&a, &b, (Host, Host), 8 * MIB);
     let (way, here) = (remote.way_from(&a), Area::new(&a, Host, 32 * MIB));
     for _ in 0..8 {
         let (endless, before) =
