@@ -214,7 +214,8 @@ impl Control {
     pub fn is_withdrawn(&mut self, withdrawal: &mut Withdrawal) -> bool {
         let Withdrawal { region, lessees, since, is_unconfirmed } = withdrawal;
         let Clock { now, timeout, .. } = self.office.clock;
-        let can_cut = bits::members(region.rails).all(|rail| self.rails[rail].profile.stops_writes);
+        let can_cut = region.may_stage()
+            || bits::members(region.rails).all(|rail| self.rails[rail].profile.stops_writes);
         let is_overdue = now - *since >= if can_cut { RELEASE_PATIENCE } else { timeout };
         self.visitors.await_release(region.id, lessees, is_overdue, &mut self.office.outbox);
         *is_unconfirmed |= is_overdue && !lessees.is_empty();

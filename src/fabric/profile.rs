@@ -47,8 +47,8 @@ pub(crate) struct Profile {
     /// A target takes no part in RMA, and its keys are checked, unguessable and die with their
     /// region. Without that, an initiator needs the target's leave for each region.
     pub one_sided: bool,
-    /// A target can stop a write that is arriving, by closing its link or its key. Otherwise it has
-    /// to wait for the writer's word.
+    /// A target can stop a write that is arriving, by closing its link or its key. Otherwise writes
+    /// go by messages, or where those are forbidden the target has to wait for the writer's word.
     pub stops_writes: bool,
     /// Offer `FI_MR_PROV_KEY` and `FI_MR_VIRT_ADDR`. On cxi and shm they turn key checks off.
     pub provider_keys: bool,

@@ -136,7 +136,12 @@ impl Contact {
         }
         let route = self.route(direct, local.near, remote.near);
         let Traits { profile, tuning, can_read, .. } = self.rail_on(route);
-        if operation == Operation::Read && !can_read {
+        let goes_by_messages = match operation {
+            Operation::Read => !can_read,
+            // A deregistration can stop a message, whatever the provider.
+            Operation::Write => !profile.stops_writes && may_stage,
+        };
+        if goes_by_messages {
             let usual = (Mode::Packed, packed);
             return Ok(Ways { usual, packed, pack_below: 0, pack_from_pieces: 0 });
         }

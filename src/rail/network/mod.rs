@@ -150,6 +150,13 @@ pub(super) fn open(
     traffic.receive_on(transport.receiver());
 
     let provider = Profile::core_of(&info.provider()).to_owned();
+    if !profile.stops_writes {
+        tracing::warn!(
+            "writes on {} go through host buffers, since {provider} is not known to stop one that is \
+             arriving; reads are direct, and so is GPU memory with gpu_path=direct",
+            info.domain()
+        );
+    }
     let network = network.unwrap_or_else(|| info.network());
     let traits = Traits {
         name: info.domain(),
