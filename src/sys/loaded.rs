@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 /// The file that this code was loaded from, under the name that it was loaded by.
-#[cfg_attr(not(feature = "plugin"), expect(dead_code, reason = "only the plugin has a name"))]
+#[cfg_attr(not(feature = "plugin"), allow(dead_code, reason = "only the plugin has a name"))]
 pub(crate) fn own_library() -> Option<PathBuf> {
     // SAFETY: all zeroes is a valid `Dl_info`, and the name that it gets lives as long as our code.
     unsafe {

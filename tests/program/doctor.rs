@@ -66,14 +66,14 @@ fn provoke(node: &Node, rows: &[(&str, &str, &str, &str)]) {
     }
 }
 
-/// Variables under which the first call of `function` in the simulated ROCm fails.
-fn failing(node: &Node, function: &str, error: i32) -> String {
+/// Variables under which one call of `function` in the simulated ROCm fails, counting from 1.
+fn failing(node: &Node, function: &str, call: u32, error: i32) -> String {
     let source = format!(
         "#include <dlfcn.h>
          __attribute__((constructor)) static void arm(void) {{
              void (*fail)(const char *, unsigned long, int) =
                  dlsym(dlopen(\"libamdhip64.so.7\", RTLD_NOW), \"sim_rocm_fail_call\");
-             fail(\"{function}\", 1, {error});
+             fail(\"{function}\", {call}, {error});
          }}"
     );
     node.library(&format!("{function}.so"), &source);
@@ -237,7 +237,7 @@ fn faults_of_the_gpu_runtime() {
             ),
             (&format!("SIM_ROCM_VERSION=5 {ROCM}"), "problem", "is ROCm 5", "use ROCm 6 or 7"),
             (
-                &format!("{ROCM} {}", failing(&node, "hipGetDeviceCount", 3)),
+                &format!("{ROCM} {}", failing(&node, "hipGetDeviceCount", 1, 3)),
                 "warning",
                 "HIP does not start",
                 "check the driver",
@@ -269,7 +269,8 @@ fn gpu_memory_that_does_not_register() {
             (with_the_systems_libfabric, "warning", "built without ROCr", "--with-rocr"),
             (ROCM, "warning", "tcp takes no GPU memory", "use cxi"),
             (
-                &format!("{CXI} FI_HMEM=system {}", failing(&node, "hsa_init", 0x1000)),
+                // The first call is HIP's, and the second the provider's.
+                &format!("{CXI} FI_HMEM=system {}", failing(&node, "hsa_init", 2, 0x1000)),
                 "warning",
                 "does not register: cxi0",
                 "unset FI_HMEM",
@@ -298,7 +299,7 @@ fn missing_dmabuf_support() {
             ),
             (&configure("CONFIG_PCI_P2PDMA"), "warning", "so that is staged", "USE_DMABUF=0"),
             (
-                &format!("{on} {}", failing(&node, "hsa_system_get_info", 0x1000)),
+                &format!("{on} {}", failing(&node, "hsa_system_get_info", 1, 0x1000)),
                 "warning",
                 "HIP cannot export it",
                 "newer GPU driver",
