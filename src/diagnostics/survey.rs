@@ -92,8 +92,7 @@ impl Judge<'_> {
         let domains = Info::domains(self.library, name, Profile::of(name));
         let is_network = name != SHM.name;
         let (passed_over, nics) = if self.rails.iter().any(|rail| rail.address.provider == name) {
-            let mut down = (Profile::of(name).installed_nics)();
-            down.retain(|nic| domains.iter().all(|info| info.domain() != *nic));
+            let down = Info::unlisted_nics(&domains, Profile::of(name));
             let listed = domains.iter().map(|info| self.nic(name, info));
             (None, listed.chain(down.into_iter().map(|nic| self.unlisted(nic))).collect())
         } else if let Some(filter) = hiding_filter(name).filter(|_| domains.is_empty()) {

@@ -49,8 +49,11 @@ fn prepare() -> bool {
     };
     // ROCr exports no VMM memory. cxi sets the variable as it starts, so unset means never on.
     let is_untouched = Family::new("libfabric").loaded_path().is_none();
-    HAS_SET_DMABUF.store(has_peer_memory() && process::set_default(DMABUF, "0"), Relaxed);
-    HAS_SET_DMABUF.load(Relaxed) || is_untouched || began_without_dmabuf()
+    let has_set = std::env::var_os(DMABUF).is_none()
+        && has_peer_memory()
+        && process::set_default(DMABUF, "0");
+    HAS_SET_DMABUF.store(has_set, Relaxed);
+    has_set || is_untouched || began_without_dmabuf()
 }
 
 fn began_without_dmabuf() -> bool {

@@ -125,10 +125,8 @@ fn open_network(
         let profile = Profile::of(provider);
         let mut domains = Info::domains(library, provider, profile);
         seen.extend(domains.iter().map(Info::domain));
-        let installed = (profile.installed_nics)();
-        let is_down = |nic: &&String| domains.iter().all(|info| info.domain() != **nic);
-        let is_wanted = |nic: &&String| settings.nics.is_empty() || settings.nics.contains(nic);
-        let down: Vec<_> = installed.iter().filter(is_down).filter(is_wanted).collect();
+        let mut down = Info::unlisted_nics(&domains, profile);
+        down.retain(|nic| settings.nics.is_empty() || settings.nics.contains(nic));
         if domains.is_empty() {
             passed_over.push(format!("{provider} offers no domain"));
             continue;
@@ -144,11 +142,8 @@ fn open_network(
                 Err(reason) => failures.push(Error::Fabric { nic, reason }),
             }
         }
-        let unplugged = |nic: &&String| Error::Fabric {
-            nic: nic.to_string(),
-            reason: cxi::LINK_IS_DOWN.into(),
-        };
-        failures.extend(down.iter().map(unplugged));
+        let unplugged = |nic| Error::Fabric { nic, reason: cxi::LINK_IS_DOWN.into() };
+        failures.extend(down.into_iter().map(unplugged));
         // Whoever has Slingshot wants it, and would not notice a fall to tcp.
         if let Some(error) = failures
             .first()
@@ -179,14 +174,14 @@ fn open_network(
 fn keep_wanted(
     domains: &mut Vec<Info>,
     nics: &[String],
-    down: &[&String],
+    down: &[String],
     profile: &Profile,
 ) -> bool {
     let is = |info: &Info, nic: &String| {
         info.domain().eq_ignore_ascii_case(nic)
             || nic.parse().ok().is_some_and(|pci| info.pci_address() == Some(pci))
     };
-    if !nics.iter().all(|nic| down.contains(&nic) || domains.iter().any(|info| is(info, nic))) {
+    if !nics.iter().all(|nic| down.contains(nic) || domains.iter().any(|info| is(info, nic))) {
         return false;
     }
     if !nics.is_empty() {

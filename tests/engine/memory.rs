@@ -40,7 +40,7 @@ rig::tests![
 /// The reads with which the registration of a VMM region is checked.
 const CHECKS: u64 = 2;
 
-fn engines() -> (Engine, Engine) {
+pub fn engines() -> (Engine, Engine) {
     (engine("a", &[]), engine("b", &[]))
 }
 

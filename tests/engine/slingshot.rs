@@ -6,7 +6,7 @@ use std::{env, thread};
 use slingrail::Operation::{Read, Write};
 use slingrail::{Engine, Path, Settings};
 
-use crate::memory::move_inner_ranges;
+use crate::memory::{engines, move_inner_ranges};
 use crate::rig::Kind::{Gpu, Host, Vmm};
 use crate::rig::sim::{self, ALL};
 use crate::rig::{
@@ -35,10 +35,6 @@ rig::tests![
     a_profile_sets_the_sizes,
     an_endpoint_that_will_not_close_holds_up_no_drop { SIM_CXI_CLOSE_WAIT_MS = "600000", SIM_CXI_ERROR_DELAY_MS = "600000" },
 ];
-
-fn engines() -> (Engine, Engine) {
-    (engine("a", &[]), engine("b", &[]))
-}
 
 fn a_late_retry_never_lands_on_what_was_reported_done() {
     let (a, b) = engines();
