@@ -1,13 +1,23 @@
-//! On a real GPU: copying against remapping, and the gather kernel against a copy for each piece.
+//! On a real GPU: copying against remapping, the gather kernel against a copy for each piece, and
+//! packing on the device.
 
 #[path = "../tests/gpu/private.rs"]
 mod private;
+
+#[allow(dead_code, unused_imports, reason = "only a part is used")]
+#[path = "../src"]
+mod pure {
+    pub mod plan;
+    pub mod wire;
+}
 
 use std::error::Error;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use device::{Copier, Extent};
+use device::{Copier, Extent, Packed, Packing};
+use pure::plan::{Piece, Planner, Regions, Seams};
+use pure::{plan, wire};
 use private::{device, memory, sys, twin};
 use slingrail::vmm::{Allocator, Cutoff, Stream, Window};
 use slingrail::{Device, DeviceBuffer, Memory};
@@ -24,7 +34,8 @@ fn main() -> Result {
     };
     println!("{device:?}, version {}", device.runtime().probe()?.version);
     copy_against_remap(&device)?;
-    kernel_against_copies(&device)
+    kernel_against_copies(&device)?;
+    through_a_depot(&device)
 }
 
 /// The median of `runs`, after one that warms up.
@@ -110,5 +121,75 @@ fn kernel_against_copies(device: &Device) -> Result {
         let copies = measure(3, &mut without, true)?;
         println!("| {} | {gather:.1} | {scatter:.1} | {copies:.2} |", label(len));
     }
+    Ok(())
+}
+
+/// All that both ends of a NIC do for 1.3 million random pieces of 256 B, on one thread and one GPU:
+/// plan, write and check each message's table, gather into a slot, and scatter from it.
+fn through_a_depot(device: &Device) -> Result {
+    const PIECES: usize = 1_310_720;
+    const LEN: usize = 256;
+    const SLOT: usize = 2 * MIB;
+    const SIZE: usize = 2 * PIECES * LEN;
+    let [from, to, slot] = [SIZE, SIZE, SLOT].map(|size| DeviceBuffer::new(device, size));
+    let (from, to, slot) = (from?, to?, slot?);
+    let depot = Packed::Device(slot.address());
+    let (mut random, mut source) = (fastrand::Rng::with_seed(1), vec![0; SIZE]);
+    random.fill(&mut source);
+    from.write(0, &source)?;
+    let [near, far] = [(); 2].map(|()| {
+        let mut places: Vec<_> = (0..2 * PIECES).map(|place| (place * LEN) as u64).collect();
+        random.shuffle(&mut places);
+        places
+    });
+    let seams = Seams([SIZE as u64].into());
+    let plan = || -> plan::Few<plan::Group> {
+        let mut planner = Planner::new(PIECES);
+        let regions = Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
+        for (&local, &remote) in near.iter().zip(&far).take(PIECES) {
+            planner.push(regions, Piece { local, remote, len: LEN as u64 }, u64::MAX);
+        }
+        planner.finish()
+    };
+    let (mut copier, mut extents) = (Copier::new(&twin(device))?, Vec::new());
+    let mut table = vec![0; wire::table_bytes(wire::MAX_ROWS)];
+    let mut carry = |group: &plan::Group| -> Result {
+        let mut rest = group.span(0..group.bytes);
+        while rest.bytes() > 0 {
+            let (span, rows, after) = group.split(rest, SLOT as u64, 0, wire::MAX_ROWS);
+            let table = &mut table[..wire::table_bytes(rows)];
+            wire::write_table(table, group.pieces(span).map(|piece| (piece.remote, piece.len as u32)));
+            let within = |buffer: &DeviceBuffer, offset: u64, len: u64| {
+                assert!(offset + len <= SIZE as u64);
+                Extent { address: buffer.address() + offset as usize, len: len as usize }
+            };
+            for packing in [Packing::Gather, Packing::Scatter] {
+                extents.clear();
+                if packing == Packing::Gather {
+                    extents.extend(group.pieces(span).map(|it| within(&from, it.local, it.len)));
+                } else {
+                    let (rows, _) = wire::read_table(table, rows as u32).ok_or("a bad table")?;
+                    extents.extend(rows.map(|(offset, len)| within(&to, offset, len.into())));
+                }
+                while !copier.has_room() {}
+                // SAFETY: the buffers outlive the wait, and one stream uses the slot in turn.
+                unsafe { copier.start(packing, depot, &extents) }?;
+            }
+            rest = after;
+        }
+        Ok(copier.wait(Duration::from_secs(60))?)
+    };
+    let planned = plan();
+    let (reposted, whole) = (median(9, || carry(&planned[0]))?, median(9, || carry(&plan()[0]))?);
+    let mut landed = vec![0; SIZE];
+    to.read(0, &mut landed)?;
+    let has_landed = |(&near, &far): (&u64, &u64)| source[near as usize..][..LEN] == landed[far as usize..][..LEN];
+    assert!(near.iter().zip(&far).take(PIECES).all(has_landed), "wrong bytes");
+    let rate = |time: Duration| (PIECES * LEN) as f64 / time.as_secs_f64() / 1e9;
+    println!(
+        "\n{PIECES} x {LEN} B through a depot: {:.1} GB/s, and {:.1} GB/s with planning.",
+        rate(reposted),
+        rate(whole)
+    );
     Ok(())
 }

@@ -41,25 +41,28 @@ impl Drop for Ending {
 impl Chores {
     /// If the system has no thread to spare, the work is done before this returns.
     pub fn start(&self, work: impl FnOnce() + Send + 'static) -> Chore {
+        let task = Arc::new(Mutex::new(Some(work)));
+        let run = move || {
+            let taken = lock(&task).take();
+            taken.into_iter().for_each(|work| work());
+        };
+        self.spawn(run.clone()).unwrap_or_else(|_| {
+            run();
+            Chore { roster: self.0.clone(), is_done: Arc::new(AtomicBool::new(true)) }
+        })
+    }
+
+    /// For work that must not be done by the caller, since it lasts until it is told to end.
+    pub fn spawn(&self, work: impl FnOnce() + Send + 'static) -> std::io::Result<Chore> {
         let is_done = Arc::new(AtomicBool::new(false));
         *lock(&self.0.running) += 1;
         let ending = Ending(Chore { roster: self.0.clone(), is_done: is_done.clone() });
-        let task = Arc::new(Mutex::new(Some((work, ending))));
-        let run = move || {
-            let taken = lock(&task).take();
-            if let Some((work, _ending)) = taken {
-                work();
-            }
-        };
-        let aside = run.clone();
-        let spawned = std::thread::Builder::new().name("slingrail-chore".into()).spawn(move || {
+        std::thread::Builder::new().name("slingrail-chore".into()).spawn(move || {
+            let _ending = ending;
             process::block_signals();
-            aside();
-        });
-        if spawned.is_err() {
-            run();
-        }
-        Chore { roster: self.0.clone(), is_done }
+            work();
+        })?;
+        Ok(Chore { roster: self.0.clone(), is_done })
     }
 
     /// Waits for all, and says whether they ended in time.

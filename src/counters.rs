@@ -16,6 +16,8 @@ pub struct Counters {
     pub staged_bytes: u64,
     /// Bytes that were packed into messages because their pieces were small.
     pub packed_bytes: u64,
+    /// Bytes that our GPU moved itself, through a mapping of GPU memory on this host.
+    pub mapped_bytes: u64,
 }
 
 impl Counters {
@@ -26,5 +28,6 @@ impl Counters {
         self.failovers += more.failovers;
         self.staged_bytes += more.staged_bytes;
         self.packed_bytes += more.packed_bytes;
+        self.mapped_bytes += more.mapped_bytes;
     }
 }

@@ -54,6 +54,7 @@ mod sync;
 mod sys;
 mod tuning_file;
 pub mod vmm;
+mod warnings;
 mod wire;
 mod worker;
 

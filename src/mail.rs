@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::counters::Counters;
 use crate::error::Error;
 use crate::rail::{Fault, LinkId};
-use crate::route::{Contact, Job, LocalRegion};
+use crate::route::{Contact, Job, LocalRegion, Mode};
 use crate::wire::{Body, Head};
 
 /// A link, with its rail.
@@ -41,6 +41,7 @@ pub(crate) struct Slice {
     pub run: u64,
     pub job: Arc<Job>,
     pub bytes: Range<u64>,
+    pub mode: Mode,
     /// Its run has had a failure. It goes first, and its first success is reported.
     pub is_retry: bool,
 }
@@ -97,6 +98,8 @@ impl Command {
 pub(crate) enum Setback {
     /// The network turned an operation away, as it does for a bad key and for a dead peer alike.
     Rejected(String),
+    /// The peer's memory is not mapped, so its run goes the next best way.
+    Unmapped,
     Fatal(Error),
 }
 

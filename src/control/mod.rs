@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::inbox::Inbox;
 pub use self::inbox::Notification;
-use self::session::Office;
+use self::session::{Office, Session};
 use self::sessions::Sessions;
 use self::visitors::Visitors;
 use crate::bits;
@@ -156,9 +156,14 @@ impl Control {
     }
 
     /// Cancels the contact's transfers. They have stopped once `is_in_use` says no.
-    pub fn remove_peer(&mut self, contact: &Arc<Contact>) {
-        self.sessions
-            .with(contact.metadata.instance, |session| session.remove(contact, &mut self.office));
+    ///
+    /// Says whether that was the peer's last handle.
+    pub fn remove_peer(&mut self, contact: &Arc<Contact>) -> bool {
+        let remove = |session: &mut Session| {
+            session.remove(contact, &mut self.office);
+            session.handles == 0
+        };
+        self.sessions.with(contact.metadata.instance, remove).unwrap_or(true)
     }
 
     pub fn is_in_use(&self, contact: &Arc<Contact>) -> bool {

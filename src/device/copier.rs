@@ -1,11 +1,11 @@
-//! Asynchronous copies between scattered device memory and contiguous host memory.
+//! Asynchronous copies between scattered device memory and contiguous bytes.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::driver::{CopyKind, Driver};
 use super::error::{Result, warn_if_failed};
-use super::kernel::{Extent, Kernel};
+use super::kernel::{Extent, Kernel, Packed, Packing};
 use super::{Device, Stream, Ticket, Timeline};
 
 /// The kernel costs three calls into the runtime, so it gains nothing on this many pieces.
@@ -13,7 +13,8 @@ const FEW_PIECES: usize = 4;
 /// A copy of this size takes as long as the call that queues it.
 const LARGE_PIECE: usize = 128 << 10;
 
-/// Gathers and scatters on a stream of its own. A call carries at most 1 MiB in 16,384 pieces.
+/// Gathers and scatters on a stream of its own. A call carries at most 16,384 pieces, with 1 MiB
+/// to or from the host, or 2 MiB within the device.
 #[derive(Debug)]
 pub(crate) struct Copier {
     device: Device,
@@ -39,29 +40,6 @@ impl Copier {
             loaded: Arc::default(),
             timeline: Timeline::new(Stream::urgent(device)?)?,
         })
-    }
-
-    /// Starts to copy `pieces` to consecutive bytes at `host`. After an error nothing still moves.
-    ///
-    /// Host memory that is not pinned works, but the runtime then waits for the copy.
-    ///
-    /// # Safety
-    ///
-    /// Each piece must lie in one chunk of this device, and `host` must have room for them all.
-    /// Both must stay valid, and the host bytes be left alone, until the ticket is done.
-    pub unsafe fn gather(&mut self, pieces: &[Extent], host: *mut u8) -> Result<Ticket> {
-        // SAFETY: the caller's promise.
-        unsafe { self.start(CopyKind::ToHost, host as usize, pieces) }
-    }
-
-    /// Starts to copy consecutive bytes at `host` to `pieces`. After an error nothing still moves.
-    ///
-    /// # Safety
-    ///
-    /// As for `gather`.
-    pub unsafe fn scatter(&mut self, host: *const u8, pieces: &[Extent]) -> Result<Ticket> {
-        // SAFETY: the caller's promise.
-        unsafe { self.start(CopyKind::ToDevice, host as usize, pieces) }
     }
 
     pub fn wants_kernel(pieces: &[Extent]) -> bool {
@@ -99,13 +77,18 @@ impl Copier {
         self.timeline.wait(self.timeline.latest(), timeout)
     }
 
+    /// Starts to copy between `pieces` and consecutive bytes. After an error nothing still moves.
+    ///
+    /// Host memory that is not pinned works, but the runtime then waits for the copy.
+    ///
     /// # Safety
     ///
-    /// As for `gather`.
-    unsafe fn start(
+    /// Each piece must lie in one chunk of this device, and `packed` must have room for them all.
+    /// Both must stay valid, and the packed bytes be left alone, until the ticket is done.
+    pub unsafe fn start(
         &mut self,
-        direction: CopyKind,
-        host: usize,
+        packing: Packing,
+        packed: Packed,
         pieces: &[Extent],
     ) -> Result<Ticket> {
         let total: usize = pieces.iter().map(|piece| piece.len).sum();
@@ -117,8 +100,8 @@ impl Copier {
         // SAFETY: the caller's promise, and the stream is waited for after an error.
         device.enter(|driver| unsafe {
             let result = match kernel.as_mut().filter(|_| many_and_small) {
-                Some(kernel) => kernel.run(driver, timeline, direction, host, pieces, total),
-                None => copy_each(driver, timeline, direction, host, pieces),
+                Some(kernel) => kernel.run(driver, timeline, packing, packed, pieces, total),
+                None => copy_each(driver, timeline, packing, packed, pieces),
             };
             if result.is_err() {
                 // If this fails too, the device has stopped, and so have its copies.
@@ -132,22 +115,27 @@ impl Copier {
 
 /// # Safety
 ///
-/// As for `Copier::gather`.
+/// As for `Copier::start`.
 unsafe fn copy_each(
     driver: &dyn Driver,
     timeline: &mut Timeline,
-    direction: CopyKind,
-    mut host: usize,
+    packing: Packing,
+    packed: Packed,
     pieces: &[Extent],
 ) -> Result<Ticket> {
+    let (mut at, direction) = match (packed, packing) {
+        (Packed::Host(at), Packing::Gather) => (at, CopyKind::ToHost),
+        (Packed::Host(at), Packing::Scatter) => (at, CopyKind::ToDevice),
+        (Packed::Device(at), _) => (at, CopyKind::WithinDevice),
+    };
     for piece in pieces.iter().filter(|piece| piece.len > 0) {
-        let (to, from) = match direction {
-            CopyKind::ToHost => (host, piece.address),
-            _ => (piece.address, host),
+        let (to, from) = match packing {
+            Packing::Gather => (at, piece.address),
+            Packing::Scatter => (piece.address, at),
         };
         // SAFETY: the caller's promise.
         unsafe { driver.copy(timeline.stream().handle(), direction, to, from, piece.len) }?;
-        host += piece.len;
+        at += piece.len;
     }
     timeline.mark_with(driver)
 }

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use super::error::Result;
-use super::{Chunk, DeviceError, Runtime};
+use super::{Chunk, DeviceError, Handle, Runtime, Share};
 
 /// What a device may do with mapped memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,12 +42,12 @@ pub(crate) enum CopyKind {
     WithinDevice,
 }
 
-/// One launch of a kernel whose arguments are all 64 bits wide.
+/// One launch of a kernel whose arguments are all 64 bits wide. Spare ones are ignored.
 pub(crate) struct Launch {
     pub function: usize,
     pub blocks: u32,
     pub threads: u32,
-    pub arguments: [u64; 4],
+    pub arguments: [u64; 6],
 }
 
 /// A runtime's calls, with addresses and handles as integers.
@@ -96,8 +96,8 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn pin(&self, address: usize, len: usize) -> Result<()>;
     unsafe fn unpin(&self, address: usize) -> Result<()>;
 
-    /// A stream that does not synchronise with the default one. An urgent one keeps off the
-    /// hardware queues of the application's ordinary streams, where the runtime shares those.
+    /// A stream that does not synchronise with the default one. An urgent one goes ahead of the
+    /// application's ordinary streams, and keeps off their hardware queues.
     fn create_stream(&self, is_urgent: bool) -> Result<usize>;
     unsafe fn destroy_stream(&self, stream: usize) -> Result<()>;
     unsafe fn synchronize(&self, stream: usize) -> Result<()>;
@@ -118,7 +118,7 @@ pub(crate) trait Driver: Send + Sync {
     fn has_kernel_at_hand(&self, _ordinal: u32) -> bool {
         true
     }
-    /// The gather and scatter kernel, in a form that `load_module` takes.
+    /// The kernels, in a form that `load_module` takes.
     fn kernel_image(&self, ordinal: u32) -> Result<&[u8], String>;
     unsafe fn load_module(&self, image: &[u8]) -> Result<usize>;
     unsafe fn unload_module(&self, module: usize) -> Result<()>;
@@ -136,6 +136,17 @@ pub(crate) trait Driver: Send + Sync {
     }
     unsafe fn unmap_alias(&self, _alias: &Chunk) -> Result<()> {
         Ok(())
+    }
+
+    fn share(&self, chunk: &Chunk, avoids_handle: bool) -> Result<Share>;
+    /// Gives the allocation's base.
+    fn open_handle(&self, handle: &Handle) -> Result<usize>;
+    unsafe fn close_handle(&self, address: usize) -> Result<()>;
+    /// Gives a VMM handle to release.
+    fn import_physical(&self, share: &Share) -> Result<u64>;
+    /// Maps all of it, as an alias.
+    fn map_dmabuf(&self, _ordinal: u32, _dmabuf: &OwnedFd) -> Result<Chunk> {
+        Err(DeviceError::MissingFunction { runtime: self.runtime(), call: "dma-buf import" })
     }
 
     fn supports_vmm(&self, ordinal: u32) -> Result<bool>;

@@ -69,7 +69,7 @@ impl Device {
         Ok(devices)
     }
 
-    fn all_of(runtime: Runtime) -> Result<Vec<Self>> {
+    pub(crate) fn all_of(runtime: Runtime) -> Result<Vec<Self>> {
         let driver = runtime.load()?;
         let ordinals = 0..driver.device_count()?;
         politely(driver, || ordinals.map(|ordinal| Self::identify(driver, ordinal)).collect())

@@ -13,8 +13,12 @@ mod gpu;
 pub(crate) mod hip;
 mod host;
 mod kernel;
+mod module;
+mod mover;
 mod runtime;
+mod share;
 mod stream;
+mod table;
 mod timeline;
 
 pub use buffer::DeviceBuffer;
@@ -26,5 +30,9 @@ pub use stream::Stream;
 
 pub(crate) use error::{Result, warn_if_failed};
 pub(crate) use gpu::Chunk;
+pub(crate) use kernel::{Extent, Packed, Packing};
+pub(crate) use mover::Mover;
+pub(crate) use share::{Handle, Import, Share};
+pub(crate) use table::{Table, TableLeg};
 pub(crate) use timeline::{Ticket, Timeline};
-pub(crate) use {alias::Alias, copier::Copier, driver::DmaBuf, host::Pinned, kernel::Extent};
+pub(crate) use {alias::Alias, copier::Copier, driver::DmaBuf, host::Pinned};

@@ -26,7 +26,7 @@ impl Stream {
     }
 
     /// One for our own copies, which must not queue behind the model's work.
-    pub(super) fn urgent(device: &Device) -> Result<Self> {
+    pub(crate) fn urgent(device: &Device) -> Result<Self> {
         Self::create(device, true)
     }
 

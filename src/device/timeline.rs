@@ -1,6 +1,8 @@
 //! Following a stream's progress with a plain load, and no call into the runtime.
 
+use std::fmt::Debug;
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -16,13 +18,15 @@ const SPIN: Duration = Duration::from_micros(200);
 
 /// A point in a stream. Tickets finish in their order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Ticket(u64);
+pub(crate) struct Ticket(pub u64);
 
 /// A counter in host memory, to which the stream writes each ticket as it gets there.
 #[derive(Debug)]
 pub(crate) struct Timeline {
     stream: Stream,
-    counter: ManuallyDrop<HostAllocation>,
+    counter: usize,
+    /// Keeps the counter mapped and pinned.
+    keeper: ManuallyDrop<Arc<dyn Debug + Send + Sync>>,
     counter_on_device: usize,
     issued: Ticket,
     checked_at: Instant,
@@ -33,15 +37,29 @@ impl Timeline {
     pub const PATIENCE: Duration = Duration::from_secs(10);
 
     pub fn new(stream: Stream) -> Result<Self> {
-        let device = stream.device();
-        let counter = HostAllocation::new(device, size_of::<u64>())?;
+        let counter = HostAllocation::new(stream.device(), size_of::<u64>())?;
         // SAFETY: the allocation is fresh, aligned and large enough.
-        unsafe { (counter.address() as *mut u64).write(0) };
+        unsafe { Self::counting_at(stream, counter.address(), Arc::new(counter)) }
+    }
+
+    /// One whose counter others can watch too.
+    ///
+    /// # Safety
+    ///
+    /// `counter` is an aligned word that nothing else writes, and that `keeper` keeps pinned.
+    pub unsafe fn counting_at(
+        stream: Stream,
+        counter: usize,
+        keeper: Arc<dyn Debug + Send + Sync>,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { (counter as *mut u64).write(0) };
         let counter_on_device =
-            device.enter(|driver| driver.device_address_of_host(counter.address()))?;
+            stream.device().enter(|driver| driver.device_address_of_host(counter))?;
         Ok(Self {
             stream,
-            counter: ManuallyDrop::new(counter),
+            counter,
+            keeper: ManuallyDrop::new(keeper),
             counter_on_device,
             issued: Ticket(0),
             checked_at: Instant::now(),
@@ -59,10 +77,10 @@ impl Timeline {
 
     /// The same, for a caller that has already entered the device.
     pub(super) fn mark_with(&mut self, driver: &dyn Driver) -> Result<Ticket> {
-        let next = self.issued.0 + 1;
+        let next = self.next();
         // SAFETY: the stream is live, and the counter is not freed before the write has happened.
-        unsafe { driver.write_value(self.stream.handle(), self.counter_on_device, next) }?;
-        self.issued = Ticket(next);
+        unsafe { driver.write_value(self.stream.handle(), self.counter_on_device, next.0) }?;
+        self.issued = next;
         Ok(self.issued)
     }
 
@@ -70,10 +88,23 @@ impl Timeline {
         self.issued
     }
 
-    pub fn has_passed(&self, ticket: Ticket) -> bool {
+    pub fn next(&self) -> Ticket {
+        Ticket(self.issued.0 + 1)
+    }
+
+    fn counter(&self) -> &AtomicU64 {
         // SAFETY: the counter is aligned and live, and the GPU writes it whole.
-        let counter = unsafe { AtomicU64::from_ptr(self.counter.address() as *mut u64) };
-        counter.load(Ordering::Acquire) >= ticket.0
+        unsafe { AtomicU64::from_ptr(self.counter as *mut u64) }
+    }
+
+    pub fn has_passed(&self, ticket: Ticket) -> bool {
+        self.counter().load(Ordering::Acquire) >= ticket.0
+    }
+
+    /// Lets the next ticket pass without the stream, which has nothing left to run.
+    pub(super) fn skip_next(&mut self) {
+        self.issued = self.next();
+        self.counter().store(self.issued.0, Ordering::Release);
     }
 
     /// Like `has_passed`, but now and then also finds out whether the stream never will.
@@ -136,7 +167,7 @@ impl Drop for Timeline {
         // Owners wait first. If that failed, the write may still come, and must find its page.
         if self.has_passed(self.issued) {
             // SAFETY: the field is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.counter) };
+            unsafe { ManuallyDrop::drop(&mut self.keeper) };
         }
     }
 }

@@ -1,10 +1,10 @@
 //! What an engine's handles share, and how it is put together.
 
-use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::crew::{Crew, Staff};
+use super::equip::Gpus;
 use super::hub::Hub;
 use super::placement::Locality;
 use super::seat::Seat;
@@ -12,14 +12,14 @@ use super::{cores, exit};
 use crate::chores::Chores;
 use crate::clock::Clock;
 use crate::control::{Control, Inbox};
-use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::rail::device::Exporter;
 use crate::rail::{self, Registrar, Role, Traits};
 use crate::settings::Settings;
-use crate::sync::lock;
 use crate::sys::process::random;
+use crate::warnings::Warnings;
 use crate::wire::{self, Badge, MAX_NOTIFICATION_BYTES};
-use crate::worker::{StreamCopies, Worker};
+use crate::worker::Worker;
 
 pub(super) struct Core {
     pub crew: Arc<Crew>,
@@ -30,13 +30,14 @@ pub(super) struct Core {
     pub registrars: Vec<Arc<dyn Registrar>>,
     pub locality: Locality,
     pub inbox: Arc<Inbox>,
-    /// The GPUs that the workers can copy to and from.
-    equipped: Mutex<Vec<Device>>,
-    warnings: Mutex<HashSet<String>>,
+    pub gpus: Gpus,
+    pub warnings: Warnings,
+    /// Looked for once, since that reads the list of the process's mappings.
+    pub rocr_mismatch: OnceLock<Option<String>>,
 }
 
 /// The workers that carry packed and staged transfers.
-fn relaying_workers(rails: &[Traits]) -> u64 {
+pub(super) fn relaying_workers(rails: &[Traits]) -> u64 {
     rails
         .iter()
         .filter(|rail| rail.role != Role::HostGpu)
@@ -62,9 +63,10 @@ impl Core {
             _ => Staff::Many,
         };
         let cpus = |worker| locality.cpus_near(rails.iter().filter(|rail| rail.worker == worker));
-        let crew = Crew::start(hub, chores, staff, cpus)?;
+        let exporter = Exporter::new(&rails, badge.secret);
+        let crew = Crew::start(hub, exporter, chores, staff, cpus)?;
         exit::close_at_exit(&crew);
-        let (name, (equipped, warnings)) = (name.into(), Default::default());
+        let (name, (gpus, warnings)) = (name.into(), Default::default());
         Ok(Self {
             crew,
             name,
@@ -74,27 +76,10 @@ impl Core {
             registrars,
             locality,
             inbox,
-            equipped,
+            gpus,
             warnings,
+            rocr_mismatch: OnceLock::new(),
         })
-    }
-
-    /// Gives each worker a stream on the device, on the caller's thread since that can block.
-    pub fn equip_for(&self, device: &Device) -> Result<()> {
-        if lock(&self.equipped).contains(device) {
-            return Ok(());
-        }
-        let workers = crate::bits::members(relaying_workers(&self.rails));
-        let copies = workers.clone().map(|_| StreamCopies::new(device, &self.crew.chores));
-        let copies = copies.collect::<Result<Vec<_>, _>>()?;
-        let mut equipped = lock(&self.equipped);
-        if !equipped.contains(device) {
-            equipped.push(device.clone());
-            workers
-                .zip(copies)
-                .for_each(|(worker, copies)| self.crew.hub.seats[worker].equip(Box::new(copies)));
-        }
-        Ok(())
     }
 
     pub fn seal(&self, message: &[u8]) -> Result<Vec<u8>> {
@@ -104,12 +89,5 @@ impl Core {
             message.len(),
         )?;
         Ok(wire::seal_note(&self.name, message))
-    }
-
-    pub fn warn_once(&self, warning: String) {
-        let mut warnings = lock(&self.warnings);
-        if warnings.len() < 64 && warnings.insert(warning.clone()) {
-            tracing::warn!("{warning}");
-        }
     }
 }

@@ -14,6 +14,7 @@ use crate::bits;
 use crate::chores::{Chore, Chores};
 use crate::control::Control;
 use crate::error::{Error, Result};
+use crate::rail::device::{Exporter, Importer};
 use crate::route::{Heft, Job};
 use crate::sync::lock;
 use crate::sys::process;
@@ -40,6 +41,8 @@ pub(super) enum Staff {
 
 pub(super) struct Crew {
     pub hub: Hub,
+    pub exporter: Arc<Exporter>,
+    pub importer: Arc<Importer>,
     pub chores: Chores,
     staff: Staff,
     /// Both by seat.
@@ -56,12 +59,14 @@ impl Crew {
     /// `cpus` gives those near a worker's rails.
     pub fn start(
         hub: Hub,
+        exporter: Arc<Exporter>,
         chores: Chores,
         staff: Staff,
         cpus: impl Fn(usize) -> Vec<usize>,
     ) -> Result<Arc<Self>> {
         let (threads, closings, is_closing) = Default::default();
-        let crew = Arc::new(Self { hub, chores, staff, threads, closings, is_closing });
+        let importer = Importer::new(&chores);
+        let crew = Arc::new(Self { hub, exporter, importer, chores, staff, threads, closings, is_closing });
         for seat in (0..crew.hub.seats.len()).filter(|_| staff != Staff::Nobody) {
             crew.start_thread(seat, cpus(seat)).inspect_err(|_| crew.close(None))?;
         }
@@ -227,6 +232,10 @@ impl Crew {
                     crew.hub.seats[seat].interrupt();
                     thread.map(JoinHandle::join);
                     crew.hub.seats[seat].close(&crew.chores);
+                    if seat == HOME {
+                        crew.importer.close();
+                        crew.exporter.close();
+                    }
                 })
             };
             (0..self.hub.seats.len()).map(close).collect()

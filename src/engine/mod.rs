@@ -4,6 +4,7 @@ mod callers;
 mod core;
 mod cores;
 mod crew;
+mod equip;
 mod exit;
 mod heap;
 mod host_buffer;

@@ -76,7 +76,7 @@ impl Core {
         for &index in rails {
             let rail = &self.rails[index];
             if nics >= (rail.profile.registrations_per_region / segments.len()).max(1) {
-                self.warn_once(format!(
+                self.warnings.once(format!(
                     "a region of {} VMM chunks is registered only on its nearest NICs, which \
                      limits failover; use larger chunks",
                     segments.len()

@@ -159,8 +159,12 @@ fn outside(index: usize, descriptor: &Descriptor) -> Error {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        let _ = self.core.crew.with_control(|control| control.remove_peer(&self.contact));
-        self.core.crew.drive_until(|control| !control.is_in_use(&self.contact));
+        let crew = &self.core.crew;
+        let was_last = crew.with_control(|control| control.remove_peer(&self.contact));
+        crew.drive_until(|control| !control.is_in_use(&self.contact));
+        if let Ok(true) = was_last {
+            crew.importer.forget(self.contact.metadata.instance);
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::core::Core;
+use super::equip::Equipped;
 use super::exit;
 use super::offer::{Declined, Offer, Segment};
 use crate::bits;
@@ -57,13 +58,10 @@ impl Core {
                 "{len} bytes at {address:#x} are no range that can be registered"
             )));
         }
-        let (chunks, kind) = match &device {
-            Some(device) => (
-                device.chunks(address, len)?,
-                RegionKind::Gpu { may_stage: self.settings.gpu_path != GpuPath::Direct },
-            ),
+        let chunks = match &device {
+            Some(device) => device.chunks(address, len)?,
             None if process::is_mapped(address, len) => {
-                (vec![Chunk { base: address, len, vmm: false }], RegionKind::Host)
+                vec![Chunk { base: address, len, vmm: false }]
             }
             None => {
                 return Err(Error::InvalidArgument(format!(
@@ -72,15 +70,18 @@ impl Core {
             }
         };
         self.crew.with_control(|_| ())?;
-        if let Some(device) = &device {
-            if self.settings.gpu_path != GpuPath::Direct {
-                self.equip_for(device)?;
+        let near = self.locality.rails_near(address, device.as_ref());
+        let (kind, depots) = match &device {
+            Some(device) => {
+                let Equipped { maps, depots, .. } = self.equip_for(device, near)?;
+                exit::close_before_gpu_runtime();
+                let may_stage = self.settings.gpu_path != GpuPath::Direct;
+                (RegionKind::Gpu { may_stage, may_map: maps }, depots)
             }
-            exit::close_before_gpu_runtime();
-        }
+            None => (RegionKind::Host, Vec::new()),
+        };
         let segments: Vec<_> =
             chunks.iter().map(|&chunk| Segment::within(chunk, address, len)).collect();
-        let near = self.locality.rails_near(address, device.as_ref());
         let rails = self.candidates(device.is_some(), near);
         let needs_route = chunks.iter().any(|chunk| chunk.vmm)
             && rails.iter().any(|&rail| self.rails[rail].profile.exports_allocations);
@@ -97,8 +98,12 @@ impl Core {
             .map(|segment| (segment.address + segment.len - address) as u64)
             .collect();
         let region = Arc::new(
-            LocalRegion::new(address, kind, seams, near, device).with_registrations(&taken),
+            LocalRegion::new(address, kind, seams, near, device).with_registrations(&taken).with_depots(depots),
         );
+        if let Some(device) = region.device.as_ref().filter(|_| region.may_map()) {
+            // SAFETY: the caller's promise.
+            unsafe { self.crew.exporter.offer(region.id, device, address, chunks) };
+        }
         let added = self.judge(&region, &refusals).and_then(|path| {
             self.crew.with_control(|control| control.add_region(&region)).map(|()| path)
         });
@@ -113,7 +118,7 @@ impl Core {
         let network = self.rails.iter().find(|rail| rail.role.is_network());
         let path = match network {
             _ if is_on(&Role::is_network) => Path::Direct,
-            _ if !is_on(&|_| true) => Path::Staged,
+            _ if !is_on(&|_| true) && (region.may_stage() || !region.may_map()) => Path::Staged,
             Some(_) => Path::DirectOnThisHost,
             None => Path::Direct,
         };
@@ -131,7 +136,7 @@ impl Core {
             let reasons: Vec<_> = unable
                 .into_iter()
                 .chain(refusals.first().map(refusal))
-                .chain(startup::rocr_mismatch())
+                .chain(self.rocr_mismatch.get_or_init(startup::rocr_mismatch).clone())
                 .collect();
             let reason = if reasons.is_empty() {
                 "this libfabric takes no GPU memory".into()
@@ -140,14 +145,17 @@ impl Core {
             };
             let consequence = match (path, self.settings.gpu_path) {
                 (Path::Staged, GpuPath::Direct) => return Err(Error::StagingForbidden(reason)),
+                (Path::Staged, _) if region.may_map() => {
+                    "is staged through host buffers, except between the GPUs of this host"
+                }
                 (Path::Staged, _) => "is staged through host buffers",
                 _ => "can reach only peers on this host",
             };
-            self.warn_once(format!("GPU memory {consequence}, since {reason}"));
+            self.warnings.once(format!("GPU memory {consequence}, since {reason}"));
             return Ok(path);
         }
         refusals.iter().for_each(|refused| {
-            self.warn_once(format!(
+            self.warnings.once(format!(
                 "some memory has to do without a rail, since {}",
                 refusal(refused)
             ))
@@ -161,6 +169,9 @@ impl Core {
             return;
         };
         self.crew.drive_until(|control| control.is_withdrawn(&mut withdrawal));
+        if region.may_map() {
+            self.crew.exporter.withdraw(region.id);
+        }
         region.registrations().for_each(|(rail, handle)| self.registrars[rail].deregister(handle));
         // An engine without threads gives no leases, so it never knows who is writing.
         if withdrawal.is_unconfirmed || !self.settings.progress_thread {

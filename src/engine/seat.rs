@@ -11,7 +11,7 @@ use crate::chores::Chores;
 use crate::handover::{Desk, Doorbell};
 use crate::mail::{Command, Report};
 use crate::sys::waker::{Waker, WokenBy};
-use crate::worker::{GpuCopies, Worker};
+use crate::worker::{Gear, Worker};
 
 /// About how many bytes one turn moves.
 const TURN_BYTES: usize = 2 << 20;
@@ -28,7 +28,7 @@ pub(super) enum Effort {
 
 enum Delivery {
     Command(Command),
-    Equip(Box<dyn GpuCopies>),
+    Equip(Gear),
 }
 
 pub(super) struct Seat {
@@ -55,8 +55,8 @@ impl Seat {
         self.desk.leave(Delivery::Command(command));
     }
 
-    pub fn equip(&self, copies: Box<dyn GpuCopies>) {
-        self.desk.leave(Delivery::Equip(copies));
+    pub fn equip(&self, gear: Gear) {
+        self.desk.leave(Delivery::Equip(gear));
     }
 
     pub fn has_mail(&self) -> bool {
@@ -78,7 +78,7 @@ impl Seat {
         while let Some(delivery) = self.desk.next_mail() {
             match delivery {
                 Delivery::Command(command) => worker.obey(command),
-                Delivery::Equip(copies) => worker.equip(copies),
+                Delivery::Equip(gear) => worker.equip(gear),
             }
             any = true;
         }

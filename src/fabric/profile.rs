@@ -18,6 +18,8 @@ pub(crate) struct Tuning {
     pub stripe_bytes: usize,
     /// The most that a worker is handed at once, and so the length of one transfer's turn.
     pub slice_bytes: usize,
+    /// The most that one launch moves between GPUs, and so what a release has to wait for.
+    pub launch_bytes: usize,
     /// A transfer up to this size goes ahead of larger ones, on a lane of its own if there is one.
     pub small_bytes: usize,
     /// The most bytes in flight on one link. A cancelled transfer has to drain no more.
@@ -120,6 +122,7 @@ const OTHER: Profile = Profile {
         operation_bytes: MIB,
         stripe_bytes: 128 * KIB,
         slice_bytes: 8 * MIB,
+        launch_bytes: 512 * MIB,
         small_bytes: 256 * KIB,
         window_bytes: 16 * MIB,
         pack_below: 2 * KIB,

@@ -4,14 +4,10 @@ use std::ops::Range;
 
 use super::{Few, Piece, Segments};
 
-/// A piece whose offsets are those that the group's first byte would have, were it part of it.
-#[derive(Clone, Copy, Debug)]
-struct Row {
-    local: u64,
-    remote: u64,
-    /// Where the piece ends within the group.
-    end: u64,
-}
+/// A piece: the local and the remote offset that the group's first byte would have, were it part of
+/// it, and where it ends within the group. A GPU reads these words as they are.
+type Row = [u64; 3];
+const END: usize = 2;
 
 /// The offsets of its pieces count from the starts of the two segments.
 #[derive(Debug)]
@@ -47,23 +43,45 @@ impl Group {
     pub(super) fn push(&mut self, Piece { local, remote, len }: Piece) {
         let (local, remote) = (local.wrapping_sub(self.bytes), remote.wrapping_sub(self.bytes));
         self.bytes += len;
-        self.rows.push(Row { local, remote, end: self.bytes });
+        self.rows.push([local, remote, self.bytes]);
     }
 
     pub fn piece_count(&self) -> usize {
         self.rows.len()
     }
 
+    /// One piece, at the start of both sides.
+    pub fn single(len: u64) -> Self {
+        let mut group = Self::new(Segments::default(), false, 1);
+        group.push(Piece { len, ..Piece::default() });
+        group
+    }
+
+    pub fn words(&self) -> &[u64] {
+        self.rows.as_flattened()
+    }
+
+    /// The first piece, and the gaps that follow each on the two sides, if those and all lengths are
+    /// the same. A gap can wrap.
+    pub fn pattern(&self) -> Option<(Piece, [u64; 2])> {
+        let &[local, remote, len] = self.rows.first()?;
+        let step = |[before, after]: [Row; 2]| [0, 1, END].map(|word| after[word].wrapping_sub(before[word]));
+        let mut steps = self.rows.windows(2).map(|pair| step([pair[0], pair[1]]));
+        let first = steps.next().unwrap_or([0, 0, len]);
+        (first[END] == len && steps.all(|step| step == first))
+            .then_some((Piece { local, remote, len }, [first[0], first[1]]))
+    }
+
     /// The range lies within the group's bytes.
     #[inline]
     pub fn span(&self, Range { start, end }: Range<u64>) -> Span {
-        Span { row: self.rows.partition_point(|row| row.end <= start) as u32, start, end }
+        Span { row: self.rows.partition_point(|row| row[END] <= start) as u32, start, end }
     }
 
     /// `offset`, or the end of the piece that it would cut, if that is at most `slack` further on.
     pub fn cut_near(&self, offset: u64, slack: u64) -> u64 {
-        let next = self.rows.get(self.rows.partition_point(|row| row.end < offset));
-        next.map(|row| row.end).filter(|end| end - offset <= slack).unwrap_or(offset)
+        let next = self.rows.get(self.rows.partition_point(|row| row[END] < offset));
+        next.map(|row| row[END]).filter(|end| end - offset <= slack).unwrap_or(offset)
     }
 
     /// Splits off as much as fits `max_pieces` and `budget`, where each piece costs its bytes and
@@ -78,7 +96,7 @@ impl Group {
     ) -> (Span, usize, Span) {
         let (rows, mut rest, mut count) = (self.rows.as_slice(), span, 0);
         while rest.start < rest.end && count < max_pieces && budget > overhead {
-            let end = rows[rest.row as usize].end;
+            let end = rows[rest.row as usize][END];
             let (wanted, room) = (end.min(rest.end) - rest.start, budget - overhead);
             // A piece that the next operation can carry whole is not worth cutting.
             if wanted > room && count > 0 && wanted <= rest.start - span.start {
@@ -97,9 +115,9 @@ impl Group {
     #[inline]
     pub fn pieces(&self, span: Span) -> impl Iterator<Item = Piece> + Clone {
         let mut at = span.start;
-        self.rows[span.row as usize..].iter().map_while(move |row| {
-            let start = std::mem::replace(&mut at, row.end.min(span.end));
-            let (local, remote) = (row.local.wrapping_add(start), row.remote.wrapping_add(start));
+        self.rows[span.row as usize..].iter().map_while(move |&[local, remote, end]| {
+            let start = std::mem::replace(&mut at, end.min(span.end));
+            let (local, remote) = (local.wrapping_add(start), remote.wrapping_add(start));
             (start < at).then_some(Piece { local, remote, len: at - start })
         })
     }

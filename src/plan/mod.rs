@@ -67,7 +67,7 @@ pub(crate) struct Regions {
 }
 
 /// A local and a remote segment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Segments {
     pub regions: Regions,
     pub local_segment: u32,

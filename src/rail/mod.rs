@@ -5,6 +5,7 @@
 
 mod buffer;
 mod choice;
+pub(crate) mod device;
 mod host;
 mod network;
 mod nic;

@@ -29,11 +29,13 @@ pub(crate) enum Mode {
     Packed,
     /// In messages, since no lane can do RMA on the two regions.
     Staged,
+    /// By our own GPU, through a mapping of the peer's memory.
+    Mapped,
 }
 
 impl Mode {
     pub fn is_relayed(self) -> bool {
-        !matches!(self, Self::Direct { .. })
+        matches!(self, Self::Packed | Self::Staged)
     }
 }
 
@@ -45,6 +47,8 @@ pub(crate) struct Ways {
     /// Zero where packing is not possible.
     pub pack_below: u64,
     pub pack_from_pieces: usize,
+    /// Mapping is tried first, and the rest is what happens without it.
+    pub maps: bool,
 }
 
 #[derive(Debug)]
@@ -55,6 +59,8 @@ pub(crate) struct Contact {
     pub network: u64,
     /// The lanes for messages. A peer on this host is never reached otherwise than by its mailbox.
     pub messages: u64,
+    /// The lanes for mapped slices, which cost a worker next to nothing and so all go to worker 0.
+    pub mapping: Route,
     pub meter: Meter,
     pub removed: AtomicBool,
     rails: Arc<[Traits]>,
@@ -68,7 +74,9 @@ impl Contact {
         let highest = lanes.iter().filter_map(|lane| lane.rank).max().unwrap_or(0);
         let tier = |last| set_of(&lanes, |lane| lane.rank.is_some_and(|rank| rank <= last));
         let network = set_of(&lanes, |lane| lane.role.is_network());
+        let mapping = set_of(&lanes, |lane| lane.role == Role::Host && rails[lane.local].worker == 0);
         Self {
+            mapping: Route { preferred: mapping, allowed: mapping },
             metadata,
             express: set_of(&lanes, |lane| lane.rank.is_none()),
             network,
@@ -124,15 +132,19 @@ impl Contact {
         });
         let may_stage = local.may_stage() && remote.may_stage();
         let packed = self.route(self.messages, local.near, remote.near);
-        if direct == 0 {
-            if !may_stage {
+        let maps = self.mapping.allowed != 0 && local.may_map() && remote.may_map();
+        let only = |usual| Ok(Ways { usual, packed, pack_below: 0, pack_from_pieces: 0, maps });
+        match (direct, remote.unmappable.get()) {
+            (0, _) if may_stage => return only((Mode::Staged, packed)),
+            (0, _) if maps => return only((Mode::Mapped, self.mapping)),
+            (0, Some(reason)) => return Err(Error::StagingForbidden(reason.clone())),
+            (0, None) => {
                 return Err(Error::StagingForbidden(format!(
                     "no rail to peer {:?} takes both of these regions",
                     self.metadata.name
                 )));
             }
-            let usual = (Mode::Staged, packed);
-            return Ok(Ways { usual, packed, pack_below: 0, pack_from_pieces: 0 });
+            _ => {}
         }
         let route = self.route(direct, local.near, remote.near);
         let Traits { profile, tuning, can_read, .. } = self.rail_on(route);
@@ -142,8 +154,7 @@ impl Contact {
             Operation::Write => !profile.stops_writes && may_stage,
         };
         if goes_by_messages {
-            let usual = (Mode::Packed, packed);
-            return Ok(Ways { usual, packed, pack_below: 0, pack_from_pieces: 0 });
+            return only((Mode::Packed, packed));
         }
         // A target that can answer is better told of a write's end than left to wait it out.
         let trails = !profile.trailing_writes.is_zero() && operation == Operation::Write;
@@ -155,6 +166,7 @@ impl Contact {
             packed,
             pack_below: if packs { tuning.pack_below as u64 } else { 0 },
             pack_from_pieces: tuning.pack_from_pieces,
+            maps,
         })
     }
 

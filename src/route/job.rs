@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use super::contact::{Contact, Mode, Route, Ways};
+use super::mapped::MappedStretch;
 use super::region::{LocalRegion, PeerRegion};
 use crate::error::{Error, Result};
 use crate::plan::{Few, Group, Operation, Piece, Planner, Regions, TinyMap};
@@ -35,6 +36,8 @@ pub(crate) struct Leg {
     pub start: u64,
     pub mode: Mode,
     route: Route,
+    /// The local GPU, if mapping is tried first.
+    mapper: Option<(u8, u32)>,
 }
 
 /// Consecutive legs that travel alike. No slice crosses from one to the next.
@@ -53,6 +56,8 @@ pub(crate) struct Job {
     pub remotes: Few<Arc<PeerRegion>>,
     pub legs: Few<Leg>,
     pub stretches: Few<Stretch>,
+    /// They cover its first bytes, and take the place of the stretches there for as long as they work.
+    pub mapped: Vec<MappedStretch>,
     pub bytes: u64,
     pub pieces: usize,
     pub heft: Heft,
@@ -83,6 +88,16 @@ impl Job {
         self.stretches[self.stretches.partition_point(|stretch| stretch.end <= offset)]
     }
 
+    #[inline]
+    pub fn mapped_at(&self, offset: u64) -> Option<&MappedStretch> {
+        self.mapped.get(self.mapped.partition_point(|stretch| stretch.bytes.end <= offset))
+    }
+
+    /// Whether some of it has no other way than by mapping.
+    pub fn has_to_map(&self) -> bool {
+        self.stretches.iter().any(|stretch| stretch.mode == Mode::Mapped)
+    }
+
     /// The first `size` bytes of `rest`, or a few more if that spares a piece or leaves no crumb.
     pub fn first_slice(&self, rest: Range<u64>, size: u64) -> Range<u64> {
         if rest.end - rest.start <= size + size / 4 {
@@ -106,6 +121,22 @@ impl Job {
 
     pub fn reaches(&self, remote: u64) -> bool {
         self.remotes.iter().any(|region| region.id == remote)
+    }
+
+    fn find_mapped_stretches(&mut self) {
+        let by_gpu = self.legs.chunk_by(|a, b| a.mapper == b.mapper);
+        for legs in by_gpu.filter(|legs| legs[0].mapper.is_some()) {
+            let first = self.mapped.last().map_or(0, |before| before.legs.end);
+            let last = &legs[legs.len() - 1];
+            self.mapped.push(MappedStretch {
+                legs: first..first + legs.len(),
+                bytes: legs[0].start..last.start + last.group.bytes,
+                pieces: legs.iter().map(|leg| leg.group.piece_count()).sum(),
+                resident: Mutex::default(),
+            });
+        }
+        self.is_offloaded |= self.mapped_at(self.bytes - 1).is_some();
+        self.is_solo = false;
     }
 
     /// Marks it as running, unless it is.
@@ -172,6 +203,7 @@ impl<'a> JobBuilder<'a> {
             remotes,
             legs,
             stretches,
+            mapped: Vec::new(),
             bytes: 0,
             pieces: 0,
             heft: Heft::Small,
@@ -232,10 +264,13 @@ impl<'a> JobBuilder<'a> {
             };
             let packs = group.small && group.piece_count() >= ways.pack_from_pieces;
             let (mode, route) = if packs { (Mode::Packed, ways.packed) } else { ways.usual };
-            job.legs.push(Leg { group, start: 0, mode, route });
+            let device = job.locals[group.segments.regions.local as usize].device.as_ref();
+            let gpu = device.map(|device| (device.runtime() as u8, device.ordinal()));
+            let mapper = ways.maps.then(|| gpu.unwrap_or_default());
+            job.legs.push(Leg { group, start: 0, mode, route, mapper });
         }
-        job.legs.sort_by_key(|leg| (leg.mode, leg.route));
-        for Leg { group, start, mode, route } in &mut job.legs {
+        job.legs.sort_by_key(|leg| (leg.mapper.is_none(), leg.mapper, leg.mode, leg.route));
+        for Leg { group, start, mode, route, .. } in &mut job.legs {
             *start = job.bytes;
             job.bytes += group.bytes;
             job.pieces += group.piece_count();
@@ -255,6 +290,9 @@ impl<'a> JobBuilder<'a> {
                 }
                 _ => Heft::Large,
             };
+        }
+        if job.legs.first().is_some_and(|leg| leg.mapper.is_some()) {
+            job.find_mapped_stretches();
         }
         Arc::new(job)
     }

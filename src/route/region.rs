@@ -1,5 +1,8 @@
 //! Registered regions, ours and our peers', as transfers see them.
 
+use std::sync::{Arc, OnceLock};
+
+use super::depot::Depot;
 use crate::bits;
 use crate::device::{Device, Extent};
 use crate::handover::Gate;
@@ -18,6 +21,10 @@ pub(crate) struct Registered<K> {
     pub near: u64,
     pub rails: u64,
     pub keys: Vec<K>,
+    /// The rails that have a depot on its GPU.
+    pub depot_rails: u64,
+    /// Why a peer's region cannot be mapped, once that has been found to last.
+    pub unmappable: OnceLock<String>,
 }
 
 impl<K: Copy> Registered<K> {
@@ -33,7 +40,11 @@ impl<K: Copy> Registered<K> {
     }
 
     pub fn may_stage(&self) -> bool {
-        self.kind != RegionKind::Gpu { may_stage: false }
+        !matches!(self.kind, RegionKind::Gpu { may_stage: false, .. })
+    }
+
+    pub fn may_map(&self) -> bool {
+        matches!(self.kind, RegionKind::Gpu { may_map: true, .. }) && self.unmappable.get().is_none()
     }
 
     /// The address and length of a segment.
@@ -48,8 +59,9 @@ pub(crate) type PeerRegion = Registered<crate::wire::RemoteKey>;
 
 impl From<RegionMetadata> for PeerRegion {
     fn from(metadata: RegionMetadata) -> Self {
-        let RegionMetadata { id, address, kind, near, rails, seams, keys, .. } = metadata;
-        Self { id, address, kind, seams: Seams(seams.into()), near, rails, keys }
+        let RegionMetadata { id, address, kind, near, rails, depots, seams, keys, .. } = metadata;
+        let (seams, unmappable) = (Seams(seams.into()), OnceLock::new());
+        Self { id, address, kind, seams, near, rails, keys, depot_rails: depots, unmappable }
     }
 }
 
@@ -57,6 +69,7 @@ impl From<RegionMetadata> for PeerRegion {
 pub(crate) struct LocalRegion {
     pub region: Registered<Registration>,
     pub device: Option<Device>,
+    pub depots: Vec<Arc<Depot>>,
     /// Counts the copies that workers make for peers. It is shut as deregistration begins.
     pub gate: Gate,
 }
@@ -86,8 +99,15 @@ impl LocalRegion {
             near,
             rails: 0,
             keys: Vec::new(),
+            depot_rails: 0,
+            unmappable: OnceLock::new(),
         };
-        Self { region, device, gate: Gate::default() }
+        Self { region, device, depots: Vec::new(), gate: Gate::default() }
+    }
+
+    pub fn with_depots(mut self, depots: Vec<Arc<Depot>>) -> Self {
+        self.region.depot_rails = depots.iter().fold(0, |set, depot| set | 1 << depot.rail);
+        Self { depots, ..self }
     }
 
     /// Takes, for each rail in ascending order, one registration for each segment.
@@ -116,6 +136,7 @@ impl LocalRegion {
             kind,
             near,
             rails,
+            depots: self.depot_rails,
             seams: self.seams.0.to_vec(),
             keys,
         }

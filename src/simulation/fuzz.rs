@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::network::{Medium, Network};
-use super::process::{Process, plan};
+use super::process::{Kind, Process, plan};
 use super::{TIMEOUT, millis};
 use crate::plan::{Operation, Piece};
 use crate::route::{Job, LocalRegion, PeerRegion};
@@ -35,7 +35,7 @@ impl Bench {
     fn register(&mut self, side: usize) -> Arc<LocalRegion> {
         let heap = self.network.borrow().heap.clone();
         self.guards.push((heap.allocate(64), 64));
-        let region = self.processes[side].register(vec![1000, REGION_BYTES], 3, false);
+        let region = self.processes[side].register(vec![1000, REGION_BYTES], 3, Kind::Gpu);
         self.guards.push((heap.allocate(64), 64));
         heap.store(
             &[(region.address as usize, REGION_BYTES as usize)],

@@ -2,14 +2,16 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
 use super::network::Network;
-use crate::device::{DeviceError, Extent};
+use crate::clock::Clock;
+use crate::device::{DeviceError, Extent, Packed, Packing};
 use crate::rail::Parcel;
-use crate::route::LocalRegion;
-use crate::worker::{GpuCopies, Packing};
+use crate::route::{Job, LocalRegion};
+use crate::worker::{GpuCopies, Launched, Launcher, stream_for};
 
 const DEPTH: usize = 2;
 
@@ -39,7 +41,7 @@ impl GpuCopies for SimulatedGpu {
         true
     }
 
-    fn can_start(&self, _: &Parcel) -> bool {
+    fn can_start(&self, _: Option<&Parcel>) -> bool {
         self.copies.len() < DEPTH
     }
 
@@ -47,14 +49,15 @@ impl GpuCopies for SimulatedGpu {
         &mut self,
         packing: Packing,
         extents: &[Extent],
-        packed: *mut u8,
+        packed: Packed,
     ) -> Result<(), DeviceError> {
+        let (Packed::Host(packed) | Packed::Device(packed)) = packed;
         let pieces = extents.iter().map(|extent| (extent.address, extent.len)).collect();
         self.copies.push_back(PendingCopy {
             due: self.network.borrow_mut().due(),
             packing,
             pieces,
-            packed,
+            packed: packed as _,
         });
         Ok(())
     }
@@ -74,5 +77,40 @@ impl GpuCopies for SimulatedGpu {
             Packing::Scatter => network.heap.store(&pieces, packed),
         }
         Some(Ok(()))
+    }
+}
+
+/// Stands for a GPU that is slow to map a peer's memory, and then cannot. What a mapping promises is
+/// tested on the simulated ROCm, and here only that its slices find their other way.
+pub(super) struct Unmappable {
+    network: Rc<RefCell<Network>>,
+    due: [Option<Duration>; 2],
+}
+
+// SAFETY: a simulation never leaves the thread that made it.
+unsafe impl Send for Unmappable {}
+
+impl Unmappable {
+    pub fn new(network: &Rc<RefCell<Network>>) -> Self {
+        Self { network: network.clone(), due: [None; 2] }
+    }
+}
+
+impl Launcher for Unmappable {
+    fn serves(&self, _: &LocalRegion) -> bool {
+        true
+    }
+
+    unsafe fn launch(&mut self, job: &Job, _: Range<u64>, _: Clock) -> Launched {
+        let (network, due) = (&mut *self.network.borrow_mut(), &mut self.due[stream_for(job)]);
+        if *due.get_or_insert_with(|| network.due()) > network.now {
+            return Launched::Waiting;
+        }
+        *due = None;
+        Launched::Declined("it is simulated".into())
+    }
+
+    fn poll(&mut self, _: usize) -> Option<Result<(), DeviceError>> {
+        None
     }
 }

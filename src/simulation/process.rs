@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::TIMEOUT;
-use super::gpu::SimulatedGpu;
+use super::gpu::{SimulatedGpu, Unmappable};
 use super::network::{Network, open_rail};
 use crate::bits;
 use crate::clock::Clock;
@@ -17,12 +17,22 @@ use crate::error::Result;
 use crate::fabric::Exposure;
 use crate::mail::Command;
 use crate::plan::{Operation, Piece};
-use crate::rail::{Reach, Registrar, Traits};
-use crate::route::{Contact, Job, JobBuilder, LocalRegion, PeerRegion, pair_rails};
+use crate::rail::{Reach, Registrar, Role, Traits};
+use crate::route::{Contact, Depot, Job, JobBuilder, LocalRegion, PeerRegion, pair_rails};
 use crate::wire::{Badge, EngineMetadata, Features, RegionKind};
-use crate::worker::Worker;
+use crate::worker::{Gear, Worker};
 
 pub(super) const ROOMY_INBOX: usize = 64 << 20;
+
+const SLOT_BYTES: usize = 400;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Host,
+    Gpu,
+    /// A GPU's memory that no rail takes.
+    Staged,
+}
 
 pub(super) struct Process {
     pub control: Control,
@@ -35,6 +45,8 @@ pub(super) struct Process {
     network: Rc<RefCell<Network>>,
     born: Instant,
     regions: u64,
+    /// Opened for the first GPU memory that the NICs take.
+    depots: Option<Vec<Arc<Depot>>>,
 }
 
 impl Process {
@@ -77,7 +89,8 @@ impl Process {
         let (inbox, born) = (Arc::new(Inbox::new(inbox_bytes)), Instant::now());
         let clock = Clock::new(born + network.borrow().now, TIMEOUT);
         let equip = |mut worker: Worker| {
-            worker.equip(Box::new(SimulatedGpu::new(network)));
+            worker.equip(Gear::Copies(Box::new(SimulatedGpu::new(network))));
+            worker.equip(Gear::Launcher(Box::new(Unmappable::new(network))));
             (worker, VecDeque::new())
         };
         let workers = Worker::share(opened, badge, clock).map(equip).collect();
@@ -92,6 +105,7 @@ impl Process {
             network: network.clone(),
             born,
             regions: 0,
+            depots: None,
         }
     }
 
@@ -166,10 +180,22 @@ impl Process {
         self.control.close();
     }
 
-    /// Registers new memory. `staged` memory is a GPU's that no rail takes. `near` is a set of NICs.
-    pub fn register(&mut self, seams: Vec<u64>, near: u64, staged: bool) -> Arc<LocalRegion> {
+    fn open_depots(&self) -> Vec<Arc<Depot>> {
+        let open = |(rail, traits): (usize, &Traits)| {
+            let (slot_bytes, len) = (SLOT_BYTES, Depot::SLOTS * SLOT_BYTES);
+            let address = self.network.borrow().heap.allocate(len);
+            let range = Exposure { address, len, device: None, dmabuf: None, remote: true };
+            // SAFETY: the heap outlives every process.
+            let registration = unsafe { self.registrars[rail].register(range) }.unwrap();
+            Depot::new((rail, (traits.worker, traits.place)), (address, slot_bytes), registration, ())
+        };
+        self.rails.iter().enumerate().filter(|(_, rail)| rail.role == Role::Hardware).map(open).collect()
+    }
+
+    /// Registers new memory. `near` is a set of NICs.
+    pub fn register(&mut self, seams: Vec<u64>, near: u64, kind: Kind) -> Arc<LocalRegion> {
         let address = self.network.borrow().heap.allocate(seams[seams.len() - 1] as usize);
-        let rails = if staged { 0 } else { self.metadata.rails.len() };
+        let rails = if kind == Kind::Staged { 0 } else { self.metadata.rails.len() };
         let register_on = |rail: usize| {
             let register = |(&start, &end): (&u64, &u64)| {
                 let (address, len) = (address + start as usize, (end - start) as usize);
@@ -180,12 +206,19 @@ impl Process {
             (rail, [0].iter().chain(&seams).zip(&seams).map(register).collect())
         };
         let registrations: Vec<_> = (0..rails).map(register_on).collect();
-        let kind = if staged { RegionKind::Gpu { may_stage: true } } else { RegionKind::Host };
+        if kind == Kind::Gpu && self.depots.is_none() {
+            self.depots = Some(self.open_depots());
+        }
+        let depots = self.depots.clone().filter(|_| kind != Kind::Host).unwrap_or_default();
+        let kind = match kind {
+            Kind::Host => RegionKind::Host,
+            _ => RegionKind::Gpu { may_stage: true, may_map: true },
+        };
         let first = self.metadata.rails[0].nic;
         let near =
             bits::set_of(&self.metadata.rails, |rail| bits::has(near, (rail.nic - first).into()));
         let mut region =
-            LocalRegion::new(address, kind, seams, near, None).with_registrations(&registrations);
+            LocalRegion::new(address, kind, seams, near, None).with_registrations(&registrations).with_depots(depots);
         self.regions += 1;
         region.region.id = self.regions;
         let region = Arc::new(region);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::network::{Medium, Network, Outage};
-use super::process::{Process, ROOMY_INBOX, plan};
+use super::process::{Kind, Process, ROOMY_INBOX, plan};
 use super::{TIMEOUT, millis};
 use crate::error::Error;
 use crate::plan::{Operation, Piece};
@@ -42,8 +42,8 @@ impl Couple {
 
     /// A write of one piece, from a GPU if `staged`.
     fn write_bytes(&mut self, len: u64, staged: bool) -> Arc<Job> {
-        let local = self.initiator.register(vec![len], 1, staged);
-        let remote = self.target.register(vec![len], 1, false);
+        let local = self.initiator.register(vec![len], 1, if staged { Kind::Staged } else { Kind::Host });
+        let remote = self.target.register(vec![len], 1, Kind::Host);
         let (regions, piece) =
             ((&local, &self.target.export(&remote)), Piece { local: 0, remote: 0, len });
         let job = plan(&self.contact, Operation::Write, regions, [piece]).unwrap();
@@ -160,10 +160,10 @@ fn a_silent_peer_is_given_up_when_the_timeout_is_over() {
 fn a_staged_write_that_was_cancelled_never_lands_on_a_later_one() {
     for active in [false, true] {
         let mut pair = Couple::new(Medium::OneSided, 2, active);
-        let remote = pair.target.register(vec![64], 1, false);
+        let remote = pair.target.register(vec![64], 1, Kind::Host);
         let (heap, exported) = (pair.network.borrow().heap.clone(), pair.target.export(&remote));
         let write = |pair: &mut Couple, byte, staged| {
-            let local = pair.initiator.register(vec![64], 1, staged);
+            let local = pair.initiator.register(vec![64], 1, if staged { Kind::Staged } else { Kind::Host });
             heap.store(&[(local.address as usize, 64)], &[byte; 64]);
             let piece = Piece { local: 0, remote: 0, len: 64 };
             let job = plan(&pair.contact, Operation::Write, (&local, &exported), [piece]).unwrap();

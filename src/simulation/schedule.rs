@@ -10,7 +10,7 @@ use fastrand::Rng;
 
 use super::model::{Life, ModelRegion, ModelSide, Occurrences, Oracle};
 use super::network::{Defect, Medium, Network, Outage};
-use super::process::{Process, ROOMY_INBOX};
+use super::process::{Kind, Process, ROOMY_INBOX};
 use super::{TIMEOUT, millis};
 use crate::control::Withdrawal;
 use crate::plan::{Operation, Piece};
@@ -233,9 +233,10 @@ impl World {
     fn register(&mut self, host: usize) {
         let mut seams = vec![self.rng.u64(1..3000), self.rng.u64(3000..9000), REGION_BYTES];
         seams.drain(..self.rng.usize(..3));
-        let (near, staged) = (self.rng.u64(1..8), self.rng.u8(..5) == 0);
+        let kinds = [Kind::Staged, Kind::Gpu, Kind::Gpu, Kind::Host, Kind::Host];
+        let (near, kind) = (self.rng.u64(1..8), kinds[self.rng.usize(..kinds.len())]);
         let Application { process, life, .. } = self.application(host);
-        let local = process.register(seams, near, staged);
+        let local = process.register(seams, near, kind);
         let (exported, owner) = (process.export(&local), life.clone());
         let (used, is_freed) = Default::default();
         self.model.regions.push(Rc::new(ModelRegion { owner, local, exported, used, is_freed }));

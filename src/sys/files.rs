@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, FallocateFlags, FlockOperation, Mode};
 use rustix::io::{Errno, retry_on_intr};
@@ -22,6 +22,21 @@ pub(crate) fn allocate(file: &File, len: usize) -> io::Result<()> {
     match retry_on_intr(|| rustix::fs::fallocate(file, FallocateFlags::empty(), 0, len as u64)) {
         Err(Errno::OPNOTSUPP | Errno::NOSYS) => file.set_len(len as u64),
         result => Ok(result?),
+    }
+}
+
+/// A file of zeroes that has no name.
+pub(crate) fn anonymous(len: usize) -> io::Result<File> {
+    let file = File::from(rustix::fs::memfd_create("slingrail", rustix::fs::MemfdFlags::CLOEXEC)?);
+    allocate(&file, len).map(|()| file)
+}
+
+/// Removes a file when it is dropped.
+pub(crate) struct Unlink(pub PathBuf);
+
+impl Drop for Unlink {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
     }
 }
 

@@ -3,6 +3,7 @@
 mod cache;
 pub mod cuda;
 pub mod files;
+pub mod local_socket;
 pub mod hip;
 pub mod libfabric;
 pub mod library;

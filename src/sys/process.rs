@@ -101,6 +101,12 @@ pub(crate) fn random() -> u64 {
     getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)).max(1)
 }
 
+/// Tells this process from all others, whatever their namespaces, and from a child that it forks.
+pub(crate) fn mark() -> u64 {
+    static MARK: std::sync::LazyLock<u64> = std::sync::LazyLock::new(random);
+    *MARK ^ u64::from(std::process::id())
+}
+
 /// Gives a variable a value unless it has one. Says whether it did.
 pub(crate) fn set_default(name: &str, value: &str) -> bool {
     let is_unset = std::env::var_os(name).is_none();

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{VERSION, WireError};
+use super::{RemoteKey, VERSION, WireError};
 
 /// The version and a postcard record, padded so that the tail starts on a cache line.
 pub(crate) const HEAD_BYTES: usize = 64;
@@ -50,6 +50,14 @@ pub(crate) enum Body {
     /// The tail is part of a notification.
     Note(Fragment),
     Reply(Reply),
+    /// A write through depots. The tail is a table of rows, and then where to fetch their bytes.
+    Offer(Relay),
+    /// A read through depots. The tail is a table of rows.
+    Gather(Relay),
+    /// The initiator has kept its slot while the target fetched from it, or is done with the target's.
+    Settle {
+        operation: u64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,6 +82,16 @@ pub(crate) enum Reply {
     Stale,
     /// The secret is not the target's: the request was meant for a process that has ended.
     Stranger,
+    /// The bytes of a `Gather` wait in the target's depot. They count once `Relayed` has confirmed
+    /// that they stayed there.
+    Gathered {
+        operation: u64,
+        at: RemoteKey,
+    },
+    /// The bytes of an `Offer` are in the target's depot, and wait for `Settle`.
+    Fetched {
+        operation: u64,
+    },
 }
 
 /// Names the bytes that a target is asked to copy.
@@ -97,6 +115,8 @@ pub(crate) enum Refusal {
     CopyFailed,
     #[error("too many requests wait there")]
     Overloaded,
+    #[error("its depot cannot take part")]
+    NoDepot,
 }
 
 /// A place in the stream of notifications from one engine to another.
@@ -203,6 +223,18 @@ pub(crate) fn read_table(
         (u64::from_le_bytes(offset), u32::from_le_bytes([a, b, c, d]))
     };
     Some((table.as_chunks().0[..rows].iter().map(decode), rest))
+}
+
+pub(crate) const KEY_BYTES: usize = 16;
+
+/// What follows an offer's table.
+pub(crate) fn write_key(RemoteKey { key, origin }: RemoteKey) -> [u8; KEY_BYTES] {
+    (u128::from(origin) << 64 | u128::from(key)).to_le_bytes()
+}
+
+pub(crate) fn read_key(bytes: &[u8]) -> Option<RemoteKey> {
+    let both = u128::from_le_bytes(bytes.try_into().ok()?);
+    Some(RemoteKey { key: both as u64, origin: (both >> 64) as u64 }).filter(RemoteKey::is_sound)
 }
 
 /// A note is a message, its sender's name, and the name's length in two bytes.

@@ -123,6 +123,8 @@ pub(crate) struct RegionMetadata {
     pub near: u64,
     /// The rails on which it is registered.
     pub rails: u64,
+    /// The rails on which its small pieces can be packed without leaving the GPU.
+    pub depots: u64,
     /// Where each segment ends, as an offset.
     pub seams: Vec<u64>,
     /// For each segment in turn, one key for each of `rails`.
@@ -132,9 +134,11 @@ pub(crate) struct RegionMetadata {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum RegionKind {
     Host,
-    /// GPU memory, and whether its owner lets it pass through host buffers.
     Gpu {
+        /// Its owner lets it pass through host buffers.
         may_stage: bool,
+        /// Peers on its host may ask to map it.
+        may_map: bool,
     },
 }
 
@@ -149,13 +153,19 @@ pub(crate) struct RemoteKey {
 /// No address space is larger, and sums of such numbers cannot overflow.
 const ADDRESS_LIMIT: u64 = 1 << 62;
 
+impl RemoteKey {
+    pub fn is_sound(&self) -> bool {
+        self.origin < ADDRESS_LIMIT
+    }
+}
+
 impl Metadata for RegionMetadata {
     const MAGIC: [u8; 4] = *b"SLRr";
     const DESCRIPTION: &'static str = "a slingrail region's metadata";
 
     fn is_sound(&self) -> bool {
-        let numbers = self.seams.iter().chain(self.keys.iter().map(|key| &key.origin));
-        numbers.chain([&self.address]).all(|&number| number < ADDRESS_LIMIT)
+        self.seams.iter().chain([&self.address]).all(|&number| number < ADDRESS_LIMIT)
+            && self.keys.iter().all(RemoteKey::is_sound)
             && [0].iter().chain(&self.seams).is_sorted_by(|a, b| a < b)
             && self.keys.len() == self.seams.len() * self.rails.count_ones() as usize
     }

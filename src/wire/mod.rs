@@ -6,6 +6,7 @@
 
 mod message;
 mod metadata;
+pub(crate) mod sharing;
 #[cfg(test)]
 mod tests;
 
@@ -13,9 +14,9 @@ pub(crate) use message::*;
 pub(crate) use metadata::*;
 
 /// The version that this release writes. Any change to metadata or messages raises it.
-pub(crate) const VERSION: u8 = 2;
+pub(crate) const VERSION: u8 = 3;
 /// The oldest version in which this release can still talk.
-pub(crate) const OLDEST_VERSION: u8 = 2;
+pub(crate) const OLDEST_VERSION: u8 = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum WireError {

@@ -30,9 +30,10 @@ fn region() -> RegionMetadata {
         instance: 1,
         id: 2,
         address: 4096,
-        kind: RegionKind::Gpu { may_stage: true },
+        kind: RegionKind::Gpu { may_stage: true, may_map: false },
         near: 2,
         rails: 2,
+        depots: 7,
         seams: vec![10, 30],
         keys,
     }
@@ -63,6 +64,8 @@ fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
         }),
         Reply::Stale,
         Reply::Stranger,
+        Reply::Gathered { operation: wide, at: RemoteKey { key: wide, origin: wide } },
+        Reply::Fetched { operation: wide },
     ];
     let requests = [
         Body::Probe { lane: narrow as u8 },
@@ -71,6 +74,9 @@ fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
         Body::Write(relay),
         Body::Read(relay),
         Body::Note(Fragment { at, total: narrow, held: narrow, attempt: narrow }),
+        Body::Offer(relay),
+        Body::Gather(relay),
+        Body::Settle { operation: wide },
     ];
     requests.into_iter().chain(replies.map(Body::Reply)).collect()
 }
@@ -89,15 +95,15 @@ fn the_largest_heads_fit() {
 
 /// A change here breaks peers of the last release, and needs a new version.
 #[test]
-fn version_2_keeps_its_bytes() {
+fn version_3_keeps_its_bytes() {
     let without_crc = |blob: Vec<u8>| blob[..blob.len() - 4].to_vec();
     assert_eq!(
         without_crc(engine().encode()),
-        b"SLRe\x02\x02\x01a\x01\x02\x01\x80\x20\x01\x03cxi\x05VNI 7\x02\x01\x02\x03\x80\x20\x05\x01"
+        b"SLRe\x03\x03\x01a\x01\x02\x01\x80\x20\x01\x03cxi\x05VNI 7\x02\x01\x02\x03\x80\x20\x05\x01"
     );
     assert_eq!(
         without_crc(region().encode()),
-        b"SLRr\x02\x02\x01\x02\x80\x20\x01\x01\x02\x02\x02\x0a\x1e\x02\x05\x00\x06\x09"
+        b"SLRr\x03\x03\x01\x02\x80\x20\x01\x01\x00\x02\x02\x07\x02\x0a\x1e\x02\x05\x00\x06\x09"
     );
     let encoded: Vec<_> = bodies(9, 8)
         .into_iter()
@@ -105,15 +111,18 @@ fn version_2_keeps_its_bytes() {
         .collect();
     assert_eq!(
         encoded[0][..25],
-        [[2].as_slice(), &1u64.to_le_bytes(), &2u64.to_le_bytes(), &3u64.to_le_bytes()].concat()
+        [[3].as_slice(), &1u64.to_le_bytes(), &2u64.to_le_bytes(), &3u64.to_le_bytes()].concat()
     );
-    let bodies: [&[u8]; 13] = [
+    let bodies: [&[u8]; 18] = [
         &[0, 8],
         &[1, 9],
         &[2, 9],
         &[3, 9, 9, 8, 8],
         &[4, 9, 9, 8, 8],
         &[5, 9, 8, 8, 8, 8],
+        &[7, 9, 9, 8, 8],
+        &[8, 9, 9, 8, 8],
+        &[9, 9],
         &[6, 0, 8],
         &[6, 1, 9],
         &[6, 2, 9],
@@ -121,6 +130,8 @@ fn version_2_keeps_its_bytes() {
         &[6, 4, 9, 8, 9, 1, 1, 8],
         &[6, 5],
         &[6, 6],
+        &[6, 7, 9, 9, 9],
+        &[6, 8, 9],
     ];
     for (head, body) in encoded.iter().zip(bodies) {
         assert_eq!(head[25..][..body.len() + 1], [body, &[0]].concat());
@@ -162,7 +173,7 @@ fn engines_beyond_the_limits_are_refused() {
 #[test]
 fn lengths_beyond_the_input_are_refused() {
     let huge = [0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0x7f];
-    let seams = [&[1, 2, 3, 0, 1, 1][..], &huge].concat();
+    let seams = [&[1, 2, 3, 0, 1, 1, 0][..], &huge].concat();
     assert_eq!(decode_record::<RegionMetadata>(&seams), Err(WireError::Damaged));
     assert_eq!(decode_record::<EngineMetadata>(&huge), Err(WireError::Damaged));
     assert!(read_table(&vec![0; table_bytes(MAX_ROWS + 1)], MAX_ROWS as u32 + 1).is_none());
@@ -185,9 +196,9 @@ fn versions_1_and_2_refuse_each_other_by_name() {
         b"SLRe\x01\x01a\x01\x02\x01\x80\x20\x01\x03cxi\x05VNI 7\x02\x01\x02\x03\x80\x20";
     let blob = [&of_version_1[..], &crc32fast::hash(of_version_1).to_le_bytes()].concat();
     let message = EngineMetadata::decode(&blob).unwrap_err().to_string();
-    assert!(message.contains("wire version 1") && message.contains("speaks version 2"));
+    assert!(message.contains("wire version 1") && message.contains("speaks version 3"));
     // That is the byte which version 1 checks, and names.
-    assert_eq!([engine().encode()[4], region().encode()[4]], [2, 2]);
+    assert_eq!([engine().encode()[4], region().encode()[4]], [3, 3]);
 }
 
 #[test]

@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use super::staging::{GpuCopies, Packing};
+use super::staging::GpuCopies;
 use crate::chores::Chores;
-use crate::device::{Copier, Device, DeviceError, Extent, Ticket};
+use crate::device::{Copier, Device, DeviceError, Extent, Packed, Packing, Ticket};
 use crate::rail::Parcel;
 use crate::route::LocalRegion;
 
@@ -37,9 +37,9 @@ impl GpuCopies for StreamCopies {
         self.copier.as_ref().map(Copier::device) == region.device.as_ref()
     }
 
-    fn can_start(&self, buffer: &Parcel) -> bool {
+    fn can_start(&self, host: Option<&Parcel>) -> bool {
         self.copier.as_ref().is_some_and(|copier| {
-            buffer.arena.is_ready_for(copier.device(), &self.chores)
+            host.is_none_or(|host| host.arena.is_ready_for(copier.device(), &self.chores))
                 && (self.tickets.is_empty() || copier.has_room())
         })
     }
@@ -48,7 +48,7 @@ impl GpuCopies for StreamCopies {
         &mut self,
         packing: Packing,
         extents: &[Extent],
-        packed: *mut u8,
+        packed: Packed,
     ) -> Result<(), DeviceError> {
         let copier = self.copier.as_mut().ok_or_else(|| DeviceError::invalid("staging is off"))?;
         if self.lacks_kernel && Copier::wants_kernel(extents) {
@@ -56,12 +56,7 @@ impl GpuCopies for StreamCopies {
             self.chores.start(copier.kernel_loader());
         }
         // SAFETY: the caller's promise.
-        let ticket = unsafe {
-            match packing {
-                Packing::Gather => copier.gather(extents, packed),
-                Packing::Scatter => copier.scatter(packed, extents),
-            }
-        };
+        let ticket = unsafe { copier.start(packing, packed, extents) };
         ticket.map(|ticket| self.tickets.push_back(ticket))
     }
 

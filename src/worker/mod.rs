@@ -2,6 +2,9 @@
 //! control plane gives it. It is a state machine: any one thread at a time may run it.
 
 mod gpu;
+mod launcher;
+mod launches;
+mod lull;
 mod outgoing;
 mod ports;
 mod serving;
@@ -11,20 +14,25 @@ use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 pub(crate) use self::gpu::StreamCopies;
+pub(crate) use self::launcher::GpuLauncher;
+pub(crate) use self::launches::Launcher;
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::launches::{Launched, stream_for};
 use self::outgoing::Outgoing;
 use self::ports::Ports;
-use self::serving::Serving;
+use self::serving::{FETCH, Serving};
 pub(crate) use self::staging::GpuCopies;
-#[cfg(any(test, fuzzing))]
-pub(crate) use self::staging::Packing;
 use self::staging::{Party, Staging};
 use crate::clock::Clock;
 use crate::mail::{Command, Port, Report};
 use crate::rail::{Event, Opened, Parcel, Rail};
 use crate::wire::{Badge, Body, HEAD_BYTES, Head, Reply};
 
-/// A GPU copy has no descriptor to sleep on, and is usually over within this.
-const COPY_EAGERNESS: Duration = Duration::from_millis(2);
+/// What a worker needs for one GPU.
+pub(crate) enum Gear {
+    Copies(Box<dyn GpuCopies>),
+    Launcher(Box<dyn Launcher>),
+}
 
 pub(crate) struct Worker {
     /// Declared before the rails, so that its copies end before their buffers go.
@@ -58,8 +66,11 @@ impl Worker {
         })
     }
 
-    pub fn equip(&mut self, copies: Box<dyn GpuCopies>) {
-        self.staging.equip(copies);
+    pub fn equip(&mut self, gear: Gear) {
+        match gear {
+            Gear::Copies(copies) => self.staging.equip(copies),
+            Gear::Launcher(launcher) => self.outgoing.launches.equip(launcher),
+        }
     }
 
     pub fn tick(&mut self, now: Instant) {
@@ -112,7 +123,7 @@ impl Worker {
             self.events[place] = events;
         }
         let Self { outgoing, serving, ports, staging, clock, reports, .. } = self;
-        let mut active = false;
+        let mut active = outgoing.collect_launches(*clock);
         while let Some(copied) = staging.poll(*clock) {
             active = true;
             match copied.errand.party {
@@ -122,17 +133,23 @@ impl Worker {
         }
         // Each half has its own budget, so that neither starves the other.
         active |= serving.answer_reads(budget, clock.now, ports, staging);
-        active |= outgoing.post(budget, ports, staging);
+        active |= serving.start_transits(ports, staging);
+        active |= outgoing.post(budget, *clock, ports, staging);
         ports.flush();
         serving.report(*clock, staging, reports);
         outgoing.report(clock.now, ports, reports);
-        active || staging.expects_news(clock.now, COPY_EAGERNESS)
+        active || staging.expects_news(clock.now) || outgoing.launches.expects_news(clock.now)
     }
 
     #[inline]
     fn on_event(&mut self, place: usize, event: Event) {
         match event {
-            Event::Completed { token, result } => self.outgoing.on_completed(token, result),
+            Event::Completed { token, result } if token & FETCH != 0 => {
+                self.serving.on_fetched(token, result.is_ok(), &mut self.ports)
+            }
+            Event::Completed { token, result } => {
+                self.outgoing.on_completed(token, result, &mut self.ports)
+            }
             Event::Received { link, buffer } => {
                 let port = self.ports.port(place, link);
                 if let Some(buffer) = self.on_message(port, buffer) {
@@ -161,10 +178,11 @@ impl Worker {
             }
         };
         let tail = match head.body {
-            Body::Reply(Reply::Relayed { operation, refusal }) => {
+            Body::Reply(
+ reply @ (Reply::Relayed { operation, .. } | Reply::Gathered { operation, .. } | Reply::Fetched { operation })) => {
                 return outgoing.on_relayed(
                     &head,
-                    (operation, refusal),
+                    (operation, reply),
                     port,
                     buffer,
                     ports,
@@ -177,6 +195,13 @@ impl Worker {
             Body::Read(relay) if serving.has_admitted(&head) => {
                 serving.on_read(&head, relay, port, &buffer, clock.now, ports);
                 return Some(buffer);
+            }
+            Body::Offer(relay) | Body::Gather(relay) if serving.has_admitted(&head) => {
+                serving.on_transit(&head, relay, port, &buffer, ports);
+                return Some(buffer);
+            }
+            Body::Settle { operation } if serving.has_admitted(&head) => {
+                return serving.on_settle(&head, operation, port, buffer, ports, staging);
             }
             Body::Note(_) => buffer.bytes()[HEAD_BYTES..].to_vec(),
             _ => Vec::new(),
@@ -213,7 +238,15 @@ impl Worker {
     /// Gives the rails that are done with the application's memory, and may yet take long to close.
     pub fn close(mut self) -> Vec<Box<dyn Rail>> {
         self.ports.flush();
-        self.staging.settle(self.clock);
+        self.staging.drop_waiting();
+        while !self.staging.is_idle() || !self.outgoing.launches.is_idle() {
+            let (copied, launched) =
+                (self.staging.poll(self.clock), self.outgoing.launches.poll(self.clock));
+            if copied.is_none() && launched.is_none() {
+                std::thread::sleep(Duration::from_micros(100));
+                self.clock.tick(Instant::now());
+            }
+        }
         self.ports.rails.extract_if(.., |rail| rail.let_go()).collect()
     }
 }

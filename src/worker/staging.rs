@@ -4,13 +4,14 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use super::lull::Lull;
 use crate::clock::Clock;
-use crate::device::{DeviceError, Extent};
+use crate::device::{DeviceError, Extent, Packed, Packing};
 use crate::mail::Port;
 use crate::rail::{Parcel, Token};
-use crate::route::LocalRegion;
+use crate::route::{DepotSlot, LocalRegion};
 use crate::sys::scatter;
 
 /// Whose copy it is.
@@ -26,21 +27,28 @@ pub(super) enum Party {
     },
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Packing {
-    /// From memory to the buffer, which is then to be sent.
-    Gather,
-    /// From the buffer, which was received, to memory.
-    Scatter,
+/// Where an errand's packed bytes lie.
+pub(super) enum Bale {
+    /// In its buffer, from this offset to the end.
+    Tail(usize),
+    /// Its buffer only tells of them.
+    Depot(Arc<DepotSlot>),
 }
 
 pub(super) struct Errand {
     pub party: Party,
+    /// The buffer is to be sent after a gather, and was received before a scatter.
     pub packing: Packing,
     pub port: Port,
     pub buffer: Parcel,
-    /// Where the packed bytes start in the buffer. They go on to its end.
-    pub offset: usize,
+    pub bale: Bale,
+}
+
+impl Errand {
+    /// The host memory that its copy touches.
+    fn host(&self) -> Option<&Parcel> {
+        matches!(self.bale, Bale::Tail(_)).then_some(&self.buffer)
+    }
 }
 
 pub(super) struct Copied {
@@ -52,7 +60,7 @@ pub(super) struct Copied {
 pub(crate) trait GpuCopies: Send {
     fn serves(&self, region: &LocalRegion) -> bool;
 
-    fn can_start(&self, buffer: &Parcel) -> bool;
+    fn can_start(&self, host: Option<&Parcel>) -> bool;
 
     /// After an error nothing of it moves.
     ///
@@ -64,7 +72,7 @@ pub(crate) trait GpuCopies: Send {
         &mut self,
         packing: Packing,
         extents: &[Extent],
-        packed: *mut u8,
+        packed: Packed,
     ) -> Result<(), DeviceError>;
 
     /// The result of the oldest copy, once that has ended.
@@ -75,9 +83,7 @@ struct GpuQueue {
     copies: Box<dyn GpuCopies>,
     waiting: VecDeque<(Errand, Vec<Extent>)>,
     started: VecDeque<Errand>,
-    /// Since when it has had work and ended none.
-    quiet_since: Option<Instant>,
-    has_warned: bool,
+    lull: Lull,
 }
 
 impl GpuQueue {
@@ -87,7 +93,10 @@ impl GpuQueue {
     ///
     /// As for [`Staging::copy`].
     unsafe fn start(&mut self, mut errand: Errand, extents: &[Extent]) -> Option<Copied> {
-        let packed = errand.buffer.bytes_mut()[errand.offset..].as_mut_ptr();
+        let packed = match &errand.bale {
+            Bale::Tail(offset) => Packed::Host(errand.buffer.bytes_mut()[*offset..].as_mut_ptr() as _),
+            Bale::Depot(slot) => Packed::Device(slot.address()),
+        };
         // SAFETY: the caller's promise, and we hold the buffer until the copy has ended.
         match unsafe { self.copies.start(errand.packing, extents, packed) } {
             Ok(()) => self.started.push_back(errand),
@@ -97,28 +106,21 @@ impl GpuQueue {
     }
 
     fn poll(&mut self, clock: Clock) -> Option<Copied> {
-        while self.waiting.front().is_some_and(|(errand, _)| self.copies.can_start(&errand.buffer))
+        while self.waiting.front().is_some_and(|(errand, _)| self.copies.can_start(errand.host()))
         {
             let (errand, extents) = self.waiting.pop_front()?;
             // SAFETY: what was promised for it as it was queued.
             if let Some(failed) = unsafe { self.start(errand, &extents) } {
-                self.quiet_since = None;
+                self.lull = Lull::default();
                 return Some(failed);
             }
         }
         if let Some(result) = (!self.started.is_empty()).then(|| self.copies.poll()).flatten() {
-            (self.quiet_since, self.has_warned) = (None, false);
+            self.lull = Lull::default();
             return Some(Copied { errand: self.started.pop_front()?, error: result.err() });
         }
-        if self.errands().next().is_some()
-            && clock.now - *self.quiet_since.get_or_insert(clock.now) >= clock.timeout
-            && !std::mem::replace(&mut self.has_warned, true)
-        {
-            tracing::warn!(
-                "a GPU has finished no copy for {:?}; a copy cannot be stopped, so its transfer, and \
-                 whatever releases that or its memory, waits for the GPU",
-                clock.timeout
-            );
+        if self.errands().next().is_some() {
+            self.lull.go_on(clock);
         }
         None
     }
@@ -136,7 +138,7 @@ pub(super) struct Staging {
 impl Staging {
     pub fn equip(&mut self, copies: Box<dyn GpuCopies>) {
         let (waiting, started) = Default::default();
-        self.gpus.push(GpuQueue { copies, waiting, started, quiet_since: None, has_warned: false });
+        self.gpus.push(GpuQueue { copies, waiting, started, lull: Lull::default() });
     }
 
     /// Copies between `extents` and the buffer. Gives the result if it is there at once; otherwise
@@ -144,16 +146,16 @@ impl Staging {
     ///
     /// # Safety
     ///
-    /// The extents lie in `region`, which stays registered until the result is given or `settle` has
-    /// returned. Their total is the number of packed bytes.
+    /// The extents lie in `region`, which stays registered until the result is given or the copy is
+    /// dropped unstarted. Their total is the number of packed bytes.
     pub unsafe fn copy(
         &mut self,
         mut errand: Errand,
         region: &LocalRegion,
         extents: &[Extent],
     ) -> Option<Copied> {
-        if !region.is_gpu() {
-            let packed = &mut errand.buffer.bytes_mut()[errand.offset..];
+        if let (false, Bale::Tail(offset)) = (region.is_gpu(), &errand.bale) {
+            let packed = &mut errand.buffer.bytes_mut()[*offset..];
             let pieces = extents.iter().map(|extent| (extent.address, extent.len));
             // SAFETY: the caller's promise.
             unsafe {
@@ -167,7 +169,7 @@ impl Staging {
         let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.copies.serves(region)) else {
             return Some(Copied { errand, error: Some(DeviceError::invalid("staging is off")) });
         };
-        if gpu.waiting.is_empty() && gpu.copies.can_start(&errand.buffer) {
+        if gpu.waiting.is_empty() && gpu.copies.can_start(errand.host()) {
             // SAFETY: the caller's promise.
             return unsafe { gpu.start(errand, extents) };
         }
@@ -194,20 +196,14 @@ impl Staging {
             .any(|errand| matches!(errand.party, Party::Target { visitor, .. } if visitor == id))
     }
 
-    /// Whether a GPU has work, and has not been quiet for as long as `patience`.
-    pub fn expects_news(&self, now: Instant, patience: Duration) -> bool {
+    /// Whether a GPU has work, and will probably end some soon.
+    pub fn expects_news(&self, now: Instant) -> bool {
         let mut busy = self.gpus.iter().filter(|gpu| gpu.errands().next().is_some());
-        busy.any(|gpu| gpu.quiet_since.is_none_or(|since| now - since < patience))
+        busy.any(|gpu| gpu.lull.is_short(now))
     }
 
-    /// Waits until no copy that has been started touches memory any more.
-    pub fn settle(&mut self, mut clock: Clock) {
+    /// Starts no more copies.
+    pub fn drop_waiting(&mut self) {
         self.gpus.iter_mut().for_each(|gpu| gpu.waiting.clear());
-        while !self.is_idle() {
-            if self.poll(clock).is_none() {
-                std::thread::sleep(Duration::from_micros(100));
-                clock.tick(Instant::now());
-            }
-        }
     }
 }

@@ -1,13 +1,14 @@
 //! Tests of the engine through its public API. `scripts/checks/engine` runs them on each provider.
 //!
 //! The modules `api`, `lifetimes` and `stalls` use the provider that `FI_PROVIDER` names, or else the
-//! same-host path. `gpu` and `rocm` need `scripts/with-sim`, and the others
+//! same-host path. `gpu`, `mapping` and `rocm` need `scripts/with-sim`, and the others
 //! `scripts/with-sim cxi`.
 
 mod api;
 mod faults;
 mod gpu;
 mod lifetimes;
+mod mapping;
 mod memory;
 mod nics;
 mod rig;
@@ -26,6 +27,7 @@ fn main() -> ExitCode {
         (Needs::Cxi, nics::TESTS),
         (Needs::Cxi, slingshot::TESTS),
         (Needs::Rocm, gpu::TESTS),
+        (Needs::Rocm, mapping::TESTS),
         (Needs::Rocm, rocm::TESTS),
         (Needs::Nothing, api::TESTS),
         (Needs::Nothing, lifetimes::TESTS),

@@ -27,3 +27,18 @@ pub fn twin(public: &slingrail::Device) -> device::Device {
     };
     device::Device::new(runtime, public.ordinal()).expect("the device exists")
 }
+
+/// The copier's two directions, for host memory. The caller promises what [`device::Copier::start`] asks.
+impl device::Copier {
+    pub unsafe fn gather(&mut self, pieces: &[device::Extent], host: *mut u8) -> Started {
+        // SAFETY: the caller's promise.
+        unsafe { self.start(device::Packing::Gather, device::Packed::Host(host as _), pieces) }
+    }
+
+    pub unsafe fn scatter(&mut self, host: *const u8, pieces: &[device::Extent]) -> Started {
+        // SAFETY: the caller's promise.
+        unsafe { self.start(device::Packing::Scatter, device::Packed::Host(host as _), pieces) }
+    }
+}
+
+type Started = device::Result<device::Ticket>;

@@ -19,6 +19,8 @@ rig::tests![
     the_cuda_bindings_match_cuda_12,
     a_real_rocm_6_has_every_function,
     a_real_rocm_6_compiles_the_kernel_for_gfx90a_and_gfx942,
+    clang_compiles_the_kernels_for_gfx950,
+    the_ptx_is_current,
     the_ptx_kernel_assembles,
 ];
 
@@ -27,7 +29,7 @@ const HSA: &str = include_str!("../../src/sys/hip/hsa.rs");
 const CUDA: &str = include_str!("../../src/sys/cuda/bindings.rs");
 const NEW_IN_ROCM_7: [&str; 2] =
     ["hipMemGetHandleForAddressRange", "hipMemRangeHandleTypeDmaBufFd"];
-const PASSED_BY_VALUE: [&str; 2] = ["hsa_agent_t", "hsa_amd_vmem_alloc_handle_t"];
+const PASSED_BY_VALUE: [&str; 4] = ["hsa_agent_t", "hsa_amd_vmem_alloc_handle_t", "hipIpcMemHandle_t", "CUipcMemHandle"];
 
 fn directory(variable: &str) -> Outcome<String> {
     let reason = format!("needs {variable}, which scripts/checks/gpu sets");
@@ -164,16 +166,39 @@ fn a_real_rocm_6_compiles_the_kernel_for_gfx90a_and_gfx942() -> Outcome {
             assert_eq!(object.ehdr.e_machine, elf::abi::EM_AMDGPU);
             assert_eq!(object.ehdr.e_flags & 0xff, machine);
             let (symbols, names) = object.dynamic_symbol_table()?.unwrap();
-            let mut names = symbols.iter().flat_map(|one| names.get(one.st_name as usize));
-            assert!(names.any(|name| name == "move_pieces.kd"));
+            let names: Vec<_> = symbols.iter().flat_map(|one| names.get(one.st_name as _)).collect();
+            assert!(names.contains(&"move_pieces.kd") && names.contains(&"move_legs.kd"));
         }
         Ok(())
     })
 }
 
+fn compiled_for(target: &str) -> Outcome<String> {
+    directory("GPU_REAL_ROCM")?;
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/compile-kernels");
+    let output = Command::new(script).arg(target).output()?;
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+/// No packaged hiprtc is new enough to know that GPU.
+fn clang_compiles_the_kernels_for_gfx950() -> Outcome {
+    let assembly = compiled_for("gfx950")?;
+    for expected in ["amdhsa--gfx950", ".amdhsa_kernel move_pieces", ".amdhsa_kernel move_legs"] {
+        assert!(assembly.contains(expected), "{expected}");
+    }
+    Ok(())
+}
+
+fn the_ptx_is_current() -> Outcome {
+    let is_current = compiled_for("ptx")? == include_str!("../../src/device/cuda/kernels.ptx");
+    assert!(is_current, "run scripts/compile-kernels ptx >src/device/cuda/kernels.ptx");
+    Ok(())
+}
+
 fn the_ptx_kernel_assembles() -> Outcome {
     let ptxas = Path::new(&directory("GPU_HEADERS")?).join("ptxas");
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/device/cuda/move_pieces.ptx");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/device/cuda/kernels.ptx");
     for target in ["sm_80", "sm_90"] {
         let output = tempfile::NamedTempFile::new()?;
         let arguments = ["--warning-as-error", "-arch", target, source, "-o"];

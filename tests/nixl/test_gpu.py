@@ -13,7 +13,6 @@ SETTINGS = {
     "direct": {"provider": "shm", "gpu_path": "direct"},
     "staged-host": {"provider": "shm", "gpu_path": "staged"},
     "staged-tcp": {"provider": "tcp", "nics": "lo"},
-    "refused": {"provider": "shm"},
 }
 each_route = pytest.mark.parametrize("route", ["direct", "staged-host", "staged-tcp"])
 
@@ -40,13 +39,12 @@ def assert_took(route, initiator, size):
     rails = initiator.final_counters()
     staged = sum(rail["staged_bytes"] for rail in rails.values())
     if route == "direct":
-        assert (rails["shm"]["bytes"] >= size, staged) == (True, 0)
+        direct = rails["shm"]["bytes"] + rails["host"]["mapped_bytes"]
+        assert (direct >= size, staged) == (True, 0)
     else:
         assert staged >= size
     # Staging that was not asked for is reported, once.
-    assert initiator.log().count("is staged through host buffers") == (
-        route in ("staged-tcp", "refused")
-    )
+    assert initiator.log().count("is staged through host buffers") == (route == "staged-tcp")
 
 
 @each_route
@@ -60,26 +58,20 @@ def test_device_and_host_memory_in_every_pairing(start, route):
     assert_took(route, agents[0], 2 * moved)
 
 
-@pytest.fixture
-def vmm_route(route, hardware):
-    """On ROCm 6, shm cannot take VMM memory, so that is where the fall back to staging is tested."""
-    return "refused" if (route, hardware) == ("direct", "rocm6") else route
-
-
 @each_route
-def test_five_vmm_chunks_entered_mid_chunk(start, vmm_route):
-    initiator, target = start(vmm_route)
+def test_five_vmm_chunks_entered_mid_chunk(start, route):
+    initiator, target = start(route)
     local, remote = (memory.in_five_chunks(agent).register() for agent in (initiator, target))
     initiator.meet(target)
     moved = check_all_shapes(local, remote)
     # Shifted, so that the two sides' seams fall in different places.
     Transfer("READ", local, remote, [(0, CHUNK // 3, 3 * CHUNK)]).check()
-    assert_took(vmm_route, initiator, 2 * moved)
+    assert_took(route, initiator, 2 * moved)
 
 
 @each_route
-def test_new_pages_at_an_old_address_need_new_metadata(start, vmm_route):
-    initiator, target = start(vmm_route)
+def test_new_pages_at_an_old_address_need_new_metadata(start, route):
+    initiator, target = start(route)
     local, remote = (memory.in_five_chunks(agent).register() for agent in (initiator, target))
     initiator.meet(target)
     check_one(local, remote)

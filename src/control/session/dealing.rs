@@ -29,6 +29,7 @@ const PASSIVE_PATIENCE: Duration = Duration::from_millis(100);
 fn slice_bytes(job: &Job, stretch: Stretch, rest: &Range<u64>, width: u64) -> u64 {
     let rail = job.contact.rail_on(stretch.route);
     let share = match rail.role {
+        _ if stretch.mode == Mode::Mapped => return rail.tuning.launch_bytes as u64,
         Role::Hardware => job.bytes.div_ceil(width),
         // A caller may come to help with a solo job.
         _ if width == 1 && !job.is_solo => u64::MAX,
@@ -135,7 +136,7 @@ impl Session {
             serial,
             lane,
             opening: on,
-            bytes: bytes.end - bytes.start,
+            bytes: if mode == Mode::Mapped { 0 } else { bytes.end - bytes.start },
             is_relayed: mode.is_relayed(),
         };
         run.advance(bytes.end);
@@ -144,7 +145,7 @@ impl Session {
         let (job, worker) = (run.job.clone(), self.contact.rail(lane).worker);
         job.workers.store(job.workers.load(Relaxed) | 1 << worker, Relaxed);
         let slice =
-            Slice { serial, run: key.data().as_ffi(), job, bytes, is_retry: run.is_failing };
+            Slice { serial, run: key.data().as_ffi(), job, bytes, mode, is_retry: run.is_failing };
         out.command(worker, Command::Move { on, slice });
     }
 

@@ -52,6 +52,7 @@ impl Session {
         run.replay.extend(undone.into_iter().rev());
         match setback.map(|setback| *setback) {
             Some(Setback::Rejected(reason)) => run.rejection = Some(reason),
+            Some(Setback::Unmapped) => run.is_unmapped = true,
             Some(Setback::Fatal(error)) => self.fail(key, error, office),
             None => {}
         }
@@ -98,7 +99,7 @@ impl Session {
             }
             Reply::Stale => self.reset(office),
             Reply::Stranger => self.lose("another process has taken its address".into(), office),
-            Reply::Relayed { .. } => {}
+            Reply::Relayed { .. } | Reply::Gathered { .. } | Reply::Fetched { .. } => {}
         }
     }
 

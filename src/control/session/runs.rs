@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::leases::LeaseCheck;
 use crate::error::Error;
 use crate::mail::Serial;
-use crate::route::{Job, Stretch};
+use crate::route::{Job, MappedStretch, Mode, Stretch};
 
 slotmap::new_key_type! {
     pub(super) struct RunKey;
@@ -24,6 +24,7 @@ pub(super) struct Dealt {
     pub serial: Serial,
     pub lane: usize,
     pub opening: Serial,
+    /// Those that its worker moves or posts.
     pub bytes: u64,
     pub is_relayed: bool,
 }
@@ -47,6 +48,8 @@ pub(super) struct Run {
     pub is_blocked: bool,
     /// It could go on, but for the hold on writes to its peer.
     pub is_held: bool,
+    /// It has given up mapping.
+    pub is_unmapped: bool,
     is_waiting: bool,
     /// The watchdog sets it.
     pub stuck_since: Option<Instant>,
@@ -55,7 +58,7 @@ pub(super) struct Run {
 impl Run {
     pub fn new(job: Arc<Job>, note: Option<Vec<u8>>, started: Instant) -> Self {
         let (next, replay, dealt, leases, failure, rejection, stuck_since) = Default::default();
-        let [is_failing, is_blocked, is_held, is_waiting] = [false; 4];
+        let [is_failing, is_blocked, is_held, is_unmapped, is_waiting] = [false; 5];
         Self {
             job,
             note,
@@ -69,6 +72,7 @@ impl Run {
             is_failing,
             is_blocked,
             is_held,
+            is_unmapped,
             is_waiting,
             stuck_since,
         }
@@ -84,8 +88,14 @@ impl Run {
     pub fn peek(&self) -> Option<(Range<u64>, Stretch)> {
         let start =
             self.has_rest().then(|| self.replay.last().map_or(self.next, |range| range.start))?;
-        let stretch = self.job.stretch_at(start);
-        Some((start..self.replay.last().map_or(stretch.end, |range| range.end), stretch))
+        let stretch = match self.job.mapped_at(start).filter(|_| !self.is_unmapped) {
+            Some(MappedStretch { bytes, .. }) => {
+                Stretch { end: bytes.end, mode: Mode::Mapped, route: self.job.contact.mapping }
+            }
+            None => self.job.stretch_at(start),
+        };
+        let end = self.replay.last().map_or(stretch.end, |range| range.end.min(stretch.end));
+        Some((start..end, stretch))
     }
 
     /// What `peek` gave has been dealt as far as `end`.

@@ -1,7 +1,7 @@
 //! Each operation of the trait, as calls into CUDA.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::path::Path;
 use std::ptr::null_mut;
 
@@ -9,10 +9,10 @@ use super::{Cuda, access_flags, location};
 use crate::device::driver::{
     Access, CopyKind, DmaBuf, Driver, Launch, Location, call, string_from, succeeded,
 };
-use crate::device::{Chunk, DeviceError, Result, Runtime};
+use crate::device::{Chunk, DeviceError, Handle, Result, Runtime, Share};
 use crate::sys::cuda::*;
 
-const KERNEL: &str = concat!(include_str!("move_pieces.ptx"), "\0");
+const KERNEL: &str = concat!(include_str!("kernels.ptx"), "\0");
 
 /// How a driver says that it has no device to offer.
 const NO_DEVICES: [CUresult; 2] = [CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY];
@@ -205,10 +205,15 @@ impl Driver for Cuda {
         unsafe { call!(self.cuMemHostUnregister(address as _)) }
     }
 
-    fn create_stream(&self, _: bool) -> Result<usize> {
-        let mut stream = null_mut();
-        // SAFETY: the call writes only to the locals given.
-        unsafe { call!(self.cuStreamCreate(&mut stream, CU_STREAM_NON_BLOCKING)) }?;
+    fn create_stream(&self, is_urgent: bool) -> Result<usize> {
+        let (mut stream, mut lowest, mut priority) = (null_mut(), 0, 0);
+        // SAFETY: the calls write only to the locals given.
+        unsafe {
+            if is_urgent {
+                call!(self.cuCtxGetStreamPriorityRange(&mut lowest, &mut priority))?;
+            }
+            call!(self.cuStreamCreateWithPriority(&mut stream, CU_STREAM_NON_BLOCKING, priority))?;
+        }
         Ok(stream as usize)
     }
 
@@ -308,6 +313,41 @@ impl Driver for Cuda {
                 null_mut()
             ))
         }
+    }
+
+    fn share(&self, chunk: &Chunk, _: bool) -> Result<Share> {
+        if chunk.vmm {
+            return self.share_mapping(chunk);
+        }
+        let mut handle = CUipcMemHandle::default();
+        // SAFETY: the call writes only to a local; the address is only looked up.
+        unsafe { call!(self.cuIpcGetMemHandle(&mut handle, chunk.base as _)) }?;
+        Ok(Share::Ipc(handle.reserved.map(|byte| byte as _)))
+    }
+
+    fn open_handle(&self, handle: &Handle) -> Result<usize> {
+        let (mut address, handle) = (0, CUipcMemHandle { reserved: handle.map(|byte| byte as _) });
+        let flags = CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
+        // SAFETY: the call writes only to the local given.
+        unsafe { call!(self.cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
+        Ok(address as usize)
+    }
+
+    unsafe fn close_handle(&self, address: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.cuIpcCloseMemHandle(address as _)) }
+    }
+
+    fn import_physical(&self, share: &Share) -> Result<u64> {
+        let (source, kind) = match share {
+            Share::Descriptor(fd) => (fd.as_raw_fd() as _, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+            Share::Fabric(handle) => (handle.as_ptr() as *mut c_void, CU_MEM_HANDLE_TYPE_FABRIC),
+            _ => return Err(DeviceError::invalid("it is no VMM memory")),
+        };
+        let mut handle = 0;
+        // SAFETY: the call only reads the source, which is of that kind.
+        unsafe { call!(self.cuMemImportFromShareableHandle(&mut handle, source, kind)) }?;
+        Ok(handle)
     }
 
     fn supports_vmm(&self, ordinal: u32) -> Result<bool> {

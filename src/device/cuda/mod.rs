@@ -4,14 +4,18 @@ mod calls;
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::{null, null_mut};
 use std::sync::{Mutex, PoisonError};
 
 use super::driver::{Access, Driver, call, string_from, succeeded};
 use super::error::Result;
-use super::{DeviceError, Runtime};
+use super::{Chunk, DeviceError, Handle, Runtime, Share};
 use crate::sys::cuda::{self as sys, *};
 use crate::sys::library::Library;
+
+const NOT_SHAREABLE: &str = "this VMM memory was created without a shareable handle type; ask for \
+    CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, or unset TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC";
 
 pub(super) struct Cuda {
     library: Library,
@@ -81,6 +85,9 @@ impl Cuda {
             ..Default::default()
         };
         properties.allocFlags.gpuDirectRDMACapable = rdma.into();
+        if self.has(ordinal, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)? {
+            properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+        }
         Ok(properties)
     }
 
@@ -94,6 +101,30 @@ impl Cuda {
                 self.release_physical(handle)?;
             }
             Ok(vmm)
+        }
+    }
+
+    /// A handle can be exported only in the way that was asked for as it was created.
+    fn share_mapping(&self, chunk: &Chunk) -> Result<Share> {
+        let (mut handle, mut fd, mut fabric): (_, c_int, Handle) = (0, -1, [0; 64]);
+        // SAFETY: each kind of export writes a local of its own type, the descriptor is made for us,
+        // and the reference that we release is the one that we took.
+        unsafe {
+            call!(self.cuMemRetainAllocationHandle(&mut handle, chunk.base as _))?;
+            let export = |to, kind| call!(self.cuMemExportToShareableHandle(to, handle, kind, 0));
+            let share = match export((&raw mut fd).cast(), CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
+            {
+                Ok(()) => Ok(Share::Descriptor(OwnedFd::from_raw_fd(fd))),
+                Err(error) => export((&raw mut fabric).cast(), CU_MEM_HANDLE_TYPE_FABRIC)
+                    .map(|()| Share::Fabric(fabric))
+                    .map_err(|_| match error {
+                        DeviceError::Call { code: CUDA_ERROR_INVALID_VALUE, .. } => {
+                            DeviceError::invalid(NOT_SHAREABLE)
+                        }
+                        error => error,
+                    }),
+            };
+            self.release_physical(handle).and(share)
         }
     }
 

@@ -1,16 +1,19 @@
 //! Each operation of the trait, as calls into HIP.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::path::Path;
 use std::ptr::null_mut;
 
-use super::{Hip, Rocr, access_flags, compile, location, properties};
+use super::{Hip, ROCM_7_1, Rocr, access_flags, compile, location, properties};
 use crate::device::driver::{
     Access, CopyKind, DmaBuf, Driver, Launch, Location, call, string_from, succeeded,
 };
-use crate::device::{Chunk, DeviceError, Result, Runtime};
+use crate::device::{Chunk, DeviceError, Handle, Result, Runtime, Share};
 use crate::sys::hip::{self as sys, *};
+
+const NO_DMABUF: &str = "ROCr exports no dma-buf of it; check `ulimit -n`, or set \
+    HSA_ENABLE_IPC_MODE_LEGACY=1 in both processes";
 
 impl Driver for Hip {
     fn runtime(&self) -> Runtime {
@@ -85,7 +88,7 @@ impl Driver for Hip {
     }
 
     fn map_alias(&self, ordinal: u32, chunk: &Chunk) -> Result<Chunk> {
-        self.rocr()?.map_alias(&self.pci_bus_id(ordinal)?.to_ascii_lowercase(), chunk)
+        self.map_dmabuf(ordinal, &self.rocr()?.export_chunk(chunk)?)
     }
 
     unsafe fn unmap_alias(&self, alias: &Chunk) -> Result<()> {
@@ -316,6 +319,57 @@ impl Driver for Hip {
                 null_mut()
             ))
         }
+    }
+
+    fn share(&self, chunk: &Chunk, avoids_handle: bool) -> Result<Share> {
+        if chunk.vmm {
+            return self.rocr()?.export_chunk(chunk).map(Share::Descriptor);
+        }
+        let by_handle = || {
+            let mut handle = hipIpcMemHandle_t::default();
+            // SAFETY: the call writes only to a local; the address is only looked up.
+            unsafe { call!(self.hipIpcGetMemHandle(&mut handle, chunk.base as _)) }?;
+            Ok(Share::Ipc(handle.reserved.map(|byte| byte as _)))
+        };
+        // Legacy handles need ioctls that the mainline kernel lacks.
+        match (!avoids_handle && self.has_legacy_ipc()).then(by_handle) {
+            Some(Ok(share)) => Ok(share),
+            refused => self.export_dmabuf(chunk)?.map(Share::DmaBuf).ok_or_else(|| {
+                refused.and_then(Result::err).unwrap_or(DeviceError::invalid(NO_DMABUF))
+            }),
+        }
+    }
+
+    fn open_handle(&self, handle: &Handle) -> Result<usize> {
+        let handle = hipIpcMemHandle_t { reserved: handle.map(|byte| byte as _) };
+        let (mut address, flags) = (null_mut(), hipIpcMemLazyEnablePeerAccess);
+        if !self.has_legacy_ipc() {
+            return Err(DeviceError::invalid("the two differ in HSA_ENABLE_IPC_MODE_LEGACY"));
+        }
+        // SAFETY: the call writes only to the local given.
+        unsafe { call!(self.hipIpcOpenMemHandle(&mut address, handle, flags)) }?;
+        Ok(address as usize)
+    }
+
+    unsafe fn close_handle(&self, address: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipIpcCloseMemHandle(address as _)) }
+    }
+
+    fn import_physical(&self, share: &Share) -> Result<u64> {
+        let Share::Descriptor(fd) = share else {
+            return Err(DeviceError::invalid("it is no VMM memory of HIP"));
+        };
+        let (mut handle, mut fd) = (null_mut(), fd.as_raw_fd());
+        let source = if self.version >= ROCM_7_1 { fd as _ } else { (&raw mut fd).cast() };
+        let kind = hipMemHandleTypePosixFileDescriptor;
+        // SAFETY: the source is what this release takes: the descriptor, or a pointer to it.
+        unsafe { call!(self.hipMemImportFromShareableHandle(&mut handle, source, kind)) }?;
+        Ok(handle as u64)
+    }
+
+    fn map_dmabuf(&self, ordinal: u32, dmabuf: &OwnedFd) -> Result<Chunk> {
+        self.rocr()?.map_dmabuf(&self.pci_bus_id(ordinal)?.to_ascii_lowercase(), dmabuf)
     }
 
     fn supports_vmm(&self, ordinal: u32) -> Result<bool> {

@@ -1,4 +1,4 @@
-//! Compiling the HIP kernel on the user's machine, for the GPU that it has.
+//! Compiling the kernels on the user's machine, for the GPU that it has.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::{null, null_mut};
@@ -6,7 +6,7 @@ use std::ptr::{null, null_mut};
 use crate::sys::hip::rtc::{Functions, Program, SUCCESS};
 use crate::sys::library::Library;
 
-const SOURCE: &str = concat!(include_str!("move_pieces.hip"), "\0");
+const SOURCE: &str = concat!(include_str!("../kernels.hip"), "\0");
 
 type SizeOf = unsafe extern "C" fn(Program, *mut usize) -> c_int;
 type CopyOut = unsafe extern "C" fn(Program, *mut c_char) -> c_int;
@@ -20,7 +20,7 @@ pub(crate) fn kernel(hiprtc: &Library, options: &[&CStr]) -> Result<Vec<u8>, Str
         return Err(format!("{} is not hiprtc", hiprtc.path().display()));
     };
     let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-    let (mut program, name) = (null_mut(), c"move_pieces.hip");
+    let (mut program, name) = (null_mut(), c"kernels.hip");
     // SAFETY: the strings end in NUL, and the program is used only between `create` and `destroy`.
     unsafe {
         let status = create(&mut program, SOURCE.as_ptr().cast(), name.as_ptr(), 0, null(), null());

@@ -14,6 +14,8 @@ use super::{Chunk, DeviceError, Runtime};
 use crate::sys::hip::{self as sys, *};
 use crate::sys::library::Library;
 
+const ROCM_7_1: c_int = 70_100_000;
+
 pub(super) struct Hip {
     library: Library,
     api: Functions,
@@ -47,6 +49,16 @@ impl Hip {
 
     fn major(&self) -> c_int {
         self.version / 10_000_000
+    }
+
+    /// Whether ROCr's IPC handles are the kernel's. In its other mode an export can keep the memory
+    /// for good, and a handle can repeat, so we pass the dma-buf ourselves.
+    fn has_legacy_ipc(&self) -> bool {
+        match std::env::var("HSA_ENABLE_IPC_MODE_LEGACY").as_deref() {
+            Ok("1") => true,
+            Ok("0") => false,
+            _ => self.version < ROCM_7_1,
+        }
     }
 
     fn require_supported(&self) -> Result<()> {

@@ -100,19 +100,25 @@ impl Rocr {
         agents.into_iter().find(is_there).ok_or_else(absent)
     }
 
-    /// Maps a VMM chunk's pages a second time, as an imported dma-buf. Unlike HIP, ROCr exports a
-    /// handle however it was created.
-    pub fn map_alias(&self, pci_bus_id: &str, chunk: &Chunk) -> Result<Chunk> {
-        let (mut agent, mut handle) = (self.agent_at(pci_bus_id)?, Default::default());
-        let (mut fd, mut base, mut len) = (-1, null_mut(), 0);
+    /// Unlike HIP, ROCr exports a VMM handle however it was created, and counts its references.
+    pub fn export_chunk(&self, chunk: &Chunk) -> Result<OwnedFd> {
+        let (mut handle, mut fd) = (Default::default(), -1);
         // SAFETY: the calls write only to locals, the reference that we release is the one that we
         // took, and the descriptor is made for us.
         unsafe {
             call!(self.hsa_amd_vmem_retain_alloc_handle(&mut handle, chunk.base as _))?;
             let exported = call!(self.hsa_amd_vmem_export_shareable_handle(&mut fd, handle, 0));
             let fd = exported.map(|()| OwnedFd::from_raw_fd(fd));
-            call!(self.hsa_amd_vmem_handle_release(handle))?;
-            let (fd, no_size, no_metadata) = (fd?, null_mut(), null_mut());
+            call!(self.hsa_amd_vmem_handle_release(handle)).and(fd)
+        }
+    }
+
+    /// Maps a dma-buf for one GPU, at addresses of its own.
+    pub fn map_dmabuf(&self, pci_bus_id: &str, fd: &OwnedFd) -> Result<Chunk> {
+        let (mut agent, mut base, mut len) = (self.agent_at(pci_bus_id)?, null_mut(), 0);
+        let (no_size, no_metadata) = (null_mut(), null_mut());
+        // SAFETY: the call writes only to the locals given.
+        unsafe {
             call!(self.hsa_amd_interop_map_buffer(
                 1,
                 &mut agent,
@@ -129,7 +135,7 @@ impl Rocr {
 
     /// # Safety
     ///
-    /// `map_alias` gave it, and nothing uses it any more.
+    /// `map_dmabuf` gave it, and nothing uses it any more.
     pub unsafe fn unmap_alias(&self, alias: &Chunk) -> Result<()> {
         // SAFETY: the caller's promise, and the new mapping replaces nothing.
         unsafe {

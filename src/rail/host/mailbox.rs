@@ -13,6 +13,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::rail::buffer::{Arena, Parcel};
+use crate::sys::files::Unlink;
 use crate::sys::pages::Pages;
 use crate::sys::{files, process};
 use crate::wire::RailAddress;
@@ -104,7 +105,7 @@ pub(super) fn file_name(id: u64, suffix: &str) -> String {
     format!("{PREFIX}{id:016x}{suffix}")
 }
 
-fn path(id: u64, suffix: &str) -> PathBuf {
+pub(super) fn path(id: u64, suffix: &str) -> PathBuf {
     Path::new(DIRECTORY).join(file_name(id, suffix))
 }
 
@@ -247,15 +248,6 @@ fn header_of(arena: &Arena) -> &Header {
 /// Frees the slot of a buffer that came from a mailbox.
 pub(super) fn free(buffer: Parcel) {
     header_of(&buffer.arena).slots[buffer.slot].holder.store(0, Release);
-}
-
-/// Removes a file when it is dropped.
-struct Unlink(PathBuf);
-
-impl Drop for Unlink {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
-    }
 }
 
 /// Our own mailbox.

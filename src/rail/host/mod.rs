@@ -75,6 +75,14 @@ struct HostRail {
     inbox: OwnMailbox,
 }
 
+/// A place for another file of the engine that has these rails. It is swept with their mailboxes.
+pub(super) fn file_beside<'a>(
+    mut rails: impl Iterator<Item = &'a RailAddress>,
+    suffix: &str,
+) -> Option<std::path::PathBuf> {
+    Some(mailbox::path(Address::from(rails.find(|rail| rail.provider == HOST.name)?).id, suffix))
+}
+
 pub(super) fn open_first_copier() -> Result<Opened> {
     mailbox::sweep();
     open_copier().map_err(Error::system("make a file in /dev/shm"))

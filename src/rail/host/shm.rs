@@ -7,7 +7,7 @@
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -24,7 +24,7 @@ use crate::rail::{
     Cause, Event, Fault, LinkId, Posted, Reach, Registrar, Registration, Rma, Token,
 };
 use crate::sync::lock;
-use crate::sys::process::{keeping_signal_handlers, random};
+use crate::sys::process::{self, keeping_signal_handlers};
 use crate::wire::RailAddress;
 
 /// The most operations in flight on a link.
@@ -114,12 +114,7 @@ pub(super) struct Shm {
     events: Vec<Event>,
 }
 
-/// Marks this process's mailboxes in their annex.
-fn process_mark() -> u64 {
-    static MARK: LazyLock<u64> = LazyLock::new(random);
-    *MARK ^ u64::from(std::process::id())
-}
-
+/// Holds the mark of the mailbox's process.
 fn mark_of(mailbox: &Mailbox) -> &AtomicU64 {
     // SAFETY: the mailbox was opened with our layout, whose annex is this one word.
     unsafe { &*(mailbox.annex() as *const _) }
@@ -139,7 +134,7 @@ impl Shm {
             })),
         };
         *shared = Arc::downgrade(&provider);
-        mark_of(own).store(process_mark(), Relaxed);
+        mark_of(own).store(process::mark(), Relaxed);
         let regions = Arc::new(ShmRegions(Registry::new(lock(&provider).domain.clone())));
         Ok(Self {
             provider,
@@ -159,7 +154,7 @@ impl Mover for Shm {
         mut nonce: u64,
         outbound: bool,
     ) -> Result<(), Fault> {
-        let within_process = mark_of(peer).load(Relaxed) == process_mark();
+        let within_process = mark_of(peer).load(Relaxed) == process::mark();
         let borrowed = within_process && !outbound;
         if borrowed {
             nonce ^= 1;

@@ -203,7 +203,7 @@ impl NetworkRail {
             let patience = match is_watched {
                 _ if is_starved && link.holds_buffers() => HOARDING_PATIENCE,
                 true => Duration::MAX,
-                false if link.holds_rma() => DRAIN_PATIENCE,
+                false if link.closing && link.holds_rma() => DRAIN_PATIENCE,
                 false => self.timeout,
             };
             if now - *link.quiet_since.get_or_insert(now) >= patience {

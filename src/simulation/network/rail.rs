@@ -23,6 +23,7 @@ const TUNING: Tuning = Tuning {
     operation_bytes: 400,
     stripe_bytes: 500,
     slice_bytes: 1100,
+    launch_bytes: 3000,
     small_bytes: 600,
     window_bytes: 1200,
     pack_below: 100,

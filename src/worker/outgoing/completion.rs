@@ -1,27 +1,28 @@
 //! The completion path: what the rails, the GPU and the peer say of a flight.
 
-use slotmap::KeyData;
-
 use super::Outgoing;
-use super::state::{Flight, FlightKey, Stage};
+use super::depot::SHUNNED_MESSAGES;
+use super::state::{Flight, FlightKey, Stage, key_of};
+use crate::device::Packing;
 use crate::error::Error;
 use crate::mail::{Port, Report, Setback};
 use crate::plan::Operation;
 use crate::rail::{Cause, Fault, Parcel, Token};
 use crate::route::Mode;
-use crate::wire::{HEAD_BYTES, Head, Refusal};
+use crate::wire::{HEAD_BYTES, Head, Refusal, Reply};
 use crate::worker::ports::Ports;
-use crate::worker::staging::{Copied, Errand, Packing, Staging};
-
-fn key_of(token: Token) -> FlightKey {
-    KeyData::from_ffi(token).into()
-}
+use crate::worker::staging::{Copied, Errand, Staging};
 
 impl Outgoing {
     /// Ends RMA. If it failed, its lane has failed too.
     #[inline]
-    pub fn on_completed(&mut self, token: Token, result: Result<(), Fault>) {
-        let Err(fault) = result else { return self.retire(key_of(token), true) };
+    pub fn on_completed(&mut self, token: Token, result: Result<(), Fault>, ports: &mut Ports) {
+        let Err(fault) = result else {
+            return match !self.stored.is_empty() && self.stored.contains_key(&key_of(token)) {
+                true => self.settle(key_of(token), ports),
+                false => self.retire(key_of(token), true),
+            };
+        };
         let Some(&Flight { task, turn, .. }) = self.flights.get(key_of(token)) else { return };
         match (self.tasks.get_mut(&task), fault.cause) {
             (Some(task), Cause::Rejected) => {
@@ -40,6 +41,9 @@ impl Outgoing {
         let Some(Flight { task: serial, turn, leg, span, stage }) = self.flights.remove(key) else {
             return;
         };
+        if !self.stored.is_empty() {
+            self.stored.remove(&key);
+        }
         let Some(task) = self.tasks.get_mut(&serial) else { return };
         let (outlet, bytes) = (&mut self.outlets[turn.outlet], span.bytes());
         let (queue, counters) = (&mut outlet.queues[turn.queue], &mut outlet.counters);
@@ -58,6 +62,7 @@ impl Outgoing {
                 Mode::Direct { .. } => {}
                 Mode::Packed => counters.packed_bytes += bytes,
                 Mode::Staged => counters.staged_bytes += bytes,
+                Mode::Mapped => counters.mapped_bytes += bytes,
             }
             if std::mem::take(&mut task.is_retry) {
                 self.reports.push(Report::Moved { peer: outlet.opening.peer, run: task.run });
@@ -85,7 +90,7 @@ impl Outgoing {
     }
 
     /// Ends a flight whose transfer cannot succeed.
-    fn fail(&mut self, key: FlightKey, error: Error) {
+    pub(super) fn fail(&mut self, key: FlightKey, error: Error) {
         let serial = self.flights[key].task;
         let task = self.tasks.get_mut(&serial).filter(|task| !task.is_halted);
         task.into_iter()
@@ -113,7 +118,7 @@ impl Outgoing {
     pub fn on_relayed(
         &mut self,
         head: &Head,
-        (token, refusal): (Token, Option<Refusal>),
+        (token, reply): (Token, Reply),
         port: Port,
         buffer: Parcel,
         ports: &mut Ports,
@@ -123,19 +128,29 @@ impl Outgoing {
         let is_awaited = |flight: &&Flight| {
             flight.stage == Stage::Relayed && self.outlets[flight.turn.outlet].is_answered_by(head)
         };
-        let Some(&Flight { task, span, .. }) = self.flights.get(key).filter(is_awaited) else {
+        let Some(&Flight { task, turn, span, .. }) = self.flights.get(key).filter(is_awaited) else {
             return Some(buffer);
         };
-        let task = &self.tasks[&task];
+        let (task, is_fetched) = (&self.tasks[&task], self.stored.get(&key).map(|it| it.is_fetched));
         let refused = |reason: String| Error::Refused { peer: task.job.contact.name(), reason };
-        match refusal {
-            Some(refusal) => self.fail(key, refused(refusal.to_string())),
-            None if task.job.operation == Operation::Write => self.retire(key, true),
-            None if task.is_halted => self.retire(key, false),
-            None if buffer.bytes().len() != HEAD_BYTES + span.bytes() as usize => {
+        let is_write = task.job.operation == Operation::Write;
+        let carried = if is_fetched.is_some() { 0 } else { span.bytes() as usize };
+        match reply {
+            Reply::Gathered { at, .. } => self.on_gathered(key, at),
+            Reply::Fetched { .. } if is_write => self.settle(key, ports),
+            Reply::Relayed { refusal: Some(Refusal::NoDepot), .. } if is_fetched.is_some() => {
+                self.outlets[turn.outlet].shuns_depots = SHUNNED_MESSAGES;
+                self.retire(key, false);
+            }
+            Reply::Relayed { refusal: Some(refusal), .. } => {
+                self.fail(key, refused(refusal.to_string()))
+            }
+            _ if is_write => self.retire(key, true),
+            _ if task.is_halted => self.retire(key, false),
+            _ if buffer.bytes().len() != HEAD_BYTES + carried || is_fetched == Some(false) => {
                 self.fail(key, refused("its reply has the wrong length".into()));
             }
-            None => {
+            _ => {
                 self.copy(key, Packing::Scatter, port, buffer, ports, staging);
                 return None;
             }

@@ -1,6 +1,8 @@
 //! The initiator's half of a worker: its open lanes, and the slices that it has been given.
 
 mod completion;
+mod depot;
+mod mapped;
 mod posting;
 mod state;
 
@@ -11,14 +13,16 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
+use self::depot::Stored;
 use self::state::{Flight, FlightKey, Outlet, OutletKey, Stage, Task, TurnKey};
+use super::launches::Launches;
 use super::ports::Ports;
 use crate::device::Extent;
 use crate::mail::{Excerpt, Opening, Port, Report, Serial, Slice};
 use crate::plan::Operation;
 use crate::rail::Fault;
 use crate::route::{Contact, Heft};
-use crate::wire::Body;
+use crate::wire::{Body, RemoteKey};
 
 /// How often a busy lane tells the control plane that it is getting on.
 const PULSE: Duration = Duration::from_millis(2);
@@ -29,7 +33,11 @@ pub(super) struct Outgoing {
     by_serial: FxHashMap<Serial, OutletKey>,
     tasks: FxHashMap<Serial, Task>,
     flights: SlotMap<FlightKey, Flight>,
-    /// How many of the tasks are not small.
+    pub launches: Launches,
+    stored: FxHashMap<FlightKey, Stored>,
+    /// The flights whose bytes wait in a peer's depot.
+    fetches: VecDeque<(FlightKey, RemoteKey)>,
+    /// How many of the tasks are bulk.
     bulk: usize,
     /// The queues that have something to post and room in their windows, in order of turn.
     schedule: VecDeque<TurnKey>,
@@ -53,6 +61,9 @@ impl Outgoing {
             by_serial,
             tasks,
             flights,
+            launches: Launches::default(),
+            stored: FxHashMap::default(),
+            fetches: VecDeque::new(),
             bulk: 0,
             schedule,
             pulsing,
@@ -190,7 +201,7 @@ impl Outgoing {
             self.pulsing.push(key);
         }
         outlet.tasks += 1;
-        self.bulk += usize::from(task.job.heft != Heft::Small);
+        self.bulk += usize::from(task.is_bulk());
         self.tasks.insert(serial, task);
     }
 
@@ -213,7 +224,7 @@ impl Outgoing {
         let Some(task) = self.tasks.remove(&serial) else { return };
         let outlet = &mut self.outlets[task.turn.outlet];
         outlet.tasks -= 1;
-        self.bulk -= usize::from(task.job.heft != Heft::Small);
+        self.bulk -= usize::from(task.is_bulk());
         self.reports.push(Report::Ended(task.into_report(serial, outlet)));
     }
 
@@ -238,7 +249,8 @@ impl Outgoing {
         self.pulsing.retain(|&key| {
             let Some(outlet) = self.outlets.get_mut(key) else { return false };
             // A wait for our own GPU is not the peer's fault.
-            if outlet.counters.operations > 0 || matches!(outlet.in_stage, [0, (1..), 0]) {
+            let is_preparing = std::mem::take(&mut outlet.is_preparing);
+            if outlet.counters.operations > 0 || is_preparing || matches!(outlet.in_stage, [0, (1..), 0]) {
                 let counters = std::mem::take(&mut outlet.counters);
                 reports.push(Report::Progress { opening: outlet.opening, counters });
             }

@@ -3,21 +3,24 @@
 use slotmap::Key;
 
 use super::Outgoing;
+use super::depot::{self, Stored};
 use super::state::{Flight, FlightKey, Stage, TurnKey};
-use crate::device::Extent;
+use crate::clock::Clock;
+use crate::device::{Extent, Packing};
 use crate::mail::{Port, Serial};
 use crate::plan::Operation;
 use crate::rail::{Parcel, Posted, Registration, Rma, Role};
-use crate::wire::{self, Body, HEAD_BYTES, MAX_ROWS, ROW_BYTES, Relay};
+use crate::route::{Mode, Vacancy};
+use crate::wire::{self, Body, HEAD_BYTES, KEY_BYTES, MAX_ROWS, ROW_BYTES, Relay};
 use crate::worker::ports::Ports;
-use crate::worker::staging::{Errand, Packing, Party, Staging};
+use crate::worker::staging::{Bale, Errand, Party, Staging};
 
 /// What an operation costs a turn at least, in bytes that the CPU could have moved.
-const OPERATION_COST: u64 = 4096;
+pub(super) const OPERATION_COST: u64 = 4096;
 
 /// Why a queue stopped posting.
 #[derive(PartialEq, Eq)]
-enum Pause {
+pub(super) enum Pause {
     /// It could go on.
     None,
     /// The rail has no room, and no event will say when it has.
@@ -29,11 +32,12 @@ enum Pause {
 impl Outgoing {
     /// Posts about `budget` bytes. Says whether anything went.
     #[inline]
-    pub fn post(&mut self, budget: usize, ports: &mut Ports, staging: &mut Staging) -> bool {
+    pub fn post(&mut self, budget: usize, clock: Clock, ports: &mut Ports, staging: &mut Staging) -> bool {
+        let has_fetched = self.post_fetches(ports);
         let (budget, mut spent) = (budget as u64, 0);
         while let Some(turn) = (spent < budget).then(|| self.schedule.pop_front()).flatten() {
             let before = spent;
-            match self.burst(turn, &mut spent, budget, ports, staging) {
+            match self.burst(turn, &mut spent, budget, clock, ports, staging) {
                 Pause::HeldUp if spent == before => self.held_up.push(turn),
                 Pause::HeldUp | Pause::None => self.schedule.push_back(turn),
                 Pause::Resting => {
@@ -48,7 +52,7 @@ impl Outgoing {
         while let Some(turn) = self.held_up.pop() {
             self.schedule.push_front(turn);
         }
-        spent > 0
+        spent > 0 || has_fetched
     }
 
     /// Posts about one full operation's worth from a queue.
@@ -57,6 +61,7 @@ impl Outgoing {
         turn: TurnKey,
         spent: &mut u64,
         budget: u64,
+        clock: Clock,
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> Pause {
@@ -79,6 +84,7 @@ impl Outgoing {
                 Some(task) if task.mode.is_relayed() => {
                     self.post_relay(serial, port, spent, ports, staging)
                 }
+                Some(task) if task.mode == Mode::Mapped => self.post_mapped(serial, spent, clock),
                 Some(_) => self.post_rma(serial, port, spent, until, ports),
             };
             if pause != Pause::None {
@@ -165,15 +171,26 @@ impl Outgoing {
         let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Resting };
         let (job, turn, number) = (&*task.job, task.turn, task.cursor.leg);
         let (outlet, leg) = (&mut self.outlets[turn.outlet], &job.legs[number]);
-        let (lane, queue) = (outlet.opening.lane, &mut outlet.queues[turn.queue]);
-        if queue.flights >= job.contact.rail(lane).tuning.window_messages {
+        let lane = outlet.opening.lane;
+        if outlet.queues[turn.queue].flights >= job.contact.rail(lane).tuning.window_messages {
             return Pause::Resting;
         }
         let room = job.contact.lanes[lane].message_bytes - HEAD_BYTES - wire::table_bytes(1);
+        let (slot, (budget, overhead, most_rows)) = match depot::vacancy(job, leg, outlet) {
+            Some((Vacancy::Taken(slot), bytes)) => {
+                (Some(slot), (bytes, 0, MAX_ROWS.min((room - KEY_BYTES) / ROW_BYTES)))
+            }
+            Some((Vacancy::Wait, _)) => return Pause::HeldUp,
+            Some((Vacancy::Full, _)) | None => (None, (room, ROW_BYTES, MAX_ROWS)),
+        };
         let (span, rows, rest) =
-            leg.group.split(task.cursor.span, room as u64, ROW_BYTES as u64, MAX_ROWS);
+            leg.group.split(task.cursor.span, budget as u64, overhead as u64, most_rows);
         let (table_bytes, is_write) = (wire::table_bytes(rows), job.operation == Operation::Write);
-        let carried = if is_write { span.bytes() } else { 0 };
+        let carried = match slot {
+            _ if !is_write => 0,
+            Some(_) => KEY_BYTES as u64,
+            None => span.bytes(),
+        };
         let Ok(mut buffer) = ports.reserve(port, table_bytes + carried as usize) else {
             return Pause::HeldUp;
         };
@@ -185,7 +202,9 @@ impl Outgoing {
             span,
             stage: Stage::Relayed,
         });
-        *spent += OPERATION_COST.max(carried);
+        *spent += OPERATION_COST.max(carried + table_bytes as u64);
+        outlet.shuns_depots = outlet.shuns_depots.saturating_sub(1);
+        let queue = &mut outlet.queues[turn.queue];
         queue.bytes += span.bytes();
         queue.flights += 1;
         task.flights += 1;
@@ -193,12 +212,20 @@ impl Outgoing {
         task.cursor.advance(job, rest);
         let (region, segment) = (job.remote(leg).id, leg.group.segments.remote_segment);
         let relay = Relay { operation: key.data().as_ffi(), region, segment, rows: rows as u32 };
-        let head = outlet
-            .head(self.instance, if is_write { Body::Write(relay) } else { Body::Read(relay) });
+        let body = match (is_write, &slot) {
+            (true, None) => Body::Write(relay),
+            (false, None) => Body::Read(relay),
+            (true, Some(_)) => Body::Offer(relay),
+            (false, Some(_)) => Body::Gather(relay),
+        };
         let (head_bytes, tail) = buffer.bytes_mut().split_at_mut(HEAD_BYTES);
-        head_bytes.copy_from_slice(&head.encode());
+        head_bytes.copy_from_slice(&outlet.head(self.instance, body).encode());
         let rows = leg.group.pieces(span).map(|piece| (piece.remote, piece.len as u32));
         wire::write_table(&mut tail[..table_bytes], rows);
+        if let Some(slot) = slot {
+            tail[table_bytes..].copy_from_slice(&wire::write_key(slot.key())[..carried as usize]);
+            self.stored.insert(key, Stored { slot, is_fetched: false });
+        }
         if is_write {
             self.copy(key, Packing::Gather, port, buffer, ports, staging);
         } else {
@@ -207,7 +234,7 @@ impl Outgoing {
         Pause::None
     }
 
-    /// Copies between a flight's local pieces and the end of the buffer, which is long enough.
+    /// Copies between a flight's local pieces and its slot, or else the end of the buffer.
     pub(super) fn copy(
         &mut self,
         key: FlightKey,
@@ -231,8 +258,11 @@ impl Outgoing {
                 len: piece.len as usize,
             }),
         );
-        let offset = buffer.bytes().len() - span.bytes() as usize;
-        let errand = Errand { party: Party::Initiator(token), packing, port, buffer, offset };
+        let bale = match self.stored.get(&key) {
+            Some(stored) => Bale::Depot(stored.slot.clone()),
+            None => Bale::Tail(buffer.bytes().len() - span.bytes() as usize),
+        };
+        let errand = Errand { party: Party::Initiator(token), packing, port, buffer, bale };
         // SAFETY: the plan keeps pieces inside their region, which stays until the slice has ended.
         if let Some(copied) = unsafe { staging.copy(errand, local, &self.extents) } {
             self.on_copied(token, copied, ports);

@@ -7,12 +7,18 @@ use std::sync::Arc;
 use crate::counters::Counters;
 use crate::mail::{Ended, Opening, Port, Serial, Setback, Slice};
 use crate::plan::Span;
-use crate::route::{Contact, Job, Mode};
+use crate::rail::Token;
+use crate::route::{Contact, Heft, Job, Mode};
 use crate::wire::{Body, Head};
+use crate::worker::launches::stream_for;
 
 slotmap::new_key_type! {
     pub(super) struct OutletKey;
     pub(super) struct FlightKey;
+}
+
+pub(super) fn key_of(token: Token) -> FlightKey {
+    slotmap::KeyData::from_ffi(token).into()
 }
 
 /// One of an outlet's queues.
@@ -22,7 +28,7 @@ pub(super) struct TurnKey {
     pub queue: usize,
 }
 
-/// The tasks of one heft that are all direct or all relayed. Each has a window to itself.
+/// The tasks of one heft that are all direct or all relayed, or the mapped ones of one stream. Each has a window to itself.
 #[derive(Default)]
 pub(super) struct TaskQueue {
     /// It may name some that have ended.
@@ -39,7 +45,7 @@ pub(super) struct Outlet {
     pub epoch: u64,
     /// Absent if it never opened, and once it is closed.
     pub port: Option<Port>,
-    pub queues: [TaskQueue; 6],
+    pub queues: [TaskQueue; 8],
     pub tasks: usize,
     /// How many flights are in each stage.
     pub in_stage: [usize; 3],
@@ -54,6 +60,10 @@ pub(super) struct Outlet {
     pub is_closed: bool,
     pub is_pulsing: bool,
     pub is_flushing: bool,
+    /// A mapped task has waited for our own side since the last report.
+    pub is_preparing: bool,
+    /// For this many more messages.
+    pub shuns_depots: u8,
 }
 
 impl Outlet {
@@ -75,6 +85,8 @@ impl Outlet {
             is_closed,
             is_pulsing,
             is_flushing,
+            is_preparing: false,
+            shuns_depots: 0,
         }
     }
 
@@ -89,6 +101,7 @@ impl Outlet {
 }
 
 /// The part of a slice that has yet to be posted.
+#[derive(Clone, Copy)]
 pub(super) struct Cursor {
     pub leg: usize,
     /// Of that leg. It is empty only at the end.
@@ -120,6 +133,20 @@ impl Cursor {
         }
     }
 
+    /// In the job's bytes.
+    pub fn rest(&self, job: &Job) -> Range<u64> {
+        job.legs[self.leg].start + self.span.start..self.end
+    }
+
+    /// All before `offset` of the job's bytes has been posted.
+    pub fn skip_to(&mut self, job: &Job, offset: u64) {
+        if offset < self.end {
+            *self = Self::new(job, offset..self.end);
+        } else {
+            self.span.start = self.span.end;
+        }
+    }
+
     #[inline]
     pub fn is_at_end(&self) -> bool {
         self.span.bytes() == 0
@@ -143,11 +170,13 @@ pub(super) struct Task {
 }
 
 impl Task {
-    pub fn new(Slice { run, job, bytes, is_retry, .. }: Slice, outlet: OutletKey) -> Self {
+    pub fn new(Slice { run, job, bytes, mode, is_retry, .. }: Slice, outlet: OutletKey) -> Self {
         let cursor = Cursor::new(&job, bytes);
-        let mode = job.legs[cursor.leg].mode;
-        let turn =
-            TurnKey { outlet, queue: 2 * job.heft as usize + usize::from(mode.is_relayed()) };
+        let queue = match mode {
+            Mode::Mapped => 6 + stream_for(&job),
+            _ => 2 * job.heft as usize + usize::from(mode.is_relayed()),
+        };
+        let turn = TurnKey { outlet, queue };
         let (flights, undone, setback, has_failed, has_strays, is_halted) = Default::default();
         Self {
             run,
@@ -165,11 +194,15 @@ impl Task {
         }
     }
 
+    /// Whether it keeps its worker busy for long.
+    pub fn is_bulk(&self) -> bool {
+        self.job.heft != Heft::Small && self.mode != Mode::Mapped
+    }
+
     pub fn drop_rest(&mut self) {
-        let Cursor { leg, span, end } = &mut self.cursor;
-        if span.bytes() > 0 {
-            self.undone.push(self.job.legs[*leg].start + span.start..*end);
-            span.start = span.end;
+        if !self.cursor.is_at_end() {
+            self.undone.push(self.cursor.rest(&self.job));
+            self.cursor.span.start = self.cursor.span.end;
         }
     }
 

@@ -104,7 +104,7 @@ pub fn collect(engine: &Engine, count: usize) -> Vec<Vec<u8>> {
     messages
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub enum Kind {
     Host,
     Gpu(u32),

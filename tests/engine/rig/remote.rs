@@ -1,51 +1,65 @@
 //! An engine in a child process, which a test can kill or suspend.
 
-use std::io::{self, BufRead, BufReader, Lines, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use slingrail::Engine;
 
-use super::{Area, Kind, Way, engine};
+use super::{Area, Buffer, Kind, Way, engine};
 
 const SERVES_BYTES: &str = "ENGINE_TEST_SERVES";
 
 type Blobs = Vec<Vec<u8>>;
 
-/// Prints the metadata of an engine and its region, and then for each line read its notifications.
+/// Prints the metadata of an engine and its region, and then for each line read its notifications,
+/// or if the line says so its bytes.
 pub fn serve_if_asked() -> bool {
-    let Ok(size) = std::env::var(SERVES_BYTES) else { return false };
+    let Ok(wanted) = std::env::var(SERVES_BYTES) else { return false };
     // SAFETY: the call takes no pointer. A suspended child must not outlive a test that aborts.
     unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
     let print = |blobs: Blobs| println!("{}", serde_json::to_string(&blobs).unwrap());
     let engine = engine("remote", &[]);
-    let area = Area::new(&engine, Kind::Host, size.parse().unwrap());
+    let (kind, size): (Kind, usize) = serde_json::from_str(&wanted).unwrap();
+    // GPU memory is entered at an odd offset.
+    let skipped = if matches!(kind, Kind::Host) { 0 } else { 4099 };
+    let area = Area::within(&engine, Buffer::new(kind, skipped + size), skipped, size);
     print(vec![engine.metadata(), area.region.metadata()]);
-    for _ in io::stdin().lines() {
-        print(engine.notifications().into_iter().map(|note| note.message).collect());
+    for line in io::stdin().lines() {
+        match line.unwrap().as_str() {
+            "bytes" => io::stdout().write_all(&area.bytes()).and(io::stdout().flush()).unwrap(),
+            _ => print(engine.notifications().into_iter().map(|note| note.message).collect()),
+        }
     }
     true
 }
 
 pub struct Remote {
     child: Child,
-    lines: Lines<BufReader<ChildStdout>>,
+    output: BufReader<ChildStdout>,
+    size: usize,
     metadata: Blobs,
 }
 
 impl Remote {
     /// Starts one with `size` bytes of zeroed host memory.
     pub fn start(size: usize) -> Self {
+        Self::with(Kind::Host, size, &[])
+    }
+
+    pub fn with(kind: Kind, size: usize, variables: &[(&str, &str)]) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.env(SERVES_BYTES, size.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.envs(variables.iter().copied());
+        command.env(SERVES_BYTES, serde_json::to_string(&(kind, size)).unwrap());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.spawn().unwrap();
-        let lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        let mut remote = Self { child, lines, metadata: Vec::new() };
+        let output = BufReader::new(child.stdout.take().unwrap());
+        let mut remote = Self { child, output, size, metadata: Vec::new() };
         remote.metadata = remote.answer();
         remote
     }
 
     fn answer(&mut self) -> Blobs {
-        serde_json::from_str(&self.lines.next().expect("the child has ended").unwrap()).unwrap()
+        serde_json::from_str(&(&mut self.output).lines().next().expect("the child has ended").unwrap()).unwrap()
     }
 
     pub fn way_from(&self, engine: &Engine) -> Way {
@@ -55,6 +69,12 @@ impl Remote {
     pub fn notifications(&mut self) -> Blobs {
         writeln!(self.child.stdin.as_ref().unwrap()).unwrap();
         self.answer()
+    }
+
+    pub fn bytes(&mut self) -> Vec<u8> {
+        writeln!(self.child.stdin.as_ref().unwrap(), "bytes").unwrap();
+        let mut bytes = vec![0; self.size];
+        self.output.read_exact(&mut bytes).map(|()| bytes).unwrap()
     }
 
     pub fn suspend(&self) {

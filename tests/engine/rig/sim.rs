@@ -135,6 +135,14 @@ pub fn disown(address: usize) {
     hip!(sim_rocm_disown(address => usize) -> ());
 }
 
+pub fn cut_link(one: c_int, other: c_int) {
+    hip!(sim_rocm_set_peer_reachable(one => c_int, other => c_int, 0 => c_int) -> ());
+}
+
+pub fn fail_next(call: &CStr) {
+    hip!(sim_rocm_fail_call(call.as_ptr() => *const c_char, 1 => u64, 719 => c_int) -> ());
+}
+
 /// While held, no stream starts any work.
 pub fn hold_streams(held: bool) {
     hip!(sim_rocm_hold_streams(held.into() => c_int) -> ());
@@ -146,7 +154,16 @@ pub struct BusyStream(Stream);
 impl BusyStream {
     /// `scratch` is two bytes of the device's memory.
     pub fn new(device: &Device, scratch: usize) -> Self {
-        let stream = Stream::new(device).unwrap();
+        Self::on(Stream::new(device).unwrap(), scratch)
+    }
+
+    /// The same on the null stream of the thread's current device.
+    pub fn null(device: &Device, scratch: usize) -> Self {
+        // SAFETY: the null stream lasts for good.
+        Self::on(unsafe { Stream::from_raw(device, std::ptr::null_mut()) }, scratch)
+    }
+
+    fn on(stream: Stream, scratch: usize) -> Self {
         hip!(sim_rocm_hold_stream(stream.as_raw() => *mut c_void, 1 => c_int) -> ());
         // SAFETY: the caller keeps the scratch bytes for longer than this.
         unsafe { stream.copy(scratch, scratch + 1, 1) }.unwrap();

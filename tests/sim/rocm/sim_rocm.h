@@ -18,7 +18,7 @@ extern "C" {
  *   live_allocations (device, pinned, managed), live_registrations, live_handles,
  *   live_reservations, live_mappings, live_streams, live_events, live_modules, live_dmabufs,
  *   live_dma_maps, live_programs (hiprtc), live_aliases (HSA's VMM handles and interop maps),
- *   and live for their sum */
+ *   live_imports (opened IPC handles), and live for their sum */
 uint64_t sim_rocm_counter(const char *name);
 
 /* The nth call from now (1 is the next) of the HIP, hiprtc or HSA function `name` does nothing and

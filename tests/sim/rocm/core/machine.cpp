@@ -1,5 +1,7 @@
 #include "core/machine.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <cinttypes>
 #include <cstdio>
@@ -62,6 +64,12 @@ Machine::Machine()
   constexpr int kUsualMinors[] = {7, 4, 1, 0};
   if (minor < 0) minor = kUsualMinors[version - 5];
   vmm_supported = version >= 6;
+  denied_gpus = visible({0, 1, 2, 3, 4, 5, 6, 7}, getenv("SIM_ROCM_DENIED") ?: "");
+  node = getenv("SIM_ROCM_NODE") ?: "";
+  legacy_ipc = !is_at_least(6, 3) || number_from_environment("HSA_ENABLE_IPC_MODE_LEGACY", !is_at_least(7, 2));
+  mainline_kernel = number_from_environment("SIM_ROCM_MAINLINE", 0);
+  // Each allocation holds a descriptor here, which a real one does not.
+  if (rlimit files; getrlimit(RLIMIT_NOFILE, &files) == 0) files.rlim_cur = files.rlim_max, setrlimit(RLIMIT_NOFILE, &files);
 }
 
 Machine &machine() { return immortal<Machine>(); }

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace sim {
@@ -25,6 +26,12 @@ struct Machine {
   uint64_t stream_delay_us;
   std::vector<Gpu> hsa_gpus;
   std::vector<Gpu> hip_gpus;
+  // As by a cgroup: their memory cannot even be imported.
+  std::vector<Gpu> denied_gpus;
+  // Processes that name the same node share its GPUs' capacity.
+  std::string node;
+  // HSA_ENABLE_IPC_MODE_LEGACY, and whether the kernel has what that needs.
+  bool legacy_ipc, mainline_kernel;
 
   std::atomic<bool> vmm_supported;
   std::atomic<bool> unreachable[kGpuCount][kGpuCount] = {};

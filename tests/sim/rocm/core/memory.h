@@ -26,20 +26,29 @@ enum Access : uint8_t { kNoAccess = 0, kRead = 1, kReadWrite = 3 };
 class Pages {
 public:
   // Charged to the GPU if there is one. Null when memory has run out.
-  static std::shared_ptr<Pages> allocate(size_t size, std::optional<Gpu> gpu);
+  static std::shared_ptr<Pages> allocate(size_t size, std::optional<Gpu> gpu, size_t lead = 0);
+  // Another process's, or ours again, from a descriptor. Null if it is no GPU memory, or is denied.
+  static std::shared_ptr<Pages> import(int descriptor, size_t lead = 0);
   static size_t bytes_in_use(Gpu gpu);
-  Pages(char *bytes, size_t size, std::optional<Gpu> gpu) : bytes(bytes), size(size), gpu_(gpu) {}
+  Pages(char *bytes, size_t size, std::optional<Gpu> gpu, int file, size_t lead, bool is_charged);
   Pages(const Pages &) = delete;
   ~Pages();
 
   // Puts the pages behind reserved addresses, with the given protection for the CPU.
   bool map_at(Address base, int protection) const;
 
+  // A new descriptor for all of its file, or -1.
+  int export_file() const;
+
   char *const bytes;
   const size_t size;
+  const std::optional<Gpu> gpu;
+  // GPU memory lies in a file, after `lead` bytes: a small allocation is a part of a larger block.
+  const int file;
+  const size_t lead;
 
 private:
-  const std::optional<Gpu> gpu_;
+  const bool is_charged_;
 };
 
 // Addresses with nothing behind them. Zero when there are none left.
@@ -80,7 +89,7 @@ struct FreeCallback {
   void *user_data;
 };
 
-// An Interop block is a dma-buf that HSA has mapped.
+// An Interop block is a dma-buf that HSA has mapped, of which HIP knows nothing.
 enum class Kind { Device, Interop, Chunk, Pinned, Registered, Managed };
 
 // One allocation, host registration or mapped VMM chunk.
@@ -89,8 +98,9 @@ struct Block : Range {
   Gpu gpu;
   std::shared_ptr<Pages> pages = {}; // None for Registered.
   unsigned flags = 0;
-  std::shared_ptr<Handle> handle = {}; // For Chunk, like the grants.
-  Access grants[kGpuCount] = {};
+  std::shared_ptr<Handle> handle = {}; // For Chunk.
+  Access grants[kGpuCount] = {}; // For Chunk and Interop.
+  unsigned opens = 0; // For Device, if it was opened from an IPC handle.
   bool foreign = false; // Another client of HSA allocated it.
 
   bool on_gpu() const { return kind == Kind::Device || kind == Kind::Interop || kind == Kind::Chunk; }
@@ -98,7 +108,7 @@ struct Block : Range {
   Range whole_pages() const { return {base, pages ? pages->size : size}; }
   char *bytes_at(Address address) const { return pages ? pages->bytes + (address - base) : pointer_to(address); }
   bool grants_to(Gpu accessor, Access access) const {
-    return kind != Kind::Chunk || (grants[accessor] & access) == access;
+    return (kind != Kind::Chunk && kind != Kind::Interop) || (grants[accessor] & access) == access;
   }
 };
 
@@ -108,6 +118,8 @@ struct Table {
   // ROCr forgets to take an unmapped Interop block out of its table.
   RangeMap<Range> stale;
   std::vector<FreeCallback> free_callbacks;
+  // Pages that outlive their use: by the reservation in which they were mapped, or 0 for good.
+  std::multimap<Address, std::shared_ptr<Pages>> kept;
 
   bool is_gpu_address(Address address) {
     Block *block = blocks.containing(address);
@@ -129,8 +141,7 @@ private:
 // Calls and forgets the HSA deallocation callbacks in a range. The table must not be locked.
 void run_free_callbacks(Range range);
 
-// A descriptor that stands for an exported block: it has the block's size, but not its contents.
-int export_dmabuf(const Block &block);
+// The descriptors of GPU memory that clients hold.
 uint64_t open_dmabufs();
 
 } // namespace sim

@@ -13,6 +13,7 @@ enum hipError_t : int {
   hipErrorNoDevice = 100,
   hipErrorInvalidDevice = 101,
   hipErrorInvalidImage = 200,
+  hipErrorInvalidContext = 201,
   hipErrorInvalidHandle = 400,
   hipErrorNotFound = 500,
   hipErrorNotReady = 600,
@@ -123,6 +124,12 @@ struct hipMemAllocationProp {
   } allocFlags;
 };
 
+struct hipIpcMemHandle_t {
+  char reserved[64];
+};
+
+constexpr unsigned hipIpcMemLazyEnablePeerAccess = 1;
+
 using hipStream_t = struct ihipStream_t *;
 using hipEvent_t = struct ihipEvent_t *;
 using hipModule_t = struct ihipModule_t *;
@@ -206,6 +213,12 @@ hipError_t hipMemUnmap(void *pointer, size_t size);
 hipError_t hipMemSetAccess(void *pointer, size_t size, const hipMemAccessDesc *grants, size_t count);
 hipError_t hipMemGetAccess(unsigned long long *flags, const hipMemLocation *location, void *pointer);
 hipError_t hipMemGetHandleForAddressRange(void *descriptor, void *pointer, size_t size, hipMemRangeHandleType type, unsigned long long);
+hipError_t hipMemExportToShareableHandle(void *descriptor, hipMemGenericAllocationHandle_t key, hipMemAllocationHandleType type, unsigned long long flags);
+hipError_t hipMemImportFromShareableHandle(hipMemGenericAllocationHandle_t *key, void *source, hipMemAllocationHandleType type);
+
+hipError_t hipIpcGetMemHandle(hipIpcMemHandle_t *handle, void *pointer);
+hipError_t hipIpcOpenMemHandle(void **pointer, hipIpcMemHandle_t handle, unsigned flags);
+hipError_t hipIpcCloseMemHandle(void *pointer);
 
 hipError_t hipModuleLoadData(hipModule_t *handle, const void *image);
 hipError_t hipModuleUnload(hipModule_t handle);

@@ -25,6 +25,7 @@ constexpr ErrorText kErrorTexts[] = {
     ERROR_TEXT(hipErrorNoDevice, "no ROCm-capable device is detected"),
     ERROR_TEXT(hipErrorInvalidDevice, "invalid device ordinal"),
     ERROR_TEXT(hipErrorInvalidImage, "device kernel image is invalid"),
+    ERROR_TEXT(hipErrorInvalidContext, "invalid device context"),
     ERROR_TEXT(hipErrorInvalidHandle, "invalid resource handle"),
     ERROR_TEXT(hipErrorNotFound, "named symbol not found"),
     ERROR_TEXT(hipErrorNotReady, "device not ready"),

@@ -13,7 +13,7 @@ namespace {
 constexpr std::string_view kLiveCounters[] = {
     "live_allocations", "live_registrations", "live_handles", "live_reservations", "live_mappings",
     "live_streams",     "live_events",        "live_modules", "live_dmabufs",      "live_dma_maps", "live_programs",
-    "live_aliases",
+    "live_aliases",     "live_imports",
 };
 
 bool is_counter(std::string_view name) {

@@ -21,7 +21,7 @@ Operand inspect(const void *pointer, size_t size, Access access) {
   if (!pointer || address + size < address) return {hipErrorInvalidValue};
   LockedTable table;
   Block *block = table->blocks.containing(address);
-  if (!block) return {hipSuccess, true};
+  if (!block || block->kind == Kind::Interop) return {hipSuccess, true};
   const Range *bounds = block->kind == Kind::Chunk ? table->reservations.containing(address) : block;
   if (!bounds->contains(address, size)) return {hipErrorInvalidValue};
   for (auto next = table->blocks.find(block->base); next != table->blocks.end() && next->first < address + size; ++next)

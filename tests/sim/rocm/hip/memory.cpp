@@ -16,6 +16,9 @@ Counter &live_counter_of(Kind kind) {
   return counter(kind == Kind::Registered ? "live_registrations" : "live_allocations");
 }
 
+// Smaller allocations are cut from blocks of this size.
+constexpr size_t kBlockSize = 2 << 20;
+
 // A guard page follows each allocation.
 size_t addresses_for(const Pages &pages) { return pages.size + kPageSize; }
 
@@ -24,7 +27,8 @@ hipError_t allocate(void **pointer, size_t size, Kind kind, unsigned flags) {
   *pointer = nullptr;
   if (size == 0) return hipSuccess;
   bool on_gpu = kind == Kind::Device;
-  auto pages = Pages::allocate(size, on_gpu ? std::optional(current_gpu()) : std::nullopt);
+  size_t lead = on_gpu && size < kBlockSize ? 3 * kPageSize : 0;
+  auto pages = Pages::allocate(size, on_gpu ? std::optional(current_gpu()) : std::nullopt, lead);
   Address base = pages ? reserve_addresses(addresses_for(*pages), kPageSize, 0) : 0;
   if (!base) return hipErrorOutOfMemory;
   if (!pages->map_at(base, on_gpu ? PROT_NONE : PROT_READ | PROT_WRITE)) {
@@ -41,13 +45,13 @@ hipError_t allocate(void **pointer, size_t size, Kind kind, unsigned flags) {
 std::optional<Block> block_at(const void *pointer) {
   LockedTable table;
   Block *block = table->blocks.containing(address_of(pointer));
-  return block ? std::optional(*block) : std::nullopt;
+  return block && block->kind != Kind::Interop ? std::optional(*block) : std::nullopt;
 }
 
 // Waits for all work on the block's own GPU first, and for none on the others.
 bool remove_block(void *pointer, std::initializer_list<Kind> kinds) {
   auto block = block_at(pointer);
-  if (!block || block->base != address_of(pointer) || !std::count(kinds.begin(), kinds.end(), block->kind)) return false;
+  if (!block || block->opens || block->base != address_of(pointer) || !std::count(kinds.begin(), kinds.end(), block->kind)) return false;
   Queue::wait_for_all(block->gpu);
   run_free_callbacks(*block);
   if (!LockedTable()->blocks.erase(block->base)) return false;

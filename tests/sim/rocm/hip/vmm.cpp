@@ -81,7 +81,7 @@ bool can_grant(const hipMemAccessDesc &grant, const Block &chunk) {
   auto gpu = gpu_at(grant.location);
   if (grant.flags == hipMemAccessFlagsProtNone) return gpu.has_value();
   bool known = grant.flags == hipMemAccessFlagsProtRead || grant.flags == hipMemAccessFlagsProtReadWrite;
-  return known && gpu && !machine().unreachable[*gpu][chunk.gpu];
+  return known && gpu && !machine().unreachable[*gpu][*chunk.pages->gpu];
 }
 
 } // namespace
@@ -127,8 +127,9 @@ hipError_t hipMemRetainAllocationHandle(hipMemGenericAllocationHandle_t *key, vo
     Block *block = table->blocks.containing(address_of(pointer));
     if (!key || !block) return hipErrorInvalidValue;
     if (!block->handle) fault("hipMemRetainAllocationHandle crashes on %p, which is not VMM memory", pointer);
-    block->handle->client_references++;
-    handles[*key = block->handle->key] = block->handle;
+    // Before that release it takes no reference, so releasing its result drops the application's.
+    if (machine().is_at_least(7, 12)) block->handle->client_references++, handles[block->handle->key] = block->handle;
+    *key = block->handle->key;
     return hipSuccess;
   });
 }
@@ -164,6 +165,7 @@ hipError_t hipMemAddressFree(void *pointer, size_t size) {
       if (found == table->reservations.end() || found->second.size != size || table->blocks.overlaps(range))
         return hipErrorInvalidValue;
       table->reservations.erase(found);
+      table->kept.erase(range.base);
     }
     run_free_callbacks(range);
     release_addresses(range.base, size);
@@ -196,8 +198,12 @@ hipError_t hipMemUnmap(void *pointer, size_t size) {
     Range range{address_of(pointer), size};
     wait_for_null_stream();
     LockedTable table;
-    size_t count = whole_chunks(table, range).size();
+    std::vector<Block *> chunks = whole_chunks(table, range);
+    size_t count = chunks.size();
     if (count == 0) return hipErrorInvalidValue;
+    // ROCm 7.2 frees the memory only with the address range.
+    if (machine().is_at_least(7, 2))
+      for (Block *chunk : chunks) table->kept.emplace(table->reservations.containing(range.base)->base, chunk->pages);
     table->blocks.erase(table->blocks.find(range.base), table->blocks.lower_bound(range.end()));
     unmap_addresses(range.base, size);
     counter("live_mappings") -= count;
@@ -239,9 +245,34 @@ hipError_t hipMemGetHandleForAddressRange(void *descriptor, void *pointer, size_
     if (!descriptor || size == 0 || type != hipMemRangeHandleTypeDmaBufFd || !block || !block->on_gpu()) return hipErrorInvalidValue;
     if (block->kind == Kind::Chunk ? block->base != address_of(pointer) : !block->whole_pages().contains(address_of(pointer), size))
       return hipErrorInvalidValue;
-    int exported = export_dmabuf(*block);
+    int exported = block->pages->export_file();
     if (exported < 0) return hipErrorOutOfMemory;
     *static_cast<int *>(descriptor) = exported;
+    return hipSuccess;
+  });
+}
+
+hipError_t hipMemExportToShareableHandle(void *descriptor, hipMemGenericAllocationHandle_t key, hipMemAllocationHandleType type, unsigned long long flags) {
+  return vmm_call(__func__, [&] {
+    LockedTable table;
+    auto found = handles.find(key);
+    if (!descriptor || flags || found == handles.end() || type != hipMemHandleTypePosixFileDescriptor ||
+        found->second->properties.requestedHandleType != type)
+      return hipErrorInvalidValue;
+    return (*static_cast<int *>(descriptor) = found->second->pages->export_file()) < 0 ? hipErrorOutOfMemory : hipSuccess;
+  });
+}
+
+// The memory then counts as the current device's.
+hipError_t hipMemImportFromShareableHandle(hipMemGenericAllocationHandle_t *key, void *source, hipMemAllocationHandleType type) {
+  return vmm_call(__func__, [&] {
+    if (!key || !source || type != hipMemHandleTypePosixFileDescriptor) return hipErrorInvalidValue;
+    auto pages = Pages::import(machine().is_at_least(7, 1) ? int(address_of(source)) : *static_cast<int *>(source));
+    if (!pages) return hipErrorInvalidValue;
+    hipMemAllocationProp properties{hipMemAllocationTypePinned, type, {hipMemLocationTypeDevice, this_thread().device}, nullptr, {}};
+    LockedTable table;
+    auto handle = std::make_shared<Handle>(pages, properties);
+    handles[*key = handle->key] = handle;
     return hipSuccess;
   });
 }

@@ -1,6 +1,5 @@
 // VMM handles as HSA has them, and the mapping of a dma-buf at an address of its own.
 #include <sys/mman.h>
-#include <sys/stat.h>
 
 #include "core/memory.h"
 #include "hsa/call.h"
@@ -10,19 +9,8 @@ using namespace sim::hsa;
 
 namespace {
 
-struct Exported {
-  std::weak_ptr<Pages> pages;
-  Gpu gpu;
-};
-
 // Guarded by the allocation table's lock.
 auto &retained = *new std::multimap<uint64_t, Block>;
-auto &exported = *new std::map<ino_t, Exported>;
-
-ino_t inode_of(int descriptor) {
-  struct stat status;
-  return fstat(descriptor, &status) == 0 ? status.st_ino : 0;
-}
 
 } // namespace
 
@@ -54,8 +42,7 @@ hsa_status_t hsa_amd_vmem_export_shareable_handle(int *descriptor, hsa_amd_vmem_
     LockedTable table;
     auto found = retained.find(handle.handle);
     if (found == retained.end()) return HSA_STATUS_ERROR_INVALID_ALLOCATION;
-    if ((*descriptor = export_dmabuf(found->second)) < 0) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
-    exported[inode_of(*descriptor)] = {found->second.pages, found->second.gpu};
+    if ((*descriptor = found->second.pages->export_file()) < 0) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
     return HSA_STATUS_SUCCESS;
   });
 }
@@ -64,12 +51,12 @@ hsa_status_t hsa_amd_interop_map_buffer(uint32_t count, hsa_agent_t *agents, int
   return call(__func__, [&] {
     if (count == 0 || !agents || flags || !size || !pointer) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
     LockedTable table;
-    auto found = exported.find(inode_of(descriptor));
-    auto pages = found == exported.end() ? nullptr : found->second.pages.lock();
-    if (!pages || gpu_of(agents[0]) != found->second.gpu) return HSA_STATUS_ERROR;
+    auto pages = Pages::import(descriptor);
+    auto gpu = gpu_of(agents[0]);
+    if (!pages || !gpu || machine().unreachable[*gpu][*pages->gpu]) return HSA_STATUS_ERROR;
     Address base = reserve_addresses(pages->size, kPageSize, 0);
     if (!base || !pages->map_at(base, PROT_NONE)) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
-    table->blocks.emplace(base, Block{{base, pages->size}, Kind::Interop, found->second.gpu, pages});
+    table->blocks.emplace(base, Block{{base, pages->size}, Kind::Interop, *pages->gpu, pages}).first->second.grants[*gpu] = kReadWrite;
     counter("live_aliases")++;
     *size = pages->size;
     *pointer = pointer_to(base);

@@ -175,8 +175,8 @@ hsa_status_t hsa_amd_portable_export_dmabuf(const void *pointer, size_t size, in
     if (block && block->kind == Kind::Pinned) return HSA_STATUS_ERROR_INVALID_AGENT;
     if (!block || block->kind != Kind::Device || !block->whole_pages().contains(address, size))
       return HSA_STATUS_ERROR_INVALID_ALLOCATION;
-    *descriptor = export_dmabuf(*block);
-    *offset = address - block->base;
+    *descriptor = block->pages->export_file();
+    *offset = block->pages->lead + address - block->base;
     return *descriptor < 0 ? HSA_STATUS_ERROR_OUT_OF_RESOURCES : HSA_STATUS_SUCCESS;
   });
 }

@@ -1,15 +1,19 @@
 //! Serves packed and staged transfers, in which the target does the copy and checks every range.
 
+mod depot;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+pub(super) use self::depot::FETCH;
+use self::depot::{Request, Transits};
 use super::ports::Ports;
-use super::staging::{Copied, Errand, Packing, Party, Staging};
+use super::staging::{Bale, Copied, Errand, Party, Staging};
 use crate::clock::Clock;
-use crate::device::Extent;
+use crate::device::{Extent, Packing};
 use crate::mail::{Port, Report};
 use crate::rail::{NoBuffer, Parcel};
 use crate::route::LocalRegion;
@@ -29,13 +33,13 @@ struct PendingRead {
     bytes: usize,
 }
 
-/// Fills `extents` from a message's table. Gives their total and the number of bytes after the table.
-fn check(
+/// Fills `extents` from a message's table. Gives their total and the bytes after the table.
+fn check<'a>(
     region: &LocalRegion,
     relay: Relay,
-    message: &Parcel,
+    message: &'a Parcel,
     extents: &mut Vec<Extent>,
-) -> Result<(usize, usize), Refusal> {
+) -> Result<(usize, &'a [u8]), Refusal> {
     if !region.may_stage() {
         return Err(Refusal::StagingForbidden);
     }
@@ -49,7 +53,7 @@ fn check(
         total += len as usize;
         Extent { address: segment.address.wrapping_add(offset as usize), len: len as usize }
     }));
-    if all_inside { Ok((total, rest.len())) } else { Err(Refusal::OutOfRange) }
+    if all_inside { Ok((total, rest)) } else { Err(Refusal::OutOfRange) }
 }
 
 /// A visitor that the control plane has admitted.
@@ -72,6 +76,7 @@ pub(super) struct Serving {
     /// The guests with reads that wait, and the evicted ones whose copies may still run.
     reading: VecDeque<u64>,
     leaving: Vec<u64>,
+    transits: Transits,
     next_sweep: Instant,
     /// Scratch space, which spares each request its allocations.
     spare_extents: Vec<Vec<Extent>>,
@@ -88,6 +93,7 @@ impl Serving {
             guests,
             reading,
             leaving,
+            transits: Transits::default(),
             next_sweep: now,
             spare_extents,
             busy_ports,
@@ -103,6 +109,7 @@ impl Serving {
         if self.guests.remove(&visitor).is_some_and(|guest| guest.is_reading) {
             self.reading.retain(|&other| other != visitor);
         }
+        self.transits.evict(visitor);
         self.leaving.push(visitor);
     }
 
@@ -115,7 +122,7 @@ impl Serving {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.reading.is_empty()
+        !self.reading.is_empty() || !self.transits.is_idle()
     }
 
     fn refuse(&self, port: Port, epoch: u64, relay: Relay, refusal: Refusal, ports: &mut Ports) {
@@ -143,7 +150,7 @@ impl Serving {
         let region = self.regions.get(&relay.region).ok_or(Refusal::NoSuchRegion);
         let checked =
             region.and_then(|region| match check(region, relay, &buffer, &mut extents)? {
-                (total, given) if total != given => Err(Refusal::OutOfRange),
+                (total, given) if total != given.len() => Err(Refusal::OutOfRange),
                 (total, _) => {
                     region.gate.enter().then_some((region, total)).ok_or(Refusal::NoSuchRegion)
                 }
@@ -157,8 +164,8 @@ impl Serving {
         };
         let (visitor, epoch, operation) = (head.sender, head.epoch, relay.operation);
         let party = Party::Target { visitor, epoch, operation, region: region.clone() };
-        let offset = buffer.bytes().len() - total;
-        let errand = Errand { party, packing: Packing::Scatter, port, buffer, offset };
+        let bale = Bale::Tail(buffer.bytes().len() - total);
+        let errand = Errand { party, packing: Packing::Scatter, port, buffer, bale };
         // SAFETY: the extents were checked against the region, whose gate we are inside.
         if let Some(copied) = unsafe { staging.copy(errand, region, &extents) } {
             self.on_copied(copied, ports);
@@ -248,7 +255,7 @@ impl Serving {
                     region: region.clone(),
                 };
                 let errand =
-                    Errand { party, packing: Packing::Gather, port, buffer, offset: HEAD_BYTES };
+                    Errand { party, packing: Packing::Gather, port, buffer, bale: Bale::Tail(HEAD_BYTES) };
                 // SAFETY: the extents were checked against the region, whose gate we are inside,
                 // and the buffer was reserved for their total.
                 if let Some(copied) = unsafe { staging.copy(errand, region, &extents) } {
@@ -264,8 +271,8 @@ impl Serving {
         Some(bytes)
     }
 
-    pub fn on_copied(&self, Copied { errand, error }: Copied, ports: &mut Ports) {
-        let Errand { party, packing, port, buffer, .. } = errand;
+    pub fn on_copied(&mut self, Copied { errand, error }: Copied, ports: &mut Ports) {
+        let Errand { party, packing, port, buffer, bale } = errand;
         let Party::Target { visitor, epoch, operation, region } = party else { return };
         region.gate.leave();
         error.as_ref().inspect(|error| tracing::error!("cannot serve a staged transfer: {error}"));
@@ -273,6 +280,14 @@ impl Serving {
         let head = self.own.reply(epoch, Reply::Relayed { operation, refusal });
         let is_awaited = self.is_guest(visitor, epoch);
         if is_awaited && refusal.is_none() && packing == Packing::Gather {
+            let head = match bale {
+                Bale::Tail(_) => head,
+                Bale::Depot(slot) => {
+                    let at = slot.key();
+                    self.transits.hold(Request { visitor, epoch, operation, port }, slot);
+                    self.own.reply(epoch, Reply::Gathered { operation, at })
+                }
+            };
             return ports.send(port, &head, buffer);
         }
         ports.rail(port).recycle(buffer);
@@ -288,10 +303,11 @@ impl Serving {
             let gone = self.leaving.extract_if(.., |&mut visitor| !staging.copies_for(visitor));
             reports.extend(gone.map(|visitor| Report::Evicted { visitor }));
         }
-        if self.reading.is_empty() || clock.now < self.next_sweep {
+        if !self.has_work() || clock.now < self.next_sweep {
             return;
         }
         self.next_sweep = clock.now + SWEEP_INTERVAL;
+        reports.extend(self.transits.overdue(clock).map(Report::Left));
         for visitor in &self.reading {
             let guest = self.guests.get_mut(visitor);
             if let Some(guest) =

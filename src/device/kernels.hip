@@ -1,0 +1,102 @@
+// The kernels, for HIP and CUDA alike. scripts/compile-kernels makes cuda/kernels.ptx of this file.
+
+typedef unsigned long long u64;
+
+// This many neighbouring threads move one piece between them.
+constexpr unsigned kLanes = 32;
+
+typedef unsigned Vector __attribute__((vector_size(16)));
+
+// The two ends are alike in their alignment for a Unit.
+template <class Unit> __device__ __forceinline__ void copy_in(u64 to, u64 from, unsigned len, unsigned lane) {
+  constexpr unsigned size = sizeof(Unit);
+  const unsigned misfit = (0 - (unsigned)to) % size, head = misfit < len ? misfit : len;
+  const unsigned count = (len - head) / size, tail = head + count * size;
+  Unit* target = (Unit*)(to + head);
+  const Unit* source = (const Unit*)(from + head);
+  unsigned at = lane;
+  // Four loads at a time, since each waits long for another GPU's memory.
+  for (; at + 3 * kLanes < count; at += 4 * kLanes) {
+    const Unit a = source[at], b = source[at + kLanes], c = source[at + 2 * kLanes], d = source[at + 3 * kLanes];
+    target[at] = a, target[at + kLanes] = b, target[at + 2 * kLanes] = c, target[at + 3 * kLanes] = d;
+  }
+  for (; at < count; at += kLanes) target[at] = source[at];
+  if (lane < head) *(char*)(to + lane) = *(const char*)(from + lane);
+  if (lane < len - tail) *(char*)(to + tail + lane) = *(const char*)(from + tail + lane);
+}
+
+__device__ __forceinline__ void copy(u64 to, u64 from, unsigned len, unsigned lane) {
+  if ((to - from) % 16 == 0) copy_in<Vector>(to, from, len, lane);
+  else if ((to - from) % 4 == 0) copy_in<unsigned>(to, from, len, lane);
+  else copy_in<char>(to, from, len, lane);
+}
+
+// As `TableRow` in kernel.rs.
+struct Entry {
+  u64 address;
+  unsigned offset;
+  unsigned len;
+};
+
+// Gathers pieces into a packed buffer, or scatters them from it.
+extern "C" __global__ void move_pieces(u64 table, u64 count, u64 packed, u64 gather) {
+  const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x;
+  if (thread / kLanes >= count) return;
+  const Entry entry = ((const Entry*)table)[thread / kLanes];
+  const u64 to = gather ? packed + entry.offset : entry.address;
+  const u64 from = gather ? entry.address : packed + entry.offset;
+  copy(to, from, entry.len, thread % kLanes);
+}
+
+// These two are described in table.rs.
+struct Row {
+  u64 local, remote, end;
+};
+
+struct Leg {
+  u64 local, remote, start, end;
+  u64 rows, count, mean_len;
+  u64 local_gap, remote_gap;
+};
+
+// The first of the items that ends after `offset`. Most transfers have even pieces, so `guess` is right.
+template <class Item> __device__ __forceinline__ u64 find(const Item* items, u64 count, u64 offset, u64 guess) {
+  u64 low = 0, high = count - 1;
+  guess = guess < high ? guess : high;
+  if (items[guess].end <= offset) low = guess + 1;
+  else if (guess == 0 || items[guess - 1].end <= offset) return guess;
+  else high = guess - 1;
+  while (low < high) {
+    const u64 middle = (low + high) / 2;
+    if (items[middle].end <= offset) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+// Moves the bytes from `start` to `end` of a transfer. Each group of lanes takes `tile` of them at a time.
+extern "C" __global__ void move_legs(u64 table, u64 count, u64 start, u64 end, u64 tile, u64 reads) {
+  const Leg* legs = (const Leg*)table;
+  const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, lane = thread % kLanes;
+  const u64 stride = gridDim.x * blockDim.x / kLanes * tile;
+  u64 number = 0;
+  for (u64 first = start + thread / kLanes * tile; first < end; first += stride) {
+    const u64 last = first + tile < end ? first + tile : end;
+    for (u64 at = first; at < last;) {
+      number = find(legs, count, at, number);
+      const Leg leg = legs[number];
+      const Row* rows = (const Row*)(table + leg.rows);
+      const u64 limit = (last < leg.end ? last : leg.end) - leg.start;
+      u64 offset = at - leg.start, index = offset / leg.mean_len;
+      if (leg.rows) index = find(rows, leg.count, offset, index);
+      for (; offset < limit; index++) {
+        const Row row = leg.rows ? rows[index] : Row{index * leg.local_gap, index * leg.remote_gap, (index + 1) * leg.mean_len};
+        const u64 local = leg.local + row.local + offset, remote = leg.remote + row.remote + offset;
+        const u64 next = row.end < limit ? row.end : limit;
+        copy(reads ? local : remote, reads ? remote : local, next - offset, lane);
+        offset = next;
+      }
+      at = leg.start + limit;
+    }
+  }
+}

@@ -1,0 +1,56 @@
+//! A kernel of `kernels.hip`, loaded on one device.
+
+use std::ffi::CStr;
+use std::sync::Once;
+
+use super::Device;
+use super::error::{Result, warn_if_failed};
+
+/// The threads that share one piece. The kernels have this built in.
+pub(super) const LANES: usize = 32;
+pub(super) const THREADS_PER_BLOCK: usize = 256;
+
+/// Its owner waits for the launches before dropping it.
+#[derive(Debug)]
+pub(super) struct Module {
+    device: Device,
+    raw: usize,
+    pub function: usize,
+}
+
+impl Module {
+    /// `None`, with one warning per process, where the kernels cannot be compiled or loaded.
+    pub fn load(device: &Device, kernel: &CStr) -> Result<Option<Self>> {
+        static WARNING: Once = Once::new();
+        device.enter(|driver| {
+            let loaded = driver.kernel_image(device.ordinal()).and_then(|image| {
+                // SAFETY: the image is the driver's own.
+                unsafe { driver.load_module(image) }.map_err(|error| error.to_string())
+            });
+            let mut module = match loaded {
+                Ok(raw) => Self { device: device.clone(), raw, function: 0 },
+                Err(reason) => {
+                    WARNING.call_once(|| {
+                        tracing::warn!(
+                            "small pieces of GPU memory are copied one by one, which is slow: \
+                             {reason}; {}",
+                            device.runtime().how_to_get_a_compiler()
+                        );
+                    });
+                    return Ok(None);
+                }
+            };
+            // SAFETY: the module is live.
+            module.function = unsafe { driver.function(module.raw, kernel) }?;
+            Ok(Some(module))
+        })
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours, and its owner has waited for the stream.
+        let result = self.device.enter(|driver| unsafe { driver.unload_module(self.raw) });
+        warn_if_failed("unload a copy kernel", result);
+    }
+}

@@ -1,0 +1,211 @@
+//! Moves whole transfers from GPU memory to GPU memory, on a stream of its own.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use super::driver::{CopyKind, Driver, Launch};
+use super::error::{DeviceError, Result, warn_if_failed};
+use super::host::HostAllocation;
+use super::module::{LANES, Module, THREADS_PER_BLOCK};
+use super::table::{Slabs, Table};
+use super::{Stream, Ticket, Timeline};
+
+const UPLOADS: usize = 4;
+const UPLOAD_WORDS: usize = 64 << 10;
+/// Enough threads to keep memory busy, on a part of the GPU, so that the model keeps the rest.
+const MOST_BLOCKS: u64 = 256;
+/// What a group of lanes moves between two searches of the table.
+const TILES: Range<u64> = 512..16 << 10;
+
+fn knob(name: &str, default: u64) -> u64 {
+    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
+}
+
+/// What other threads prepare for a mover, since that can block.
+#[derive(Debug)]
+pub(crate) struct Supplies {
+    stream: Stream,
+    kernel: OnceLock<Option<Module>>,
+    slabs: Slabs,
+}
+
+impl Supplies {
+    /// Compiling can take a second.
+    pub fn load_kernel(&self) {
+        self.kernel.get_or_init(|| {
+            Module::load(self.stream.device(), c"move_legs").unwrap_or_else(|error| {
+                tracing::warn!("small pieces of GPU memory are copied one by one: {error}");
+                None
+            })
+        });
+    }
+
+    /// Makes room for a table. Dropping the result waits for every stream.
+    pub fn grow(&self, words: usize) -> Result<impl Send + use<>> {
+        self.slabs.grow(&self.stream, words)
+    }
+}
+
+/// No call blocks, unless it fails. After an error nothing still moves.
+#[derive(Debug)]
+pub(crate) struct Mover {
+    pub supplies: Arc<Supplies>,
+    /// Pinned buffers, oldest first, each with the ticket of the copy that last used it.
+    uploads: VecDeque<(HostAllocation, Ticket)>,
+    timeline: Timeline,
+}
+
+impl Mover {
+    /// The timeline's stream is its alone.
+    pub fn new(timeline: Timeline) -> Result<Self> {
+        let (stream, (kernel, slabs)) = (timeline.stream().clone(), Default::default());
+        let upload = |_| {
+            let buffer = HostAllocation::new(stream.device(), UPLOAD_WORDS * size_of::<u64>())?;
+            Ok((buffer, Ticket::default()))
+        };
+        let uploads = (0..UPLOADS).map(upload).collect::<Result<_>>()?;
+        let supplies = Arc::new(Supplies { stream, kernel, slabs });
+        if supplies.stream.device().has_kernel_at_hand() {
+            supplies.load_kernel();
+            supplies.grow(0)?;
+        }
+        Ok(Self { supplies, uploads, timeline })
+    }
+
+    /// Whether it has the kernel, once that has been tried.
+    pub fn has_kernel(&self) -> Option<bool> {
+        self.supplies.kernel.get().map(Option::is_some)
+    }
+
+    pub fn take_table(&self, words: usize) -> Option<Table> {
+        self.supplies.slabs.take(words)
+    }
+
+    /// Sends as much more of a table as its buffers take now. `parts` are all of its words, in order.
+    pub fn upload<'a>(
+        &mut self,
+        table: &mut Table,
+        parts: impl Iterator<Item = &'a [u64]>,
+    ) -> Result<()> {
+        let mut skipped = table.filled;
+        let mut parts = parts.map(|part| {
+            let done = skipped.min(part.len());
+            skipped -= done;
+            &part[done..]
+        });
+        let mut part: &[u64] = &[];
+        for _ in 0..UPLOADS {
+            let is_free = |(_, ticket): &&(_, Ticket)| self.timeline.has_passed(*ticket);
+            let Some((buffer, _)) = self.uploads.front().filter(is_free) else { break };
+            let (from, mut words) = (buffer.address(), 0);
+            // SAFETY: the buffer has that size, and the GPU is done with it.
+            let room = unsafe { std::slice::from_raw_parts_mut(from as *mut u64, UPLOAD_WORDS) };
+            while words < UPLOAD_WORDS {
+                if part.is_empty() {
+                    let Some(next) = parts.next() else { break };
+                    part = next;
+                }
+                let (now, later) = part.split_at(part.len().min(UPLOAD_WORDS - words));
+                room[words..][..now.len()].copy_from_slice(now);
+                (words, part) = (words + now.len(), later);
+            }
+            let [offset, len] = [table.filled, words].map(|words| words * size_of::<u64>());
+            let to = table.address + offset;
+            // SAFETY: the table has room for its words, and the buffer is not used before the ticket.
+            self.uploads[0].1 = self
+                .queue(|driver, stream| unsafe {
+                    driver.copy(stream, CopyKind::ToDevice, to, from, len)
+                })?;
+            self.uploads.rotate_left(1);
+            table.filled += words;
+            if table.is_complete() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The ticket that the next copy or launch gets, and has passed even if that fails.
+    pub fn next_ticket(&self) -> Ticket {
+        self.timeline.next()
+    }
+
+    /// Has the copy engines move pieces, each given as destination, source and length.
+    ///
+    /// # Safety
+    ///
+    /// Each range lies in one chunk that this device can reach, until the ticket is done.
+    pub unsafe fn copy(
+        &mut self,
+        mut pieces: impl Iterator<Item = (usize, usize, usize)> + Send,
+    ) -> Result<Ticket> {
+        self.queue(|driver, stream| {
+            // SAFETY: the caller's promise.
+            pieces.try_for_each(|(to, from, len)| unsafe {
+                driver.copy(stream, CopyKind::WithinDevice, to, from, len)
+            })
+        })
+    }
+
+    /// Has the kernel move some of a table's bytes: to the local side if it `reads`.
+    ///
+    /// # Safety
+    ///
+    /// The table is this mover's, is complete, and has that many legs, among which the bytes lie.
+    /// This device can reach its pieces until the ticket is done.
+    pub unsafe fn launch(
+        &mut self,
+        table: &Table,
+        legs: usize,
+        Range { start, end }: Range<u64>,
+        reads: bool,
+    ) -> Result<Ticket> {
+        static KNOBS: OnceLock<[u64; 2]> = OnceLock::new();
+        let [most, tiles] =
+            *KNOBS.get_or_init(|| [knob("K_BLOCKS", MOST_BLOCKS), knob("K_TILE", TILES.end)]);
+        let groups = (THREADS_PER_BLOCK / LANES) as u64;
+        let tile = ((end - start) / (most * groups)).next_power_of_two().clamp(TILES.start, tiles);
+        let blocks = (end - start).div_ceil(tile * groups).min(most) as u32;
+        let arguments = [table.address as u64, legs as u64, start, end, tile, reads.into()];
+        let function = self.supplies.kernel.get().and_then(|kernel| Some(kernel.as_ref()?.function));
+        self.queue(|driver, stream| {
+            let function = function.ok_or_else(|| DeviceError::invalid("there is no kernel"))?;
+            let launch = Launch { function, blocks, threads: THREADS_PER_BLOCK as u32, arguments };
+            // SAFETY: the caller's promise.
+            unsafe { driver.launch(stream, launch) }
+        })
+    }
+
+    fn queue(&mut self, work: impl FnOnce(&dyn Driver, usize) -> Result<()> + Send) -> Result<Ticket> {
+        let (timeline, stream) = (&mut self.timeline, &self.supplies.stream);
+        let queued = stream.device().enter(|driver| {
+            work(driver, stream.handle())?;
+            timeline.mark_with(driver)
+        });
+        queued.inspect_err(|_| {
+            // If this fails too, the device has stopped, and so have its copies.
+            warn_if_failed("finish the copies before a failed one", stream.synchronize());
+            timeline.skip_next();
+        })
+    }
+
+    /// Never blocks, and is normally one load from memory.
+    pub fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
+        self.timeline.poll(ticket)
+    }
+
+    /// Lets every ticket pass, since the stream has failed and runs nothing more.
+    pub fn give_up(&mut self) {
+        self.timeline.skip_next();
+    }
+}
+
+impl Drop for Mover {
+    fn drop(&mut self) {
+        if let Err(error) = self.timeline.wait(self.timeline.latest(), Timeline::PATIENCE) {
+            tracing::warn!("leaking a mover's buffers, which may still be in use: {error}");
+            std::mem::forget((self.supplies.clone(), std::mem::take(&mut self.uploads)));
+        }
+    }
+}

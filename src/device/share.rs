@@ -1,0 +1,110 @@
+//! GPU memory of one process, mapped in another.
+
+use std::os::fd::OwnedFd;
+
+use super::driver::{Access, DmaBuf, Driver};
+use super::error::{Result, warn_if_failed};
+use super::{Chunk, Device};
+
+pub(crate) type Handle = [u8; 64];
+
+/// What another process needs in order to map one whole chunk.
+#[derive(Debug)]
+pub(crate) enum Share {
+    /// An ordinary allocation, by the runtime's IPC handle.
+    Ipc(Handle),
+    /// An ordinary allocation, where an IPC handle does not work or would keep the memory for good.
+    DmaBuf(DmaBuf),
+    /// A VMM chunk.
+    Descriptor(OwnedFd),
+    /// A VMM chunk that was made for CUDA's fabric handles alone.
+    Fabric(Handle),
+}
+
+/// Another process's chunk at an address of ours. It keeps the memory allocated, and dropping it
+/// can wait for every stream of the device.
+#[derive(Debug)]
+pub(crate) struct Import {
+    device: Device,
+    pub address: usize,
+    mapped: Mapped,
+}
+
+#[derive(Debug)]
+enum Mapped {
+    Ipc,
+    DmaBuf(Chunk),
+    Vmm { len: usize },
+}
+
+impl Device {
+    /// `avoids_handle` is for a peer that could not open an IPC handle.
+    pub(crate) fn share(&self, chunk: &Chunk, avoids_handle: bool) -> Result<Share> {
+        self.enter(|driver| driver.share(chunk, avoids_handle))
+    }
+
+    /// Maps a chunk of `len` bytes for this device. It can wait for the exporter and the null stream.
+    pub(crate) fn import(&self, share: &Share, len: usize) -> Result<Import> {
+        let (address, mapped) = self.enter(|driver| match share {
+            Share::Ipc(handle) => Ok((driver.open_handle(handle)?, Mapped::Ipc)),
+            Share::DmaBuf(dmabuf) => {
+                let whole = driver.map_dmabuf(self.ordinal(), &dmabuf.fd)?;
+                Ok((whole.base + dmabuf.offset as usize, Mapped::DmaBuf(whole)))
+            }
+            Share::Descriptor(_) | Share::Fabric(_) => {
+                let handle = driver.import_physical(share)?;
+                // SAFETY: the handle is ours, and a mapping needs no reference besides its own.
+                unsafe {
+                    let address = map_anywhere(driver, handle, len);
+                    warn_if_failed("release imported GPU memory", driver.release_physical(handle));
+                    Ok((address?, Mapped::Vmm { len }))
+                }
+            }
+        })?;
+        let import = Import { device: self.clone(), address, mapped };
+        if let Mapped::Vmm { len } = import.mapped {
+            let grant = [(self.ordinal(), Access::ReadWrite)];
+            // SAFETY: the range has just been mapped.
+            self.enter(|driver| unsafe { driver.set_access(address, len, &grant) })?;
+        }
+        Ok(import)
+    }
+}
+
+/// Each chunk gets a reservation to itself, since ROCm 7.2 frees memory only with that.
+///
+/// # Safety
+///
+/// The handle is live.
+unsafe fn map_anywhere(driver: &dyn Driver, handle: u64, len: usize) -> Result<usize> {
+    let address = driver.reserve(len, 0)?;
+    // SAFETY: the caller's promise, and the addresses are ours.
+    unsafe {
+        let give_back = || warn_if_failed("free GPU addresses", driver.unreserve(address, len));
+        driver.map(address, len, handle).map(|()| address).inspect_err(|_| give_back())
+    }
+}
+
+impl Import {
+    /// HIP's copy calls would take what ROCr has mapped for host memory.
+    pub fn needs_kernel(&self) -> bool {
+        matches!(self.mapped, Mapped::DmaBuf(_))
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and its owner has waited for the work that uses it.
+        let result = self.device.enter(|driver| unsafe {
+            match self.mapped {
+                Mapped::Ipc => driver.close_handle(self.address),
+                Mapped::DmaBuf(whole) => driver.unmap_alias(&whole),
+                Mapped::Vmm { len } => {
+                    driver.unmap(self.address, len)?;
+                    driver.unreserve(self.address, len)
+                }
+            }
+        });
+        warn_if_failed("unmap a peer's GPU memory", result);
+    }
+}

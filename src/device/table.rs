@@ -1,0 +1,103 @@
+//! A transfer's pieces as the kernel `move_legs` reads them, and the device memory that holds them.
+//!
+//! A table is a list of [`TableLeg`]s, and then their rows. A leg's bytes are those of its pieces,
+//! laid end to end. A row is three words: what to add to an offset among those bytes to get the local
+//! offset, the same for the remote one, and the offset at which its piece ends.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use range_alloc::RangeAllocator;
+
+use super::error::Result;
+use super::{DeviceBuffer, Stream};
+use crate::memory::Memory;
+
+const WORD: usize = size_of::<u64>();
+/// Room for 170,000 pieces.
+const SMALLEST_SLAB: usize = 4 << 20;
+
+/// Pieces between two stretches of addresses.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct TableLeg {
+    pub local: u64,
+    pub remote: u64,
+    /// Its place among the transfer's bytes.
+    pub start: u64,
+    pub end: u64,
+    pub pieces: u64,
+    /// The word of the table at which its rows begin. With none, the pieces are all alike, begin at
+    /// `local` and `remote`, and are `gaps` apart on the two sides.
+    pub rows: Option<usize>,
+    pub gaps: [u64; 2],
+}
+
+impl TableLeg {
+    pub const WORDS: usize = 9;
+
+    pub fn words(self) -> [u64; Self::WORDS] {
+        let Self { local, remote, start, end, pieces, rows, gaps } = self;
+        let (rows, mean_len) = ((rows.unwrap_or(0) * WORD) as u64, (end - start) / pieces);
+        [local, remote, start, end, rows, pieces, mean_len, gaps[0], gaps[1]]
+    }
+}
+
+#[derive(Debug)]
+struct Slab {
+    buffer: DeviceBuffer,
+    /// In words.
+    free: Arc<Mutex<RangeAllocator<usize>>>,
+}
+
+/// The memory for one stream's tables. That stream's order makes it safe to use a part again at once.
+#[derive(Debug, Default)]
+pub(super) struct Slabs(Mutex<Vec<Slab>>);
+
+/// Room for a table. Dropping it calls no runtime.
+#[derive(Debug)]
+pub(crate) struct Table {
+    pub(super) address: usize,
+    /// How many of its words have been sent.
+    pub(super) filled: usize,
+    words: Range<usize>,
+    free: Arc<Mutex<RangeAllocator<usize>>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Slabs {
+    pub fn take(&self, words: usize) -> Option<Table> {
+        lock(&self.0).iter().find_map(|Slab { buffer, free }| {
+            let words = lock(free).allocate_range(words).ok()?;
+            let address = buffer.address() + words.start * WORD;
+            Some(Table { address, filled: 0, words, free: free.clone() })
+        })
+    }
+
+    /// Adds room for a table. Gives the slabs that were idle and too small, whose freeing waits for
+    /// every stream.
+    pub fn grow(&self, stream: &Stream, words: usize) -> Result<Vec<DeviceBuffer>> {
+        let size = (words * WORD).next_power_of_two().max(SMALLEST_SLAB);
+        let buffer = DeviceBuffer::on(stream.clone(), size)?;
+        let mut slabs = lock(&self.0);
+        let is_spare =
+            |slab: &mut Slab| slab.buffer.size() < size && Arc::strong_count(&slab.free) == 1;
+        let spare = slabs.extract_if(.., is_spare).map(|slab| slab.buffer).collect();
+        slabs.push(Slab { buffer, free: Arc::new(Mutex::new(RangeAllocator::new(0..size / WORD))) });
+        Ok(spare)
+    }
+}
+
+impl Table {
+    pub fn is_complete(&self) -> bool {
+        self.filled == self.words.len()
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        lock(&self.free).free_range(self.words.clone());
+    }
+}

@@ -1,0 +1,197 @@
+//! The owner's half: a thread that exports a chunk when a peer asks for it, and no sooner.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::SOCKET;
+use super::guest::Guest;
+use crate::chores::Chores;
+use crate::device::{Chunk, Device, DeviceError, Share};
+use crate::rail::{Traits, host};
+use crate::sync::lock;
+use crate::sys::files::Unlink;
+use crate::sys::local_socket::{self, Connection};
+use crate::sys::process;
+use crate::wire::sharing::{self, Answer, Ask, Form, Hello};
+
+/// How often the thread looks at what no descriptor announces.
+const RETRY: Duration = Duration::from_millis(100);
+
+struct Offered {
+    device: Device,
+    address: usize,
+    /// One for each segment.
+    chunks: Vec<Chunk>,
+}
+
+struct Door {
+    listener: OwnedFd,
+    /// Written to when the thread is to end.
+    bell: OwnedFd,
+}
+
+pub(crate) struct Exporter {
+    secret: u64,
+    path: Option<std::path::PathBuf>,
+    /// Opened for the first region.
+    door: OnceLock<Option<Arc<Door>>>,
+    /// Held during an export, so that the memory stays.
+    regions: Mutex<FxHashMap<u64, Offered>>,
+    guests: Mutex<Vec<Arc<Guest>>>,
+    is_closed: AtomicBool,
+}
+
+/// A connection, and its importer once that has said hello.
+struct Visit(Connection, Option<Arc<Guest>>);
+
+impl Exporter {
+    pub fn new(rails: &[Traits], secret: u64) -> Arc<Self> {
+        let path = host::file_beside(rails.iter().map(|rail| &rail.address), SOCKET);
+        let (door, regions, guests, is_closed) = Default::default();
+        Arc::new(Self { secret, path, door, regions, guests, is_closed })
+    }
+
+    /// Says whether peers can ask for GPU memory.
+    pub fn open(self: &Arc<Self>, chores: &Chores) -> bool {
+        let Some(path) = &self.path else { return false };
+        let open = || -> io::Result<_> {
+            let file = Unlink(path.clone());
+            let bell = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)?;
+            let door = Arc::new(Door { listener: local_socket::listen(path)?, bell });
+            let (exporter, its_door) = (self.clone(), door.clone());
+            chores.spawn(move || exporter.serve(&its_door, file)).map(|_| door)
+        };
+        let warn = |error: &io::Error| {
+            tracing::warn!(
+                "peers on this host cannot map our GPU memory, which is slower: cannot listen at {}: \
+                 {error}",
+                path.display()
+            );
+        };
+        self.door.get_or_init(|| open().inspect_err(warn).ok()).is_some()
+    }
+
+    /// # Safety
+    ///
+    /// The chunks stay allocated until the region has been withdrawn, or the exporter closed.
+    pub unsafe fn offer(&self, region: u64, device: &Device, address: usize, chunks: Vec<Chunk>) {
+        lock(&self.regions).insert(region, Offered { device: device.clone(), address, chunks });
+    }
+
+    /// Returns once no peer's GPU moves anything in the region any more.
+    pub fn withdraw(&self, region: u64) {
+        if lock(&self.regions).remove(&region).is_some() {
+            let guests = lock(&self.guests).clone();
+            let revoked: Vec<_> =
+                guests.iter().filter_map(|guest| Some((guest, guest.revoke(region)?))).collect();
+            revoked.into_iter().for_each(|(guest, revocation)| guest.outwait(revocation));
+        }
+    }
+
+    /// The same for every region.
+    pub fn close(&self) {
+        self.is_closed.store(true, SeqCst);
+        // No export is under way after this.
+        drop(lock(&self.regions));
+        let guests = lock(&self.guests).clone();
+        let revoked: Vec<_> = guests.iter().map(|guest| (guest, guest.revoke_all())).collect();
+        revoked.into_iter().for_each(|(guest, revocation)| guest.outwait(revocation));
+        if let Some(door) = self.door.get_or_init(|| None) {
+            let _ = rustix::io::write(&door.bell, &1u64.to_ne_bytes());
+        }
+    }
+
+    fn serve(&self, door: &Door, _file: Unlink) {
+        let (mut visits, mut is_full) = (Vec::<Visit>::new(), false);
+        loop {
+            // Without a descriptor to spare, the listener would stay readable.
+            let listener = if is_full { &door.bell } else { &door.listener };
+            let mut watched = vec![door.bell.as_fd(), listener.as_fd()];
+            for Visit(Connection { socket, process }, _) in &visits {
+                watched.extend([socket.as_fd(), process.as_ref().unwrap_or(&door.bell).as_fd()]);
+            }
+            let mut guests = lock(&self.guests);
+            guests.retain(|guest| !guest.has_gone());
+            let is_due = is_full || guests.iter().any(|guest| guest.left_at.get().is_some());
+            drop(guests);
+            let ready = local_socket::ready(&watched, if is_due { RETRY } else { Duration::MAX });
+            if ready[0] {
+                return;
+            }
+            let mut news = ready[2..].chunks(2);
+            visits.retain_mut(|visit| {
+                let goes_on = match news.next() {
+                    Some([_, true]) => false,
+                    Some([true, _]) => self.hear(visit).is_ok(),
+                    _ => true,
+                };
+                if let Some(guest) = visit.1.as_ref().filter(|_| !goes_on) {
+                    guest.left_at.get_or_init(Instant::now);
+                }
+                goes_on
+            });
+            let accepted = ready[1].then(|| Connection::accept(&door.listener));
+            is_full = matches!(accepted, Some(Err(_)));
+            visits.extend(accepted.and_then(Result::ok).map(|connection| Visit(connection, None)));
+        }
+    }
+
+    fn hear(&self, Visit(connection, guest): &mut Visit) -> io::Result<()> {
+        let mut record = [0; sharing::MAX_BYTES];
+        let (len, descriptors) = connection.receive(&mut record)?;
+        let Some(guest) = guest else {
+            let hello: Hello = sharing::decode(&record[..len]).map_err(io::Error::other)?;
+            let descriptors = descriptors.try_into().ok().filter(|_| hello.secret == self.secret);
+            let descriptors = descriptors.ok_or(ErrorKind::PermissionDenied)?;
+            let new = Arc::new(Guest::new(descriptors, hello.process == process::mark())?);
+            lock(&self.guests).push(guest.insert(new).clone());
+            return Ok(());
+        };
+        let ask = sharing::decode(&record[..len]).map_err(io::Error::other)?;
+        let (answer, descriptor) = self.answer(&ask, guest).unwrap_or_else(|error| {
+            let is_lasting = !matches!(error, DeviceError::OutOfMemory { .. });
+            (Answer::Refused { reason: error.to_string(), is_lasting }, None)
+        });
+        // An importer that cannot be told finds out by itself. Its launches still count.
+        let descriptor = descriptor.as_ref().map(AsFd::as_fd);
+        let _ = connection.send(&sharing::encode(&answer), descriptor.as_slice());
+        Ok(())
+    }
+
+    fn answer(&self, ask: &Ask, guest: &Guest) -> Result<(Answer, Option<OwnedFd>), DeviceError> {
+        let regions = lock(&self.regions);
+        let region = regions.get(&ask.region).filter(|_| !self.is_closed.load(SeqCst));
+        let Some((Offered { device, address, .. }, chunk)) =
+            region.and_then(|region| Some((region, region.chunks.get(ask.segment as usize)?)))
+        else {
+            return Ok((Answer::NoSuchRegion, None));
+        };
+        if device.runtime().to_string() != ask.runtime {
+            return Err(DeviceError::invalid(format!("it is memory of {}", device.runtime())));
+        }
+        // Another GPU needs a grant for VMM memory, and those are the application's to give.
+        let is_at_hand = guest.is_this_process && (!chunk.vmm || device.pci_bus_id() == ask.gpu);
+        let share = (!is_at_hand).then(|| device.share(chunk, ask.avoids_handle)).transpose()?;
+        let (form, descriptor) = match share {
+            None => (Form::Address(chunk.base as u64), None),
+            Some(Share::Ipc(handle)) => (Form::Ipc(handle.into()), None),
+            Some(Share::Fabric(handle)) => (Form::Fabric(handle.into()), None),
+            Some(Share::DmaBuf(dmabuf)) => (Form::DmaBuf { offset: dmabuf.offset }, Some(dmabuf.fd)),
+            Some(Share::Descriptor(descriptor)) => (Form::Descriptor, Some(descriptor)),
+        };
+        let answer = Answer::Chunk {
+            id: guest.lend(ask.region, chunk.base),
+            len: chunk.len as u64,
+            offset: address.saturating_sub(chunk.base) as u64,
+            gpu: device.pci_bus_id().into(),
+            form,
+        };
+        Ok((answer, descriptor))
+    }
+}

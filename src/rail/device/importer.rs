@@ -1,0 +1,83 @@
+//! The initiator's half: its streams, and its links to the peers whose memory it maps.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
+
+use super::SOCKET;
+use super::link::{Link, Obstacle};
+use super::pact::{Board, MAX_STREAMS};
+use crate::chores::Chores;
+use crate::device::{Device, Mover, Stream, Timeline};
+use crate::error::{Error, Result};
+use crate::rail::host;
+use crate::sync::lock;
+use crate::wire::EngineMetadata;
+
+pub(crate) struct Importer {
+    /// Made for the first stream.
+    board: Mutex<Option<Arc<Board>>>,
+    streams: AtomicUsize,
+    /// By the peer's instance.
+    links: Mutex<FxHashMap<u64, Arc<Link>>>,
+    chores: Chores,
+}
+
+impl Importer {
+    pub fn new(chores: &Chores) -> Arc<Self> {
+        let (board, streams, links) = Default::default();
+        Arc::new(Self { board, streams, links, chores: chores.clone() })
+    }
+
+    fn board(&self) -> std::io::Result<Arc<Board>> {
+        let mut board = lock(&self.board);
+        match &*board {
+            Some(board) => Ok(board.clone()),
+            None => Ok(board.insert(Arc::new(Board::create()?)).clone()),
+        }
+    }
+
+    /// A mover whose progress exporters can see, and its number among those. It can wait for the device.
+    pub fn mover(&self, device: &Device) -> Result<(Mover, usize)> {
+        let number = self.streams.fetch_add(1, Relaxed);
+        Error::check_limit("the number of an engine's GPU streams", MAX_STREAMS, number + 1)?;
+        let board = self.board().map_err(Error::system("make a shared page"))?;
+        let (stream, counter) = (Stream::urgent(device)?, board.counter(number, device)?);
+        // SAFETY: the word is this stream's alone, and the board keeps it pinned.
+        let timeline = unsafe { Timeline::counting_at(stream, counter, board) }?;
+        Ok((Mover::new(timeline)?, number))
+    }
+
+    /// It never waits.
+    pub fn link_to(&self, peer: &EngineMetadata) -> Result<Arc<Link>, Obstacle> {
+        let mut links = lock(&self.links);
+        if let Some(link) = links.get(&peer.instance).filter(|link| !link.has_ended()) {
+            return Ok(link.clone());
+        }
+        if let Some(obstacle) = links.remove(&peer.instance).and_then(|link| link.failure()) {
+            return Err(obstacle);
+        }
+        let path = host::file_beside(peer.rails.iter(), SOCKET).unwrap_or_default();
+        let link = Link::start(path, peer.secret, self.board()?, &self.chores)?;
+        links.insert(peer.instance, link.clone());
+        Ok(link)
+    }
+
+    /// Has the peer's memory unmapped.
+    pub fn forget(&self, peer: u64) {
+        let link = lock(&self.links).remove(&peer);
+        link.inspect(|link| link.end(None));
+    }
+
+    pub fn close(&self) {
+        let links = std::mem::take(&mut *lock(&self.links));
+        links.values().for_each(|link| link.end(None));
+        let board = lock(&self.board).take();
+        if board.is_some() {
+            // Unpinning waits for every stream.
+            self.chores.start(move || drop(board));
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! What we have mapped of one peer's memory.
+//!
+//! Mapping and unmapping can each wait for the model's streams, and hearing of a revocation must not.
+//! So each of the three has a thread.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use rustix::pipe::PipeFlags;
+
+use super::opener::Opener;
+use super::pact::{Board, Pact, wait_until};
+use crate::chores::Chores;
+use crate::device::{Device, DeviceError, Import, Ticket};
+use crate::sync::lock;
+use crate::sys::local_socket::Connection;
+use crate::sys::process;
+use crate::wire::sharing::{self, Hello};
+
+/// Why memory is not mapped.
+#[derive(Clone, Debug)]
+pub(crate) enum Obstacle {
+    NoSuchRegion,
+    /// The peer may have ended, which other rails find out too.
+    NoAnswer,
+    Declined { reason: String, is_lasting: bool },
+}
+
+impl From<io::Error> for Obstacle {
+    fn from(error: io::Error) -> Self {
+        use ErrorKind::*;
+        match error.kind() {
+            NotFound | ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof => {
+                Self::NoAnswer
+            }
+            kind => Self::Declined {
+                reason: format!("cannot talk to its engine: {error}"),
+                is_lasting: kind == PermissionDenied,
+            },
+        }
+    }
+}
+
+impl From<DeviceError> for Obstacle {
+    fn from(error: DeviceError) -> Self {
+        let is_lasting = !matches!(error, DeviceError::OutOfMemory { .. });
+        Self::Declined { reason: error.to_string(), is_lasting }
+    }
+}
+
+/// Where one of our GPUs finds a segment of the peer's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Mapping {
+    pub address: usize,
+    pub needs_kernel: bool,
+}
+
+pub(crate) enum Lookup {
+    Mapped(Mapping),
+    /// It has been asked for.
+    Pending,
+    /// It is said once, and the next lookup asks again.
+    Failed(Obstacle),
+}
+
+/// A segment of a region, for one of our GPUs.
+pub(super) type Place = (u32, Device);
+/// Within one process there is nothing to import.
+pub(super) type Opened = (Mapping, Option<Arc<Import>>);
+
+/// Imports to drop, and how many revocations are then done with.
+type Unmapping = (Vec<Arc<Import>>, u64);
+
+struct Ledger {
+    /// `None` while it is being asked for.
+    regions: FxHashMap<u64, FxHashMap<Place, Option<Result<Opened, Obstacle>>>>,
+    /// The region that the opener is asking for, unless that has been revoked since.
+    in_hand: Option<u64>,
+    asks: Sender<(u64, Place)>,
+    unmappings: Sender<Unmapping>,
+}
+
+pub(crate) struct Link {
+    /// Tells it from every other.
+    id: u64,
+    pact: Pact,
+    board: Arc<Board>,
+    /// How many revocations the ledger reflects.
+    heard: AtomicU64,
+    /// Absent once the link has ended, which ends two of the threads.
+    ledger: Mutex<Option<Ledger>>,
+    has_ended: AtomicBool,
+    failure: OnceLock<Obstacle>,
+    connection: OnceLock<Connection>,
+    /// When the opener took up what it has in hand.
+    busy_since: Mutex<Option<Instant>>,
+}
+
+fn imports_of(places: FxHashMap<Place, Option<Result<Opened, Obstacle>>>) -> Vec<Arc<Import>> {
+    places.into_values().filter_map(|opened| opened?.ok()?.1).collect()
+}
+
+impl Link {
+    pub(super) fn start(
+        path: PathBuf,
+        secret: u64,
+        board: Arc<Board>,
+        chores: &Chores,
+    ) -> io::Result<Arc<Self>> {
+        let (pact, pact_file) = Pact::create()?;
+        let ((asks, asked), (unmappings, to_unmap)) = (mpsc::channel(), mpsc::channel());
+        let ledger = Mutex::new(Some(Ledger { regions: FxHashMap::default(), in_hand: None, asks, unmappings }));
+        let (heard, has_ended, failure, connection, busy_since) = Default::default();
+        let id = process::random();
+        let link = Arc::new(Self { id, pact, board, heard, ledger, has_ended, failure, connection, busy_since });
+        let (unmapper, opener, more) = (link.clone(), link.clone(), chores.clone());
+        let open = move || match opener.connect(path, secret, &pact_file, &more) {
+            Ok(connection) => opener.open_all(Opener::new(connection), &asked),
+            Err(error) => opener.end(Some(error.into())),
+        };
+        let started =
+            chores.spawn(move || unmapper.unmap_all(&to_unmap)).and_then(|_| chores.spawn(open));
+        started.inspect_err(|_| link.end(None)).map(|_| link)
+    }
+
+    /// What is looked up after this was read stays mapped for as long as `claim` accepts it.
+    pub fn stamp(&self) -> (u64, u64) {
+        (self.id, self.heard.load(SeqCst))
+    }
+
+    /// Says whether the launch that is to get `ticket` on a stream may go ahead. If so, it has to.
+    #[must_use]
+    pub fn claim(&self, stream: usize, ticket: Ticket, (id, heard): (u64, u64)) -> bool {
+        id == self.id && self.pact.claim(stream, ticket.0, heard)
+    }
+
+    pub fn look_up(&self, region: u64, segment: u32, device: &Device) -> Lookup {
+        let mut ledger = lock(&self.ledger);
+        let Some(Ledger { regions, asks, .. }) = &mut *ledger else { return Lookup::Pending };
+        let (places, place) = (regions.entry(region).or_default(), (segment, device.clone()));
+        match places.get(&place) {
+            Some(Some(Ok((mapping, _)))) => return Lookup::Mapped(*mapping),
+            Some(Some(Err(obstacle))) => {
+                let obstacle = obstacle.clone();
+                places.remove(&place);
+                if places.is_empty() {
+                    regions.remove(&region);
+                }
+                return Lookup::Failed(obstacle);
+            }
+            Some(None) => {}
+            None => {
+                places.insert(place.clone(), None);
+                let _ = asks.send((region, place));
+            }
+        }
+        Lookup::Pending
+    }
+
+    /// For how long the mapping in hand has been under way.
+    pub fn delay(&self) -> Duration {
+        lock(&self.busy_since).map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.has_ended.load(SeqCst)
+    }
+
+    pub(super) fn failure(&self) -> Option<Obstacle> {
+        self.failure.get().cloned()
+    }
+
+    /// Stops all launches, and has everything unmapped once those under way have ended.
+    pub(super) fn end(&self, failure: Option<Obstacle>) {
+        failure.map(|failure| self.failure.set(failure));
+        let Some(Ledger { regions, unmappings, .. }) = lock(&self.ledger).take() else { return };
+        // One that the ledger never reflects.
+        self.pact.revoked().fetch_add(1, SeqCst);
+        self.has_ended.store(true, SeqCst);
+        let _ = unmappings.send((regions.into_values().flat_map(imports_of).collect(), u64::MAX));
+    }
+
+    fn connect(
+        self: &Arc<Self>,
+        path: PathBuf,
+        secret: u64,
+        pact: &File,
+        chores: &Chores,
+    ) -> io::Result<&Connection> {
+        *lock(&self.busy_since) = Some(Instant::now());
+        let (pipe, far_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let connection = Connection::to(&path)?;
+        let connection = self.connection.get_or_init(|| connection);
+        let hello = sharing::encode(&Hello { secret, process: process::mark() });
+        connection.send(&hello, &[self.board.file.as_fd(), pact.as_fd(), far_end.as_fd()])?;
+        // The unmapper may have ended without a connection to hang up.
+        if self.has_ended() {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        let link = self.clone();
+        chores.spawn(move || link.watch(pipe)).map(|_| connection)
+    }
+
+    fn open_all(&self, mut opener: Opener, asks: &Receiver<(u64, Place)>) {
+        for (region, place) in asks.iter().take_while(|_| !self.has_ended()) {
+            *lock(&self.busy_since) = Some(Instant::now());
+            lock(&self.ledger).iter_mut().for_each(|ledger| ledger.in_hand = Some(region));
+            let opened = opener.open(region, &place);
+            *lock(&self.busy_since) = None;
+            if let Err(Obstacle::NoAnswer) = opened {
+                return self.end(Some(Obstacle::NoAnswer));
+            }
+            let mut ledger = lock(&self.ledger);
+            // If the region was revoked meanwhile, the entry has gone, or is that of a later ask.
+            let ledger_now = ledger.as_mut().filter(|ledger| ledger.in_hand.is_some());
+            let entry = ledger_now.and_then(|ledger| ledger.regions.get_mut(&region));
+            match entry.and_then(|places| places.get_mut(&place)).filter(|entry| entry.is_none()) {
+                Some(entry) => *entry = Some(opened),
+                None => drop(ledger),
+            }
+        }
+    }
+
+    /// Hears revocations, until the exporter or the link ends.
+    fn watch(&self, pipe: OwnedFd) {
+        let (mut pipe, mut regions) = (File::from(pipe), [0; 4096]);
+        while let Some(connection) = self.connection.get() {
+            match connection.outlasts(pipe.as_fd()).then(|| pipe.read(&mut regions)) {
+                Some(Ok(len @ 1..)) => self.forget(regions[..len].as_chunks().0),
+                Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
+                _ => break,
+            }
+        }
+        self.end(None);
+    }
+
+    fn forget(&self, revoked: &[[u8; 8]]) {
+        let mut ledger = lock(&self.ledger);
+        let Some(Ledger { regions, in_hand, unmappings, .. }) = &mut *ledger else { return };
+        in_hand.take_if(|region| revoked.contains(&region.to_le_bytes()));
+        let places = revoked.iter().filter_map(|&id| regions.remove(&u64::from_le_bytes(id)));
+        let imports = places.flat_map(imports_of).collect();
+        let heard = self.heard.fetch_add(revoked.len() as u64, SeqCst) + revoked.len() as u64;
+        let _ = unmappings.send((imports, heard));
+    }
+
+    fn unmap_all(&self, unmappings: &Receiver<Unmapping>) {
+        for (imports, heard) in unmappings {
+            let mut claims = self.pact.claims();
+            wait_until(|_| self.pact.is_settled(&mut claims, &self.board));
+            drop(imports);
+            self.pact.unmapped().store(heard, SeqCst);
+        }
+        self.connection.get().inspect(|connection| connection.hang_up());
+    }
+}

@@ -1,0 +1,110 @@
+//! Asks an exporter for chunks and maps them, each once however many regions lie in it.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+
+use rustc_hash::FxHashMap;
+
+use super::link::{Mapping, Obstacle, Opened, Place};
+use crate::device::{Device, DeviceError, DmaBuf, Import, Share};
+use crate::sys::local_socket::Connection;
+use crate::wire::sharing::{self, Answer, Ask, Form};
+
+pub(super) struct Opener<'a> {
+    connection: &'a Connection,
+    /// By the exporter's id for the chunk, and our GPU.
+    imports: FxHashMap<(u64, Device), Weak<Import>>,
+    /// The exporter's IPC handles have been of no use to us.
+    avoids_handles: bool,
+}
+
+impl<'a> Opener<'a> {
+    pub fn new(connection: &'a Connection) -> Self {
+        Self { connection, imports: FxHashMap::default(), avoids_handles: false }
+    }
+
+    pub fn open(&mut self, region: u64, place: &Place) -> Result<Opened, Obstacle> {
+        let (device, (answer, descriptor)) = (&place.1, self.ask(region, place)?);
+        let (id, len, offset, gpu, form) = match answer {
+            Answer::Chunk { id, len, offset, gpu, form } => (id, len, offset as usize, gpu, form),
+            Answer::NoSuchRegion => return Err(Obstacle::NoSuchRegion),
+            Answer::Refused { reason, is_lasting } => {
+                let reason = format!("it cannot export it: {reason}");
+                return Err(Obstacle::Declined { reason, is_lasting });
+            }
+        };
+        let import = match self.imports.get(&(id, device.clone())).and_then(Weak::upgrade) {
+            Some(import) => import,
+            None => {
+                let owner = reachable_owner(device, &gpu)?;
+                if let Form::Address(base) = form {
+                    owner.map(|owner| device.enable_peer_access(&owner)).transpose()?;
+                    let address = (base as usize).wrapping_add(offset);
+                    return Ok((Mapping { address, needs_kernel: false }, None));
+                }
+                let share = share_of(form, descriptor)?;
+                match device.import(&share, len as usize) {
+                    Ok(import) => self.remember(id, device, import),
+                    Err(_) if matches!(share, Share::Ipc(_)) && !self.avoids_handles => {
+                        self.avoids_handles = true;
+                        return self.open(region, place);
+                    }
+                    Err(error) => return Err(error.into()),
+                }
+            }
+        };
+        let address = import.address.wrapping_add(offset);
+        Ok((Mapping { address, needs_kernel: import.needs_kernel() }, Some(import)))
+    }
+
+    fn ask(&self, region: u64, (segment, device): &Place) -> io::Result<(Answer, Option<OwnedFd>)> {
+        let ask = Ask {
+            region,
+            segment: *segment,
+            runtime: device.runtime().to_string(),
+            gpu: device.pci_bus_id().into(),
+            avoids_handle: self.avoids_handles,
+        };
+        self.connection.send(&sharing::encode(&ask), &[])?;
+        let mut record = [0; sharing::MAX_BYTES];
+        let (len, mut descriptors) = self.connection.receive(&mut record)?;
+        Ok((sharing::decode(&record[..len]).map_err(io::Error::other)?, descriptors.pop()))
+    }
+
+    fn remember(&mut self, id: u64, device: &Device, import: Import) -> Arc<Import> {
+        if self.imports.len() == self.imports.capacity() {
+            self.imports.retain(|_, import| import.strong_count() > 0);
+            self.imports.reserve(self.imports.len());
+        }
+        let import = Arc::new(import);
+        self.imports.insert((id, device.clone()), Arc::downgrade(&import));
+        import
+    }
+}
+
+/// The GPU at that PCI address, unless it is hidden from us. Then only mapping tells whether it is
+/// within reach.
+fn reachable_owner(device: &Device, pci_bus_id: &str) -> Result<Option<Device>, DeviceError> {
+    if device.pci_bus_id() == pci_bus_id {
+        return Ok(None);
+    }
+    let mut visible = Device::all_of(device.runtime())?.into_iter();
+    match visible.find(|other| other.pci_bus_id() == pci_bus_id) {
+        Some(owner) if !device.can_reach(&owner)? => {
+            Err(DeviceError::invalid(format!("no link leads from {device} to {owner}")))
+        }
+        owner => Ok(owner),
+    }
+}
+
+fn share_of(form: Form, descriptor: Option<OwnedFd>) -> io::Result<Share> {
+    let share = match (form, descriptor) {
+        (Form::Ipc(handle), _) => handle.try_into().ok().map(Share::Ipc),
+        (Form::Fabric(handle), _) => handle.try_into().ok().map(Share::Fabric),
+        (Form::DmaBuf { offset }, Some(fd)) => Some(Share::DmaBuf(DmaBuf { fd, offset })),
+        (Form::Descriptor, Some(fd)) => Some(Share::Descriptor(fd)),
+        _ => None,
+    };
+    share.ok_or(io::ErrorKind::InvalidData.into())
+}

@@ -1,0 +1,19 @@
+//! Warnings that are given once.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+
+use crate::sync::lock;
+
+/// Those of one engine. Clones are the same set.
+#[derive(Clone, Default)]
+pub(crate) struct Warnings(Arc<Mutex<HashSet<String>>>);
+
+impl Warnings {
+    pub fn once(&self, warning: String) {
+        let mut given = lock(&self.0);
+        if given.len() < 64 && given.insert(warning.clone()) {
+            tracing::warn!("{warning}");
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! What an importer and an exporter of GPU memory say over their socket. Descriptors travel beside it.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{VERSION, WireError};
+
+/// More than any record takes.
+pub(crate) const MAX_BYTES: usize = 4096;
+
+/// The first record. It comes with the importer's board, the pact, and the pipe for revocations.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Hello {
+    pub secret: u64,
+    /// Tells the importer's process from all others, whatever their namespaces.
+    pub process: u64,
+}
+
+/// Asks for the chunk under one segment of a region.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Ask {
+    pub region: u64,
+    pub segment: u32,
+    pub runtime: String,
+    /// The PCI address of the GPU that is to reach it.
+    pub gpu: String,
+    /// The importer could not open its IPC handle.
+    pub avoids_handle: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Answer {
+    Chunk {
+        /// The same for as long as the importer has been lent a region in this chunk, and never again.
+        id: u64,
+        len: u64,
+        /// Where the segment begins in it.
+        offset: u64,
+        gpu: String,
+        form: Form,
+    },
+    NoSuchRegion,
+    Refused {
+        reason: String,
+        is_lasting: bool,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Form {
+    /// Within one process.
+    Address(u64),
+    Ipc(Vec<u8>),
+    Fabric(Vec<u8>),
+    /// These two come with a descriptor.
+    DmaBuf { offset: u64 },
+    Descriptor,
+}
+
+pub(crate) fn encode(record: &impl Serialize) -> Vec<u8> {
+    // Writing plain records to a vector cannot fail.
+    postcard::to_extend(record, vec![VERSION]).unwrap_or_default()
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, WireError> {
+    match bytes {
+        [VERSION, record @ ..] => postcard::from_bytes(record).map_err(|_| WireError::Damaged),
+        [other, ..] => Err(WireError::Version(*other)),
+        [] => Err(WireError::Damaged),
+    }
+}

@@ -1,0 +1,32 @@
+//! For how long a GPU has had work of ours and ended none.
+
+use std::time::{Duration, Instant};
+
+use crate::clock::Clock;
+
+/// A GPU's copy has no descriptor to sleep on, and is usually over within this.
+const USUAL: Duration = Duration::from_millis(2);
+
+#[derive(Default)]
+pub(super) struct Lull {
+    since: Option<Instant>,
+    has_warned: bool,
+}
+
+impl Lull {
+    pub fn go_on(&mut self, clock: Clock) {
+        if clock.now - *self.since.get_or_insert(clock.now) >= clock.timeout
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            tracing::warn!(
+                "a GPU has finished no copy for {:?}; a copy cannot be stopped, so its transfer, and \
+                 whatever releases that or its memory, waits for the GPU",
+                clock.timeout
+            );
+        }
+    }
+
+    pub fn is_short(&self, now: Instant) -> bool {
+        self.since.is_none_or(|since| now - since < USUAL)
+    }
+}

@@ -1,0 +1,80 @@
+//! Packed flights whose bytes pass through the depots of both sides, and never through the host.
+//!
+//! A write gathers, offers, and settles once the target has fetched. A read asks the target to
+//! gather, fetches, settles, and scatters once the target has confirmed that it kept its slot.
+
+use std::sync::Arc;
+
+use slotmap::Key;
+
+use super::Outgoing;
+use super::state::{Flight, FlightKey, Outlet, Stage};
+use crate::bits;
+use crate::plan::Operation;
+use crate::rail::Posted;
+use crate::route::{DepotSlot, Job, Leg, Side, Vacancy};
+use crate::wire::{Body, RemoteKey};
+use crate::worker::ports::Ports;
+
+/// How many messages go through the host once the peer's depot has turned one away.
+pub(super) const SHUNNED_MESSAGES: u8 = 16;
+
+/// What a flight has in our depot.
+pub(super) struct Stored {
+    pub slot: Arc<DepotSlot>,
+    /// Whoever wants its bytes has them.
+    pub is_fetched: bool,
+}
+
+/// A slot for the leg's next message, with its size. `None` sends that through the host.
+pub(super) fn vacancy(job: &Job, leg: &Leg, outlet: &Outlet) -> Option<(Vacancy, usize)> {
+    let lane = &job.contact.lanes[outlet.opening.lane];
+    let depot = job.local(leg).depots.iter().find(|depot| depot.rail == lane.local)?;
+    let side = if job.operation == Operation::Write { Side::Outbound } else { Side::Inbound };
+    (outlet.shuns_depots == 0 && bits::has(job.remote(leg).depot_rails, lane.remote))
+        .then(|| (depot.take(side, outlet.opening.serial), depot.slot_bytes))
+}
+
+impl Outgoing {
+    pub(super) fn on_gathered(&mut self, key: FlightKey, at: RemoteKey) {
+        if at.is_sound() && self.tasks[&self.flights[key].task].job.operation == Operation::Read {
+            self.fetches.push_back((key, at));
+        }
+    }
+
+    /// Starts the reads of the slots that peers have filled. Says whether any went.
+    #[inline]
+    pub(super) fn post_fetches(&mut self, ports: &mut Ports) -> bool {
+        let waiting = self.fetches.len();
+        for _ in 0..waiting {
+            let Some((key, at)) = self.fetches.pop_front() else { break };
+            let stored = self.stored.get(&key).filter(|stored| !stored.is_fetched);
+            let (Some(stored), Some(&Flight { turn, span, stage: Stage::Relayed, .. })) =
+                (stored, self.flights.get(key))
+            else {
+                continue;
+            };
+            let Some(port) = self.outlets[turn.outlet].port else { continue };
+            let rma = stored.slot.fetch(at, span.bytes());
+            // SAFETY: the flight keeps the slot until it has ended, and a depot stays registered.
+            match unsafe { ports.rail(port).post(port.link, &rma, key.data().as_ffi()) } {
+                Posted::Busy => self.fetches.push_back((key, at)),
+                Posted::Pending => self.enter_stage(key, Stage::Rma),
+                Posted::Delivered => self.settle(key, ports),
+            }
+        }
+        self.fetches.len() < waiting
+    }
+
+    /// The flight's bytes have gone from one depot to the other.
+    pub(super) fn settle(&mut self, key: FlightKey, ports: &mut Ports) {
+        let outlet = &self.outlets[self.flights[key].turn.outlet];
+        let (Some(port), Some(stored)) = (outlet.port, self.stored.get_mut(&key)) else {
+            return self.retire(key, false);
+        };
+        stored.is_fetched = true;
+        let body = Body::Settle { operation: key.data().as_ffi() };
+        ports.tell(port, outlet.head(self.instance, body), None);
+        self.enter_stage(key, Stage::Relayed);
+    }
+}

@@ -1,0 +1,71 @@
+//! Mapped tasks, each of whose flights is one launch on our own GPU.
+
+use slotmap::Key;
+
+use super::Outgoing;
+use super::posting::{OPERATION_COST, Pause};
+use super::state::{Cursor, Flight, Stage, key_of};
+use crate::clock::Clock;
+use crate::error::Error;
+use crate::mail::{Serial, Setback};
+use crate::worker::launches::Launched;
+
+/// Keeps the runtime's own queue from filling, where a launch would block.
+const MOST_LAUNCHES: usize = 32;
+
+impl Outgoing {
+    pub(super) fn post_mapped(&mut self, serial: Serial, spent: &mut u64, clock: Clock) -> Pause {
+        let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Resting };
+        let (job, turn, Cursor { leg, span, .. }) = (&*task.job, task.turn, task.cursor);
+        let (outlet, bytes) = (&mut self.outlets[turn.outlet], task.cursor.rest(job));
+        let window = job.contact.rail(outlet.opening.lane).tuning.launch_bytes as u64;
+        let queue = &mut outlet.queues[turn.queue];
+        if queue.bytes > window || queue.flights >= MOST_LAUNCHES {
+            return Pause::Resting;
+        }
+        let key = self.flights.insert(Flight { task: serial, turn, leg, span, stage: Stage::Copying });
+        // SAFETY: a slice lies in one stretch, and its job's regions stay until it has ended.
+        let launched = unsafe { self.launches.launch(job, bytes.clone(), key.data().as_ffi(), clock) };
+        let setback = match launched {
+            Launched::Until(end) => {
+                // Its span goes on past its first leg.
+                self.flights[key].span.end = span.start + (end - bytes.start);
+                *spent += OPERATION_COST;
+                queue.bytes += end - bytes.start;
+                queue.flights += 1;
+                task.flights += 1;
+                outlet.in_stage[Stage::Copying as usize] += 1;
+                task.cursor.skip_to(job, end);
+                return Pause::None;
+            }
+            Launched::Preparing | Launched::Waiting => {
+                outlet.is_preparing |= matches!(launched, Launched::Preparing);
+                self.flights.remove(key);
+                return Pause::HeldUp;
+            }
+            Launched::Declined(reason) if job.has_to_map() => {
+                Setback::Fatal(Error::StagingForbidden(reason))
+            }
+            Launched::Declined(_) => Setback::Unmapped,
+            Launched::Failed(error) => Setback::Fatal(error),
+        };
+        task.setback = Some(Box::new(setback));
+        self.flights.remove(key);
+        self.stop(serial);
+        Pause::None
+    }
+
+    /// Ends the flights whose launches have ended. Says whether there were any.
+    #[inline]
+    pub fn collect_launches(&mut self, clock: Clock) -> bool {
+        let mut any = false;
+        while let Some((token, result)) = self.launches.poll(clock) {
+            any = true;
+            match result {
+                Ok(()) => self.retire(key_of(token), true),
+                Err(error) => self.fail(key_of(token), error.into()),
+            }
+        }
+        any
+    }
+}
