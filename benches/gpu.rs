@@ -16,9 +16,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use device::{Copier, Extent, Packed, Packing};
-use pure::plan::{Piece, Planner, Regions, Seams};
-use pure::{plan, wire};
 use private::{device, memory, sys, twin};
+use pure::plan::{Group, Piece, Planner, Regions, Seams};
+use pure::wire;
 use slingrail::vmm::{Allocator, Cutoff, Stream, Window};
 use slingrail::{Device, DeviceBuffer, Memory};
 
@@ -124,72 +124,108 @@ fn kernel_against_copies(device: &Device) -> Result {
     Ok(())
 }
 
-/// All that both ends of a NIC do for 1.3 million random pieces of 256 B, on one thread and one GPU:
-/// plan, write and check each message's table, gather into a slot, and scatter from it.
+/// What the two ends of a NIC do for SGLang's 1.3 million pieces of 256 B: plan, write or check each
+/// message's table, and gather into a slot or scatter from it. Each end has one thread.
 fn through_a_depot(device: &Device) -> Result {
-    const PIECES: usize = 1_310_720;
+    const LAYERS: usize = 160;
+    const TOKENS: usize = 8192;
     const LEN: usize = 256;
     const SLOT: usize = 2 * MIB;
-    const SIZE: usize = 2 * PIECES * LEN;
-    let [from, to, slot] = [SIZE, SIZE, SLOT].map(|size| DeviceBuffer::new(device, size));
+    const LAYER: usize = 2 * TOKENS * LEN;
+    let [from, to, slot] =
+        [LAYERS * LAYER, LAYERS * LAYER, SLOT].map(|size| DeviceBuffer::new(device, size));
     let (from, to, slot) = (from?, to?, slot?);
-    let depot = Packed::Device(slot.address());
-    let (mut random, mut source) = (fastrand::Rng::with_seed(1), vec![0; SIZE]);
+    let (mut random, mut source) = (fastrand::Rng::with_seed(1), vec![0; from.size()]);
     random.fill(&mut source);
     from.write(0, &source)?;
     let [near, far] = [(); 2].map(|()| {
-        let mut places: Vec<_> = (0..2 * PIECES).map(|place| (place * LEN) as u64).collect();
+        let mut places: Vec<_> = (0..2 * TOKENS).map(|place| place * LEN).collect();
         random.shuffle(&mut places);
         places
     });
-    let seams = Seams([SIZE as u64].into());
-    let plan = || -> plan::Few<plan::Group> {
-        let mut planner = Planner::new(PIECES);
-        let regions = Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
-        for (&local, &remote) in near.iter().zip(&far).take(PIECES) {
-            planner.push(regions, Piece { local, remote, len: LEN as u64 }, u64::MAX);
+    let pages = || near.iter().zip(&far).take(TOKENS).map(|(&near, &far)| (near, far, LEN));
+    let (layers, seams) =
+        (|| (0..LAYERS).map(|layer| layer * LAYER), Seams([from.size() as u64].into()));
+    let plan = |as_pattern: bool| {
+        let (pattern, mut planner) =
+            (pages().collect(), Planner::new(if as_pattern { 0 } else { LAYERS * TOKENS }));
+        let regions =
+            Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
+        for origin in layers() {
+            if as_pattern {
+                planner.repeat(regions, &pattern, [origin as u64; 2], u64::MAX);
+                continue;
+            }
+            for (local, remote, len) in pages() {
+                let [local, remote, len] =
+                    [origin + local, origin + remote, len].map(|number| number as u64);
+                planner.push(regions, Piece { local, remote, len }, u64::MAX);
+            }
         }
         planner.finish()
     };
     let (mut copier, mut extents) = (Copier::new(&twin(device))?, Vec::new());
-    let mut table = vec![0; wire::table_bytes(wire::MAX_ROWS)];
-    let mut carry = |group: &plan::Group| -> Result {
-        let mut rest = group.span(0..group.bytes);
-        while rest.bytes() > 0 {
-            let (span, rows, after) = group.split(rest, SLOT as u64, 0, wire::MAX_ROWS);
-            let table = &mut table[..wire::table_bytes(rows)];
-            wire::write_table(table, group.pieces(span).map(|piece| (piece.remote, piece.len as u32)));
-            let within = |buffer: &DeviceBuffer, offset: u64, len: u64| {
-                assert!(offset + len <= SIZE as u64);
-                Extent { address: buffer.address() + offset as usize, len: len as usize }
-            };
-            for packing in [Packing::Gather, Packing::Scatter] {
-                extents.clear();
-                if packing == Packing::Gather {
-                    extents.extend(group.pieces(span).map(|it| within(&from, it.local, it.len)));
-                } else {
-                    let (rows, _) = wire::read_table(table, rows as u32).ok_or("a bad table")?;
-                    extents.extend(rows.map(|(offset, len)| within(&to, offset, len.into())));
+    let mut tables = vec![vec![0; wire::table_bytes(SLOT / LEN)]; LAYERS];
+    let mut carry = |groups: &[Group], ends: &[Packing]| -> Result {
+        let mut tables = tables.iter_mut();
+        for group in groups {
+            let mut rest = group.span(0..group.bytes);
+            while let Some(table) = (rest.bytes() > 0).then(|| tables.next()).flatten() {
+                let (span, rows, after) = group.split(rest, SLOT as u64, 0, wire::MAX_ROWS);
+                let within = |buffer: &DeviceBuffer, offset: u64, len: u64| {
+                    assert!(offset + len <= (LAYERS * LAYER) as u64);
+                    Extent { address: buffer.address() + offset as usize, len: len as usize }
+                };
+                for &packing in ends {
+                    extents.clear();
+                    if packing == Packing::Gather {
+                        wire::write_table(
+                            table,
+                            group.pieces(span).map(|it| (it.remote, it.len as u32)),
+                        );
+                        extents
+                            .extend(group.pieces(span).map(|it| within(&from, it.local, it.len)));
+                    } else {
+                        let (rows, _) =
+                            wire::read_table(table, rows as u32).ok_or("a bad table")?;
+                        extents.extend(rows.map(|(offset, len)| within(&to, offset, len.into())));
+                    }
+                    while !copier.has_room() {}
+                    // SAFETY: the buffers outlive the wait, and one stream uses the slot in turn.
+                    unsafe { copier.start(packing, Packed::Device(slot.address()), &extents) }?;
                 }
-                while !copier.has_room() {}
-                // SAFETY: the buffers outlive the wait, and one stream uses the slot in turn.
-                unsafe { copier.start(packing, depot, &extents) }?;
+                rest = after;
             }
-            rest = after;
         }
         Ok(copier.wait(Duration::from_secs(60))?)
     };
-    let planned = plan();
-    let (reposted, whole) = (median(9, || carry(&planned[0]))?, median(9, || carry(&plan()[0]))?);
-    let mut landed = vec![0; SIZE];
+
+    println!("\n| 1,310,720 x 256 B through a depot | GB/s |\n|---|---|");
+    let row = |what: &str, run: &mut dyn FnMut() -> Result| -> Result {
+        let rate = (LAYERS * TOKENS * LEN) as f64 / median(9, run)?.as_secs_f64() / 1e9;
+        println!("| {what} | {rate:.1} |");
+        Ok(())
+    };
+    let listed = plan(false);
+    row("Planning from descriptors", &mut || {
+        std::hint::black_box(plan(false));
+        Ok(())
+    })?;
+    row("The sender, once that is planned", &mut || carry(&listed, &[Packing::Gather]))?;
+    row("The sender, with planning from a page list", &mut || {
+        carry(&plan(true), &[Packing::Gather])
+    })?;
+    row("The receiver", &mut || carry(&listed, &[Packing::Scatter]))?;
+    row("Both on one thread, with that planning", &mut || {
+        carry(&plan(true), &[Packing::Gather, Packing::Scatter])
+    })?;
+
+    let mut landed = vec![0; to.size()];
     to.read(0, &mut landed)?;
-    let has_landed = |(&near, &far): (&u64, &u64)| source[near as usize..][..LEN] == landed[far as usize..][..LEN];
-    assert!(near.iter().zip(&far).take(PIECES).all(has_landed), "wrong bytes");
-    let rate = |time: Duration| (PIECES * LEN) as f64 / time.as_secs_f64() / 1e9;
-    println!(
-        "\n{PIECES} x {LEN} B through a depot: {:.1} GB/s, and {:.1} GB/s with planning.",
-        rate(reposted),
-        rate(whole)
-    );
+    for (origin, (near, far, len)) in
+        layers().flat_map(|origin| pages().map(move |it| (origin, it)))
+    {
+        assert!(source[origin + near..][..len] == landed[origin + far..][..len], "wrong bytes");
+    }
     Ok(())
 }

@@ -62,12 +62,12 @@ pub use control::Notification;
 pub use counters::Counters;
 pub use device::{Device, DeviceBuffer, DeviceError, Runtime, RuntimeInfo};
 pub use engine::{
-    Descriptor, Engine, Heap, HostBuffer, Path, Peer, RailInfo, Region, RemoteRegion, Slot,
+    Descriptor, Engine, Heap, HostBuffer, Path, Peer, RailInfo, Region, RemoteRegion, Repeat, Slot,
     Transfer,
 };
 pub use error::{Error, Result};
 pub use memory::Memory;
-pub use plan::Operation;
+pub use plan::{Operation, Pattern};
 pub use route::Estimate;
 pub use settings::{GpuPath, Settings, TrafficClass};
 #[cfg(fuzzing)]

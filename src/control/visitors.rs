@@ -99,9 +99,11 @@ impl Visitors {
             }
             Body::Release { region } => drop(visitor.leases.remove(&region)),
             // Its worker had not admitted it, as when we had forgotten it, and has dropped this.
-            Body::Write(_) | Body::Read(_) | Body::Offer(_) | Body::Gather(_) | Body::Settle { .. } => {
-                self.cut_off(id, out)
-            }
+            Body::Write(_)
+            | Body::Read(_)
+            | Body::Offer(_)
+            | Body::Gather(_)
+            | Body::Settle { .. } => self.cut_off(id, out),
             Body::Note(fragment) => {
                 visitor.control = Some(port);
                 visitor.notes.take(fragment, tail, &self.inbox);

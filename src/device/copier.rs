@@ -5,16 +5,22 @@ use std::time::Duration;
 
 use super::driver::{CopyKind, Driver};
 use super::error::{Result, warn_if_failed};
-use super::kernel::{Extent, Kernel, Packed, Packing};
+use super::kernel::{Extent, Kernel, Packing};
 use super::{Device, Stream, Ticket, Timeline};
 
-/// The kernel costs three calls into the runtime, so it gains nothing on this many pieces.
+/// The kernel gains nothing on this many pieces.
 const FEW_PIECES: usize = 4;
 /// A copy of this size takes as long as the call that queues it.
 const LARGE_PIECE: usize = 128 << 10;
 
-/// Gathers and scatters on a stream of its own. A call carries at most 16,384 pieces, with 1 MiB
-/// to or from the host, or 2 MiB within the device.
+/// Where the packed bytes lie.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Packed {
+    Host(usize),
+    Device(usize),
+}
+
+/// Gathers and scatters on a stream of its own. A call carries at most 2 MiB in 16,384 pieces.
 #[derive(Debug)]
 pub(crate) struct Copier {
     device: Device,
@@ -28,7 +34,7 @@ impl Copier {
     /// The first one on a device compiles the kernel, which can take a second.
     pub fn new(device: &Device) -> Result<Self> {
         let mut copier = Self::without_kernel(device)?;
-        copier.kernel = Kernel::load(copier.timeline.stream())?;
+        copier.kernel = Kernel::load(device)?;
         Ok(copier)
     }
 
@@ -43,14 +49,13 @@ impl Copier {
     }
 
     pub fn wants_kernel(pieces: &[Extent]) -> bool {
-        let total: usize = pieces.iter().map(|piece| piece.len).sum();
-        pieces.len() > FEW_PIECES && (1..pieces.len() * LARGE_PIECE).contains(&total)
+        total_if_small(pieces).is_some()
     }
 
     /// Work for another thread, after which the copier uses the kernel.
     pub fn kernel_loader(&self) -> impl FnOnce() + Send + use<> {
-        let (stream, loaded) = (self.timeline.stream().clone(), self.loaded.clone());
-        move || match Kernel::load(&stream) {
+        let (device, loaded) = (self.device.clone(), self.loaded.clone());
+        move || match Kernel::load(&device) {
             Ok(kernel) => *loaded.lock().unwrap_or_else(PoisonError::into_inner) = kernel,
             Err(error) => {
                 tracing::warn!("small pieces of GPU memory are copied one by one: {error}")
@@ -79,7 +84,7 @@ impl Copier {
 
     /// Starts to copy between `pieces` and consecutive bytes. After an error nothing still moves.
     ///
-    /// Host memory that is not pinned works, but the runtime then waits for the copy.
+    /// Host memory that is not pinned works, but is copied piece by piece, and the runtime then waits.
     ///
     /// # Safety
     ///
@@ -91,16 +96,22 @@ impl Copier {
         packed: Packed,
         pieces: &[Extent],
     ) -> Result<Ticket> {
-        let total: usize = pieces.iter().map(|piece| piece.len).sum();
-        let many_and_small = Self::wants_kernel(pieces);
+        let total = total_if_small(pieces);
         let Self { device, kernel, loaded, timeline } = self;
-        if many_and_small && kernel.is_none() {
+        if total.is_some() && kernel.is_none() {
             *kernel = loaded.lock().unwrap_or_else(PoisonError::into_inner).take();
         }
         // SAFETY: the caller's promise, and the stream is waited for after an error.
         device.enter(|driver| unsafe {
-            let result = match kernel.as_mut().filter(|_| many_and_small) {
-                Some(kernel) => kernel.run(driver, timeline, packing, packed, pieces, total),
+            let within_reach = || match packed {
+                Packed::Host(address) => driver.device_address_of_host(address).ok(),
+                Packed::Device(address) => Some(address),
+            };
+            let kernel = kernel.as_mut().zip(total).and_then(|it| Some((it, within_reach()?)));
+            let result = match kernel {
+                Some(((kernel, total), at)) => {
+                    kernel.run(driver, timeline, packing, at, pieces, total)
+                }
                 None => copy_each(driver, timeline, packing, packed, pieces),
             };
             if result.is_err() {
@@ -111,6 +122,12 @@ impl Copier {
             result
         })
     }
+}
+
+/// The pieces' bytes, if they are many and small.
+fn total_if_small(pieces: &[Extent]) -> Option<usize> {
+    let total = (pieces.len() > FEW_PIECES).then(|| pieces.iter().map(|piece| piece.len).sum());
+    total.filter(|total| (1..pieces.len() * LARGE_PIECE).contains(total))
 }
 
 /// # Safety

@@ -30,9 +30,14 @@ pub use stream::Stream;
 
 pub(crate) use error::{Result, warn_if_failed};
 pub(crate) use gpu::Chunk;
-pub(crate) use kernel::{Extent, Packed, Packing};
+pub(crate) use kernel::{Extent, Packing};
 pub(crate) use mover::Mover;
 pub(crate) use share::{Handle, Import, Share};
 pub(crate) use table::{Table, TableLeg};
 pub(crate) use timeline::{Ticket, Timeline};
-pub(crate) use {alias::Alias, copier::Copier, driver::DmaBuf, host::Pinned};
+pub(crate) use {
+    alias::Alias,
+    copier::{Copier, Packed},
+    driver::DmaBuf,
+    host::Pinned,
+};

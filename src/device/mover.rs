@@ -18,10 +18,6 @@ const MOST_BLOCKS: u64 = 256;
 /// What a group of lanes moves between two searches of the table.
 const TILES: Range<u64> = 512..16 << 10;
 
-fn knob(name: &str, default: u64) -> u64 {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
-}
-
 /// What other threads prepare for a mover, since that can block.
 #[derive(Debug)]
 pub(crate) struct Supplies {
@@ -113,10 +109,9 @@ impl Mover {
             let [offset, len] = [table.filled, words].map(|words| words * size_of::<u64>());
             let to = table.address + offset;
             // SAFETY: the table has room for its words, and the buffer is not used before the ticket.
-            self.uploads[0].1 = self
-                .queue(|driver, stream| unsafe {
-                    driver.copy(stream, CopyKind::ToDevice, to, from, len)
-                })?;
+            self.uploads[0].1 = self.queue(|driver, stream| unsafe {
+                driver.copy(stream, CopyKind::ToDevice, to, from, len)
+            })?;
             self.uploads.rotate_left(1);
             table.filled += words;
             if table.is_complete() {
@@ -161,14 +156,14 @@ impl Mover {
         Range { start, end }: Range<u64>,
         reads: bool,
     ) -> Result<Ticket> {
-        static KNOBS: OnceLock<[u64; 2]> = OnceLock::new();
-        let [most, tiles] =
-            *KNOBS.get_or_init(|| [knob("K_BLOCKS", MOST_BLOCKS), knob("K_TILE", TILES.end)]);
         let groups = (THREADS_PER_BLOCK / LANES) as u64;
-        let tile = ((end - start) / (most * groups)).next_power_of_two().clamp(TILES.start, tiles);
-        let blocks = (end - start).div_ceil(tile * groups).min(most) as u32;
+        let tile = ((end - start) / (MOST_BLOCKS * groups))
+            .next_power_of_two()
+            .clamp(TILES.start, TILES.end);
+        let blocks = (end - start).div_ceil(tile * groups).min(MOST_BLOCKS) as u32;
         let arguments = [table.address as u64, legs as u64, start, end, tile, reads.into()];
-        let function = self.supplies.kernel.get().and_then(|kernel| Some(kernel.as_ref()?.function));
+        let function =
+            self.supplies.kernel.get().and_then(|kernel| Some(kernel.as_ref()?.function));
         self.queue(|driver, stream| {
             let function = function.ok_or_else(|| DeviceError::invalid("there is no kernel"))?;
             let launch = Launch { function, blocks, threads: THREADS_PER_BLOCK as u32, arguments };
@@ -177,7 +172,10 @@ impl Mover {
         })
     }
 
-    fn queue(&mut self, work: impl FnOnce(&dyn Driver, usize) -> Result<()> + Send) -> Result<Ticket> {
+    fn queue(
+        &mut self,
+        work: impl FnOnce(&dyn Driver, usize) -> Result<()> + Send,
+    ) -> Result<Ticket> {
         let (timeline, stream) = (&mut self.timeline, &self.supplies.stream);
         let queued = stream.device().enter(|driver| {
             work(driver, stream.handle())?;

@@ -85,7 +85,8 @@ impl Slabs {
         let is_spare =
             |slab: &mut Slab| slab.buffer.size() < size && Arc::strong_count(&slab.free) == 1;
         let spare = slabs.extract_if(.., is_spare).map(|slab| slab.buffer).collect();
-        slabs.push(Slab { buffer, free: Arc::new(Mutex::new(RangeAllocator::new(0..size / WORD))) });
+        slabs
+            .push(Slab { buffer, free: Arc::new(Mutex::new(RangeAllocator::new(0..size / WORD))) });
         Ok(spare)
     }
 }

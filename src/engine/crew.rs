@@ -66,7 +66,16 @@ impl Crew {
     ) -> Result<Arc<Self>> {
         let (threads, closings, is_closing) = Default::default();
         let importer = Importer::new(&chores);
-        let crew = Arc::new(Self { hub, exporter, importer, chores, staff, threads, closings, is_closing });
+        let crew = Arc::new(Self {
+            hub,
+            exporter,
+            importer,
+            chores,
+            staff,
+            threads,
+            closings,
+            is_closing,
+        });
         for seat in (0..crew.hub.seats.len()).filter(|_| staff != Staff::Nobody) {
             crew.start_thread(seat, cpus(seat)).inspect_err(|_| crew.close(None))?;
         }

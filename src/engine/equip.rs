@@ -61,9 +61,8 @@ impl Core {
     fn equip(&self, device: &Device, near: u64) -> Result<Equipped> {
         let (crew, path) = (&self.crew, self.settings.gpu_path);
         let workers = if path == GpuPath::Direct { 0 } else { relaying_workers(&self.rails) };
-        let copies = |worker| {
-            Ok((worker, Gear::Copies(Box::new(StreamCopies::new(device, &crew.chores)?))))
-        };
+        let copies =
+            |worker| Ok((worker, Gear::Copies(Box::new(StreamCopies::new(device, &crew.chores)?))));
         let mut gear = bits::members(workers).map(copies).collect::<Result<Vec<_>>>()?;
         let maps = path != GpuPath::Staged && crew.exporter.open(&crew.chores);
         if maps {
@@ -92,7 +91,8 @@ impl Core {
         let segment = Segment::within(Chunk { base, len, vmm: false }, base, len);
         // SAFETY: the rails have closed by the time that the core lets go of the depot. If the NIC
         // refuses it, it refuses the application's memory too, and that is reported.
-        let (_, registrations) = unsafe { self.offer(&[segment], Some(device), &[rail]) }.taken.pop()?;
+        let (_, registrations) =
+            unsafe { self.offer(&[segment], Some(device), &[rail]) }.taken.pop()?;
         let seat = (self.rails[rail].worker, self.rails[rail].place);
         Some(Depot::new((rail, seat), (base, SLOT_BYTES), *registrations.first()?, memory))
     }

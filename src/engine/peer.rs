@@ -8,7 +8,7 @@ use super::region::{Region, RemoteRegion};
 use super::transfer::Transfer;
 use crate::counters::Counters;
 use crate::error::{Error, Result};
-use crate::plan::{Operation, Piece};
+use crate::plan::{Operation, Pattern, Piece};
 use crate::route::{Contact, JobBuilder, Joint};
 use crate::wire::{Metadata, RegionMetadata};
 
@@ -28,6 +28,21 @@ pub struct Descriptor<'a> {
     pub remote_offset: usize,
     /// The size in bytes.
     pub len: usize,
+}
+
+/// A [`Pattern`] between two regions.
+#[derive(Clone, Copy, Debug)]
+pub struct Repeat<'a> {
+    /// Our region.
+    pub local: &'a Region,
+    /// Where the pattern's local offsets count from in it.
+    pub local_offset: usize,
+    /// The peer's region.
+    pub remote: &'a RemoteRegion,
+    /// Where its remote offsets count from in that.
+    pub remote_offset: usize,
+    /// The pieces.
+    pub pattern: &'a Pattern,
 }
 
 /// An engine whose metadata we have loaded. It need not have loaded ours.
@@ -74,9 +89,6 @@ impl Peer {
         descriptors: impl Iterator<Item = Descriptor<'a>>,
         expected: usize,
     ) -> Result<Transfer> {
-        let check_count = |count| {
-            Error::check_limit("the number of descriptors in a transfer", MAX_DESCRIPTORS, count)
-        };
         check_count(expected)?;
         let mut builder = JobBuilder::new(&self.contact, operation, expected);
         let mut last: Option<(&Region, &RemoteRegion, Joint, usize, usize)> = None;
@@ -100,11 +112,41 @@ impl Peer {
                 return Err(outside(index, &descriptor));
             }
             total = total.saturating_add(len);
-            Error::check_limit("the size of a transfer in bytes", MAX_BYTES, total)?;
+            check_size(total)?;
             builder.push(
                 joint,
                 Piece { local: local_offset as u64, remote: remote_offset as u64, len: len as u64 },
             );
+        }
+        Ok(Transfer { core: self.core.clone(), job: builder.finish() })
+    }
+
+    /// As [`prepare`](Self::prepare), where each pattern costs its pieces only once, unless it crosses
+    /// from one VMM chunk to the next.
+    pub fn prepare_repeated<'a>(
+        &self,
+        operation: Operation,
+        repeats: impl IntoIterator<Item = Repeat<'a>>,
+    ) -> Result<Transfer> {
+        let mut builder = JobBuilder::new(&self.contact, operation, 0);
+        let (mut count, mut total) = (0, 0usize);
+        for (index, repeat) in repeats.into_iter().enumerate() {
+            let Repeat { local, local_offset, remote, remote_offset, pattern } = repeat;
+            let joint = self.join(&mut builder, local, remote)?;
+            let [local_end, remote_end] = pattern.ends.map(|end| end as usize);
+            if local_offset.saturating_add(local_end) > local.size()
+                || remote_offset.saturating_add(remote_end) > remote.size()
+            {
+                return Err(Error::InvalidArgument(format!(
+                    "repeat {index} lies outside a region: its pattern ends {local_end} bytes after offset {local_offset} of {} here, and {remote_end} bytes after offset {remote_offset} of {} there",
+                    local.size(),
+                    remote.size()
+                )));
+            }
+            (count, total) =
+                (count + pattern.pieces.len(), total.saturating_add(pattern.bytes as usize));
+            check_count(count).and(check_size(total))?;
+            builder.repeat(joint, pattern, [local_offset as u64, remote_offset as u64]);
         }
         Ok(Transfer { core: self.core.clone(), job: builder.finish() })
     }
@@ -145,6 +187,16 @@ impl Peer {
             .with_control(|control| control.counters_of(&self.contact))
             .unwrap_or_default()
     }
+}
+
+#[inline]
+fn check_count(count: usize) -> Result<()> {
+    Error::check_limit("the number of descriptors in a transfer", MAX_DESCRIPTORS, count)
+}
+
+#[inline]
+fn check_size(total: usize) -> Result<()> {
+    Error::check_limit("the size of a transfer in bytes", MAX_BYTES, total)
 }
 
 #[cold]

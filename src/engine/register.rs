@@ -98,7 +98,9 @@ impl Core {
             .map(|segment| (segment.address + segment.len - address) as u64)
             .collect();
         let region = Arc::new(
-            LocalRegion::new(address, kind, seams, near, device).with_registrations(&taken).with_depots(depots),
+            LocalRegion::new(address, kind, seams, near, device)
+                .with_registrations(&taken)
+                .with_depots(depots),
         );
         if let Some(device) = region.device.as_ref().filter(|_| region.may_map()) {
             // SAFETY: the caller's promise.
@@ -155,10 +157,8 @@ impl Core {
             return Ok(path);
         }
         refusals.iter().for_each(|refused| {
-            self.warnings.once(format!(
-                "some memory has to do without a rail, since {}",
-                refusal(refused)
-            ))
+            self.warnings
+                .once(format!("some memory has to do without a rail, since {}", refusal(refused)))
         });
         Ok(path)
     }

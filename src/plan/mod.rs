@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod group;
+mod pattern;
 #[cfg(test)]
 mod tests;
 mod tiny_map;
@@ -13,7 +14,10 @@ mod tiny_map;
 use std::ops::Range;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 pub(crate) use group::{Group, Span};
+pub use pattern::Pattern;
 pub(crate) use tiny_map::TinyMap;
 
 /// A list that allocates nothing for its first item, which is the only one in most transfers.
@@ -42,12 +46,35 @@ impl Seams {
         let end = *self.0.get(segment)?;
         Some((segment.checked_sub(1).map_or(0, |before| self.0[before]), end))
     }
+}
+
+/// Finds a region's segments. They are mostly of one size, so a guess spares the search.
+#[derive(Clone, Copy)]
+struct Locator<'a> {
+    ends: &'a [u64],
+    segments_per_byte: f64,
+}
+
+impl<'a> Locator<'a> {
+    fn new(Seams(ends): &'a Seams) -> Self {
+        let usual = ends.get(1).map_or(f64::INFINITY, |second| (second - ends[0]) as f64);
+        Self { ends, segments_per_byte: usual.recip() }
+    }
 
     /// The segment that holds `offset`, and its bounds.
-    fn locate(&self, offset: u64) -> (u32, Range<u64>) {
-        let segment = self.0.partition_point(|&end| end <= offset);
-        let (start, end) = self.bounds(segment).unwrap_or((offset, u64::MAX));
-        (segment as u32, start..end)
+    #[inline(always)]
+    fn locate(self, offset: u64) -> (u32, Range<u64>) {
+        let bounds = |segment: usize| {
+            let start = self.ends.get(segment.wrapping_sub(1)).copied().unwrap_or(0);
+            start..self.ends.get(segment).copied().unwrap_or(u64::MAX)
+        };
+        let past_first = offset as i64 - self.ends.first().map_or(0, |&end| end as i64);
+        let guess = (past_first as f64 * self.segments_per_byte + 1.0) as u32 as usize;
+        let segment = match guess < self.ends.len() && bounds(guess).contains(&offset) {
+            true => guess,
+            false => self.ends.partition_point(|&end| end <= offset),
+        };
+        (segment as u32, bounds(segment))
     }
 }
 
@@ -74,6 +101,8 @@ pub(crate) struct Segments {
     pub remote_segment: u32,
 }
 
+const RECENT: usize = 4096;
+
 /// The group that took the last piece, and what the next must be like to follow it there.
 #[derive(Default)]
 struct Track {
@@ -96,15 +125,20 @@ impl Track {
 
 #[derive(Default)]
 pub(crate) struct Planner<'a> {
-    locals: Few<&'a Seams>,
-    remotes: Few<&'a Seams>,
+    locals: Few<Locator<'a>>,
+    remotes: Few<Locator<'a>>,
     /// The last descriptor, held back in case the next continues it.
     pending: (Regions, Piece),
     pending_small_below: u64,
     track: Track,
     /// By their segments, and whether their pieces are small.
     group_of: TinyMap<(Segments, bool), usize>,
+    /// Guesses at that, for pieces that hop between the many segments of VMM memory.
+    recent: Vec<u32>,
     groups: Few<Group>,
+    /// By the address of a pattern, and the size below which pieces are small.
+    patterns: FxHashMap<(usize, u64), Few<Group>>,
+    repeated: Vec<Group>,
     /// Descriptors that may still come, which saves the first group from growing step by step.
     expected: usize,
 }
@@ -115,12 +149,12 @@ impl<'a> Planner<'a> {
     }
 
     pub fn add_local(&mut self, seams: &'a Seams) -> u32 {
-        self.locals.push(seams);
+        self.locals.push(Locator::new(seams));
         self.locals.len() as u32 - 1
     }
 
     pub fn add_remote(&mut self, seams: &'a Seams) -> u32 {
-        self.remotes.push(seams);
+        self.remotes.push(Locator::new(seams));
         self.remotes.len() as u32 - 1
     }
 
@@ -141,15 +175,47 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// Adds a pattern whose pieces, counted from `origin` on the two sides, lie inside their regions.
+    pub fn repeat(
+        &mut self,
+        regions: Regions,
+        pattern: &'a Pattern,
+        origin: [u64; 2],
+        small_below: u64,
+    ) {
+        let locators = [self.locals[regions.local as usize], self.remotes[regions.remote as usize]];
+        let within_one_segment = |side: usize| {
+            let (segment, bounds) =
+                locators[side].locate(origin[side].saturating_add(pattern.starts[side]));
+            let origin_there = origin[side].wrapping_sub(bounds.start);
+            (origin[side] + pattern.ends[side] <= bounds.end).then_some((segment, origin_there))
+        };
+        let (Some((local_segment, local)), Some((remote_segment, remote))) =
+            (within_one_segment(0), within_one_segment(1))
+        else {
+            for &Piece { local, remote, len } in &pattern.pieces {
+                let piece = Piece { local: origin[0] + local, remote: origin[1] + remote, len };
+                self.push(regions, piece, small_below);
+            }
+            return;
+        };
+        let key = (std::ptr::from_ref(pattern) as usize, small_below);
+        let planned = self.patterns.entry(key).or_insert_with(|| pattern.plan(small_below));
+        let segments = Segments { regions, local_segment, remote_segment };
+        self.repeated
+            .extend(planned.iter_mut().map(|group| group.moved_to(segments, [local, remote])));
+    }
+
     pub fn finish(mut self) -> Few<Group> {
         self.flush();
+        self.groups.extend(self.repeated);
         self.groups
     }
 
     #[inline(always)]
     fn flush(&mut self) {
         let (regions, piece) = self.pending;
-        if self.track.takes(regions, piece) { self.append(piece) } else { self.cut() }
+        if self.track.takes(regions, piece) { self.append(piece) } else { self.cut(regions, piece) }
     }
 
     /// Adds a piece that the track takes.
@@ -160,10 +226,9 @@ impl<'a> Planner<'a> {
         group.push(Piece { local, remote, len });
     }
 
-    /// Cuts the pending piece at the seams, and finds a track for each part.
-    #[inline(never)]
-    fn cut(&mut self) {
-        let (regions, mut rest) = self.pending;
+    /// Cuts a piece at the seams, and finds a track for each part.
+    #[inline(always)]
+    fn cut(&mut self, regions: Regions, mut rest: Piece) {
         while rest.len > 0 {
             let (local_segment, local) = self.locals[regions.local as usize].locate(rest.local);
             let (remote_segment, remote) =
@@ -172,15 +237,33 @@ impl<'a> Planner<'a> {
             let (segments, below) =
                 (Segments { regions, local_segment, remote_segment }, self.pending_small_below);
             let small = len < below;
-            let group = self.group_of.get_or_insert_with((segments, small), || {
-                self.groups.push(Group::new(segments, small, std::mem::take(&mut self.expected)));
-                self.groups.len() - 1
-            });
+            let place = (local_segment as usize * 67 + remote_segment as usize) % RECENT;
+            let is_its = |&group: &usize| {
+                self.groups
+                    .get(group)
+                    .is_some_and(|it| it.segments == segments && it.small == small)
+            };
+            let guess = self.recent.get(place).map(|&group| group as usize).filter(is_its);
+            let group = guess.unwrap_or_else(|| self.find_group(segments, small, place));
+            let (at, there) = (rest.local - local.start, rest.remote - remote.start);
+            self.groups[group].push(Piece { local: at, remote: there, len });
             let lens = if small { 1..below } else { below.max(1)..u64::MAX };
             self.track = Track { group, regions, local, remote, lens };
-            self.append(Piece { len, ..rest });
             rest =
                 Piece { local: rest.local + len, remote: rest.remote + len, len: rest.len - len };
         }
+    }
+
+    #[inline(never)]
+    fn find_group(&mut self, segments: Segments, small: bool, place: usize) -> usize {
+        let group = self.group_of.get_or_insert_with((segments, small), || {
+            self.groups.push(Group::new(segments, small, std::mem::take(&mut self.expected)));
+            self.groups.len() - 1
+        });
+        if self.groups.len() > 8 {
+            self.recent.resize(RECENT, 0);
+            self.recent[place] = group as u32;
+        }
+        group
     }
 }

@@ -74,7 +74,8 @@ impl Contact {
         let highest = lanes.iter().filter_map(|lane| lane.rank).max().unwrap_or(0);
         let tier = |last| set_of(&lanes, |lane| lane.rank.is_some_and(|rank| rank <= last));
         let network = set_of(&lanes, |lane| lane.role.is_network());
-        let mapping = set_of(&lanes, |lane| lane.role == Role::Host && rails[lane.local].worker == 0);
+        let mapping =
+            set_of(&lanes, |lane| lane.role == Role::Host && rails[lane.local].worker == 0);
         Self {
             mapping: Route { preferred: mapping, allowed: mapping },
             metadata,

@@ -62,13 +62,28 @@ impl Depot {
     ) -> Arc<Self> {
         let (holders, whole_slot) = (Default::default(), Group::single(slot_bytes as u64));
         let _memory = Box::new(memory);
-        Arc::new(Self { rail, seat, slot_bytes, address, registration, holders, whole_slot, _memory })
+        Arc::new(Self {
+            rail,
+            seat,
+            slot_bytes,
+            address,
+            registration,
+            holders,
+            whole_slot,
+            _memory,
+        })
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.holders.as_flattened().iter().all(|holder| holder.load(Relaxed) == 0)
     }
 
     /// A holder, which is not zero, gets a slot only while it has fewer than are free.
     pub fn take(self: &Arc<Self>, side: Side, holder: u64) -> Vacancy {
         let (side, holders) = (side as usize, &self.holders[side as usize]);
-        let held_by = |holder| (0..SLOTS_A_SIDE).filter(move |&slot| holders[slot].load(Relaxed) == holder);
+        let held_by =
+            |holder| (0..SLOTS_A_SIDE).filter(move |&slot| holders[slot].load(Relaxed) == holder);
         match (held_by(holder).count(), held_by(0).next()) {
             (0, None) => Vacancy::Full,
             (held, Some(index)) if held < held_by(0).count() => {

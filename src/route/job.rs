@@ -9,7 +9,7 @@ use super::contact::{Contact, Mode, Route, Ways};
 use super::mapped::MappedStretch;
 use super::region::{LocalRegion, PeerRegion};
 use crate::error::{Error, Result};
-use crate::plan::{Few, Group, Operation, Piece, Planner, Regions, TinyMap};
+use crate::plan::{Few, Group, Operation, Pattern, Piece, Planner, Regions, TinyMap};
 use crate::rail::Role;
 use crate::sync::lock;
 
@@ -253,6 +253,11 @@ impl<'a> JobBuilder<'a> {
     #[inline]
     pub fn push(&mut self, joint: Joint, piece: Piece) {
         self.planner.push(joint.regions, piece, joint.pack_below);
+    }
+
+    /// The same for each piece of a pattern, counted from `origin` on the two sides.
+    pub fn repeat(&mut self, joint: Joint, pattern: &'a Pattern, origin: [u64; 2]) {
+        self.planner.repeat(joint.regions, pattern, origin, joint.pack_below);
     }
 
     /// The pieces' lengths have a sum that does not overflow.

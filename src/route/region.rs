@@ -44,7 +44,8 @@ impl<K: Copy> Registered<K> {
     }
 
     pub fn may_map(&self) -> bool {
-        matches!(self.kind, RegionKind::Gpu { may_map: true, .. }) && self.unmappable.get().is_none()
+        matches!(self.kind, RegionKind::Gpu { may_map: true, .. })
+            && self.unmappable.get().is_none()
     }
 
     /// The address and length of a segment.

@@ -45,8 +45,8 @@ pub(super) struct Process {
     network: Rc<RefCell<Network>>,
     born: Instant,
     regions: u64,
-    /// Opened for the first GPU memory that the NICs take.
-    depots: Option<Vec<Arc<Depot>>>,
+    /// Opened for the first GPU memory that the NICs take. Each has its registration's handle.
+    depots: Option<Vec<(Arc<Depot>, usize)>>,
 }
 
 impl Process {
@@ -180,16 +180,33 @@ impl Process {
         self.control.close();
     }
 
-    fn open_depots(&self) -> Vec<Arc<Depot>> {
+    fn open_depots(&self) -> Vec<(Arc<Depot>, usize)> {
         let open = |(rail, traits): (usize, &Traits)| {
             let (slot_bytes, len) = (SLOT_BYTES, Depot::SLOTS * SLOT_BYTES);
             let address = self.network.borrow().heap.allocate(len);
             let range = Exposure { address, len, device: None, dmabuf: None, remote: true };
             // SAFETY: the heap outlives every process.
             let registration = unsafe { self.registrars[rail].register(range) }.unwrap();
-            Depot::new((rail, (traits.worker, traits.place)), (address, slot_bytes), registration, ())
+            let seat = (traits.worker, traits.place);
+            (Depot::new((rail, seat), (address, slot_bytes), registration, ()), registration.handle)
         };
-        self.rails.iter().enumerate().filter(|(_, rail)| rail.role == Role::Hardware).map(open).collect()
+        self.rails
+            .iter()
+            .enumerate()
+            .filter(|(_, rail)| rail.role == Role::Hardware)
+            .map(open)
+            .collect()
+    }
+
+    #[cfg(test)]
+    pub fn holds_slot(&self) -> bool {
+        self.depots.iter().flatten().any(|(depot, _)| !depot.is_empty())
+    }
+
+    #[cfg(test)]
+    pub fn close_depots(&self) {
+        let depots = self.depots.iter().flatten();
+        depots.for_each(|(depot, handle)| self.registrars[depot.rail].deregister(*handle));
     }
 
     /// Registers new memory. `near` is a set of NICs.
@@ -209,7 +226,8 @@ impl Process {
         if kind == Kind::Gpu && self.depots.is_none() {
             self.depots = Some(self.open_depots());
         }
-        let depots = self.depots.clone().filter(|_| kind != Kind::Host).unwrap_or_default();
+        let depots = self.depots.iter().flatten().filter(|_| kind != Kind::Host);
+        let depots = depots.map(|(depot, _)| depot.clone()).collect();
         let kind = match kind {
             Kind::Host => RegionKind::Host,
             _ => RegionKind::Gpu { may_stage: true, may_map: true },
@@ -217,8 +235,9 @@ impl Process {
         let first = self.metadata.rails[0].nic;
         let near =
             bits::set_of(&self.metadata.rails, |rail| bits::has(near, (rail.nic - first).into()));
-        let mut region =
-            LocalRegion::new(address, kind, seams, near, None).with_registrations(&registrations).with_depots(depots);
+        let mut region = LocalRegion::new(address, kind, seams, near, None)
+            .with_registrations(&registrations)
+            .with_depots(depots);
         self.regions += 1;
         region.region.id = self.regions;
         let region = Arc::new(region);

@@ -42,7 +42,8 @@ impl Couple {
 
     /// A write of one piece, from a GPU if `staged`.
     fn write_bytes(&mut self, len: u64, staged: bool) -> Arc<Job> {
-        let local = self.initiator.register(vec![len], 1, if staged { Kind::Staged } else { Kind::Host });
+        let local =
+            self.initiator.register(vec![len], 1, if staged { Kind::Staged } else { Kind::Host });
         let remote = self.target.register(vec![len], 1, Kind::Host);
         let (regions, piece) =
             ((&local, &self.target.export(&remote)), Piece { local: 0, remote: 0, len });
@@ -163,7 +164,11 @@ fn a_staged_write_that_was_cancelled_never_lands_on_a_later_one() {
         let remote = pair.target.register(vec![64], 1, Kind::Host);
         let (heap, exported) = (pair.network.borrow().heap.clone(), pair.target.export(&remote));
         let write = |pair: &mut Couple, byte, staged| {
-            let local = pair.initiator.register(vec![64], 1, if staged { Kind::Staged } else { Kind::Host });
+            let local = pair.initiator.register(
+                vec![64],
+                1,
+                if staged { Kind::Staged } else { Kind::Host },
+            );
             heap.store(&[(local.address as usize, 64)], &[byte; 64]);
             let piece = Piece { local: 0, remote: 0, len: 64 };
             let job = plan(&pair.contact, Operation::Write, (&local, &exported), [piece]).unwrap();

@@ -523,6 +523,12 @@ impl World {
         };
         self.run_while(|world| world.applications().any(holds_room) && world.model.now < until);
         assert!(!self.applications().any(holds_room), "room in an inbox leaked");
+        let holds_slot = |application: &Application| application.process.holds_slot();
+        self.run_while(|world| world.applications().any(holds_slot) && world.model.now < until);
+        assert!(!self.applications().any(holds_slot), "a slot in a depot leaked");
+        self.applications().for_each(|application| application.process.close_depots());
+        let settlements = self.network.borrow().settlements;
+        self.model.count("settlements", settlements);
         assert_eq!(self.network.borrow().held(), [0; 3], "links, registrations or buffers leaked");
         self.model.check_outcome();
         std::mem::take(&mut self.model.tally)

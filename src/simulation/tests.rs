@@ -46,12 +46,12 @@ fn on_connections() {
 
 #[test]
 fn on_one_sided_datagrams() {
-    run(Medium::OneSided, &["retries", "failovers"]);
+    run(Medium::OneSided, &["retries", "failovers", "settlements"]);
 }
 
 #[test]
 fn on_leased_datagrams() {
-    run(Medium::Leased, &["retries", "failovers"]);
+    run(Medium::Leased, &["retries", "failovers", "settlements"]);
 }
 
 #[test]

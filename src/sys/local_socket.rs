@@ -17,7 +17,12 @@ use rustix::process::PidfdFlags;
 const DESCRIPTOR_ROOM: usize = rustix::cmsg_space!(ScmRights(4));
 
 fn open(flags: SocketFlags) -> io::Result<OwnedFd> {
-    Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags | SocketFlags::CLOEXEC, None)?)
+    Ok(net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        flags | SocketFlags::CLOEXEC,
+        None,
+    )?)
 }
 
 /// Only this user can connect to it.
@@ -47,7 +52,8 @@ pub(crate) struct Connection {
 impl Connection {
     fn new(socket: OwnedFd) -> Self {
         let pid = peer_pid(socket.as_fd());
-        let process = pid.and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok());
+        let process =
+            pid.and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok());
         Self { socket, process }
     }
 
@@ -77,7 +83,8 @@ impl Connection {
     /// Gives the record's length. Fails with `UnexpectedEof` once either end has hung up.
     pub fn receive(&self, record: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
         let mut room = [MaybeUninit::uninit(); DESCRIPTOR_ROOM];
-        let (mut beside, mut record) = (RecvAncillaryBuffer::new(&mut room), [IoSliceMut::new(record)]);
+        let (mut beside, mut record) =
+            (RecvAncillaryBuffer::new(&mut room), [IoSliceMut::new(record)]);
         let received = retry_on_intr(|| {
             net::recvmsg(&self.socket, &mut record, &mut beside, RecvFlags::CMSG_CLOEXEC)
         })?;
@@ -89,7 +96,9 @@ impl Connection {
         }
         match received.bytes {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
-            _ if received.flags.contains(ReturnFlags::CTRUNC) => Err(rustix::io::Errno::MFILE.into()),
+            _ if received.flags.contains(ReturnFlags::CTRUNC) => {
+                Err(rustix::io::Errno::MFILE.into())
+            }
             len => Ok((len, descriptors)),
         }
     }
@@ -97,7 +106,8 @@ impl Connection {
     /// Waits until `other` is readable. Says no if the connection or its process ends first.
     pub fn outlasts(&self, other: BorrowedFd) -> bool {
         let watch = |fd, events| PollFd::from_borrowed_fd(fd, events);
-        let mut watched = vec![watch(other, PollFlags::IN), watch(self.socket.as_fd(), PollFlags::RDHUP)];
+        let mut watched =
+            vec![watch(other, PollFlags::IN), watch(self.socket.as_fd(), PollFlags::RDHUP)];
         watched.extend(self.process.iter().map(|process| watch(process.as_fd(), PollFlags::IN)));
         let _ = rustix::event::poll(&mut watched, None);
         watched[1..].iter().all(|watched| watched.revents().is_empty())
@@ -116,6 +126,8 @@ fn peer_pid(socket: BorrowedFd) -> Option<rustix::process::Pid> {
         (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
     let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
     // SAFETY: the kernel writes no more of `peer` than its length.
-    unsafe { libc::getsockopt(socket.as_raw_fd(), level, option, (&raw mut peer).cast(), &mut len) };
+    unsafe {
+        libc::getsockopt(socket.as_raw_fd(), level, option, (&raw mut peer).cast(), &mut len)
+    };
     rustix::process::Pid::from_raw(peer.pid)
 }

@@ -3,11 +3,11 @@
 mod cache;
 pub mod cuda;
 pub mod files;
-pub mod local_socket;
 pub mod hip;
 pub mod libfabric;
 pub mod library;
 pub mod loaded;
+pub mod local_socket;
 pub mod pages;
 pub mod process;
 pub mod racy;

@@ -53,7 +53,9 @@ pub(crate) enum Form {
     Ipc(Vec<u8>),
     Fabric(Vec<u8>),
     /// These two come with a descriptor.
-    DmaBuf { offset: u64 },
+    DmaBuf {
+        offset: u64,
+    },
     Descriptor,
 }
 

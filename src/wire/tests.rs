@@ -185,9 +185,9 @@ fn lengths_beyond_the_input_are_refused() {
 fn another_version_or_kind_is_named() {
     let mut blob = engine().encode();
     assert!(matches!(RegionMetadata::decode(&blob), Err(WireError::Foreign(_))));
-    blob[4] = 3;
-    assert_eq!(EngineMetadata::decode(&blob), Err(WireError::Version(3)));
-    assert_eq!(Head::decode(&[3; HEAD_BYTES]), Err(WireError::Version(3)));
+    blob[4] = 4;
+    assert_eq!(EngineMetadata::decode(&blob), Err(WireError::Version(4)));
+    assert_eq!(Head::decode(&[2; HEAD_BYTES]), Err(WireError::Version(2)));
 }
 
 #[test]

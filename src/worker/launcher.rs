@@ -10,7 +10,7 @@ use crate::chores::Chores;
 use crate::clock::Clock;
 use crate::device::{Device, DeviceError, Mover, TableLeg, Ticket};
 use crate::error::{Error, Result};
-use crate::plan::Operation;
+use crate::plan::{Operation, TinyMap};
 use crate::rail::device::{Importer, Link, Lookup, Obstacle};
 use crate::route::{Job, Leg, LocalRegion, MappedStretch, Resident};
 use crate::sync::lock;
@@ -93,7 +93,14 @@ impl GpuLauncher {
     }
 
     /// Brings the job's note of its remote segments up to date.
-    fn find(&self, link: &Link, job: &Job, legs: &[Leg], resident: &mut Resident, clock: Clock) -> Step {
+    fn find(
+        &self,
+        link: &Link,
+        job: &Job,
+        legs: &[Leg],
+        resident: &mut Resident,
+        clock: Clock,
+    ) -> Step {
         if resident.stamp != link.stamp() {
             (resident.stamp, resident.checked, resident.has_asked) = (link.stamp(), 0, false);
             resident.remotes.resize(legs.len(), Default::default());
@@ -132,7 +139,12 @@ impl GpuLauncher {
     }
 
     /// Says whether the kernel moves the stretch. If so, its table is on the device.
-    fn ready_kernel(&mut self, job: &Job, stretch: &MappedStretch, resident: &mut Resident) -> Step<bool> {
+    fn ready_kernel(
+        &mut self,
+        job: &Job,
+        stretch: &MappedStretch,
+        resident: &mut Resident,
+    ) -> Step<bool> {
         let mean = (stretch.bytes.end - stretch.bytes.start) / stretch.pieces as u64;
         if !resident.needs_kernel && (stretch.pieces <= FEW_PIECES || mean >= LARGE_PIECE) {
             return Ok(false);
@@ -246,7 +258,8 @@ fn pieces(
     (job.leg_at(bytes.start)..=job.leg_at(bytes.end - 1)).flat_map(move |number| {
         let (leg, remote) = (&job.legs[number], resident.remotes[number - stretch.legs.start]);
         let (start, end) = (bytes.start.saturating_sub(leg.start), bytes.end - leg.start);
-        let (local, span) = (local_address(job, leg), leg.group.span(start..end.min(leg.group.bytes)));
+        let (local, span) =
+            (local_address(job, leg), leg.group.span(start..end.min(leg.group.bytes)));
         leg.group.pieces(span).map(move |piece| {
             let remote = remote.address.wrapping_add(piece.remote as usize);
             (local + piece.local as usize, remote, piece.len as usize)
@@ -254,25 +267,24 @@ fn pieces(
     })
 }
 
-/// The words of a table's legs, and for each whether it needs its rows.
+/// The words of a table's legs, and for each whether its rows have to follow.
 fn table_head(job: &Job, legs: &[Leg], resident: &Resident) -> (Vec<u64>, Vec<bool>) {
     let (mut words, mut has_rows) = (Vec::new(), Vec::new());
-    let mut next_rows = legs.len() * TableLeg::WORDS;
+    let (mut next_rows, mut known) = (legs.len() * TableLeg::WORDS, TinyMap::default());
     for (leg, remote) in legs.iter().zip(&resident.remotes) {
-        let pattern = leg.group.pattern();
-        let (first, gaps) = pattern.unwrap_or_default();
-        let entry = TableLeg {
-            local: local_address(job, leg) as u64 + first.local,
-            remote: (remote.address as u64).wrapping_add(first.remote),
-            start: leg.start,
-            end: leg.start + leg.group.bytes,
-            pieces: leg.group.piece_count() as u64,
-            rows: pattern.is_none().then_some(next_rows),
-            gaps,
-        };
-        next_rows += entry.rows.map_or(0, |_| leg.group.words().len());
-        words.extend(entry.words());
-        has_rows.push(entry.rows.is_some());
+        let (group, rows_before) = (&leg.group, next_rows);
+        // Legs that share their rows share them on the device too.
+        let (rows, [first, gaps]) = known.get_or_insert_with(group.words().as_ptr(), || {
+            let strides = group.strides();
+            next_rows += if strides.is_none() { group.words().len() } else { 0 };
+            (strides.is_none().then_some(rows_before), strides.unwrap_or_default())
+        });
+        let bases = [local_address(job, leg) as u64, remote.address as u64];
+        let [local, remote] = [0, 1]
+            .map(|side| bases[side].wrapping_add(group.origin[side]).wrapping_add(first[side]));
+        let (start, end, pieces) = (leg.start, leg.start + group.bytes, group.piece_count() as u64);
+        words.extend(TableLeg { local, remote, start, end, pieces, rows, gaps }.words());
+        has_rows.push(next_rows > rows_before);
     }
     (words, has_rows)
 }
@@ -284,7 +296,8 @@ impl Launcher for GpuLauncher {
 
     unsafe fn launch(&mut self, job: &Job, bytes: Range<u64>, clock: Clock) -> Launched {
         // SAFETY: the caller's promise.
-        unsafe { self.try_launch(job, bytes, clock) }.map_or_else(|instead| instead, Launched::Until)
+        unsafe { self.try_launch(job, bytes, clock) }
+            .map_or_else(|instead| instead, Launched::Until)
     }
 
     fn poll(&mut self, stream: usize) -> Option<Result<(), DeviceError>> {

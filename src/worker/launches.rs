@@ -65,7 +65,13 @@ impl Launches {
     /// # Safety
     ///
     /// As for [`Launcher::launch`].
-    pub unsafe fn launch(&mut self, job: &Job, bytes: Range<u64>, token: Token, clock: Clock) -> Launched {
+    pub unsafe fn launch(
+        &mut self,
+        job: &Job,
+        bytes: Range<u64>,
+        token: Token,
+        clock: Clock,
+    ) -> Launched {
         let local = job.local(&job.legs[job.leg_at(bytes.start)]);
         let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.launcher.serves(local)) else {
             return Launched::Declined("its GPU has no stream for that".into());

@@ -179,7 +179,10 @@ impl Worker {
         };
         let tail = match head.body {
             Body::Reply(
- reply @ (Reply::Relayed { operation, .. } | Reply::Gathered { operation, .. } | Reply::Fetched { operation })) => {
+                reply @ (Reply::Relayed { operation, .. }
+                | Reply::Gathered { operation, .. }
+                | Reply::Fetched { operation }),
+            ) => {
                 return outgoing.on_relayed(
                     &head,
                     (operation, reply),

@@ -94,7 +94,9 @@ impl GpuQueue {
     /// As for [`Staging::copy`].
     unsafe fn start(&mut self, mut errand: Errand, extents: &[Extent]) -> Option<Copied> {
         let packed = match &errand.bale {
-            Bale::Tail(offset) => Packed::Host(errand.buffer.bytes_mut()[*offset..].as_mut_ptr() as _),
+            Bale::Tail(offset) => {
+                Packed::Host(errand.buffer.bytes_mut()[*offset..].as_mut_ptr() as _)
+            }
             Bale::Depot(slot) => Packed::Device(slot.address()),
         };
         // SAFETY: the caller's promise, and we hold the buffer until the copy has ended.
@@ -106,8 +108,7 @@ impl GpuQueue {
     }
 
     fn poll(&mut self, clock: Clock) -> Option<Copied> {
-        while self.waiting.front().is_some_and(|(errand, _)| self.copies.can_start(errand.host()))
-        {
+        while self.waiting.front().is_some_and(|(errand, _)| self.copies.can_start(errand.host())) {
             let (errand, extents) = self.waiting.pop_front()?;
             // SAFETY: what was promised for it as it was queued.
             if let Some(failed) = unsafe { self.start(errand, &extents) } {

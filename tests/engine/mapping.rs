@@ -9,7 +9,10 @@ use slingrail::Operation::{Read, Write};
 use slingrail::{Descriptor, Engine, Peer};
 
 use crate::rig::Kind::{self, Gpu, Vmm};
-use crate::rig::{self, Area, Buffer, KIB, MIB, Pair, Remote, Way, assert_same, engine, eventually, scattered, sim};
+use crate::rig::{
+    self, Area, Buffer, KIB, MIB, Pair, Remote, Way, assert_same, engine, eventually, scattered,
+    sim,
+};
 
 rig::tests![
     eight_gpus_stage_no_byte,
@@ -56,7 +59,8 @@ fn eight_gpus_stage_no_byte() {
     let (a, b) = (engine("a", &[]), engine("b", &[]));
     for ordinal in 0..8 {
         let other = (3 * ordinal + 1) % 8;
-        let (near, far) = [(Gpu(ordinal), Vmm(other)), (Vmm(ordinal), Gpu(other))][ordinal as usize % 2];
+        let (near, far) =
+            [(Gpu(ordinal), Vmm(other)), (Vmm(ordinal), Gpu(other))][ordinal as usize % 2];
         assert_all_mapped(&check_remote(&a, near, &mut Remote::with(far, 4 * MIB, &[])).peer);
         for (to, kinds) in [(&b, (near, far)), (&a, (far, near)), (&b, (near, near))] {
             let pair = Pair::new(&a, to, kinds, 3 * MIB);
@@ -87,7 +91,12 @@ fn every_release_and_mode_maps() {
         return;
     }
     let run = |release, ours, theirs, mainline| {
-        let variables = [("SIM_ROCM_VERSION", release), (LEGACY, ours), ("THEIR_MODE", theirs), ("SIM_ROCM_MAINLINE", mainline)];
+        let variables = [
+            ("SIM_ROCM_VERSION", release),
+            (LEGACY, ours),
+            ("THEIR_MODE", theirs),
+            ("SIM_ROCM_MAINLINE", mainline),
+        ];
         rig::run_with("engine::mapping::every_release_and_mode_maps", &variables);
     };
     for release in ["6.2", "6.4", "7.0", "7.1", "7.2"] {
@@ -125,14 +134,23 @@ fn a_denied_gpu_is_reached_by_the_next_best_path() {
 fn gpus_without_a_link_are_reached_by_the_next_best_path() {
     let (a, b) = (engine("a", &[]), engine("b", &[]));
     sim::cut_link(0, 1);
-    let (far, near) = (Pair::new(&a, &b, (Gpu(0), Gpu(1)), 3 * MIB), Pair::new(&a, &b, (Gpu(0), Gpu(2)), 3 * MIB));
+    let (far, near) = (
+        Pair::new(&a, &b, (Gpu(0), Gpu(1)), 3 * MIB),
+        Pair::new(&a, &b, (Gpu(0), Gpu(2)), 3 * MIB),
+    );
     far.check_every_shape();
     assert_eq!((far.way.peer.counters().mapped_bytes, rig::warnings("no link leads")), (0, 1));
 
     // The part of a transfer that can be mapped still is.
     let sources = [&near, &far].map(|pair| pair.here.fill());
     fn whole(Pair { here, way, .. }: &Pair) -> Descriptor<'_> {
-        Descriptor { local: &here.region, local_offset: 0, remote: &way.remote, remote_offset: 0, len: 3 * MIB }
+        Descriptor {
+            local: &here.region,
+            local_offset: 0,
+            remote: &way.remote,
+            remote_offset: 0,
+            len: 3 * MIB,
+        }
     }
     let both = far.way.peer.prepare(Write, [whole(&far), whole(&near)]).unwrap();
     both.post(None).and_then(|()| both.wait()).unwrap();
@@ -157,9 +175,11 @@ fn a_mapping_that_waits_for_the_model_is_not_waited_for() {
 fn a_transfer_is_one_launch_and_its_table_is_sent_once() {
     let (a, b) = (engine("a", &[]), engine("b", &[]));
     let pair = Pair::new(&a, &b, (Vmm(0), Gpu(4)), 8 * MIB);
-    let strided: Vec<_> = (0..20_000).map(|piece| (piece * 64, 7 * MIB - piece * 300, 48)).collect();
+    let strided: Vec<_> =
+        (0..20_000).map(|piece| (piece * 64, 7 * MIB - piece * 300, 48)).collect();
     // The first needs more memory for its table than there is at first.
-    for (pieces, table_bytes) in [(scattered(200_000, 16), 4_800_000..4_801_000), (strided, 1..100)] {
+    for (pieces, table_bytes) in [(scattered(200_000, 16), 4_800_000..4_801_000), (strided, 1..100)]
+    {
         pair.check_both_ways(&pieces[..500]);
         let transfer = pair.way.prepare(Read, &pair.here, &pieces);
         let cost = || {
@@ -189,7 +209,8 @@ fn random_pieces_between_many_regions_arrive() {
             while remote_offset < 4 * MIB - longest && descriptors.len() < 600 * (to + 1) {
                 let (from, len) = (random.usize(..4), random.usize(1..longest));
                 let local_offset = random.usize(..4 * MIB - len);
-                expected[to][remote_offset..][..len].copy_from_slice(&sources[from][local_offset..][..len]);
+                expected[to][remote_offset..][..len]
+                    .copy_from_slice(&sources[from][local_offset..][..len]);
                 let (local, remote) = (&pairs[from].here.region, &pair.way.remote);
                 descriptors.push(Descriptor { local, local_offset, remote, remote_offset, len });
                 remote_offset += len + random.usize(..longest);
@@ -198,7 +219,10 @@ fn random_pieces_between_many_regions_arrive() {
         random.shuffle(&mut descriptors);
         let transfer = pairs[0].way.peer.prepare(Write, descriptors).unwrap();
         transfer.post(None).and_then(|()| transfer.wait()).unwrap();
-        pairs.iter().zip(&expected).for_each(|(pair, bytes)| assert_same(&pair.there.bytes(), bytes));
+        pairs
+            .iter()
+            .zip(&expected)
+            .for_each(|(pair, bytes)| assert_same(&pair.there.bytes(), bytes));
     }
     assert_all_mapped(&pairs[0].way.peer);
 }
@@ -206,7 +230,8 @@ fn random_pieces_between_many_regions_arrive() {
 fn views_of_one_allocation_share_a_mapping_until_the_last_goes() {
     let (a, b, buffer) = (engine("a", &[]), engine("b", &[]), Buffer::new(Vmm(1), 2 * MIB));
     let view = |at: usize| Area::within(&b, buffer.clone(), at * 5001, 4000);
-    let mut pairs: Vec<_> = (0..20).map(|at| Pair::of(&a, &b, Area::new(&a, Gpu(0), 4000), view(at))).collect();
+    let mut pairs: Vec<_> =
+        (0..20).map(|at| Pair::of(&a, &b, Area::new(&a, Gpu(0), 4000), view(at))).collect();
     let before = sim::rocm_counter(c"live_mappings");
     while let Some(Pair { there, way, .. }) = pairs.pop() {
         drop(there);
@@ -219,8 +244,10 @@ fn views_of_one_allocation_share_a_mapping_until_the_last_goes() {
 
 fn nothing_is_exported_until_a_peer_asks() {
     let (a, b) = (engine("a", &[]), engine("b", &[]));
-    let (pair, _unused) = (Pair::new(&a, &b, (Gpu(0), Vmm(1)), 8 * MIB), Area::new(&b, Gpu(1), MIB));
-    let exports = || [c"hsa_amd_vmem_export_shareable_handle", c"hipIpcGetMemHandle"].map(sim::rocm_counter);
+    let (pair, _unused) =
+        (Pair::new(&a, &b, (Gpu(0), Vmm(1)), 8 * MIB), Area::new(&b, Gpu(1), MIB));
+    let exports =
+        || [c"hsa_amd_vmem_export_shareable_handle", c"hipIpcGetMemHandle"].map(sim::rocm_counter);
     let before = exports();
     pair.check_both_ways(&[(0, 3 * MIB, KIB)]);
     assert_eq!((before[1], exports()), (0, [before[0] + 1, 0]));

@@ -29,7 +29,8 @@ const HSA: &str = include_str!("../../src/sys/hip/hsa.rs");
 const CUDA: &str = include_str!("../../src/sys/cuda/bindings.rs");
 const NEW_IN_ROCM_7: [&str; 2] =
     ["hipMemGetHandleForAddressRange", "hipMemRangeHandleTypeDmaBufFd"];
-const PASSED_BY_VALUE: [&str; 4] = ["hsa_agent_t", "hsa_amd_vmem_alloc_handle_t", "hipIpcMemHandle_t", "CUipcMemHandle"];
+const PASSED_BY_VALUE: [&str; 4] =
+    ["hsa_agent_t", "hsa_amd_vmem_alloc_handle_t", "hipIpcMemHandle_t", "CUipcMemHandle"];
 
 fn directory(variable: &str) -> Outcome<String> {
     let reason = format!("needs {variable}, which scripts/checks/gpu sets");
@@ -166,7 +167,8 @@ fn a_real_rocm_6_compiles_the_kernel_for_gfx90a_and_gfx942() -> Outcome {
             assert_eq!(object.ehdr.e_machine, elf::abi::EM_AMDGPU);
             assert_eq!(object.ehdr.e_flags & 0xff, machine);
             let (symbols, names) = object.dynamic_symbol_table()?.unwrap();
-            let names: Vec<_> = symbols.iter().flat_map(|one| names.get(one.st_name as _)).collect();
+            let names: Vec<_> =
+                symbols.iter().flat_map(|one| names.get(one.st_name as _)).collect();
             assert!(names.contains(&"move_pieces.kd") && names.contains(&"move_legs.kd"));
         }
         Ok(())

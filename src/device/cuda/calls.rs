@@ -340,7 +340,9 @@ impl Driver for Cuda {
 
     fn import_physical(&self, share: &Share) -> Result<u64> {
         let (source, kind) = match share {
-            Share::Descriptor(fd) => (fd.as_raw_fd() as _, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+            Share::Descriptor(fd) => {
+                (fd.as_raw_fd() as _, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
+            }
             Share::Fabric(handle) => (handle.as_ptr() as *mut c_void, CU_MEM_HANDLE_TYPE_FABRIC),
             _ => return Err(DeviceError::invalid("it is no VMM memory")),
         };

@@ -182,7 +182,9 @@ impl Exporter {
             None => (Form::Address(chunk.base as u64), None),
             Some(Share::Ipc(handle)) => (Form::Ipc(handle.into()), None),
             Some(Share::Fabric(handle)) => (Form::Fabric(handle.into()), None),
-            Some(Share::DmaBuf(dmabuf)) => (Form::DmaBuf { offset: dmabuf.offset }, Some(dmabuf.fd)),
+            Some(Share::DmaBuf(dmabuf)) => {
+                (Form::DmaBuf { offset: dmabuf.offset }, Some(dmabuf.fd))
+            }
             Some(Share::Descriptor(descriptor)) => (Form::Descriptor, Some(descriptor)),
         };
         let answer = Answer::Chunk {

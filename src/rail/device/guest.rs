@@ -81,7 +81,10 @@ impl Guest {
         }
         let number = self.pact.revoked().fetch_add(1, SeqCst) + 1;
         pipe.take_if(|pipe| pipe.write_all(&region.to_le_bytes()).is_err());
-        Some(Revocation { claims: self.pact.claims(), unmaps: (chunks.len() < held).then_some(number) })
+        Some(Revocation {
+            claims: self.pact.claims(),
+            unmaps: (chunks.len() < held).then_some(number),
+        })
     }
 
     pub fn revoke_all(&self) -> Revocation {

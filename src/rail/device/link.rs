@@ -31,7 +31,10 @@ pub(crate) enum Obstacle {
     NoSuchRegion,
     /// The peer may have ended, which other rails find out too.
     NoAnswer,
-    Declined { reason: String, is_lasting: bool },
+    Declined {
+        reason: String,
+        is_lasting: bool,
+    },
 }
 
 impl From<io::Error> for Obstacle {
@@ -117,10 +120,25 @@ impl Link {
     ) -> io::Result<Arc<Self>> {
         let (pact, pact_file) = Pact::create()?;
         let ((asks, asked), (unmappings, to_unmap)) = (mpsc::channel(), mpsc::channel());
-        let ledger = Mutex::new(Some(Ledger { regions: FxHashMap::default(), in_hand: None, asks, unmappings }));
+        let ledger = Mutex::new(Some(Ledger {
+            regions: FxHashMap::default(),
+            in_hand: None,
+            asks,
+            unmappings,
+        }));
         let (heard, has_ended, failure, connection, busy_since) = Default::default();
         let id = process::random();
-        let link = Arc::new(Self { id, pact, board, heard, ledger, has_ended, failure, connection, busy_since });
+        let link = Arc::new(Self {
+            id,
+            pact,
+            board,
+            heard,
+            ledger,
+            has_ended,
+            failure,
+            connection,
+            busy_since,
+        });
         let (unmapper, opener, more) = (link.clone(), link.clone(), chores.clone());
         let open = move || match opener.connect(path, secret, &pact_file, &more) {
             Ok(connection) => opener.open_all(Opener::new(connection), &asked),

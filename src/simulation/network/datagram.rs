@@ -29,7 +29,11 @@ impl Network {
         let outage = self.outage(from, to);
         let is_stuck = outage == Some(Outage::Silent);
         let is_drained = self.links[id].closed_at.is_some_and(|at| now >= at + DRAIN_PATIENCE);
-        let is_over = |(due, _): &mut (Duration, _)| is_drained || (*due <= now && !is_stuck);
+        // Nobody closes an inbound link, so the rail itself gives up on its reads.
+        let is_inbound = self.links[id].owner.is_none();
+        let is_over = |(due, _): &mut (Duration, _)| {
+            is_drained || (*due <= now && !is_stuck) || (is_inbound && now >= *due + TIMEOUT)
+        };
         for (_, access) in self.links[id].accesses.extract_if(.., is_over).collect::<Vec<_>>() {
             let result = match outage {
                 None => self.access(from, to, &access),

@@ -123,6 +123,8 @@ pub(super) struct Network {
     pub is_jammed: bool,
     /// If present, gets each datagram's two NICs and head.
     pub tap: Option<Vec<(usize, usize, Head)>>,
+    /// How often bytes have gone from one depot to another.
+    pub settlements: u64,
     rng: Rng,
     nics: Vec<Jack>,
     links: SlotMap<LinkId, Cable>,
@@ -145,6 +147,7 @@ impl Network {
             reorders: false,
             is_jammed: false,
             tap: None,
+            settlements: 0,
             rng: Rng::with_seed(seed),
             links: SlotMap::default(),
             last_key: 0,

@@ -13,7 +13,7 @@ use crate::rail::{
     Registration, Rma, Role, Token, Traits,
 };
 use crate::sys::pages::Pages;
-use crate::wire::{Head, MIN_MESSAGE_BYTES, RailAddress, RemoteKey};
+use crate::wire::{Body, Head, MIN_MESSAGE_BYTES, RailAddress, RemoteKey};
 
 pub(super) const BUFFERS: usize = 12;
 
@@ -211,6 +211,7 @@ impl Rail for SimulatedRail {
         if !matches!(network.has_room(link), Err(NoBuffer::Closed)) {
             let (head, _) = Head::decode(buffer.bytes()).unwrap();
             let to = network.links[link].to.nic;
+            network.settlements += u64::from(matches!(head.body, Body::Settle { .. }));
             network.tap.iter_mut().for_each(|tap| tap.push((self.end.nic, to, head)));
             network.push(link, Packet::Message(buffer.bytes().to_vec()));
         }

@@ -128,10 +128,12 @@ impl Outgoing {
         let is_awaited = |flight: &&Flight| {
             flight.stage == Stage::Relayed && self.outlets[flight.turn.outlet].is_answered_by(head)
         };
-        let Some(&Flight { task, turn, span, .. }) = self.flights.get(key).filter(is_awaited) else {
+        let Some(&Flight { task, turn, span, .. }) = self.flights.get(key).filter(is_awaited)
+        else {
             return Some(buffer);
         };
-        let (task, is_fetched) = (&self.tasks[&task], self.stored.get(&key).map(|it| it.is_fetched));
+        let (task, is_fetched) =
+            (&self.tasks[&task], self.stored.get(&key).map(|it| it.is_fetched));
         let refused = |reason: String| Error::Refused { peer: task.job.contact.name(), reason };
         let is_write = task.job.operation == Operation::Write;
         let carried = if is_fetched.is_some() { 0 } else { span.bytes() as usize };

@@ -23,9 +23,11 @@ impl Outgoing {
         if queue.bytes > window || queue.flights >= MOST_LAUNCHES {
             return Pause::Resting;
         }
-        let key = self.flights.insert(Flight { task: serial, turn, leg, span, stage: Stage::Copying });
+        let key =
+            self.flights.insert(Flight { task: serial, turn, leg, span, stage: Stage::Copying });
         // SAFETY: a slice lies in one stretch, and its job's regions stay until it has ended.
-        let launched = unsafe { self.launches.launch(job, bytes.clone(), key.data().as_ffi(), clock) };
+        let launched =
+            unsafe { self.launches.launch(job, bytes.clone(), key.data().as_ffi(), clock) };
         let setback = match launched {
             Launched::Until(end) => {
                 // Its span goes on past its first leg.

@@ -250,7 +250,10 @@ impl Outgoing {
             let Some(outlet) = self.outlets.get_mut(key) else { return false };
             // A wait for our own GPU is not the peer's fault.
             let is_preparing = std::mem::take(&mut outlet.is_preparing);
-            if outlet.counters.operations > 0 || is_preparing || matches!(outlet.in_stage, [0, (1..), 0]) {
+            if outlet.counters.operations > 0
+                || is_preparing
+                || matches!(outlet.in_stage, [0, (1..), 0])
+            {
                 let counters = std::mem::take(&mut outlet.counters);
                 reports.push(Report::Progress { opening: outlet.opening, counters });
             }

@@ -32,7 +32,13 @@ pub(super) enum Pause {
 impl Outgoing {
     /// Posts about `budget` bytes. Says whether anything went.
     #[inline]
-    pub fn post(&mut self, budget: usize, clock: Clock, ports: &mut Ports, staging: &mut Staging) -> bool {
+    pub fn post(
+        &mut self,
+        budget: usize,
+        clock: Clock,
+        ports: &mut Ports,
+        staging: &mut Staging,
+    ) -> bool {
         let has_fetched = self.post_fetches(ports);
         let (budget, mut spent) = (budget as u64, 0);
         while let Some(turn) = (spent < budget).then(|| self.schedule.pop_front()).flatten() {

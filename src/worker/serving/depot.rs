@@ -90,7 +90,14 @@ impl Serving {
     }
 
     /// Takes an `Offer` or a `Gather`.
-    pub fn on_transit(&mut self, head: &Head, relay: Relay, port: Port, buffer: &Parcel, ports: &mut Ports) {
+    pub fn on_transit(
+        &mut self,
+        head: &Head,
+        relay: Relay,
+        port: Port,
+        buffer: &Parcel,
+        ports: &mut Ports,
+    ) {
         let request =
             Request { visitor: head.sender, epoch: head.epoch, operation: relay.operation, port };
         let mut extents = self.spare_extents.pop().unwrap_or_default();
@@ -126,7 +133,12 @@ impl Serving {
     }
 
     /// Gives the request back if it has to wait.
-    fn start_transit(&mut self, queued: Queued, ports: &mut Ports, staging: &mut Staging) -> Option<Queued> {
+    fn start_transit(
+        &mut self,
+        queued: Queued,
+        ports: &mut Ports,
+        staging: &mut Staging,
+    ) -> Option<Queued> {
         let request @ Request { port, .. } = queued.request;
         let side = if queued.source.is_some() { Side::Inbound } else { Side::Outbound };
         // The top bit keeps it apart from the serials under which we hold slots as an initiator.
@@ -140,9 +152,14 @@ impl Serving {
         };
         let Some(source) = queued.source else {
             match ports.reserve(port, 0) {
-                Ok(buffer) => {
-                    self.copy(request, (Packing::Gather, queued.pieces), slot, buffer, ports, staging)
-                }
+                Ok(buffer) => self.copy(
+                    request,
+                    (Packing::Gather, queued.pieces),
+                    slot,
+                    buffer,
+                    ports,
+                    staging,
+                ),
                 Err(NoBuffer::Busy) => return Some(queued),
                 Err(NoBuffer::Closed) => {}
             }
@@ -155,7 +172,12 @@ impl Serving {
         if let Posted::Busy = posted {
             return Some(queued);
         }
-        self.transits.fetching.insert(Held { request, slot, pieces: Some(queued.pieces), since: None });
+        self.transits.fetching.insert(Held {
+            request,
+            slot,
+            pieces: Some(queued.pieces),
+            since: None,
+        });
         if let Posted::Delivered = posted {
             self.on_fetched(token, true, ports);
         }

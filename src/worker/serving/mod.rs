@@ -254,8 +254,13 @@ impl Serving {
                     operation: relay.operation,
                     region: region.clone(),
                 };
-                let errand =
-                    Errand { party, packing: Packing::Gather, port, buffer, bale: Bale::Tail(HEAD_BYTES) };
+                let errand = Errand {
+                    party,
+                    packing: Packing::Gather,
+                    port,
+                    buffer,
+                    bale: Bale::Tail(HEAD_BYTES),
+                };
                 // SAFETY: the extents were checked against the region, whose gate we are inside,
                 // and the buffer was reserved for their total.
                 if let Some(copied) = unsafe { staging.copy(errand, region, &extents) } {

@@ -59,7 +59,10 @@ impl Remote {
     }
 
     fn answer(&mut self) -> Blobs {
-        serde_json::from_str(&(&mut self.output).lines().next().expect("the child has ended").unwrap()).unwrap()
+        serde_json::from_str(
+            &(&mut self.output).lines().next().expect("the child has ended").unwrap(),
+        )
+        .unwrap()
     }
 
     pub fn way_from(&self, engine: &Engine) -> Way {

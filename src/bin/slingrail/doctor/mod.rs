@@ -4,6 +4,7 @@ mod environment;
 mod finding;
 mod gpus;
 mod limits;
+mod mapping;
 mod network;
 mod plugin;
 
@@ -17,7 +18,7 @@ use crate::topo;
 
 const AFTER_HELP: &str = "\
 Run it where the application runs: in the same job step, with the same modules and Python
-environment. It opens the NICs and the GPUs, and sends nothing. A problem stops slingrail from
+environment. It opens the NICs and the GPUs, and sends nothing to other hosts. A problem stops slingrail from
 working; a warning makes it slower or less robust.
 
 Examples:
@@ -75,6 +76,7 @@ fn examine() -> Vec<Finding> {
     if let (Some(settings), Some(libfabric)) = (&settings, &libfabric) {
         network = network::NetworkCheck::examine(settings, topology.as_ref(), &mut findings);
         findings.extend(gpus.registration(libfabric, &network, settings));
+        findings.extend((!gpus.runtimes().is_empty()).then(|| mapping::examine(settings)));
     }
     findings.extend(gpus.dmabuf(&network));
     findings.extend([limits::locked_memory(&network), limits::descriptors()]);

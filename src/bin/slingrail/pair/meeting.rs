@@ -46,6 +46,10 @@ pub struct Options {
     /// Serve the process that started this one, through the socket on stdin
     #[arg(long, hide = true)]
     child: bool,
+
+    /// Run as two processes on this host, even under a launcher
+    #[arg(long, conflicts_with_all = ["listen", "connect"])]
+    one_host: bool,
 }
 
 pub struct Meeting {
@@ -111,7 +115,9 @@ impl Options {
             Ok(met(self.listen(address, command, deadline, output)?, false, true, ""))
         } else if let Some(address) = &self.connect {
             Ok(met(self.connect(address, deadline)?, true, true, "--listen and --connect"))
-        } else if let Some(Rank { launcher, rank, size, launch }) = Rank::of_this_process() {
+        } else if let Some(Rank { launcher, rank, size, launch }) =
+            Rank::of_this_process().filter(|_| !self.one_host)
+        {
             if size != 2 {
                 return Err(Failure::BadInput(format!(
                     "{launcher} started {size} ranks; start two, as with `srun --nodes=2 --ntasks=2`"

@@ -311,6 +311,7 @@ impl Pair {
             counters.failovers -= before.failovers;
             counters.staged_bytes -= before.staged_bytes;
             counters.packed_bytes -= before.packed_bytes;
+            counters.mapped_bytes -= before.mapped_bytes;
             Carried { rail: rail.name, counters }
         });
         carried.filter(|carried| carried.counters != Counters::default()).collect()
@@ -328,13 +329,14 @@ impl Pair {
     }
 }
 
-/// How the bytes travelled: `direct`, `packed` or `staged`, or several of those.
+/// How the bytes travelled: `direct`, `mapped`, `packed` or `staged`, or several of those.
 pub fn path(carried: &[Carried]) -> String {
     let total =
         |count: fn(&Counters) -> u64| carried.iter().map(|rail| count(&rail.counters)).sum::<u64>();
     let (staged, packed) =
         (total(|counters| counters.staged_bytes), total(|counters| counters.packed_bytes));
-    let direct = total(|counters| counters.bytes).saturating_sub(staged + packed);
-    let ways = [("direct", direct), ("staged", staged), ("packed", packed)];
+    let mapped = total(|counters| counters.mapped_bytes);
+    let direct = total(|counters| counters.bytes).saturating_sub(mapped + staged + packed);
+    let ways = [("direct", direct), ("mapped", mapped), ("staged", staged), ("packed", packed)];
     ways.iter().filter(|(_, bytes)| *bytes > 0).map(|(name, _)| *name).collect::<Vec<_>>().join("+")
 }

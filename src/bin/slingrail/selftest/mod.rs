@@ -8,7 +8,8 @@ use std::time::SystemTime;
 
 use clap::ValueEnum;
 
-use self::report::{Case, Outcome, SelftestReport, Skipped};
+pub use self::report::SelftestReport;
+use self::report::{Case, Outcome, Skipped};
 use crate::failure::Failure;
 use crate::output::{Output, Painter};
 use crate::pair::{self, Direction, Layout, Machine, MemoryKind, Pair, Placement, Rails};
