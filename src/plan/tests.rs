@@ -44,7 +44,7 @@ proptest! {
         layouts in vec(seams(), 4),
         descriptors in descriptors(),
         small_below in 0..100u64,
-        limits in vec((13..300u64, 0..13u64, 1..6usize), 2),
+        limits in vec((13..300u64, 0..13u64, prop_oneof![1..6usize, 17..40usize]), 2),
     ) {
         let mut planner = Planner::new(descriptors.len());
         for side in layouts.chunks(2) {
@@ -84,6 +84,37 @@ proptest! {
         }
 
         let mut wanted: Vec<_> = descriptors.iter().flat_map(|&(regions, piece)| bytes_of(regions, piece)).collect();
+        wanted.sort_unstable();
+        moved.sort_unstable();
+        prop_assert_eq!(moved, wanted);
+    }
+
+    #[test]
+    fn a_repeated_pattern_moves_what_its_pieces_would(
+        (local, remote) in (seams(), seams()),
+        pieces in vec((0..100usize, 0..100usize, 0..50usize), 0..20),
+        origins in vec((0..SIZE - 150, 0..SIZE - 150), 0..6),
+        small_below in 0..50u64,
+    ) {
+        let pattern = Pattern::from_iter(pieces);
+        let mut planner = Planner::new(0);
+        let regions = Regions { local: planner.add_local(&local), remote: planner.add_remote(&remote) };
+        let (mut wanted, mut moved) = (Vec::new(), Vec::new());
+        let shifted = |piece: Piece, here, there| {
+            bytes_of(regions, Piece { local: piece.local + here, remote: piece.remote + there, ..piece })
+        };
+        for &(here, there) in &origins {
+            planner.repeat(regions, &pattern, [here, there], small_below);
+            wanted.extend(pattern.pieces.iter().flat_map(|&piece| shifted(piece, here, there)));
+        }
+        for group in &planner.finish() {
+            let here = local.bounds(group.segments.local_segment as usize).unwrap();
+            let there = remote.bounds(group.segments.remote_segment as usize).unwrap();
+            for piece in group.pieces(whole(group)) {
+                prop_assert!(here.0 + piece.local + piece.len <= here.1 && there.0 + piece.remote + piece.len <= there.1);
+                moved.extend(shifted(piece, here.0, there.0));
+            }
+        }
         wanted.sort_unstable();
         moved.sort_unstable();
         prop_assert_eq!(moved, wanted);
@@ -135,4 +166,15 @@ fn offsets_and_lengths_beyond_32_bits_are_kept() {
     let (_, _, rest) = group.split(whole(&group), 9 * gib, 0, 4);
     let left = Piece { local: 14 * gib, remote: 49 * gib, len: 11 * gib };
     assert_eq!(group.pieces(rest).collect::<Vec<_>>(), [left]);
+}
+
+#[test]
+fn only_even_steps_of_equal_pieces_are_strides() {
+    let strides = |pieces: &[_]| Pattern::from_iter(pieces.iter().copied()).plan(0)[0].strides();
+    let back = 30u64.wrapping_neg();
+    assert_eq!(strides(&[(5, 90, 10), (25, 70, 10), (45, 50, 10)]), Some([[5, 90], [10, back]]));
+    assert_eq!(strides(&[(5, 90, 10)]), Some([[5, 90], [0, 0]]));
+    assert_eq!(strides(&[(5, 90, 10), (25, 70, 10), (46, 50, 10)]), None);
+    assert_eq!(strides(&[(5, 90, 10), (25, 70, 10), (45, 50, 9)]), None);
+    assert_eq!(strides(&[(5, 90, 9), (25, 70, 10), (45, 50, 10)]), None);
 }

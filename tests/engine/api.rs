@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use slingrail::Operation::{Read, Write};
-use slingrail::{Descriptor, Engine, Error, Heap, HostBuffer, Memory, Settings};
+use slingrail::{Descriptor, Engine, Error, Heap, HostBuffer, Memory, Pattern, Repeat, Settings};
 
 use crate::rig::Kind::Host;
 use crate::rig::{
@@ -19,6 +19,7 @@ rig::tests![
     another_process_is_reached,
     an_engine_is_its_own_peer,
     a_transfer_spans_several_regions,
+    a_pattern_repeats_in_every_layer,
     a_heap_hands_out_registered_memory,
     a_notification_follows_its_data,
     notifications_of_any_size_arrive_whole_and_in_order,
@@ -61,6 +62,34 @@ fn an_engine_is_its_own_peer() {
     pair.check_every_shape();
     pair.way.peer.notify(b"to myself").unwrap();
     assert_eq!(collect(&a, 1), [b"to myself"]);
+}
+
+fn a_pattern_repeats_in_every_layer() {
+    let ((a, b), layer) = (engines(), 512 * KIB);
+    let Pair { way, here, there } = Pair::new(&a, &b, (Host, Host), 4 * layer);
+    let pieces = [scattered(300, 200), vec![(200 * KIB, 300 * KIB, 150 * KIB)]].concat();
+    let pattern = Pattern::from_iter(pieces.iter().copied());
+    let repeat = |(local_offset, remote_offset)| Repeat {
+        local: &here.region,
+        local_offset,
+        remote: &way.remote,
+        remote_offset,
+        pattern: &pattern,
+    };
+    let layers = [(0, 3 * layer), (layer + 1, 0), (3 * layer, layer + 5)];
+    let (sent, mut expected) = (here.fill(), there.fill());
+    let transfer = way.peer.prepare_repeated(Write, layers.map(repeat)).unwrap();
+    transfer.post(None).and_then(|()| transfer.wait()).unwrap();
+    for (ours, theirs) in layers {
+        for &(local, remote, len) in &pieces {
+            expected[theirs + remote..][..len].copy_from_slice(&sent[ours + local..][..len]);
+        }
+    }
+    assert_same(&there.bytes(), &expected);
+    for beyond in [(0, 4 * layer - 449 * KIB), (usize::MAX, 0)] {
+        let refused = way.peer.prepare_repeated(Read, [(0, 0), beyond].map(repeat));
+        assert_refused(refused, &["repeat 1 lies outside"]);
+    }
 }
 
 fn a_transfer_spans_several_regions() {

@@ -21,6 +21,7 @@ rig::tests![
     },
     a_short_transmit_queue_is_enough { FI_CXI_DEFAULT_TX_SIZE = "16", SIM_CXI_RELEASE = "1.22" },
     small_pieces_are_packed,
+    small_pieces_between_gpus_never_touch_the_host,
     gpu_path_direct_packs_nothing,
     a_target_that_never_polls_is_read_and_written,
     refused_vmm_memory_is_staged { SIM_CXI_REFUSE_VMM = "1" },
@@ -44,6 +45,11 @@ pub fn engines() -> (Engine, Engine) {
     (engine("a", &[]), engine("b", &[]))
 }
 
+/// An engine keeps a depot for each GPU that it has seen.
+fn introduce(engine: &Engine, gpus: &[u32]) {
+    gpus.iter().for_each(|&gpu| drop(Area::new(engine, Gpu(gpu), KIB)));
+}
+
 /// The registrations and list entries that the process holds.
 fn held() -> (u64, u64) {
     let counters = sim::counters(ALL);
@@ -52,6 +58,8 @@ fn held() -> (u64, u64) {
 
 fn every_kind_of_memory_moves_by_rma() {
     let (a, b) = engines();
+    introduce(&a, &[0, 3]);
+    introduce(&b, &[5, 6]);
     let idle = held().0;
     for from in [Host, Gpu(0), Vmm(3)] {
         for to in [Host, Gpu(5), Vmm(6)] {
@@ -60,7 +68,9 @@ fn every_kind_of_memory_moves_by_rma() {
             let carried = sim::rise(|nic| nic.rma_bytes_out, || pair.check_every_shape());
             let counters = pair.way.peer.counters();
             assert!(counters.bytes > 8 * MIB as u64);
-            assert_eq!(carried.iter().sum::<u64>(), counters.bytes - counters.packed_bytes);
+            let through_hosts = matches!((from, to), (Host, _) | (_, Host));
+            let in_messages = if through_hosts { counters.packed_bytes } else { 0 };
+            assert_eq!(carried.iter().sum::<u64>(), counters.bytes - in_messages);
         }
     }
     assert_eq!((held().0, rig::unusual_warnings()), (idle, 0));
@@ -84,7 +94,7 @@ fn a_short_transmit_queue_is_enough() {
 
 fn small_pieces_are_packed() {
     let (a, b) = engines();
-    for kinds in [(Host, Host), (Gpu(0), Gpu(4)), (Vmm(0), Host)] {
+    for kinds in [(Host, Host), (Host, Gpu(4)), (Vmm(0), Host)] {
         let pair = Pair::new(&a, &b, kinds, 2 * MIB);
         let sent =
             sim::rise(|nic| nic.message_bytes_out, || pair.check_both_ways(&scattered(5000, 256)));
@@ -93,6 +103,20 @@ fn small_pieces_are_packed() {
         assert!(sent.iter().sum::<u64>() >= counters.packed_bytes && counters.operations < 20);
     }
     assert_eq!(sim::counters(ALL).rma_ops_out, CHECKS);
+}
+
+fn small_pieces_between_gpus_never_touch_the_host() {
+    let (a, b) = engines();
+    for kinds in [(Gpu(0), Gpu(4)), (Vmm(1), Vmm(6))] {
+        let (pair, before) = (Pair::new(&a, &b, kinds, 6 * MIB), sim::counters(ALL));
+        pair.check_both_ways(&scattered(20_000, 256));
+        let (after, bytes) = (sim::counters(ALL), 2 * 20_000 * 256);
+        assert_eq!(pair.way.peer.counters().packed_bytes, bytes);
+        assert_eq!(after.rma_bytes_out - before.rma_bytes_out, bytes);
+        assert!(after.rma_ops_out - before.rma_ops_out < 40);
+        // Only the tables of ranges go in messages.
+        assert!(after.message_bytes_out - before.message_bytes_out < bytes / 10);
+    }
 }
 
 fn gpu_path_direct_packs_nothing() {
@@ -123,11 +147,14 @@ fn refused_vmm_memory_is_staged() {
         let pair = Pair::new(&a, &b, kinds, 4 * MIB);
         let paths = [pair.here.region.path(), pair.there.region.path()];
         assert!(paths.contains(&Path::Staged) && paths.contains(&Path::Direct));
-        pair.check_every_shape();
+        let carried = sim::rise(|nic| nic.rma_bytes_out, || pair.check_every_shape());
         let counters = pair.way.peer.counters();
         assert_eq!(counters.staged_bytes, counters.bytes);
+        // The NIC still takes the depots, which are ordinary GPU memory.
+        let through_depots = if matches!(kinds, (Host, _)) { 0 } else { counters.bytes };
+        assert_eq!(carried.iter().sum::<u64>(), through_depots);
     }
-    assert_eq!((sim::counters(ALL).rma_ops_out, warnings("staged through host buffers")), (0, 2));
+    assert_eq!(warnings("staged through host buffers"), 2);
 }
 
 fn refused_vmm_memory_is_an_error_when_staging_is_forbidden() {
@@ -187,6 +214,8 @@ fn many_chunks(count: usize) -> (Buffer, usize) {
 
 fn a_region_may_have_4096_chunks() {
     let (a, b) = engines();
+    introduce(&a, &[0]);
+    introduce(&b, &[4]);
     let ((buffer, chunk), idle) = (many_chunks(4096), sim::by_nic(|nic| nic.live_mrs));
     let there = Area::of(&b, buffer);
     assert_eq!(there.region.path(), Path::Direct);
@@ -204,6 +233,7 @@ fn a_region_may_have_4096_chunks() {
 
 fn too_many_chunks_name_the_limit() {
     let (strict, lenient) = (engine("a", &[("gpu_path", "direct")]), engine("b", &[]));
+    introduce(&lenient, &[4]);
     let ((buffer, _), before) = (many_chunks(4096), held());
     assert_refused(buffer.register(&strict), &["of 4096 parts", "limit on registrations"]);
     assert_eq!(buffer.register(&lenient).unwrap().path(), Path::Staged);

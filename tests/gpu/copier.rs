@@ -109,16 +109,16 @@ fn few_or_large_pieces_move() -> Outcome {
 
 fn the_largest_call_moves() -> Outcome {
     let mut bench = Bench::on(&rig::gpu()?)?;
-    bench.check(&strided(16_384, 64))?;
+    bench.check(&strided(16_384, 128))?;
     // One long piece among the most that are allowed makes the longest table.
     let mut layout = strided(16_383, 1);
-    layout.push((MIB, MIB - 16_383));
+    layout.push((MIB, 2 * MIB - 16_383));
     bench.check(&layout)
 }
 
 fn a_call_beyond_the_limits_is_refused() -> Outcome {
     let mut bench = Bench::on(&rig::gpu()?)?;
-    for layout in [strided(16_385, 1), strided(1025, 1024)] {
+    for layout in [strided(16_385, 1), vec![(0, 1024); 2049]] {
         let pieces = extents(&bench.buffer, &layout);
         // SAFETY: both ends outlive the copier.
         let result = unsafe { bench.copier.gather(&pieces, bench.host.as_mut_ptr()) };
@@ -177,7 +177,7 @@ fn calls_for_small_pieces(simulator: &Simulator, device: u32) -> Outcome<[u64; 2
 }
 
 fn small_pieces_cost_one_launch() -> Outcome {
-    assert_eq!(calls_for_small_pieces(&Simulator::find()?, 3)?, [2, 4]);
+    assert_eq!(calls_for_small_pieces(&Simulator::find()?, 3)?, [2, 0]);
     Ok(())
 }
 

@@ -29,6 +29,8 @@ fn use_everything(device: &Device) -> Outcome {
     let (private, address) = (twin(device), plain.address());
     private.export_dmabuf(&private.chunks(address, 1)?[0])?;
     let (mut copier, mut host) = (Copier::new(&private)?, [0; 8]);
+    // SAFETY: the array is dropped later.
+    let _pinned = unsafe { private.pin(host.as_ptr() as usize, host.len()) }?;
     // SAFETY: both ends outlive the copier's wait.
     unsafe { copier.gather(&[Extent { address, len: 1 }; 8], host.as_mut_ptr()) }?;
     copier.wait(crate::copier::PATIENCE)?;

@@ -32,10 +32,10 @@ def test_libfabric_copies_between_several_gpus_and_the_host_at_once(lab, rocm):
             transfer.post()
         for transfer in transfers:
             transfer.wait()
-        # Only libfabric copies with ROCr, and it does so once for each side that is on a GPU.
-        gpu_sides = sum(device is not None for place in places for device in place)
-        assert counter(agents, "hsa_bytes") - by_rocr == gpu_sides * MIB
-        assert counter(agents, "hip_bytes") == by_hip
+        # Only libfabric copies with ROCr. Between two GPUs it is not needed.
+        with_host = sum(None in place for place in places)
+        assert counter(agents, "hsa_bytes") - by_rocr == with_host * MIB
+        assert counter(agents, "hip_bytes") - by_hip == (len(places) - with_host) * MIB
         for transfer in transfers:
             transfer.verify()
     assert (initiator.log(), target.log()) == ("", "")

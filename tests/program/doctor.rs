@@ -353,3 +353,15 @@ fn harmful_variables() {
     // They concern cxi alone.
     Findings::of(&node, all).approves("environment");
 }
+
+#[test]
+fn it_tries_whether_gpu_memory_can_be_mapped() {
+    let node = Node::new();
+    Findings::of(&node, ROCM).has("ok", "map each other's memory", "");
+    Findings::of(&node, &format!("{ROCM} SLINGRAIL_GPU_PATH=staged")).has("ok", "not mapped", "");
+    Findings::of(&node, &format!("{ROCM} SIM_ROCM_MAINLINE=1 HSA_ENABLE_IPC_MODE_LEGACY=1")).has(
+        "warning",
+        "gpu memory takes a slower path",
+        "",
+    );
+}

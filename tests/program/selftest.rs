@@ -73,6 +73,13 @@ fn between_two_hosts_it_covers_each_memory_on_each_rail() {
 }
 
 #[test]
+fn within_a_host_gpu_memory_is_mapped() {
+    let report = Node::new().run("with-sim rocm -- slingrail selftest --json").succeeds().json();
+    let expected = ["host direct", "gpu mapped", "vmm mapped"];
+    assert_eq!(cases(&report)[..3], expected.map(|way| format!("default {way} [host]")));
+}
+
+#[test]
 fn rails_without_a_namesake_are_tested_too() {
     let [alpha, beta] = Node::pair(1);
     alpha.run("ip link set eth0 down && ip link set eth0 name hsn0 up && until ip link show hsn0 | grep -q 'state UP'; do sleep 0.01; done").succeeds();
