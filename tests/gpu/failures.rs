@@ -43,8 +43,12 @@ impl Drop for Made {
 }
 
 /// Failures that an operation outlasts: it restores the thread's state, or has a slower way.
-const TOLERATED: [&str; 3] =
-    ["hipSetDevice", "hipThreadExchangeStreamCaptureMode", "hipModuleLoadData"];
+const TOLERATED: [&str; 4] = [
+    "hipSetDevice",
+    "hipThreadExchangeStreamCaptureMode",
+    "hipModuleLoadData",
+    "hipHostGetDevicePointer",
+];
 
 /// Runs `scenario` once for each call that it makes, with that call failing. It must reach `calls`.
 fn fail_each_call(calls: &[&str], scenario: fn(&Device, &mut Made) -> Outcome) -> Outcome {
@@ -197,8 +201,9 @@ fn a_failed_release_is_survived() -> Outcome {
             let left = simulator.counting(["live"], || -> Outcome {
                 let copier = Copier::new(&twin(&device))?;
                 let buffer = Allocator::new(&device)?.allocate(1)?;
+                let plain = DeviceBuffer::new(&device, 1)?;
                 simulator.fail(Some(call), 1, Simulator::UNKNOWN);
-                drop((copier, buffer));
+                drop((copier, buffer, plain));
                 Ok(())
             })?;
             assert_eq!(left, [objects_left], "{call:?}");

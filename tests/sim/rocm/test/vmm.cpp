@@ -140,7 +140,7 @@ TEST(hsa_knows_vmm_from_rocm_7_on_and_never_exports_it, 6) {
   int descriptor;
   uint64_t offset;
   CHECK(hsa_amd_portable_export_dmabuf(inside, 1, &descriptor, &offset) == HSA_STATUS_ERROR_INVALID_ALLOCATION);
-  OK(hsa_amd_portable_export_dmabuf(device_memory(kPage) + 100, 1, &descriptor, &offset));
+  OK(hsa_amd_portable_export_dmabuf(device_memory(2 << 20) + 100, 1, &descriptor, &offset));
   CHECK(offset == 100 && sim_rocm_counter("live_dmabufs") == 1);
 }
 
