@@ -67,7 +67,7 @@ pub enum Error {
     #[error("no path leads to peer {peer:?}: {reason}")]
     Unreachable { peer: String, reason: String },
 
-    #[error("lost peer {peer:?}: {reason}; once it is back, remove it and load its metadata again")]
+    #[error("lost peer {peer:?}: {reason}")]
     PeerLost { peer: String, reason: String },
 
     #[error(

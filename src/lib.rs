@@ -29,6 +29,7 @@
 //! # Ok::<(), slingrail::Error>(())
 //! ```
 
+mod addresses;
 mod bits;
 mod chores;
 mod clock;

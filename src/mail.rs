@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::counters::Counters;
 use crate::error::Error;
-use crate::rail::{Fault, LinkId};
+use crate::rail::{Fault, Gauge, LinkId};
 use crate::route::{Contact, Job, LocalRegion, Mode};
 use crate::wire::{Body, Head};
 
@@ -29,10 +29,16 @@ pub(crate) struct Opening {
     pub serial: Serial,
 }
 
-/// Part of a notification.
+/// A message's tail, such as part of a notification.
 pub(crate) struct Excerpt {
     pub note: Arc<Vec<u8>>,
     pub range: Range<usize>,
+}
+
+impl Excerpt {
+    pub fn whole(tail: Vec<u8>) -> Option<Self> {
+        (!tail.is_empty()).then(|| Self { range: 0..tail.len(), note: Arc::new(tail) })
+    }
 }
 
 /// Some bytes of a job, all of one stretch. The job's local regions stay until it has ended.
@@ -67,11 +73,14 @@ pub(crate) enum Command {
     },
     /// Probes again, unless the link is stuck, where that would only tie up a buffer.
     Remind(Serial),
+    /// Asks the network about a lane on which nothing completes.
+    Gauge(Serial),
 
     /// Replies to a visitor.
     Answer {
         port: Port,
         head: Head,
+        tail: Option<Excerpt>,
     },
     /// Copies for a visitor, in that epoch, without asking.
     Admit {
@@ -123,6 +132,10 @@ pub(crate) enum Report {
     Progress {
         opening: Opening,
         counters: Counters,
+    },
+    Gauged {
+        opening: Opening,
+        gauge: Gauge,
     },
     /// A retry has delivered something.
     Moved {

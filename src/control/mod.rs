@@ -80,7 +80,7 @@ impl Control {
         let Self { sessions, visitors, office, .. } = self;
         match report {
             Report::Heard { port, head, tail } => match head.body {
-                Body::Reply(reply) => sessions.on_reply(&head, reply, office),
+                Body::Reply(reply) => sessions.on_reply(&head, reply, &tail, office),
                 _ => visitors.on_request(&head, port, &tail, office.clock.now, &mut office.outbox),
             },
             Report::Left(port) => visitors.on_left(port, &mut office.outbox),
@@ -88,6 +88,9 @@ impl Control {
             Report::Progress { opening, counters } => {
                 sessions
                     .with(opening.peer, |session| session.on_progress(opening, &counters, office));
+            }
+            Report::Gauged { opening, gauge } => {
+                sessions.with(opening.peer, |session| session.on_gauged(opening, gauge));
             }
             Report::Moved { peer, run } => {
                 sessions.with(peer, |session| session.on_moved(run));

@@ -21,7 +21,7 @@ impl Outbox {
     }
 
     pub fn answer(&mut self, port: Port, head: Head) {
-        self.command(port.worker, Command::Answer { port, head });
+        self.command(port.worker, Command::Answer { port, head, tail: None });
     }
 
     pub fn drain(&mut self) -> impl Iterator<Item = (usize, Command)> {

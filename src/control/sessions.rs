@@ -91,13 +91,13 @@ impl Sessions {
         }
     }
 
-    pub fn on_reply(&mut self, head: &Head, reply: Reply, office: &mut Office) {
+    pub fn on_reply(&mut self, head: &Head, reply: Reply, tail: &[u8], office: &mut Office) {
         let id = match reply {
             Reply::Stranger => self.by_secret.get(&head.secret).copied(),
             _ => Some(head.sender),
         };
         if let Some(session) = id.and_then(|id| self.schedule(id)) {
-            session.on_reply(head, reply, office);
+            session.on_reply(head, reply, tail, office);
         }
     }
 

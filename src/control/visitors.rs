@@ -11,9 +11,9 @@ use super::inbox::Inbox;
 use super::outbox::Outbox;
 use crate::bits;
 use crate::clock::Clock;
-use crate::mail::{Command, Port};
+use crate::mail::{Command, Excerpt, Port};
 use crate::route::LocalRegion;
-use crate::wire::{Badge, Body, Head, MAX_PEERS, Reply};
+use crate::wire::{self, Badge, Body, Head, MAX_PEERS, Reply};
 
 /// Far longer than any sender repeats a notification, so that forgetting it duplicates none.
 const VISITOR_LIFETIME: Duration = Duration::from_secs(3600);
@@ -91,13 +91,21 @@ impl Visitors {
             },
             Body::Lease { region } => {
                 visitor.control = Some(port);
-                let is_live = self.regions.contains(&region);
-                visitor.leases.extend(is_live.then_some(region));
-                let reply =
-                    if is_live { Reply::Grant { region } } else { Reply::Revoke { region } };
-                out.answer(port, own.reply(epoch, reply));
+                let (live, gone): (Vec<_>, Vec<_>) =
+                    wire::read_regions(region, tail).partition(|id| self.regions.contains(id));
+                visitor.leases.extend(&live);
+                let grants = wire::write_regions(&live)
+                    .map(|(region, more)| (Reply::Grant { region }, more));
+                let revokes = wire::write_regions(&gone)
+                    .map(|(region, more)| (Reply::Revoke { region }, more));
+                for (reply, more) in grants.chain(revokes) {
+                    let (head, tail) = (own.reply(epoch, reply), Excerpt::whole(more));
+                    out.command(port.worker, Command::Answer { port, head, tail });
+                }
             }
-            Body::Release { region } => drop(visitor.leases.remove(&region)),
+            Body::Release { region } => {
+                wire::read_regions(region, tail).for_each(|id| _ = visitor.leases.remove(&id))
+            }
             // Its worker had not admitted it, as when we had forgotten it, and has dropped this.
             Body::Write(_)
             | Body::Read(_)
@@ -179,7 +187,7 @@ impl Visitors {
         }
         let eviction = visitor.eviction.get_or_insert_default();
         eviction.awaited += workers.count_ones() as usize;
-        eviction.leases.extend(visitor.leases.drain());
+        eviction.leases.extend(std::mem::take(&mut visitor.leases));
         eviction.probes.clear();
         (visitor.is_cut_off, visitor.control, visitor.hosts) = (true, None, 0);
         visitor.notes.end_epoch(&self.inbox);

@@ -8,8 +8,8 @@ use super::load;
 use crate::device::{Chunk, Device, DeviceBuffer, Runtime};
 use crate::error::{Error, Result};
 use crate::fabric::{
-    AddressVector, CompletionQueue, Domain, Endpoint, Exposure, FabricError, Info, MemoryRegion,
-    Profile, startup,
+    Access, AddressVector, CompletionQueue, Domain, Endpoint, Exposure, FabricError, Info,
+    MemoryRegion, Profile, startup,
 };
 use crate::memory::Memory;
 use crate::settings::Settings;
@@ -53,8 +53,13 @@ pub fn try_gpu_memory(
     let dmabuf =
         profile.takes_dmabuf.then(|| device.export_dmabuf(&chunk).ok().flatten()).flatten();
     let (opened, endpoint) = open(info).map_err(|error| refused(error.to_string()))?;
-    let range =
-        Exposure { address, len, device: Some(device), dmabuf: dmabuf.as_ref(), remote: true };
+    let range = Exposure {
+        address,
+        len,
+        device: Some(device),
+        dmabuf: dmabuf.as_ref(),
+        access: Access::Full,
+    };
     // SAFETY: the buffer outlives the region, whose key nobody learns.
     let region = unsafe { MemoryRegion::register(&opened, endpoint.as_ref(), range) };
     let explain =

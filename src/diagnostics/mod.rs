@@ -21,7 +21,7 @@ use std::path::PathBuf;
 
 pub use self::gpu::try_gpu_memory;
 pub use self::offers::{Filter, Offer, Provider, offers, providers};
-pub use self::survey::{NicVerdict, Survey, Verdict, survey};
+pub use self::survey::{AddressVerdict, NicVerdict, Survey, Verdict, survey};
 use crate::device::Runtime;
 use crate::error::{Error, Result};
 use crate::fabric::cxi::{self, Credentials};

@@ -1,15 +1,20 @@
 //! Which providers and NICs an engine takes, and why it passes over the others.
 
+use std::net::IpAddr;
+
 use serde::Serialize;
 use slingrail_topology::PciAddress;
 
 use super::{credentials, load, providers};
+use crate::addresses::{Address, Usage};
 use crate::chores::Chores;
 use crate::error::{Error, Result};
 use crate::fabric::{Info, Profile, SHM, cxi};
 use crate::rail::{self, Role, Threads, Traits};
 use crate::settings::Settings;
 use crate::sys::libfabric::Libfabric;
+
+const DEAF: &str = "nothing can listen there; FI_LOG_LEVEL=warn shows why";
 
 /// What came of opening an engine's rails.
 #[derive(Clone, Debug)]
@@ -35,6 +40,22 @@ pub struct Verdict {
     pub passed_over: Option<String>,
     /// Its domains, if it is used.
     pub nics: Vec<NicVerdict>,
+    /// This host's IP addresses, if it is used and listens at those.
+    pub addresses: Vec<AddressVerdict>,
+}
+
+/// What an engine makes of one IP address.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct AddressVerdict {
+    /// The interface's name.
+    pub interface: String,
+    /// The address.
+    pub address: IpAddr,
+    /// Why it has no rail of its own, or `None` if it has.
+    pub passed_over: Option<String>,
+    /// Whether peers still try it when no other answers.
+    pub is_standby: bool,
 }
 
 /// What an engine makes of one domain of a provider that it uses.
@@ -91,7 +112,13 @@ impl Judge<'_> {
     fn provider(&self, name: &str) -> Verdict {
         let domains = Info::domains(self.library, name, Profile::of(name));
         let is_network = name != SHM.name;
-        let (passed_over, nics) = if self.rails.iter().any(|rail| rail.address.provider == name) {
+        let is_used = self.rails.iter().any(|rail| rail.address.provider == name);
+        let mut addresses = Vec::new();
+        let (passed_over, nics) = if is_used && Profile::of(name).connected {
+            let judged = rail::interfaces::judged(&domains, &self.settings.nics);
+            addresses = judged.into_iter().map(|judged| self.address(judged)).collect();
+            (None, self.interfaces(&addresses))
+        } else if is_used {
             let down = Info::unlisted_nics(&domains, Profile::of(name));
             let listed = domains.iter().map(|info| self.nic(name, info));
             (None, listed.chain(down.into_iter().map(|nic| self.unlisted(nic))).collect())
@@ -105,7 +132,43 @@ impl Judge<'_> {
             (Some(if is_network { self.why_not(name) } else { self.why_not_shm() }), Vec::new())
         };
         let is_hardware = !Profile::of(name).software;
-        Verdict { provider: name.into(), is_network, is_hardware, passed_over, nics }
+        Verdict { provider: name.into(), is_network, is_hardware, passed_over, nics, addresses }
+    }
+
+    fn address(&self, (Address { interface, ip, .. }, usage): (Address, Usage)) -> AddressVerdict {
+        let mut doors = self.rails.iter().flat_map(|rail| &rail.address.doors);
+        let (passed_over, is_standby) = match usage {
+            Usage::Unused(reason) => (Some(reason), false),
+            _ if !doors.any(|door| door.at.ip() == ip) => (Some(DEAF), false),
+            Usage::Standby(reason) => (Some(reason), true),
+            Usage::Rail => (None, false),
+        };
+        AddressVerdict {
+            interface,
+            address: ip,
+            passed_over: passed_over.map(Into::into),
+            is_standby,
+        }
+    }
+
+    /// Each is judged by its best address.
+    fn interfaces(&self, addresses: &[AddressVerdict]) -> Vec<NicVerdict> {
+        let mut best: Vec<_> = addresses.iter().collect();
+        best.sort_by_key(|it| (&it.interface, it.passed_over.is_some(), !it.is_standby));
+        best.dedup_by_key(|it| it.interface.clone());
+        let nic = |best: &AddressVerdict| NicVerdict {
+            name: best.interface.clone(),
+            pci_bus_id: self
+                .rails
+                .iter()
+                .find(|it| it.name == best.interface)
+                .and_then(|it| it.pci),
+            passed_over: best.passed_over.clone(),
+            is_faulty: best.passed_over.as_deref() == Some(DEAF),
+            vni: None,
+            service: None,
+        };
+        best.into_iter().map(nic).collect()
     }
 
     fn why_not(&self, name: &str) -> String {

@@ -32,6 +32,7 @@ pub use self::peer::{Descriptor, Peer, Repeat};
 pub use self::region::{Region, RemoteRegion};
 pub use self::register::Path;
 pub use self::transfer::Transfer;
+use crate::bits;
 use crate::control::Notification;
 use crate::counters::Counters;
 use crate::device::Device;
@@ -40,6 +41,7 @@ use crate::memory::Memory;
 use crate::rail::Traits;
 use crate::route::pair_rails;
 use crate::settings::Settings;
+use crate::sys::network;
 use crate::wire::{EngineMetadata, Features, MAX_NAME_BYTES, Metadata};
 
 /// One of an engine's ways out, and what it has carried.
@@ -107,13 +109,16 @@ impl Engine {
 
     /// Registers memory that something else owns. The address tells whether it is on a GPU.
     ///
+    /// It may be empty, read-only, or overlap other regions. A transfer that a page forbids fails.
+    ///
     /// # Safety
     ///
-    /// Until the region is dropped, the range must stay mapped to the same pages, readable and
-    /// writable, and no Rust reference may point into it.
+    /// Until the region is dropped, the range must stay mapped to the same pages with the same
+    /// protection, and no Rust reference may point into it.
     pub unsafe fn register_raw(&self, address: usize, size: usize) -> Result<Region> {
+        let device = if size == 0 { None } else { Device::of(address)? };
         // SAFETY: the caller's promise.
-        unsafe { self.register_located(address, size, Device::of(address)?) }
+        unsafe { self.register_located(address, size, device) }
     }
 
     /// # Safety
@@ -136,12 +141,18 @@ impl Engine {
     pub fn add_peer(&self, metadata: &[u8]) -> Result<Peer> {
         let metadata = EngineMetadata::decode(metadata)?;
         let Core { badge, rails, registrars, crew, .. } = &*self.0;
-        let lanes = pair_rails(badge.instance, rails, &metadata, |rail, theirs| {
-            registrars[rail].reach(theirs)
-        });
+        let lanes = pair_rails(
+            badge.instance,
+            rails,
+            &metadata,
+            |rail, theirs| registrars[rail].reach(theirs),
+            &network::route,
+        );
         let contact = crew.with_control(|control| control.add_peer(metadata, lanes))??;
-        let mut rails: Vec<_> =
-            contact.lanes.iter().map(|lane| self.0.rails[lane.local].name.as_str()).collect();
+        let mut rails: Vec<_> = (0..contact.lanes.len())
+            .filter(|&lane| !bits::has(contact.reserve, lane))
+            .map(|lane| contact.rail(lane).name.as_str())
+            .collect();
         rails.sort_unstable();
         rails.dedup();
         tracing::info!("peer {:?} is reached by {}", contact.metadata.name, rails.join(", "));

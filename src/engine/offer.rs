@@ -3,7 +3,7 @@
 use super::core::Core;
 use crate::bits;
 use crate::device::{Chunk, Device, DmaBuf, Runtime};
-use crate::fabric::{Exposure, startup};
+use crate::fabric::{Access, Exposure, startup};
 use crate::rail::{Registration, Role, Traits};
 use crate::settings::GpuPath;
 
@@ -16,13 +16,14 @@ pub(super) struct Segment {
     pub chunk: Chunk,
     /// What is added to its addresses, with wrapping, to get those that the rails are given.
     pub shift: usize,
+    pub access: Access,
 }
 
 impl Segment {
     /// The part of the range that lies in `chunk`.
     pub fn within(chunk: Chunk, address: usize, len: usize) -> Self {
         let (start, end) = (chunk.base.max(address), (chunk.base + chunk.len).min(address + len));
-        Self { address: start, len: end - start, chunk, shift: 0 }
+        Self { address: start, len: end - start, chunk, shift: 0, access: Access::Full }
     }
 }
 
@@ -137,7 +138,7 @@ impl Core {
         segment: &Segment,
         device: Option<&Device>,
     ) -> Result<Registration, String> {
-        let (profile, Segment { chunk, shift, .. }) = (self.rails[rail].profile, *segment);
+        let (profile, Segment { chunk, shift, access, .. }) = (self.rails[rail].profile, *segment);
         // With its cache off, which nothing tells us, cxi pairs an allocation's dma-buf with its
         // start, whatever address it is given. A VMM chunk it always takes to begin there.
         let may_export =
@@ -151,7 +152,7 @@ impl Core {
         let dmabuf = export
             .map(|export| DmaBuf { offset: export.offset + (start - chunk.base) as u64, ..export });
         let (address, len) = (start.wrapping_add(shift), segment.address + segment.len - start);
-        let range = Exposure { address, len, device, dmabuf: dmabuf.as_ref(), remote: true };
+        let range = Exposure { address, len, device, dmabuf: dmabuf.as_ref(), access };
         // SAFETY: the caller's promise, and what precedes the range in its chunk is mapped too.
         let mut registration = unsafe { self.registrars[rail].register(range) }?;
         registration.key.origin += (segment.address - start) as u64;

@@ -97,6 +97,14 @@ impl Peer {
             check_count(index + 1)?;
             let Descriptor { local, local_offset, remote, remote_offset, len } = descriptor;
             let (.., joint, local_size, remote_size) = match last {
+                // Its regions may be empty too, and then no way joins them.
+                _ if len == 0 => {
+                    self.check_owners(local, remote)?;
+                    if local_offset > local.size() || remote_offset > remote.size() {
+                        return Err(outside(index, &descriptor));
+                    }
+                    continue;
+                }
                 Some(same) if std::ptr::eq(same.0, local) && std::ptr::eq(same.1, remote) => same,
                 _ => *last.insert((
                     local,
@@ -132,7 +140,7 @@ impl Peer {
         let (mut count, mut total) = (0, 0usize);
         for (index, repeat) in repeats.into_iter().enumerate() {
             let Repeat { local, local_offset, remote, remote_offset, pattern } = repeat;
-            let joint = self.join(&mut builder, local, remote)?;
+            self.check_owners(local, remote)?;
             let [local_end, remote_end] = pattern.ends.map(|end| end as usize);
             if local_offset.saturating_add(local_end) > local.size()
                 || remote_offset.saturating_add(remote_end) > remote.size()
@@ -146,7 +154,10 @@ impl Peer {
             (count, total) =
                 (count + pattern.pieces.len(), total.saturating_add(pattern.bytes as usize));
             check_count(count).and(check_size(total))?;
-            builder.repeat(joint, pattern, [local_offset as u64, remote_offset as u64]);
+            if pattern.bytes > 0 {
+                let joint = builder.join(&local.inner, &remote.inner)?;
+                builder.repeat(joint, pattern, [local_offset as u64, remote_offset as u64]);
+            }
         }
         Ok(Transfer { core: self.core.clone(), job: builder.finish() })
     }
@@ -157,6 +168,11 @@ impl Peer {
         local: &'a Region,
         remote: &'a RemoteRegion,
     ) -> Result<Joint> {
+        self.check_owners(local, remote)?;
+        builder.join(&local.inner, &remote.inner)
+    }
+
+    fn check_owners(&self, local: &Region, remote: &RemoteRegion) -> Result<()> {
         if !Arc::ptr_eq(&local.core, &self.core) {
             return Err(Error::InvalidArgument("a local region belongs to another engine".into()));
         }
@@ -166,7 +182,7 @@ impl Peer {
                 self.name()
             )));
         }
-        builder.join(&local.inner, &remote.inner)
+        Ok(())
     }
 
     /// Sends a notification of up to 16 MiB, and returns without waiting for it to arrive.

@@ -10,10 +10,11 @@ use super::offer::{Declined, Offer, Segment};
 use crate::bits;
 use crate::device::{Alias, Chunk, Device};
 use crate::error::{Error, Result};
-use crate::fabric::startup;
+use crate::fabric::{Access, startup};
 use crate::rail::Role;
 use crate::route::LocalRegion;
 use crate::settings::GpuPath;
+use crate::sys::maps::{self, Protection};
 use crate::sys::process;
 use crate::wire::RegionKind;
 
@@ -26,7 +27,7 @@ pub enum Path {
     Direct,
     /// Direct for peers on this host. The others are out of reach, since staging is forbidden.
     DirectOnThisHost,
-    /// Through pinned host buffers.
+    /// Through host buffers.
     Staged,
 }
 
@@ -53,10 +54,14 @@ impl Core {
         len: usize,
         device: Option<Device>,
     ) -> Result<Enrolled> {
-        if len == 0 || address == 0 || address.checked_add(len).is_none_or(|end| end >= 1 << 62) {
+        if (address == 0 && len > 0) || address.checked_add(len).is_none_or(|end| end >= 1 << 62) {
             return Err(Error::InvalidArgument(format!(
                 "{len} bytes at {address:#x} are no range that can be registered"
             )));
+        }
+        if len == 0 {
+            let empty = LocalRegion::new(address, RegionKind::Host, Vec::new(), 0, None);
+            return self.crew.with_control(|_| (Arc::new(empty), Path::Direct, Vec::new()));
         }
         let chunks = match &device {
             Some(device) => device.chunks(address, len)?,
@@ -71,6 +76,8 @@ impl Core {
         };
         self.crew.with_control(|_| ())?;
         let near = self.locality.rails_near(address, device.as_ref());
+        let protection =
+            if device.is_some() { Protection::PLAIN } else { maps::protection(address, len) };
         let (kind, depots) = match &device {
             Some(device) => {
                 let Equipped { maps, depots, .. } = self.equip_for(device, near)?;
@@ -78,11 +85,16 @@ impl Core {
                 let may_stage = self.settings.gpu_path != GpuPath::Direct;
                 (RegionKind::Gpu { may_stage, may_map: maps }, depots)
             }
-            None => (RegionKind::Host, Vec::new()),
+            None if protection.is_writable => (RegionKind::Host, Vec::new()),
+            None => (RegionKind::ReadOnly, Vec::new()),
         };
-        let segments: Vec<_> =
-            chunks.iter().map(|&chunk| Segment::within(chunk, address, len)).collect();
-        let rails = self.candidates(device.is_some(), near);
+        let access = if protection.is_writable { Access::Full } else { Access::ReadOnly };
+        let segment = |&chunk| Segment { access, ..Segment::within(chunk, address, len) };
+        let segments: Vec<_> = chunks.iter().map(segment).collect();
+        let mut rails = self.candidates(device.is_some(), near);
+        // A provider that copies with the CPU would crash on a bad page, or lose its place in a stream.
+        let is_wary = |&rail: &usize| matches!(self.rails[rail].role, Role::Hardware | Role::Host);
+        rails.retain(|rail| protection == Protection::PLAIN || is_wary(rail));
         let needs_route = chunks.iter().any(|chunk| chunk.vmm)
             && rails.iter().any(|&rail| self.rails[rail].profile.exports_allocations);
         // SAFETY: the caller's promise.
@@ -97,11 +109,11 @@ impl Core {
             .iter()
             .map(|segment| (segment.address + segment.len - address) as u64)
             .collect();
-        let region = Arc::new(
-            LocalRegion::new(address, kind, seams, near, device)
-                .with_registrations(&taken)
-                .with_depots(depots),
-        );
+        let region = LocalRegion::new(address, kind, seams, near, device);
+        let region = Arc::new(LocalRegion {
+            protection,
+            ..region.with_registrations(&taken).with_depots(depots)
+        });
         if let Some(device) = region.device.as_ref().filter(|_| region.may_map()) {
             // SAFETY: the caller's promise.
             unsafe { self.crew.exporter.offer(region.id, device, address, chunks) };
@@ -125,7 +137,14 @@ impl Core {
             None => Path::Direct,
         };
         let refusal = |(rail, reason): &Declined| format!("{} refused it: {reason}", rail.name);
-        if region.device.is_none() {
+        if region.protection != Protection::PLAIN && path != Path::Direct {
+            let reason = refusals.first().map_or("a page of it could fault".into(), refusal);
+            self.warnings.once(format!(
+                "memory that is read-only or mapped from a file reaches other hosts through host \
+                 buffers, since {reason}"
+            ));
+            return Ok(Path::Staged);
+        } else if region.device.is_none() {
             if let Some((rail, reason)) =
                 refusals.iter().find(|(rail, _)| rail.role.is_network() && path != Path::Direct)
             {

@@ -4,11 +4,12 @@ use std::any::Any;
 use std::ptr;
 use std::sync::Arc;
 
-use super::domain::{AddressVector, Domain, MAX_NAME, padded};
+use super::domain::{AddressVector, Domain, MAX_NAME};
 use super::handle::{Handle, Result, check};
 use super::info::Info;
-use super::queue::{CompletionQueue, EventQueue};
+use super::queue::CompletionQueue;
 use crate::sys::libfabric::*;
+use crate::sys::tcp::Socket;
 
 /// The most pieces that any provider takes in one operation.
 pub(crate) const MAX_IOV: usize = 4;
@@ -55,15 +56,17 @@ impl Request {
     }
 }
 
-type Parent = Arc<dyn Any + Send + Sync>;
+pub(super) type Parent = Arc<dyn Any + Send + Sync>;
 
 pub(crate) struct Endpoint {
+    /// That of a connection, if it was found. It goes before the handle closes it.
+    pub socket: Option<Socket>,
     pub(super) handle: Handle<fid_ep>,
     _parents: Vec<Parent>,
 }
 
 impl Endpoint {
-    fn open(
+    pub(super) fn open(
         domain: &Arc<Domain>,
         info: &Info,
         cq: &Arc<CompletionQueue>,
@@ -77,12 +80,12 @@ impl Endpoint {
             })?
         };
         parents.extend([cq.clone() as Parent, domain.clone()]);
-        let endpoint = Self { handle, _parents: parents };
+        let endpoint = Self { socket: None, handle, _parents: parents };
         endpoint.handle.bind("fi_ep_bind", &cq.handle, (FI_TRANSMIT | FI_RECV).into())?;
         Ok(endpoint)
     }
 
-    fn enable(self) -> Result<Self> {
+    pub(super) fn enable(self) -> Result<Self> {
         // SAFETY: the command takes no argument.
         unsafe { self.handle.control("fi_enable", FI_ENABLE as _, ptr::null_mut()) }?;
         Ok(self)
@@ -112,7 +115,7 @@ impl Endpoint {
     }
 
     /// A receive queue for connections to share.
-    pub fn shared_receiver(domain: &Arc<Domain>) -> Result<Self> {
+    pub fn shared_receiver(domain: &Arc<Domain>, cq: &Arc<CompletionQueue>) -> Result<Self> {
         let parent = domain.handle.raw();
         // SAFETY: the domain is open, and we keep it so.
         let handle = unsafe {
@@ -121,7 +124,9 @@ impl Endpoint {
                 call!((*parent).ops, srx_ctx(parent, attributes, out, ptr::null_mut()))
             })?
         };
-        Ok(Self { handle, _parents: vec![domain.clone()] })
+        // Only a receive that is cancelled reports there by this binding.
+        handle.bind("fi_ep_bind", &cq.handle, FI_RECV.into())?;
+        Ok(Self { socket: None, handle, _parents: vec![cq.clone(), domain.clone()] })
     }
 
     pub fn id(&self) -> usize {
@@ -154,6 +159,12 @@ impl Endpoint {
             )
         };
         check("fi_recv", status).map(drop)
+    }
+
+    /// Ends the receive with an error, unless a message has begun to arrive in it.
+    pub fn cancel(&self, context: *mut Context) {
+        // SAFETY: the endpoint is open, and the context is only compared.
+        unsafe { call!((*self.handle.raw()).ops, cancel(self.handle.fid(), context.cast())) };
     }
 
     /// Posts `request`. With `more`, it may not start until a post without that is accepted.
@@ -215,7 +226,7 @@ impl Endpoint {
 /// # Safety
 ///
 /// `table` belongs to `endpoint`.
-unsafe fn name_of<T>(endpoint: &Handle<T>, table: *mut fi_ops_cm) -> Result<Vec<u8>> {
+pub(super) unsafe fn name_of<T>(endpoint: &Handle<T>, table: *mut fi_ops_cm) -> Result<Vec<u8>> {
     let (mut name, mut len) = (vec![0; MAX_NAME], MAX_NAME);
     // SAFETY: the caller's promise; at most `len` bytes are written.
     check("fi_getname", unsafe {
@@ -223,74 +234,4 @@ unsafe fn name_of<T>(endpoint: &Handle<T>, table: *mut fi_ops_cm) -> Result<Vec<
     })?;
     name.truncate(len);
     Ok(name)
-}
-
-/// A passive endpoint, and the queues that all connections of its domain share.
-pub(crate) struct Listener {
-    handle: Handle<fid_pep>,
-    pub receiver: Arc<Endpoint>,
-    pub events: Arc<EventQueue>,
-    cq: Arc<CompletionQueue>,
-    domain: Arc<Domain>,
-}
-
-impl Listener {
-    pub fn open(domain: &Arc<Domain>, cq: &Arc<CompletionQueue>) -> Result<Self> {
-        let (events, receiver) =
-            (EventQueue::open(domain)?, Arc::new(Endpoint::shared_receiver(domain)?));
-        let fabric = domain.fabric.raw();
-        // SAFETY: the fabric and the queue are open, and we keep them so.
-        unsafe {
-            let handle = Handle::open("fi_passive_ep", |out| {
-                call!((*fabric).ops, passive_ep(fabric, domain.info.raw(), out, ptr::null_mut()))
-            })?;
-            handle.bind("fi_pep_bind", &events.handle, 0)?;
-            check("fi_listen", call!((*handle.raw()).cm, listen(handle.raw())))?;
-            Ok(Self { handle, receiver, events, cq: cq.clone(), domain: domain.clone() })
-        }
-    }
-
-    pub fn name(&self) -> Result<Vec<u8>> {
-        // SAFETY: the endpoint is open, and the table is its own.
-        unsafe { name_of(&self.handle, (*self.handle.raw()).cm) }
-    }
-
-    fn connection(&self, info: &Info) -> Result<Endpoint> {
-        let endpoint = Endpoint::open(
-            &self.domain,
-            info,
-            &self.cq,
-            vec![self.receiver.clone(), self.events.clone()],
-        )?;
-        endpoint.handle.bind("fi_ep_bind", &self.events.handle, 0)?;
-        endpoint.handle.bind("fi_ep_bind", &self.receiver.handle, 0)?;
-        endpoint.enable()
-    }
-
-    /// Starts to connect. The outcome is an event.
-    pub fn connect(&self, name: &[u8], data: &[u8]) -> Result<Endpoint> {
-        let (endpoint, name) = (self.connection(&self.domain.info)?, padded(name)?);
-        let ep = endpoint.handle.raw();
-        // SAFETY: the name is padded to the longest there is, and the data is copied.
-        check("fi_connect", unsafe {
-            call!((*ep).cm, connect(ep, name.as_ptr().cast(), data.as_ptr().cast(), data.len()))
-        })?;
-        Ok(endpoint)
-    }
-
-    pub fn accept(&self, request: Info) -> Result<Endpoint> {
-        // SAFETY: the description is ours alone. The provider leaves the shared context out of it.
-        unsafe { (*(*request.raw()).ep_attr).rx_ctx_cnt = usize::MAX };
-        let endpoint = self.connection(&request)?;
-        let ep = endpoint.handle.raw();
-        // SAFETY: the endpoint was made from a connection request.
-        check("fi_accept", unsafe { call!((*ep).cm, accept(ep, ptr::null(), 0)) })?;
-        Ok(endpoint)
-    }
-
-    pub fn reject(&self, request: Info) {
-        let pep = self.handle.raw();
-        // SAFETY: the request came to this listener and has not been answered.
-        unsafe { call!((*pep).cm, reject(pep, (*request.raw()).handle, ptr::null(), 0)) };
-    }
 }

@@ -1,8 +1,10 @@
 //! Discovery: what a provider offers, one description per domain.
 
 use std::ffi::CString;
+use std::net::SocketAddr;
 use std::ptr::{self, NonNull};
 
+use rustix::net::SocketAddrAny;
 use slingrail_topology::PciAddress;
 
 use super::handle::{FabricError, Result, check, text};
@@ -39,7 +41,8 @@ impl Info {
             return Self::domains(library, provider, profile);
         }
         // Link-local IPv6 addresses mean nothing to a peer, and rxd is RDMA in name only.
-        let has_ipv4 = found.iter().any(|info| !info.is_ipv6() && !info.is_loopback());
+        let has_ipv4 =
+            !profile.connected && found.iter().any(|info| !info.is_ipv6() && !info.is_loopback());
         found.retain(|info| {
             !(info.is_ipv6() && (has_ipv4 || info.network().starts_with("fe80")))
                 && !info.provider().ends_with("ofi_rxd")
@@ -242,6 +245,26 @@ impl Info {
         Ok(copy)
     }
 
+    /// The same, for an IP address of either family.
+    pub(super) fn with_socket(&self, source: SocketAddr) -> Result<Self> {
+        let name = SocketAddrAny::from(source);
+        // SAFETY: the name has that many bytes.
+        let bytes =
+            unsafe { std::slice::from_raw_parts(name.as_ptr().cast(), name.addr_len() as _) };
+        let copy = self.with_source(bytes)?;
+        let format = if source.is_ipv4() { FI_SOCKADDR_IN } else { FI_SOCKADDR_IN6 };
+        // SAFETY: the copy is ours alone.
+        unsafe { (*copy.raw()).addr_format = format };
+        Ok(copy)
+    }
+
+    /// Where a connection request came from.
+    pub(super) fn caller(&self) -> Option<SocketAddr> {
+        let name = NonNull::new(self.get().dest_addr)?.as_ptr().cast();
+        // SAFETY: the name has that many bytes, and lives as long as we do.
+        socket_address(unsafe { std::slice::from_raw_parts(name, self.get().dest_addrlen) })
+    }
+
     /// A copy whose endpoint receives no messages.
     pub(super) fn for_sending(&self) -> Result<Self> {
         let copy = self.try_clone()?;
@@ -276,6 +299,13 @@ impl Info {
             endpoint.auth_key_size = replace(&mut endpoint.auth_key, key);
         }
     }
+}
+
+pub(super) fn socket_address(name: &[u8]) -> Option<SocketAddr> {
+    let sizes = size_of::<libc::sockaddr_in>()..=size_of::<libc::sockaddr_storage>();
+    // SAFETY: that many bytes are copied, which have room for a family.
+    let read = || unsafe { SocketAddrAny::read(name.as_ptr().cast(), name.len() as _) };
+    sizes.contains(&name.len()).then(read)?.try_into().ok()
 }
 
 /// Puts a copy of `bytes`, which `fi_freeinfo` can free, in `field`. Gives the length stored.

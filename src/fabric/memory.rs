@@ -22,8 +22,16 @@ pub(crate) struct Exposure<'a> {
     pub device: Option<&'a Device>,
     /// An export whose offset is that of `address`.
     pub dmabuf: Option<&'a DmaBuf>,
-    /// Whether peers may reach it.
-    pub remote: bool,
+    pub access: Access,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    /// Peers cannot reach it.
+    Private,
+    /// Nobody writes it.
+    ReadOnly,
+    Full,
 }
 
 pub(crate) struct MemoryRegion {
@@ -75,14 +83,18 @@ impl MemoryRegion {
             });
         let key_bits = 8 * info.domain_attr().mr_key_size.clamp(1, 8);
         let largest_key = u64::MAX >> (64 - key_bits);
-        let remote = if range.remote { FI_REMOTE_READ | FI_REMOTE_WRITE } else { 0 };
+        let access = match range.access {
+            Access::Private => FI_RECV | FI_READ,
+            Access::ReadOnly => FI_REMOTE_READ,
+            Access::Full => FI_RECV | FI_READ | FI_REMOTE_READ | FI_REMOTE_WRITE,
+        };
 
         let mut attributes = Roomy::<fi_mr_attr>::default();
         let record = &mut attributes.record;
         record.mr_iov =
             dmabuf.as_ref().map_or(&raw const iov, |dmabuf| ptr::from_ref(dmabuf).cast());
         record.iov_count = 1;
-        record.access = (FI_SEND | FI_RECV | FI_READ | FI_WRITE | remote).into();
+        record.access = (FI_SEND | FI_WRITE | access).into();
         record.requested_key = FIRST_KEY + random() % (largest_key - FIRST_KEY);
         if let Some(device) = range.device {
             record.iface = match device.runtime() {

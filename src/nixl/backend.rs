@@ -1,13 +1,14 @@
 //! An engine as NIXL sees it: peers go by name, and descriptors by address.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 
 use rustc_hash::FxHashMap;
 
 use super::status::{Rejection, Status};
 use super::{host, log};
 use crate::device::{Device, DeviceError, Runtime};
+use crate::sync::lock;
 use crate::{Descriptor, Engine, Error, Operation, Peer, Region, RemoteRegion, Settings, Transfer};
 
 pub(super) type Result<T> = std::result::Result<T, Rejection>;
@@ -26,6 +27,8 @@ pub(super) struct Backend {
     pub engine: Engine,
     own: Arc<Peer>,
     peers: RwLock<FxHashMap<Vec<u8>, Arc<Peer>>>,
+    /// By address and length. NIXL wants a range that is registered twice to export the same bytes.
+    regions: Mutex<FxHashMap<(usize, usize), Weak<Region>>>,
     has_warned_of_device: AtomicBool,
 }
 
@@ -47,7 +50,13 @@ impl Backend {
         let engine = Engine::new(&String::from_utf8_lossy(agent), settings)?;
         let own = Arc::new(engine.add_peer(&engine.metadata())?);
         let peers = RwLock::new(FxHashMap::from_iter([(agent.to_vec(), own.clone())]));
-        Ok(Self { engine, own, peers, has_warned_of_device: AtomicBool::new(false) })
+        Ok(Self {
+            engine,
+            own,
+            peers,
+            regions: Mutex::default(),
+            has_warned_of_device: AtomicBool::new(false),
+        })
     }
 
     /// # Safety
@@ -59,9 +68,13 @@ impl Backend {
         len: usize,
         stated_device: u64,
         is_vram: bool,
-    ) -> Result<Region> {
-        let device = Device::of(address).map_err(Error::from)?;
+    ) -> Result<Arc<Region>> {
+        if let Some(region) = lock(&self.regions).get(&(address, len)).and_then(Weak::upgrade) {
+            return Ok(region);
+        }
+        let device = if len == 0 { None } else { Device::of(address).map_err(Error::from)? };
         match &device {
+            _ if len == 0 => {}
             None if is_vram && !Runtime::ALL.into_iter().any(Runtime::is_loaded) => {
                 return Err(Error::from(DeviceError::NoRuntime).into());
             }
@@ -85,7 +98,16 @@ impl Backend {
             _ => {}
         }
         // SAFETY: the caller's promise.
-        Ok(unsafe { self.engine.register_located(address, len, device) }?)
+        let region = Arc::new(unsafe { self.engine.register_located(address, len, device) }?);
+        lock(&self.regions).insert((address, len), Arc::downgrade(&region));
+        Ok(region)
+    }
+
+    /// The memory stays registered until this has been done for each registration.
+    pub fn deregister(&self, region: Arc<Region>) {
+        if let Some(last) = Arc::into_inner(region) {
+            lock(&self.regions).remove(&(last.address(), last.size()));
+        }
     }
 
     pub fn peer(&self, agent: &[u8]) -> Result<Arc<Peer>> {

@@ -7,7 +7,9 @@
 
 use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::task::Poll;
 
 use super::backend::{Backend, CDescriptor, Result};
@@ -41,7 +43,7 @@ struct CPair<'a>(CBytes<'a>, CBytes<'a>);
 type Sink = extern "C" fn(*mut c_void, CPair) -> bool;
 
 /// Where a new object's pointer goes. What is there before may be garbage.
-type Out<'a, T> = &'a mut std::mem::MaybeUninit<Box<T>>;
+type Out<'a, T> = &'a mut MaybeUninit<Box<T>>;
 
 fn hand_over(context: *mut c_void, sink: Sink, first: &[u8], second: &[u8]) -> Result<()> {
     let is_taken = sink(context, CPair(CSlice::of(first), CSlice::of(second)));
@@ -156,19 +158,25 @@ unsafe extern "C" fn slingrail_register(
     len: usize,
     device: u64,
     memory: i32,
-    out: Out<Region>,
+    out: &mut MaybeUninit<*const Region>,
 ) -> Status {
     guard("cannot register memory", || match memory {
         // SAFETY: NIXL's users promise that memory stays while it is registered.
         0 | 1 => unsafe { backend.register(address, len, device, memory == 1) }
-            .map(|region| give(out, region)),
+            .map(|region| _ = out.write(Arc::into_raw(region))),
         _ => Err(Rejection(Status::NotSupported, "only DRAM and VRAM can be registered".into())),
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn slingrail_deregister(region: Option<Box<Region>>) -> Status {
-    free("cannot deregister memory", region)
+unsafe extern "C" fn slingrail_deregister(backend: &Backend, region: *const Region) -> Status {
+    guard("cannot deregister memory", || {
+        if !region.is_null() {
+            // SAFETY: it came from `slingrail_register`, and NIXL gives each of those back once.
+            backend.deregister(unsafe { Arc::from_raw(region) });
+        }
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -36,7 +36,7 @@ Status slingrail_create(Bytes agent, Pairs parameters, bool progress_thread, Bac
 Status slingrail_refuse_layout();
 void slingrail_destroy(Backend *);
 Status slingrail_register(Backend *, uintptr_t address, size_t len, uint64_t device, Memory, void **region);
-Status slingrail_deregister(void *region);
+Status slingrail_deregister(Backend *, void *region);
 Status slingrail_export_region(const void *region, void *context, Sink);
 Status slingrail_export_engine(Backend *, void *context, Sink);
 Status slingrail_add_peer(Backend *, Bytes agent, Bytes metadata);
@@ -102,7 +102,7 @@ class Shim final : public Engine {
     return slingrail_register(backend, range.address, range.len, range.device, memory, &region);
   }
 
-  Status deregisterMem(void *region) override { return slingrail_deregister(region); }
+  Status deregisterMem(void *region) override { return slingrail_deregister(backend, region); }
   Status connect(const std::string &agent) override { return slingrail_connect(backend, bytes(agent)); }
   Status disconnect(const std::string &agent) override { return slingrail_remove_peer(backend, bytes(agent)); }
   Status unloadMD(void *remote) override { return slingrail_unload_region(remote); }

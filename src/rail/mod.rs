@@ -7,12 +7,14 @@ mod buffer;
 mod choice;
 pub(crate) mod device;
 mod host;
+pub(crate) mod interfaces;
 mod network;
 mod nic;
 mod registry;
 mod select;
 mod staffing;
 
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -26,6 +28,7 @@ pub(crate) use select::open_rails;
 use slingrail_topology::PciAddress;
 pub(crate) use staffing::Threads;
 
+use crate::addresses::Interface;
 use crate::fabric::{Exposure, Profile, Tuning};
 use crate::plan::{Group, Operation, Piece, Span};
 use crate::wire::{RailAddress, RemoteKey};
@@ -64,6 +67,8 @@ pub(crate) struct Traits {
     pub name: String,
     pub role: Role,
     pub address: RailAddress,
+    /// If it has doors.
+    pub interface: Option<Arc<Interface>>,
     pub pci: Option<PciAddress>,
     pub bits_per_second: Option<u64>,
     pub profile: &'static Profile,
@@ -82,6 +87,29 @@ pub(crate) struct Opened {
     pub traits: Traits,
     pub rail: Box<dyn Rail>,
     pub registrar: Arc<dyn Registrar>,
+}
+
+/// The two ends of a connection.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Way {
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+    /// It carries nothing until a packet of full size has crossed it in each direction.
+    pub is_vetted: bool,
+}
+
+/// What the network itself says of a link.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Gauge {
+    /// Those that have arrived so far, at either end.
+    pub bytes: u64,
+    /// The other host does not acknowledge what we send.
+    pub is_unheard: bool,
+}
+
+impl Gauge {
+    /// More than probes and their answers add between two readings.
+    pub const PROGRESS_BYTES: u64 = 1024;
 }
 
 /// What a link to some address could carry.
@@ -145,6 +173,10 @@ pub(crate) enum Posted {
 pub(crate) enum Cause {
     /// The peer has certainly ended.
     Gone,
+    /// The peer may live, but no longer shares memory with us.
+    Displaced,
+    /// Our own process has no descriptor for it.
+    Exhausted,
     /// Nobody, or somebody else, is at that address.
     Refused,
     /// The way there is down.
@@ -210,8 +242,13 @@ pub(crate) trait Registrar: Send + Sync {
 
 /// What its worker does with a rail. No call waits for a peer or a device.
 pub(crate) trait Rail: Send {
-    /// Starts a link, which takes messages at once.
-    fn open(&mut self, address: &RailAddress, owner: u64) -> Result<LinkId, Fault>;
+    /// Starts a link, which takes messages at once. An address that has doors needs a `way`.
+    fn open(
+        &mut self,
+        address: &RailAddress,
+        way: Option<Way>,
+        owner: u64,
+    ) -> Result<LinkId, Fault>;
 
     /// Cuts the link off. Each of its operations then reports soon, whatever the peer does.
     fn close(&mut self, link: LinkId);
@@ -230,6 +267,11 @@ pub(crate) trait Rail: Send {
 
     /// Whether all that the link was given has left.
     fn is_quiet(&self, link: LinkId) -> bool;
+
+    /// Looks at a link on which nothing completes, if the network can be asked.
+    fn gauge(&mut self, _link: LinkId) -> Option<Gauge> {
+        None
+    }
 
     /// Closes the registrations, if that alone keeps it off the application's memory. Then it can
     /// be dropped at leisure.

@@ -1,10 +1,14 @@
 //! Opens the first rail on one NIC, and names the cure if that fails.
 
+use std::sync::Arc;
+
 use super::{Opened, network};
+use crate::addresses::Interface;
 use crate::chores::Chores;
 use crate::fabric::cxi::{self, Credentials};
 use crate::fabric::{Info, Profile, startup};
 use crate::settings::{Settings, TrafficClass};
+use crate::sys::descriptors;
 use crate::sys::libfabric::{self, Libfabric};
 
 /// A NIC's first rail, and what opens more.
@@ -63,14 +67,20 @@ pub(crate) fn prepare_nic(
 pub(super) fn open_nic(
     library: &Libfabric,
     mut info: Info,
+    interface: Option<Arc<Interface>>,
     profile: &'static Profile,
     settings: &Settings,
     chores: &Chores,
 ) -> Result<FirstStream, String> {
-    let network = prepare_nic(library, &mut info, profile, settings)?;
-    let open = |copy| network::open(copy, profile, network.clone(), settings.timeout, chores);
+    let network = match interface {
+        Some(_) => None,
+        None => prepare_nic(library, &mut info, profile, settings)?,
+    };
+    let open =
+        |copy| network::open(copy, profile, network.clone(), interface, settings.timeout, chores);
     let opened = info.try_clone().and_then(open);
     opened.map(|opened| FirstStream { opened, info }).map_err(|error| match network {
+        _ if descriptors::are_exhausted() => descriptors::EXHAUSTED.into(),
         Some(vni) if error.call == "fi_domain" && vni.is_empty() => {
             format!("{error}: {}", cxi::NO_SERVICE_CURE)
         }

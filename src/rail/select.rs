@@ -1,18 +1,20 @@
 //! Chooses the provider and the NICs, and opens a rail on each.
 
+use std::sync::Arc;
+
 use super::choice::{Choice, slingshot_fallback};
 use super::nic::{FirstStream, open_nic, warn_of_settings};
 use super::staffing::{Staffing, Threads};
-use super::{Opened, Role, host, network};
+use super::{Opened, Role, host, interfaces, network};
+use crate::addresses::Interface;
 use crate::chores::Chores;
 use crate::error::{Error, Result};
 use crate::fabric::{Info, Profile, cxi, startup};
 use crate::settings::Settings;
+use crate::sys::descriptors;
 use crate::sys::libfabric::Libfabric;
 use crate::tuning_file::TuningFile;
 
-/// Hosts have many virtual interfaces, and more sockets than this gain nothing.
-const MAX_SOFTWARE_RAILS: usize = 8;
 const MAX_HARDWARE_RAILS: usize = 32;
 
 /// Opens the rails of the best network and then those for this host, and shares them among workers.
@@ -21,6 +23,10 @@ pub(crate) fn open_rails(
     threads: Threads,
     chores: &Chores,
 ) -> Result<Vec<Opened>> {
+    descriptors::sealing(|| open_all(settings, threads, chores))
+}
+
+fn open_all(settings: &Settings, threads: Threads, chores: &Chores) -> Result<Vec<Opened>> {
     let measured = settings.profile.as_deref().map(TuningFile::load).transpose()?;
     let library = startup::libfabric().map_err(|reason| Error::Library(reason.into()))?;
     let choice = Choice::of(settings);
@@ -51,8 +57,13 @@ pub(crate) fn open_rails(
     let mut rails = Assignment { staffing: &staffing, rails: Vec::new() };
     for (nic, FirstStream { opened, info }) in nics.into_iter().enumerate() {
         let (profile, first) = (opened.traits.profile, rails.rails.len());
+        // Addresses in reserve are not worth a socket on every stream.
+        let interface = (opened.traits.interface.as_deref())
+            .map(|first| Arc::new(Interface { standby: Vec::new(), ..first.clone() }));
         rails.add(opened, &staffing.streams(nic), || {
-            let another = |info| network::open(info, profile, None, settings.timeout, chores);
+            let another = |info| {
+                network::open(info, profile, None, interface.clone(), settings.timeout, chores)
+            };
             info.try_clone().and_then(another).map_err(|error| error.to_string())
         });
         for (stream, file) in rails.rails[first..].iter_mut().zip(measured.iter().cycle()) {
@@ -123,7 +134,7 @@ fn open_network(
     let (mut passed_over, mut seen) = (Vec::new(), Vec::new());
     for provider in providers {
         let profile = Profile::of(provider);
-        let mut domains = Info::domains(library, provider, profile);
+        let domains = Info::domains(library, provider, profile);
         seen.extend(domains.iter().map(Info::domain));
         let mut down = Info::unlisted_nics(&domains, profile);
         down.retain(|nic| settings.nics.is_empty() || settings.nics.contains(nic));
@@ -131,13 +142,15 @@ fn open_network(
             passed_over.push(format!("{provider} offers no domain"));
             continue;
         }
-        if !keep_wanted(&mut domains, &settings.nics, &down, profile) {
-            continue;
-        }
+        let wanted = match profile.connected {
+            true => interfaces::chosen(&domains, &settings.nics),
+            false => wanted(domains, &settings.nics, &down),
+        };
+        let Some(wanted) = wanted else { continue };
         let (mut rails, mut failures) = (Vec::new(), Vec::new());
-        for info in domains {
-            let nic = info.domain();
-            match open_nic(library, info, profile, settings, chores) {
+        for (info, interface) in wanted {
+            let nic = interface.as_ref().map_or_else(|| info.domain(), |it| it.name.clone());
+            match open_nic(library, info, interface.map(Arc::new), profile, settings, chores) {
                 Ok(rail) => rails.push(rail),
                 Err(reason) => failures.push(Error::Fabric { nic, reason }),
             }
@@ -170,19 +183,18 @@ fn open_network(
     Err(Error::NoProvider(passed_over.join(", ")))
 }
 
-/// Narrows `domains` to those to open. Says whether every one of `nics` is among them, or is `down`.
-fn keep_wanted(
-    domains: &mut Vec<Info>,
+/// The domains to open. `None` unless every one of `nics` is among them, or is `down`.
+fn wanted(
+    mut domains: Vec<Info>,
     nics: &[String],
     down: &[String],
-    profile: &Profile,
-) -> bool {
+) -> Option<Vec<(Info, Option<Interface>)>> {
     let is = |info: &Info, nic: &String| {
         info.domain().eq_ignore_ascii_case(nic)
             || nic.parse().ok().is_some_and(|pci| info.pci_address() == Some(pci))
     };
     if !nics.iter().all(|nic| down.contains(nic) || domains.iter().any(|info| is(info, nic))) {
-        return false;
+        return None;
     }
     if !nics.is_empty() {
         domains.retain(|info| nics.iter().any(|nic| is(info, nic)));
@@ -195,6 +207,5 @@ fn keep_wanted(
             tracing::info!("skipping {}: its link is down", down.domain());
         }
     }
-    domains.truncate(if profile.software { MAX_SOFTWARE_RAILS } else { MAX_HARDWARE_RAILS });
-    true
+    Some(domains.into_iter().take(MAX_HARDWARE_RAILS).map(|info| (info, None)).collect())
 }

@@ -11,7 +11,7 @@ use crate::bits::{self, set_of};
 use crate::error::{Error, Result};
 use crate::plan::Operation;
 use crate::rail::{Role, Traits};
-use crate::wire::EngineMetadata;
+use crate::wire::{EngineMetadata, RegionKind};
 
 /// Sets of lanes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,8 +57,10 @@ pub(crate) struct Contact {
     pub lanes: Vec<Lane>,
     pub express: u64,
     pub network: u64,
-    /// The lanes for messages. A peer on this host is never reached otherwise than by its mailbox.
+    /// The lanes for messages. A peer on this host is reached by its mailbox, while it has one.
     pub messages: u64,
+    /// The network's lanes that are used only if it loses that.
+    pub reserve: u64,
     /// The lanes for mapped slices, which cost a worker next to nothing and so all go to worker 0.
     pub mapping: Route,
     pub meter: Meter,
@@ -76,12 +78,14 @@ impl Contact {
         let network = set_of(&lanes, |lane| lane.role.is_network());
         let mapping =
             set_of(&lanes, |lane| lane.role == Role::Host && rails[lane.local].worker == 0);
+        let mailboxes = set_of(&lanes, |lane| lane.role == Role::Host);
         Self {
+            reserve: set_of(&lanes, |lane| mailboxes != 0 && lane.role == Role::Software),
             mapping: Route { preferred: mapping, allowed: mapping },
             metadata,
             express: set_of(&lanes, |lane| lane.rank.is_none()),
             network,
-            messages: bits::or_else(set_of(&lanes, |lane| lane.role == Role::Host), network),
+            messages: bits::or_else(mailboxes, network),
             meter: Meter::default(),
             removed: AtomicBool::new(false),
             rails: rails.clone(),
@@ -125,12 +129,13 @@ impl Contact {
         operation: Operation,
     ) -> Result<Ways> {
         let has_gpu = local.is_gpu() || remote.is_gpu();
-        let direct = set_of(&self.lanes, |lane| {
-            lane.rma
-                && bits::has(local.rails, lane.local)
-                && bits::has(remote.rails, lane.remote)
-                && (has_gpu || lane.role != Role::HostGpu)
-        });
+        let direct = !self.reserve
+            & set_of(&self.lanes, |lane| {
+                lane.rma
+                    && bits::has(local.rails, lane.local)
+                    && bits::has(remote.rails, lane.remote)
+                    && (has_gpu || lane.role != Role::HostGpu)
+            });
         let may_stage = local.may_stage() && remote.may_stage();
         let packed = self.route(self.messages, local.near, remote.near);
         let maps = self.mapping.allowed != 0 && local.may_map() && remote.may_map();
@@ -148,8 +153,11 @@ impl Contact {
             _ => {}
         }
         let route = self.route(direct, local.near, remote.near);
-        let Traits { profile, tuning, can_read, .. } = self.rail_on(route);
+        let Traits { profile, tuning, can_read, role, .. } = self.rail_on(route);
+        let sink = if operation == Operation::Write { remote.kind } else { local.kind };
         let goes_by_messages = match operation {
+            // A NIC may not write it, but the kernel knows which of its pages can be.
+            _ if sink == RegionKind::ReadOnly && role.is_network() && may_stage => true,
             Operation::Read => !can_read,
             // A deregistration can stop a message, whatever the provider.
             Operation::Write => !profile.stops_writes && may_stage,
@@ -171,6 +179,17 @@ impl Contact {
         })
     }
 
+    /// Those of `set` that are the likeliest to work.
+    pub fn likeliest(&self, set: u64) -> u64 {
+        let best = bits::members(set).map(|lane| self.lanes[lane].standing).min();
+        self.lanes_among(set, |lane| Some(lane.standing) == best)
+    }
+
+    /// For messages, once a peer on this host has lost its mailbox.
+    pub fn detour(&self) -> Route {
+        self.route(self.network, u64::MAX, u64::MAX)
+    }
+
     /// Prefers, among `usable`, enough paths to use each of the near NICs on both sides.
     fn route(&self, usable: u64, local_near: u64, remote_near: u64) -> Route {
         let allowed = bits::or_else(usable & self.within_host, usable);
@@ -180,7 +199,7 @@ impl Contact {
         }
         let narrowed =
             |set, test: &dyn Fn(&Lane) -> bool| bits::or_else(self.lanes_among(set, test), set);
-        let candidates = narrowed(allowed, &|lane| !lane.spare);
+        let candidates = self.likeliest(allowed);
         let candidates = narrowed(candidates, &|lane| bits::has(local_near, lane.local));
         let candidates = narrowed(candidates, &|lane| bits::has(remote_near, lane.remote));
         let (mut preferred, mut locals, mut remotes) = (0, 0, 0);

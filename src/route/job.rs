@@ -119,10 +119,6 @@ impl Job {
         self.locals.iter().any(|region| region.id == local.id)
     }
 
-    pub fn reaches(&self, remote: u64) -> bool {
-        self.remotes.iter().any(|region| region.id == remote)
-    }
-
     fn find_mapped_stretches(&mut self) {
         let by_gpu = self.legs.chunk_by(|a, b| a.mapper == b.mapper);
         for legs in by_gpu.filter(|legs| legs[0].mapper.is_some()) {

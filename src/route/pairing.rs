@@ -1,11 +1,15 @@
 //! Joins our rails to a peer's.
 //!
-//! A *path* joins one of our NICs to one of the peer's, and has a *lane* for each stream on it.
+//! A *path* joins one of our NICs to one address of the peer's, and has a *lane* for each stream on it.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use crate::addresses::{self, Address, Router, Standing};
 use crate::bits::set_of;
 use crate::error::{Error, Result};
 use crate::fabric::cxi;
-use crate::rail::{Reach, Role, Traits};
+use crate::rail::{Reach, Role, Traits, Way};
 use crate::wire::{EngineMetadata, RailAddress};
 
 /// So that a set of them is one word.
@@ -22,8 +26,8 @@ pub(crate) struct Lane {
     pub rank: Option<u8>,
     pub role: Role,
     pub rma: bool,
-    /// Its ends are on different subnets, so it may well lead nowhere.
-    pub spare: bool,
+    pub standing: Standing,
+    pub way: Option<Way>,
     /// The largest that both ends take.
     pub message_bytes: usize,
 }
@@ -52,6 +56,19 @@ impl Streams {
     fn first(&self) -> usize {
         self.bulk[0]
     }
+
+    /// Those that listen at `ip`, as the first does.
+    fn at(&self, rails: &[RailAddress], ip: IpAddr) -> Self {
+        let listens = |&rail: &usize| port_at(&rails[rail], ip).is_some();
+        Self {
+            bulk: self.bulk.iter().copied().filter(listens).collect(),
+            express: self.express.filter(listens),
+        }
+    }
+}
+
+fn port_at(rail: &RailAddress, ip: IpAddr) -> Option<u16> {
+    rail.doors.iter().find(|door| door.at.ip() == ip).map(|door| door.at.port())
 }
 
 /// `reach` tells what one of our rails could carry to one of the peer's. `own` is our instance.
@@ -60,14 +77,16 @@ pub(crate) fn pair_rails(
     rails: &[Traits],
     peer: &EngineMetadata,
     reach: impl Fn(usize, &RailAddress) -> Reach,
+    route: Router,
 ) -> Result<Vec<Lane>> {
-    let path = |near: &Streams, far: &Streams| {
+    let path = |near: &Streams, far: &Streams, way: Option<(&Address, IpAddr, Standing)>| {
         let (ours, theirs) = (&rails[near.first()], &peer.rails[far.first()]);
         let reach = (ours.address.provider == theirs.provider)
             .then(|| reach(near.first(), theirs))
             .filter(|&reach| reach != Reach::Nothing)?;
         let networks = [&ours.address.network, &theirs.network];
         let spare = networks[0] != networks[1] && !networks.iter().any(|name| name.is_empty());
+        let standing = if spare { Standing::Routed } else { Standing::OnLink };
         let lane = |local: usize, remote: usize, rank| Lane {
             local,
             remote,
@@ -75,7 +94,12 @@ pub(crate) fn pair_rails(
             rank,
             role: ours.role,
             rma: reach == Reach::Rma,
-            spare,
+            standing: way.map_or(standing, |(.., standing)| standing),
+            way: way.map(|(from, to, _)| Way {
+                from: from.socket(from.ip, 0),
+                to: from.socket(to, port_at(&peer.rails[remote], to).unwrap_or(0)),
+                is_vetted: ours.address.stack != theirs.stack,
+            }),
             message_bytes: ours.tuning.message_bytes.min(peer.rails[remote].message_bytes as usize),
         };
         // Each pair of engines starts on other workers, so that light loads spread at both ends.
@@ -95,12 +119,21 @@ pub(crate) fn pair_rails(
         // Subnets can be routed; virtual networks cannot.
         (!(spare && ours.profile.virtual_networks)).then_some(lanes)
     };
+    let paths_between = |(near, far): (&Streams, &Streams)| {
+        let (ours, theirs) = (&rails[near.first()], &peer.rails[far.first()]);
+        let Some(interface) = &ours.interface else { return Vec::from_iter(path(near, far, None)) };
+        let is_same_stack = ours.address.stack == theirs.stack;
+        let ways = addresses::ways(interface, &theirs.doors, is_same_stack, route).into_iter();
+        ways.filter_map(|way| path(near, &far.at(&peer.rails, way.1), Some(way))).collect()
+    };
     let ours = Streams::of(rails.iter().map(|rail| &rail.address));
     let theirs = Streams::of(peer.rails.iter());
     let (network, same_host): (Vec<_>, Vec<_>) =
         ours.iter().partition(|near| rails[near.first()].role.is_network());
-    let mut paths: Vec<_> =
-        same_host.iter().filter_map(|near| theirs.iter().find_map(|far| path(near, far))).collect();
+    let mut paths: Vec<_> = same_host
+        .iter()
+        .filter_map(|near| theirs.iter().find_map(|far| path(near, far, None)))
+        .collect();
     if !paths.iter().any(|lanes| lanes[0].role == Role::Host) {
         paths.clear();
     }
@@ -109,11 +142,16 @@ pub(crate) fn pair_rails(
         network.iter().any(|near| rails[near.first()].address.provider == *provider)
     };
     let pairs = diagonals(&network, &theirs.iter().filter(has_provider).collect::<Vec<_>>());
-    // On one host, shared memory always beats a network whose bytes the CPU moves.
-    let useful = |lanes: &Vec<Lane>| paths.is_empty() || lanes[0].role == Role::Hardware;
-    let mut across: Vec<_> =
-        pairs.into_iter().filter_map(|(near, far)| path(near, far)).filter(useful).collect();
-    across.sort_by_key(|lanes| lanes[0].spare);
+    let mut across: Vec<_> = pairs.into_iter().flat_map(paths_between).collect();
+    across.sort_by_key(|lanes| lanes[0].standing);
+    // On one host, a network whose bytes the CPU moves only stands in if shared memory is lost.
+    if !paths.is_empty() && across.first().is_some_and(|lanes| lanes[0].role == Role::Software) {
+        across.truncate(1);
+    }
+    // With no other path to take, one that carries only small packets is better than none.
+    if let [only] = &mut across[..] {
+        only.iter_mut().flat_map(|lane| &mut lane.way).for_each(|way| way.is_vetted = false);
+    }
     paths.extend(across);
     if paths.is_empty() {
         let reason = why_unreachable(rails, peer);
@@ -160,6 +198,18 @@ fn why_unreachable(rails: &[Traits], metadata: &EngineMetadata) -> String {
             theirs.network,
             ours.address.network,
             cxi::OTHER_VNI_CURE
+        );
+    }
+    let doors = |rails: &mut dyn Iterator<Item = &RailAddress>| {
+        let ips = rails.flat_map(|rail| &rail.doors).map(|door| door.at.ip().to_string());
+        Vec::from_iter(ips.collect::<BTreeSet<_>>()).join(", ")
+    };
+    let (ours, theirs) =
+        (doors(&mut rails.iter().map(|rail| &rail.address)), doors(&mut metadata.rails.iter()));
+    if !ours.is_empty() && !theirs.is_empty() {
+        return format!(
+            "it listens at {theirs} and we at {ours}, and this host has no route to any of those that \
+             is not its own; add one, or name interfaces of a common network in `nics`"
         );
     }
     let list = |mut providers: Vec<&str>| {

@@ -8,6 +8,7 @@ use crate::device::{Device, Extent};
 use crate::handover::Gate;
 use crate::plan::Seams;
 use crate::rail::Registration;
+use crate::sys::maps::Protection;
 use crate::wire::{RegionKind, RegionMetadata};
 
 /// A region that is registered on some rails, as `K`s: for each segment in turn, one for each rail.
@@ -36,7 +37,7 @@ impl<K: Copy> Registered<K> {
     }
 
     pub fn is_gpu(&self) -> bool {
-        self.kind != RegionKind::Host
+        matches!(self.kind, RegionKind::Gpu { .. })
     }
 
     pub fn may_stage(&self) -> bool {
@@ -71,6 +72,8 @@ pub(crate) struct LocalRegion {
     pub region: Registered<Registration>,
     pub device: Option<Device>,
     pub depots: Vec<Arc<Depot>>,
+    /// Unless it is plain, touching it could be fatal, so the kernel does that for us.
+    pub protection: Protection,
     /// Counts the copies that workers make for peers. It is shut as deregistration begins.
     pub gate: Gate,
 }
@@ -103,7 +106,13 @@ impl LocalRegion {
             depot_rails: 0,
             unmappable: OnceLock::new(),
         };
-        Self { region, device, depots: Vec::new(), gate: Gate::default() }
+        Self {
+            region,
+            device,
+            depots: Vec::new(),
+            protection: Protection::PLAIN,
+            gate: Gate::default(),
+        }
     }
 
     pub fn with_depots(mut self, depots: Vec<Arc<Depot>>) -> Self {

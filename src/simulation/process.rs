@@ -14,7 +14,7 @@ use crate::bits;
 use crate::clock::Clock;
 use crate::control::{Control, Inbox, Withdrawal};
 use crate::error::Result;
-use crate::fabric::Exposure;
+use crate::fabric::{Access, Exposure};
 use crate::mail::Command;
 use crate::plan::{Operation, Piece};
 use crate::rail::{Reach, Registrar, Role, Traits};
@@ -156,7 +156,13 @@ impl Process {
     }
 
     pub fn add_peer(&mut self, metadata: EngineMetadata) -> Result<Arc<Contact>> {
-        let lanes = pair_rails(self.metadata.instance, &self.rails, &metadata, |_, _| Reach::Rma);
+        let lanes = pair_rails(
+            self.metadata.instance,
+            &self.rails,
+            &metadata,
+            |_, _| Reach::Rma,
+            &|_, _| None,
+        );
         self.tick().add_peer(metadata, lanes)
     }
 
@@ -184,7 +190,7 @@ impl Process {
         let open = |(rail, traits): (usize, &Traits)| {
             let (slot_bytes, len) = (SLOT_BYTES, Depot::SLOTS * SLOT_BYTES);
             let address = self.network.borrow().heap.allocate(len);
-            let range = Exposure { address, len, device: None, dmabuf: None, remote: true };
+            let range = Exposure { address, len, device: None, dmabuf: None, access: Access::Full };
             // SAFETY: the heap outlives every process.
             let registration = unsafe { self.registrars[rail].register(range) }.unwrap();
             let seat = (traits.worker, traits.place);
@@ -216,7 +222,8 @@ impl Process {
         let register_on = |rail: usize| {
             let register = |(&start, &end): (&u64, &u64)| {
                 let (address, len) = (address + start as usize, (end - start) as usize);
-                let range = Exposure { address, len, device: None, dmabuf: None, remote: true };
+                let range =
+                    Exposure { address, len, device: None, dmabuf: None, access: Access::Full };
                 // SAFETY: the heap outlives every process.
                 unsafe { self.registrars[rail].register(range) }.unwrap()
             };

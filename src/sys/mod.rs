@@ -2,16 +2,20 @@
 
 mod cache;
 pub mod cuda;
+pub mod descriptors;
 pub mod files;
 pub mod hip;
 pub mod libfabric;
 pub mod library;
 pub mod loaded;
 pub mod local_socket;
+pub mod maps;
+pub mod network;
 pub mod pages;
 pub mod process;
 pub mod racy;
 pub mod scatter;
 pub(crate) mod soname;
 pub mod task;
+pub mod tcp;
 pub mod waker;

@@ -126,3 +126,8 @@ pub(crate) fn can_watch_faults(user_only: bool) -> bool {
     // SAFETY: it is closed before it watches anything.
     unsafe { userfaultfd(flags) }.is_ok()
 }
+
+/// The number of this thread's namespace of that kind, or zero.
+pub(crate) fn namespace(kind: &str) -> u64 {
+    rustix::fs::stat(format!("/proc/thread-self/ns/{kind}")).map_or(0, |status| status.st_ino)
+}

@@ -35,7 +35,8 @@ pub(crate) enum Body {
     Probe {
         lane: u8,
     },
-    /// Asks for leave to reach a region by RMA.
+    /// Asks for leave to reach a region by RMA. Here and in the other words on leases, the tail
+    /// lists further regions.
     Lease {
         region: u64,
     },
@@ -117,6 +118,12 @@ pub(crate) enum Refusal {
     Overloaded,
     #[error("its depot cannot take part")]
     NoDepot,
+    #[error("some of that memory cannot be read there: it is protected, or its file was cut short")]
+    Unreadable,
+    #[error(
+        "some of that memory cannot be written there: it is read-only, or its file has no room"
+    )]
+    Unwritable,
 }
 
 /// A place in the stream of notifications from one engine to another.
@@ -223,6 +230,16 @@ pub(crate) fn read_table(
         (u64::from_le_bytes(offset), u32::from_le_bytes([a, b, c, d]))
     };
     Some((table.as_chunks().0[..rows].iter().map(decode), rest))
+}
+
+/// For each message that it takes to list `regions`, its first one and its tail.
+pub(crate) fn write_regions(regions: &[u64]) -> impl Iterator<Item = (u64, Vec<u8>)> {
+    let lists = regions.chunks((super::MIN_MESSAGE_BYTES as usize - HEAD_BYTES) / 8);
+    lists.map(|list| (list[0], list[1..].iter().flat_map(|id| id.to_le_bytes()).collect()))
+}
+
+pub(crate) fn read_regions(first: u64, tail: &[u8]) -> impl Iterator<Item = u64> {
+    [first].into_iter().chain(tail.as_chunks().0.iter().map(|&id| u64::from_le_bytes(id)))
 }
 
 pub(crate) const KEY_BYTES: usize = 16;

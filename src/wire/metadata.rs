@@ -4,6 +4,8 @@
 //! record, and a CRC-32 of all that. The record is in the oldest version, and a later release appends
 //! what it adds. So an engine can load the blob of a newer one, which then writes to it in its version.
 
+use std::net::SocketAddr;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +13,7 @@ use super::{OLDEST_VERSION, VERSION, WireError};
 
 /// The most rails that an engine has, so that a set of them is one word.
 pub(crate) const MAX_RAILS: usize = 64;
+pub(crate) const MAX_DOORS: usize = 48;
 pub(crate) const MAX_PEERS: usize = 65_536;
 pub(crate) const MAX_NAME_BYTES: usize = 4096;
 
@@ -85,8 +88,9 @@ impl EngineMetadata {
 pub(crate) struct RailAddress {
     /// Only rails of one provider can be joined.
     pub provider: String,
-    /// Rails with the same network are known to reach each other: an IP subnet, or a VNI.
+    /// Rails with the same network are known to reach each other: a subnet, or a VNI.
     pub network: String,
+    /// Empty if it has doors.
     pub endpoint: Vec<u8>,
     /// What a link has to show to be let in.
     pub token: u64,
@@ -96,6 +100,17 @@ pub(crate) struct RailAddress {
     pub nic: u8,
     /// It is kept free for small transfers and for the protocol's own messages.
     pub express: bool,
+    /// The same for the rails that share their host's interfaces. Zero if it does not matter.
+    pub stack: u64,
+    pub doors: Vec<Door>,
+}
+
+/// Where a rail listens for connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Door {
+    pub at: SocketAddr,
+    /// It is to be tried when no other answers.
+    pub is_standby: bool,
 }
 
 /// The least that a rail may state as its largest message.
@@ -109,6 +124,7 @@ impl Metadata for EngineMetadata {
         self.name.len() <= MAX_NAME_BYTES
             && self.rails.len() <= MAX_RAILS
             && self.rails.iter().all(|rail| rail.message_bytes >= MIN_MESSAGE_BYTES)
+            && self.rails.iter().all(|rail| rail.doors.len() <= MAX_DOORS)
     }
 }
 
@@ -140,6 +156,8 @@ pub(crate) enum RegionKind {
         /// Peers on its host may ask to map it.
         may_map: bool,
     },
+    /// Host memory of which some cannot be written.
+    ReadOnly,
 }
 
 /// How one rail reaches one segment.

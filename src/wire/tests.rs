@@ -13,6 +13,8 @@ fn engine() -> EngineMetadata {
         message_bytes: 4096,
         nic: 5,
         express: true,
+        stack: 6,
+        doors: vec![Door { at: ([10, 0, 0, 1], 9).into(), is_standby: true }],
     };
     EngineMetadata {
         name: "a".into(),
@@ -99,7 +101,8 @@ fn version_3_keeps_its_bytes() {
     let without_crc = |blob: Vec<u8>| blob[..blob.len() - 4].to_vec();
     assert_eq!(
         without_crc(engine().encode()),
-        b"SLRe\x03\x03\x01a\x01\x02\x01\x80\x20\x01\x03cxi\x05VNI 7\x02\x01\x02\x03\x80\x20\x05\x01"
+        b"SLRe\x03\x03\x01a\x01\x02\x01\x80\x20\x01\x03cxi\x05VNI 7\x02\x01\x02\x03\x80\x20\x05\x01\
+          \x06\x01\x00\x0a\x00\x00\x01\x09\x01"
     );
     assert_eq!(
         without_crc(region().encode()),
@@ -160,11 +163,13 @@ fn every_truncation_and_flipped_bit_of_metadata_is_noticed() {
 #[test]
 fn engines_beyond_the_limits_are_refused() {
     let rail = engine().rails.remove(0);
+    let crowded = RailAddress { doors: vec![rail.doors[0]; MAX_DOORS + 1], ..rail.clone() };
     let tiny = RailAddress { message_bytes: MIN_MESSAGE_BYTES - 1, ..rail.clone() };
     for unsound in [
         EngineMetadata { name: "a".repeat(MAX_NAME_BYTES + 1), ..engine() },
         EngineMetadata { rails: vec![rail; MAX_RAILS + 1], ..engine() },
         EngineMetadata { rails: vec![tiny], ..engine() },
+        EngineMetadata { rails: vec![crowded], ..engine() },
     ] {
         assert_eq!(EngineMetadata::decode(&unsound.encode()), Err(WireError::Damaged));
     }
@@ -241,6 +246,14 @@ proptest! {
     }
 
     #[test]
+    fn lists_of_regions_round_trip_in_the_smallest_messages(regions in vec(any::<u64>(), 0..400)) {
+        let lists: Vec<_> = write_regions(&regions).collect();
+        prop_assert!(lists.iter().all(|(_, tail)| HEAD_BYTES + tail.len() <= MIN_MESSAGE_BYTES as usize));
+        let read: Vec<_> = lists.iter().flat_map(|(first, tail)| read_regions(*first, tail)).collect();
+        prop_assert_eq!(read, regions);
+    }
+
+    #[test]
     fn notes_round_trip(sender: String, message: Vec<u8>) {
         prop_assert_eq!(open_note(seal_note(&sender, &message)), Some((sender, message)));
     }
@@ -248,11 +261,13 @@ proptest! {
     #[test]
     fn engines_round_trip(
         name: String,
+        door: (std::net::IpAddr, u16),
         (instance, secret, features, notification_limit) in any::<(u64, u64, u64, u64)>(),
         rails in vec((any::<(String, String, Vec<u8>, u64, u8, bool)>(), MIN_MESSAGE_BYTES..), 0..=MAX_RAILS),
     ) {
         let rail = |((provider, network, endpoint, token, nic, express), message_bytes)| {
-            RailAddress { provider, network, endpoint, token, message_bytes, nic, express }
+            let doors = vec![Door { at: (door.0, door.1).into(), is_standby: express }];
+            RailAddress { provider, network, endpoint, token, message_bytes, nic, express, stack: !token, doors }
         };
         let rails = rails.into_iter().map(rail).collect();
         let engine = EngineMetadata { name, instance, secret, features: Features(features), notification_limit, rails };

@@ -104,7 +104,8 @@ impl Worker {
             Command::Halt(slice) => outgoing.halt(slice),
             Command::Send { on, body, tail } => outgoing.send(on, body, tail, ports),
             Command::Remind(opening) => outgoing.remind(opening, ports),
-            Command::Answer { port, head } => ports.tell(port, head, None),
+            Command::Gauge(opening) => outgoing.gauge(opening, ports),
+            Command::Answer { port, head, tail } => ports.tell(port, head, tail),
             Command::Admit { visitor, epoch } => serving.admit(visitor, epoch, self.clock.now),
             Command::Evict { visitor, ports: its } => {
                 its.into_iter().for_each(|port| ports.close(port));
@@ -206,7 +207,12 @@ impl Worker {
             Body::Settle { operation } if serving.has_admitted(&head) => {
                 return serving.on_settle(&head, operation, port, buffer, ports, staging);
             }
-            Body::Note(_) => buffer.bytes()[HEAD_BYTES..].to_vec(),
+            Body::Note(_)
+            | Body::Lease { .. }
+            | Body::Release { .. }
+            | Body::Reply(Reply::Grant { .. } | Reply::Revoke { .. }) => {
+                buffer.bytes()[HEAD_BYTES..].to_vec()
+            }
             _ => Vec::new(),
         };
         self.reports.push(Report::Heard { port, head, tail });

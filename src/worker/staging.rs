@@ -9,9 +9,11 @@ use std::time::Instant;
 use super::lull::Lull;
 use crate::clock::Clock;
 use crate::device::{DeviceError, Extent, Packed, Packing};
+use crate::error::Error;
 use crate::mail::Port;
 use crate::rail::{Parcel, Token};
 use crate::route::{DepotSlot, LocalRegion};
+use crate::sys::maps::{self, Protection};
 use crate::sys::scatter;
 
 /// Whose copy it is.
@@ -53,7 +55,7 @@ impl Errand {
 
 pub(super) struct Copied {
     pub errand: Errand,
-    pub error: Option<DeviceError>,
+    pub error: Option<Error>,
 }
 
 /// A GPU's copies, which end in the order of their starts. No call blocks.
@@ -102,7 +104,7 @@ impl GpuQueue {
         // SAFETY: the caller's promise, and we hold the buffer until the copy has ended.
         match unsafe { self.copies.start(errand.packing, extents, packed) } {
             Ok(()) => self.started.push_back(errand),
-            Err(error) => return Some(Copied { errand, error: Some(error) }),
+            Err(error) => return Some(Copied { errand, error: Some(error.into()) }),
         }
         None
     }
@@ -118,7 +120,10 @@ impl GpuQueue {
         }
         if let Some(result) = (!self.started.is_empty()).then(|| self.copies.poll()).flatten() {
             self.lull = Lull::default();
-            return Some(Copied { errand: self.started.pop_front()?, error: result.err() });
+            return Some(Copied {
+                errand: self.started.pop_front()?,
+                error: result.err().map(Error::from),
+            });
         }
         if self.errands().next().is_some() {
             self.lull.go_on(clock);
@@ -129,6 +134,43 @@ impl GpuQueue {
     fn errands(&self) -> impl Iterator<Item = &Errand> {
         self.started.iter().chain(self.waiting.iter().map(|(errand, _)| errand))
     }
+}
+
+/// # Safety
+///
+/// As for [`Staging::copy`].
+#[inline]
+unsafe fn copy_on_host(
+    packing: Packing,
+    protection: Protection,
+    extents: &[Extent],
+    packed: &mut [u8],
+) -> Result<(), Error> {
+    let pieces = extents.iter().map(|extent| (extent.address, extent.len));
+    let gathers = packing == Packing::Gather;
+    if protection != Protection::PLAIN {
+        let is_allowed = if gathers { protection.is_readable } else { protection.is_writable };
+        // SAFETY: the caller's promise.
+        match unsafe { maps::copy_carefully(pieces.clone(), packed, gathers) } {
+            Ok(()) => return Ok(()),
+            // A sandbox forbids the call, so the mappings' word has to do.
+            Err(error) if error.raw_os_error() != Some(libc::EFAULT) && is_allowed => {}
+            Err(_) => {
+                let fault = match gathers {
+                    true => "read: it is protected, or its file was cut short",
+                    false => "written: it is read-only, or its file has no room",
+                };
+                return Err(Error::InvalidArgument(format!(
+                    "some of the local memory cannot be {fault}"
+                )));
+            }
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        if gathers { scatter::gather(pieces, packed) } else { scatter::scatter(packed, pieces) }
+    }
+    Ok(())
 }
 
 #[derive(Default)]
@@ -157,18 +199,14 @@ impl Staging {
     ) -> Option<Copied> {
         if let (false, Bale::Tail(offset)) = (region.is_gpu(), &errand.bale) {
             let packed = &mut errand.buffer.bytes_mut()[*offset..];
-            let pieces = extents.iter().map(|extent| (extent.address, extent.len));
             // SAFETY: the caller's promise.
-            unsafe {
-                match errand.packing {
-                    Packing::Gather => scatter::gather(pieces, packed),
-                    Packing::Scatter => scatter::scatter(packed, pieces),
-                }
-            }
-            return Some(Copied { errand, error: None });
+            let result =
+                unsafe { copy_on_host(errand.packing, region.protection, extents, packed) };
+            return Some(Copied { errand, error: result.err() });
         }
         let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.copies.serves(region)) else {
-            return Some(Copied { errand, error: Some(DeviceError::invalid("staging is off")) });
+            let error = Error::StagingForbidden("no other way to the peer is left".into());
+            return Some(Copied { errand, error: Some(error) });
         };
         if gpu.waiting.is_empty() && gpu.copies.can_start(errand.host()) {
             // SAFETY: the caller's promise.

@@ -301,7 +301,7 @@ fn bad_memory_is_refused() {
     let area = Area::new(&a, Host, 4 * KIB);
     let address = area.buffer.address();
     for (address, len) in
-        [(0, 1), (address, 0), (address, usize::MAX), (4096, 1), (address, 1 << 46)]
+        [(0, 1), (usize::MAX, 0), (address, usize::MAX), (4096, 1), (address, 1 << 46)]
     {
         // SAFETY: none of these can be registered.
         let result = unsafe { a.register_raw(address, len) };

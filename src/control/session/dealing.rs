@@ -92,10 +92,9 @@ impl Session {
             let lacks_lease = stretch.mode == Mode::Direct { leased: true }
                 && !self.leases.cover(&run.job, &mut run.leases);
             if let Some(lane) = lacks_lease.then(|| self.lanes.choose_control()).flatten() {
-                let send = |region| {
-                    self.lanes.send(lane, Body::Lease { region }, None, &mut office.outbox)
-                };
-                self.leases.ask(&run.job, &mut run.leases, send);
+                let (regions, out) =
+                    (self.leases.ask(&run.job, &mut run.leases), &mut office.outbox);
+                self.lanes.send_list(lane, |region| Body::Lease { region }, &regions, out);
             }
             run.is_blocked = usable == 0 || lacks_lease;
             run.is_held = holds_writes && !run.is_blocked && run.job.operation == Operation::Write;
@@ -170,13 +169,9 @@ impl Session {
 
     fn release_drained_regions(&mut self, out: &mut Outbox) {
         let Some(lane) = self.lanes.choose_control() else { return };
-        let runs = &self.runs.all;
-        let is_drained = |&mut region: &mut u64| {
-            !runs.values().any(|run| !run.dealt.is_empty() && run.job.reaches(region))
-        };
-        for region in self.leases.revoked.extract_if(.., is_drained) {
-            self.lanes.send(lane, Body::Release { region }, None, out);
-        }
+        let jobs = self.runs.all.values().map(|run| (&*run.job, !run.dealt.is_empty()));
+        let regions = self.leases.release(jobs);
+        self.lanes.send_list(lane, |region| Body::Release { region }, &regions, out);
     }
 
     fn send_notes(&mut self, office: &mut Office) {

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::gauging::Readings;
 use super::runs::Dealt;
+use crate::addresses::Standing;
 use crate::bits::{self, or_else};
 use crate::control::outbox::Outbox;
 use crate::mail::{Command, Excerpt, Opening, Serial};
+use crate::rail::Fault;
 use crate::route::{Contact, Route};
-use crate::wire::Body;
+use crate::wire::{self, Body};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(2);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
@@ -26,6 +29,7 @@ pub(super) struct LaneState {
     pub flushed: u64,
     /// Since when it has had work and no progress. The watchdog sets it.
     pub quiet_since: Option<Instant>,
+    pub readings: Readings,
     retry_at: Option<Instant>,
     backoff: Duration,
 }
@@ -50,24 +54,33 @@ pub(super) struct Lanes {
     /// Those whose path has not been up since it last failed, and those that have not themselves.
     pub failed: u64,
     shaky: u64,
+    /// Those whose path keeps us waiting for a connection, so that the others are tried beside it.
+    pub slow: u64,
+    /// Those whose path has ever been up.
+    pub proven: u64,
     /// Those that some work would use, and those that some work has preferred.
     wanted: u64,
     pub favoured: u64,
     /// Those whose path's last probe in this epoch was turned away, and those where it found no way.
     pub refused: u64,
     pub unreachable: u64,
+    /// Since when the paths that count have all refused.
+    pub refused_since: Option<Instant>,
+    /// The way to a peer on this host that has lost its mailbox.
+    pub detour: Option<Route>,
     /// The lane for leases and notifications. It stays the same throughout an epoch.
     pub control: Option<usize>,
     /// The closed ones that had work, and have yet to report. No lane opens until they have.
     draining: Vec<Serial>,
-    pub last_reason: Option<String>,
+    /// The last of the likeliest paths to fail. Its reason names the path.
+    pub last_fault: Option<(Standing, Fault)>,
 }
 
 impl Lanes {
     pub fn new(contact: Arc<Contact>, epoch: u64) -> Self {
         let [open, up, probed, answered, failed, shaky, wanted, favoured, refused, unreachable] =
             [0; 10];
-        let (states, (control, draining, last_reason)) =
+        let (states, (control, draining, last_fault)) =
             (vec![LaneState::default(); contact.lanes.len()], Default::default());
         Self {
             contact,
@@ -85,7 +98,11 @@ impl Lanes {
             unreachable,
             control,
             draining,
-            last_reason,
+            last_fault,
+            slow: 0,
+            proven: 0,
+            refused_since: None,
+            detour: None,
         }
     }
 
@@ -93,7 +110,7 @@ impl Lanes {
     /// and are opened, as are the preferred ones that have failed.
     #[inline]
     pub fn choose(&mut self, route: Route, tier: u64) -> u64 {
-        let paths = or_else(route.preferred & !self.failed, route.allowed);
+        let paths = or_else(route.preferred & !(self.failed | self.slow), route.allowed);
         let chosen = or_else(paths & tier & !self.shaky, paths);
         self.wanted |= chosen | route.preferred & tier;
         self.favoured |= route.preferred;
@@ -103,7 +120,7 @@ impl Lanes {
     pub fn choose_control(&mut self) -> Option<usize> {
         if self.control.is_none() {
             // One path is enough, and one that is on its way up will do.
-            let allowed = self.contact.messages;
+            let allowed = self.detour.map_or(self.contact.messages, |route| route.allowed);
             let coming = allowed & (self.open | self.wanted) & !self.failed;
             let first =
                 bits::members(or_else(allowed & self.up, or_else(coming, allowed))).next()?;
@@ -150,6 +167,12 @@ impl Lanes {
         self.command(lane, Command::Send { on: self.states[lane].opening, body, tail }, out);
     }
 
+    pub fn send_list(&mut self, lane: usize, body: fn(u64) -> Body, ids: &[u64], out: &mut Outbox) {
+        for (first, more) in wire::write_regions(ids) {
+            self.send(lane, body(first), Excerpt::whole(more), out);
+        }
+    }
+
     pub fn probe(&mut self, lane: usize, out: &mut Outbox) {
         self.probed |= 1 << lane;
         self.send(lane, Body::Probe { lane: lane as u8 }, None, out);
@@ -165,7 +188,8 @@ impl Lanes {
         self.states[lane].quiet_since = None;
         self.up |= 1 << lane;
         self.shaky &= !(1 << lane);
-        for set in [&mut self.failed, &mut self.refused, &mut self.unreachable] {
+        self.proven |= self.contact.lanes[lane].path;
+        for set in [&mut self.failed, &mut self.slow, &mut self.refused, &mut self.unreachable] {
             *set &= !self.contact.lanes[lane].path;
         }
     }
@@ -207,7 +231,7 @@ impl Lanes {
     }
 
     pub fn forget_failures(&mut self) {
-        (self.failed, self.shaky, self.last_reason) = (0, 0, None);
+        (self.failed, self.shaky, self.last_fault, self.detour) = (0, 0, None, None);
     }
 
     pub fn close(&mut self, lane: usize, out: &mut Outbox) {

@@ -2,9 +2,13 @@
 
 use std::collections::hash_map::Entry;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::route::{Job, Mode};
+
+/// A peer that has revoked this many leases, and this share of them, is taken to revoke the rest too.
+const REVOCATIONS_IN_A_SERIES: usize = 8;
+const SHARE_IN_A_SERIES: usize = 256;
 
 /// How far a run's legs are known to have their leases, and whether the rest have been asked for.
 #[derive(Clone, Copy, Default)]
@@ -21,7 +25,9 @@ pub(super) struct Leases {
     /// How many have no answer yet.
     pub asked: usize,
     /// The regions to let go of, once no slice reaches them.
-    pub revoked: Vec<u64>,
+    pub revoked: FxHashSet<u64>,
+    /// Since all idle ones were last let go.
+    revocations: usize,
 }
 
 fn regions(job: &Job, first_leg: usize) -> impl Iterator<Item = (usize, u64)> {
@@ -40,18 +46,20 @@ impl Leases {
         lacking.is_none()
     }
 
-    /// Calls `send` with each region of the job that nobody has asked for yet.
-    pub fn ask(&mut self, job: &Job, check: &mut LeaseCheck, mut send: impl FnMut(u64)) {
+    /// The job's regions that nobody has asked for yet, which the caller then does.
+    pub fn ask(&mut self, job: &Job, check: &mut LeaseCheck) -> Vec<u64> {
+        let mut lacking = Vec::new();
         if std::mem::replace(&mut check.has_asked, true) {
-            return;
+            return lacking;
         }
         for (_, region) in regions(job, check.legs_granted) {
             if let Entry::Vacant(lease) = self.granted.entry(region) {
                 lease.insert(false);
-                self.asked += 1;
-                send(region);
+                lacking.push(region);
             }
         }
+        self.asked += lacking.len();
+        lacking
     }
 
     pub fn on_grant(&mut self, region: u64) {
@@ -62,6 +70,28 @@ impl Leases {
 
     pub fn on_revoke(&mut self, region: u64) {
         self.asked -= usize::from(self.granted.remove(&region) == Some(false));
-        self.revoked.push(region);
+        self.revoked.insert(region);
+        self.revocations += 1;
+    }
+
+    /// The regions to give back now. `jobs` are the running ones, each with whether it has slices out.
+    ///
+    /// Each revocation costs the peer a round trip, so after a series of them all idle leases go.
+    pub fn release<'a>(&mut self, jobs: impl Iterator<Item = (&'a Job, bool)> + Clone) -> Vec<u64> {
+        let reached = |only_moving: bool| {
+            let jobs = jobs.clone().filter(move |&(_, is_moving)| is_moving || !only_moving);
+            jobs.flat_map(|(job, _)| job.remotes.iter().map(|region| region.id))
+        };
+        let held = reached(true).filter(|region| self.revoked.contains(region)).collect();
+        let revoked = std::mem::replace(&mut self.revoked, held);
+        let mut released: Vec<_> = revoked.difference(&self.revoked).copied().collect();
+        if self.revocations >= REVOCATIONS_IN_A_SERIES.max(self.granted.len() / SHARE_IN_A_SERIES) {
+            self.revocations = 0;
+            let needed: FxHashSet<_> = reached(false).collect();
+            let idle =
+                self.granted.extract_if(|id, is_granted| *is_granted && !needed.contains(id));
+            released.extend(idle.map(|(region, _)| region));
+        }
+        released
     }
 }

@@ -1,6 +1,7 @@
 //! The initiator's half: everything that we have under way with one peer.
 
 mod dealing;
+mod gauging;
 mod lanes;
 mod leases;
 mod notes;
@@ -26,6 +27,7 @@ use crate::counters::Counters;
 use crate::error::{Error, Result};
 use crate::mail::Command;
 use crate::route::{Contact, Job};
+use crate::warnings::Warnings;
 
 /// What outlasts any one session, so that nothing starts again when a peer is removed and added.
 pub(super) struct Office {
@@ -37,6 +39,7 @@ pub(super) struct Office {
     unconfirmed: FxHashSet<u64>,
     /// The peers at which a NIC could still land an abandoned write, and until when.
     write_holds: FxHashMap<u64, Instant>,
+    warnings: Warnings,
     last_epoch: u64,
     notes_sent: u64,
 }
@@ -49,6 +52,7 @@ impl Office {
             counters: vec![Counters::default(); rails],
             unconfirmed: FxHashSet::default(),
             write_holds: FxHashMap::default(),
+            warnings: Warnings::default(),
             last_epoch: crate::sys::process::random() >> 1,
             notes_sent: 0,
         }
@@ -129,6 +133,7 @@ impl Session {
             return job.finish(Err(error));
         }
         let key = self.runs.insert(Run::new(job, note, office.clock.now));
+        self.runs.all[key].detour = self.lanes.detour;
         self.settle(key, office);
     }
 

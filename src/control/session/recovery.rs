@@ -1,11 +1,19 @@
 //! Bringing lanes up, and what happens when they or the peer fail.
 
+use std::time::Duration;
+
 use super::{Office, Session};
+use crate::addresses::Standing;
 use crate::bits;
 use crate::counters::Counters;
 use crate::error::Error;
 use crate::mail::Opening;
 use crate::rail::{Cause, Fault};
+use crate::route::Lane;
+
+pub(super) const RELOAD: &str = "once it is back, remove it and load its new metadata";
+/// How long unlikely paths get to answer, once the likely ones have said that nobody is there.
+const REFUSAL_GRACE: Duration = Duration::from_millis(300);
 
 impl Session {
     /// Whether the lane can do RMA without a word from the peer, which may never poll.
@@ -23,7 +31,7 @@ impl Session {
             self.lanes.open(lane, &mut office.outbox);
             // What took one lane down may have taken others, so they then have to carry a probe first.
             if self.needs_no_answer(lane, office) && self.lanes.failed == 0 {
-                self.on_lane_up(lane);
+                self.on_lane_up(lane, office);
             } else {
                 self.lanes.probe(lane, &mut office.outbox);
             }
@@ -32,12 +40,22 @@ impl Session {
     }
 
     fn describe(&self, lane: usize) -> String {
-        let (ours, theirs) = (&self.contact.rail(lane).name, self.contact.lanes[lane].remote);
-        format!("{ours} to rail {theirs} of peer {:?}", self.contact.metadata.name)
+        let (ours, lane) = (&self.contact.rail(lane).name, &self.contact.lanes[lane]);
+        let theirs =
+            lane.way.map_or(format!("rail {}", lane.remote), |way| way.to.ip().to_string());
+        format!("{ours} to {theirs} of peer {:?}", self.contact.metadata.name)
     }
 
-    pub(super) fn on_lane_up(&mut self, lane: usize) {
+    pub(super) fn on_lane_up(&mut self, lane: usize, office: &Office) {
         tracing::debug!("lane from {} is up", self.describe(lane));
+        if self.lanes.detour.is_some() {
+            office.warnings.once(
+                "peers on this host are now reached through the network, which is slower, since \
+                 engines' files have been removed from /dev/shm; if a logout did that, set \
+                 RemoveIPC=no in logind.conf"
+                    .into(),
+            );
+        }
         self.lanes.came_up(lane);
         self.runs.have_news = true;
     }
@@ -76,12 +94,14 @@ impl Session {
     }
 
     pub(super) fn has_alternative(&self, lane: usize) -> bool {
-        bits::has(self.contact.network, lane)
-            && self.contact.network & !self.contact.lanes[lane].path != 0
+        let others = self.contact.network & !self.contact.lanes[lane].path;
+        let likely = self.contact.lanes_among(others, |lane| lane.standing <= Standing::Routed);
+        bits::has(self.contact.network, lane) && likely | others & self.lanes.proven != 0
     }
 
     pub(super) fn would_be_missed(&self, lane: usize) -> bool {
-        bits::has(self.lanes.favoured & !self.lanes.failed, lane) && !self.contact.lanes[lane].spare
+        bits::has(self.lanes.favoured & !self.lanes.failed, lane)
+            && self.contact.lanes[lane].standing == Standing::OnLink
     }
 
     pub(super) fn report_failover(&mut self, lane: usize, reason: &str, office: &mut Office) {
@@ -104,8 +124,10 @@ impl Session {
     }
 
     pub(super) fn on_lane_failed(&mut self, lane: usize, fault: Fault, office: &mut Office) {
-        let reason = format!("{}: {}", self.contact.rail(lane).name, fault.reason);
-        let (path, was_up) = (self.contact.lanes[lane].path, bits::has(self.lanes.up, lane));
+        let (Lane { path, standing, way, .. }, was_up) =
+            (self.contact.lanes[lane], bits::has(self.lanes.up, lane));
+        let to = way.map(|way| format!(" to {}", way.to.ip())).unwrap_or_default();
+        let reason = format!("{}{to}: {}", self.contact.rail(lane).name, fault.reason);
         let is_failover = match was_up {
             true => {
                 bits::members(path).any(|lane| self.is_busy(lane)) && fault.cause != Cause::Rejected
@@ -119,12 +141,18 @@ impl Session {
             tracing::debug!("lane from {} failed: {}", self.describe(lane), fault.reason);
         }
         self.lanes.fail(lane, office.clock.now);
-        self.lanes.last_reason = Some(reason.clone());
+        let standing = if bits::has(self.lanes.proven, lane) { Standing::OnLink } else { standing };
+        if self.lanes.last_fault.as_ref().is_none_or(|(last, _)| standing <= *last) {
+            self.lanes.last_fault = Some((standing, Fault { reason, ..fault }));
+        }
         self.runs.have_news = true;
         // The peer's last receipt may wait on another lane. The next probe finds it gone again.
         let may_be_confirmed = self.notes.awaits_receipt() && self.lanes.control != Some(lane);
         if fault.cause == Cause::Gone && !may_be_confirmed {
-            return self.lose(fault.reason, office);
+            return self.lose(format!("{}; {RELOAD}", fault.reason), office);
+        }
+        if fault.cause == Cause::Displaced {
+            return self.take_detour(fault.reason, office);
         }
         if was_up || fault.cause == Cause::Gone {
             return self.reset(office);
@@ -133,19 +161,43 @@ impl Session {
         match fault.cause {
             Cause::Refused | Cause::Rejected => self.lanes.refused |= path,
             Cause::Unreachable => self.lanes.unreachable |= path,
-            Cause::Gone | Cause::Aborted | Cause::Abandoned => {}
+            _ => {}
         }
-        // A link may come back, but a host that says that nobody is there is believed.
-        let all = self.contact.network;
-        let sure = self.contact.lanes_among(all, |lane| !lane.spare);
+        self.believe_refusals(office);
+    }
+
+    /// A link may come back, but a host that says that nobody is there is believed.
+    pub(super) fn believe_refusals(&mut self, office: &mut Office) {
+        let (all, now) = (self.contact.network, office.clock.now);
         let (refused, unreachable) = (self.lanes.refused & all, self.lanes.unreachable);
-        if self.lanes.up == 0
-            && refused != 0
-            && sure & !refused == 0
-            && all & !(refused | unreachable) == 0
-        {
-            self.lose(reason, office);
+        if self.lanes.up != 0 || refused == 0 {
+            return self.lanes.refused_since = None;
         }
+        let proven = self.lanes.proven & self.contact.lanes_among(all, |lane| lane.way.is_some());
+        let on_link = self.contact.lanes_among(all, |lane| lane.standing == Standing::OnLink);
+        let all_have_said =
+            bits::or_else(proven, on_link) & !refused == 0 && all & !(refused | unreachable) == 0;
+        // A host's other addresses may never answer.
+        let decisive = bits::or_else(proven, self.contact.likeliest(all));
+        let has_doors = self.contact.lanes.iter().any(|lane| lane.way.is_some());
+        let since = &mut self.lanes.refused_since;
+        *since = (has_doors && decisive & !refused == 0).then(|| since.unwrap_or(now));
+        if all_have_said || since.is_some_and(|since| now - since >= REFUSAL_GRACE) {
+            let reason = self.lanes.last_fault.as_ref().map_or("", |(_, fault)| &fault.reason);
+            self.lose(format!("nobody is at its address any more ({reason}); {RELOAD}"), office);
+        }
+    }
+
+    /// Turns to the network, since a peer on this host can no longer be reached through shared memory.
+    fn take_detour(&mut self, reason: String, office: &mut Office) {
+        if self.contact.network == 0 {
+            let cure = "start both engines anew, or give them a network to fall back on";
+            return self.lose(format!("{reason}; {cure}"), office);
+        }
+        let detour = Some(self.contact.detour());
+        self.runs.all.values_mut().for_each(|run| run.detour = detour);
+        self.lanes.detour = detour;
+        self.reset(office);
     }
 
     /// Closes every lane and starts a new epoch. What was in flight is replayed in it.
@@ -153,7 +205,7 @@ impl Session {
         bits::members(self.lanes.open).for_each(|lane| self.lanes.close(lane, &mut office.outbox));
         (self.lanes.epoch, self.lanes.refused, self.lanes.unreachable) =
             (office.next_epoch(), 0, 0);
-        self.leases = Default::default();
+        (self.leases, self.lanes.refused_since) = Default::default();
         self.runs.all.values_mut().for_each(|run| run.leases = Default::default());
         self.runs.have_news = true;
         self.notes.rewind();
@@ -162,7 +214,10 @@ impl Session {
 
     /// Fails all that is under way. Later work starts afresh.
     pub(super) fn lose(&mut self, reason: String, office: &mut Office) {
-        let error = Error::PeerLost { peer: self.contact.name(), reason };
+        self.give_up(Error::PeerLost { peer: self.contact.name(), reason }, office);
+    }
+
+    pub(super) fn give_up(&mut self, error: Error, office: &mut Office) {
         self.fail_runs(|_| true, &error, office);
         let dropped = self.notes.abandon(&error);
         if dropped > 0 {

@@ -1,13 +1,16 @@
 //! What the workers and the peer report.
 
+use rustc_hash::FxHashSet;
 use slotmap::KeyData;
 
+use super::recovery::RELOAD;
 use super::{Office, Session};
 use crate::bits;
 use crate::counters::Counters;
 use crate::error::Error;
 use crate::mail::{Ended, Opening, Setback};
-use crate::wire::{Head, Position, Refusal, Reply};
+use crate::route::Job;
+use crate::wire::{self, Head, Position, Refusal, Reply};
 
 impl Session {
     #[inline]
@@ -66,7 +69,7 @@ impl Session {
         }
     }
 
-    pub fn on_reply(&mut self, head: &Head, reply: Reply, office: &mut Office) {
+    pub fn on_reply(&mut self, head: &Head, reply: Reply, tail: &[u8], office: &mut Office) {
         if head.secret != self.contact.metadata.secret {
             return;
         }
@@ -81,15 +84,17 @@ impl Session {
         match reply {
             Reply::Answer { lane } => self.on_answer(lane.into(), office),
             Reply::Grant { region } => {
-                self.leases.on_grant(region);
+                wire::read_regions(region, tail).for_each(|id| self.leases.on_grant(id));
                 self.runs.have_news = true;
                 self.control_progressed();
             }
             Reply::Revoke { region } => {
-                self.leases.on_revoke(region);
+                let gone: FxHashSet<_> = wire::read_regions(region, tail).collect();
+                gone.iter().for_each(|&id| self.leases.on_revoke(id));
                 let reason = Refusal::NoSuchRegion.to_string();
                 let error = Error::Refused { peer: self.contact.name(), reason };
-                self.fail_runs(|job| job.reaches(region), &error, office);
+                let is_hit = |job: &Job| job.remotes.iter().any(|it| gone.contains(&it.id));
+                self.fail_runs(is_hit, &error, office);
                 self.control_progressed();
             }
             Reply::Receipt(receipt) => {
@@ -98,7 +103,9 @@ impl Session {
                 self.control_progressed();
             }
             Reply::Stale => self.reset(office),
-            Reply::Stranger => self.lose("another process has taken its address".into(), office),
+            Reply::Stranger => {
+                self.lose(format!("another process has taken its address; {RELOAD}"), office)
+            }
             Reply::Relayed { .. } | Reply::Gathered { .. } | Reply::Fetched { .. } => {}
         }
     }
@@ -107,7 +114,7 @@ impl Session {
         office.unconfirmed.remove(&self.instance());
         if bits::has(self.lanes.probed & !self.lanes.answered, lane) {
             self.lanes.answered |= 1 << lane;
-            self.on_lane_up(lane);
+            self.on_lane_up(lane, office);
         }
     }
 

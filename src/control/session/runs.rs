@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::leases::LeaseCheck;
 use crate::error::Error;
 use crate::mail::Serial;
-use crate::route::{Job, MappedStretch, Mode, Stretch};
+use crate::route::{Job, MappedStretch, Mode, Route, Stretch};
 
 slotmap::new_key_type! {
     pub(super) struct RunKey;
@@ -50,6 +50,8 @@ pub(super) struct Run {
     pub is_held: bool,
     /// It has given up mapping.
     pub is_unmapped: bool,
+    /// Its peer's shared memory is lost, so what was planned within the host takes this way.
+    pub detour: Option<Route>,
     is_waiting: bool,
     /// The watchdog sets it.
     pub stuck_since: Option<Instant>,
@@ -73,6 +75,7 @@ impl Run {
             is_blocked,
             is_held,
             is_unmapped,
+            detour: None,
             is_waiting,
             stuck_since,
         }
@@ -88,12 +91,16 @@ impl Run {
     pub fn peek(&self) -> Option<(Range<u64>, Stretch)> {
         let start =
             self.has_rest().then(|| self.replay.last().map_or(self.next, |range| range.start))?;
-        let stretch = match self.job.mapped_at(start).filter(|_| !self.is_unmapped) {
+        let maps = !self.is_unmapped && self.detour.is_none();
+        let mut stretch = match self.job.mapped_at(start).filter(|_| maps) {
             Some(MappedStretch { bytes, .. }) => {
                 Stretch { end: bytes.end, mode: Mode::Mapped, route: self.job.contact.mapping }
             }
             None => self.job.stretch_at(start),
         };
+        if let Some(route) = self.detour.filter(|it| it.allowed & stretch.route.allowed == 0) {
+            (stretch.mode, stretch.route) = (Mode::Staged, route);
+        }
         let end = self.replay.last().map_or(stretch.end, |range| range.end.min(stretch.end));
         Some((start..end, stretch))
     }

@@ -8,7 +8,9 @@ use super::{Office, Session};
 use crate::bits;
 use crate::clock::Clock;
 use crate::error::Error;
-use crate::rail::{Cause, Fault};
+use crate::rail::{Cause, Fault, Gauge};
+use crate::route::Lane;
+use crate::sys::descriptors::EXHAUSTED;
 
 /// How long a failed or cancelled run may take to drain before its peer's links are cut.
 const DRAIN_PATIENCE: Duration = Duration::from_millis(100);
@@ -16,6 +18,11 @@ const DRAIN_PATIENCE: Duration = Duration::from_millis(100);
 const FAILOVER_DIVISOR: u32 = 5;
 /// The part of the timeout after which a peer that owes a reply is first asked for a sign.
 const REMINDER_DIVISOR: u32 = 10;
+/// How long a connection may take before the peer's other addresses are tried beside it.
+const HEAD_START: Duration = Duration::from_millis(50);
+const UNHEARD: &str = "its host acknowledges nothing that we send";
+const UNHEARD_IN_BULK: &str = "its host took the connection, but acknowledges no more, as when the \
+                               MTUs on the way differ or a firewall has forgotten the flow";
 
 #[derive(Default)]
 pub(super) struct Vigil {
@@ -60,6 +67,7 @@ impl Session {
         }
         self.runs.have_news = true;
         self.watch_lanes(office);
+        self.believe_refusals(office);
         self.remind(office);
         let is_overdue = |run: &Run| {
             run.failure.as_ref().is_some_and(|(_, since)| now - *since >= DRAIN_PATIENCE)
@@ -75,7 +83,7 @@ impl Session {
             if silence >= timeout / 2 {
                 return self.lose_to_silence(office);
             }
-            let reason = (self.lanes.last_reason.clone())
+            let reason = (self.lanes.last_fault.as_ref().map(|(_, fault)| fault.reason.clone()))
                 .unwrap_or_else(|| "no lane that suits its memory works or has room".into());
             self.fail(key, Error::Stalled { peer: self.contact.name(), timeout, reason }, office);
         }
@@ -104,17 +112,37 @@ impl Session {
     }
 
     fn lose_to_silence(&mut self, office: &mut Office) {
-        let last = self
-            .lanes
-            .last_reason
-            .as_ref()
-            .map(|reason| format!(" ({reason})"))
-            .unwrap_or_default();
-        let hint = match self.contact.metadata.is_active() {
-            true => "",
-            false => ", and has no progress thread, so it has to poll",
+        let fault = self.lanes.last_fault.as_ref().map(|(_, fault)| fault);
+        let is_acknowledged = |lane: usize| {
+            let last = self.lanes.states[lane].readings.last;
+            !self.contact.lanes[lane].role.is_network()
+                || last.is_some_and(|gauge| gauge.bytes > 0 && !gauge.is_unheard)
         };
-        self.lose(format!("it has been silent for {:?}{last}{hint}", office.clock.timeout), office);
+        let is_host_up = bits::members(self.lanes.open).any(is_acknowledged);
+        let last = fault.map(|fault| format!(" ({})", fault.reason)).unwrap_or_default();
+        let rest = match fault {
+            Some(Fault { cause: Cause::Exhausted, .. }) if !is_host_up => {
+                let reason = EXHAUSTED.into();
+                return self.give_up(Error::System { action: "reach a peer", reason }, office);
+            }
+            Some(Fault { cause: Cause::Unreachable, .. })
+                if !is_host_up || last.contains(UNHEARD_IN_BULK) =>
+            {
+                format!(
+                    "{last}; check that its host is up, and the routes, firewalls and MTUs between"
+                )
+            }
+            _ if !self.contact.metadata.is_active() => {
+                format!("{last}, and has no progress thread; make it poll, or give it one")
+            }
+            _ if is_host_up => {
+                ", although its host answers; see whether its process is suspended, \
+                                stuck or out of descriptors"
+                    .into()
+            }
+            _ => format!("{last}; check that it runs, and the links with `slingrail selftest`"),
+        };
+        self.lose(format!("it has been silent for {:?}{rest}", office.clock.timeout), office);
     }
 
     fn watch_lanes(&mut self, office: &mut Office) {
@@ -125,21 +153,37 @@ impl Session {
                 self.lanes.states[lane].quiet_since = None;
                 continue;
             }
-            let since = *self.lanes.states[lane].quiet_since.get_or_insert(now);
+            let (state, Lane { path, way, .. }) =
+                (&mut self.lanes.states[lane], self.contact.lanes[lane]);
+            if state.quiet_since.is_none() {
+                state.readings = Default::default();
+            }
+            let since = *state.quiet_since.get_or_insert(now);
+            if way.is_some() && self.lanes.up & path == 0 && now - since >= HEAD_START {
+                self.lanes.slow |= path;
+            }
+            let is_cut_off = self.gauge(lane, since, office);
             let is_suspect =
                 self.has_alternative(lane) && now - since >= timeout / FAILOVER_DIVISOR;
             if !is_up && self.needs_no_answer(lane, office) && self.lanes.states[lane].is_flushed()
             {
-                self.on_lane_up(lane);
-            } else if now - since >= timeout || (is_up && is_suspect) {
+                self.on_lane_up(lane, office);
+            } else if now - since >= timeout || (is_up && is_suspect) || is_cut_off {
                 let is_on_it = |run: &&mut Run| run.dealt.iter().any(|dealt| dealt.lane == lane);
                 self.runs
                     .all
                     .values_mut()
                     .filter(is_on_it)
                     .for_each(|run| _ = run.stuck_since.get_or_insert(since));
-                let reason = format!("nothing completed for {:.1?}", now - since);
-                self.on_lane_failed(lane, Fault::new(Cause::Aborted, reason), office);
+                let fault = match self.lanes.states[lane].readings.last.filter(|it| it.is_unheard) {
+                    Some(Gauge { bytes: 0, .. }) => Fault::new(Cause::Unreachable, UNHEARD),
+                    Some(_) => Fault::new(Cause::Unreachable, UNHEARD_IN_BULK),
+                    None => Fault::new(
+                        Cause::Aborted,
+                        format!("nothing completed for {:.1?}", now - since),
+                    ),
+                };
+                self.on_lane_failed(lane, fault, office);
             } else if is_suspect {
                 if self.contact.metadata.is_active() && self.would_be_missed(lane) {
                     self.report_failover(lane, "its probe has no answer", office);

@@ -11,13 +11,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::mailbox::{self, Mailbox, MailboxLayout};
+use super::mailbox::{Address, Mailbox, MailboxLayout};
+use super::presence::{self, Presence};
 use crate::fabric::{Exposure, HOST};
 use crate::rail::registry::Registry;
 use crate::rail::{Reach, Registrar, Registration};
 use crate::sync::lock;
-use crate::sys::process::random;
-use crate::sys::task;
+use crate::sys::process::{namespace, random};
+use crate::sys::{network, task};
+use crate::warnings::Warnings;
 use crate::wire::{RailAddress, RemoteKey};
 
 pub(super) const MAX_PIECES: usize = 512;
@@ -48,6 +50,7 @@ pub(super) struct Annex {
     /// A key's low bits are its place here.
     live: [AtomicU64; MAX_REGIONS],
     pid: AtomicU64,
+    user_namespace: AtomicU64,
     /// A word of the owner's private memory, and its value. The pid may mean another process in
     /// our namespace, or by now.
     proof_address: AtomicU64,
@@ -64,6 +67,7 @@ impl Annex {
     pub fn sign(&self) -> Box<u64> {
         let proof = Box::new(random());
         self.pid.store(std::process::id().into(), Relaxed);
+        self.user_namespace.store(namespace("user"), Relaxed);
         self.proof_address.store(&raw const *proof as u64, Relaxed);
         self.proof.store(*proof, Relaxed);
         proof
@@ -94,7 +98,7 @@ impl Annex {
     pub fn reclaim(&self) {
         for visit in &self.visits {
             let visitor = visit.visitor.load(SeqCst);
-            if visitor != 0 && !mailbox::is_alive(visitor) && visit.visitor.load(SeqCst) == visitor
+            if visitor != 0 && !presence::is_alive(visitor) && visit.visitor.load(SeqCst) == visitor
             {
                 visit.key.store(0, SeqCst);
                 visit.visitor.store(0, SeqCst);
@@ -148,7 +152,7 @@ impl Visit {
         let mut has_warned = false;
         loop {
             let (visitor, waited) = (self.visitor.load(SeqCst), began.elapsed());
-            let has_halted = || !mailbox::is_alive(visitor) || task::is_halted(thread);
+            let has_halted = || !presence::is_alive(visitor) || task::is_halted(thread);
             let is_reclaimed = self.key.load(SeqCst) != STRUCK;
             if visitor == 0 || is_reclaimed || (waited > USUAL_COPY && has_halted()) {
                 return;
@@ -173,21 +177,46 @@ impl Drop for LiveKey {
 }
 
 /// The keys of our own mailbox.
-pub(super) struct Keys(Registry<LiveKey, Arc<Mailbox>>);
+pub(super) struct Keys {
+    live: Registry<LiveKey, Arc<Mailbox>>,
+    own: u64,
+    stack: u64,
+    warnings: Warnings,
+}
 
 impl Keys {
     pub fn new(own: &Arc<Mailbox>) -> Self {
-        Self(Registry::new(own.clone()))
+        Self {
+            live: Registry::new(own.clone()),
+            own: own.address.id,
+            stack: network::stack(),
+            warnings: Warnings::default(),
+        }
     }
 
     pub fn close(&self) {
-        self.0.close();
+        self.live.close();
+    }
+
+    /// A peer's mailbox. If there is none for us, the reason, unless the peer is elsewhere or gone.
+    fn find(&self, rail: &RailAddress) -> Result<Mailbox, Option<String>> {
+        let address = Address::from(rail);
+        let reason = match Mailbox::open(address, LAYOUT) {
+            Ok(peer) if presence::of(self.own) == Presence::There => return Ok(peer),
+            Ok(_) => "our files have been removed from /dev/shm".into(),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => "it belongs to another user".into(),
+            Err(_) if rail.stack != self.stack => return Err(None),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => format!("its mailbox cannot be opened: {error}"),
+            Err(_) if presence::of(address.id) != Presence::Missing => return Err(None),
+            Err(_) => "its files are not in our /dev/shm: it has another, they were removed, or it has closed".into(),
+        };
+        Err(Some(reason))
     }
 }
 
 impl Registrar for Keys {
     unsafe fn register(&self, range: Exposure) -> Result<Registration, String> {
-        self.0.while_open(|keys, own| {
+        self.live.while_open(|keys, own| {
             let mut keys = lock(keys);
             let place = keys.vacant_key();
             let word = (Annex::of(own).live.get(place))
@@ -204,21 +233,38 @@ impl Registrar for Keys {
     }
 
     fn deregister(&self, handle: usize) {
-        self.0.remove(handle);
+        self.live.remove(handle);
     }
 
     fn reach(&self, address: &RailAddress) -> Reach {
-        let Ok(peer) = Mailbox::open(address.into(), LAYOUT) else { return Reach::Nothing };
-        match Annex::of(&peer).check_owner() {
-            Ok(_) => Reach::Rma,
-            Err(_) if !mailbox::is_alive(peer.address.id) => Reach::Rma,
-            Err(error) => {
-                tracing::warn!(
-                    "a peer on this host is reached through shared buffers, which needs its progress thread, since the \
-                     kernel refuses to copy across processes ({error}); see kernel.yama.ptrace_scope"
-                );
-                Reach::Messages
+        let peer = match self.find(address) {
+            Ok(peer) => peer,
+            Err(reason) => {
+                reason.into_iter().for_each(|reason| self.warnings.once(format!(
+                    "a peer on this host is reached through the network, which is slower, since {reason}"
+                )));
+                return Reach::Nothing;
             }
-        }
+        };
+        let (annex, id) = (Annex::of(&peer), peer.address.id);
+        let reason = match annex.check_owner() {
+            Ok(_) => return Reach::Rma,
+            Err(_) if !presence::is_alive(id) => return Reach::Rma,
+            Err(_) if !presence::shares_pids(id) => {
+                "it is in another PID namespace; give both the same to make that faster".into()
+            }
+            Err(_) if annex.user_namespace.load(Relaxed) != namespace("user") => {
+                "it is in another user namespace; give both the same to make that faster".into()
+            }
+            Err(error) => format!(
+                "the kernel refuses to copy across processes ({error}); see kernel.yama.ptrace_scope \
+                 and the container's seccomp profile"
+            ),
+        };
+        self.warnings.once(format!(
+            "a peer on this host is reached through shared buffers, which needs its progress thread, \
+             since {reason}"
+        ));
+        Reach::Messages
     }
 }

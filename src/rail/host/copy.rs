@@ -81,8 +81,8 @@ impl KernelCopy {
             _ => {
                 self.checked = None;
                 self.pid_of(peer)?;
-                let reason =
-                    "the kernel could not copy it; registered memory must stay mapped and writable";
+                let reason = "a page of the source cannot be read, or one of the destination written: it is \
+                     read-only or protected, or its file was cut short";
                 Err(Fault::new(Cause::Rejected, reason))
             }
         }

@@ -3,23 +3,22 @@
 //! Senders claim a slot, fill it in place and mark it ready. No lock is involved, so a sender that
 //! is suspended or killed ties up only the slots that it holds.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
+use super::presence::{self, DIRECTORY, is_alive, options, path};
 use crate::rail::buffer::{Arena, Parcel};
+use crate::sys::descriptors::Claim;
 use crate::sys::files::Unlink;
 use crate::sys::pages::Pages;
 use crate::sys::{files, process};
 use crate::wire::RailAddress;
 
-const DIRECTORY: &str = "/dev/shm";
-const PREFIX: &str = "slingrail-";
 const HEADER_BYTES: usize = 8192;
 const SLOTS: usize = 64;
 const SMALL_SLOTS: usize = 48;
@@ -100,48 +99,11 @@ struct Header {
 
 const _: () = assert!(size_of::<Header>() <= HEADER_BYTES);
 
-/// The name of a file that belongs to the mailbox `id`, and is swept with it.
-pub(super) fn file_name(id: u64, suffix: &str) -> String {
-    format!("{PREFIX}{id:016x}{suffix}")
-}
-
-pub(super) fn path(id: u64, suffix: &str) -> PathBuf {
-    Path::new(DIRECTORY).join(file_name(id, suffix))
-}
-
-fn options() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.read(true).write(true).mode(0o600).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW);
-    options
-}
-
-/// Whether the process that owns the mailbox `id` may still be running.
-pub(super) fn is_alive(id: u64) -> bool {
-    match options().open(path(id, "")) {
-        // An empty one is being made, and is about to be locked.
-        Ok(file) => files::is_locked(&file) || file.metadata().is_ok_and(|file| file.len() == 0),
-        Err(error) => error.kind() != io::ErrorKind::NotFound,
-    }
-}
-
 /// The bytes that are free for more mailboxes.
 pub(super) fn room() -> io::Result<u64> {
     let status = rustix::fs::statvfs(DIRECTORY)?;
     // A file system without a limit says that it has no blocks.
     Ok(if status.f_blocks == 0 { u64::MAX } else { status.f_bavail * status.f_frsize })
-}
-
-/// Removes the files that killed processes left.
-pub(super) fn sweep() {
-    for entry in fs::read_dir(DIRECTORY).into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        let id = name
-            .to_str()
-            .and_then(|name| u64::from_str_radix(name.strip_prefix(PREFIX)?.get(..16)?, 16).ok());
-        if id.is_some_and(|id| !is_alive(id)) {
-            let _ = fs::remove_file(entry.path());
-        }
-    }
 }
 
 /// A mailbox, ours or another's, as mapped here.
@@ -155,7 +117,11 @@ impl Mailbox {
     pub fn open(address: Address, layout: MailboxLayout) -> io::Result<Self> {
         let file = options().open(path(address.id, ""))?;
         let gone = || io::Error::from(io::ErrorKind::NotFound);
-        if file.metadata()?.len() != layout.len() as u64 {
+        let status = file.metadata()?;
+        // Root could open it, but its owner could not answer.
+        if status.uid() != rustix::process::geteuid().as_raw() {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        } else if status.len() != layout.len() as u64 {
             return Err(gone());
         }
         let mailbox =
@@ -255,17 +221,20 @@ pub(super) struct OwnMailbox {
     pub mailbox: Arc<Mailbox>,
     bell: File,
     armed: bool,
-    _files: [Unlink; 2],
-    _lock: File,
+    files: [Unlink; 2],
+    _lock: (Claim, File),
 }
 
 impl OwnMailbox {
     pub fn create(layout: MailboxLayout) -> io::Result<Self> {
-        let address = Address { id: process::random(), token: process::random() };
+        let address = Address { id: presence::new_id(), token: process::random() };
         let (main, bell) = (path(address.id, ""), path(address.id, "-bell"));
         let file = options().create_new(true).open(&main)?;
-        let files = [Unlink(bell.clone()), Unlink(main)];
-        files::lock(&file)?;
+        let files = [Unlink(bell.clone()), Unlink(main.clone())];
+        // Opened apart, since a forked child's mapping would hold the lock too.
+        let lock = options().open(main)?;
+        let lock = (Claim::new(lock.as_raw_fd()), lock);
+        files::lock(&lock.1)?;
         files::allocate(&file, layout.len())?;
         files::make_pipe(&bell)?;
         let mailbox =
@@ -275,9 +244,19 @@ impl OwnMailbox {
             mailbox: Arc::new(mailbox),
             bell: options().open(&bell)?,
             armed: false,
-            _files: files,
-            _lock: file,
+            files,
+            _lock: lock,
         })
+    }
+
+    /// Whether others can still find it. If they could not wake us, that is made plain to them.
+    pub fn is_intact(&self) -> bool {
+        let [bell, main] = &self.files;
+        let is_there = |Unlink(path): &Unlink| path.try_exists().unwrap_or(true);
+        if !is_there(bell) {
+            let _ = fs::remove_file(&main.0);
+        }
+        is_there(main)
     }
 
     /// Hands over the messages that wait, each sender's in order. Says whether we were nudged.

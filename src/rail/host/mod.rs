@@ -3,6 +3,7 @@
 mod annex;
 mod copy;
 mod mailbox;
+mod presence;
 mod shm;
 
 use std::io;
@@ -16,14 +17,17 @@ use slotmap::SlotMap;
 use self::annex::Keys;
 use self::copy::KernelCopy;
 use self::mailbox::{Address, Label, Mailbox, MailboxLayout, OwnMailbox, Purpose};
+use self::presence::Presence;
 use self::shm::Shm;
 use super::{
     Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role, Token, Traits,
+    Way,
 };
 use crate::error::{Error, Result};
 use crate::fabric::{HOST, Info, Profile, SHM};
 use crate::sys::libfabric::Libfabric;
 use crate::sys::process::random;
+use crate::sys::{descriptors, network};
 use crate::wire::RailAddress;
 
 /// How often we look whether the processes at the other ends still run.
@@ -70,6 +74,8 @@ struct HostRail {
     /// Goodbyes that found the mailbox full.
     farewells: Vec<(Arc<Mailbox>, u64)>,
     collected: Vec<(u64, Label, Parcel)>,
+    /// The messages of senders whose mailboxes cannot be opened for want of a descriptor.
+    deferred: Vec<(Label, Parcel)>,
     layout: MailboxLayout,
     next_check: Option<Instant>,
     inbox: OwnMailbox,
@@ -80,12 +86,15 @@ pub(super) fn file_beside<'a>(
     mut rails: impl Iterator<Item = &'a RailAddress>,
     suffix: &str,
 ) -> Option<std::path::PathBuf> {
-    Some(mailbox::path(Address::from(rails.find(|rail| rail.provider == HOST.name)?).id, suffix))
+    Some(presence::path(Address::from(rails.find(|rail| rail.provider == HOST.name)?).id, suffix))
 }
 
 pub(super) fn open_first_copier() -> Result<Opened> {
-    mailbox::sweep();
-    open_copier().map_err(Error::system("make a file in /dev/shm"))
+    presence::sweep();
+    open_copier().map_err(|error| {
+        let cure = if error.kind() == io::ErrorKind::StorageFull { "; make it larger" } else { "" };
+        Error::System { action: "make a file in /dev/shm", reason: format!("{error}{cure}") }
+    })
 }
 
 pub(super) fn open_another_copier() -> Result<Opened, String> {
@@ -138,8 +147,10 @@ fn traits_of(inbox: &OwnMailbox, profile: &'static Profile, message_bytes: usize
             endpoint: id.to_le_bytes().to_vec(),
             token,
             message_bytes: message_bytes as u32,
+            stack: network::stack(),
             ..RailAddress::default()
         },
+        interface: None,
         pci: None,
         bits_per_second: None,
         profile,
@@ -155,6 +166,14 @@ fn gone() -> Fault {
     Fault::new(Cause::Gone, "its process or engine has ended")
 }
 
+fn displaced() -> Fault {
+    Fault::new(Cause::Displaced, "its engine has closed, or files have been removed from /dev/shm")
+}
+
+fn is_exhaustion(error: &io::Error) -> bool {
+    error.raw_os_error().is_some_and(descriptors::is_exhaustion)
+}
+
 impl HostRail {
     #[allow(clippy::new_ret_no_self)]
     fn new(mover: Box<dyn Mover>, inbox: OwnMailbox, layout: MailboxLayout) -> Box<dyn Rail> {
@@ -168,6 +187,7 @@ impl HostRail {
             mapped,
             farewells,
             collected,
+            deferred: Vec::new(),
             layout,
             next_check: None,
             inbox,
@@ -207,9 +227,14 @@ impl HostRail {
 
     fn accept(&mut self, label: Label, buffer: Parcel, events: &mut Vec<Event>) {
         let mut link = self.by_nonce.get(&label.nonce).copied();
-        if link.is_none() && label.kind == Purpose::Hello {
-            let peer = self.map(label.sender).ok();
-            link = self.add(peer, label.nonce, None).ok();
+        if link.is_none() && self.deferred.iter().any(|(first, _)| first.nonce == label.nonce) {
+            return self.deferred.push((label, buffer));
+        } else if link.is_none() && label.kind == Purpose::Hello {
+            let peer = self.map(label.sender);
+            if peer.as_ref().is_err_and(is_exhaustion) {
+                return self.deferred.push((label, buffer));
+            }
+            link = self.add(peer.ok(), label.nonce, None).ok();
         }
         match link {
             Some(link) if label.kind != Purpose::Goodbye => {
@@ -225,18 +250,33 @@ impl HostRail {
         mailbox::free(buffer);
     }
 
-    /// The links whose other end has died.
-    fn check_liveness(&mut self, now: Instant) -> Vec<LinkId> {
+    /// Why nothing more can be done with that mailbox, if so.
+    fn check(peer: &Mailbox) -> Option<Fault> {
+        match presence::of(peer.address.id) {
+            Presence::There => None,
+            Presence::Missing if peer.is_open() => Some(displaced()),
+            _ => Some(gone()),
+        }
+    }
+
+    /// The links whose other end has died, or can no longer be rung.
+    fn check_liveness(&mut self, now: Instant) -> Vec<(LinkId, Fault)> {
         self.next_check = Some(now + LIVENESS_INTERVAL);
         self.inbox.reclaim();
         self.mover.reclaim();
-        self.mapped
-            .retain(|address, mailbox| mailbox.strong_count() > 0 && mailbox::is_alive(address.id));
+        let mut faults = FxHashMap::default();
+        self.mapped.retain(|&address, mailbox| {
+            let fault = mailbox.upgrade().map_or_else(|| Some(gone()), |it| Self::check(&it));
+            fault.map(|fault| faults.insert(address, fault)).is_none()
+        });
         self.farewells.retain(|(peer, _)| self.mapped.contains_key(&peer.address));
-        let is_dead = |link: &HostLink| {
-            link.peer.as_ref().is_none_or(|peer| !self.mapped.contains_key(&peer.address))
+        let is_intact = self.links.is_empty() || self.inbox.is_intact();
+        let fault = |link: &HostLink| match &link.peer {
+            Some(peer) if self.mapped.contains_key(&peer.address) => (!is_intact).then(displaced),
+            Some(peer) => Some(faults.get(&peer.address).cloned().unwrap_or_else(gone)),
+            None => Some(gone()),
         };
-        self.links.iter().filter(|(_, link)| is_dead(link)).map(|(id, _)| id).collect()
+        self.links.iter().filter_map(|(id, link)| Some((id, fault(link)?))).collect()
     }
 }
 
@@ -248,15 +288,19 @@ impl Drop for HostRail {
 }
 
 impl Rail for HostRail {
-    fn open(&mut self, address: &RailAddress, owner: u64) -> Result<LinkId, Fault> {
-        match self.map(address.into()) {
-            Ok(peer) if peer.is_open() && mailbox::is_alive(peer.address.id) => {
-                self.add(Some(peer), random(), Some(owner))
-            }
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                Err(Fault::new(Cause::Unreachable, format!("cannot map its mailbox: {error}")))
-            }
-            _ => Err(gone()),
+    fn open(&mut self, address: &RailAddress, _: Option<Way>, owner: u64) -> Result<LinkId, Fault> {
+        let address = Address::from(address);
+        let peer = self.map(address).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound if presence::of(address.id) == Presence::Missing => displaced(),
+            io::ErrorKind::NotFound => gone(),
+            _ if is_exhaustion(&error) => Fault::new(Cause::Exhausted, descriptors::EXHAUSTED),
+            _ => Fault::new(Cause::Displaced, format!("cannot map its mailbox: {error}")),
+        })?;
+        match Self::check(&peer) {
+            Some(fault) => Err(fault),
+            None if !peer.is_open() => Err(gone()),
+            None if !self.inbox.is_intact() => Err(displaced()),
+            None => self.add(Some(peer), random(), Some(owner)),
         }
     }
 
@@ -310,15 +354,19 @@ impl Rail for HostRail {
         } else {
             Vec::new()
         };
+        let was_exhausted = !self.deferred.is_empty();
+        for (label, buffer) in std::mem::take(&mut self.deferred) {
+            self.accept(label, buffer, events);
+        }
         let mut collected = std::mem::take(&mut self.collected);
         let nudged = self.inbox.collect(&mut collected);
         collected.drain(..).for_each(|(_, label, buffer)| self.accept(label, buffer, events));
         self.collected = collected;
-        events.extend(dead.into_iter().map(|link| Event::Broken {
-            link,
-            owner: self.links[link].owner,
-            fault: gone(),
-        }));
+        if !was_exhausted && !self.deferred.is_empty() {
+            tracing::warn!("a peer on this host has to wait, since {}", descriptors::EXHAUSTED);
+        }
+        let broken = |(link, fault)| Event::Broken { link, owner: self.links[link].owner, fault };
+        events.extend(dead.into_iter().map(broken));
         self.say_goodbyes();
         self.mover.poll(now, events) || nudged
     }

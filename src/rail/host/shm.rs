@@ -14,7 +14,8 @@ use rustc_hash::FxHashMap;
 use slotmap::SecondaryMap;
 
 use super::Mover;
-use super::mailbox::{self, Mailbox, MailboxLayout};
+use super::mailbox::{Mailbox, MailboxLayout};
+use super::presence;
 use crate::fabric::{
     AddressVector, CompletionQueue, Context, Domain, Endpoint, Exposure, FabricError, Info,
     MemoryRegion, Request,
@@ -70,7 +71,7 @@ impl Registrar for ShmRegions {
 }
 
 fn name(mailbox: u64, nonce: u64) -> Vec<u8> {
-    mailbox::file_name(mailbox, &format!("-{nonce:016x}\0")).into_bytes()
+    presence::file_name(mailbox, &format!("-{nonce:016x}\0")).into_bytes()
 }
 
 impl ShmEnd {

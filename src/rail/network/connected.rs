@@ -10,30 +10,49 @@ use slotmap::{Key, SecondaryMap};
 use super::pool::{ENVELOPE_BYTES, Envelope};
 use super::traffic::{Exit, Traffic};
 use super::{Transport, arm_queue};
-use crate::fabric::{CompletionQueue, Connection, Endpoint, Info, Listener};
-use crate::rail::{Cause, Fault, LinkId};
+use crate::addresses::Interface;
+use crate::fabric::{CompletionQueue, Connection, Endpoint, FabricError, Info, Listener};
+use crate::rail::{Cause, Fault, Gauge, LinkId, Way};
+use crate::sys::descriptors;
 use crate::sys::process::random;
-use crate::wire::RailAddress;
+use crate::sys::tcp::{Flow, Socket};
+use crate::wire::{Door, RailAddress};
 
 /// How often connection events are looked for while the rail is being polled without a pause. Each
 /// look costs two system calls, so it is rarer while no connection is being made.
 const EVENT_INTERVAL: Duration = Duration::from_millis(2);
 const EVENT_INTERVAL_WHILE_CONNECTING: Duration = Duration::from_micros(100);
+/// How long every receive may be held in mid-message, before the silent connections are closed.
+const JAM_PATIENCE: Duration = Duration::from_millis(250);
+/// How often a connection that waits for a descriptor is tried.
+const EXHAUSTED_INTERVAL: Duration = Duration::from_millis(50);
 
-struct Socket {
+struct End {
     endpoint: Arc<Endpoint>,
     /// Marks the messages that arrive here. The other end's differs in its lowest bit.
     nonce: u64,
+    is_vetted: bool,
+    /// The bytes that had arrived when it was last asked whether it moves.
+    odometer: u64,
+}
+
+impl End {
+    fn flow(&self) -> Option<Flow> {
+        self.endpoint.socket.as_ref().map(Socket::flow)
+    }
 }
 
 pub(super) struct Connected {
-    ends: SecondaryMap<LinkId, Socket>,
+    ends: SecondaryMap<LinkId, End>,
     by_endpoint: FxHashMap<usize, LinkId>,
     by_nonce: FxHashMap<u64, LinkId>,
     listener: Listener,
     cq: Arc<CompletionQueue>,
     token: u64,
     next_look: Option<Instant>,
+    /// While links outnumber receives: when to look for a jam, and the messages received so far.
+    jam_watch: Option<(Instant, u64)>,
+    is_exhausted: bool,
 }
 
 /// Each link has an endpoint to itself.
@@ -52,14 +71,33 @@ impl Connected {
             cq,
             token,
             next_look: None,
+            jam_watch: None,
+            is_exhausted: false,
         }
+    }
+
+    /// An address can be refused for a while, as a new one of IPv6 is. One is enough.
+    pub fn listen(&mut self, interface: &Interface) -> Result<Vec<Door>, FabricError> {
+        let (mut doors, mut failure) = (Vec::new(), None);
+        for (addresses, is_standby) in [(&interface.addresses, false), (&interface.standby, true)] {
+            for address in addresses {
+                match self.listener.listen(address.socket(address.ip, 0)) {
+                    Ok(at) => doors.push(Door { at, is_standby }),
+                    Err(error) => {
+                        tracing::info!("cannot listen at {}: {error}", address.ip);
+                        failure = Some(error);
+                    }
+                }
+            }
+        }
+        failure.filter(|_| doors.is_empty()).map_or(Ok(doors), Err)
     }
 
     fn add(
         &mut self,
         traffic: &mut Traffic,
         endpoint: Endpoint,
-        nonce: u64,
+        (nonce, is_vetted): (u64, bool),
         owner: Option<u64>,
     ) -> LinkId {
         self.next_look = None;
@@ -68,22 +106,60 @@ impl Connected {
         let link = traffic.add_link(owner, envelope, None);
         self.by_endpoint.insert(endpoint.id(), link);
         self.by_nonce.insert(nonce, link);
-        self.ends.insert(link, Socket { endpoint: Arc::new(endpoint), nonce });
+        self.ends.insert(link, End { endpoint: Arc::new(endpoint), nonce, is_vetted, odometer: 0 });
         link
     }
 
     fn answer(&mut self, traffic: &mut Traffic, request: Info, data: &[u8]) {
-        let nonce = data
+        let terms = data
             .strip_prefix(&self.token.to_le_bytes())
-            .and_then(<[u8]>::first_chunk)
-            .map(|bytes| u64::from_le_bytes(*bytes));
-        let Some(nonce) = nonce.filter(|nonce| !self.by_nonce.contains_key(nonce)) else {
+            .and_then(<[u8]>::split_first_chunk)
+            .map(|(nonce, is_vetted)| (u64::from_le_bytes(*nonce), is_vetted == [1]));
+        let Some(terms) = terms.filter(|(nonce, _)| !self.by_nonce.contains_key(nonce)) else {
             return self.listener.reject(request);
         };
         match self.listener.accept(request) {
-            Ok(endpoint) => drop(self.add(traffic, endpoint, nonce, None)),
-            Err(error) => tracing::warn!("cannot accept a connection: {error}; check `ulimit -n`"),
+            Ok(endpoint) => drop(self.add(traffic, endpoint, terms, None)),
+            Err(error) => tracing::debug!("cannot accept a connection: {error}"),
         }
+    }
+
+    fn on_made(&mut self, traffic: &mut Traffic, link: LinkId) {
+        let End { endpoint, is_vetted, .. } = &self.ends[link];
+        let exit = Exit { endpoint: endpoint.clone(), address: 0, serial: serial_of(link) };
+        traffic.links[link].path = Some(exit);
+        let Some(socket) = &endpoint.socket else { return };
+        // Only now, since the provider turns it off as the connection is made.
+        socket.keep_alive();
+        if *is_vetted && traffic.send_filler(link, socket.segment_bytes()).is_err() {
+            traffic.report(link, Fault::new(Cause::Aborted, "no buffer is free"));
+        }
+    }
+
+    /// A sender that stalls in mid-message holds a receive, and nothing tells which senders those are.
+    /// The others lose nothing by it, since they connect again.
+    #[cold]
+    fn clear_jam(&mut self, traffic: &mut Traffic, now: Instant) {
+        let last = self.jam_watch.replace((now + JAM_PATIENCE, traffic.received));
+        if last.is_none_or(|(_, received)| received != traffic.received)
+            || !traffic.are_receives_taken(&self.listener.receiver, &self.cq)
+        {
+            return;
+        }
+        let is_silent = |end: &End| end.flow().is_some_and(|it| it.since_last_data >= JAM_PATIENCE);
+        for (link, _) in self.ends.iter().filter(|(_, end)| is_silent(end)) {
+            let reason = "silent connections held every receive buffer";
+            traffic.report(link, Fault::new(Cause::Aborted, reason));
+        }
+    }
+
+    /// Whether a connection waits that cannot be accepted. Its descriptor would wake us for ever.
+    fn is_turning_away(&mut self) -> bool {
+        let is_exhausted = self.listener.is_knocked_at() && descriptors::are_exhausted();
+        if !std::mem::replace(&mut self.is_exhausted, is_exhausted) && is_exhausted {
+            tracing::warn!("a peer's connection has to wait, since {}", descriptors::EXHAUSTED);
+        }
+        is_exhausted
     }
 
     fn handle_events(&mut self, traffic: &mut Traffic) -> bool {
@@ -95,9 +171,7 @@ impl Connected {
                 Connection::Requested { request, data } => self.answer(traffic, request, &data),
                 Connection::Made { endpoint } => {
                     if let Some(&link) = self.by_endpoint.get(&endpoint) {
-                        let (endpoint, serial) =
-                            (self.ends[link].endpoint.clone(), serial_of(link));
-                        traffic.links[link].path = Some(Exit { endpoint, address: 0, serial });
+                        self.on_made(traffic, link);
                     }
                 }
                 Connection::Lost { endpoint, code, reason } => {
@@ -128,16 +202,23 @@ impl Transport for Connected {
         &mut self,
         traffic: &mut Traffic,
         address: &RailAddress,
+        way: Option<Way>,
         owner: u64,
     ) -> Result<LinkId, Fault> {
+        let Way { from, to, is_vetted } =
+            way.ok_or_else(|| Fault::new(Cause::Unreachable, "it has no address"))?;
         let nonce = random();
-        let data = [address.token.to_le_bytes(), (nonce ^ 1).to_le_bytes()].concat();
-        let endpoint = self.listener.connect(&address.endpoint, &data).map_err(|error| {
-            let cause =
-                if error.code == libc::ECONNREFUSED { Cause::Refused } else { Cause::Unreachable };
-            Fault::new(cause, error)
-        })?;
-        Ok(self.add(traffic, endpoint, nonce, Some(owner)))
+        let data =
+            [&address.token.to_le_bytes()[..], &(nonce ^ 1).to_le_bytes(), &[is_vetted.into()]];
+        let fault = |error: FabricError| match error.code {
+            libc::ECONNREFUSED => Fault::new(Cause::Refused, error),
+            code if descriptors::is_exhaustion(code) => {
+                Fault::new(Cause::Exhausted, descriptors::EXHAUSTED)
+            }
+            _ => Fault::new(Cause::Unreachable, error),
+        };
+        let endpoint = self.listener.connect(from, to, &data.concat()).map_err(fault)?;
+        Ok(self.add(traffic, endpoint, (nonce, is_vetted), Some(owner)))
     }
 
     fn close(&mut self, traffic: &mut Traffic, id: LinkId) {
@@ -145,6 +226,8 @@ impl Transport for Connected {
         self.by_endpoint.remove(&end.endpoint.id());
         self.by_nonce.remove(&end.nonce);
         (traffic.links[id].path, traffic.links[id].closing) = (None, true);
+        let socket = end.endpoint.socket.iter();
+        socket.filter(|socket| socket.flow().is_unheard).for_each(Socket::give_up);
         drop(end);
         traffic.drop_queued(id);
         if traffic.links[id].posted > 0 {
@@ -164,6 +247,11 @@ impl Transport for Connected {
             let interval =
                 if is_connecting { EVENT_INTERVAL_WHILE_CONNECTING } else { EVENT_INTERVAL };
             self.next_look = Some(now + interval);
+            if self.ends.len() < traffic.receives {
+                self.jam_watch = None;
+            } else if self.jam_watch.is_none_or(|(next, _)| now >= next) {
+                self.clear_jam(traffic, now);
+            }
         }
         let completed = (due || !self.ends.is_empty()) && traffic.reap(&self.cq) > 0;
         (due && self.handle_events(traffic)) || completed
@@ -173,9 +261,28 @@ impl Transport for Connected {
         traffic.report(link, Fault::new(Cause::Unreachable, "the peer takes no messages"));
     }
 
+    fn gauge(&mut self, traffic: &mut Traffic, link: LinkId) -> Option<Gauge> {
+        let Flow { bytes, is_unheard, is_drained, .. } = self.ends.get(link)?.flow()?;
+        // A flow that has been forgotten on the way shows only once something is sent on it.
+        if is_drained && traffic.links[link].path.is_some() {
+            let _ = traffic.send_filler(link, 0);
+        }
+        Some(Gauge { bytes, is_unheard })
+    }
+
+    fn has_moved(&mut self, link: LinkId) -> bool {
+        let Some(end) = self.ends.get_mut(link) else { return false };
+        let bytes = end.flow().unwrap_or_default().bytes;
+        bytes >= std::mem::replace(&mut end.odometer, bytes) + Gauge::PROGRESS_BYTES
+    }
+
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration {
         self.next_look = None;
         let limit = arm_queue(&self.cq, descriptors);
+        let limit = self.jam_watch.map_or(limit, |_| limit.min(JAM_PATIENCE));
+        if self.is_turning_away() {
+            return limit.min(EXHAUSTED_INTERVAL);
+        }
         let descriptor = self.listener.events.arm();
         descriptors.extend(descriptor);
         descriptor.map_or(Duration::ZERO, |_| limit)

@@ -16,7 +16,8 @@ use super::traffic::{Exit, Traffic};
 use super::{Transport, arm_queue};
 use crate::chores::{Chore, Chores};
 use crate::fabric::{AddressVector, CompletionQueue, Domain, Endpoint, FabricError, Profile};
-use crate::rail::{Cause, Fault, LinkId};
+use crate::rail::{Cause, Fault, LinkId, Way};
+use crate::sys::descriptors;
 use crate::wire::{MAX_PEERS, RailAddress};
 
 /// cxi documents a race in which a wake-up is lost, so its sleeps stay short.
@@ -110,8 +111,10 @@ impl Datagram {
     }
 
     fn open_outbound(&mut self) -> Result<Outbound, FabricError> {
-        let cq = CompletionQueue::open(&self.domain, self.cq_entries)?;
-        let endpoint = Endpoint::sender(&self.domain, &cq, &self.av)?;
+        let (endpoint, cq) = descriptors::sealing(|| {
+            let cq = CompletionQueue::open(&self.domain, self.cq_entries)?;
+            Endpoint::sender(&self.domain, &cq, &self.av).map(|endpoint| (endpoint, cq))
+        })?;
         self.last_serial += 1;
         Ok(Outbound { endpoint: Arc::new(endpoint), cq, serial: self.last_serial })
     }
@@ -240,6 +243,7 @@ impl Transport for Datagram {
         &mut self,
         traffic: &mut Traffic,
         address: &RailAddress,
+        _: Option<Way>,
         owner: u64,
     ) -> Result<LinkId, Fault> {
         if self.outbound.is_none() {

@@ -18,14 +18,17 @@ use self::pool::{Envelope, SlotPool};
 use self::regions::DomainRegions;
 use self::traffic::Traffic;
 use super::{
-    Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role, Token, Traits,
+    Cause, Event, Fault, Gauge, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role, Token,
+    Traits, Way,
 };
+use crate::addresses::Interface;
 use crate::chores::Chores;
 use crate::fabric::{
-    CompletionQueue, Domain, Endpoint, Exposure, FabricError, Info, Listener, MemoryRegion,
+    Access, CompletionQueue, Domain, Endpoint, Exposure, FabricError, Info, Listener, MemoryRegion,
     Profile, Verb, cxi,
 };
 use crate::plan::Operation;
+use crate::sys::network::stack;
 use crate::sys::process::random;
 use crate::wire::RailAddress;
 
@@ -45,6 +48,7 @@ trait Transport: Send {
         &mut self,
         traffic: &mut Traffic,
         address: &RailAddress,
+        way: Option<Way>,
         owner: u64,
     ) -> Result<LinkId, Fault>;
     fn close(&mut self, traffic: &mut Traffic, link: LinkId);
@@ -52,6 +56,13 @@ trait Transport: Send {
     fn poll(&mut self, traffic: &mut Traffic, now: Instant) -> bool;
     /// Frees what a link holds, since nothing on it completes and no owner watches it.
     fn give_up(&mut self, traffic: &mut Traffic, link: LinkId);
+    fn gauge(&mut self, _: &mut Traffic, _: LinkId) -> Option<Gauge> {
+        None
+    }
+    /// Whether bytes have arrived on a link since this was last asked.
+    fn has_moved(&mut self, _: LinkId) -> bool {
+        false
+    }
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration;
 }
 
@@ -95,11 +106,13 @@ impl From<Operation> for Verb {
     }
 }
 
-/// `network` names the network where the provider's own name for it says too little.
+/// `network` names the network where the provider's own name for it says too little. A provider
+/// of connections needs an `interface`.
 pub(super) fn open(
     info: Info,
     profile: &'static Profile,
     network: Option<String>,
+    interface: Option<Arc<Interface>>,
     timeout: Duration,
     chores: &Chores,
 ) -> Result<Opened, FabricError> {
@@ -121,13 +134,22 @@ pub(super) fn open(
     let cq_entries = 4 * pool.slots();
 
     let token = random();
-    let (endpoint, transport): (_, Box<dyn Transport>) = if profile.connected {
+    let mut address = RailAddress {
+        provider: Profile::core_of(&info.provider()).to_owned(),
+        token,
+        message_bytes: tuning.message_bytes as u32,
+        ..RailAddress::default()
+    };
+    let transport: Box<dyn Transport> = if let Some(interface) = &interface {
         let cq = CompletionQueue::open(&domain, cq_entries)?;
-        let listener = Listener::open(&domain, &cq)?;
-        (listener.name()?, Box::new(Connected::new(listener, cq, token)))
+        let mut connected = Connected::new(Listener::open(&domain, &cq)?, cq, token);
+        (address.doors, address.stack) = (connected.listen(interface)?, stack());
+        Box::new(connected)
     } else {
         let datagram = Datagram::new(&domain, cq_entries, chores)?;
-        (datagram.name().to_vec(), Box::new(datagram))
+        address.endpoint = datagram.name().to_vec();
+        address.network = network.unwrap_or_else(|| info.network());
+        Box::new(datagram)
     };
     let (mut pool_region, mut descriptor) = (None, 0);
     if info.needs_local_registration() || profile.maps_messages {
@@ -137,7 +159,7 @@ pub(super) fn open(
             len: mapping.len(),
             device: None,
             dmabuf: None,
-            remote: false,
+            access: Access::Private,
         };
         // SAFETY: the pool is dropped after the regions.
         let region = unsafe { MemoryRegion::register(&domain, Some(transport.receiver()), range) }?;
@@ -149,7 +171,7 @@ pub(super) fn open(
     let mut traffic = Traffic::new(pool, descriptor, depth, profile);
     traffic.receive_on(transport.receiver());
 
-    let provider = Profile::core_of(&info.provider()).to_owned();
+    let provider = &address.provider;
     if !profile.stops_writes {
         tracing::warn!(
             "writes on {} go through host buffers, since {provider} is not known to stop one that is \
@@ -157,20 +179,15 @@ pub(super) fn open(
             info.domain()
         );
     }
-    let network = network.unwrap_or_else(|| info.network());
+    let name = interface.as_ref().map_or_else(|| info.domain(), |it| it.name.clone());
+    let is_described = name == info.domain();
     let traits = Traits {
-        name: info.domain(),
+        name,
         role: if profile.software { Role::Software } else { Role::Hardware },
-        address: RailAddress {
-            provider,
-            network,
-            endpoint,
-            token,
-            message_bytes: tuning.message_bytes as u32,
-            ..RailAddress::default()
-        },
-        pci: info.pci_address(),
-        bits_per_second: info.bits_per_second(),
+        address,
+        interface,
+        pci: info.pci_address().filter(|_| is_described),
+        bits_per_second: info.bits_per_second().filter(|_| is_described),
         profile,
         takes_gpu: info.takes_gpu_memory(),
         can_read: info.release() >= profile.reads_from,
@@ -212,7 +229,9 @@ impl NetworkRail {
             }
         }
         for (link, is_watched) in overdue {
-            if is_watched {
+            if self.transport.has_moved(link) {
+                continue;
+            } else if is_watched {
                 let reason = "it has stalled, and holds buffers that other peers need";
                 self.traffic.report(link, Fault::new(Cause::Aborted, reason));
             } else {
@@ -229,8 +248,13 @@ impl Drop for NetworkRail {
 }
 
 impl Rail for NetworkRail {
-    fn open(&mut self, address: &RailAddress, owner: u64) -> Result<LinkId, Fault> {
-        self.transport.open(&mut self.traffic, address, owner)
+    fn open(
+        &mut self,
+        address: &RailAddress,
+        way: Option<Way>,
+        owner: u64,
+    ) -> Result<LinkId, Fault> {
+        self.transport.open(&mut self.traffic, address, way, owner)
     }
 
     fn close(&mut self, link: LinkId) {
@@ -256,6 +280,10 @@ impl Rail for NetworkRail {
 
     fn is_quiet(&self, link: LinkId) -> bool {
         self.traffic.links.get(link).is_none_or(|link| !link.is_busy())
+    }
+
+    fn gauge(&mut self, link: LinkId) -> Option<Gauge> {
+        self.transport.gauge(&mut self.traffic, link)
     }
 
     fn let_go(&mut self) -> bool {

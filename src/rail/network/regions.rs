@@ -8,6 +8,7 @@ use crate::fabric::{Domain, Endpoint, Exposure, MemoryRegion, Profile};
 use crate::rail::registry::Registry;
 use crate::rail::{Registrar, Registration, Sample};
 use crate::sync::lock;
+use crate::sys::descriptors;
 use crate::wire::RemoteKey;
 
 /// The checker is opened when it is first needed.
@@ -64,7 +65,7 @@ impl Registrar for DomainRegions {
         self.registry.while_open(|_, (checker, receiver, domain)| {
             let mut checker = lock(checker);
             if checker.is_none() {
-                let opened = Checker::new(domain, receiver);
+                let opened = descriptors::sealing(|| Checker::new(domain, receiver));
                 *checker = opened.inspect_err(|error| tracing::debug!("no checker: {error}")).ok();
             }
             checker.as_mut().map_or(Ok(None), |checker| checker.read(from, len))

@@ -17,6 +17,9 @@ use crate::rail::{Cause, Event, Fault, LinkId, NoBuffer, Parcel, Posted, Rma, To
 /// The most operations that share a doorbell.
 const RUN_LENGTH: usize = 32;
 
+/// Its envelope names no link, so it is dropped where it arrives.
+static FILLER: [u8; 64 << 10] = [0; 64 << 10];
+
 /// Where a link's operations are posted.
 pub(super) struct Exit {
     pub endpoint: Arc<Endpoint>,
@@ -75,7 +78,10 @@ pub(super) struct Traffic {
     /// The links that have something queued.
     waiting: Vec<LinkId>,
     posted: usize,
-    receives: usize,
+    pub receives: usize,
+    /// How many messages have arrived, and the slot of the last receive that was posted.
+    pub received: u64,
+    newest_receive: usize,
     depth: usize,
     /// Of the pool, where the provider needs it registered.
     descriptor: usize,
@@ -97,6 +103,8 @@ impl Traffic {
             waiting: Vec::new(),
             posted: 0,
             receives: 0,
+            received: 0,
+            newest_receive: 0,
             depth,
             descriptor,
             profile,
@@ -171,6 +179,17 @@ impl Traffic {
         (request.local[0], request.len[0]) =
             (envelope as usize, ENVELOPE_BYTES + buffer.bytes().len());
         self.enqueue(id, buffer.slot);
+    }
+
+    /// Sends about `len` bytes that mean nothing. The provider needs no registration for them.
+    pub fn send_filler(&mut self, id: LinkId, len: usize) -> Result<(), NoBuffer> {
+        let slot = self.take(id, SlotKind::Small)?;
+        let request = &mut self.slots[slot].request;
+        (request.verb, request.pieces, request.descriptor) = (Verb::Send, 1, 0);
+        (request.local[0], request.len[0]) =
+            (FILLER.as_ptr() as usize, len.clamp(ENVELOPE_BYTES, FILLER.len()));
+        self.enqueue(id, slot);
+        Ok(())
     }
 
     #[inline]
@@ -269,11 +288,20 @@ impl Traffic {
             {
                 return self.pool.give(slot);
             }
-            self.receives += 1;
+            (self.receives, self.newest_receive) = (self.receives + 1, slot);
             if !self.profile.connected {
                 self.order.expect(slot);
             }
         }
+    }
+
+    /// Whether a message has begun in every receive. They are taken in order, and the provider
+    /// tells of a free one only by letting it be cancelled.
+    pub fn are_receives_taken(&mut self, receiver: &Endpoint, cq: &CompletionQueue) -> bool {
+        let before = self.receives;
+        receiver.cancel(self.pool.context(self.newest_receive));
+        while self.reap(cq) > 0 {}
+        before > 0 && self.receives == before
     }
 
     /// Reads one batch of completions, and gives their number.
@@ -297,6 +325,7 @@ impl Traffic {
                     self.pool.buffer(slot, len.min(self.pool.message_bytes)),
                 )
             });
+            self.received += u64::from(message.is_some());
             if message.is_none() {
                 self.pool.give(slot);
             }

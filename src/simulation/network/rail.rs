@@ -10,7 +10,7 @@ use super::{Arrival, Jack, LinkEnd, Medium, Network, Outage, Packet, RmaAccess, 
 use crate::fabric::{Exposure, HOST, Profile, Tuning};
 use crate::rail::{
     Arena, Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Registrar,
-    Registration, Rma, Role, Token, Traits,
+    Registration, Rma, Role, Token, Traits, Way,
 };
 use crate::sys::pages::Pages;
 use crate::wire::{Body, Head, MIN_MESSAGE_BYTES, RailAddress, RemoteKey};
@@ -75,6 +75,7 @@ pub(in super::super) fn open_rail(network: &Rc<RefCell<Network>>, nic: usize, us
             message_bytes: MIN_MESSAGE_BYTES,
             ..RailAddress::default()
         },
+        interface: None,
         pci: None,
         bits_per_second: None,
         profile: if matches!(kind, Medium::OneSided | Medium::Host) { &ONE_SIDED } else { &LEASED },
@@ -137,7 +138,7 @@ impl Registrar for SimulatedKeys {
 }
 
 impl Rail for SimulatedRail {
-    fn open(&mut self, address: &RailAddress, owner: u64) -> Result<LinkId, Fault> {
+    fn open(&mut self, address: &RailAddress, _: Option<Way>, owner: u64) -> Result<LinkId, Fault> {
         let network = &mut *self.network.borrow_mut();
         let nic = address.endpoint.first().map(|&nic| usize::from(nic));
         let Some(nic) = nic.filter(|&nic| nic < network.nics.len()) else {

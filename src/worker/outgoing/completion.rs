@@ -109,7 +109,7 @@ impl Outgoing {
         }
         ports.rail(port).recycle(buffer);
         match error {
-            Some(error) => self.fail(key, error.into()),
+            Some(error) => self.fail(key, error),
             None => self.retire(key, packing == Packing::Scatter),
         }
     }

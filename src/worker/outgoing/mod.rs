@@ -21,7 +21,7 @@ use crate::device::Extent;
 use crate::mail::{Excerpt, Opening, Port, Report, Serial, Slice};
 use crate::plan::Operation;
 use crate::rail::Fault;
-use crate::route::{Contact, Heft};
+use crate::route::{Contact, Heft, Lane};
 use crate::wire::{Body, RemoteKey};
 
 /// How often a busy lane tells the control plane that it is getting on.
@@ -94,8 +94,8 @@ impl Outgoing {
 
     pub fn open(&mut self, opening: Opening, contact: Arc<Contact>, epoch: u64, ports: &mut Ports) {
         let place = contact.rail(opening.lane).place;
-        let address = &contact.metadata.rails[contact.lanes[opening.lane].remote];
-        let link = ports.rails[place].open(address, opening.serial);
+        let Lane { remote, way, .. } = contact.lanes[opening.lane];
+        let link = ports.rails[place].open(&contact.metadata.rails[remote], way, opening.serial);
         let port = link.as_ref().ok().map(|&link| ports.port(place, link));
         let key = self.outlets.insert(Outlet::new(opening, contact, epoch, port));
         self.by_serial.insert(opening.serial, key);
@@ -167,6 +167,14 @@ impl Outgoing {
         {
             let probe = Body::Probe { lane: outlet.opening.lane as u8 };
             ports.tell(port, outlet.head(instance, probe), None);
+        }
+    }
+
+    pub fn gauge(&mut self, opening: Serial, ports: &mut Ports) {
+        if let Some((_, &mut Outlet { opening, port: Some(port), .. })) = self.outlet(opening)
+            && let Some(gauge) = ports.rail(port).gauge(port.link)
+        {
+            self.reports.push(Report::Gauged { opening, gauge });
         }
     }
 

@@ -14,6 +14,7 @@ use super::ports::Ports;
 use super::staging::{Bale, Copied, Errand, Party, Staging};
 use crate::clock::Clock;
 use crate::device::{Extent, Packing};
+use crate::error::Error;
 use crate::mail::{Port, Report};
 use crate::rail::{NoBuffer, Parcel};
 use crate::route::LocalRegion;
@@ -280,8 +281,14 @@ impl Serving {
         let Errand { party, packing, port, buffer, bale } = errand;
         let Party::Target { visitor, epoch, operation, region } = party else { return };
         region.gate.leave();
-        error.as_ref().inspect(|error| tracing::error!("cannot serve a staged transfer: {error}"));
-        let refusal = error.map(|_| Refusal::CopyFailed);
+        let refusal = error.map(|error| match (error, packing) {
+            (Error::Device(error), _) => {
+                tracing::error!("cannot serve a staged transfer: {error}");
+                Refusal::CopyFailed
+            }
+            (_, Packing::Gather) => Refusal::Unreadable,
+            (_, Packing::Scatter) => Refusal::Unwritable,
+        });
         let head = self.own.reply(epoch, Reply::Relayed { operation, refusal });
         let is_awaited = self.is_guest(visitor, epoch);
         if is_awaited && refusal.is_none() && packing == Packing::Gather {

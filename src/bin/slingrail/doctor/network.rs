@@ -1,6 +1,6 @@
 //! libfabric, the rails that open on it, and Slingshot's VNIs and services.
 
-use slingrail::diagnostics::{self, LibfabricInfo, NicVerdict, Survey};
+use slingrail::diagnostics::{self, AddressVerdict, LibfabricInfo, NicVerdict, Survey};
 use slingrail::topology::{NicKind, Topology};
 use slingrail::{Error, Runtime, Settings};
 
@@ -67,6 +67,7 @@ impl NetworkCheck {
             is_hardware: chosen.map_or(is_slingshot, |verdict| verdict.is_hardware),
         };
         findings.push(network.rails(&survey));
+        findings.extend(addresses(chosen.map_or(&[], |verdict| &verdict.addresses)));
         findings.extend(all.iter().filter(|nic| nic.is_faulty).map(faulty));
         findings.extend(network.idle_slingshot(settings, &survey, topology));
         findings.extend(network.vni(settings));
@@ -152,6 +153,27 @@ impl NetworkCheck {
             Finding::ok(CHECK, found)
         })
     }
+}
+
+/// One finding for the addresses in use, and one for each reason why others are not.
+fn addresses(all: &[AddressVerdict]) -> Vec<Finding> {
+    let fate =
+        |it: &AddressVerdict| (it.passed_over.is_some(), !it.is_standby, it.passed_over.clone());
+    let mut all = all.to_vec();
+    all.sort_by_key(fate);
+    let describe = |alike: &[AddressVerdict]| {
+        let listed = alike.iter().map(|it| format!("{} on {}", it.address, it.interface));
+        let listed = listed.collect::<Vec<_>>().join(", ");
+        Finding::ok(
+            "addresses",
+            match (&alike[0].passed_over, alike[0].is_standby) {
+                (None, _) => format!("peers use {listed}"),
+                (Some(reason), true) => format!("tried if those fail ({reason}): {listed}"),
+                (Some(reason), false) => format!("not used ({reason}): {listed}"),
+            },
+        )
+    };
+    all.chunk_by(|a, b| fate(a) == fate(b)).map(describe).collect()
 }
 
 fn faulty(nic: &NicVerdict) -> Finding {

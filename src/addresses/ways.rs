@@ -1,0 +1,65 @@
+//! The pairs of addresses that could join one of our interfaces to one of a peer's.
+
+use std::net::IpAddr;
+
+use super::{Address, Interface, is_scoped};
+use crate::wire::Door;
+
+/// The routing table: the source of packets to an address, if they have a way, and from that source.
+pub(crate) type Router<'a> = &'a dyn Fn(Option<IpAddr>, IpAddr) -> Option<IpAddr>;
+
+/// How likely a way is to work, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Standing {
+    /// Its ends are on one subnet, or on a network that has none.
+    OnLink,
+    /// The routing table chooses it.
+    Routed,
+    /// One of its ends is an address in reserve.
+    Standby,
+    /// The routing table only allows it.
+    Unlikely,
+}
+
+/// Each with our address and the peer's. With `is_same_stack` the peer shares our interfaces.
+pub(crate) fn ways<'a>(
+    ours: &'a Interface,
+    doors: &[Door],
+    is_same_stack: bool,
+    route: Router,
+) -> Vec<(&'a Address, IpAddr, Standing)> {
+    let mut ways = Vec::new();
+    for &Door { at, is_standby } in doors {
+        let to = at.ip();
+        // Every host with containers has 172.17.0.1, and there it would lead to ourselves.
+        if !is_same_stack && (to.is_loopback() || ours.own.contains(&to)) {
+            continue;
+        }
+        let on_link = ours.addresses.iter().find(|from| from.is_on_link(to));
+        ways.extend(on_link.map(|from| match is_standby {
+            true => (from, to, Standing::Standby),
+            false => (from, to, Standing::OnLink),
+        }));
+        if on_link.is_some() || is_scoped(to) {
+            continue;
+        }
+        let source = route(None, to);
+        let among = |addresses: &'a [Address]| addresses.iter().find(|it| Some(it.ip) == source);
+        let allowed = || {
+            let suits = |from: &&Address| {
+                from.ip.is_ipv4() == to.is_ipv4() && !is_scoped(from.ip) && !from.ip.is_loopback()
+            };
+            let from = ours.addresses.iter().find(suits)?;
+            route(Some(from.ip), to).map(|_| from)
+        };
+        let way = match (among(&ours.addresses), among(&ours.standby)) {
+            (Some(from), _) if is_standby => Some((from, Standing::Unlikely)),
+            (Some(from), _) => Some((from, Standing::Routed)),
+            (_, Some(from)) => Some((from, Standing::Standby)),
+            _ if ours.is_named && !is_standby => allowed().map(|from| (from, Standing::Routed)),
+            _ => allowed().map(|from| (from, Standing::Unlikely)),
+        };
+        ways.extend(way.map(|(from, standing)| (from, to, standing)));
+    }
+    ways
+}

@@ -1,0 +1,113 @@
+//! Keeps descriptors from the programs and children that this process starts.
+//!
+//! libfabric opens its own without `O_CLOEXEC`, and does not say which they are. An orphan that held
+//! a dead server's sockets would keep its peers waiting.
+
+use std::collections::HashSet;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Once;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::process::{Resource, getrlimit};
+
+pub(crate) const EXHAUSTED: &str =
+    "this process has no descriptor left; close some, or raise `ulimit -n`";
+
+/// A bit for each descriptor that has a [`Claim`]. A forked child may take no lock.
+static CLAIMED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
+static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
+
+fn bit_of(descriptor: RawFd) -> Option<(&'static AtomicU64, u64)> {
+    Some((CLAIMED.get(descriptor as usize / 64)?, 1 << (descriptor % 64)))
+}
+
+extern "C" fn close_claimed() {
+    for (index, word) in CLAIMED.iter().enumerate().take(WORDS_IN_USE.load(SeqCst)) {
+        for bit in crate::bits::members(word.swap(0, SeqCst)) {
+            // SAFETY: a child never uses or closes what belongs to an inherited engine.
+            unsafe { libc::close((64 * index + bit) as RawFd) };
+        }
+    }
+}
+
+fn close_on_exec(descriptor: RawFd) {
+    // SAFETY: it only sets a flag.
+    unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
+}
+
+/// Keeps a descriptor even from a child that only forks. It has to be dropped before that closes.
+pub(crate) struct Claim(RawFd);
+
+impl Claim {
+    pub fn new(descriptor: RawFd) -> Self {
+        static HANDLER: Once = Once::new();
+        // SAFETY: the handler makes only calls that a forked child may, and goes with our library.
+        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_claimed)) });
+        close_on_exec(descriptor);
+        WORDS_IN_USE.fetch_max(descriptor as usize / 64 + 1, SeqCst);
+        bit_of(descriptor).inspect(|(word, bit)| _ = word.fetch_or(*bit, SeqCst));
+        Self(descriptor)
+    }
+
+    /// Claims the descriptor that passes `test`, which has just been opened.
+    pub fn find(test: impl Fn(RawFd) -> bool) -> Option<Self> {
+        let is_claimed = |fd| bit_of(fd).is_some_and(|(word, bit)| word.load(SeqCst) & bit != 0);
+        let is_it = |&fd: &RawFd| !is_claimed(fd) && test(fd);
+        // It took the lowest free number, so it is below today's unless another has closed since.
+        let limit = || getrlimit(Resource::Nofile).current.map_or(0, |limit| limit as RawFd);
+        let below = lowest_free().unwrap_or_else(limit);
+        (0..below).rev().find(is_it).or_else(|| open_ones().find(is_it)).map(Self::new)
+    }
+}
+
+impl AsRawFd for Claim {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        bit_of(self.0).inspect(|(word, bit)| _ = word.fetch_and(!bit, SeqCst));
+    }
+}
+
+fn lowest_free() -> Option<RawFd> {
+    eventfd(0, EventfdFlags::CLOEXEC).ok().map(|probe| probe.as_raw_fd())
+}
+
+pub(crate) fn are_exhausted() -> bool {
+    lowest_free().is_none()
+}
+
+pub(crate) fn is_exhaustion(code: i32) -> bool {
+    matches!(code, libc::EMFILE | libc::ENFILE)
+}
+
+fn open_ones() -> impl Iterator<Item = RawFd> {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// Leaves out files and pipes, which libfabric does not keep and another thread may mean to pass on.
+fn inheritable() -> impl Iterator<Item = RawFd> {
+    open_ones().filter(|&descriptor| {
+        // SAFETY: both calls only look the number up, and all zeroes is a valid `stat`.
+        unsafe {
+            let mut status: libc::stat = std::mem::zeroed();
+            libc::fcntl(descriptor, libc::F_GETFD) == 0
+                && libc::fstat(descriptor, &mut status) == 0
+                && !matches!(status.st_mode & libc::S_IFMT, libc::S_IFREG | libc::S_IFIFO)
+        }
+    })
+}
+
+/// Runs `foreign`, and has what it opened closed when a program is started.
+pub(crate) fn sealing<T>(foreign: impl FnOnce() -> T) -> T {
+    let before: HashSet<_> = inheritable().collect();
+    let result = foreign();
+    inheritable().filter(|descriptor| !before.contains(descriptor)).for_each(close_on_exec);
+    result
+}

@@ -1,0 +1,29 @@
+//! What the kernel knows of this host's place in the network. Nothing here sends anything.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+
+use super::descriptors::is_exhaustion;
+use super::process::namespace;
+
+/// The source address of packets to `to`, if the routing table has a way there, and from `from`.
+pub(crate) fn route(from: Option<IpAddr>, to: IpAddr) -> Option<IpAddr> {
+    let any =
+        if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    match UdpSocket::bind((from.unwrap_or(any), 0)) {
+        Ok(socket) => Some(socket.connect((to, 9)).and(socket.local_addr()).ok()?.ip()),
+        // The table cannot be asked, so the way has to be tried.
+        Err(error) => from.filter(|_| error.raw_os_error().is_some_and(is_exhaustion)),
+    }
+}
+
+/// The source addresses of the default routes.
+pub(crate) fn outward_addresses() -> Vec<IpAddr> {
+    let nowhere: [IpAddr; 2] = [[192, 0, 2, 1].into(), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()];
+    nowhere.into_iter().filter_map(|to| route(None, to)).collect()
+}
+
+/// The same for all processes that share this thread's interfaces, and for no others.
+pub(crate) fn stack() -> u64 {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    u64::from(crc32fast::hash(&boot)) << 32 ^ namespace("net")
+}

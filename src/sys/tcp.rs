@@ -1,0 +1,132 @@
+//! The sockets behind libfabric's connections, which it neither guards nor reports on.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::net::{SocketAddrAny, SocketType, getpeername, getsockname, sockopt};
+
+use super::descriptors::Claim;
+
+/// A host that has vanished is given up 19 s after its last word.
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(10);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(3);
+const KEEPALIVE_PROBES: u32 = 3;
+const UNACKNOWLEDGED_LIMIT_MS: u32 = 19_000;
+
+/// What the kernel says of a connection.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Flow {
+    /// Those that have arrived, at either end.
+    pub bytes: u64,
+    /// It repeats something that the other host has not acknowledged.
+    pub is_unheard: bool,
+    /// Nothing is on its way out.
+    pub is_drained: bool,
+    pub since_last_data: Duration,
+}
+
+/// The kernel's `tcp_info`, as far as we read it.
+#[repr(C)]
+#[derive(Default)]
+struct TcpInfo {
+    _states: [u8; 2],
+    retransmits: u8,
+    _to_unacked: [u32; 5],
+    unacked: u32,
+    _to_last_data: [u32; 6],
+    last_data_recv_ms: u32,
+    _to_bytes: [u64; 8],
+    bytes_acked: u64,
+    bytes_received: u64,
+    _segments: [u32; 2],
+    notsent_bytes: u32,
+}
+
+const _: () = assert!(std::mem::offset_of!(TcpInfo, notsent_bytes) == 144);
+
+/// Someone else's socket, which has to outlive this. Its options are set as far as the kernel has them.
+pub(crate) struct Socket(Claim);
+
+impl Socket {
+    /// The socket from `local` to `remote`. With `is_loose`, it may not be connected yet.
+    pub fn find(local: SocketAddr, remote: Option<SocketAddr>, is_loose: bool) -> Option<Self> {
+        let bare = |address: SocketAddr| (address.ip(), address.port());
+        let read = |address: Option<SocketAddrAny>| Some(bare(address?.try_into().ok()?));
+        let is_it = |descriptor: RawFd| {
+            // SAFETY: these calls only look the number up, and fail if it is closed.
+            let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
+            read(getsockname(socket).ok()) == Some(bare(local))
+                && sockopt::socket_type(socket) == Ok(SocketType::STREAM)
+                && read(getpeername(socket).ok().flatten())
+                    .map_or(is_loose, |peer| Some(peer) == remote.map(bare))
+        };
+        Claim::find(is_it).map(Self)
+    }
+
+    /// Makes the kernel find out if the other host vanishes, and keeps firewalls from forgetting it.
+    pub fn keep_alive(&self) {
+        let _ = sockopt::set_tcp_keepidle(self, KEEPALIVE_IDLE)
+            .and(sockopt::set_tcp_keepintvl(self, KEEPALIVE_INTERVAL))
+            .and(sockopt::set_tcp_keepcnt(self, KEEPALIVE_PROBES))
+            .and(sockopt::set_socket_keepalive(self, true));
+    }
+
+    /// For a listener, whose connections inherit it. No deadline of ours watches those.
+    pub fn outlive_clients(&self) {
+        self.keep_alive();
+        let _ = sockopt::set_tcp_user_timeout(self, UNACKNOWLEDGED_LIMIT_MS);
+        // Then a connection is accepted together with its request, and is ours to claim at once.
+        let seconds = KEEPALIVE_IDLE.as_secs() as libc::c_int;
+        // SAFETY: the option is one int.
+        unsafe {
+            let (descriptor, value) = (self.0.as_raw_fd(), (&raw const seconds).cast());
+            libc::setsockopt(descriptor, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, value, 4)
+        };
+    }
+
+    /// Closing it then drops what it has yet to deliver.
+    pub fn give_up(&self) {
+        let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
+    }
+
+    pub fn is_readable(&self) -> bool {
+        poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Default::default())) == Ok(1)
+    }
+
+    /// The most bytes in one packet.
+    pub fn segment_bytes(&self) -> usize {
+        // SAFETY: the option is one int.
+        unsafe { self.option::<u32>(libc::TCP_MAXSEG) as usize }
+    }
+
+    pub fn flow(&self) -> Flow {
+        // SAFETY: the record is all numbers.
+        let info: TcpInfo = unsafe { self.option(libc::TCP_INFO) };
+        Flow {
+            bytes: info.bytes_acked + info.bytes_received,
+            is_unheard: info.retransmits > 0 && info.unacked > 0,
+            is_drained: info.unacked == 0 && info.notsent_bytes == 0,
+            since_last_data: Duration::from_millis(info.last_data_recv_ms.into()),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Any bytes are a valid `T`.
+    unsafe fn option<T: Default>(&self, name: libc::c_int) -> T {
+        let (mut value, mut len) = (T::default(), size_of::<T>() as libc::socklen_t);
+        let room = (&raw mut value).cast();
+        // SAFETY: the kernel writes at most `len` bytes.
+        unsafe { libc::getsockopt(self.0.as_raw_fd(), libc::IPPROTO_TCP, name, room, &mut len) };
+        value
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: its owner keeps it open for longer than we live.
+        unsafe { BorrowedFd::borrow_raw(self.0.as_raw_fd()) }
+    }
+}
