@@ -2,6 +2,7 @@
 
 from xml.etree import ElementTree
 
+import chaos
 import pytest
 import soak
 from rig import churn, memory
@@ -62,3 +63,8 @@ def test_threads_share_an_agent(lab, path, progress_thread):
 @pytest.mark.parametrize("path", ["tcp", "host", "shm"])
 def test_a_short_soak_stays_flat(lab, path):
     assert soak.Soak(lab, path).run(soak.SHORT)
+
+
+def test_a_short_chaos():
+    tally = chaos.run(seed=1, seconds=10)
+    assert tally["transfers that ended DONE"] > 100 and tally["rounds with cut off"] >= 2

@@ -74,6 +74,12 @@ class Agent:
         self._log.seek(0)
         return self._log.read()
 
+    def warnings(self):
+        return [line for line in self.log().splitlines() if "WARN" in line.upper() and "slingrail" in line]
+
+    def descriptor_count(self):
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
     def final_counters(self):
         """Destroys the agent, and gives the counters of each rail from its log, at `log=info`."""
         self.destroy()

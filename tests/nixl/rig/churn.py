@@ -104,6 +104,17 @@ def write_from_crowd(worker, metadata, ranges):
     _write_all(worker, [(agent, metadata, ours, theirs) for (agent, ours), theirs in pairs])
 
 
+def keep_crowd_writing(worker, metadata, remote):
+    """Each member has packed pieces to send for a long time."""
+    spans, worker.writes = [(at, 4 * KIB) for at in range(0, remote[1], 8 * KIB)], []
+    for agent, ours in worker.crowd:
+        peer = agent.add_remote_agent(metadata)
+        sides = [worker.descriptors(side, spans * 16) for side in (ours, remote)]
+        worker.writes.append((agent, agent.initialize_xfer("WRITE", *sides, peer)))
+    for agent, request in worker.writes:
+        agent.transfer(request)
+
+
 def threads(worker, peer, remote, thread_count, rounds):
     """Each thread registers memory, sends noise to its own part of `remote` and reads it back."""
     agent, share = worker.agent, remote[1] // thread_count

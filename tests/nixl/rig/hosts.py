@@ -46,8 +46,32 @@ class Host:
         rate = f"rate {megabytes_per_second}mbps burst 256k limit 16m"
         self.run(f"tc qdisc replace dev {interface} root tbf {rate}")
 
+    def dead_end(self, name, *addresses):
+        """An interface that is up and leads nowhere, as a bridge for containers does."""
+        self.run(f"ip link add {name} up type veth; ip link set $(ip -o link show {name} | sed 's/.*@//; s/:.*//') up")
+        self.add_addresses(name, *addresses)
+
+    def add_addresses(self, interface, *addresses):
+        for address in addresses:
+            self.run(f"ip address add {address} dev {interface} {'nodad' * (':' in address)}")
+
+    def connections(self):
+        """The local and the remote port of each."""
+        rows = [row.split()[2:4] for row in self.run("ss -Htn state established").splitlines()]
+        return [[int(end.rsplit(":", 1)[1]) for end in row] for row in rows]
+
     def wait_for_links(self):
         wait_until(lambda: "DOWN" not in self.run("ip -brief link show type veth"), "the links")
+
+
+def wire(name, *ends):
+    """Joins two hosts. Each end is a host and its addresses."""
+    ends[0][0].run(f"ip link add {name} type veth peer name {name} netns {ends[1][0].pid}")
+    for host, *addresses in ends:
+        host.add_addresses(name, *addresses)
+        host.run(f"ip link set {name} up")
+    for host, *_ in ends:
+        host.wait_for_links()
 
 
 def connect(first, second, rails=1):

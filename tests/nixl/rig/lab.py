@@ -29,6 +29,12 @@ class Lab(contextlib.ExitStack):
                 agent.close()
             super().__exit__(kind, *details)
 
+    def retire(self, agent):
+        """Lets go of an agent that has been killed."""
+        agent.finish()
+        agent.close()
+        self.agents.remove(agent)
+
     def simulate(self, hardware, rocm=7):
         """Later agents run as under `scripts/with-sim`."""
         self.environment = self.enter_context(software.simulated(hardware, rocm))

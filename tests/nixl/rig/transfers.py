@@ -78,10 +78,15 @@ class Transfer:
             self._sink[to : to + size] = self._source[start : start + size]
         return self
 
+    def __str__(self):
+        return f"{len(self.pieces)} pieces from {self.source.agent.name} to {self.sink.agent.name}"
+
+    def verify_sink(self):
+        assert_same(self.sink.contents(), self._sink, self)
+
     def verify(self):
-        what = f"{len(self.pieces)} pieces from {self.source.agent.name} to {self.sink.agent.name}"
-        assert_same(self.sink.contents(), self._sink, what)
-        assert_same(self.source.contents(), self._source, f"the source of {what}")
+        self.verify_sink()
+        assert_same(self.source.contents(), self._source, f"the source of {self}")
 
     def check(self):
         """Runs it with a notification, which has to come once."""

@@ -92,6 +92,9 @@ class Worker:
     def on_request(self, method, number, *arguments):
         return getattr(self.agent, method)(self.requests[number], *arguments)
 
+    def discard(self, number):
+        self.requests.pop(number).release()
+
     def wait(self, number):
         request = self.requests[number]
         wait_until(lambda: self.agent.check_xfer_state(request) == "DONE", "a transfer")
