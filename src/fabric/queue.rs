@@ -133,6 +133,8 @@ impl CompletionQueue {
                 [PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd) }, PollFlags::IN)];
             let is_quiet = rustix::event::poll(&mut watch, Some(&Default::default())) == Ok(0);
             self.trials.store(if is_quiet { PROVEN } else { trials - 1 }, Relaxed);
+            // To be woken by it at once would look like traffic.
+            return is_quiet.then_some(fd);
         }
         Some(fd)
     }

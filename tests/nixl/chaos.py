@@ -227,7 +227,7 @@ class Chaos:
 
     def calm_down(self, idle):
         """Everyone has to reach everyone. Gives the elders' use of resources with no peer left."""
-        time.sleep(max(0, *(until - time.monotonic() for until in self.excused_until.values()), 0))
+        time.sleep(max(0, max(self.excused_until.values()) - time.monotonic()))
         self.round("none", self.pairs)
         for member in self.members:
             for name in list(member.known):
@@ -236,7 +236,8 @@ class Chaos:
         def usage():
             return [self.members[elder].usage() for elder in ELDERS]
 
-        wait_until(lambda: [it[:2] for it in usage()] == [it[:2] for it in idle], "descriptors and mappings to go")
+        wait_until(lambda: not any(host.connections() for host in self.hosts), "sockets to close")
+        wait_until(lambda: [it[1] for it in usage()] == [it[1] for it in idle], "mappings to go")
         return usage()
 
 
@@ -252,6 +253,7 @@ def run(seed, seconds, pause=0):
         print("descriptors, shared mappings and heap bytes: idle, halfway, at the end")
         for usages in zip(idle, *halves, strict=True):
             print(*usages)
+            assert usages[2][0] <= usages[1][0], "descriptors have piled up"
             assert usages[2][2] <= usages[1][2] + SLACK_BYTES, "the heap has grown"
         return chaos.tally
 

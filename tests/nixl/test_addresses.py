@@ -23,7 +23,8 @@ def through_a_router(lab, first, second, subnet="10.1.%d.%d/24"):
     router = lab.host()
     router.run("echo 1 | tee /proc/sys/net/ipv4/ip_forward /proc/sys/net/ipv6/conf/all/forwarding")
     # What it has no way for vanishes without a word.
-    router.run("ip link add void up type veth; ip route add default dev void")
+    router.dead_end("void")
+    router.run("ip route add default dev void")
     for number, host in enumerate((first, second)):
         gateway = subnet % (number, 254)
         hosts.wire(f"eth{number}", (host, subnet % (number, 1)), (router, gateway))

@@ -60,7 +60,7 @@ def test_ranges_that_cannot_be_registered(lab):
     address = agent.allocate_host(4 * KIB)
     for start, size in [
         (0, KIB),
-        (address, 0),
+        (2**63, 0),
         (4 * KIB, KIB),
         (address, 1 << 46),
         (address, 2**64 - 1),

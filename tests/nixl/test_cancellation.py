@@ -30,10 +30,13 @@ def start(request, lab):
         if request.param == "gpu-shm":
             options["gpu_path"] = "direct"
         agents = lab.pair("tcp" if request.param.endswith("tcp") else "host", **options)
-        allocate = memory.on_gpu if has_gpu else memory.on_host
+        kinds = [memory.on_gpu if has_gpu else memory.on_host] * 2
+        # Two GPUs would map each other, which test_mapping.py covers.
+        if request.param == "gpu-shm":
+            kinds[0] = memory.on_host
 
         def buffers(size=SIZE):
-            made = [allocate(agent, size).register() for agent in agents]
+            made = [kind(agent, size).register() for kind, agent in zip(kinds, agents, strict=True)]
             agents[0].meet(agents[1])
             return made
 

@@ -8,7 +8,7 @@ import pytest
 from rig import churn, hosts, process
 from rig.agent import NixlError
 from rig.memory import KIB, MIB, on_host
-from rig.transfers import Transfer, check_one, host_buffers, scattered, start_endless, whole
+from rig.transfers import Transfer, check_all_shapes, check_one, host_buffers, scattered, start_endless, whole
 from rig.waiting import SHORT_TIMEOUT, wait_until
 
 CROWD = 48
@@ -55,6 +55,22 @@ def test_a_client_that_vanishes_while_it_reads_is_forgotten(lab):
     start = time.monotonic()
     wait_until(lambda: target.descriptor_count() <= before, "the sockets to close")
     assert time.monotonic() - start < 30
+
+
+@pytest.mark.parametrize("libfabric", ["1.17", "2.1"])
+@pytest.mark.parametrize("ending", ["release", "kill"])
+def test_a_read_that_is_cut_off_spares_the_other_connections(lab, libfabric, ending):
+    home, away = lab.two_hosts()
+    away.limit_rate("rail0", 20)
+    settings = {"provider": "tcp", "libfabric": libfabric}
+    reader, healthy = (lab.agent(name, home, **settings) for name in ("reader", "healthy"))
+    others = host_buffers(reader, healthy, 4 * MIB)
+    check_one(*others)
+    doomed = lab.agent("doomed", away, **settings)
+    transfer = start_endless("READ", *host_buffers(reader, doomed, 4 * MIB))
+    doomed.suspend() if ending == "release" else doomed.kill()
+    transfer.release()
+    check_all_shapes(*others)
 
 
 def test_a_target_without_descriptors_says_so_sleeps_and_goes_on(lab, path):

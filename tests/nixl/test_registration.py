@@ -65,7 +65,7 @@ def in_a_file(agent, protection, flags=mmap.MAP_SHARED):
 def assert_fails(transfer, words):
     with pytest.raises(NixlError):
         transfer.post(b"never").wait()
-    assert words in transfer.agent.log().splitlines()[-1]
+    assert words in transfer.agent.log().rsplit("ERROR slingrail", 1)[1]
 
 
 @pytest.mark.parametrize("network", ["tcp", "host", "cxi"])

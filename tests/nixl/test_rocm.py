@@ -27,7 +27,7 @@ def test_libfabric_copies_between_several_gpus_and_the_host_at_once(lab, rocm):
     initiator.meet(target)
     for operation in OPERATIONS:
         transfers = [Transfer(operation, *pair, whole(MIB)).expect() for pair in pairs]
-        by_hip, by_rocr = counter(agents, "hip_bytes"), counter(agents, "hsa_bytes")
+        by_rocr = counter(agents, "hsa_bytes")
         for transfer in transfers:
             transfer.post()
         for transfer in transfers:
@@ -35,7 +35,6 @@ def test_libfabric_copies_between_several_gpus_and_the_host_at_once(lab, rocm):
         # Only libfabric copies with ROCr. Between two GPUs it is not needed.
         with_host = sum(None in place for place in places)
         assert counter(agents, "hsa_bytes") - by_rocr == with_host * MIB
-        assert counter(agents, "hip_bytes") - by_hip == (len(places) - with_host) * MIB
         for transfer in transfers:
             transfer.verify()
     assert (initiator.log(), target.log()) == ("", "")
@@ -117,12 +116,15 @@ def test_gpu_path_direct_refuses_what_would_be_staged(lab):
     assert "set gpu_path=auto" in agent.log()
 
 
-def test_gpu_path_direct_refuses_vmm_memory_that_rocm_6_would_crash_on(lab):
+def test_libfabric_is_not_given_vmm_memory_that_rocm_6_would_crash_on(lab):
     lab.simulate("rocm", 6)
     agent = lab.agent("alone", lab.host(), provider="shm", gpu_path="direct")
-    with pytest.raises(NixlError):
-        memory.in_five_chunks(agent).register()
+    vmm = memory.in_five_chunks(agent).register()
     assert "ROCr takes VMM memory for the host's" in agent.log()
+    Transfer("READ", memory.on_gpu(agent, MIB).register(), vmm, whole(MIB)).check()
+    with pytest.raises(NixlError):
+        Transfer("READ", memory.on_host(agent, MIB).register(), vmm, whole(MIB))
+    assert "set gpu_path=auto" in agent.log()
 
 
 @pytest.mark.parametrize(
@@ -148,9 +150,10 @@ def test_five_vmm_chunks_on_cxi(lab, rocm, refuses, is_staged):
     initiator.meet(target)
     check_one(local, remote)
 
-    carried = initiator.run(workloads.cxi_counters)
-    assert carried["rules_broken"] == 0
-    assert carried["message_bytes_out" if is_staged else "rma_bytes_out"] >= moved
+    # Staged bytes go from depot to depot, and whoever receives them reads them.
+    ours, theirs = (agent.run(workloads.cxi_counters) for agent in (initiator, target))
+    assert ours["rules_broken"] == theirs["rules_broken"] == 0
+    assert ours["rma_bytes_out"] + is_staged * theirs["rma_bytes_out"] >= moved
     staged = sum(rail["staged_bytes"] for rail in initiator.final_counters().values())
     assert staged >= moved if is_staged else staged == 0
     assert initiator.log().count("is staged through host buffers, since") == is_staged

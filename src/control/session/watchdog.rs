@@ -21,8 +21,8 @@ const REMINDER_DIVISOR: u32 = 10;
 /// How long a connection may take before the peer's other addresses are tried beside it.
 const HEAD_START: Duration = Duration::from_millis(50);
 const UNHEARD: &str = "its host acknowledges nothing that we send";
-const UNHEARD_IN_BULK: &str = "its host took the connection, but acknowledges no more, as when the \
-                               MTUs on the way differ or a firewall has forgotten the flow";
+const UNHEARD_IN_BULK: &str = "its host has stopped acknowledging, as when a link is down, the MTUs \
+                               on the way differ, or a firewall has forgotten the flow";
 
 #[derive(Default)]
 pub(super) struct Vigil {

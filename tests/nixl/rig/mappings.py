@@ -1,10 +1,7 @@
 """Host memory that is not plainly readable and writable, made by `Agent.run`."""
 
 import ctypes
-import mmap
 import tempfile
-
-import numpy
 
 
 def map_file(worker, data, protection, flags):
@@ -12,9 +9,9 @@ def map_file(worker, data, protection, flags):
     worker.file = tempfile.TemporaryFile(dir="/var/tmp")  # noqa: SIM115
     worker.file.write(data)
     worker.file.flush()
-    mapping = mmap.mmap(worker.file.fileno(), 0, flags=flags, prot=protection)
-    worker.kept.append(mapping)
-    return numpy.frombuffer(mapping, numpy.uint8).ctypes.data
+    call = ctypes.CDLL(None).mmap
+    call.restype, call.argtypes = ctypes.c_long, [ctypes.c_long] * 6
+    return call(0, len(data), protection, flags, worker.file.fileno(), 0)
 
 
 def cut_file(worker, size):

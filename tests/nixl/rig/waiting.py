@@ -1,9 +1,10 @@
 """Bounded waits."""
 
+import os
 import time
 
 # Seconds. It only turns a hang into a failure, so it leaves room for a very busy machine.
-PATIENCE = 120
+PATIENCE = int(os.environ.get("NIXL_TEST_PATIENCE", "120"))
 # Seconds: the `timeout` of tests that wait for it. The others set one that they never reach.
 SHORT_TIMEOUT = 3
 
