@@ -110,13 +110,15 @@ fn a_default_monitor_that_is_denied_is_replaced() {
 
 fn large_allocations_are_mapped_once() {
     let a = engine("a", &[("nics", "cxi0")]);
+    let depot = 32 * MIB;
+    let expected = (48 * GIB + depot) as i64;
     let buffers = [(); 3].map(|()| Buffer::new(Gpu(0), 16 * GIB));
     let wholes = buffers.clone().map(|buffer| Area::of(&a, buffer));
-    assert_eq!(sim::own_figure(c"gpu_bytes_mapped"), 48 * GIB as i64);
+    assert_eq!(sim::own_figure(c"gpu_bytes_mapped"), expected);
     drop(wholes);
     let _layers: Vec<_> =
         (0..48).map(|at| Area::within(&a, buffers[at / 16].clone(), at % 16 * GIB, GIB)).collect();
-    assert_eq!(sim::own_figure(c"gpu_bytes_mapped"), 48 * GIB as i64);
+    assert_eq!(sim::own_figure(c"gpu_bytes_mapped"), expected);
 }
 
 fn a_write_that_is_arriving_ends_before_the_deregistration() {

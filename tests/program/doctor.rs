@@ -359,7 +359,7 @@ fn it_tries_whether_gpu_memory_can_be_mapped() {
     let node = Node::new();
     Findings::of(&node, ROCM).has("ok", "map each other's memory", "");
     Findings::of(&node, &format!("{ROCM} SLINGRAIL_GPU_PATH=staged")).has("ok", "not mapped", "");
-    Findings::of(&node, &format!("{ROCM} SIM_ROCM_MAINLINE=1 HSA_ENABLE_IPC_MODE_LEGACY=1")).has(
+    Findings::of(&node, &format!("{ROCM} SIM_ROCM_DENIED=0,1,2,3,4,5,6,7")).has(
         "warning",
         "gpu memory takes a slower path",
         "",
