@@ -1,7 +1,8 @@
 //! What an engine counts about the transfers that it starts.
 
 /// Totals for one rail or one peer, over the transfers that this engine initiated.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Counters {
     /// Bytes delivered, by any path.

@@ -7,7 +7,7 @@ use crate::device::DeviceError;
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-pub(crate) const SETTING_NAMES: &str = "provider, nics, timeout, vni, traffic_class, topology, gpu_path, threads, profile, notification_limit, log";
+pub(crate) const SETTING_NAMES: &str = "provider, nics, timeout, vni, traffic_class, topology, gpu_path, threads, profile, notification_limit, notification_overflow, log";
 
 /// What went wrong. Each message names the cause and, where there is one, the cure.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -80,7 +80,7 @@ pub enum Error {
     Refused { peer: String, reason: String },
 
     #[error(
-        "peer {0:?} has too many uncollected notifications; collect them there, or raise its `notification_limit`"
+        "peer {0:?} has too many uncollected notifications; collect them there, raise its `notification_limit`, or set its `notification_overflow` to drop_oldest"
     )]
     NotificationsFull(String),
 

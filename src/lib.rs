@@ -51,6 +51,7 @@ mod route;
 mod settings;
 #[cfg(any(test, fuzzing))]
 mod simulation;
+mod status;
 mod sync;
 mod sys;
 mod tuning_file;
@@ -70,7 +71,7 @@ pub use error::{Error, Result};
 pub use memory::Memory;
 pub use plan::{Operation, Pattern};
 pub use route::Estimate;
-pub use settings::{GpuPath, Settings, TrafficClass};
+pub use settings::{GpuPath, Overflow, Settings, TrafficClass};
 #[cfg(fuzzing)]
 pub use simulation::fuzz;
 pub use slingrail_topology as topology;

@@ -34,6 +34,17 @@ pub enum TrafficClass {
     DedicatedAccess,
 }
 
+/// What happens to a notification for which the uncollected ones leave no room.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Overflow {
+    /// Its sender gets an error.
+    #[default]
+    Refuse,
+    /// The oldest make room, for an application that never collects any.
+    DropOldest,
+}
+
 /// An engine's settings. The environment variable `SLINGRAIL_<NAME>` overrides each of them.
 ///
 /// ```
@@ -67,6 +78,8 @@ pub struct Settings {
     pub profile: Option<PathBuf>,
     /// The bytes of uncollected notifications beyond which senders get an error.
     pub notification_limit: usize,
+    /// What happens at that limit.
+    pub notification_overflow: Overflow,
     /// What the plugin and the program log. Other users install their own `tracing` subscriber.
     pub log: LevelFilter,
     /// Whether threads drive the engine between calls. Under NIXL the agent decides this, so it
@@ -87,6 +100,7 @@ impl Default for Settings {
             gpu_path: GpuPath::Auto,
             threads: None,
             notification_limit: 256 << 20,
+            notification_overflow: Overflow::Refuse,
             log: LevelFilter::WARN,
             progress_thread: true,
         }
@@ -230,6 +244,19 @@ pub(crate) const TABLE: &[Setting] = &[
         },
     },
     Setting {
+        name: "notification_overflow",
+        default: "refuse",
+        takes: "refuse or drop_oldest",
+        apply: |settings, value| {
+            settings.notification_overflow = match &*value.to_lowercase().replace(['-', ' '], "_") {
+                "refuse" => Overflow::Refuse,
+                "drop_oldest" => Overflow::DropOldest,
+                _ => return None,
+            };
+            Some(())
+        },
+    },
+    Setting {
         name: "log",
         default: "warn",
         takes: "off, error, warn, info, debug or trace",
@@ -331,6 +358,7 @@ mod tests {
             ("traffic_class", "first"),
             ("threads", "0"),
             ("threads", "all"),
+            ("notification_overflow", "drop"),
             ("log", "loud"),
         ] {
             let message = settings.set(name, value).unwrap_err().to_string();

@@ -1,9 +1,12 @@
 //! Notifications that have arrived, and the limit on them.
 
+use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+use crate::settings::Overflow;
+use crate::status::NotificationCounts;
 use crate::sync::lock;
 
 /// A message from a peer.
@@ -21,13 +24,23 @@ pub(super) fn cost(len: usize) -> usize {
     len + 64
 }
 
+#[derive(Default)]
+struct Waiting {
+    /// Each with its cost.
+    notifications: VecDeque<(Notification, usize)>,
+    cost: usize,
+    received: u64,
+    dropped: u64,
+}
+
 /// Collected without the control plane, so that a client's poll never waits for a burst of copying.
 #[derive(Default)]
 pub(crate) struct Inbox {
     limit: usize,
+    overflow: Overflow,
     /// The cost of those that wait, and of those that are arriving.
     used: AtomicUsize,
-    waiting: Mutex<(Vec<Notification>, usize)>,
+    waiting: Mutex<Waiting>,
     has_any: AtomicBool,
     /// A sender has been told that room is short, and should hear when it is not.
     pub(super) was_short: AtomicBool,
@@ -39,8 +52,45 @@ impl Inbox {
         Self { limit, ..Self::default() }
     }
 
+    pub fn with_overflow(self, overflow: Overflow) -> Self {
+        Self { overflow, ..self }
+    }
+
+    /// What it would take, if need be by dropping others.
     pub fn room(&self) -> usize {
-        self.limit.saturating_sub(self.used.load(SeqCst))
+        let droppable = match self.overflow {
+            Overflow::Refuse => 0,
+            Overflow::DropOldest => lock(&self.waiting).cost,
+        };
+        (self.limit.saturating_add(droppable))
+            .saturating_sub(self.used.load(SeqCst))
+            .min(self.limit)
+    }
+
+    pub fn counts(&self) -> NotificationCounts {
+        let Waiting { notifications, received, dropped, .. } = &*lock(&self.waiting);
+        NotificationCounts {
+            received: *received,
+            waiting: notifications.len() as u64,
+            dropped: *dropped,
+        }
+    }
+
+    #[cold]
+    fn drop_oldest(&self) {
+        let mut waiting = lock(&self.waiting);
+        while self.used.load(SeqCst) > self.limit
+            && let Some((_, cost)) = waiting.notifications.pop_front()
+        {
+            if waiting.dropped == 0 {
+                tracing::warn!(
+                    "nobody collects the notifications, so from now on the oldest are dropped, as \
+                     `notification_overflow` asks; `slingrail top` counts them"
+                );
+            }
+            (waiting.cost, waiting.dropped) = (waiting.cost - cost, waiting.dropped + 1);
+            self.unreserve(cost);
+        }
     }
 
     pub(super) fn is_short(&self) -> bool {
@@ -49,7 +99,9 @@ impl Inbox {
 
     pub(super) fn reserve(&self, cost: usize) -> bool {
         let fits = cost <= self.room();
-        self.used.fetch_add(if fits { cost } else { 0 }, SeqCst);
+        if fits && self.used.fetch_add(cost, SeqCst) + cost > self.limit {
+            self.drop_oldest();
+        }
         fits
     }
 
@@ -59,8 +111,8 @@ impl Inbox {
 
     pub(super) fn deliver(&self, notification: Notification, cost: usize) {
         let mut waiting = lock(&self.waiting);
-        waiting.0.push(notification);
-        waiting.1 += cost;
+        waiting.notifications.push_back((notification, cost));
+        (waiting.cost, waiting.received) = (waiting.cost + cost, waiting.received + 1);
         self.has_any.store(true, SeqCst);
     }
 
@@ -69,8 +121,11 @@ impl Inbox {
         if !self.has_any.load(SeqCst) || !self.has_any.swap(false, SeqCst) {
             return (Vec::new(), false);
         }
-        let (notifications, cost) = std::mem::take(&mut *lock(&self.waiting));
-        self.unreserve(cost);
+        let mut waiting = lock(&self.waiting);
+        self.unreserve(std::mem::take(&mut waiting.cost));
+        let notifications = std::mem::take(&mut waiting.notifications);
+        drop(waiting);
+        let notifications = notifications.into_iter().map(|(it, _)| it).collect();
         let was_short = self.was_short.swap(false, SeqCst);
         self.has_made_room.fetch_or(was_short, SeqCst);
         (notifications, was_short)

@@ -22,6 +22,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::inbox::Inbox;
 pub use self::inbox::Notification;
+pub(crate) use self::session::Cue;
 use self::session::{Office, Session};
 use self::sessions::Sessions;
 use self::visitors::Visitors;
@@ -32,6 +33,7 @@ use crate::error::{Error, Result};
 use crate::mail::{Command, Report};
 use crate::rail::Traits;
 use crate::route::{Contact, Job, Lane, LocalRegion};
+use crate::status::{EngineStatus, PeerStatus};
 use crate::wire::{Badge, Body, EngineMetadata};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(5);
@@ -145,6 +147,23 @@ impl Control {
         self.sessions.loaded().map(|session| (&*session.contact, session.counters))
     }
 
+    /// What it knows of that.
+    pub fn status(&self) -> EngineStatus {
+        let mut transfers = self.office.transfers;
+        for running in self.sessions.working().map(Session::transfers) {
+            transfers.running += running.running;
+            transfers.running_bytes = transfers.running_bytes.saturating_add(running.running_bytes);
+        }
+        let peer = |session: &Session| PeerStatus {
+            name: session.contact.name(),
+            transfers: session.transfers(),
+            counters: session.counters,
+        };
+        let (latency, peers) =
+            (self.office.latency.clone(), self.sessions.loaded().map(peer).collect());
+        EngineStatus { transfers, latency, peers, ..EngineStatus::default() }
+    }
+
     pub fn counters_of(&self, contact: &Contact) -> Counters {
         self.sessions.of(contact).map(|session| session.counters).unwrap_or_default()
     }
@@ -174,11 +193,16 @@ impl Control {
         self.sessions.of(contact).is_some_and(|session| session.has_run(is_its))
     }
 
-    pub fn start(&mut self, job: Arc<Job>, note: Option<Vec<u8>>) {
+    /// With a `cue`, it moves nothing until that has come.
+    pub fn start(&mut self, job: Arc<Job>, note: Option<Vec<u8>>, cue: Option<Cue>) {
         match self.sessions.schedule(job.contact.metadata.instance) {
-            Some(session) => session.start(job, note, &mut self.office),
+            Some(session) => session.start(job, note, cue, &mut self.office),
             None => job.finish(Err(Error::Cancelled(Job::PEER_REMOVED))),
         }
+    }
+
+    pub fn on_cue(&mut self, cue: Cue) {
+        self.sessions.with(cue.peer, |session| session.on_cue(cue, &mut self.office));
     }
 
     /// Gives worker 0 a slice of the job, since a caller that awaits it has nothing else to do.

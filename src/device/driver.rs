@@ -1,6 +1,6 @@
 //! The one trait over HIP and CUDA, and the manners with which it is called.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
@@ -49,6 +49,8 @@ pub(crate) struct Launch {
     pub threads: u32,
     pub arguments: [u64; 6],
 }
+
+pub(crate) type HostFunction = unsafe extern "C" fn(*mut c_void);
 
 /// A runtime's calls, with addresses and handles as integers.
 ///
@@ -105,6 +107,9 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn check_stream(&self, stream: usize) -> Result<()>;
     unsafe fn is_capturing(&self, stream: usize) -> Result<bool>;
     unsafe fn write_value(&self, stream: usize, address: usize, value: u64) -> Result<()>;
+    /// The stream waits until the word is at least `value`.
+    unsafe fn wait_value(&self, stream: usize, address: usize, value: u64) -> Result<()>;
+    unsafe fn call_host(&self, stream: usize, function: HostFunction, data: usize) -> Result<()>;
     unsafe fn copy(
         &self,
         stream: usize,

@@ -15,6 +15,7 @@ mod host;
 mod kernel;
 mod module;
 mod mover;
+mod order;
 mod runtime;
 mod share;
 mod stream;

@@ -1,6 +1,6 @@
 //! What libfabric offers on this machine, and what an engine makes of it.
 //!
-//! `slingrail info` and `slingrail doctor` are built on this. Nothing here sends anything.
+//! `slingrail info`, `doctor` and `top` are built on this. Nothing here sends anything to the network.
 //!
 //! ```
 //! use slingrail::diagnostics::{self, Filter};
@@ -14,6 +14,7 @@
 
 mod gpu;
 mod offers;
+mod running;
 mod survey;
 
 use std::fmt;
@@ -21,12 +22,16 @@ use std::path::PathBuf;
 
 pub use self::gpu::try_gpu_memory;
 pub use self::offers::{Filter, Offer, Provider, offers, providers};
+pub use self::running::running_engines;
 pub use self::survey::{AddressVerdict, NicVerdict, Survey, Verdict, survey};
 use crate::device::Runtime;
 use crate::error::{Error, Result};
 use crate::fabric::cxi::{self, Credentials};
 use crate::fabric::{Info, listing, startup};
 use crate::settings::Settings;
+pub use crate::status::{
+    EngineStatus, Latency, NotificationCounts, PeerStatus, RailStatus, TransferCounts,
+};
 use crate::sys::libfabric::Libfabric;
 
 /// The version of libfabric or of a provider.

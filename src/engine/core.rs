@@ -8,7 +8,7 @@ use super::equip::Gpus;
 use super::hub::Hub;
 use super::placement::Locality;
 use super::seat::Seat;
-use super::{cores, exit};
+use super::{cores, exit, monitor};
 use crate::chores::Chores;
 use crate::clock::Clock;
 use crate::control::{Control, Inbox};
@@ -55,7 +55,9 @@ impl Core {
         let clock = Clock::new(Instant::now(), settings.timeout);
         let seats = Worker::share(opened, badge, clock).map(Seat::new).collect::<Result<_, _>>();
         let seats = seats.map_err(Error::system("make an event descriptor"))?;
-        let inbox = Arc::new(Inbox::new(settings.notification_limit));
+        let inbox = Arc::new(
+            Inbox::new(settings.notification_limit).with_overflow(settings.notification_overflow),
+        );
         let hub = Hub::new(Control::new(badge, rails.clone(), inbox.clone(), clock), seats);
         let staff = match (relaying_workers(&rails) >> 1).count_ones() {
             _ if !settings.progress_thread => Staff::Nobody,
@@ -66,6 +68,7 @@ impl Core {
         let exporter = Exporter::new(&rails, badge.secret);
         let crew = Crew::start(hub, exporter, chores, staff, cpus)?;
         exit::close_at_exit(&crew);
+        monitor::start(&crew, name, &rails, &inbox);
         let (name, (gpus, warnings)) = (name.into(), Default::default());
         Ok(Self {
             crew,

@@ -8,6 +8,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::hub::{HOME, Hub, Mailed, Memo};
+use super::monitor::Monitor;
 use super::seat::{Effort, INLINE_BYTES};
 use super::thread::{self, LONGEST_NAP_FOR_CALLER};
 use crate::bits;
@@ -44,6 +45,7 @@ pub(super) struct Crew {
     pub exporter: Arc<Exporter>,
     pub importer: Arc<Importer>,
     pub chores: Chores,
+    pub monitor: Mutex<Option<Monitor>>,
     staff: Staff,
     /// Both by seat.
     threads: Mutex<Vec<JoinHandle<()>>>,
@@ -71,6 +73,7 @@ impl Crew {
             exporter,
             importer,
             chores,
+            monitor: Mutex::default(),
             staff,
             threads,
             closings,
@@ -125,7 +128,7 @@ impl Crew {
     pub fn post(&self, job: &Arc<Job>, note: Option<Vec<u8>>) {
         let now = Instant::now();
         let is_cheap = is_quick(job) && note.as_ref().is_none_or(|note| note.len() <= INLINE_BYTES);
-        let mailed = self.hub.tell(Memo::Start(job.clone(), note), now);
+        let mailed = self.hub.tell(Memo::Start(job.clone(), note, None), now);
         if is_cheap || (job.is_offloaded && job.workers.load(Relaxed).is_power_of_two()) {
             let mut mailed = self.post_inline(mailed, now);
             // A copy within the host is over by now, and has left the rails as they were.
@@ -232,6 +235,7 @@ impl Crew {
 
     fn shut_down(self: &Arc<Self>, patience: Option<Duration>) {
         self.is_closing.store(true, Relaxed);
+        lock(&self.monitor).take();
         let mut closings = lock(&self.closings);
         let closings = closings.get_or_insert_with(|| {
             let mut threads = std::mem::take(&mut *lock(&self.threads)).into_iter();

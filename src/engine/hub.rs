@@ -4,13 +4,13 @@
 //! the thread that does at that moment.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use super::seat::{Effort, Seat};
 use crate::bits;
-use crate::control::Control;
+use crate::control::{Control, Cue};
 use crate::error::{Error, Result};
 use crate::handover::Desk;
 use crate::mail::Report;
@@ -27,7 +27,8 @@ const HAS_DEADLINES: usize = 63;
 
 /// News for the control plane.
 pub(super) enum Memo {
-    Start(Arc<Job>, Option<Vec<u8>>),
+    Start(Arc<Job>, Option<Vec<u8>>, Option<Cue>),
+    Cue(Cue),
     Lend(Arc<Job>),
     Report(Report),
     /// Time has passed.
@@ -53,6 +54,8 @@ pub(super) struct Hub {
     /// When the control plane has to be run next, in nanoseconds since `born`.
     due: AtomicU64,
     is_busy: AtomicBool,
+    /// News has been left by someone who does not run it.
+    has_memo: AtomicBool,
     process: u32,
 }
 
@@ -65,6 +68,7 @@ impl Hub {
             born: Instant::now(),
             due,
             is_busy,
+            has_memo: AtomicBool::new(false),
             process: std::process::id(),
         }
     }
@@ -84,7 +88,7 @@ impl Hub {
     ) -> Result<T> {
         let Some(control) = control else {
             while let Some(memo) = self.control.next_mail() {
-                if let Memo::Start(job, _) = memo {
+                if let Memo::Start(job, ..) = memo {
                     job.finish(Err(Error::Closed));
                 }
             }
@@ -93,7 +97,8 @@ impl Hub {
         control.tick(now);
         while let Some(memo) = self.control.next_mail() {
             match memo {
-                Memo::Start(job, note) => control.start(job, note),
+                Memo::Start(job, note, cue) => control.start(job, note, cue),
+                Memo::Cue(cue) => control.on_cue(cue),
                 Memo::Lend(job) => control.lend(&job),
                 Memo::Report(report) => control.take(report),
                 Memo::Tick => {}
@@ -134,6 +139,13 @@ impl Hub {
         self.attend(now, Mailed::default())
     }
 
+    /// The same, for a thread that may not call a GPU runtime, as the control plane's drops could.
+    pub fn leave(&self, memo: Memo) {
+        self.control.leave(memo);
+        self.has_memo.store(true, SeqCst);
+        self.seats[HOME].wake();
+    }
+
     /// Waits for the control plane, which nobody holds for more than microseconds.
     pub fn consult<T>(&self, work: impl FnOnce(&mut Control) -> T) -> (Result<T>, Mailed) {
         let (now, mut mailed) = (Instant::now(), Mailed::default());
@@ -151,8 +163,10 @@ impl Hub {
             self.control.leave(Memo::Report(report));
             has_news = true;
         })?;
-        if seat == HOME && !has_news && self.patience(now).is_zero() {
-            return Some((active, self.tell(Memo::Tick, now)));
+        let has_memo =
+            seat == HOME && self.has_memo.load(Relaxed) && self.has_memo.swap(false, SeqCst);
+        if has_memo || (seat == HOME && !has_news && self.patience(now).is_zero()) {
+            return Some((active || has_memo, self.tell(Memo::Tick, now)));
         }
         // The turn may have been long, and the meter times transfers by this.
         let now = if has_news && active && effort != Effort::Post { Instant::now() } else { now };

@@ -9,6 +9,7 @@ mod exit;
 mod heap;
 mod host_buffer;
 mod hub;
+mod monitor;
 mod offer;
 mod peer;
 mod placement;
@@ -58,6 +59,23 @@ pub struct RailInfo {
     pub pci_bus_id: Option<PciAddress>,
     /// The totals of the transfers that we started on it.
     pub counters: Counters,
+}
+
+/// Sums the counters of each NIC's streams.
+fn describe_rails(rails: &[Traits], counters: Vec<Counters>) -> Vec<RailInfo> {
+    let streams: Vec<_> = rails.iter().zip(counters).collect();
+    let describe = |streams: &[(&Traits, Counters)]| {
+        let (rail, mut counters) = streams[0];
+        streams[1..].iter().for_each(|(_, more)| counters.add(more));
+        RailInfo {
+            name: rail.name.clone(),
+            provider: rail.address.provider.clone(),
+            is_network: rail.role.is_network(),
+            pci_bus_id: rail.pci,
+            counters,
+        }
+    };
+    streams.chunk_by(|(a, _), (b, _)| a.address.nic == b.address.nic).map(describe).collect()
 }
 
 /// Moves memory between this process and its peers. It can be shared between threads.
@@ -178,19 +196,7 @@ impl Engine {
     /// Its rails, with their counters.
     pub fn rails(&self) -> Vec<RailInfo> {
         let counters = self.0.crew.with_control(|control| control.rail_counters().to_vec());
-        let streams: Vec<_> = self.0.rails.iter().zip(counters.unwrap_or_default()).collect();
-        let describe = |streams: &[(&Traits, Counters)]| {
-            let (rail, mut counters) = streams[0];
-            streams[1..].iter().for_each(|(_, more)| counters.add(more));
-            RailInfo {
-                name: rail.name.clone(),
-                provider: rail.address.provider.clone(),
-                is_network: rail.role.is_network(),
-                pci_bus_id: rail.pci,
-                counters,
-            }
-        };
-        streams.chunk_by(|(a, _), (b, _)| a.address.nic == b.address.nic).map(describe).collect()
+        describe_rails(&self.0.rails, counters.unwrap_or_default())
     }
 
     /// Logs the counters of each rail and peer, at the level `info`.

@@ -2,12 +2,16 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::task::Poll;
-use std::time::Instant;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
 
 use super::core::Core;
 use super::crew::pause;
+use super::hub::Memo;
 use crate::bits;
+use crate::control::Cue;
+use crate::device::Stream;
 use crate::error::Result;
 use crate::route::{Estimate, Job};
 
@@ -27,6 +31,33 @@ impl Transfer {
         let note = notification.map(|message| self.core.seal(message)).transpose()?;
         self.job.begin()?;
         self.core.crew.post(&self.job, note);
+        Ok(())
+    }
+
+    /// The same, but it begins only once `stream` has done all that has been queued on it so far.
+    /// `timeout` counts from then.
+    pub fn post_after(&self, stream: &Stream, notification: Option<&[u8]>) -> Result<()> {
+        static CUES: AtomicU64 = AtomicU64::new(0);
+        let note = notification.map(|message| self.core.seal(message)).transpose()?;
+        let cue =
+            Cue { peer: self.job.contact.metadata.instance, number: CUES.fetch_add(1, Relaxed) };
+        let (hub, crew) = (&self.core.crew.hub, Arc::downgrade(&self.core.crew));
+        self.job.begin()?;
+        hub.wake(hub.tell(Memo::Start(self.job.clone(), note, Some(cue)), Instant::now()));
+        let begin =
+            move || crew.upgrade().into_iter().for_each(|crew| crew.hub.leave(Memo::Cue(cue)));
+        Ok(stream.call(begin).inspect_err(|_| self.cancel())?)
+    }
+
+    /// Makes what is queued on `stream` from now on wait until it has ended, and returns at once.
+    ///
+    /// The stream goes on after a failure too, so look at the outcome before trusting its results.
+    pub fn hold(&self, stream: &Stream) -> Result<()> {
+        if let Poll::Ready(result) = self.status() {
+            return result;
+        }
+        // The stream goes on when the latch is dropped, as it is if the job has ended by now.
+        self.job.wake_at_end(&Arc::new(stream.latch()?).into());
         Ok(())
     }
 
@@ -51,6 +82,27 @@ impl Transfer {
                 return result;
             }
             pause(self.core.crew.poll(Some(&self.job)), &mut last_active);
+        }
+    }
+
+    /// The same, but it gives up waiting after `patience`. The transfer then goes on.
+    pub fn wait_for(&self, patience: Duration) -> Poll<Result<()>> {
+        let (began, mut last_active) = (Instant::now(), Instant::now());
+        while self.job.is_running() && began.elapsed() < patience {
+            pause(self.core.crew.poll(Some(&self.job)), &mut last_active);
+        }
+        self.status()
+    }
+
+    /// How it stands, for asynchronous code on an engine that has threads. If it is pending, `waker`
+    /// is woken at its end, from inside the engine, which it must not call.
+    pub fn poll_with(&self, waker: &Waker) -> Poll<Result<()>> {
+        loop {
+            if self.job.wake_at_end(waker) {
+                return Poll::Pending;
+            } else if let Poll::Ready(result) = self.status() {
+                return Poll::Ready(result);
+            }
         }
     }
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
 
 use super::contact::{Contact, Mode, Route, Ways};
 use super::mapped::MappedStretch;
@@ -70,7 +71,8 @@ pub(crate) struct Job {
     /// The workers that its latest posting has given work.
     pub workers: AtomicU64,
     state: AtomicU8,
-    error: Mutex<Option<Error>>,
+    /// How it last failed, and who awaits its end.
+    ending: Mutex<(Option<Error>, Vec<Waker>)>,
 }
 
 impl Job {
@@ -142,10 +144,24 @@ impl Job {
 
     pub fn finish(&self, result: Result<()>) {
         let state = if result.is_ok() { DONE } else { FAILED };
+        let mut ending = lock(&self.ending);
         if let Err(error) = result {
-            *lock(&self.error) = Some(error);
+            ending.0 = Some(error);
         }
         self.state.store(state, Release);
+        let wakers = std::mem::take(&mut ending.1);
+        drop(ending);
+        wakers.into_iter().for_each(Waker::wake);
+    }
+
+    /// Has `waker` woken when it ends, if it is running. Says whether it is.
+    pub fn wake_at_end(&self, waker: &Waker) -> bool {
+        let (_, wakers) = &mut *lock(&self.ending);
+        let is_running = self.is_running();
+        if is_running && !wakers.iter().any(|other| other.will_wake(waker)) {
+            wakers.push(waker.clone());
+        }
+        is_running
     }
 
     pub fn is_running(&self) -> bool {
@@ -157,7 +173,7 @@ impl Job {
         match self.state.load(Acquire) {
             RUNNING => None,
             DONE => Some(Ok(())),
-            _ => Some(Err(lock(&self.error).clone().unwrap_or(Error::NotPosted))),
+            _ => Some(Err(lock(&self.ending).0.clone().unwrap_or(Error::NotPosted))),
         }
     }
 
@@ -191,7 +207,7 @@ pub(crate) struct JobBuilder<'a> {
 
 impl<'a> JobBuilder<'a> {
     pub fn new(contact: &Arc<Contact>, operation: Operation, expected: usize) -> Self {
-        let (locals, remotes, legs, stretches, place, workers, error) = Default::default();
+        let (locals, remotes, legs, stretches, place, workers, ending) = Default::default();
         let job = Job {
             contact: contact.clone(),
             operation,
@@ -208,7 +224,7 @@ impl<'a> JobBuilder<'a> {
             place,
             workers,
             state: AtomicU8::new(UNPOSTED),
-            error,
+            ending,
         };
         Self {
             job,

@@ -259,7 +259,7 @@ impl Process {
 
     pub fn post(&mut self, job: &Arc<Job>, note: Option<Vec<u8>>) {
         job.begin().unwrap();
-        self.tick().start(job.clone(), note);
+        self.tick().start(job.clone(), note, None);
     }
 }
 

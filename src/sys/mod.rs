@@ -16,6 +16,7 @@ pub mod process;
 pub mod racy;
 pub mod scatter;
 pub(crate) mod soname;
+pub mod status_socket;
 pub mod task;
 pub mod tcp;
 pub mod waker;

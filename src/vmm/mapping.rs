@@ -105,6 +105,22 @@ impl Mapping {
         result
     }
 
+    /// Maps one more slice at the end. What is mapped stays usable meanwhile, and after a failure.
+    pub fn extend(&mut self, slice: Arc<Allocation>) -> Result<(), DeviceError> {
+        if self.size == 0 {
+            return self.remap(&[slice]);
+        }
+        let (before, end) = (self.size, self.address + self.size);
+        let kept = self.slices.range(..end).map(|(_, slice)| slice.clone());
+        let (wanted, size) = self.lay_out(&kept.chain([slice]).collect::<Vec<_>>())?;
+        self.change_to(wanted, size).inspect_err(|_| {
+            self.size = before;
+            if self.slices.contains_key(&end) {
+                warn_if_failed("unmap GPU memory", self.unmap(end));
+            }
+        })
+    }
+
     fn lay_out(
         &self,
         slices: &[Arc<Allocation>],

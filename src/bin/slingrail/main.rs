@@ -6,12 +6,14 @@ mod failure;
 mod info;
 mod install;
 mod log;
+mod metrics;
 mod nixl;
 mod output;
 mod pair;
 mod selftest;
 mod system;
 mod table;
+mod top;
 mod topo;
 mod tune;
 
@@ -29,6 +31,7 @@ Examples:
   slingrail selftest   Move and verify bytes on every rail
   slingrail tune       Measure the best sizes for this network, and write a profile
   slingrail topo       Show which NIC each GPU will use
+  slingrail top        Watch the engines that run on this host
 
 Exit codes:
   0  Success
@@ -57,6 +60,8 @@ enum Action {
     Tune(tune::TuneOptions),
     Info(info::InfoOptions),
     Topo(topo::TopoOptions),
+    Top(top::TopOptions),
+    Metrics(metrics::MetricsOptions),
 }
 
 fn main() -> ExitCode {
@@ -76,6 +81,8 @@ fn main() -> ExitCode {
         Action::Tune(arguments) => tune::run(arguments, &output),
         Action::Info(arguments) => info::run(arguments, &output),
         Action::Topo(arguments) => topo::run(arguments, &output),
+        Action::Top(arguments) => top::run(arguments, &output),
+        Action::Metrics(arguments) => metrics::run(arguments, &output),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -43,13 +43,8 @@ pub fn plugin_file_name(backend: &str) -> String {
 /// The first of these that has any decides: the Python beside this program, that of the active
 /// virtual environment, that on `PATH`, `LD_LIBRARY_PATH`, and the usual prefixes.
 pub fn find() -> Vec<Installation> {
-    let pythons = [
-        env::current_exe().ok().map(|program| program.with_file_name("python3")),
-        env::var_os("VIRTUAL_ENV").map(|root| Path::new(&root).join("bin/python3")),
-        Some("python3".into()),
-    ];
     let library_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let in_wheels = pythons.into_iter().flatten().map(|python| wheels_of(&python));
+    let in_wheels = pythons().map(|python| wheels_of(&python));
     let on_library_path =
         env::split_paths(&library_path).map(|directory| installations([directory]));
     let in_prefixes =
@@ -59,6 +54,17 @@ pub fn find() -> Vec<Installation> {
         .chain(in_prefixes)
         .find(|found| !found.is_empty())
         .unwrap_or_default()
+}
+
+fn pythons() -> impl Iterator<Item = PathBuf> {
+    let beside = env::current_exe().ok().map(|program| program.with_file_name("python3"));
+    let active = env::var_os("VIRTUAL_ENV").map(|root| Path::new(&root).join("bin/python3"));
+    [beside, active, Some("python3".into())].into_iter().flatten()
+}
+
+/// The Python whose wheels [`find`] gives, if it gives any.
+pub fn python() -> Option<PathBuf> {
+    pythons().find(|python| !wheels_of(python).is_empty())
 }
 
 /// The installations in a prefix, a Python environment, or a package, library or plugin directory.

@@ -19,6 +19,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use self::lanes::Lanes;
 use self::leases::Leases;
 use self::notes::Notes;
+pub(crate) use self::runs::Cue;
 use self::runs::{Run, RunKey, Runs};
 use self::watchdog::Vigil;
 use super::outbox::Outbox;
@@ -27,6 +28,7 @@ use crate::counters::Counters;
 use crate::error::{Error, Result};
 use crate::mail::Command;
 use crate::route::{Contact, Job};
+use crate::status::{Latency, TransferCounts};
 use crate::warnings::Warnings;
 
 /// What outlasts any one session, so that nothing starts again when a peer is removed and added.
@@ -35,6 +37,9 @@ pub(super) struct Office {
     pub outbox: Outbox,
     /// For each rail.
     pub counters: Vec<Counters>,
+    /// Of those that have ended.
+    pub transfers: TransferCounts,
+    pub latency: Latency,
     /// The passive peers at which a message of an abandoned epoch could still write.
     unconfirmed: FxHashSet<u64>,
     /// The peers at which a NIC could still land an abandoned write, and until when.
@@ -50,6 +55,8 @@ impl Office {
             clock,
             outbox: Outbox::default(),
             counters: vec![Counters::default(); rails],
+            transfers: TransferCounts::default(),
+            latency: Latency::default(),
             unconfirmed: FxHashSet::default(),
             write_holds: FxHashMap::default(),
             warnings: Warnings::default(),
@@ -72,6 +79,7 @@ pub(super) struct Session {
     pub counters: Counters,
     /// Why standalone notifications were lost, kept for the next caller that sends one.
     pub undelivered: Option<Error>,
+    ended: TransferCounts,
     lanes: Lanes,
     runs: Runs,
     leases: Leases,
@@ -87,6 +95,7 @@ impl Session {
             is_scheduled: false,
             counters: Counters::default(),
             undelivered: None,
+            ended: TransferCounts::default(),
             lanes: Lanes::new(contact.clone(), office.next_epoch()),
             runs: Runs::default(),
             leases: Leases::default(),
@@ -127,14 +136,47 @@ impl Session {
             && self.lanes.control.is_some_and(|lane| self.lanes.states[lane].is_flushed())
     }
 
-    pub fn start(&mut self, job: Arc<Job>, note: Option<Vec<u8>>, office: &mut Office) {
+    pub fn start(
+        &mut self,
+        job: Arc<Job>,
+        note: Option<Vec<u8>>,
+        cue: Option<Cue>,
+        office: &mut Office,
+    ) {
         let has_room = || note.as_ref().map_or(Ok(()), |note| self.check_room(note, office));
         if let Err(error) = job.check_is_current().and_then(|()| has_room()) {
+            self.count_end(Some(&error), office);
             return job.finish(Err(error));
         }
         let key = self.runs.insert(Run::new(job, note, office.clock.now));
-        self.runs.all[key].detour = self.lanes.detour;
+        let run = &mut self.runs.all[key];
+        (run.detour, run.cue, run.is_held) = (self.lanes.detour, cue, cue.is_some());
         self.settle(key, office);
+    }
+
+    /// Its run may have been cancelled meanwhile.
+    pub fn on_cue(&mut self, cue: Cue, office: &mut Office) {
+        if let Some((key, run)) = self.runs.all.iter_mut().find(|(_, run)| run.cue == Some(cue)) {
+            (run.cue, run.is_held, run.started) = (None, false, office.clock.now);
+            self.runs.ready.push_back(key);
+            self.settle(key, office);
+        }
+    }
+
+    pub fn transfers(&self) -> TransferCounts {
+        let running_bytes = self.runs.backlog.try_into().unwrap_or(u64::MAX);
+        TransferCounts { running: self.runs.all.len() as u64, running_bytes, ..self.ended }
+    }
+
+    #[inline]
+    fn count_end(&mut self, error: Option<&Error>, office: &mut Office) {
+        for counts in [&mut self.ended, &mut office.transfers] {
+            match error {
+                None => counts.done += 1,
+                Some(Error::Cancelled(_) | Error::Closed) => counts.cancelled += 1,
+                Some(_) => counts.failed += 1,
+            }
+        }
     }
 
     fn check_room(&self, note: &[u8], office: &Office) -> Result<()> {
@@ -161,9 +203,11 @@ impl Session {
         let Some(Run { job, note, failure, started, .. }) = self.runs.remove_if_over(key) else {
             return;
         };
+        self.count_end(failure.as_ref().map(|(error, _)| error), office);
         if let Some((error, _)) = failure {
             return job.finish(Err(error));
         }
+        office.latency.record(office.clock.now - started);
         job.contact.meter.record(job.bytes, job.pieces, office.clock.now - started);
         match note {
             Some(note) => self.queue_note(note, Some(job), office),

@@ -18,6 +18,13 @@ slotmap::new_key_type! {
     pub(super) struct RunKey;
 }
 
+/// Names what one run waits for before it begins.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Cue {
+    pub peer: u64,
+    pub number: u64,
+}
+
 /// A slice that a worker has.
 #[derive(Clone, Copy)]
 pub(super) struct Dealt {
@@ -46,7 +53,8 @@ pub(super) struct Run {
     pub is_failing: bool,
     /// It last stopped for want of a lane or a lease.
     pub is_blocked: bool,
-    /// It could go on, but for the hold on writes to its peer.
+    pub cue: Option<Cue>,
+    /// It could go on, but for its cue or the hold on writes to its peer.
     pub is_held: bool,
     /// It has given up mapping.
     pub is_unmapped: bool,
@@ -76,6 +84,7 @@ impl Run {
             is_held,
             is_unmapped,
             detour: None,
+            cue: None,
             is_waiting,
             stuck_since,
         }
@@ -83,14 +92,15 @@ impl Run {
 
     #[inline]
     pub fn has_rest(&self) -> bool {
-        self.failure.is_none() && (self.next < self.job.bytes || !self.replay.is_empty())
+        self.failure.is_none()
+            && (self.next < self.job.bytes || !self.replay.is_empty() || self.cue.is_some())
     }
 
     /// The bytes from whose start the next slice is cut.
     #[inline]
     pub fn peek(&self) -> Option<(Range<u64>, Stretch)> {
-        let start =
-            self.has_rest().then(|| self.replay.last().map_or(self.next, |range| range.start))?;
+        let start = (self.has_rest() && self.cue.is_none())
+            .then(|| self.replay.last().map_or(self.next, |range| range.start))?;
         let maps = !self.is_unmapped && self.detour.is_none();
         let mut stretch = match self.job.mapped_at(start).filter(|_| maps) {
             Some(MappedStretch { bytes, .. }) => {

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use super::{Cuda, access_flags, location};
 use crate::device::driver::{
-    Access, CopyKind, DmaBuf, Driver, Launch, Location, call, string_from, succeeded,
+    Access, CopyKind, DmaBuf, Driver, HostFunction, Launch, Location, call, string_from, succeeded,
 };
 use crate::device::{Chunk, DeviceError, Handle, Result, Runtime, Share};
 use crate::sys::cuda::*;
@@ -243,6 +243,16 @@ impl Driver for Cuda {
     unsafe fn write_value(&self, stream: usize, address: usize, value: u64) -> Result<()> {
         // SAFETY: the trait's contract.
         unsafe { call!(self.cuStreamWriteValue64_v2(stream as _, address as _, value, 0)) }
+    }
+
+    unsafe fn wait_value(&self, stream: usize, address: usize, value: u64) -> Result<()> {
+        // SAFETY: the trait's contract. No flags mean "at least".
+        unsafe { call!(self.cuStreamWaitValue64_v2(stream as _, address as _, value, 0)) }
+    }
+
+    unsafe fn call_host(&self, stream: usize, function: HostFunction, data: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.cuLaunchHostFunc(stream as _, Some(function), data as _)) }
     }
 
     unsafe fn copy(

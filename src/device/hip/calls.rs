@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use super::{Hip, ROCM_7_1, Rocr, access_flags, compile, location, properties};
 use crate::device::driver::{
-    Access, CopyKind, DmaBuf, Driver, Launch, Location, call, string_from, succeeded,
+    Access, CopyKind, DmaBuf, Driver, HostFunction, Launch, Location, call, string_from, succeeded,
 };
 use crate::device::{Chunk, DeviceError, Handle, Result, Runtime, Share};
 use crate::sys::hip::{self as sys, *};
@@ -248,6 +248,16 @@ impl Driver for Hip {
     unsafe fn write_value(&self, stream: usize, address: usize, value: u64) -> Result<()> {
         // SAFETY: the trait's contract.
         unsafe { call!(self.hipStreamWriteValue64(stream as _, address as _, value, 0)) }
+    }
+
+    unsafe fn wait_value(&self, stream: usize, address: usize, value: u64) -> Result<()> {
+        // SAFETY: the trait's contract. No flags mean "at least".
+        unsafe { call!(self.hipStreamWaitValue64(stream as _, address as _, value, 0, u64::MAX)) }
+    }
+
+    unsafe fn call_host(&self, stream: usize, function: HostFunction, data: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(self.hipLaunchHostFunc(stream as _, Some(function), data as _)) }
     }
 
     unsafe fn copy(

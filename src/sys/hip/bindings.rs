@@ -173,6 +173,8 @@ pub const hipMemAllocationGranularityRecommended: hipMemAllocationGranularity_fl
 pub type hipMemAllocationGranularity_flags = ::core::ffi::c_uint;
 pub const hipMemRangeHandleTypeDmaBufFd: hipMemRangeHandleType = 1;
 pub type hipMemRangeHandleType = ::core::ffi::c_uint;
+pub type hipHostFn_t =
+    ::core::option::Option<unsafe extern "C" fn(userData: *mut ::core::ffi::c_void)>;
 crate::sys::library::functions! {
     pub fn hipRuntimeGetVersion(runtimeVersion: *mut ::core::ffi::c_int) -> hipError_t;
     pub fn hipDeviceGetPCIBusId(
@@ -213,6 +215,14 @@ crate::sys::library::functions! {
     pub fn hipStreamDestroy(stream: hipStream_t) -> hipError_t;
     pub fn hipStreamQuery(stream: hipStream_t) -> hipError_t;
     pub fn hipStreamSynchronize(stream: hipStream_t) -> hipError_t;
+    pub fn hipStreamWaitValue64(
+        stream: hipStream_t,
+        ptr: *mut ::core::ffi::c_void,
+        value: u64,
+        flags: ::core::ffi::c_uint,
+        mask: u64,
+    ) -> hipError_t;
+    pub fn hipLaunchHostFunc(stream: hipStream_t, fn_: hipHostFn_t, userData: *mut ::core::ffi::c_void) -> hipError_t;
     pub fn hipStreamWriteValue64(
         stream: hipStream_t,
         ptr: *mut ::core::ffi::c_void,

@@ -1,5 +1,6 @@
 //! `slingrail doctor`: checks the machine and the environment, and gives each fault its cure.
 
+mod client;
 mod environment;
 mod finding;
 mod gpus;
@@ -82,6 +83,7 @@ fn examine() -> Vec<Finding> {
     findings.extend([limits::locked_memory(&network), limits::descriptors()]);
     findings.extend(environment::inherited(libfabric.as_ref(), &network, &gpus.runtimes()));
     findings.extend(plugin::examine());
+    findings.extend(client::examine());
     findings
 }
 

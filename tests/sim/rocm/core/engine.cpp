@@ -45,6 +45,12 @@ void gpu_fill(Gpu gpu, Address destination, int value, size_t size) {
   }
 }
 
+uint64_t gpu_load(Gpu gpu, Address source) {
+  if (source % sizeof(uint64_t)) access_fault(gpu, source, "the address is misaligned");
+  Span from = translate(gpu, source, sizeof(uint64_t), kReadWrite);
+  return __atomic_load_n(reinterpret_cast<uint64_t *>(from.bytes), __ATOMIC_ACQUIRE);
+}
+
 void gpu_store(Gpu gpu, Address destination, uint64_t value, size_t size) {
   if (destination % size) access_fault(gpu, destination, "the address is misaligned");
   if (!LockedTable()->blocks.containing(destination)) access_fault(gpu, destination, "the memory is gone");

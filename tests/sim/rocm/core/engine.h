@@ -8,6 +8,7 @@ namespace sim {
 
 void gpu_copy(Gpu gpu, Address destination, Address source, size_t size);
 void gpu_fill(Gpu gpu, Address destination, int value, size_t size);
+uint64_t gpu_load(Gpu gpu, Address source);
 void gpu_store(Gpu gpu, Address destination, uint64_t value, size_t size);
 
 [[noreturn]] void access_fault(Gpu gpu, Address address, const char *reason);

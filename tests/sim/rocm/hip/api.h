@@ -181,6 +181,7 @@ hipError_t hipMemsetAsync(void *destination, int value, size_t size, hipStream_t
 hipError_t hipMemsetD8(void *destination, unsigned char value, size_t size);
 hipError_t hipMemsetD8Async(void *destination, unsigned char value, size_t size, hipStream_t stream);
 hipError_t hipStreamWriteValue32(hipStream_t stream, void *destination, uint32_t value, unsigned);
+hipError_t hipStreamWaitValue64(hipStream_t stream, void *source, uint64_t value, unsigned flags, uint64_t mask);
 hipError_t hipStreamWriteValue64(hipStream_t stream, void *destination, uint64_t value, unsigned);
 
 hipError_t hipStreamCreate(hipStream_t *stream);

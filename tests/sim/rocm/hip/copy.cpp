@@ -1,4 +1,6 @@
 // Copies, fills and value writes.
+#include <unistd.h>
+
 #include "core/engine.h"
 #include "hip/call.h"
 
@@ -116,4 +118,18 @@ hipError_t hipStreamWriteValue32(hipStream_t stream, void *destination, uint32_t
 
 hipError_t hipStreamWriteValue64(hipStream_t stream, void *destination, uint64_t value, unsigned) {
   return call(__func__, [&] { return write_value(stream, destination, value, sizeof value); });
+}
+
+// Only "at least" is there. It occupies its hardware queue, as the kernel that HIP launches for it does.
+hipError_t hipStreamWaitValue64(hipStream_t stream, void *source, uint64_t value, unsigned flags, uint64_t mask) {
+  return call(__func__, [&] {
+    auto queue = queue_of(stream);
+    if (!queue) return hipErrorContextIsDestroyed;
+    Operand from = inspect(source, sizeof value, kNoAccess);
+    if (from.error || from.pageable || flags) return hipErrorInvalidValue;
+    queue->submit([=, gpu = queue->gpu] {
+      while ((gpu_load(gpu, address_of(source)) & mask) < value) usleep(50);
+    });
+    return hipSuccess;
+  });
 }

@@ -1,0 +1,56 @@
+"""One-sided RDMA for tensors in GPU and host memory, over libfabric.
+
+An `Engine` registers tensors, whose `metadata` reaches its peers by whatever channel the
+application has. A peer that has loaded it can then read and write those tensors:
+
+    with slingrail.Engine("sampler") as engine:
+        weights = engine.register(model.state_dict())
+        weights.read(engine.load(metadata_from_the_trainer)).wait()
+
+`slingrail.torch` has GPU memory that grows in place, and `slingrail.ray` a transport for Ray.
+The log goes to the logger `slingrail`.
+"""
+
+from . import _native
+from ._engine import Engine, Notification
+from ._errors import (
+    ArgumentError,
+    CancelledError,
+    ClosedError,
+    DeviceError,
+    Error,
+    MetadataError,
+    MismatchError,
+    NetworkError,
+    NotificationsFullError,
+    PeerLostError,
+    RefusedError,
+    SettingError,
+)
+from ._peer import Peer
+from ._tensors import RemoteTensors, TensorInfo, Tensors
+from ._transfer import Transfer
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "ArgumentError",
+    "CancelledError",
+    "ClosedError",
+    "DeviceError",
+    "Engine",
+    "Error",
+    "MetadataError",
+    "MismatchError",
+    "NetworkError",
+    "Notification",
+    "NotificationsFullError",
+    "Peer",
+    "PeerLostError",
+    "RefusedError",
+    "RemoteTensors",
+    "SettingError",
+    "TensorInfo",
+    "Tensors",
+    "Transfer",
+]

@@ -1,0 +1,49 @@
+"""The exceptions. Each message names the cause and, where there is one, the cure."""
+
+
+class Error(Exception):
+    """The base of them all."""
+
+
+class SettingError(Error, ValueError):
+    """A setting, or a file that one names, cannot be used."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument cannot be used, or is past a limit."""
+
+
+class MismatchError(ArgumentError):
+    """A tensor's name, shape, type or pages differ between the two sides. Nothing has moved."""
+
+
+class MetadataError(Error, ValueError):
+    """Metadata is cut short, altered, of another kind, or from another release."""
+
+
+class DeviceError(Error):
+    """A GPU or its runtime failed, or its memory cannot take the path that it would have to."""
+
+
+class NetworkError(Error, ConnectionError):
+    """No network can be opened, or none that works leads to the peer."""
+
+
+class PeerLostError(NetworkError):
+    """The peer has ended, or has been silent for `timeout`."""
+
+
+class RefusedError(Error):
+    """The peer turned the transfer down, usually because it has closed those tensors."""
+
+
+class NotificationsFullError(Error):
+    """The peer has too many notifications that it has not collected."""
+
+
+class CancelledError(Error):
+    """The transfer was cancelled, or its tensors or its peer were closed."""
+
+
+class ClosedError(Error):
+    """The object, or its engine, has been closed."""

@@ -1,0 +1,82 @@
+//! Which exception each error is.
+
+use pyo3::prelude::*;
+use slingrail::{DeviceError, Error};
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+/// It can be made without the GIL.
+pub enum Failure {
+    /// The name of a class in `slingrail._errors`, and its message.
+    Ours(&'static str, String),
+    Python(PyErr),
+}
+
+pub fn mismatch(message: String) -> Failure {
+    Failure::Ours("MismatchError", message)
+}
+
+pub fn closed(what: &str) -> Failure {
+    Failure::Ours("ClosedError", format!("{what} been closed"))
+}
+
+impl Failure {
+    pub fn about(self, tensor: &str) -> Self {
+        match self {
+            Self::Ours(class, message) => Self::Ours(class, format!("{tensor:?}: {message}")),
+            other => other,
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let class = match error {
+            Error::Setting { .. }
+            | Error::UnknownSetting(_)
+            | Error::Topology(_)
+            | Error::Profile(_) => "SettingError",
+            Error::InvalidArgument(_) | Error::Limit { .. } => "ArgumentError",
+            Error::Metadata(_) => "MetadataError",
+            Error::Device(_) | Error::StagingForbidden(_) => "DeviceError",
+            Error::Library(_)
+            | Error::NoProvider(_)
+            | Error::Fabric { .. }
+            | Error::Unreachable { .. }
+            | Error::Stalled { .. } => "NetworkError",
+            Error::PeerLost { .. } => "PeerLostError",
+            Error::Refused { .. } => "RefusedError",
+            Error::NotificationsFull(_) => "NotificationsFullError",
+            Error::Cancelled(_) => "CancelledError",
+            Error::Closed => "ClosedError",
+            _ => "Error",
+        };
+        Self::Ours(class, error.to_string())
+    }
+}
+
+impl From<DeviceError> for Failure {
+    fn from(error: DeviceError) -> Self {
+        Error::from(error).into()
+    }
+}
+
+impl From<PyErr> for Failure {
+    fn from(error: PyErr) -> Self {
+        Self::Python(error)
+    }
+}
+
+impl From<Failure> for PyErr {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Python(error) => error,
+            Failure::Ours(class, message) => Python::attach(|py| {
+                let made = py
+                    .import("slingrail._errors")
+                    .and_then(|it| it.call_method1(class, (message,)));
+                made.map_or_else(|error| error, PyErr::from_value)
+            }),
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! `slingrail._native`, which only the package `slingrail` calls. That has the documentation.
+//!
+//! Whatever can block lets go of the GIL, and no thread of an engine ever takes it.
+
+mod engine;
+mod errors;
+mod events;
+mod layout;
+mod memory;
+mod plan;
+mod tensors;
+mod transfer;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        engine::{Engine, Peer},
+        events::{open_events, take_events},
+        memory::{Arena, allocator_functions},
+        tensors::{Remote, Tensors, engine_of},
+        transfer::Transfer,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

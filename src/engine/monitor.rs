@@ -1,0 +1,85 @@
+//! Answers `slingrail top` and `slingrail metrics`, on a thread that sleeps until it is asked.
+
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::crew::Crew;
+use crate::control::Inbox;
+use crate::rail::Traits;
+use crate::status::{EngineStatus, RailStatus};
+use crate::sync::lock;
+use crate::sys::descriptors::Claim;
+use crate::sys::{process, status_socket};
+
+/// For a reader to take an answer, and before a connection that could not be accepted is tried again.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+/// Dropping it ends the thread.
+pub(super) struct Monitor(Arc<(Claim, UnixListener)>);
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(&self.0.1, rustix::net::Shutdown::Both);
+    }
+}
+
+pub(super) fn start(crew: &Arc<Crew>, name: &str, rails: &Arc<[Traits]>, inbox: &Arc<Inbox>) {
+    static ENGINES: AtomicU64 = AtomicU64::new(0);
+    let (name, number) = (name.to_owned(), ENGINES.fetch_add(1, Relaxed));
+    let (weak, rails, inbox) = (Arc::downgrade(crew), rails.clone(), inbox.clone());
+    let status = move || {
+        let crew = weak.upgrade()?;
+        let (status, counters) = crew
+            .with_control(|control| (control.status(), control.rail_counters().to_vec()))
+            .ok()?;
+        let rail = |it: crate::RailInfo| RailStatus {
+            name: it.name,
+            provider: it.provider,
+            counters: it.counters,
+        };
+        Some(EngineStatus {
+            name: name.clone(),
+            pid: std::process::id(),
+            number,
+            is_answering: true,
+            notifications: inbox.counts(),
+            rails: super::describe_rails(&rails, counters).into_iter().map(rail).collect(),
+            ..status
+        })
+    };
+    let open = || -> io::Result<Monitor> {
+        let listener = status_socket::listen(process::random())?;
+        listener.set_nonblocking(true)?;
+        let door = Arc::new((Claim::new(listener.as_raw_fd()), listener));
+        let served = door.clone();
+        crew.chores.spawn(move || serve(&served.1, status)).map(|_| Monitor(door))
+    };
+    *lock(&crew.monitor) = open()
+        .inspect_err(|error| tracing::warn!("`slingrail top` will not see this engine: {error}"))
+        .ok();
+}
+
+fn serve(listener: &UnixListener, status: impl Fn() -> Option<EngineStatus>) {
+    loop {
+        let mut watch = [PollFd::new(listener, PollFlags::IN | PollFlags::RDHUP)];
+        let _ = poll(&mut watch, None);
+        if watch[0].revents().intersects(PollFlags::HUP | PollFlags::RDHUP | PollFlags::NVAL) {
+            return;
+        }
+        match listener.accept() {
+            Ok((mut stream, _)) if status_socket::trusted_process(&stream).is_some() => {
+                let Some(status) = status() else { return };
+                let answer = serde_json::to_vec(&status).unwrap_or_default();
+                let _ = stream.set_write_timeout(Some(PATIENCE)).and(stream.write_all(&answer));
+            }
+            Ok(_) => {}
+            Err(_) => std::thread::sleep(PATIENCE),
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! What a running engine says of itself. It holds no address, key or secret.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::counters::Counters;
+
+/// One engine, at one moment. Transfers count at the engine that starts them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct EngineStatus {
+    /// Its name.
+    pub name: String,
+    /// Its process.
+    pub pid: u32,
+    /// Tells it from the other engines of that process.
+    pub number: u64,
+    /// Whether it answered. If not, its process is suspended or stuck, and nothing else is known.
+    pub is_answering: bool,
+    /// The totals of all its transfers.
+    pub transfers: TransferCounts,
+    /// From posting until the last byte was delivered.
+    pub latency: Latency,
+    /// Those that were sent to it.
+    pub notifications: NotificationCounts,
+    /// Its rails.
+    pub rails: Vec<RailStatus>,
+    /// The peers that it has loaded.
+    pub peers: Vec<PeerStatus>,
+}
+
+/// One of an engine's rails.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct RailStatus {
+    /// As in [`RailInfo`](crate::RailInfo).
+    pub name: String,
+    /// The same.
+    pub provider: String,
+    /// What it has carried.
+    pub counters: Counters,
+}
+
+/// One of an engine's peers.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PeerStatus {
+    /// The name of its engine.
+    pub name: String,
+    /// The transfers with it.
+    pub transfers: TransferCounts,
+    /// What they have moved.
+    pub counters: Counters,
+}
+
+/// Transfers, by how they stand.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct TransferCounts {
+    /// Posted, and not yet ended.
+    pub running: u64,
+    /// The whole size of those.
+    pub running_bytes: u64,
+    /// All their bytes were delivered.
+    pub done: u64,
+    /// They ended in an error.
+    pub failed: u64,
+    /// They were cancelled or released, or their peer or memory was removed.
+    pub cancelled: u64,
+}
+
+/// Notifications that have arrived.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct NotificationCounts {
+    /// All of them.
+    pub received: u64,
+    /// Those that have yet to be collected.
+    pub waiting: u64,
+    /// Those that made room for later ones.
+    pub dropped: u64,
+}
+
+/// A histogram of times, with four buckets for each doubling.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Latency {
+    counts: Vec<u64>,
+    seconds: f64,
+}
+
+impl Latency {
+    const FIRST_POWER: u32 = 10;
+
+    #[inline]
+    pub(crate) fn record(&mut self, time: Duration) {
+        let below = (time.as_nanos() as u64).saturating_sub(1).max(1 << Self::FIRST_POWER);
+        let power = below.ilog2();
+        let bucket = 4 * (power - Self::FIRST_POWER) as usize + (below >> (power - 2)) as usize % 4;
+        if self.counts.len() <= bucket {
+            self.counts.resize(bucket + 1, 0);
+        }
+        self.counts[bucket] += 1;
+        self.seconds += time.as_secs_f64();
+    }
+
+    /// Each bucket's longest time, with its count.
+    pub fn buckets(&self) -> impl Iterator<Item = (Duration, u64)> {
+        let powers = Self::FIRST_POWER..u64::BITS - 1;
+        let ends = powers.flat_map(|power| (5..=8).map(move |quarters| quarters << (power - 2)));
+        ends.map(Duration::from_nanos).zip(self.counts.iter().copied())
+    }
+
+    /// The sum of all the times, in seconds.
+    pub fn seconds(&self) -> f64 {
+        self.seconds
+    }
+
+    /// What has been added since `earlier`.
+    pub fn since(&self, earlier: &Self) -> Self {
+        let before = earlier.counts.iter().chain(std::iter::repeat(&0));
+        let counts = self.counts.iter().zip(before).map(|(now, then)| now.saturating_sub(*then));
+        Self { counts: counts.collect(), seconds: self.seconds - earlier.seconds }
+    }
+
+    /// A time that `share` of them did not exceed, if there are any. It is up to a quarter too long.
+    pub fn quantile(&self, share: f64) -> Option<Duration> {
+        let (wanted, mut seen) = (share * self.counts.iter().sum::<u64>() as f64, 0);
+        let mut buckets = self.buckets().filter(|&(_, count)| count > 0);
+        let last = buckets.find(|(_, count)| {
+            seen += count;
+            seen as f64 >= wanted
+        });
+        last.map(|(time, _)| time)
+    }
+}
+
+#[test]
+fn a_quantile_is_at_most_a_quarter_too_long() {
+    for nanoseconds in (10..50).flat_map(|power| [0, 1, 700].map(|more| (1 << power) + more)) {
+        let (time, mut latency) = (Duration::from_nanos(nanoseconds), Latency::default());
+        (0..98).for_each(|_| latency.record(time));
+        let earlier = latency.clone();
+        (0..2).for_each(|_| latency.record(4 * time));
+        assert!((time..=time * 5 / 4).contains(&latency.quantile(0.98).unwrap()));
+        assert!(latency.quantile(0.99) >= Some(4 * time));
+        assert_eq!(latency.since(&earlier).quantile(0.0), latency.quantile(1.0));
+        assert_eq!(latency.since(&latency).quantile(0.5), None);
+    }
+}

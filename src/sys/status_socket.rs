@@ -1,0 +1,51 @@
+//! The sockets at which this user's engines tell of themselves.
+//!
+//! Their names are abstract: they leave no file, and only this network namespace sees them.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::geteuid;
+
+/// The 1 is the version of what they answer.
+fn prefix() -> String {
+    format!("slingrail-status-1-{}-", geteuid().as_raw())
+}
+
+pub(crate) fn listen(id: u64) -> io::Result<UnixListener> {
+    UnixListener::bind_addr(&SocketAddr::from_abstract_name(format!("{}{id}", prefix()))?)
+}
+
+/// The ids of those that listen.
+pub(crate) fn list() -> io::Result<BTreeSet<u64>> {
+    let (table, marker) = (std::fs::read("/proc/net/unix")?, format!(" @{}", prefix()));
+    let id = |line: &str| line.split_once(&marker)?.1.parse().ok();
+    Ok(String::from_utf8_lossy(&table).lines().filter_map(id).collect())
+}
+
+/// It does not wait for one that has long stopped accepting.
+pub(crate) fn connect(id: u64) -> io::Result<UnixStream> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    net::connect(
+        &socket,
+        &SocketAddrUnix::new_abstract_name(format!("{}{id}", prefix()).as_bytes())?,
+    )?;
+    let stream = UnixStream::from(socket);
+    stream.set_nonblocking(false).map(|()| stream)
+}
+
+/// The process at the other end, if it is this user's. It is 0 in another PID namespace.
+pub(crate) fn trusted_process(stream: &UnixStream) -> Option<u32> {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let (descriptor, mut len) = (std::os::fd::AsRawFd::as_raw_fd(stream), size_of_val(&peer) as _);
+    // SAFETY: the kernel writes at most `len` bytes.
+    unsafe {
+        let room = (&raw mut peer).cast();
+        libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_PEERCRED, room, &mut len)
+    };
+    (peer.uid == geteuid().as_raw()).then_some(peer.pid as u32)
+}
