@@ -107,3 +107,19 @@ test_program() {
   cargo test --locked --no-run --test "$1" --message-format json-render-diagnostics |
     sed -n '/"kind":\["test"\]/s/.*"executable":"\([^"]*\)".*/\1/p'
 }
+
+# install_wheel VENV: puts a quickly built wheel of this checkout there, and its plugin into any NIXL.
+install_wheel() {
+  local wheel
+  wheel=$(SLINGRAIL_BUILD_PROFILE=${SLINGRAIL_BUILD_PROFILE:-dev} "$root/scripts/build-wheel")
+  "$1/bin/python" -m pip install -q --disable-pip-version-check --force-reinstall --no-index "$wheel"
+  "$1/bin/slingrail" install >&2
+}
+
+# on_a_lonely_host COMMAND...: runs it in a network namespace whose one interface leads nowhere.
+on_a_lonely_host() {
+  need_namespaces
+  "${as_root[@]}" unshare --net sh -ec 'ip link set lo up; ip link add eth0 type veth peer name far
+    ip link set far up; ip address add 10.77.0.1/24 dev eth0; ip link set eth0 up
+    ip route add default dev eth0; exec "$@"' - "$@"
+}

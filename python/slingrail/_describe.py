@@ -19,6 +19,7 @@ class Description(NamedTuple):
     strides: Sequence[int]
     # Keeps the memory.
     owner: object
+    is_writable: bool = True
 
 
 def flatten(tensors: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -87,7 +88,7 @@ def _of_buffer(view: memoryview) -> Description:
     _get_buffer(view, record, _FULL_READ_ONLY)
     address = record[0]
     _release_buffer(record)
-    return Description(address, dtype, view.itemsize, view.shape or (), view.strides or (), view)
+    return Description(address, dtype, view.itemsize, view.shape or (), view.strides or (), view, not view.readonly)
 
 
 class _DLTensor(ctypes.Structure):
@@ -125,7 +126,7 @@ def _of_dlpack(tensor: Any) -> Description:
     shape = [found.shape[axis] for axis in range(found.ndim)]
     strides = [found.strides[axis] * size for axis in range(found.ndim)] if found.strides else dense_strides(shape, size)
     address = (found.data or 0) + found.byte_offset
-    return Description(address, dtype + f"x{found.lanes}" * (found.lanes > 1), size, shape, strides, capsule)
+    return Description(address, dtype + f"x{found.lanes}" * (found.lanes > 1), size, shape, strides, (capsule, tensor))
 
 
 def dense_strides(shape: Sequence[int], item_bytes: int) -> list[int]:

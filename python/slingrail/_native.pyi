@@ -5,7 +5,7 @@ VERSION: str
 
 _Gpu: TypeAlias = tuple[bool, int]
 _Listing: TypeAlias = list[tuple[str, list[int], str]]
-_Description: TypeAlias = tuple[str, int, str, int, Sequence[int], Sequence[int]]
+_Description: TypeAlias = tuple[str, int, str, int, Sequence[int], Sequence[int], bool]
 
 def open_events(threshold: int) -> int | None: ...
 def take_events() -> tuple[list[tuple[int, str]], list[int]]: ...

@@ -18,6 +18,8 @@ pub struct Layout {
     pub dtype: Arc<str>,
     pub item_bytes: usize,
     pub dimensions: Dimensions,
+    /// Python may forbid what the pages allow, as for `bytes`.
+    pub is_writable: bool,
     pub region: usize,
     /// Of the first element, which with a negative stride is not the lowest.
     pub offset: usize,

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use crate::errors::{Result, mismatch};
 use crate::layout::Layout;
 
+const SIDES: [&str; 2] = ["here", "at the peer"];
 const MAX_PIECES: usize = 16 << 20;
 /// A pattern with fewer pieces is not worth repeating within a tensor.
 const FEW_PIECES: usize = 64;
@@ -148,8 +149,11 @@ impl Plan {
         let (pairs, axis) = (pair(local, remote)?, pages.map(|pages| pages.axis));
         pairs.iter().try_for_each(|&pair| check(pair, axis))?;
         pages.map_or(Ok(()), |pages| pages.check(&pairs))?;
-        // Tied tensors move once. As in `load_state_dict`, the last name wins.
         let sink = usize::from(operation == Operation::Write);
+        if let Some(pair) = pairs.iter().find(|pair| !pair[sink].is_writable && !pair[sink].is_empty()) {
+            return Err(mismatch(format!("{:?} is read-only {}", pair[sink].name, SIDES[sink])));
+        }
+        // Tied tensors move once. As in `load_state_dict`, the last name wins.
         let place =
             |pair: &[&'_ Layout; 2]| (pair[sink].region, pair[sink].offset, pair[sink].item_bytes);
         let last: FxHashMap<_, _> =
@@ -204,7 +208,7 @@ impl Pages {
         if here != there {
             return Err(mismatch(format!("there are {here} pages here, and {there} at the peer")));
         }
-        for (side, place) in ["here", "at the peer"].into_iter().enumerate() {
+        for (side, place) in SIDES.into_iter().enumerate() {
             let Some(worst) = self.numbers[side].iter().max_by_key(|&&page| page as u64) else {
                 continue;
             };

@@ -53,8 +53,8 @@ pub fn engine_of(blob: &[u8]) -> Result<Vec<u8>> {
     Ok(postcard::take_from_bytes(unwrap(blob)?).map_err(|_| damaged())?.0)
 }
 
-/// A name, an address, a type, an element's size, a shape, and strides in bytes.
-type Description = (String, usize, String, usize, Vec<usize>, Vec<isize>);
+/// A name, an address, a type, an element's size, a shape, strides in bytes, and whether it is writable.
+type Description = (String, usize, String, usize, Vec<usize>, Vec<isize>, bool);
 
 #[pyclass(frozen)]
 pub struct Tensors {
@@ -91,11 +91,12 @@ impl Tensors {
     /// The caller keeps the memory until `close` has returned.
     #[new]
     fn new(py: Python, engine: &Engine, described: Vec<Description>) -> Result<Self> {
-        let layout = |(name, offset, dtype, item_bytes, shape, strides): Description| Layout {
+        let layout = |(name, offset, dtype, item_bytes, shape, strides, is_writable): Description| Layout {
             name: name.into(),
             dtype: dtype.into(),
             item_bytes,
             dimensions: shape.into_iter().zip(strides).collect(),
+            is_writable,
             region: 0,
             offset,
         };

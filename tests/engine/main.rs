@@ -1,7 +1,7 @@
 //! Tests of the engine through its public API. `scripts/checks/engine` runs them on each provider.
 //!
 //! The modules `api`, `lifetimes` and `stalls` use the provider that `FI_PROVIDER` names, or else the
-//! same-host path. `gpu`, `mapping` and `rocm` need `scripts/with-sim`, and the others
+//! same-host path. `gpu`, `mapping`, `order` and `rocm` need `scripts/with-sim`, and the others
 //! `scripts/with-sim cxi`.
 
 mod api;
@@ -11,6 +11,7 @@ mod lifetimes;
 mod mapping;
 mod memory;
 mod nics;
+mod order;
 mod rig;
 mod rocm;
 mod slingshot;
@@ -28,6 +29,7 @@ fn main() -> ExitCode {
         (Needs::Cxi, slingshot::TESTS),
         (Needs::Rocm, gpu::TESTS),
         (Needs::Rocm, mapping::TESTS),
+        (Needs::Rocm, order::TESTS),
         (Needs::Rocm, rocm::TESTS),
         (Needs::Nothing, api::TESTS),
         (Needs::Nothing, lifetimes::TESTS),

@@ -149,7 +149,7 @@ pub fn hold_streams(held: bool) {
 }
 
 /// Stands for a model's long kernel, until it is dropped.
-pub struct BusyStream(Stream);
+pub struct BusyStream(pub Stream);
 
 impl BusyStream {
     /// `scratch` is two bytes of the device's memory.

@@ -1,0 +1,130 @@
+"""Stream order and the memory pool, with PyTorch on a real GPU. `scripts/test-gpu` runs it."""
+
+import multiprocessing
+
+import pytest
+import torch
+
+import slingrail
+import slingrail.torch
+
+SHAPE = (4096, 1024)
+# About a third of a second.
+LONG = 600_000_000
+
+
+@pytest.fixture(autouse=True)
+def real_gpu(request):
+    if not request.config.getoption("--real-gpu"):
+        pytest.skip("PyTorch needs a real GPU: run scripts/test-gpu")
+
+
+def serve(pipe):
+    engine, tensor = slingrail.Engine("target", nics="lo"), torch.full(SHAPE, 7.0, device="cuda")
+    registered = engine.register(tensor)
+    torch.cuda.synchronize()
+    pipe.send(registered.metadata)
+    while pipe.recv():
+        pipe.send(tensor.unique().tolist())
+        tensor.fill_(7.0)
+        torch.cuda.synchronize()
+        pipe.send(None)
+
+
+@pytest.fixture(scope="module")
+def target(request):
+    """Its metadata, and a function that gives the values in its tensor and makes them all 7."""
+    if not request.config.getoption("--real-gpu"):
+        pytest.skip("PyTorch needs a real GPU: run scripts/test-gpu")
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=serve, args=[theirs], daemon=True)
+    process.start()
+    theirs.close()
+    yield ours.recv(), lambda: (ours.send(True), ours.recv(), ours.recv())[1]
+    ours.send(False)
+    process.join()
+
+
+@pytest.fixture(params=["auto", "tcp"])
+def engine(request):
+    with slingrail.Engine("ours", provider=request.param, nics="lo") as opened:
+        yield opened
+
+
+@pytest.mark.parametrize("is_default", [False, True])
+@pytest.mark.parametrize("pages", [None, range(SHAPE[0] - 1, -1, -1)])
+def test_a_chain_of_kernels_and_transfers_is_queued_without_a_wait(engine, target, is_default, pages):
+    metadata, values = target
+    out, back = (torch.zeros(SHAPE, device="cuda") for _ in range(2))
+    source, sink, remote = engine.register(out), engine.register(back), engine.load(metadata)
+    stream = torch.cuda.current_stream() if is_default else torch.cuda.Stream()
+    back.mul_(2)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(LONG)
+        out.fill_(3)
+        write = source.write(remote, pages, after=stream).hold(stream)
+        read = sink.read(remote, pages, after=stream).hold(stream)
+        back.mul_(2)
+    assert not write.done() and not read.done() and not stream.query()
+    stream.synchronize()
+    assert write.done() and read.done()
+    assert back.unique().tolist() == [6] and values() == [3]
+
+
+def test_a_kernel_that_is_loaded_behind_a_held_stream_does_not_deadlock(engine, target):
+    back, stream = torch.zeros(SHAPE, device="cuda"), torch.cuda.Stream()
+    sink, remote = engine.register(back), engine.load(target[0])
+    torch.cuda.synchronize()
+    # Neither has run in this process before.
+    first_use = torch.special.erfcx if "host" in engine.rails else torch.special.bessel_j0
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(LONG)
+        read = sink.read(remote, range(SHAPE[0] - 1, -1, -1), after=stream).hold(stream)
+        result = first_use(back.cumsum(0).lgamma()) if "host" in engine.rails else first_use(back.cumprod(1).digamma())
+        least = back.min()
+    stream.synchronize()
+    assert read.done() and least == 7 and result.shape == SHAPE
+
+
+def test_a_cancelled_transfer_frees_its_stream_and_moves_nothing(engine, target):
+    source, stream = engine.register(torch.zeros(SHAPE, device="cuda")), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(LONG)
+    write = source.write(engine.load(target[0]), after=stream).hold(stream)
+    write.cancel()
+    stream.synchronize()
+    with pytest.raises(slingrail.CancelledError):
+        write.wait()
+    assert target[1]() == [7]
+
+
+def test_the_pool_backs_tensors_and_gives_its_memory_back(engine, target):
+    remote, pool = engine.load(target[0]), slingrail.torch.MemoryPool()
+    with pool.use():
+        tensor, large = torch.zeros(SHAPE, device="cuda"), torch.empty(2 << 30, dtype=torch.uint8, device="cuda")
+    torch.cuda.synchronize()
+    with engine.register(tensor) as registered:
+        registered.read(remote).wait()
+    assert tensor.unique().tolist() == [7] and len(pool.pool.snapshot()) == 2
+    held = torch.cuda.mem_get_info()[0]
+    del tensor, large, pool
+    torch.cuda.empty_cache()
+    assert torch.cuda.mem_get_info()[0] > held + (1 << 30)
+
+
+def test_a_cache_grows_in_place_under_a_peers_transfer(engine):
+    pool, source = slingrail.torch.MemoryPool(), torch.rand(2, *SHAPE, device="cuda").bfloat16()
+    with slingrail.Engine("peer", nics="lo") as peer, pool.cache(engine, (1000, 1024), torch.bfloat16, limit=1 << 28, layers=2) as cache:
+        torch.cuda.synchronize()
+        theirs, before = peer.register(source.unbind()), cache.tensors
+        early = theirs.write(peer.load(cache.registered.metadata), range(1000))
+        cache.grow(SHAPE[0])
+        early.wait()
+        early.post().wait()
+        theirs.write(peer.load(cache.registered.metadata), range(1000, SHAPE[0])).wait()
+        with pytest.raises(slingrail.DeviceError):
+            cache.grow(1 << 28)
+        assert [it.data_ptr() for it in cache.tensors] == [it.data_ptr() for it in before]
+        assert torch.equal(torch.stack(cache.tensors), source) and cache.pages == SHAPE[0]

@@ -1,0 +1,67 @@
+"""GPU memory that comes by DLPack, and the pool's allocator, on the simulated ROCm."""
+
+import ctypes
+import os
+
+import numpy as np
+import pytest
+
+import slingrail
+from slingrail import _describe, _native
+
+pytestmark = pytest.mark.skipif("SIM_ROCM_VERSION" not in os.environ, reason="needs scripts/with-sim rocm")
+MIB = 1 << 20
+
+
+class OnGpu:
+    """Bytes at an address, as a library on ROCm would export them."""
+
+    def __init__(self, address, size):
+        self.shape = (ctypes.c_int64 * 1)(size)
+        self.record = _describe._DLTensor(address, (10, 0), 1, 1, 8, 1, self.shape, None, 0)
+        self.name = b"dltensor"
+
+    def __dlpack_device__(self):
+        return 10, 0
+
+    def __dlpack__(self, stream):
+        assert stream == -1
+        make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+        return make(("PyCapsule_New", ctypes.pythonapi))(ctypes.addressof(self.record), self.name, None)
+
+
+def test_an_arena_grows_under_its_registration(engines):
+    a, b = engines
+    arena, data = _native.Arena((True, 3), 64 * MIB), np.random.default_rng(1).bytes(6 * MIB)
+    address, source = arena.grow(2 * MIB), a.register(data)
+    small = b.register(OnGpu(address, 2 * MIB))
+    early = source[: 2 * MIB].write(a.load(small.metadata), post=False)
+    assert arena.grow(6 * MIB) == address
+    with pytest.raises(slingrail.DeviceError, match="reserve more"):
+        arena.grow(66 * MIB)
+    large = b.register(OnGpu(address, 6 * MIB))
+    early.post().wait()
+    source[2 * MIB :].write(a.load(large.metadata)[2 * MIB :]).wait()
+    found = bytearray(6 * MIB)
+    a.register(found).read(a.load(large.metadata)).wait()
+    assert found == data
+    small.close()
+    large.close()
+
+
+def test_the_allocator_gives_memory_that_transfers_take(engines):
+    a, b = engines
+    word = ctypes.c_size_t
+    allocate, free = _native.allocator_functions(True)
+    allocate = ctypes.CFUNCTYPE(word, word, ctypes.c_int, word)(allocate)
+    free = ctypes.CFUNCTYPE(None, word, word, ctypes.c_int, word)(free)
+    assert allocate(1 << 50, 2, 0) == 0
+    addresses, found = [allocate(MIB, gpu, 0) for gpu in (2, 5)], bytearray(MIB)
+    with a.register(OnGpu(addresses[0], MIB)) as ours, b.register(OnGpu(addresses[1], MIB)) as theirs:
+        a.register(b"x" * MIB).write(remote := a.load(theirs.metadata)).wait()
+        ours.read(remote).wait()
+        a.register(found).read(a.load(ours.metadata)).wait()
+    assert found == b"x" * MIB
+    free(addresses[0], MIB, 2, 0)
+    with pytest.raises(slingrail.Error):
+        a.register(OnGpu(addresses[0], MIB))

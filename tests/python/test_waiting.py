@@ -1,0 +1,151 @@
+"""The ways of waiting for a transfer, with a peer that does not answer."""
+
+import asyncio
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+import slingrail
+
+
+@pytest.fixture
+def stalled(start_target):
+    """A suspended target, our buffer, and a function that starts to read."""
+    target, buffer = start_target(), bytearray(1 << 20)
+    with slingrail.Engine("reader", provider="tcp", timeout="100s") as engine:
+        local, remote = engine.register(buffer), engine.load(target.metadata)
+        target.suspend()
+        yield target, buffer, lambda: local.read(remote)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_wait_lets_other_threads_run_and_can_time_out(stalled):
+    target, buffer, read = stalled
+    transfer = read()
+    with pytest.raises(TimeoutError):
+        transfer.wait(0.1)
+    assert not transfer.done()
+    threading.Timer(0.2, target.resume).start()
+    transfer.wait()
+    assert transfer.done() and set(buffer) == {7}
+
+
+def test_ctrl_c_ends_a_wait_and_the_with_block_cancels(stalled):
+    target, buffer, read = stalled
+    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt), read() as transfer:
+        transfer.wait()
+    with pytest.raises(slingrail.CancelledError):
+        transfer.done()
+    assert set(buffer) == {0}
+    target.resume()
+    transfer.post().wait()
+    assert set(buffer) == {7}
+
+
+def test_many_can_be_awaited_while_the_loop_goes_on(stalled):
+    target, buffer, read = stalled
+
+    async def main():
+        transfers, threads = [read() for _ in range(100)], threading.active_count()
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(transfers[0], 0.05)
+        everything = asyncio.gather(*transfers)
+        await asyncio.sleep(0.1)
+        assert not everything.done() and threading.active_count() == threads
+        target.resume()
+        await everything
+        target.suspend()
+        asyncio.get_running_loop().call_later(0.05, target.process.kill)
+        with pytest.raises(slingrail.PeerLostError, match='"target"'):
+            await read()
+
+    asyncio.run(main())
+    assert set(buffer) == {7}
+
+
+def test_a_dropped_transfer_runs_to_its_end_and_its_failure_is_logged(stalled, caplog):
+    target, buffer, read = stalled
+    read()
+    target.resume()
+    eventually(lambda: set(buffer) == {7})
+    target.suspend()
+    read()
+    target.process.kill()
+    eventually(lambda: "nobody waited for has failed: lost peer" in caplog.text)
+
+
+def test_a_notification_follows_its_bytes(engines, join):
+    sink = bytearray(4)
+    local, remote = join(b"data", sink)
+    local.write(remote, notify=b"first")
+    assert engines[1].notifications(timeout=60) == [("a", b"first")] and sink == b"data"
+    remote.peer.notify(b"second")
+    assert engines[1].notifications(timeout=None) == [("a", b"second")]
+    assert engines[1].notifications(timeout=0.01) == []
+
+
+def test_a_receiver_that_never_collects_keeps_the_newest_and_warns_once(caplog):
+    settings = {"provider": "shm", "notification_limit": "4KiB"}
+    with slingrail.Engine("a", **settings) as a:
+        local = a.register(b"x")
+
+        def flood(receiver):
+            sink = receiver.register(bytearray(1))
+            transfer = local.write(a.load(sink.metadata), post=False)
+            for number in range(1000):
+                transfer.post(b"%d" % number).wait()
+
+        with slingrail.Engine("b", **settings) as b, pytest.raises(slingrail.NotificationsFullError):
+            flood(b)
+        with slingrail.Engine("b", notification_overflow="drop_oldest", **settings) as b:
+            flood(b)
+            kept = [int(it.message) for it in b.notifications()]
+    assert len(kept) > 40 and kept == list(range(1000 - len(kept), 1000))
+    eventually(lambda: caplog.text.count("the oldest are dropped") == 1)
+
+
+def test_the_log_goes_to_logging_at_the_loggers_level(caplog):
+    slingrail.Engine("quiet", provider="shm").close()
+    with caplog.at_level(logging.INFO, "slingrail"):
+        slingrail.Engine("100% loud", provider="shm").close()
+    eventually(lambda: 'engine "100% loud" has' in caplog.text)
+    assert "quiet" not in caplog.text and caplog.records[0].levelname == "INFO"
+
+
+def test_handles_that_outlive_their_engine_raise(engines, join):
+    local, remote = join(bytearray(1), b"x")
+    transfer = local.read(remote, post=False)
+    engines[0].close()
+    for use in (lambda: transfer.post().wait(), lambda: remote.peer.notify(b""), engines[0].notifications):
+        with pytest.raises(slingrail.ClosedError):
+            use()
+
+
+def test_python_exits_cleanly_with_work_in_flight_and_after_a_fork():
+    script = """
+import os, sys, slingrail
+engine = slingrail.Engine("a", provider="tcp")
+ours, theirs = (engine.register(bytearray(64 << 20)) for _ in range(2))
+if not os.fork():
+    sys.exit()
+assert os.wait()[1] == 0
+ours.write(engine.load(theirs.metadata)).wait()
+for _ in range(20):
+    ours.write(engine.load(theirs.metadata))
+"""
+    command = [sys.executable, "-W", "ignore", "-c", script]
+    result = subprocess.run(command, capture_output=True, timeout=120, check=False)
+    assert (result.returncode, result.stderr) == (0, b"")

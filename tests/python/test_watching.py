@@ -1,0 +1,105 @@
+"""`slingrail metrics` and `slingrail top`, on engines with a known workload."""
+
+import os
+import re
+import subprocess
+import urllib.error
+import urllib.request
+
+import numpy as np
+import pytest
+
+import slingrail
+
+HOSTILE = 'peer "x"\\\n\x1b[2J\u202e} 1'
+ESCAPED = r'peer \"x\"\\\n\\u{1b}[2J' + "\u202e} 1"
+
+
+def run(*arguments):
+    return subprocess.check_output(["slingrail", *arguments], text=True, timeout=120)
+
+
+def checked(text):
+    subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
+    return text
+
+
+def total(text, name, *labels):
+    lines = [line for line in text.splitlines() if re.match(f"slingrail_{name}[{{ ]", line)]
+    return sum(float(line.split()[-1]) for line in lines if all(it in line for it in labels))
+
+
+@pytest.fixture
+def workload(start_target):
+    """Five whole reads, one of 1,000 scattered bytes, one that is cancelled and one that fails."""
+    target, doomed = start_target(HOSTILE), start_target(HOSTILE)
+    with slingrail.Engine("worker", provider="tcp") as engine:
+        local = engine.register(np.zeros(1 << 20, np.uint8))
+        remote, lost = engine.load(target.metadata), engine.load(doomed.metadata)
+        for _ in range(5):
+            local.write(remote, notify=b"").wait()
+        local.read(remote, np.arange(0, 2000, 2)).wait()
+        doomed.suspend()
+        local.read(lost).cancel()
+        doomed.process.kill()
+        with pytest.raises(slingrail.PeerLostError):
+            local.read(lost).wait()
+        yield target, local, remote
+
+
+def test_the_counters_agree_with_the_workload(workload):
+    target, local, remote = workload
+    text, ours = checked(run("metrics")), f'engine="worker",pid="{os.getpid()}"'
+    assert total(text, "engines") == 2
+    for scope in ("rail", "peer"):
+        assert total(text, f"{scope}_bytes_total", ours, 'path="direct"') == 5 << 20
+        assert total(text, f"{scope}_bytes_total", ours, 'path="packed"') == 1000
+    for outcome, count in [("done", 6), ("cancelled", 1), ("failed", 1)]:
+        assert total(text, "transfers_total", ours, outcome) == count
+        assert total(text, "peer_transfers_total", f'peer="{ESCAPED}"', f'outcome="{outcome}"') == count
+    assert total(text, "transfer_duration_seconds_count") == 6
+    assert total(text, "transfer_duration_seconds_bucket", 'le="68.719476736"') == 6
+    assert total(text, "notifications_waiting", f'engine="{ESCAPED}"') == 5
+    # Keys, secrets and addresses are all far longer.
+    assert "\x1b" not in text and not re.search(r"(?<![.\d])\d{10}", text + run("metrics", "--json"))
+
+    target.suspend()
+    with local.read(remote), local.read(remote):
+        text = checked(run("metrics"))
+    assert (total(text, "running_transfers"), total(text, "running_bytes")) == (2, 2 << 20)
+    assert f'slingrail_engine_up{{engine="",pid="{target.process.pid}",number="0"}} 0' in text
+
+
+def test_top_shows_rates_and_keeps_names_as_text(workload):
+    target, local, remote = workload
+    command = ["slingrail", "top", "--interval", "500ms"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as top:
+        while top.poll() is None:
+            local.read(remote).wait()
+        text = top.stdout.read()
+    assert re.search(r"transfers: [1-9]\d*/s, p50 [\d.]+.?s, p99 [\d.]+.?s;.* 1 failed, 1 cancelled", text)
+    assert re.search(r"rail  \S+ +[\d.]+ [MG]B/s .* (direct|packed)", text)
+    assert r"\n\u{1b}[2J\u{202e}" in text and text.replace("\n", "").isprintable()
+    target.suspend()
+    assert f"process {target.process.pid} does not answer" in run("top", "--interval", "10ms")
+
+
+def listening():
+    return subprocess.check_output(["ss", "-Hltun"], text=True)
+
+
+def test_metrics_are_served_only_when_asked_for():
+    before = listening()
+    assert total(checked(run("metrics")), "engines") == 0 and "No engine" in run("top")
+    with slingrail.Engine("quiet", provider="shm"):
+        assert listening() == before
+        command = ["slingrail", "metrics", "--listen", "127.0.0.1:0"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+            try:
+                url = server.stderr.readline().split()[-1]
+                with urllib.request.urlopen(url, timeout=60) as answer:
+                    assert total(checked(answer.read().decode()), "engine_up", "quiet") == 1
+                with pytest.raises(urllib.error.HTTPError, match="404"):
+                    urllib.request.urlopen(url + "/other", timeout=60)
+            finally:
+                server.kill()
