@@ -78,9 +78,9 @@ class Mooncake:
         self.name = f"{address}:{self.engine.get_rpc_port()}"
 
     def register(self, tensors: list[torch.Tensor]) -> Any:
-        self.ours = np.array([it.data_ptr() for it in tensors], np.uint64)
-        self.sizes = np.array([it.nbytes for it in tensors], np.uint64)
-        self.page_bytes = np.array([it[0].nbytes for it in tensors], np.uint64)
+        self.ours = np.array([it.data_ptr() for it in tensors], np.int64)
+        self.sizes = np.array([it.nbytes for it in tensors], np.int64)
+        self.page_bytes = np.array([it[0].nbytes for it in tensors], np.int64)
         # It takes each allocation once.
         if not self.has_registered:
             storage, self.has_registered = tensors[0].untyped_storage(), True
@@ -89,12 +89,14 @@ class Mooncake:
 
     def meet(self, metadata: Any) -> None:
         self.peer, self.theirs = metadata
+        stride = self.page_bytes
+        self.fields = np.stack([self.ours, stride, self.theirs, stride, stride], axis=1)
 
     def post(self, pages: Pages) -> Wait:
         if pages is None:
             status = self.engine.batch_transfer_sync_write_arrays(self.peer, self.ours, self.theirs, self.sizes)
         else:
-            status = self.engine.batch_transfer_sync_write_pages(self.peer, self.ours, self.theirs, self.page_bytes, *pages)
+            status = self.engine.batch_transfer_sync_write_pages(self.peer, *pages, self.fields)
         return lambda: succeed(status)
 
 
