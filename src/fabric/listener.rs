@@ -10,7 +10,7 @@ use super::domain::Domain;
 use super::endpoint::{Endpoint, Parent, name_of};
 use super::handle::{FabricError, Handle, Result, check};
 use super::info::{Info, socket_address};
-use super::queue::{CompletionQueue, EventQueue};
+use super::queue::{CompletionQueue, Connection, EventQueue};
 use crate::sys::libfabric::*;
 use crate::sys::tcp::Socket;
 
@@ -19,15 +19,28 @@ pub(crate) struct Listener {
     doors: Vec<(Option<Socket>, Handle<fid_pep>)>,
     pub receiver: Arc<Endpoint>,
     pub events: Arc<EventQueue>,
+    /// Of the doors alone, so that reading it touches no connection and leaves `errno` as it is.
+    pub requests: Arc<EventQueue>,
     cq: Arc<CompletionQueue>,
     domain: Arc<Domain>,
 }
 
 impl Listener {
     pub fn open(domain: &Arc<Domain>, cq: &Arc<CompletionQueue>) -> Result<Self> {
-        let (events, receiver) =
-            (EventQueue::open(domain)?, Arc::new(Endpoint::shared_receiver(domain, cq)?));
-        Ok(Self { doors: Vec::new(), receiver, events, cq: cq.clone(), domain: domain.clone() })
+        let (events, requests) = (EventQueue::open(domain)?, EventQueue::open(domain)?);
+        let receiver = Arc::new(Endpoint::shared_receiver(domain, cq)?);
+        let (doors, cq, domain) = (Vec::new(), cq.clone(), domain.clone());
+        Ok(Self { doors, receiver, events, requests, cq, domain })
+    }
+
+    pub fn poll(&self) -> Option<Connection> {
+        self.events.poll().or_else(|| {
+            // Up to 2.1, tcp reads `errno` when a caller hangs up without a word. If that is an
+            // old `EAGAIN`, it forgets the socket, which then stays open for good.
+            // SAFETY: it is this thread's own.
+            unsafe { *libc::__errno_location() = 0 };
+            self.requests.poll()
+        })
     }
 
     /// Listens at one more address. Gives that with its port.
@@ -38,7 +51,7 @@ impl Listener {
             let handle = Handle::open("fi_passive_ep", |out| {
                 call!((*fabric).ops, passive_ep(fabric, info.raw(), out, ptr::null_mut()))
             })?;
-            handle.bind("fi_pep_bind", &self.events.handle, 0)?;
+            handle.bind("fi_pep_bind", &self.requests.handle, 0)?;
             check("fi_listen", call!((*handle.raw()).cm, listen(handle.raw())))?;
             (name_of(&handle, (*handle.raw()).cm)?, handle)
         };

@@ -33,7 +33,7 @@ def test_senders_that_vanish_in_mid_message_hold_up_nobody_and_are_forgotten(lab
     away.limit_rate("rail0", 20)
     crowd.run(churn.keep_crowd_writing, target.metadata(), theirs.range)
     wait_until(lambda: home.carried("rail0") > 12 * MIB, "the crowd's messages")
-    assert target.descriptor_count() >= before + CROWD
+    wait_until(lambda: target.descriptor_count() >= before + CROWD, "the whole crowd")
     switch.run("ip link set port2-0 down")
     crowd.kill()
 
@@ -44,6 +44,25 @@ def test_senders_that_vanish_in_mid_message_hold_up_nobody_and_are_forgotten(lab
     wait_until(lambda: target.descriptor_count() <= before, "the sockets to close")
     assert time.monotonic() - start < 30
     theirs.deregister()
+
+
+@pytest.mark.parametrize("libfabric", ["1.17", "2.1"])
+def test_callers_that_hang_up_without_a_word_leave_no_socket(lab, libfabric):
+    home, away = lab.two_hosts()
+    settings = {"provider": "tcp", "threads": "1", "libfabric": libfabric}
+    initiator, target = lab.agent("initiator", away, **settings), lab.agent("target", home, **settings)
+    local, remote = host_buffers(initiator, target, 4 * MIB)
+    check_all_shapes(local, remote)
+    before = target.descriptor_count()
+    # On a slow link the target's sockets keep running dry, which leaves `errno` at EAGAIN.
+    away.limit_rate("rail0", 100)
+    busy = start_endless("WRITE", local, remote)
+    doors = [row.split()[3].replace(":", "/") for row in home.run("ss -4Htln").splitlines()]
+    assert doors
+    away.run(f"bash -ec 'for _ in $(seq 20); do for door in {' '.join(doors)}; do : >/dev/tcp/$door; done; done'")
+    wait_until(lambda: "CLOSE-WAIT" not in home.run("ss -Htn"), "the sockets to close")
+    busy.release()
+    wait_until(lambda: target.descriptor_count() <= before, "the descriptors to go")
 
 
 def test_a_client_that_vanishes_while_it_reads_is_forgotten(lab):

@@ -165,7 +165,7 @@ impl Connected {
     fn handle_events(&mut self, traffic: &mut Traffic) -> bool {
         let mut any = false;
         for _ in 0..64 {
-            let Some(event) = self.listener.events.poll() else { break };
+            let Some(event) = self.listener.poll() else { break };
             any = true;
             match event {
                 Connection::Requested { request, data } => self.answer(traffic, request, &data),
@@ -283,8 +283,8 @@ impl Transport for Connected {
         if self.is_turning_away() {
             return limit.min(EXHAUSTED_INTERVAL);
         }
-        let descriptor = self.listener.events.arm();
-        descriptors.extend(descriptor);
-        descriptor.map_or(Duration::ZERO, |_| limit)
+        let armed = [&self.listener.events, &self.listener.requests].map(|queue| queue.arm());
+        descriptors.extend(armed.iter().flatten());
+        if armed.contains(&None) { Duration::ZERO } else { limit }
     }
 }
