@@ -150,7 +150,9 @@ impl Plan {
         pairs.iter().try_for_each(|&pair| check(pair, axis))?;
         pages.map_or(Ok(()), |pages| pages.check(&pairs))?;
         let sink = usize::from(operation == Operation::Write);
-        if let Some(pair) = pairs.iter().find(|pair| !pair[sink].is_writable && !pair[sink].is_empty()) {
+        if let Some(pair) =
+            pairs.iter().find(|pair| !pair[sink].is_writable && !pair[sink].is_empty())
+        {
             return Err(mismatch(format!("{:?} is read-only {}", pair[sink].name, SIDES[sink])));
         }
         // Tied tensors move once. As in `load_state_dict`, the last name wins.

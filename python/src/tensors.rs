@@ -91,15 +91,16 @@ impl Tensors {
     /// The caller keeps the memory until `close` has returned.
     #[new]
     fn new(py: Python, engine: &Engine, described: Vec<Description>) -> Result<Self> {
-        let layout = |(name, offset, dtype, item_bytes, shape, strides, is_writable): Description| Layout {
-            name: name.into(),
-            dtype: dtype.into(),
-            item_bytes,
-            dimensions: shape.into_iter().zip(strides).collect(),
-            is_writable,
-            region: 0,
-            offset,
-        };
+        let layout =
+            |(name, offset, dtype, item_bytes, shape, strides, is_writable): Description| Layout {
+                name: name.into(),
+                dtype: dtype.into(),
+                item_bytes,
+                dimensions: shape.into_iter().zip(strides).collect(),
+                is_writable,
+                region: 0,
+                offset,
+            };
         let mut layouts: Vec<_> = described.into_iter().map(layout).collect();
         let spans = share_regions(&mut layouts)?;
         let regions = py.detach(|| {

@@ -55,7 +55,7 @@ def cluster(tmp_path_factory):
     plugins = tmp_path_factory.mktemp("nixl") / "plugins"
     subprocess.run(["slingrail", "install", "--as", "UCX", "--dir", plugins, "--json"], check=True)
     with pytest.MonkeyPatch.context() as patch:
-        (found,) = plugins.glob(f"nixl_cu{torch.version.cuda.split('.')[0]}/libplugin_UCX.so")
+        (found,) = plugins.glob(f"nixl_cu{torch.version.cuda.split('.')[0]}-*/plugins/libplugin_UCX.so")
         patch.setenv("NIXL_PLUGIN_DIR", str(found.parent))
         patch.setenv("SLINGRAIL_NOTIFICATION_OVERFLOW", "drop_oldest")
         patch.setenv("SLINGRAIL_NOTIFICATION_LIMIT", "4KiB")

@@ -23,7 +23,8 @@ fn a_transfer_waits_for_its_stream_for_longer_than_the_timeout() {
     let (a, b) = (engine("a", &[("timeout", "1s")]), engine("b", &[]));
     let (pair, scratch) = (Pair::new(&a, &b, (Gpu(0), Gpu(1)), SIZE), Buffer::new(Gpu(0), SIZE));
     let (before, busy) = (pair.there.fill(), BusyStream::new(&gpu(0), scratch.address()));
-    let transfers = [&pair.whole()[..], &[]].map(|pieces| pair.way.prepare(Write, &pair.here, pieces));
+    let transfers =
+        [&pair.whole()[..], &[]].map(|pieces| pair.way.prepare(Write, &pair.here, pieces));
     transfers.iter().for_each(|transfer| transfer.post_after(&busy.0, Some(b"late")).unwrap());
     assert!(transfers[0].wait_for(Duration::from_millis(1500)).is_pending());
     assert_same(&pair.there.bytes(), &before);
@@ -59,7 +60,8 @@ fn a_cancelled_posting_is_not_started_by_its_stream() {
     let (a, b) = (engine("a", &[]), engine("b", &[]));
     let (pair, scratch) = (Pair::new(&a, &b, (Gpu(0), Gpu(1)), SIZE), Buffer::new(Gpu(0), SIZE));
     let [first, second] = [0, 2].map(|at| BusyStream::new(&gpu(0), scratch.address() + at));
-    let (before, transfer) = (pair.there.fill(), pair.way.prepare(Write, &pair.here, &pair.whole()));
+    let (before, transfer) =
+        (pair.there.fill(), pair.way.prepare(Write, &pair.here, &pair.whole()));
     transfer.post_after(&first.0, None).unwrap();
     transfer.hold(&first.0).unwrap();
     transfer.cancel();

@@ -11,7 +11,7 @@ from rig.memory import KIB, MIB, on_host
 from rig.transfers import Transfer, check_all_shapes, check_one, host_buffers, scattered, start_endless, whole
 from rig.waiting import SHORT_TIMEOUT, wait_until
 
-CROWD = 48
+CROWD, RECEIVES = 48, 32
 
 
 @pytest.mark.parametrize("libfabric", ["1.17", "2.1"])
@@ -33,7 +33,8 @@ def test_senders_that_vanish_in_mid_message_hold_up_nobody_and_are_forgotten(lab
     away.limit_rate("rail0", 20)
     crowd.run(churn.keep_crowd_writing, target.metadata(), theirs.range)
     wait_until(lambda: home.carried("rail0") > 12 * MIB, "the crowd's messages")
-    wait_until(lambda: target.descriptor_count() >= before + CROWD, "the whole crowd")
+    # The target may already have closed a few that were silent.
+    wait_until(lambda: target.descriptor_count() > before + RECEIVES, "more senders than receives")
     switch.run("ip link set port2-0 down")
     crowd.kill()
 

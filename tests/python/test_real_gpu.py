@@ -88,6 +88,20 @@ def test_a_kernel_that_is_loaded_behind_a_held_stream_does_not_deadlock(engine, 
     assert read.done() and least == 7 and result.shape == SHAPE
 
 
+@pytest.mark.parametrize("priority", [0, -5])
+def test_no_held_stream_shares_a_hardware_queue_with_the_transfer(engine, target, priority):
+    back = torch.zeros(SHAPE, device="cuda")
+    read = engine.register(back).read(engine.load(target[0]), range(SHAPE[0] - 1, -1, -1))
+    read.wait()
+    # These are all the streams of PyTorch's pool.
+    for stream in [torch.cuda.Stream(priority=priority) for _ in range(32)]:
+        with torch.cuda.stream(stream):
+            back.zero_()
+            read.post(after=stream).hold(stream)
+            assert back.min() == 7
+        assert read.done()
+
+
 def test_a_cancelled_transfer_frees_its_stream_and_moves_nothing(engine, target):
     source, stream = engine.register(torch.zeros(SHAPE, device="cuda")), torch.cuda.Stream()
     with torch.cuda.stream(stream):
