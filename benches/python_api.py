@@ -25,7 +25,11 @@ Pages = tuple[Any, Any] | None
 Wait = Callable[[], object]
 
 # Each has its layers, the pages that move in each, and their size. The caches are twice as large.
-CACHES = {"vLLM": (80, 128, 32768), "SGLang, 512 tokens": (160, 512, 256), "SGLang": (160, 8192, 256)}
+CACHES = {
+    "vLLM": (80, 128, 32768),
+    "SGLang, 512 tokens": (160, 512, 256),
+    "SGLang": (160, 8192, 256),
+}
 WORDS = 120 << 20
 MOONCAKE = {
     "tcp": {
@@ -53,7 +57,9 @@ def shapes(workload: str) -> list[tuple[int, ...]]:
 
 class Slingrail:
     def __init__(self, name: str, path: str, _: str) -> None:
-        self.engine = slingrail.Engine(name, provider="tcp" if path == "tcp" else "auto", log="error")
+        self.engine = slingrail.Engine(
+            name, provider="tcp" if path == "tcp" else "auto", log="error"
+        )
 
     def register(self, tensors: list[torch.Tensor]) -> Any:
         self.ours = self.engine.register(tensors)
@@ -94,7 +100,9 @@ class Mooncake:
 
     def post(self, pages: Pages) -> Wait:
         if pages is None:
-            status = self.engine.batch_transfer_sync_write_arrays(self.peer, self.ours, self.theirs, self.sizes)
+            status = self.engine.batch_transfer_sync_write_arrays(
+                self.peer, self.ours, self.theirs, self.sizes
+            )
         else:
             status = self.engine.batch_transfer_sync_write_pages(self.peer, *pages, self.fields)
         return lambda: succeed(status)
@@ -104,13 +112,18 @@ class NixlLists:
     """As SGLang drives NIXL, with slingrail's plugin below it."""
 
     def __init__(self, name: str, path: str, _: str) -> None:
-        os.environ.update(SLINGRAIL_PROVIDER="tcp" if path == "tcp" else "auto", SLINGRAIL_LOG="error")
+        os.environ.update(
+            SLINGRAIL_PROVIDER="tcp" if path == "tcp" else "auto", SLINGRAIL_LOG="error"
+        )
         api = importlib.import_module(f"{os.environ.get('NIXL_PACKAGE', 'nixl')}._api")
         self.agent = api.nixl_agent(name, api.nixl_agent_config(backends=["SLINGRAIL"]))
 
     def register(self, tensors: list[torch.Tensor]) -> Any:
         self.agent.register_memory(tensors)
-        self.ours, self.page_bytes = np.array([it.data_ptr() for it in tensors]), tensors[0][0].nbytes
+        self.ours, self.page_bytes = (
+            np.array([it.data_ptr() for it in tensors]),
+            tensors[0][0].nbytes,
+        )
         self.kind = "VRAM" if tensors[0].is_cuda else "DRAM"
         return self.agent.get_agent_metadata(), self.ours
 
@@ -121,7 +134,10 @@ class NixlLists:
         sides = []
         for bases, numbers in zip((self.ours, self.theirs), pages or (), strict=True):
             rows = np.zeros((len(bases) * len(numbers), 3), np.int64)
-            rows[:, 0], rows[:, 1] = (bases[:, None] + numbers * self.page_bytes).ravel(), self.page_bytes
+            rows[:, 0], rows[:, 1] = (
+                (bases[:, None] + numbers * self.page_bytes).ravel(),
+                self.page_bytes,
+            )
             sides.append(self.agent.get_xfer_descs(rows, self.kind))
         request = self.agent.initialize_xfer("WRITE", *sides, self.peer)
         self.agent.transfer(request)
@@ -159,13 +175,23 @@ def lay_out(workload: str, memory: torch.Tensor) -> list[torch.Tensor]:
 
 def digest(tensors: list[torch.Tensor], pages: Any) -> int:
     parts = [(it if pages is None else it[torch.from_numpy(pages)]).flatten() for it in tensors]
-    return hash(tuple(int((it * torch.arange(1, 2 * len(it), 2, device=it.device)).sum()) for it in parts))
+    return hash(
+        tuple(int((it * torch.arange(1, 2 * len(it), 2, device=it.device)).sum()) for it in parts)
+    )
 
 
-def side(is_writer: bool, label: str, case: str, options: argparse.Namespace, peer: Connection, out: Connection) -> None:
+def side(
+    is_writer: bool,
+    label: str,
+    case: str,
+    options: argparse.Namespace,
+    peer: Connection,
+    out: Connection,
+) -> None:
     device, path = case.split("/")
     library: Any = LIBRARIES[label](f"side {is_writer}", path, options.address)
-    memory, results = torch.zeros(WORDS, dtype=torch.int64, device=device), {}
+    memory = torch.zeros(WORDS, dtype=torch.int64, device=device)
+    results: dict[str, tuple[float, float]] = {}
     for workload in WORKLOADS[label]:
         tensors, pages = lay_out(workload, memory), None
         if is_writer:
@@ -180,7 +206,9 @@ def side(is_writer: bool, label: str, case: str, options: argparse.Namespace, pe
             peer.recv()
             peer.send(digest(tensors, pages and pages[1]))
             continue
-        posts, totals, end = [], [], time.perf_counter() + options.seconds
+        posts: list[float] = []
+        totals: list[float] = []
+        end = time.perf_counter() + options.seconds
         while len(totals) < 3 or time.perf_counter() < end:
             start = time.perf_counter()
             wait = library.post(pages)
@@ -202,13 +230,18 @@ def measure(label: str, case: str, options: argparse.Namespace) -> dict[str, tup
     context.set_forkserver_preload(["torch"])
     between, reports = context.Pipe(), [context.Pipe() for _ in range(2)]
     sides = [
-        context.Process(target=side, args=(number == 0, label, case, options, between[number], reports[number][1]))
+        context.Process(
+            target=side,
+            args=(number == 0, label, case, options, between[number], reports[number][1]),
+        )
         for number in range(2)
     ]
     for process in sides:
         process.start()
     report = reports[0][0]
-    ready = multiprocessing.connection.wait([report, *(it.sentinel for it in sides)], options.patience)
+    ready = multiprocessing.connection.wait(
+        [report, *(it.sentinel for it in sides)], options.patience
+    )
     results: dict[str, tuple[float, float]] = report.recv() if report in ready else {}
     for process, (ours, _) in zip(sides, reports, strict=True):
         ours.send(None)
@@ -220,7 +253,12 @@ def measure(label: str, case: str, options: argparse.Namespace) -> dict[str, tup
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     cases = ["cpu/tcp", "cuda/tcp", "cuda/host"]
-    parser.add_argument("--cases", nargs="+", choices=cases, default=cases if torch.cuda.is_available() else cases[:1])
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        choices=cases,
+        default=cases if torch.cuda.is_available() else cases[:1],
+    )
     parser.add_argument("--address", default="10.77.0.1", help="one of this host's, for Mooncake")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each workload")
     parser.add_argument("--patience", type=float, default=120, help="for each library")
@@ -231,7 +269,9 @@ def main() -> None:
         for workload in WORKLOADS["slingrail"]:
             rates = [f"{it[workload][1]:.3g}" if workload in it else "" for it in results.values()]
             print(f"| {workload} | {' | '.join(rates)} |")
-        posts = [f"{it['SGLang'][0] * 1e3:.3g} ms" if "SGLang" in it else "" for it in results.values()]
+        posts = [
+            f"{it['SGLang'][0] * 1e3:.3g} ms" if "SGLang" in it else "" for it in results.values()
+        ]
         print(f"| SGLang, to create and post | {' | '.join(posts)} |", flush=True)
 
 

@@ -96,7 +96,9 @@ def main() -> None:
     context, pipes, children = multiprocessing.get_context("spawn"), [], []
     for number in range(1, SAMPLERS + 1):
         ours, theirs = context.Pipe()
-        children.append(context.Process(target=sampler, args=(number, theirs, arguments), daemon=True))
+        children.append(
+            context.Process(target=sampler, args=(number, theirs, arguments), daemon=True)
+        )
         children[-1].start()
         theirs.close()
         pipes.append(ours)

@@ -46,7 +46,9 @@ def cargo(*arguments: str) -> list[dict[str, Any]]:
 
 
 def crate_licences(packages: list[dict[str, Any]]) -> str:
-    crates = sorted(Path(package["manifest_path"]).parent for package in packages if package["source"])
+    crates = sorted(
+        Path(package["manifest_path"]).parent for package in packages if package["source"]
+    )
     return "\n".join(
         f"==== {crate.name}: {file.name}\n\n{file.read_text('utf-8', 'replace')}"
         for crate in crates
@@ -61,25 +63,53 @@ def prepare(settings: dict[str, Any] | None) -> dict[str, Any]:
         sys.exit(f"error: {NO_RUST}")
     if shutil.which("pkg-config"):
         # An hwloc from a module or from conda has to be found again when the module is gone.
-        flags = subprocess.run(["pkg-config", "--libs-only-L", "hwloc"], capture_output=True, text=True, check=False).stdout
+        flags = subprocess.run(
+            ["pkg-config", "--libs-only-L", "hwloc"], capture_output=True, text=True, check=False
+        ).stdout
         places = [flag.removeprefix("-L") for flag in flags.split()]
-        os.environ.setdefault("SLINGRAIL_BUILD_RUNPATH", ":".join(it for it in places if any(Path(it).glob("libhwloc.so*"))))
+        os.environ.setdefault(
+            "SLINGRAIL_BUILD_RUNPATH",
+            ":".join(it for it in places if any(Path(it).glob("libhwloc.so*"))),
+        )
     profile = f"--profile={os.environ.get('SLINGRAIL_BUILD_PROFILE') or 'release'}"
-    built = cargo("build", "--locked", "--package=slingrail", profile, "--message-format=json-render-diagnostics")
+    built = cargo(
+        "build",
+        "--locked",
+        "--package=slingrail",
+        profile,
+        "--message-format=json-render-diagnostics",
+    )
     files = {Path(file).name: file for message in built for file in message.get("filenames", [])}
     for name, place in PLACES.items():
         (DATA / place).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(files[name], DATA / place)
-    (workspace,) = cargo("metadata", "--locked", "--format-version=1", f"--filter-platform={os.uname().machine}-unknown-linux-gnu")
-    (DATA / "data/lib/slingrail/LICENSE.crates").write_text(crate_licences(workspace["packages"]), "utf-8")
+    (workspace,) = cargo(
+        "metadata",
+        "--locked",
+        "--format-version=1",
+        f"--filter-platform={os.uname().machine}-unknown-linux-gnu",
+    )
+    (DATA / "data/lib/slingrail/LICENSE.crates").write_text(
+        crate_licences(workspace["packages"]), "utf-8"
+    )
     # The module takes the library without its features, and would undo the work above in one directory.
     ours = [profile, f"--target-dir={workspace['target_directory']}/module"]
     return {"maturin.build-args": [*ours, *maturin.get_maturin_pep517_args(settings)]}
 
 
-def build_wheel(wheel_directory: str, config_settings: dict[str, Any] | None = None, metadata_directory: str | None = None) -> str:
+def build_wheel(
+    wheel_directory: str,
+    config_settings: dict[str, Any] | None = None,
+    metadata_directory: str | None = None,
+) -> str:
     return str(maturin.build_wheel(wheel_directory, prepare(config_settings), metadata_directory))
 
 
-def build_editable(wheel_directory: str, config_settings: dict[str, Any] | None = None, metadata_directory: str | None = None) -> str:
-    return str(maturin.build_editable(wheel_directory, prepare(config_settings), metadata_directory))
+def build_editable(
+    wheel_directory: str,
+    config_settings: dict[str, Any] | None = None,
+    metadata_directory: str | None = None,
+) -> str:
+    return str(
+        maturin.build_editable(wheel_directory, prepare(config_settings), metadata_directory)
+    )

@@ -87,6 +87,13 @@ pub enum Error {
     #[error("the transfer was cancelled: {0}")]
     Cancelled(&'static str),
 
+    #[error(
+        "the transfer could not go on while a stream waited for it, so that stream went on without \
+         it; between `hold` and the transfer's end, free no GPU memory and launch no kernel for the \
+         first time: warm the model up first, or wait for the transfer on the host"
+    )]
+    StreamDeadlock,
+
     #[error("the transfer is still running; wait for it or cancel it before posting it again")]
     StillRunning,
 

@@ -62,7 +62,9 @@ def _of_torch(tensor: Any) -> Description:
     dtype, size = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
     strides = [stride * size for stride in tensor.stride()]
     # The storage stays even if the tensor is given other data.
-    return Description(tensor.data_ptr(), dtype, size, tensor.shape, strides, tensor.untyped_storage())
+    return Description(
+        tensor.data_ptr(), dtype, size, tensor.shape, strides, tensor.untyped_storage()
+    )
 
 
 def _python_call(name: str, result: Any, *arguments: Any) -> Any:
@@ -74,7 +76,11 @@ _release_buffer = _python_call("PyBuffer_Release", None, c_void_p)
 _capsule_pointer = _python_call("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)
 
 _FULL_READ_ONLY = 0x11C
-_KINDS = dict.fromkeys("bhilqn", "int") | dict.fromkeys("BHILQNc", "uint") | dict.fromkeys("efd", "float")
+_KINDS = (
+    dict.fromkeys("bhilqn", "int")
+    | dict.fromkeys("BHILQNc", "uint")
+    | dict.fromkeys("efd", "float")
+)
 _KINDS |= {"Zf": "complex", "Zd": "complex"}
 
 
@@ -82,13 +88,17 @@ def _of_buffer(view: memoryview) -> Description:
     code = view.format.lstrip("@=<" if sys.byteorder == "little" else "@=>!")
     if code == "O" or "O:" in code or view.suboffsets:
         raise ValueError("it holds pointers")
-    dtype = f"{_KINDS[code]}{8 * view.itemsize}" if code in _KINDS else {"?": "bool"}.get(code, code)
+    dtype = (
+        f"{_KINDS[code]}{8 * view.itemsize}" if code in _KINDS else {"?": "bool"}.get(code, code)
+    )
     # A Py_buffer, which begins with the address.
     record = (c_ssize_t * 16)()
     _get_buffer(view, record, _FULL_READ_ONLY)
     address = record[0]
     _release_buffer(record)
-    return Description(address, dtype, view.itemsize, view.shape or (), view.strides or (), view, not view.readonly)
+    return Description(
+        address, dtype, view.itemsize, view.shape or (), view.strides or (), view, not view.readonly
+    )
 
 
 class _DLTensor(ctypes.Structure):
@@ -122,11 +132,24 @@ def _of_dlpack(tensor: Any) -> Description:
     size, spare_bits = divmod(found.bits * found.lanes, 8)
     if spare_bits:
         raise ValueError("its elements are not whole bytes")
-    dtype = _NAMED_CODES.get(found.code) or f"{_SIZED_CODES.get(found.code, found.code)}{found.bits}"
+    dtype = (
+        _NAMED_CODES.get(found.code) or f"{_SIZED_CODES.get(found.code, found.code)}{found.bits}"
+    )
     shape = [found.shape[axis] for axis in range(found.ndim)]
-    strides = [found.strides[axis] * size for axis in range(found.ndim)] if found.strides else dense_strides(shape, size)
+    strides = (
+        [found.strides[axis] * size for axis in range(found.ndim)]
+        if found.strides
+        else dense_strides(shape, size)
+    )
     address = (found.data or 0) + found.byte_offset
-    return Description(address, dtype + f"x{found.lanes}" * (found.lanes > 1), size, shape, strides, (capsule, tensor))
+    return Description(
+        address,
+        dtype + f"x{found.lanes}" * (found.lanes > 1),
+        size,
+        shape,
+        strides,
+        (capsule, tensor),
+    )
 
 
 def dense_strides(shape: Sequence[int], item_bytes: int) -> list[int]:

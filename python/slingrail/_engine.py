@@ -57,7 +57,10 @@ class Engine(Closing):
         for name, count in collections.Counter(name for name, _ in found).most_common(1):
             if count > 1:
                 raise ArgumentError(f"{count} tensors have the name {name!r}; rename some")
-        listed = [(name, it.address, it.dtype, it.item_bytes, it.shape, it.strides, it.is_writable) for name, it in found]
+        listed = [
+            (name, it.address, it.dtype, it.item_bytes, it.shape, it.strides, it.is_writable)
+            for name, it in found
+        ]
         native = _native.Tensors(self._native, listed)
         registered = Tensors(native, self._native, Registration(native, self, found))
         _events.deliver()

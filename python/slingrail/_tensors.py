@@ -56,12 +56,16 @@ class RemoteTensors:
         return f"<slingrail.RemoteTensors: {len(self.info)} of {self.peer.name!r}>"
 
 
+def _close(native: _native.Tensors, _owners: object) -> None:
+    native.close()
+
+
 class Registration:
     """Keeps memory alive until it has been deregistered."""
 
     def __init__(self, native: _native.Tensors, engine: object, owners: object) -> None:
         self.engine = engine
-        self.close: weakref.finalize[..., Any] = weakref.finalize(self, lambda _: native.close(), owners)
+        self.close: weakref.finalize[..., Any] = weakref.finalize(self, _close, native, owners)
 
 
 class Tensors(Closing):
@@ -73,7 +77,9 @@ class Tensors(Closing):
 
     __iter__ = None
 
-    def __init__(self, native: _native.Tensors, engine: _native.Engine, registration: Registration) -> None:
+    def __init__(
+        self, native: _native.Tensors, engine: _native.Engine, registration: Registration
+    ) -> None:
         self._native, self._engine, self._registration = native, engine, registration
         self._close = registration.close
 

@@ -76,6 +76,8 @@ class Transfer:
         """Makes what is queued on `stream` from now on wait for its end. It returns at once.
 
         The stream goes on after a failure too, so call `wait` or `done` before trusting results.
+        Until its end, free no GPU memory and launch no kernel for the first time: that can block
+        its copies, which ends in a `DeviceError` after `timeout`, or twice that.
         """
         self._native.hold(_raw(stream))
         return self

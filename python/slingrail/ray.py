@@ -85,17 +85,25 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
     def actor_has_tensor_transport(self, actor: Any) -> bool:
         return True
 
-    def get_communicator_metadata(self, src_actor: Any, dst_actor: Any, backend: str | None = None) -> CommunicatorMetadata:
+    def get_communicator_metadata(
+        self, src_actor: Any, dst_actor: Any, backend: str | None = None
+    ) -> CommunicatorMetadata:
         return CommunicatorMetadata()
 
-    def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[torch.Tensor]) -> _Metadata:
+    def extract_tensor_transport_metadata(
+        self, obj_id: str, rdt_object: list[torch.Tensor]
+    ) -> _Metadata:
         kinds = {tensor.device.type for tensor in rdt_object}
         if len(kinds) > 1:
             raise ArgumentError("Ray needs an object's tensors all on the CPU, or all on GPUs")
         for gpu in _gpus(rdt_object):
             torch.cuda.synchronize(gpu)
         registered = self._offered[obj_id] = self._engine().register(rdt_object)
-        return _Metadata(tensors_metadata=registered.metadata, tensor_meta=[(it.shape, it.dtype) for it in rdt_object], tensor_device=next(iter(kinds), None))  # type: ignore[call-arg]
+        return _Metadata(
+            tensors_metadata=registered.metadata,
+            tensor_meta=[(it.shape, it.dtype) for it in rdt_object],
+            tensor_device=next(iter(kinds), None),
+        )
 
     def fetch_multiple_tensors(
         self,
@@ -106,7 +114,8 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
     ) -> _Fetch:
         offered, engine = tensor_transport_metadata, self._engine()
         tensors = target_buffers or [
-            torch.empty(shape, dtype=dtype, device=offered.tensor_device) for shape, dtype in offered.tensor_meta
+            torch.empty(shape, dtype=dtype, device=offered.tensor_device)
+            for shape, dtype in offered.tensor_meta
         ]
         # Their memory may have been another tensor's, on which kernels still work.
         for gpu in _gpus(tensors):
@@ -122,14 +131,16 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
             self._peers.move_to_end(remote.peer)
             if len(self._peers) > _KEPT_PEERS:
                 self._peers.popitem(last=False)
-        return _Fetch(obj_id=obj_id, tensors=tensors, transfer=transfer, registered=registered)  # type: ignore[call-arg]
+        return _Fetch(obj_id=obj_id, tensors=tensors, transfer=transfer, registered=registered)
 
     def wait_fetch_complete(self, fetch_request: _Fetch, timeout: float = -1) -> list[torch.Tensor]:
         try:
             with fetch_request.registered:
                 fetch_request.transfer.wait(None if timeout < 0 else timeout)
         except Error as error:
-            raise RayDirectTransportError(f"cannot read the object {fetch_request.obj_id}: {error}") from error
+            raise RayDirectTransportError(
+                f"cannot read the object {fetch_request.obj_id}: {error}"
+            ) from error
         return list(fetch_request.tensors)
 
     def recv_multiple_tensors(
@@ -140,7 +151,9 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
         target_buffers: list[torch.Tensor] | None = None,
     ) -> list[torch.Tensor]:
         return self.wait_fetch_complete(
-            self.fetch_multiple_tensors(obj_id, tensor_transport_metadata, communicator_metadata, target_buffers)
+            self.fetch_multiple_tensors(
+                obj_id, tensor_transport_metadata, communicator_metadata, target_buffers
+            )
         )
 
     def send_multiple_tensors(self, *_: Any) -> None:

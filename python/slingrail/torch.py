@@ -48,7 +48,13 @@ class MemoryPool:
             yield
 
     def cache(
-        self, engine: Engine, shape: Sequence[int], dtype: torch.dtype, *, limit: int, layers: int = 1
+        self,
+        engine: Engine,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        *,
+        limit: int,
+        layers: int = 1,
     ) -> "GrowingCache":
         """`layers` registered tensors of that shape, whose first axis can grow up to `limit`."""
         return GrowingCache(engine, self._ordinal, shape, dtype, limit, layers)
@@ -58,7 +64,9 @@ class _Arena:
     def __init__(self, ordinal: int, limit: int) -> None:
         self.native = _native.Arena((bool(torch.version.hip), ordinal), limit)
         # Unmapping does not wait for the kernels that use it.
-        weakref.finalize(self, lambda _: torch.cuda.synchronize(ordinal), self.native).atexit = False
+        weakref.finalize(
+            self, lambda _: torch.cuda.synchronize(ordinal), self.native
+        ).atexit = False
 
 
 class _Bytes:
@@ -85,10 +93,18 @@ class GrowingCache:
     registered: Tensors
 
     def __init__(
-        self, engine: Engine, ordinal: int, shape: Sequence[int], dtype: torch.dtype, limit: int, layers: int
+        self,
+        engine: Engine,
+        ordinal: int,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        limit: int,
+        layers: int,
     ) -> None:
         if min(shape, default=0) < 1 or layers < 1 or limit < shape[0]:
-            raise ArgumentError(f"{layers} layers of shape {tuple(shape)} cannot grow to {limit} pages")
+            raise ArgumentError(
+                f"{layers} layers of shape {tuple(shape)} cannot grow to {limit} pages"
+            )
         self._engine, self._ordinal, self._dtype, self._limit = engine, ordinal, dtype, limit
         self._page, self._page_bytes = tuple(shape[1:]), math.prod(shape[1:]) * dtype.itemsize
         self._arenas = [_Arena(ordinal, limit * self._page_bytes) for _ in range(layers)]
@@ -106,7 +122,10 @@ class GrowingCache:
         if pages <= self.pages:
             return
         with torch.cuda.device(self._ordinal):
-            flat = [torch.as_tensor(_Bytes(arena, pages * self._page_bytes), device="cuda") for arena in self._arenas]
+            flat = [
+                torch.as_tensor(_Bytes(arena, pages * self._page_bytes), device="cuda")
+                for arena in self._arenas
+            ]
         tensors = [it.view(self._dtype).view(pages, *self._page) for it in flat]
         self._registrations.append(self._engine.register(tensors))
         self.tensors, self.registered, self.pages = tensors, self._registrations[-1], pages

@@ -38,7 +38,7 @@ impl From<Error> for Failure {
             | Error::Profile(_) => "SettingError",
             Error::InvalidArgument(_) | Error::Limit { .. } => "ArgumentError",
             Error::Metadata(_) => "MetadataError",
-            Error::Device(_) | Error::StagingForbidden(_) => "DeviceError",
+            Error::Device(_) | Error::StagingForbidden(_) | Error::StreamDeadlock => "DeviceError",
             Error::Library(_)
             | Error::NoProvider(_)
             | Error::Fabric { .. }

@@ -20,7 +20,7 @@ pub(crate) enum Packed {
     Device(usize),
 }
 
-/// Gathers and scatters on a stream of its own. A call carries at most 2 MiB in 16,384 pieces.
+/// Gathers and scatters on an urgent stream. A call carries at most 2 MiB in 16,384 pieces.
 #[derive(Debug)]
 pub(crate) struct Copier {
     device: Device,
@@ -44,7 +44,7 @@ impl Copier {
             device: device.clone(),
             kernel: None,
             loaded: Arc::default(),
-            timeline: Timeline::new(Stream::urgent(device)?)?,
+            timeline: Timeline::new(Stream::for_copier(device)?)?,
         })
     }
 

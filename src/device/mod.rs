@@ -33,6 +33,7 @@ pub(crate) use error::{Result, warn_if_failed};
 pub(crate) use gpu::Chunk;
 pub(crate) use kernel::{Extent, Packing};
 pub(crate) use mover::Mover;
+pub(crate) use order::Latch;
 pub(crate) use share::{Handle, Import, Share};
 pub(crate) use table::{Table, TableLeg};
 pub(crate) use timeline::{Ticket, Timeline};

@@ -50,12 +50,17 @@ impl Wake for Latch {
     fn wake(self: Arc<Self>) {}
 }
 
+impl Latch {
+    pub fn open(&self) {
+        // SAFETY: the word is aligned, and is never freed.
+        unsafe { AtomicU64::from_ptr(self.1.on_host as *mut u64) }.store(self.1.value, Release);
+    }
+}
+
 impl Drop for Latch {
     fn drop(&mut self) {
-        let Self(device, word) = self;
-        // SAFETY: the word is aligned, and is never freed.
-        unsafe { AtomicU64::from_ptr(word.on_host as *mut u64) }.store(word.value, Release);
-        spare_words().entry(device.clone()).or_default().push(*word);
+        self.open();
+        spare_words().entry(self.0.clone()).or_default().push(self.1);
     }
 }
 

@@ -30,6 +30,28 @@ impl Stream {
         Self::create(device, true)
     }
 
+    /// One of the few urgent ones that all the copiers of a device share. CUDA has eight hardware
+    /// queues, and with more streams at work it puts one behind a stream that waits for us.
+    pub(crate) fn for_copier(device: &Device) -> Result<Self> {
+        const STREAMS: usize = 3;
+        static POOL: Mutex<Vec<(Device, Weak<RawStream>)>> = Mutex::new(Vec::new());
+        let pool = || POOL.lock().unwrap_or_else(PoisonError::into_inner);
+        let least_used = {
+            let mut pool = pool();
+            pool.retain(|(_, stream)| stream.strong_count() > 0);
+            let its = pool.iter().filter(|(its, _)| its == device).map(|(_, stream)| stream);
+            let is_full = its.clone().count() >= STREAMS;
+            its.filter(|_| is_full).min_by_key(|it| it.strong_count()).and_then(Weak::upgrade)
+        };
+        if let Some(stream) = least_used {
+            return Ok(Self(stream));
+        }
+        // Without the lock, since a stuck GPU must hold up no other.
+        let stream = Self::urgent(device)?;
+        pool().push((device.clone(), Arc::downgrade(&stream.0)));
+        Ok(stream)
+    }
+
     fn create(device: &Device, is_urgent: bool) -> Result<Self> {
         let raw = device.enter(|driver| driver.create_stream(is_urgent))?;
         Ok(Self(Arc::new(RawStream { device: device.clone(), raw, owned: true })))

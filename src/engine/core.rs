@@ -8,6 +8,7 @@ use super::equip::Gpus;
 use super::hub::Hub;
 use super::placement::Locality;
 use super::seat::Seat;
+use super::warden::Warden;
 use super::{cores, exit, monitor};
 use crate::chores::Chores;
 use crate::clock::Clock;
@@ -32,6 +33,7 @@ pub(super) struct Core {
     pub inbox: Arc<Inbox>,
     pub gpus: Gpus,
     pub warnings: Warnings,
+    pub warden: Warden,
     /// Looked for once, since that reads the list of the process's mappings.
     pub rocr_mismatch: OnceLock<Option<String>>,
 }
@@ -69,7 +71,7 @@ impl Core {
         let crew = Crew::start(hub, exporter, chores, staff, cpus)?;
         exit::close_at_exit(&crew);
         monitor::start(&crew, name, &rails, &inbox);
-        let (name, (gpus, warnings)) = (name.into(), Default::default());
+        let (name, (gpus, warnings, warden)) = (name.into(), Default::default());
         Ok(Self {
             crew,
             name,
@@ -81,6 +83,7 @@ impl Core {
             inbox,
             gpus,
             warnings,
+            warden,
             rocr_mismatch: OnceLock::new(),
         })
     }

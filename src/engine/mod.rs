@@ -20,6 +20,7 @@ mod spin;
 mod thread;
 mod transfer;
 mod vmm_route;
+mod warden;
 
 use std::fmt;
 use std::sync::Arc;

@@ -52,12 +52,18 @@ impl Transfer {
     /// Makes what is queued on `stream` from now on wait until it has ended, and returns at once.
     ///
     /// The stream goes on after a failure too, so look at the outcome before trusting its results.
+    ///
+    /// Until then, make no call that waits for the whole GPU, as freeing memory does, and on CUDA a
+    /// kernel's first launch. That can block the transfer's own copies, which after `timeout`, or twice
+    /// that, ends in [`Error::StreamDeadlock`](crate::Error::StreamDeadlock).
     pub fn hold(&self, stream: &Stream) -> Result<()> {
         if let Poll::Ready(result) = self.status() {
             return result;
         }
         // The stream goes on when the latch is dropped, as it is if the job has ended by now.
-        self.job.wake_at_end(&Arc::new(stream.latch()?).into());
+        let (latch, Core { warden, settings, crew, .. }) = (Arc::new(stream.latch()?), &*self.core);
+        warden.watch(&self.job, &latch, settings.timeout, crew)?;
+        self.job.wake_at_end(&latch.into());
         Ok(())
     }
 

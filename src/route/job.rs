@@ -71,8 +71,17 @@ pub(crate) struct Job {
     /// The workers that its latest posting has given work.
     pub workers: AtomicU64,
     state: AtomicU8,
-    /// How it last failed, and who awaits its end.
-    ending: Mutex<(Option<Error>, Vec<Waker>)>,
+    ending: Mutex<Ending>,
+}
+
+#[derive(Debug, Default)]
+struct Ending {
+    last_failure: Option<Error>,
+    /// The running posting has failed, and waits only for its copies to stop.
+    is_draining: bool,
+    /// What the running posting ends in, whatever else happens.
+    doom: Option<Box<Error>>,
+    wakers: Vec<Waker>,
 }
 
 impl Job {
@@ -143,20 +152,36 @@ impl Job {
     }
 
     pub fn finish(&self, result: Result<()>) {
-        let state = if result.is_ok() { DONE } else { FAILED };
         let mut ending = lock(&self.ending);
+        ending.is_draining = false;
+        let result = ending.doom.take().map_or(result, |doom| Err(*doom));
+        let state = if result.is_ok() { DONE } else { FAILED };
         if let Err(error) = result {
-            ending.0 = Some(error);
+            ending.last_failure = Some(error);
         }
         self.state.store(state, Release);
-        let wakers = std::mem::take(&mut ending.1);
+        let wakers = std::mem::take(&mut ending.wakers);
         drop(ending);
         wakers.into_iter().for_each(Waker::wake);
     }
 
+    pub fn drain(&self) {
+        lock(&self.ending).is_draining = true;
+    }
+
+    pub fn is_draining(&self) -> bool {
+        lock(&self.ending).is_draining
+    }
+
+    /// Makes it end in `error`, if it is running.
+    pub fn doom(&self, error: Error) {
+        let mut ending = lock(&self.ending);
+        ending.doom = self.is_running().then(|| error.into());
+    }
+
     /// Has `waker` woken when it ends, if it is running. Says whether it is.
     pub fn wake_at_end(&self, waker: &Waker) -> bool {
-        let (_, wakers) = &mut *lock(&self.ending);
+        let wakers = &mut lock(&self.ending).wakers;
         let is_running = self.is_running();
         if is_running && !wakers.iter().any(|other| other.will_wake(waker)) {
             wakers.push(waker.clone());
@@ -173,7 +198,7 @@ impl Job {
         match self.state.load(Acquire) {
             RUNNING => None,
             DONE => Some(Ok(())),
-            _ => Some(Err(lock(&self.ending).0.clone().unwrap_or(Error::NotPosted))),
+            _ => Some(Err(lock(&self.ending).last_failure.clone().unwrap_or(Error::NotPosted))),
         }
     }
 

@@ -1,4 +1,4 @@
-//! A worker's copies on a real GPU, each worker's on a stream of its own.
+//! A worker's copies on a real GPU.
 
 use std::collections::VecDeque;
 

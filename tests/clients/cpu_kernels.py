@@ -37,14 +37,18 @@ def prepare_pos_seq_lens_cpu(idx_mapping, starts, computed, positions, seq_lens)
         positions[tokens] = torch.arange(computed[row], seq_lens[place])
 
 
-def combine_sampled_and_draft_tokens_cpu(input_ids, idx_mapping, last, starts, seq_lens, prompt_lens, *_):
+def combine_sampled_and_draft_tokens_cpu(
+    input_ids, idx_mapping, last, starts, seq_lens, prompt_lens, *_
+):
     for place, row, tokens in batch(idx_mapping, starts):
         if seq_lens[place] > prompt_lens[row]:
             input_ids[tokens.stop - 1] = last[row].item()
     return starts[1 : len(idx_mapping) + 1].long() - 1
 
 
-def post_update_cpu(idx_mapping, computed, last, _, sampled, counts, _rejected, starts, all_ids, lens):
+def post_update_cpu(
+    idx_mapping, computed, last, _, sampled, counts, _rejected, starts, all_ids, lens
+):
     for place, row, tokens in batch(idx_mapping, starts):
         if row < 0:
             continue
@@ -74,7 +78,9 @@ def cpu_attention_with_kv_cache(
     for place, _, tokens in batch(torch.arange(len(query_start_loc) - 1), query_start_loc):
         known, new = int(seq_lens[place]), tokens.stop - tokens.start
         blocks = block_table[place, : -(-known // key_cache.shape[2])].long()
-        keys, values = (it[blocks].transpose(0, 1).flatten(1, 2)[:, :known] for it in (key_cache, value_cache))
+        keys, values = (
+            it[blocks].transpose(0, 1).flatten(1, 2)[:, :known] for it in (key_cache, value_cache)
+        )
         mask = torch.ones(new, known, dtype=torch.bool).tril(known - new)
         output[tokens] = torch.nn.functional.scaled_dot_product_attention(
             query[tokens].transpose(0, 1), keys, values, mask, scale=scale, enable_gqa=True

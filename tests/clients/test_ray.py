@@ -55,7 +55,9 @@ def cluster(tmp_path_factory):
     plugins = tmp_path_factory.mktemp("nixl") / "plugins"
     subprocess.run(["slingrail", "install", "--as", "UCX", "--dir", plugins, "--json"], check=True)
     with pytest.MonkeyPatch.context() as patch:
-        (found,) = plugins.glob(f"nixl_cu{torch.version.cuda.split('.')[0]}-*/plugins/libplugin_UCX.so")
+        (found,) = plugins.glob(
+            f"nixl_cu{torch.version.cuda.split('.')[0]}-*/plugins/libplugin_UCX.so"
+        )
         patch.setenv("NIXL_PLUGIN_DIR", str(found.parent))
         patch.setenv("SLINGRAIL_NOTIFICATION_OVERFLOW", "drop_oldest")
         patch.setenv("SLINGRAIL_NOTIFICATION_LIMIT", "4KiB")
@@ -100,5 +102,8 @@ def test_a_source_that_has_died_is_an_error_and_the_sampler_goes_on():
 def test_reads_through_nixl_outlast_the_notification_limit():
     source, sampler = trainer("nixl"), Sampler.remote()
     for _ in range(60):
-        assert ray.get(sampler.differences.remote(source.weights.remote(True), True), timeout=300) == []
+        assert (
+            ray.get(sampler.differences.remote(source.weights.remote(True), True), timeout=300)
+            == []
+        )
     assert status_of(source)["notifications"]["dropped"] > 0

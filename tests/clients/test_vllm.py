@@ -68,7 +68,9 @@ class Server:
         body = {"model": MODEL, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
         body |= {"return_token_ids": True, "ignore_eos": True} | more
         request = urllib.request.Request(
-            f"{self.url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+            f"{self.url}/v1/completions",
+            json.dumps(body).encode(),
+            {"Content-Type": "application/json"},
         )
         with urllib.request.urlopen(request, timeout=PATIENCE) as answer:
             return json.load(answer)
@@ -84,7 +86,9 @@ def servers(tmp_path):
     plugin = tmp_path / "cpu_kernels-0.dist-info"
     plugin.mkdir()
     (plugin / "METADATA").write_text("Name: cpu-kernels\nVersion: 0\n")
-    (plugin / "entry_points.txt").write_text("[vllm.general_plugins]\ncpu_kernels = cpu_kernels:install\n")
+    (plugin / "entry_points.txt").write_text(
+        "[vllm.general_plugins]\ncpu_kernels = cpu_kernels:install\n"
+    )
     with contextlib.ExitStack() as stack:
         started = [Server(stack, tmp_path, *it) for it in enumerate(["kv_producer", "kv_consumer"])]
         for server in started:

@@ -15,6 +15,7 @@ rig::tests![
     a_transfer_waits_for_its_stream_for_longer_than_the_timeout,
     a_stream_waits_for_each_transfer_of_a_chain,
     a_cancelled_posting_is_not_started_by_its_stream,
+    a_stream_is_freed_from_a_transfer_that_nobody_drives,
 ];
 
 const SIZE: usize = 64 * KIB;
@@ -26,7 +27,8 @@ fn a_transfer_waits_for_its_stream_for_longer_than_the_timeout() {
     let transfers =
         [&pair.whole()[..], &[]].map(|pieces| pair.way.prepare(Write, &pair.here, pieces));
     transfers.iter().for_each(|transfer| transfer.post_after(&busy.0, Some(b"late")).unwrap());
-    assert!(transfers[0].wait_for(Duration::from_millis(1500)).is_pending());
+    transfers[0].hold(&busy.0).unwrap();
+    assert!(transfers[0].wait_for(Duration::from_millis(2500)).is_pending());
     assert_same(&pair.there.bytes(), &before);
     assert!(b.notifications().is_empty());
 
@@ -74,4 +76,20 @@ fn a_cancelled_posting_is_not_started_by_its_stream() {
     assert!(matches!(transfer.wait(), Err(Error::Cancelled(_))));
     drop(second);
     assert_same(&pair.there.bytes(), &before);
+}
+
+fn a_stream_is_freed_from_a_transfer_that_nobody_drives() {
+    let mut settings = rig::settings(&[("timeout", "2s")]);
+    settings.progress_thread = false;
+    let (a, b) = (slingrail::Engine::new("a", settings).unwrap(), engine("b", &[]));
+    let (pair, stream) = (Pair::new(&a, &b, (Gpu(0), Gpu(1)), SIZE), Stream::new(&gpu(0)).unwrap());
+    let (wanted, transfer) = (pair.there.fill(), pair.way.prepare(Read, &pair.here, &pair.whole()));
+    transfer.post_after(&stream, None).unwrap();
+    transfer.hold(&stream).unwrap();
+    stream.synchronize().unwrap();
+    assert!(matches!(transfer.wait(), Err(Error::StreamDeadlock)));
+
+    transfer.post(None).unwrap();
+    transfer.wait().unwrap();
+    assert_same(&pair.here.bytes(), &wanted);
 }

@@ -31,7 +31,9 @@ class Member:
 
     def __init__(self, lab, host, number):
         self.agent = lab.agent(f"member{number}", host, timeout=f"{SHORT_TIMEOUT}s", threads="2")
-        self.near, self.far = ([on_host(self.agent, SIZE).register() for _ in range(MEMBERS)] for _ in "nf")
+        self.near, self.far = (
+            [on_host(self.agent, SIZE).register() for _ in range(MEMBERS)] for _ in "nf"
+        )
         self.version, self.known = object(), {}
         # The numbers of the notifications that it has had, and of the last standalone one from each.
         self.heard, self.last_standalone = set(), {}
@@ -48,7 +50,11 @@ class Member:
 
     def usage(self):
         maps = Path(f"/proc/{self.agent.process.pid}/maps").read_text()
-        return self.agent.descriptor_count(), maps.count("/dev/shm/"), self.agent.run(process.heap_bytes)
+        return (
+            self.agent.descriptor_count(),
+            maps.count("/dev/shm/"),
+            self.agent.run(process.heap_bytes),
+        )
 
 
 @dataclasses.dataclass
@@ -188,14 +194,24 @@ class Chaos:
         began, notes = time.monotonic(), [self.post(errand) for errand in errands]
         absent = victim if fault in ("kill", "freeze") else None
         with self.strike(fault, struck, victim) as excused:
-            deadline, present = time.monotonic() + duration, [it for it in errands if it.pair[0] != absent]
-            wait_until(lambda: all([it.look() for it in present]) or time.monotonic() > deadline, "the fault's end")  # noqa: C419
+            deadline, present = (
+                time.monotonic() + duration,
+                [it for it in errands if it.pair[0] != absent],
+            )
+            wait_until(
+                lambda: all([it.look() for it in present]) or time.monotonic() > deadline,
+                "the fault's end",
+            )  # noqa: C419
         for pair in excused:
-            self.excused_until[pair] = time.monotonic() + SHORT_TIMEOUT * (fault in ("freeze", "cut off"))
+            self.excused_until[pair] = time.monotonic() + SHORT_TIMEOUT * (
+                fault in ("freeze", "cut off")
+            )
         dead = victim if fault == "kill" else None
         for errand, note in zip(errands, notes, strict=True):
             if errand.pair[0] != dead:
-                self.settle(errand, note, errand.pair[1] != dead, began <= self.excused_until[errand.pair])
+                self.settle(
+                    errand, note, errand.pair[1] != dead, began <= self.excused_until[errand.pair]
+                )
         if dead is not None:
             self.restart(dead)
         self.tally[f"rounds with {fault}"] += 1
@@ -203,12 +219,18 @@ class Chaos:
     def settle(self, errand, note, has_target, is_excused):
         wait_until(errand.look, "a transfer to end")
         transfer, target = errand.transfer, errand.pair[1]
-        assert is_excused or errand.state == "DONE", f"{errand.pair} got {errand.state} for no reason"
+        assert is_excused or errand.state == "DONE", (
+            f"{errand.pair} got {errand.state} for no reason"
+        )
         awaited = {errand.number} if errand.state == "DONE" else set()
         awaited |= {note} if note is not None and not is_excused else set()
         if has_target:
-            wait_until(lambda: awaited <= self.listen(target), f"the notifications of {errand.pair}")
-        is_complete = errand.state == "DONE" or (has_target and errand.number in self.listen(target))
+            wait_until(
+                lambda: awaited <= self.listen(target), f"the notifications of {errand.pair}"
+            )
+        is_complete = errand.state == "DONE" or (
+            has_target and errand.number in self.listen(target)
+        )
         if is_complete and (has_target or transfer.is_read):
             transfer.verify_sink()
         if errand.remains is not None:

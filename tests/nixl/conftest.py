@@ -5,7 +5,9 @@ pytest.register_assert_rewrite("rig")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--real-gpu", action="store_true", help="run test_gpu.py and test_mapping.py on this machine's GPU"
+        "--real-gpu",
+        action="store_true",
+        help="run test_gpu.py and test_mapping.py on this machine's GPU",
     )
 
 

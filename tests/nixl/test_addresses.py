@@ -102,7 +102,9 @@ def test_a_peer_is_found_and_its_death_is_seen(lab, network):
     assert "nobody is at its address" in initiator.log()
 
 
-@pytest.mark.parametrize(("name", "address"), [("docker0", "10.2.0.%d/24"), ("cable", "fe80::%d/64")])
+@pytest.mark.parametrize(
+    ("name", "address"), [("docker0", "10.2.0.%d/24"), ("cable", "fe80::%d/64")]
+)
 def test_a_named_interface_is_used_whatever_it_looks_like(lab, name, address):
     first, second = lab.two_hosts()
     hosts.wire(name, (first, address % 1), (second, address % 2))
@@ -119,7 +121,9 @@ def test_a_peer_with_no_route_is_refused_with_both_sides_addresses(lab):
     initiator, target = lab.agent("initiator", first), lab.agent("target", second)
     with pytest.raises(NixlError):
         initiator.meet(target)
-    assert "it listens at 10.1.0.1 and we at 10.0.0.1, and this host has no route" in initiator.log()
+    assert (
+        "it listens at 10.1.0.1 and we at 10.0.0.1, and this host has no route" in initiator.log()
+    )
 
 
 def test_doctor_says_what_becomes_of_each_address(lab):
@@ -133,4 +137,6 @@ def test_doctor_says_what_becomes_of_each_address(lab):
         "peers use 10.77.0.1 on rail0",
         "tried if those fail (it looks like a bridge for containers): 172.17.0.1 on docker0",
     ]
-    assert any(it.startswith("not used (loopback reaches no other host): 127.0.0.1") for it in found)
+    assert any(
+        it.startswith("not used (loopback reaches no other host): 127.0.0.1") for it in found
+    )

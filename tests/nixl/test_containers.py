@@ -83,7 +83,9 @@ def test_removed_files_with_no_network_are_an_error_that_says_so(lab):
     assert "removed from /dev/shm" in local.agent.log()
 
 
-@pytest.mark.parametrize(("options", "reason"), [("size=1m", "make it larger"), ("ro", "Read-only")])
+@pytest.mark.parametrize(
+    ("options", "reason"), [("size=1m", "make it larger"), ("ro", "Read-only")]
+)
 def test_no_room_for_a_mailbox(lab, options, reason):
     host = lab.host()
     host.run(f"mount -o remount,{options} /dev/shm")

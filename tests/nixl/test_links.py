@@ -3,7 +3,6 @@
 import time
 
 import pytest
-from rig import hosts
 from rig.agent import NixlError
 from rig.memory import KIB, MIB
 from rig.transfers import OPERATIONS, Transfer, check_one, host_buffers, whole

@@ -8,7 +8,15 @@ import pytest
 from rig import churn, hosts, process
 from rig.agent import NixlError
 from rig.memory import KIB, MIB, on_host
-from rig.transfers import Transfer, check_all_shapes, check_one, host_buffers, scattered, start_endless, whole
+from rig.transfers import (
+    Transfer,
+    check_all_shapes,
+    check_one,
+    host_buffers,
+    scattered,
+    start_endless,
+    whole,
+)
 from rig.waiting import SHORT_TIMEOUT, wait_until
 
 CROWD, RECEIVES = 48, 32
@@ -51,7 +59,10 @@ def test_senders_that_vanish_in_mid_message_hold_up_nobody_and_are_forgotten(lab
 def test_callers_that_hang_up_without_a_word_leave_no_socket(lab, libfabric):
     home, away = lab.two_hosts()
     settings = {"provider": "tcp", "threads": "1", "libfabric": libfabric}
-    initiator, target = lab.agent("initiator", away, **settings), lab.agent("target", home, **settings)
+    initiator, target = (
+        lab.agent("initiator", away, **settings),
+        lab.agent("target", home, **settings),
+    )
     local, remote = host_buffers(initiator, target, 4 * MIB)
     check_all_shapes(local, remote)
     before = target.descriptor_count()
@@ -60,7 +71,9 @@ def test_callers_that_hang_up_without_a_word_leave_no_socket(lab, libfabric):
     busy = start_endless("WRITE", local, remote)
     doors = [row.split()[3].replace(":", "/") for row in home.run("ss -4Htln").splitlines()]
     assert doors
-    away.run(f"bash -ec 'for _ in $(seq 20); do for door in {' '.join(doors)}; do : >/dev/tcp/$door; done; done'")
+    away.run(
+        f"bash -ec 'for _ in $(seq 20); do for door in {' '.join(doors)}; do : >/dev/tcp/$door; done; done'"
+    )
     wait_until(lambda: "CLOSE-WAIT" not in home.run("ss -Htn"), "the sockets to close")
     busy.release()
     wait_until(lambda: target.descriptor_count() <= before, "the descriptors to go")

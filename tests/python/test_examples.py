@@ -32,7 +32,12 @@ def test_the_stubs_list_what_the_native_module_has():
     ("version", "level", "found", "cure"),
     [
         (None, "ok", "imports nixl_cu13", ""),
-        ("cuda, hip = '11.8', None", "problem", "beside a PyTorch for CUDA 11.8", "pip install nixl-cu11"),
+        (
+            "cuda, hip = '11.8', None",
+            "problem",
+            "beside a PyTorch for CUDA 11.8",
+            "pip install nixl-cu11",
+        ),
         ("cuda, hip = None, '7.1'", "warning", "its PyTorch is built for ROCm 7.1", "nixl_rocm"),
     ],
 )
@@ -43,6 +48,12 @@ def test_doctor_imports_nixl_and_compares_it_with_pytorch(tmp_path, version, lev
         (tmp_path / "torch/version.py").write_text(version)
     variables = {name: value for name, value in os.environ.items() if name != "LD_LIBRARY_PATH"}
     variables["PYTHONPATH"] = str(tmp_path)
-    report = subprocess.run(["slingrail", "doctor", "--json"], env=variables, capture_output=True, check=False)
-    (finding,) = [it for it in json.loads(report.stdout)["findings"] if it["check"] == "import nixl"]
-    assert finding["level"] == level and found in finding["found"] and cure in (finding["cure"] or "")
+    report = subprocess.run(
+        ["slingrail", "doctor", "--json"], env=variables, capture_output=True, check=False
+    )
+    (finding,) = [
+        it for it in json.loads(report.stdout)["findings"] if it["check"] == "import nixl"
+    ]
+    assert (
+        finding["level"] == level and found in finding["found"] and cure in (finding["cure"] or "")
+    )

@@ -54,12 +54,14 @@ def engine(request):
 
 @pytest.mark.parametrize("is_default", [False, True])
 @pytest.mark.parametrize("pages", [None, range(SHAPE[0] - 1, -1, -1)])
-def test_a_chain_of_kernels_and_transfers_is_queued_without_a_wait(engine, target, is_default, pages):
+def test_a_chain_of_kernels_and_transfers_is_queued_without_a_wait(
+    engine, target, is_default, pages
+):
     metadata, values = target
     out, back = (torch.zeros(SHAPE, device="cuda") for _ in range(2))
     source, sink, remote = engine.register(out), engine.register(back), engine.load(metadata)
     stream = torch.cuda.current_stream() if is_default else torch.cuda.Stream()
-    back.mul_(2)
+    back.mul_(2).fill_(0)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         torch.cuda._sleep(LONG)
@@ -73,19 +75,26 @@ def test_a_chain_of_kernels_and_transfers_is_queued_without_a_wait(engine, targe
     assert back.unique().tolist() == [6] and values() == [3]
 
 
-def test_a_kernel_that_is_loaded_behind_a_held_stream_does_not_deadlock(engine, target):
+def test_a_kernel_that_is_loaded_behind_a_held_stream_ends_in_the_bytes_or_in_an_error(target):
     back, stream = torch.zeros(SHAPE, device="cuda"), torch.cuda.Stream()
-    sink, remote = engine.register(back), engine.load(target[0])
-    torch.cuda.synchronize()
-    # Neither has run in this process before.
-    first_use = torch.special.erfcx if "host" in engine.rails else torch.special.bessel_j0
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(LONG)
-        read = sink.read(remote, range(SHAPE[0] - 1, -1, -1), after=stream).hold(stream)
-        result = first_use(back.cumsum(0).lgamma()) if "host" in engine.rails else first_use(back.cumprod(1).digamma())
-        least = back.min()
-    stream.synchronize()
-    assert read.done() and least == 7 and result.shape == SHAPE
+    with slingrail.Engine("ours", nics="lo", timeout="2s") as engine:
+        read = engine.register(back).read(
+            engine.load(target[0]), range(SHAPE[0] - 1, -1, -1), post=False
+        )
+        for is_first in True, False:
+            back.zero_()
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(LONG)
+                read.post(after=stream).hold(stream)
+                # No other test launches these.
+                result = back.cumsum(0).lgamma()
+            stream.synchronize()
+            try:
+                read.wait()
+                assert torch.equal(result, torch.full_like(back, 7).cumsum(0).lgamma())
+            except slingrail.DeviceError as error:
+                assert is_first and "warm the model up" in str(error)
 
 
 @pytest.mark.parametrize("priority", [0, -5])
@@ -93,9 +102,11 @@ def test_no_held_stream_shares_a_hardware_queue_with_the_transfer(engine, target
     back = torch.zeros(SHAPE, device="cuda")
     read = engine.register(back).read(engine.load(target[0]), range(SHAPE[0] - 1, -1, -1))
     read.wait()
+    assert back.min() == 7
     # These are all the streams of PyTorch's pool.
     for stream in [torch.cuda.Stream(priority=priority) for _ in range(32)]:
         with torch.cuda.stream(stream):
+            torch.cuda._sleep(LONG // 300)
             back.zero_()
             read.post(after=stream).hold(stream)
             assert back.min() == 7
@@ -117,7 +128,10 @@ def test_a_cancelled_transfer_frees_its_stream_and_moves_nothing(engine, target)
 def test_the_pool_backs_tensors_and_gives_its_memory_back(engine, target):
     remote, pool = engine.load(target[0]), slingrail.torch.MemoryPool()
     with pool.use():
-        tensor, large = torch.zeros(SHAPE, device="cuda"), torch.empty(2 << 30, dtype=torch.uint8, device="cuda")
+        tensor, large = (
+            torch.zeros(SHAPE, device="cuda"),
+            torch.empty(2 << 30, dtype=torch.uint8, device="cuda"),
+        )
     torch.cuda.synchronize()
     with engine.register(tensor) as registered:
         registered.read(remote).wait()
@@ -130,7 +144,10 @@ def test_the_pool_backs_tensors_and_gives_its_memory_back(engine, target):
 
 def test_a_cache_grows_in_place_under_a_peers_transfer(engine):
     pool, source = slingrail.torch.MemoryPool(), torch.rand(2, *SHAPE, device="cuda").bfloat16()
-    with slingrail.Engine("peer", nics="lo") as peer, pool.cache(engine, (1000, 1024), torch.bfloat16, limit=1 << 28, layers=2) as cache:
+    with (
+        slingrail.Engine("peer", nics="lo") as peer,
+        pool.cache(engine, (1000, 1024), torch.bfloat16, limit=1 << 28, layers=2) as cache,
+    ):
         torch.cuda.synchronize()
         theirs, before = peer.register(source.unbind()), cache.tensors
         early = theirs.write(peer.load(cache.registered.metadata), range(1000))

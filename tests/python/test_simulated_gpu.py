@@ -2,6 +2,10 @@
 
 import ctypes
 import os
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +13,9 @@ import pytest
 import slingrail
 from slingrail import _describe, _native
 
-pytestmark = pytest.mark.skipif("SIM_ROCM_VERSION" not in os.environ, reason="needs scripts/with-sim rocm")
+pytestmark = pytest.mark.skipif(
+    "SIM_ROCM_VERSION" not in os.environ, reason="needs scripts/with-sim rocm"
+)
 MIB = 1 << 20
 
 
@@ -26,8 +32,12 @@ class OnGpu:
 
     def __dlpack__(self, stream):
         assert stream == -1
-        make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-        return make(("PyCapsule_New", ctypes.pythonapi))(ctypes.addressof(self.record), self.name, None)
+        make = ctypes.PYFUNCTYPE(
+            ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+        )
+        return make(("PyCapsule_New", ctypes.pythonapi))(
+            ctypes.addressof(self.record), self.name, None
+        )
 
 
 def test_an_arena_grows_under_its_registration(engines):
@@ -57,7 +67,10 @@ def test_the_allocator_gives_memory_that_transfers_take(engines):
     free = ctypes.CFUNCTYPE(None, word, word, ctypes.c_int, word)(free)
     assert allocate(1 << 50, 2, 0) == 0
     addresses, found = [allocate(MIB, gpu, 0) for gpu in (2, 5)], bytearray(MIB)
-    with a.register(OnGpu(addresses[0], MIB)) as ours, b.register(OnGpu(addresses[1], MIB)) as theirs:
+    with (
+        a.register(OnGpu(addresses[0], MIB)) as ours,
+        b.register(OnGpu(addresses[1], MIB)) as theirs,
+    ):
         a.register(b"x" * MIB).write(remote := a.load(theirs.metadata)).wait()
         ours.read(remote).wait()
         a.register(found).read(a.load(ours.metadata)).wait()
@@ -65,3 +78,36 @@ def test_the_allocator_gives_memory_that_transfers_take(engines):
     free(addresses[0], MIB, 2, 0)
     with pytest.raises(slingrail.Error):
         a.register(OnGpu(addresses[0], MIB))
+
+
+def test_streams_that_block_the_copies_which_they_wait_for_are_let_go(monkeypatch):
+    monkeypatch.setitem(
+        sys.modules, "torch", SimpleNamespace(version=SimpleNamespace(hip="7"), Tensor=())
+    )
+    arena = _native.Arena((True, 0), 2 * MIB)
+    hip = ctypes.CDLL(
+        next(
+            row.split()[-1]
+            for row in Path("/proc/self/maps").read_text().splitlines()
+            if "libamdhip64" in row
+        )
+    )
+    # They take all four hardware queues of the priority that our copies have.
+    handles = [ctypes.c_void_p() for _ in range(4)]
+    with slingrail.Engine("a", provider="tcp", timeout="1s") as engine:
+        ours, theirs = map(engine.register, [OnGpu(arena.grow(2 * MIB), 2 * MIB), bytes(2 * MIB)])
+        read = ours.read(engine.load(theirs.metadata))
+        read.wait()
+        assert not any(hip.hipStreamCreateWithPriority(ctypes.byref(it), 1, -1) for it in handles)
+        first, gate = ctypes.c_void_p(), threading.Event()
+        pause = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: gate.wait(60))
+        assert not hip.hipStreamCreateWithFlags(ctypes.byref(first), 1)
+        assert not hip.hipLaunchHostFunc(first, pause, None)
+        read.post(after=SimpleNamespace(cuda_stream=first.value, device_index=0))
+        for handle in handles:
+            read.hold(SimpleNamespace(cuda_stream=handle.value, device_index=0))
+        gate.set()
+        assert not any(hip.hipStreamSynchronize(it) for it in handles)
+        with pytest.raises(slingrail.DeviceError, match="while a stream waited for it"):
+            read.wait()
+        read.post().wait()

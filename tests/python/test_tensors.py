@@ -75,7 +75,10 @@ def test_an_immutable_object_is_never_written(join):
 
 def random_view(rng, shape):
     """Of that shape, in a larger array, with gaps, reversals and permuted axes."""
-    steps, order = [rng.choice([1, 1, 2, -1, -3]) for _ in shape], rng.sample(range(len(shape)), len(shape))
+    steps, order = (
+        [rng.choice([1, 1, 2, -1, -3]) for _ in shape],
+        rng.sample(range(len(shape)), len(shape)),
+    )
     base = noise(*(shape[axis] * abs(steps[axis]) for axis in order), rng.choice([1, 1, 2]))
     view = base[..., 0].transpose(np.argsort(order))
     return base, view[tuple(slice(None, None, step) for step in steps)]
@@ -102,7 +105,9 @@ def test_any_two_layouts_and_any_pages_agree_with_numpy(join):
         assert (sink == wanted).all() and np.count_nonzero(base) == np.count_nonzero(wanted)
 
 
-@pytest.mark.parametrize("index", [np.s_[:, 2:4], np.s_[-1], np.s_[..., ::-2], np.s_[1, ..., 3], np.s_[4:2]])
+@pytest.mark.parametrize(
+    "index", [np.s_[:, 2:4], np.s_[-1], np.s_[..., ::-2], np.s_[1, ..., 3], np.s_[4:2]]
+)
 def test_an_index_takes_the_same_part_of_every_tensor(join, index):
     layers = [noise(5, 6, 8), noise(5, 6, 8) + 1]
     sinks = [np.zeros_like(layer[index], order="C") for layer in layers]
@@ -143,13 +148,26 @@ def test_a_mismatch_names_the_tensor_and_nothing_moves(join, changes, arguments,
 
 
 def test_bad_arguments_are_named(engines, join):
-    for tensor in [None, "text", torch.empty(1, device="meta"), torch.eye(2).to_sparse(), np.array([None])]:
+    for tensor in [
+        None,
+        "text",
+        torch.empty(1, device="meta"),
+        torch.eye(2).to_sparse(),
+        np.array([None]),
+    ]:
         with pytest.raises(slingrail.ArgumentError, match="'layer.bad', a .* cannot be registered"):
             engines[0].register({"layer": {"bad": tensor}})
     with pytest.raises(slingrail.ArgumentError, match="2 tensors have the name 'a.b'"):
         engines[0].register({"a.b": b"", "a": {"b": b""}})
     local, remote = join(np.zeros(4), np.zeros(4))
-    for pages in [[0.5], np.zeros(2), np.zeros((1, 1), int), torch.ones(1, dtype=bool), 3, [1 << 70]]:
+    for pages in [
+        [0.5],
+        np.zeros(2),
+        np.zeros((1, 1), int),
+        torch.ones(1, dtype=bool),
+        3,
+        [1 << 70],
+    ]:
         with pytest.raises(slingrail.ArgumentError, match="pages are one list or array"):
             local.read(remote, pages)
     with pytest.raises(IndexError, match=r"of shape \[4\]"):
@@ -182,7 +200,10 @@ def test_a_tensor_lives_while_it_is_registered_and_no_longer(engines):
 
 def test_damaged_metadata_is_refused_or_harmless(engines):
     a, b = engines
-    exported, local = b.register({"w": noise(3, 4), "e": noise(0)}), a.register(np.zeros((3, 4), np.int16))
+    exported, local = (
+        b.register({"w": noise(3, 4), "e": noise(0)}),
+        a.register(np.zeros((3, 4), np.int16)),
+    )
     good, rng = exported.metadata, random.Random(1)
     for bad in [b.metadata, good[:4] + b"\2" + good[5:], *(good[:cut] for cut in range(len(good)))]:
         with pytest.raises(slingrail.MetadataError):
@@ -190,7 +211,9 @@ def test_damaged_metadata_is_refused_or_harmless(engines):
     outcomes = set()
     for _ in range(3000):
         altered, at = bytearray(good[:-4]), -rng.randint(2, 45)
-        altered[at : at + 1] = rng.choice([rng.randbytes(1), b"\xff" * 9 + b"\1", b"\xfe" * 8 + b"\x7f"])
+        altered[at : at + 1] = rng.choice(
+            [rng.randbytes(1), b"\xff" * 9 + b"\1", b"\xfe" * 8 + b"\x7f"]
+        )
         try:
             remote = a.load(altered + zlib.crc32(altered).to_bytes(4, "little"))
             local[::-1].read(remote.select("w")[::-1]).wait()

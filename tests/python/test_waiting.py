@@ -108,7 +108,10 @@ def test_a_receiver_that_never_collects_keeps_the_newest_and_warns_once(caplog):
             for number in range(1000):
                 transfer.post(b"%d" % number).wait()
 
-        with slingrail.Engine("b", **settings) as b, pytest.raises(slingrail.NotificationsFullError):
+        with (
+            slingrail.Engine("b", **settings) as b,
+            pytest.raises(slingrail.NotificationsFullError),
+        ):
             flood(b)
         with slingrail.Engine("b", notification_overflow="drop_oldest", **settings) as b:
             flood(b)
@@ -129,7 +132,11 @@ def test_handles_that_outlive_their_engine_raise(engines, join):
     local, remote = join(bytearray(1), b"x")
     transfer = local.read(remote, post=False)
     engines[0].close()
-    for use in (lambda: transfer.post().wait(), lambda: remote.peer.notify(b""), engines[0].notifications):
+    for use in (
+        lambda: transfer.post().wait(),
+        lambda: remote.peer.notify(b""),
+        engines[0].notifications,
+    ):
         with pytest.raises(slingrail.ClosedError):
             use()
 

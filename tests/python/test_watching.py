@@ -12,7 +12,7 @@ import pytest
 import slingrail
 
 HOSTILE = 'peer "x"\\\n\x1b[2J\u202e} 1'
-ESCAPED = r'peer \"x\"\\\n\\u{1b}[2J' + "\u202e} 1"
+ESCAPED = r"peer \"x\"\\\n\\u{1b}[2J" + "\u202e} 1"
 
 
 def run(*arguments):
@@ -56,12 +56,17 @@ def test_the_counters_agree_with_the_workload(workload):
         assert total(text, f"{scope}_bytes_total", ours, 'path="packed"') == 1000
     for outcome, count in [("done", 6), ("cancelled", 1), ("failed", 1)]:
         assert total(text, "transfers_total", ours, outcome) == count
-        assert total(text, "peer_transfers_total", f'peer="{ESCAPED}"', f'outcome="{outcome}"') == count
+        assert (
+            total(text, "peer_transfers_total", f'peer="{ESCAPED}"', f'outcome="{outcome}"')
+            == count
+        )
     assert total(text, "transfer_duration_seconds_count") == 6
     assert total(text, "transfer_duration_seconds_bucket", 'le="68.719476736"') == 6
     assert total(text, "notifications_waiting", f'engine="{ESCAPED}"') == 5
     # Keys, secrets and addresses are all far longer.
-    assert "\x1b" not in text and not re.search(r"(?<![.\d])\d{10}", text + run("metrics", "--json"))
+    assert "\x1b" not in text and not re.search(
+        r"(?<![.\d])\d{10}", text + run("metrics", "--json")
+    )
 
     target.suspend()
     with local.read(remote), local.read(remote):
@@ -77,7 +82,9 @@ def test_top_shows_rates_and_keeps_names_as_text(workload):
         while top.poll() is None:
             local.read(remote).wait()
         text = top.stdout.read()
-    assert re.search(r"transfers: [1-9]\d*/s, p50 [\d.]+.?s, p99 [\d.]+.?s;.* 1 failed, 1 cancelled", text)
+    assert re.search(
+        r"transfers: [1-9]\d*/s, p50 [\d.]+.?s, p99 [\d.]+.?s;.* 1 failed, 1 cancelled", text
+    )
     assert re.search(r"rail  \S+ +[\d.]+ [MG]B/s .* (direct|packed)", text)
     assert r"\n\u{1b}[2J\u{202e}" in text and text.replace("\n", "").isprintable()
     target.suspend()

@@ -221,6 +221,7 @@ impl Session {
             return;
         };
         run.failure = Some((error, office.clock.now));
+        run.job.drain();
         for dealt in &run.dealt {
             office
                 .outbox

@@ -75,7 +75,11 @@ class Agent:
         return self._log.read()
 
     def warnings(self):
-        return [line for line in self.log().splitlines() if "WARN" in line.upper() and "slingrail" in line]
+        return [
+            line
+            for line in self.log().splitlines()
+            if "WARN" in line.upper() and "slingrail" in line
+        ]
 
     def descriptor_count(self):
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))

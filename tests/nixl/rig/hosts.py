@@ -48,7 +48,9 @@ class Host:
 
     def dead_end(self, name, *addresses):
         """An interface that is up and leads nowhere, as a bridge for containers does."""
-        self.run(f"ip link add {name} up type veth; ip link set $(ip -o link show {name} | sed 's/.*@//; s/:.*//') up")
+        self.run(
+            f"ip link add {name} up type veth; ip link set $(ip -o link show {name} | sed 's/.*@//; s/:.*//') up"
+        )
         self.add_addresses(name, *addresses)
 
     def add_addresses(self, interface, *addresses):

@@ -19,7 +19,9 @@ def cut_file(worker, size):
 
 
 def protect(_, address, size, protection):
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), protection) == 0
+    assert (
+        ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), protection) == 0
+    )
 
 
 def register_views(worker, address, size, count):

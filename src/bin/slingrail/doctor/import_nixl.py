@@ -23,7 +23,9 @@ def examine() -> dict[str, str | None]:
                 major = version.cuda.split(".")[0]
                 found |= {"torch": f"CUDA {version.cuda}", "wanted": f"nixl_cu{major}"}
         # vLLM asks for this one by name, and so must whoever lacks the package that picks one.
-        if found.get("wanted") in present and (found["wanted"] == "nixl_rocm" or "nixl" not in present):
+        if found.get("wanted") in present and (
+            found["wanted"] == "nixl_rocm" or "nixl" not in present
+        ):
             found["package"] = found["wanted"]
         if present:
             api = importlib.import_module(f"{found['package']}._api")

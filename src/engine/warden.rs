@@ -1,0 +1,78 @@
+//! Frees a stream that waits for a transfer which waits for that stream.
+//!
+//! The runtime does not know that a held stream depends on our copies, and can put them behind it. It
+//! may also keep the workers inside its calls, and the deadlines with them. So this has its own
+//! thread while any stream is held, and takes no lock of theirs.
+
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use super::crew::Crew;
+use crate::device::Latch;
+use crate::error::{Error, Result};
+use crate::route::Job;
+use crate::sync::lock;
+
+const ROUND: Duration = Duration::from_millis(50);
+/// A busy machine can keep a thread waiting for a good part of this.
+const LEAST_PATIENCE: Duration = Duration::from_secs(2);
+
+struct Hold {
+    job: Weak<Job>,
+    latch: Weak<Latch>,
+    /// Counted in rounds, so that a suspension does not count.
+    still_for: Duration,
+}
+
+impl Hold {
+    /// Says whether it still needs watching.
+    fn examine(&mut self, patience: Duration, is_unattended: bool) -> bool {
+        let Some((latch, job)) = self.latch.upgrade().zip(self.job.upgrade()) else { return false };
+        let is_still = is_unattended || job.is_draining();
+        self.still_for = if is_still { self.still_for + ROUND } else { Duration::ZERO };
+        if self.still_for >= patience {
+            job.doom(Error::StreamDeadlock);
+            latch.open();
+        }
+        self.still_for < patience
+    }
+}
+
+/// It has holds for as long as its thread runs.
+#[derive(Default)]
+pub(super) struct Warden(Arc<Mutex<Vec<Hold>>>);
+
+impl Warden {
+    pub fn watch(
+        &self,
+        job: &Arc<Job>,
+        latch: &Arc<Latch>,
+        timeout: Duration,
+        crew: &Arc<Crew>,
+    ) -> Result<()> {
+        let mut holds = lock(&self.0);
+        if holds.is_empty() {
+            let (holds, patience) = (self.0.clone(), timeout.max(LEAST_PATIENCE));
+            let weak = Arc::downgrade(crew);
+            let patrol = move || patrol(&holds, patience, &weak);
+            crew.chores.spawn(patrol).map_err(Error::system("start a thread"))?;
+        }
+        let (job, latch) = (Arc::downgrade(job), Arc::downgrade(latch));
+        holds.push(Hold { job, latch, still_for: Duration::ZERO });
+        Ok(())
+    }
+}
+
+fn patrol(holds: &Mutex<Vec<Hold>>, patience: Duration, crew: &Weak<Crew>) {
+    loop {
+        std::thread::sleep(ROUND);
+        // A round late, the control plane's deadlines are not being kept.
+        let is_late = |crew: Arc<Crew>| crew.hub.patience(Instant::now() - ROUND).is_zero();
+        let is_unattended = crew.upgrade().is_none_or(is_late);
+        let mut holds = lock(holds);
+        holds.retain_mut(|hold| hold.examine(patience, is_unattended));
+        if holds.is_empty() {
+            return;
+        }
+    }
+}
