@@ -28,7 +28,7 @@ impl Hold {
     /// Says whether it still needs watching.
     fn examine(&mut self, patience: Duration, is_unattended: bool) -> bool {
         let Some((latch, job)) = self.latch.upgrade().zip(self.job.upgrade()) else { return false };
-        let is_still = is_unattended || job.is_draining();
+        let is_still = is_unattended || job.is_stuck();
         self.still_for = if is_still { self.still_for + ROUND } else { Duration::ZERO };
         if self.still_for >= patience {
             job.doom(Error::StreamDeadlock);

@@ -77,8 +77,8 @@ pub(crate) struct Job {
 #[derive(Debug, Default)]
 struct Ending {
     last_failure: Option<Error>,
-    /// The running posting has failed, and waits only for its copies to stop.
-    is_draining: bool,
+    /// The running posting waits for copies, and no deadline will end that.
+    is_stuck: bool,
     /// What the running posting ends in, whatever else happens.
     doom: Option<Box<Error>>,
     wakers: Vec<Waker>,
@@ -153,7 +153,7 @@ impl Job {
 
     pub fn finish(&self, result: Result<()>) {
         let mut ending = lock(&self.ending);
-        ending.is_draining = false;
+        ending.is_stuck = false;
         let result = ending.doom.take().map_or(result, |doom| Err(*doom));
         let state = if result.is_ok() { DONE } else { FAILED };
         if let Err(error) = result {
@@ -165,12 +165,12 @@ impl Job {
         wakers.into_iter().for_each(Waker::wake);
     }
 
-    pub fn drain(&self) {
-        lock(&self.ending).is_draining = true;
+    pub fn mark_stuck(&self) {
+        lock(&self.ending).is_stuck = true;
     }
 
-    pub fn is_draining(&self) -> bool {
-        lock(&self.ending).is_draining
+    pub fn is_stuck(&self) -> bool {
+        lock(&self.ending).is_stuck
     }
 
     /// Makes it end in `error`, if it is running.

@@ -29,6 +29,8 @@ pub(super) struct LaneState {
     pub flushed: u64,
     /// Since when it has had work and no progress. The watchdog sets it.
     pub quiet_since: Option<Instant>,
+    /// Since when its worker has only waited for our own GPU.
+    pub waiting_since: Option<Instant>,
     pub readings: Readings,
     retry_at: Option<Instant>,
     backoff: Duration,

@@ -221,7 +221,7 @@ impl Session {
             return;
         };
         run.failure = Some((error, office.clock.now));
-        run.job.drain();
+        run.job.mark_stuck();
         for dealt in &run.dealt {
             office
                 .outbox

@@ -20,6 +20,11 @@ impl Session {
         if self.lanes.is_current(opening) {
             self.lanes.progressed(opening.lane);
         }
+        let (since, now) = (&mut self.lanes.states[opening.lane].waiting_since, office.clock.now);
+        *since = (counters.operations == 0).then(|| since.unwrap_or(now));
+        if since.take_if(|since| now - *since >= office.clock.timeout).is_some() {
+            self.runs.all.values().filter(|run| !run.is_held).for_each(|run| run.job.mark_stuck());
+        }
     }
 
     #[inline]
@@ -40,6 +45,7 @@ impl Session {
         if has_strays {
             self.hold_writes(opening.lane, office);
         }
+        self.lanes.states[opening.lane].waiting_since = None;
         match counters.operations {
             0 => self.count(opening.lane, &counters, office),
             _ => self.on_progress(opening, &counters, office),
