@@ -16,7 +16,12 @@ It covers this user's engines in this network namespace, those inside other prog
 
 Examples:
   slingrail metrics
-  slingrail metrics --listen 127.0.0.1:9464";
+  slingrail metrics --listen 127.0.0.1:9464
+
+Exit codes:
+  0  Success, also if no engine runs
+  1  The engines cannot be listed, or the address cannot be served
+  2  A bad argument";
 
 const CONTENT_TYPE: &str = "Content-Type: text/plain; version=0.0.4; charset=utf-8";
 

@@ -21,7 +21,12 @@ A transfer counts at the engine that starts it. Rates and times are those of the
 Examples:
   slingrail top
   slingrail top --count 1 --interval 5s
-  slingrail top --json | jq '.engines[].transfers'";
+  slingrail top --json | jq '.engines[].transfers'
+
+Exit codes:
+  0  Success, also if no engine runs
+  1  The engines cannot be listed
+  2  A bad argument";
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const NAME_WIDTH: usize = 40;
