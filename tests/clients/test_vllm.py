@@ -97,7 +97,9 @@ def servers(tmp_path):
 
 
 def engines():
-    return json.loads(subprocess.check_output(["slingrail", "metrics", "--json"]))["engines"]
+    found = json.loads(subprocess.check_output(["slingrail", "metrics", "--json"]))["engines"]
+    # Ray's tests leave an engine in this process.
+    return [engine for engine in found if engine["pid"] != os.getpid()]
 
 
 def carried():

@@ -199,9 +199,11 @@ class Chaos:
                 [it for it in errands if it.pair[0] != absent],
             )
             wait_until(
-                lambda: all([it.look() for it in present]) or time.monotonic() > deadline,
+                lambda: (
+                    sum(it.look() for it in present) == len(present) or time.monotonic() > deadline
+                ),
                 "the fault's end",
-            )  # noqa: C419
+            )
         for pair in excused:
             self.excused_until[pair] = time.monotonic() + SHORT_TIMEOUT * (
                 fault in ("freeze", "cut off")
