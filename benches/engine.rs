@@ -77,7 +77,7 @@ impl Side {
         Ok((peer, remote))
     }
 
-    /// Pieces of which no two can be merged.
+    /// Pieces of which no two can be merged. Writes on an unknown provider would go by messages.
     fn prepare(&self, (peer, remote): &(Peer, RemoteRegion), count: usize) -> Result<Transfer> {
         let offset = |index: usize| index * 7 % POOL_PIECES * PIECE;
         let piece = |index| Descriptor {
@@ -87,7 +87,7 @@ impl Side {
             remote_offset: offset(index + 1),
             len: PIECE,
         };
-        peer.prepare(Operation::Write, (0..count).map(piece))
+        peer.prepare(Operation::Read, (0..count).map(piece))
     }
 }
 
@@ -136,7 +136,7 @@ fn regions(count: usize) -> Result<Cost> {
     Ok(Cost { heap, ..cost })
 }
 
-/// Counts only the initiator's share of meeting each peer and writing to it.
+/// Counts only the initiator's share of meeting each peer and reading from it.
 fn peers(count: usize) -> Result<Cost> {
     let (side, mut cost, mut held) = (Side::new()?, Cost::default(), Vec::with_capacity(count));
     for _ in 0..count {
