@@ -99,6 +99,10 @@ pub fn select(all: &[Layout], names: &[String]) -> PyResult<Arc<[Layout]>> {
     names.iter().map(find).collect()
 }
 
+pub fn index(all: &[Layout], index: &[Bound<PyAny>]) -> PyResult<Arc<[Layout]>> {
+    all.iter().map(|it| it.index(index)).collect()
+}
+
 /// Each one's name, shape and type.
 pub type Listing = Vec<(String, Vec<usize>, String)>;
 

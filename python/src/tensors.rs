@@ -145,8 +145,7 @@ impl Tensors {
     }
 
     fn index(&self, index: Vec<Bound<PyAny>>) -> PyResult<Self> {
-        let layouts = self.layouts.iter().map(|it| it.index(&index)).collect::<PyResult<_>>()?;
-        Ok(Self { regions: self.regions.clone(), layouts })
+        Ok(Self { regions: self.regions.clone(), layouts: layout::index(&self.layouts, &index)? })
     }
 
     /// `pages` is an axis, and the page numbers of each side as 64-bit integers.
@@ -229,7 +228,6 @@ impl Remote {
     }
 
     fn index(&self, index: Vec<Bound<PyAny>>) -> PyResult<Self> {
-        let layouts = self.layouts.iter().map(|it| it.index(&index)).collect::<PyResult<_>>()?;
-        Ok(Self { regions: self.regions.clone(), layouts })
+        Ok(Self { regions: self.regions.clone(), layouts: layout::index(&self.layouts, &index)? })
     }
 }

@@ -65,10 +65,6 @@ impl Drop for Latch {
 }
 
 impl Stream {
-    fn refuse_capture(&self) -> Result<()> {
-        if self.is_capturing()? { Err(Self::capturing()) } else { Ok(()) }
-    }
-
     pub(crate) fn latch(&self) -> Result<Latch> {
         self.refuse_capture()?;
         let word = take_word(self.device())?;

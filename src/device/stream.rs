@@ -196,6 +196,10 @@ impl Stream {
         })
     }
 
+    pub(crate) fn refuse_capture(&self) -> Result<()> {
+        if self.is_capturing()? { Err(Self::capturing()) } else { Ok(()) }
+    }
+
     pub(crate) fn capturing() -> DeviceError {
         DeviceError::invalid("the stream is being captured into a graph; end the capture first")
     }

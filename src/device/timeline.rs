@@ -154,9 +154,7 @@ impl Timeline {
 
     /// Waits for everything on the stream, marked or not.
     pub fn drain(&mut self) -> Result<()> {
-        if self.stream.is_capturing()? {
-            return Err(Stream::capturing());
-        }
+        self.stream.refuse_capture()?;
         let ticket = self.mark()?;
         self.wait(ticket, Self::PATIENCE)
     }

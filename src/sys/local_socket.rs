@@ -51,7 +51,7 @@ pub(crate) struct Connection {
 
 impl Connection {
     fn new(socket: OwnedFd) -> Self {
-        let pid = peer_pid(socket.as_fd());
+        let pid = rustix::process::Pid::from_raw(peer_of(socket.as_fd()).pid);
         let process =
             pid.and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok());
         Self { socket, process }
@@ -119,15 +119,18 @@ impl Connection {
     }
 }
 
-/// rustix's own call assumes a number that is not zero, as it is from another PID namespace.
-fn peer_pid(socket: BorrowedFd) -> Option<rustix::process::Pid> {
+/// The process at the other end, or nobody's. rustix's own call assumes a number that is not
+/// zero, as it is from another PID namespace.
+pub(super) fn peer_of(socket: BorrowedFd) -> libc::ucred {
     use std::os::fd::AsRawFd;
-    let (mut peer, mut len) =
-        (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    let (mut peer, mut len) = (
+        libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX },
+        size_of::<libc::ucred>() as libc::socklen_t,
+    );
     let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
     // SAFETY: the kernel writes no more of `peer` than its length.
     unsafe {
         libc::getsockopt(socket.as_raw_fd(), level, option, (&raw mut peer).cast(), &mut len)
     };
-    rustix::process::Pid::from_raw(peer.pid)
+    peer
 }

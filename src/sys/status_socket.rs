@@ -4,11 +4,14 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
+
+use super::local_socket::peer_of;
 
 /// The 1 is the version of what they answer.
 fn prefix() -> String {
@@ -40,12 +43,6 @@ pub(crate) fn connect(id: u64) -> io::Result<UnixStream> {
 
 /// The process at the other end, if it is this user's. It is 0 in another PID namespace.
 pub(crate) fn trusted_process(stream: &UnixStream) -> Option<u32> {
-    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    let (descriptor, mut len) = (std::os::fd::AsRawFd::as_raw_fd(stream), size_of_val(&peer) as _);
-    // SAFETY: the kernel writes at most `len` bytes.
-    unsafe {
-        let room = (&raw mut peer).cast();
-        libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_PEERCRED, room, &mut len)
-    };
+    let peer = peer_of(stream.as_fd());
     (peer.uid == geteuid().as_raw()).then_some(peer.pid as u32)
 }

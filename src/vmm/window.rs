@@ -103,9 +103,7 @@ impl Window {
     /// After a failure of the runtime, bind again before using the slots.
     pub fn bind(&mut self, buffers: &[Arc<Buffer>]) -> Result<(), DeviceError> {
         let slices = self.slices_for(buffers)?;
-        if self.timeline.stream().is_capturing()? {
-            return Err(Stream::capturing());
-        }
+        self.timeline.stream().refuse_capture()?;
         let passed = self.timeline.mark()?;
         if self.mapping.as_ref().is_some_and(|mapping| mapping.would_unmap(&slices)) {
             self.timeline.wait(passed, Timeline::PATIENCE)?;
@@ -121,9 +119,7 @@ impl Window {
 
     /// Queues the copy of each shadow back to its buffer. Remapped slots need none.
     pub fn write_back(&self) -> Result<(), DeviceError> {
-        if self.timeline.stream().is_capturing()? {
-            return Err(Stream::capturing());
-        }
+        self.timeline.stream().refuse_capture()?;
         self.copy_shadows(|slot, buffer| (buffer, slot))
     }
 
