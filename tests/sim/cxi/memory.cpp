@@ -1,5 +1,6 @@
 #include "memory.hpp"
 
+#include "objects.hpp"
 #include "run.hpp"
 #include "settings.hpp"
 
@@ -7,6 +8,7 @@
 #include <dlfcn.h>
 #include <map>
 #include <rdma/fi_errno.h>
+#include <set>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -29,6 +31,7 @@ struct Rocm {
   int (*pointer_info)(const void *, PointerInfo *, void *, uint32_t *, void *) = nullptr;
   int (*agent_info)(uint64_t, int, void *) = nullptr;
   int (*export_dmabuf)(const void *, size_t, int *, uint64_t *) = nullptr;
+  int (*on_free)(void *, void (*)(void *, void *), void *) = nullptr;
 };
 
 template <class Function> bool find_symbol(void *library, const char *name, Function &function) {
@@ -42,7 +45,8 @@ Rocm load_rocm() {
   int (*init)();
   bool whole = find_symbol(hsa, "hsa_init", init) && find_symbol(hsa, "hsa_amd_pointer_info", rocm.pointer_info) &&
                find_symbol(hsa, "hsa_agent_get_info", rocm.agent_info) &&
-               find_symbol(hsa, "hsa_amd_portable_export_dmabuf", rocm.export_dmabuf);
+               find_symbol(hsa, "hsa_amd_portable_export_dmabuf", rocm.export_dmabuf) &&
+               find_symbol(hsa, "hsa_amd_register_deallocation_callback", rocm.on_free);
   return whole && init() == 0 ? rocm : Rocm{};
 }
 
@@ -71,6 +75,18 @@ const Driver &driver() {
 
 // Each NIC's MR cache of GPU memory, by address. The provider's lock guards it.
 auto &gpu_caches = *new std::map<unsigned, std::map<const char *, std::weak_ptr<Mapping>>>;
+auto &monitored = *new std::set<void *>;
+
+// As libfabric's ROCr monitor does, for an entry that is in use too.
+void forget_when_freed(void *allocation) {
+  auto forget = [](void *freed, void *) {
+    Lock lock(host().mutex);
+    monitored.erase(freed);
+    for (auto &[nic, cache] : gpu_caches) cache.erase(static_cast<char *>(freed));
+  };
+  if (monitored.insert(allocation).second && rocm().on_free(allocation, forget, nullptr))
+    fatal("ROCr cannot monitor %p", allocation);
+}
 
 bool on_gpu(const void *pointer, PointerInfo &info) {
   int device = 0;
@@ -153,7 +169,10 @@ int Mapping::create_on_gpu(unsigned nic, const void *buffer, size_t length, std:
   mapping->alias_ = static_cast<char *>(driver().dma_map(mapping->start_, mapping->length_));
   if (!mapping->alias_) return -FI_EFAULT;
   gpu_bytes += mapping->length_;
-  if (mapping->cached_ && cached_bytes < settings().cache_bytes) cache[mapping->start_] = mapping;
+  if (mapping->cached_ && cached_bytes < settings().cache_bytes) {
+    cache[mapping->start_] = mapping;
+    forget_when_freed(info.agent_base);
+  }
   return 0;
 }
 

@@ -173,6 +173,8 @@ char *gpu_memory(size_t length) {
   return static_cast<char *>(memory);
 }
 
+void gpu_free(void *memory) { OK(hipFree(memory)); }
+
 char *vmm_memory(size_t length) {
   hipMemAllocationProp properties{};
   properties.type = hipMemAllocationTypePinned;

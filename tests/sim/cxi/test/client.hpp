@@ -77,5 +77,6 @@ sim_cxi_counters counters(int pid, int nic);
 char *patterned(size_t length);
 
 char *gpu_memory(size_t length);
+void gpu_free(void *memory);
 char *vmm_memory(size_t length);
 void gpu_copy(void *to, const void *from, size_t length);

@@ -4,6 +4,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -201,6 +202,25 @@ TEST(rule_08_gpu_memory_needs_hmem_and_faults_on_the_cpu) {
   int status;
   EQUAL(waitpid(child, &status, 0), child);
   CHECK(WIFSIGNALED(status));
+}
+
+TEST(rule_08_freed_gpu_memory_leaves_the_cache) {
+  Client client;
+  char *source = patterned(page), *result = pages(page), *freed = nullptr;
+  // The simulated ROCm maps new pages into the highest gap, which must not be the freed address.
+  char *gaps = pages(8 * 2 * mebibyte);
+  int reused = 0;
+  for (int round = 0; round < 8; round++) {
+    OK(munmap(gaps + round * 2 * mebibyte, 2 * mebibyte));
+    char *memory = gpu_memory(2 * mebibyte);
+    reused += memory == freed;
+    // Its registration stays open, and keeps the old pages.
+    OK(client.written(source, page, client.expose(memory, page)));
+    gpu_copy(result, memory, page);
+    OK(memcmp(result, source, page));
+    gpu_free(freed = memory);
+  }
+  CHECK(reused > 0);
 }
 
 CAUGHT(8, rule_08_a_small_gpu_send_without_hmem) {
