@@ -127,6 +127,14 @@ pub(crate) struct Ended {
     pub setback: Option<Box<Setback>>,
 }
 
+/// A lane has done its part for this many messages.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Carried {
+    pub messages: u64,
+    /// Otherwise some wait for the peer to read.
+    pub have_left: bool,
+}
+
 pub(crate) enum Report {
     /// The lane is getting on. The counters are those since its last report.
     Progress {
@@ -143,10 +151,10 @@ pub(crate) enum Report {
         run: u64,
     },
     Ended(Ended),
-    /// This many messages have left. Only the lanes to a passive peer say so.
-    Flushed {
+    /// Only the lanes to a passive peer say so.
+    Carried {
         opening: Opening,
-        messages: u64,
+        carried: Carried,
     },
     /// Nothing more is posted on the lane, which has to be closed.
     Broken {

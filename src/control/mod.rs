@@ -100,8 +100,8 @@ impl Control {
             Report::Ended(ended) => {
                 sessions.with(ended.opening.peer, |session| session.on_ended(ended, office));
             }
-            Report::Flushed { opening, messages } => {
-                sessions.with(opening.peer, |session| session.on_flushed(opening, messages));
+            Report::Carried { opening, carried } => {
+                sessions.with(opening.peer, |session| session.on_carried(opening, carried));
             }
             Report::Broken { opening, fault } => {
                 sessions.with(opening.peer, |session| session.on_broken(opening, fault, office));

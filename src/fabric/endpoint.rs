@@ -21,6 +21,8 @@ pub(crate) type Context = [u64; 8];
 pub(crate) enum Verb {
     #[default]
     Send,
+    /// A small send, which the provider copies at once and never holds for the peer's receive.
+    Inject,
     Read,
     Write,
 }
@@ -208,7 +210,9 @@ impl Endpoint {
         // SAFETY: the caller's promise. The provider copies the lists before it returns.
         unsafe {
             match request.verb {
-                Verb::Send => {
+                Verb::Send | Verb::Inject => {
+                    let inject = if request.verb == Verb::Inject { FI_INJECT } else { 0 };
+                    let flags = flags | u64::from(inject);
                     let message = fi_msg { msg_iov, desc, iov_count, addr: to, context, data: 0 };
                     check("fi_sendmsg", call!((*ep).msg, sendmsg(ep, &message, flags)))
                 }

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use slingrail::Operation::{Read, Write};
-use slingrail::{Engine, Error, Operation, Transfer};
+use slingrail::{Engine, Error, Operation, Peer, Transfer};
 
 use crate::rig::Kind::{Gpu, Host, Vmm};
 use crate::rig::sim::{self, ALL};
@@ -32,6 +32,9 @@ rig::tests![
     a_nic_that_is_down_from_the_start_is_reported,
     packed_pieces_fail_over,
     a_target_that_never_polls_fails_over,
+    unread_notifications_fail_no_lane,
+    unread_notifications_keep_no_rail_down { SIM_CXI_ERROR_DELAY_MS = "50" },
+    a_link_that_dies_under_unread_notifications_is_left { SIM_CXI_ERROR_DELAY_MS = "600000" },
     notifications_survive_the_loss_of_each_rail,
     with_every_link_down_the_peer_is_lost_and_comes_back,
 ];
@@ -209,15 +212,27 @@ fn lost_acknowledgements_repeat_no_notification() {
     assert_eq!(collect(&b, 4), [[0], [1], [2], [3]]);
 }
 
+fn moved(nic: i32) -> u64 {
+    sim::counters(nic).rma_bytes_out + sim::counters(nic).rma_bytes_in
+}
+
+#[track_caller]
+fn await_return(pair: &Pair, nic: i32, operation: Operation) {
+    eventually("the rail was taken back", || {
+        let start = moved(nic);
+        pair.way.run(operation, &pair.here, &[(0, 0, MIB)]).unwrap();
+        moved(nic) - start == MIB as u64
+    });
+}
+
 /// Takes a link down under a transfer, which must still end well and notify once, and back up.
 fn fail_over(pair: &Pair, target: &Engine, nic: i32, operation: Operation, pieces: &[Piece]) {
     let (source, sink) =
         if operation == Write { (&pair.here, &pair.there) } else { (&pair.there, &pair.here) };
     let (bytes, before) = (source.fill(), pair.way.peer.counters());
     let transfer = pair.way.prepare(operation, &pair.here, pieces);
-    let moved = || sim::counters(nic).rma_bytes_out + sim::counters(nic).rma_bytes_in;
     let carried =
-        || moved() + sim::counters(nic).message_bytes_out + sim::counters(nic).message_bytes_in;
+        || moved(nic) + sim::counters(nic).message_bytes_out + sim::counters(nic).message_bytes_in;
 
     let start = carried();
     sim::set_rate(nic, MIB);
@@ -236,11 +251,7 @@ fn fail_over(pair: &Pair, target: &Engine, nic: i32, operation: Operation, piece
     assert_eq!(after.bytes - before.bytes, transfer.size() as u64);
 
     sim::set_link(nic, true);
-    eventually("the rail was taken back", || {
-        let start = moved();
-        pair.way.run(operation, &pair.here, &[(0, 0, MIB)]).unwrap();
-        moved() - start == MIB as u64
-    });
+    await_return(pair, nic, operation);
     assert_eq!(collect(target, 1), [b"once"]);
 }
 
@@ -276,6 +287,52 @@ fn a_target_that_never_polls_fails_over() {
     let (a, b) = (engine("a", &[]), passive("b"));
     let pair = Pair::new(&a, &b, (Gpu(0), Gpu(4)), 8 * MIB);
     fail_over(&pair, &b, 0, Write, &pair.whole());
+}
+
+/// Sends more than a target without threads has receives for, and more than a link gets buffers for.
+fn leave_unread(peer: &Peer) -> Vec<Vec<u8>> {
+    let notes: Vec<_> = (0..40).map(|index| vec![index; 10 * KIB]).collect();
+    notes.iter().for_each(|note| peer.notify(note).unwrap());
+    notes
+}
+
+fn unread_notifications_fail_no_lane() {
+    let (a, b) = (engine("a", &[TIMEOUT]), passive("b"));
+    let pair = Pair::new(&a, &b, (Gpu(0), Gpu(4)), MIB);
+    let notes = leave_unread(&pair.way.peer);
+    for _ in 0..4 {
+        thread::sleep(Duration::from_secs(1));
+        pair.check(Write, &[(0, 0, 8)]);
+    }
+    assert_eq!((pair.way.peer.counters().failovers, rig::unusual_warnings()), (0, 0));
+    assert!(collect(&b, notes.len()) == notes);
+}
+
+fn unread_notifications_keep_no_rail_down() {
+    // So long that a probe that waits is not tried again.
+    let (a, b) = (engine("a", &[("timeout", "100s")]), passive("b"));
+    let pair = Pair::new(&a, &b, (Gpu(0), Gpu(4)), MIB);
+    let notes = leave_unread(&pair.way.peer);
+    // Each return takes a probe, and the simulated NIC lets one in four wait unless it is injected.
+    for _ in 0..12 {
+        sim::set_link(0, false);
+        pair.way.run(Read, &pair.here, &[(0, 0, MIB)]).unwrap();
+        sim::set_link(0, true);
+        await_return(&pair, 0, Read);
+    }
+    assert!(collect(&b, notes.len()) == notes);
+}
+
+fn a_link_that_dies_under_unread_notifications_is_left() {
+    let (a, b) = (engine("a", &[TIMEOUT]), passive("b"));
+    let peer = a.add_peer(&b.metadata()).unwrap();
+    let notes = leave_unread(&peer);
+    eventually("some have left", || sim::counters(ALL).message_bytes_out > 0);
+    let carrier = (0..4).max_by_key(|&nic| sim::counters(nic).message_bytes_out).unwrap();
+    thread::sleep(Duration::from_millis(200));
+    sim::set_link(carrier, false);
+    eventually("it was noticed", || peer.counters().failovers > 0);
+    assert!(collect(&b, notes.len()) == notes);
 }
 
 fn notifications_survive_the_loss_of_each_rail() {

@@ -180,6 +180,10 @@ impl Session {
             let max_bytes = self.contact.lanes[lane].message_bytes - HEAD_BYTES;
             while let Some((fragment, excerpt)) = self.notes.next_fragment(max_bytes, now) {
                 self.lanes.send(lane, Body::Note(fragment), Some(excerpt), &mut office.outbox);
+                if !self.contact.metadata.is_active() {
+                    // Only a probe tells a dead link from a peer that has yet to read.
+                    self.vigil.probe_soon(office.clock);
+                }
             }
         }
         if !self.contact.metadata.is_active() {

@@ -8,7 +8,7 @@ use super::runs::Dealt;
 use crate::addresses::Standing;
 use crate::bits::{self, or_else};
 use crate::control::outbox::Outbox;
-use crate::mail::{Command, Excerpt, Opening, Serial};
+use crate::mail::{Carried, Command, Excerpt, Opening, Serial};
 use crate::rail::Fault;
 use crate::route::{Contact, Route};
 use crate::wire::{self, Body};
@@ -24,9 +24,10 @@ pub(super) struct LaneState {
     pub bytes: u64,
     pub slices: usize,
     pub relays: usize,
-    /// How many messages it has been given, and how many are known to have left.
+    /// How many messages it has been given.
     sent: u64,
-    pub flushed: u64,
+    /// It is known only of the lanes to a passive peer.
+    pub carried: Carried,
     /// Since when it has had work and no progress. The watchdog sets it.
     pub quiet_since: Option<Instant>,
     /// Since when its worker has only waited for our own GPU.
@@ -37,9 +38,12 @@ pub(super) struct LaneState {
 }
 
 impl LaneState {
-    /// It is known only of the lanes to a passive peer.
+    pub fn has_carried_all(&self) -> bool {
+        self.carried.messages == self.sent
+    }
+
     pub fn is_flushed(&self) -> bool {
-        self.flushed == self.sent
+        self.has_carried_all() && self.carried.have_left
     }
 }
 

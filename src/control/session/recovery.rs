@@ -115,8 +115,8 @@ impl Session {
     /// Whether the lane has something under way.
     pub(super) fn is_busy(&self, lane: usize) -> bool {
         let state = &self.lanes.states[lane];
-        // A peer without threads need not answer, but what we send has to leave.
-        let is_due = || self.contact.metadata.is_active() || !state.is_flushed();
+        // A peer without threads need not answer, but the lane has to do its part.
+        let is_due = || self.contact.metadata.is_active() || !state.has_carried_all();
         let awaits_reply = || self.leases.asked > 0 || (self.notes.awaits_receipt() && is_due());
         let awaits_answer =
             || bits::has(self.lanes.probed & !self.lanes.answered, lane) && is_due();

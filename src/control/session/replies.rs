@@ -8,7 +8,7 @@ use super::{Office, Session};
 use crate::bits;
 use crate::counters::Counters;
 use crate::error::Error;
-use crate::mail::{Ended, Opening, Setback};
+use crate::mail::{Carried, Ended, Opening, Setback};
 use crate::route::Job;
 use crate::wire::{self, Head, Position, Refusal, Reply};
 
@@ -69,9 +69,9 @@ impl Session {
         self.settle(key, office);
     }
 
-    pub fn on_flushed(&mut self, opening: Opening, messages: u64) {
+    pub fn on_carried(&mut self, opening: Opening, carried: Carried) {
         if self.lanes.is_current(opening) {
-            self.lanes.states[opening.lane].flushed = messages;
+            self.lanes.states[opening.lane].carried = carried;
         }
     }
 

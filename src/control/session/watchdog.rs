@@ -42,6 +42,12 @@ impl Vigil {
     pub fn on_reply(&mut self) {
         (self.silent_since, self.reminder) = (None, None);
     }
+
+    /// Makes the probes frequent again.
+    pub fn probe_soon(&mut self, Clock { now, timeout, .. }: Clock) {
+        let soon = now + timeout / REMINDER_DIVISOR;
+        self.reminder = self.reminder.map(|(_, due)| (now, due.min(soon)));
+    }
 }
 
 impl Session {
@@ -101,7 +107,7 @@ impl Session {
         let reminder = &mut self.vigil.reminder;
         *reminder = (awaited != 0).then(|| reminder.unwrap_or((now, now + patience)));
         let Some((since, _)) = reminder.filter(|&(_, due)| now >= due) else { return };
-        *reminder = Some((since, now + (now - since)));
+        *reminder = Some((since, now + patience.max(now - since)));
         for lane in bits::members(awaited) {
             if self.lanes.states[lane].quiet_since.is_none_or(|since| now - since < patience) {
                 self.lanes.probe(lane, &mut office.outbox);
@@ -165,7 +171,9 @@ impl Session {
             let is_cut_off = self.gauge(lane, since, office);
             let is_suspect =
                 self.has_alternative(lane) && now - since >= timeout / FAILOVER_DIVISOR;
-            if !is_up && self.needs_no_answer(lane, office) && self.lanes.states[lane].is_flushed()
+            if !is_up
+                && self.needs_no_answer(lane, office)
+                && self.lanes.states[lane].has_carried_all()
             {
                 self.on_lane_up(lane, office);
             } else if now - since >= timeout || (is_up && is_suspect) || is_cut_off {

@@ -20,8 +20,8 @@ use self::mailbox::{Address, Label, Mailbox, MailboxLayout, OwnMailbox, Purpose}
 use self::presence::Presence;
 use self::shm::Shm;
 use super::{
-    Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role, Token, Traits,
-    Way,
+    Backlog, Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role, Token,
+    Traits, Way,
 };
 use crate::error::{Error, Result};
 use crate::fabric::{HOST, Info, Profile, SHM};
@@ -343,8 +343,8 @@ impl Rail for HostRail {
         mailbox::free(buffer);
     }
 
-    fn is_quiet(&self, _: LinkId) -> bool {
-        true
+    fn backlog(&self, _: LinkId) -> Backlog {
+        Backlog::Empty
     }
 
     fn poll(&mut self, now: Instant, events: &mut Vec<Event>) -> bool {

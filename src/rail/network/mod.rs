@@ -18,8 +18,8 @@ use self::pool::{Envelope, SlotPool};
 use self::regions::DomainRegions;
 use self::traffic::Traffic;
 use super::{
-    Cause, Event, Fault, Gauge, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role, Token,
-    Traits, Way,
+    Backlog, Cause, Event, Fault, Gauge, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role,
+    Token, Traits, Way,
 };
 use crate::addresses::Interface;
 use crate::chores::Chores;
@@ -278,8 +278,8 @@ impl Rail for NetworkRail {
         self.traffic.receive_on(self.transport.receiver());
     }
 
-    fn is_quiet(&self, link: LinkId) -> bool {
-        self.traffic.links.get(link).is_none_or(|link| !link.is_busy())
+    fn backlog(&self, link: LinkId) -> Backlog {
+        self.traffic.links.get(link).map_or(Backlog::Empty, |link| link.backlog())
     }
 
     fn gauge(&mut self, link: LinkId) -> Option<Gauge> {

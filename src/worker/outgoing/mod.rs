@@ -18,9 +18,9 @@ use self::state::{Flight, FlightKey, Outlet, OutletKey, Stage, Task, TurnKey};
 use super::launches::Launches;
 use super::ports::Ports;
 use crate::device::Extent;
-use crate::mail::{Excerpt, Opening, Port, Report, Serial, Slice};
+use crate::mail::{Carried, Excerpt, Opening, Port, Report, Serial, Slice};
 use crate::plan::Operation;
-use crate::rail::Fault;
+use crate::rail::{Backlog, Fault};
 use crate::route::{Contact, Heft, Lane};
 use crate::wire::{Body, RemoteKey};
 
@@ -163,7 +163,7 @@ impl Outgoing {
     pub fn remind(&mut self, opening: Serial, ports: &mut Ports) {
         let instance = self.instance;
         if let Some(outlet) = self.count_message(opening)
-            && let Some(port) = outlet.port.filter(|&port| ports.is_quiet(port))
+            && let Some(port) = outlet.port.filter(|&port| ports.backlog(port) != Backlog::Underway)
         {
             let probe = Body::Probe { lane: outlet.opening.lane as u8 };
             ports.tell(port, outlet.head(instance, probe), None);
@@ -242,12 +242,15 @@ impl Outgoing {
         reports.append(&mut self.reports);
         self.flushing.retain(|&key| {
             let Some(outlet) = self.outlets.get_mut(key) else { return false };
-            let has_left = outlet.port.map(|port| ports.is_quiet(port));
-            if has_left == Some(true) {
-                reports
-                    .push(Report::Flushed { opening: outlet.opening, messages: outlet.messages });
+            let backlog = outlet.port.map(|port| ports.backlog(port));
+            let have_left = backlog == Some(Backlog::Empty);
+            let carried = Carried { messages: outlet.messages, have_left };
+            if (have_left || backlog == Some(Backlog::Unread))
+                && std::mem::replace(&mut outlet.carried, carried) != carried
+            {
+                reports.push(Report::Carried { opening: outlet.opening, carried });
             }
-            outlet.is_flushing = has_left == Some(false);
+            outlet.is_flushing = backlog.is_some() && !have_left;
             outlet.is_flushing
         });
         if self.pulsing.is_empty() || now < self.next_pulse {

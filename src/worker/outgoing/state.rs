@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::counters::Counters;
-use crate::mail::{Ended, Opening, Port, Serial, Setback, Slice};
+use crate::mail::{Carried, Ended, Opening, Port, Serial, Setback, Slice};
 use crate::plan::Span;
 use crate::rail::Token;
 use crate::route::{Contact, Heft, Job, Mode};
@@ -60,6 +60,8 @@ pub(super) struct Outlet {
     pub is_closed: bool,
     pub is_pulsing: bool,
     pub is_flushing: bool,
+    /// What has been reported of its messages.
+    pub carried: Carried,
     /// A mapped task has waited for our own side since the last report.
     pub is_preparing: bool,
     /// For this many more messages.
@@ -85,6 +87,7 @@ impl Outlet {
             is_closed,
             is_pulsing,
             is_flushing,
+            carried: Carried::default(),
             is_preparing: false,
             shuns_depots: 0,
         }
