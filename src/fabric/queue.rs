@@ -123,6 +123,11 @@ impl CompletionQueue {
         self.fd.is_some() && self.trials.load(Relaxed) > 0
     }
 
+    /// Whether its descriptor has been seen to be quiet.
+    pub fn is_proven(&self) -> bool {
+        self.trials.load(Relaxed) == PROVEN
+    }
+
     /// The descriptor that signals the next completion, or `None` if one may be waiting already.
     pub fn arm(&self) -> Option<RawFd> {
         let fd = self.fd.filter(|_| self.can_wait() && self.domain.try_wait(&self.handle))?;
@@ -133,7 +138,6 @@ impl CompletionQueue {
                 [PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd) }, PollFlags::IN)];
             let is_quiet = rustix::event::poll(&mut watch, Some(&Default::default())) == Ok(0);
             self.trials.store(if is_quiet { PROVEN } else { trials - 1 }, Relaxed);
-            // To be woken by it at once would look like traffic.
             return is_quiet.then_some(fd);
         }
         Some(fd)

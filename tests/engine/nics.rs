@@ -1,6 +1,6 @@
 //! Which of the simulated cxi's NICs are opened, on which VNI, and which carry what.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use slingrail::Operation::{Read, Write};
 use slingrail::{Engine, Settings};
@@ -164,7 +164,11 @@ fn nics_without_a_service_are_skipped() {
 }
 
 fn an_idle_engine_sleeps_where_its_descriptor_is_always_readable() {
+    let (before, began) = (sim::own_figure(c"polls"), Instant::now());
     assert!(idle_time_in_a_second() < Duration::from_millis(500), "a thread spins");
+    let (polls, spent) = (sim::own_figure(c"polls") - before, began.elapsed().as_millis());
+    // Each of the 16 queues is due once a millisecond.
+    assert!(polls as u128 <= 2 * 16 * spent, "a thread spins: {polls} polls in {spent} ms");
     assert!(sim::own_figure(c"waits") < 2000, "the descriptor is still believed");
 }
 

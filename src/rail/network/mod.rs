@@ -92,7 +92,9 @@ fn arm_queue(cq: &CompletionQueue, descriptors: &mut Vec<RawFd>) -> Duration {
             descriptors.push(descriptor);
             Duration::MAX
         }
-        None if cq.can_wait() => Duration::ZERO,
+        None if cq.is_proven() => Duration::ZERO,
+        // To be woken at once would look like traffic, and earn a long spin.
+        None if cq.can_wait() => Duration::from_micros(50),
         None => Duration::from_millis(1),
     }
 }

@@ -69,6 +69,7 @@ int64_t sim_cxi_own_figure(const char *name) {
   Lock lock(host().mutex);
   auto endpoints = [](auto test) { return std::ranges::count_if(host().endpoints, [&](auto &entry) { return test(*entry.second); }); };
   if (figure == "gpu_bytes_mapped") return Mapping::gpu_bytes;
+  if (figure == "polls") return host().polls;
   if (figure == "waits") return host().waits;
   if (figure == "receiving_endpoints") return endpoints([](const Endpoint &endpoint) { return bool(endpoint.rx.caps & FI_RECV); });
   if (figure == "low_latency_endpoints") return endpoints([](const Endpoint &endpoint) { return endpoint.tx.tclass == FI_TC_LOW_LATENCY; });

@@ -61,6 +61,7 @@ void collect_all(Cq &cq) {
 ssize_t read_from(fid_cq *fid, void *buffer, size_t count, fi_addr_t *sources) {
   Cq &cq = object<Cq>(fid);
   Call call("fi_cq_read", *cq.domain, nullptr, &cq);
+  host().polls++;
   if (cq.entries.empty()) help_nic(call.lock);
   collect_all(cq);
   if (cq.entries.empty()) return -FI_EAGAIN;

@@ -233,7 +233,7 @@ struct Host {
   std::deque<ClosedRegion> closed_regions;
   Endpoint *advancing = nullptr;
   bool stepping = false, stopping = false;
-  uint64_t descriptors_made = 0, waits = 0;
+  uint64_t descriptors_made = 0, polls = 0, waits = 0;
 
   std::mutex thread_mutex; // taken before `mutex`
   unsigned thread_users = 0;

@@ -50,6 +50,7 @@ int sim_cxi_lose_acks(int pid, int nic, uint64_t count);
 
 /* A figure of the calling process, or -EINVAL:
  *   gpu_bytes_mapped      over all NICs
+ *   polls                 calls of fi_cq_read
  *   waits                 calls of fi_trywait
  *   receiving_endpoints   each of which has 36 MiB of overflow buffers on a real NIC
  *   low_latency_endpoints those of that traffic class */
