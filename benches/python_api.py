@@ -4,151 +4,12 @@ It needs PyTorch, NumPy, slingrail, NIXL with the plugin, and Mooncake's transfe
 transfer is created, posted and awaited from what its client has: a state dict, or page numbers.
 """
 
-import argparse
-import importlib
-import math
-import multiprocessing
-import multiprocessing.connection
-import os
+import functools
 import statistics
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
-from typing import Any
 
-import numpy as np
-import torch
-
-import slingrail
-
-Pages = tuple[Any, Any] | None
-Wait = Callable[[], object]
-
-# Each has its layers, the pages that move in each, and their size. The caches are twice as large.
-CACHES = {
-    "vLLM": (80, 128, 32768),
-    "SGLang, 512 tokens": (160, 512, 256),
-    "SGLang": (160, 8192, 256),
-}
-WORDS = 120 << 20
-MOONCAKE = {
-    "tcp": {
-        "MC_FORCE_TCP": "1",
-        "MC_TCP_ENABLE_CONNECTION_POOL": "1",
-        "MC_NUM_TCP_IO_THREADS": "4",
-        "MC_TCP_LANES_PER_PEER": "4",
-    },
-    "host": {"MC_INTRANODE_NVLINK": "1"},
-}
-
-
-def shapes(workload: str) -> list[tuple[int, ...]]:
-    """In words of 8 bytes."""
-    if workload in CACHES:
-        layers, pages, size = CACHES[workload]
-        return [(2 * pages, size // 8)] * layers
-    if workload == "one piece":
-        return [(40 << 20,)]
-    # Qwen2.5-0.5B in 16 bits.
-    layer = [(896, 224), (224,), (128, 224), (32,), (128, 224), (32,), (896, 224)]
-    layer += [(4864, 224), (4864, 224), (896, 1216), (224,), (224,)]
-    return [(151936, 224), *layer * 24, (224,)]
-
-
-class Slingrail:
-    def __init__(self, name: str, path: str, _: str) -> None:
-        self.engine = slingrail.Engine(
-            name, provider="tcp" if path == "tcp" else "auto", log="error"
-        )
-
-    def register(self, tensors: list[torch.Tensor]) -> Any:
-        self.ours = self.engine.register(tensors)
-        return self.ours.metadata
-
-    def meet(self, metadata: Any) -> None:
-        self.theirs = self.engine.load(metadata)
-
-    def post(self, pages: Pages) -> Wait:
-        return self.ours.write(self.theirs, *pages or ()).wait
-
-
-class Mooncake:
-    def __init__(self, _: str, path: str, address: str) -> None:
-        os.environ.update(MOONCAKE[path], GLOG_minloglevel="2", MC_LOG_LEVEL="ERROR")
-        from mooncake.engine import TransferEngine
-
-        self.engine = TransferEngine()
-        protocol = "tcp" if path == "tcp" else "nvlink_intra"
-        succeed(self.engine.initialize(address, "P2PHANDSHAKE", protocol, ""))
-        self.has_registered = False
-        self.name = f"{address}:{self.engine.get_rpc_port()}"
-
-    def register(self, tensors: list[torch.Tensor]) -> Any:
-        self.ours = np.array([it.data_ptr() for it in tensors], np.int64)
-        self.sizes = np.array([it.nbytes for it in tensors], np.int64)
-        self.page_bytes = np.array([it[0].nbytes for it in tensors], np.int64)
-        # It takes each allocation once.
-        if not self.has_registered:
-            storage, self.has_registered = tensors[0].untyped_storage(), True
-            succeed(self.engine.register_memory(storage.data_ptr(), storage.nbytes()))
-        return self.name, self.ours
-
-    def meet(self, metadata: Any) -> None:
-        self.peer, self.theirs = metadata
-        stride = self.page_bytes
-        self.fields = np.stack([self.ours, stride, self.theirs, stride, stride], axis=1)
-
-    def post(self, pages: Pages) -> Wait:
-        if pages is None:
-            status = self.engine.batch_transfer_sync_write_arrays(
-                self.peer, self.ours, self.theirs, self.sizes
-            )
-        else:
-            status = self.engine.batch_transfer_sync_write_pages(self.peer, *pages, self.fields)
-        return lambda: succeed(status)
-
-
-class NixlLists:
-    """As SGLang drives NIXL, with slingrail's plugin below it."""
-
-    def __init__(self, name: str, path: str, _: str) -> None:
-        os.environ.update(
-            SLINGRAIL_PROVIDER="tcp" if path == "tcp" else "auto", SLINGRAIL_LOG="error"
-        )
-        api = importlib.import_module(f"{os.environ.get('NIXL_PACKAGE', 'nixl')}._api")
-        self.agent = api.nixl_agent(name, api.nixl_agent_config(backends=["SLINGRAIL"]))
-
-    def register(self, tensors: list[torch.Tensor]) -> Any:
-        self.agent.register_memory(tensors)
-        self.ours, self.page_bytes = (
-            np.array([it.data_ptr() for it in tensors]),
-            tensors[0][0].nbytes,
-        )
-        self.kind = "VRAM" if tensors[0].is_cuda else "DRAM"
-        return self.agent.get_agent_metadata(), self.ours
-
-    def meet(self, metadata: Any) -> None:
-        self.peer, self.theirs = self.agent.add_remote_agent(metadata[0]), metadata[1]
-
-    def post(self, pages: Pages) -> Wait:
-        sides = []
-        for bases, numbers in zip((self.ours, self.theirs), pages or (), strict=True):
-            rows = np.zeros((len(bases) * len(numbers), 3), np.int64)
-            rows[:, 0], rows[:, 1] = (
-                (bases[:, None] + numbers * self.page_bytes).ravel(),
-                self.page_bytes,
-            )
-            sides.append(self.agent.get_xfer_descs(rows, self.kind))
-        request = self.agent.initialize_xfer("WRITE", *sides, self.peer)
-        self.agent.transfer(request)
-
-        def wait() -> None:
-            while self.agent.check_xfer_state(request) == "PROC":
-                pass
-            request.release()
-
-        return wait
-
+from contenders import CACHES, Mooncake, NixlLists, Slingrail, Wait, measure, parse_options
 
 LIBRARIES = {"slingrail": Slingrail, "Mooncake": Mooncake, "NIXL's lists": NixlLists}
 WORKLOADS = {
@@ -159,112 +20,29 @@ WORKLOADS = {
 }
 
 
-def succeed(status: int) -> None:
-    if status:
-        raise RuntimeError(f"Mooncake gave {status}")
-
-
-def lay_out(workload: str, memory: torch.Tensor) -> list[torch.Tensor]:
-    """With gaps, so that no two can be merged."""
-    tensors, at = [], 0
-    for shape in shapes(workload):
-        tensors.append(memory[at : at + math.prod(shape)].view(shape))
-        at += math.prod(shape) + 512
-    return tensors
-
-
-def digest(tensors: list[torch.Tensor], pages: Any) -> int:
-    parts = [(it if pages is None else it[torch.from_numpy(pages)]).flatten() for it in tensors]
-    return hash(
-        tuple(int((it * torch.arange(1, 2 * len(it), 2, device=it.device)).sum()) for it in parts)
-    )
-
-
-def side(
-    is_writer: bool,
-    label: str,
-    case: str,
-    options: argparse.Namespace,
-    peer: Connection,
-    out: Connection,
-) -> None:
-    device, path = case.split("/")
-    library: Any = LIBRARIES[label](f"side {is_writer}", path, options.address)
-    memory = torch.zeros(WORDS, dtype=torch.int64, device=device)
-    results: dict[str, tuple[float, float]] = {}
-    for workload in WORKLOADS[label]:
-        tensors, pages = lay_out(workload, memory), None
-        if is_writer:
-            torch.arange(WORDS, out=memory).add_(len(results) + 1)
-        if workload in CACHES:
-            count, rng = CACHES[workload][1], np.random.default_rng(1)
-            pages = rng.permutation(2 * count)[:count], rng.permutation(2 * count)[:count]
-        found = digest(tensors, pages and pages[0])
-        peer.send(library.register(tensors))
-        library.meet(peer.recv())
-        if not is_writer:
-            peer.recv()
-            peer.send(digest(tensors, pages and pages[1]))
-            continue
-        posts: list[float] = []
-        totals: list[float] = []
-        end = time.perf_counter() + options.seconds
-        while len(totals) < 3 or time.perf_counter() < end:
-            start = time.perf_counter()
-            wait = library.post(pages)
-            posts.append(time.perf_counter() - start)
-            wait()
-            del wait
-            totals.append(time.perf_counter() - start)
-        peer.send(None)
-        if peer.recv() != found:
-            raise RuntimeError(f"{label} moved wrong bytes in {workload}")
-        size = sum(it.nbytes for it in tensors) // (2 if pages else 1)
-        results[workload] = statistics.median(posts[1:]), size / statistics.median(totals[1:]) / 1e9
-    out.send(results)
-    out.recv()
-
-
-def measure(label: str, case: str, options: argparse.Namespace) -> dict[str, tuple[float, float]]:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch"])
-    between, reports = context.Pipe(), [context.Pipe() for _ in range(2)]
-    sides = [
-        context.Process(
-            target=side,
-            args=(number == 0, label, case, options, between[number], reports[number][1]),
-        )
-        for number in range(2)
-    ]
-    for process in sides:
-        process.start()
-    report = reports[0][0]
-    ready = multiprocessing.connection.wait(
-        [report, *(it.sentinel for it in sides)], options.patience
-    )
-    results: dict[str, tuple[float, float]] = report.recv() if report in ready else {}
-    for process, (ours, _) in zip(sides, reports, strict=True):
-        ours.send(None)
-        process.join(5 if results else 0)
-        process.kill()
-    return results
+def drive(seconds: float, size: int, post: Callable[[], Wait]) -> tuple[float, float]:
+    """The time to post, and the rate."""
+    posts: list[float] = []
+    totals: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(totals) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        wait = post()
+        posts.append(time.perf_counter() - start)
+        wait()
+        del wait
+        totals.append(time.perf_counter() - start)
+    return statistics.median(posts[1:]), size / statistics.median(totals[1:]) / 1e9
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    cases = ["cpu/tcp", "cuda/tcp", "cuda/host"]
-    parser.add_argument(
-        "--cases",
-        nargs="+",
-        choices=cases,
-        default=cases if torch.cuda.is_available() else cases[:1],
-    )
-    parser.add_argument("--address", default="10.77.0.1", help="one of this host's, for Mooncake")
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each workload")
-    parser.add_argument("--patience", type=float, default=120, help="for each library")
-    options = parser.parse_args()
+    options = parse_options(__doc__, seconds=0.5)
+    timed = functools.partial(drive, options.seconds)
     for case in options.cases:
-        results = {label: measure(label, case, options) for label in LIBRARIES}
+        results = {
+            label: measure(kind, case, WORKLOADS[label], timed, options)
+            for label, kind in LIBRARIES.items()
+        }
         print(f"\n| {case}, GB/s | {' | '.join(results)} |\n|---|--:|--:|--:|")
         for workload in WORKLOADS["slingrail"]:
             rates = [f"{it[workload][1]:.3g}" if workload in it else "" for it in results.values()]
