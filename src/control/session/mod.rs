@@ -207,8 +207,9 @@ impl Session {
         if let Some((error, _)) = failure {
             return job.finish(Err(error));
         }
-        office.latency.record(office.clock.now - started);
-        job.contact.meter.record(job.bytes, job.pieces, office.clock.now - started);
+        let took = office.clock.now - started;
+        office.latency.record(took);
+        job.contact.meter.record(job.bytes, job.pieces, took);
         match note {
             Some(note) => self.queue_note(note, Some(job), office),
             None => job.finish(Ok(())),
