@@ -7,6 +7,8 @@ mod private;
 #[allow(dead_code, unused_imports, reason = "only a part is used")]
 #[path = "../src"]
 mod pure {
+    #[path = "sys/pages.rs"]
+    pub mod pages;
     pub mod plan;
     pub mod wire;
 }
@@ -149,6 +151,7 @@ fn through_a_depot(device: &Device) -> Result {
     let plan = |as_pattern: bool| {
         let (pattern, mut planner) =
             (pages().collect(), Planner::new(if as_pattern { 0 } else { LAYERS * TOKENS }));
+        pure::pages::prefer_huge_pages(planner.room());
         let regions =
             Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
         for origin in layers() {
@@ -156,11 +159,12 @@ fn through_a_depot(device: &Device) -> Result {
                 planner.repeat(regions, &pattern, [origin as u64; 2], u64::MAX);
                 continue;
             }
-            for (local, remote, len) in pages() {
-                let [local, remote, len] =
-                    [origin + local, origin + remote, len].map(|number| number as u64);
-                planner.push(regions, Piece { local, remote, len }, u64::MAX);
-            }
+            let piece = |(local, remote, len)| Piece {
+                local: (origin + local) as u64,
+                remote: (origin + remote) as u64,
+                len: len as u64,
+            };
+            planner.extend(regions, pages().map(piece), u64::MAX);
         }
         planner.finish()
     };
@@ -181,10 +185,11 @@ fn through_a_depot(device: &Device) -> Result {
                     if packing == Packing::Gather {
                         wire::write_table(
                             table,
-                            group.pieces(span).map(|it| (it.remote, it.len as u32)),
+                            group.counted_pieces(span).map(|it| (it.remote, it.len as u32)),
                         );
-                        extents
-                            .extend(group.pieces(span).map(|it| within(&from, it.local, it.len)));
+                        extents.extend(
+                            group.counted_pieces(span).map(|it| within(&from, it.local, it.len)),
+                        );
                     } else {
                         let (rows, _) =
                             wire::read_table(table, rows as u32).ok_or("a bad table")?;
@@ -212,11 +217,12 @@ fn through_a_depot(device: &Device) -> Result {
         Ok(())
     })?;
     row("The sender, once that is planned", &mut || carry(&listed, &[Packing::Gather]))?;
+    row("The sender, with that planning", &mut || carry(&plan(false), &[Packing::Gather]))?;
     row("The sender, with planning from a page list", &mut || {
         carry(&plan(true), &[Packing::Gather])
     })?;
     row("The receiver", &mut || carry(&listed, &[Packing::Scatter]))?;
-    row("Both on one thread, with that planning", &mut || {
+    row("Both on one thread, from a page list", &mut || {
         carry(&plan(true), &[Packing::Gather, Packing::Scatter])
     })?;
 

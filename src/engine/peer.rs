@@ -9,7 +9,7 @@ use super::transfer::Transfer;
 use crate::counters::Counters;
 use crate::error::{Error, Result};
 use crate::plan::{Operation, Pattern, Piece};
-use crate::route::{Contact, JobBuilder, Joint};
+use crate::route::{Contact, JobBuilder};
 use crate::wire::{Metadata, RegionMetadata};
 
 const MAX_DESCRIPTORS: usize = 16 << 20;
@@ -28,6 +28,20 @@ pub struct Descriptor<'a> {
     pub remote_offset: usize,
     /// The size in bytes.
     pub len: usize,
+}
+
+impl Descriptor<'_> {
+    #[inline]
+    fn lies_within(&self, [local_size, remote_size]: [usize; 2]) -> bool {
+        self.local_offset.saturating_add(self.len) <= local_size
+            && self.remote_offset.saturating_add(self.len) <= remote_size
+    }
+
+    #[inline]
+    fn piece(&self) -> Piece {
+        let (local, remote) = (self.local_offset as u64, self.remote_offset as u64);
+        Piece { local, remote, len: self.len as u64 }
+    }
 }
 
 /// A [`Pattern`] between two regions.
@@ -91,40 +105,41 @@ impl Peer {
     ) -> Result<Transfer> {
         check_count(expected)?;
         let mut builder = JobBuilder::new(&self.contact, operation, expected);
-        let mut last: Option<(&Region, &RemoteRegion, Joint, usize, usize)> = None;
-        let mut total = 0usize;
-        for (index, descriptor) in descriptors.enumerate() {
+        let (mut descriptors, mut total) = (descriptors.fuse().enumerate(), 0usize);
+        let mut next = descriptors.next();
+        while let Some((index, first)) = next.take() {
+            let Descriptor { local, remote, .. } = first;
+            let sizes = [local.size(), remote.size()];
             check_count(index + 1)?;
-            let Descriptor { local, local_offset, remote, remote_offset, len } = descriptor;
-            let (.., joint, local_size, remote_size) = match last {
-                // Its regions may be empty too, and then no way joins them.
-                _ if len == 0 => {
-                    self.check_owners(local, remote)?;
-                    if local_offset > local.size() || remote_offset > remote.size() {
-                        return Err(outside(index, &descriptor));
-                    }
-                    continue;
-                }
-                Some(same) if std::ptr::eq(same.0, local) && std::ptr::eq(same.1, remote) => same,
-                _ => *last.insert((
-                    local,
-                    remote,
-                    self.join(&mut builder, local, remote)?,
-                    local.size(),
-                    remote.size(),
-                )),
-            };
-            if local_offset.saturating_add(len) > local_size
-                || remote_offset.saturating_add(len) > remote_size
-            {
-                return Err(outside(index, &descriptor));
+            self.check_owners(local, remote)?;
+            if !first.lies_within(sizes) {
+                return Err(outside(index, &first));
             }
-            total = total.saturating_add(len);
+            // Its regions may be empty too, and then no way joins them.
+            if first.len == 0 {
+                next = descriptors.next();
+                continue;
+            }
+            total = total.saturating_add(first.len);
             check_size(total)?;
-            builder.push(
-                joint,
-                Piece { local: local_offset as u64, remote: remote_offset as u64, len: len as u64 },
-            );
+            // A faulty one ends the run, and is refused as the first of the next.
+            let run = std::iter::from_fn(|| {
+                let (index, descriptor) = descriptors.next()?;
+                let belongs = std::ptr::eq(descriptor.local, local)
+                    && std::ptr::eq(descriptor.remote, remote)
+                    && descriptor.lies_within(sizes)
+                    && index < MAX_DESCRIPTORS
+                    && descriptor.len <= MAX_BYTES - total;
+                if !belongs {
+                    next = Some((index, descriptor));
+                    return None;
+                }
+                total += descriptor.len;
+                Some(descriptor.piece())
+            });
+            let joint = builder.join(&local.inner, &remote.inner)?;
+            builder.extend(joint, [first.piece()]);
+            builder.extend(joint, run);
         }
         Ok(Transfer { core: self.core.clone(), job: builder.finish() })
     }
@@ -160,16 +175,6 @@ impl Peer {
             }
         }
         Ok(Transfer { core: self.core.clone(), job: builder.finish() })
-    }
-
-    fn join<'a>(
-        &self,
-        builder: &mut JobBuilder<'a>,
-        local: &'a Region,
-        remote: &'a RemoteRegion,
-    ) -> Result<Joint> {
-        self.check_owners(local, remote)?;
-        builder.join(&local.inner, &remote.inner)
     }
 
     fn check_owners(&self, local: &Region, remote: &RemoteRegion) -> Result<()> {

@@ -7,7 +7,7 @@ use super::{Few, Piece, Segments};
 
 /// A piece: the local and the remote offset that the group's first byte would have, were it part of
 /// it, and where it ends within the group. A GPU reads these words as they are.
-type Row = [u64; 3];
+pub(super) type Row = [u64; 3];
 const END: usize = 2;
 /// Up to this many are quicker to walk through than to search.
 const FEW_PIECES: usize = 16;
@@ -41,23 +41,30 @@ impl Span {
     }
 }
 
+#[inline(always)]
+fn next_row(bytes: &mut u64, Piece { local, remote, len }: Piece) -> Row {
+    let start = std::mem::replace(bytes, *bytes + len);
+    [local.wrapping_sub(start), remote.wrapping_sub(start), *bytes]
+}
+
 impl Group {
-    pub(super) fn new(segments: Segments, small: bool, capacity: usize) -> Self {
-        Self {
-            segments,
-            small,
-            bytes: 0,
-            origin: [0; 2],
-            own_rows: Few::with_capacity(capacity),
-            shared_rows: None,
-        }
+    /// `room` is empty.
+    pub(super) fn new(segments: Segments, small: bool, room: Few<Row>) -> Self {
+        Self { segments, small, bytes: 0, origin: [0; 2], own_rows: room, shared_rows: None }
     }
 
     #[inline(always)]
-    pub(super) fn push(&mut self, Piece { local, remote, len }: Piece) {
-        let (local, remote) = (local.wrapping_sub(self.bytes), remote.wrapping_sub(self.bytes));
-        self.bytes += len;
-        self.own_rows.push([local, remote, self.bytes]);
+    pub(super) fn push(&mut self, piece: Piece) {
+        self.own_rows.push(next_row(&mut self.bytes, piece));
+    }
+
+    #[inline(always)]
+    pub(super) fn extend(&mut self, pieces: impl Iterator<Item = Piece>) {
+        let (mut rows, mut bytes) = (std::mem::take(&mut self.own_rows).into_vec(), self.bytes);
+        for piece in pieces {
+            rows.push(next_row(&mut bytes, piece));
+        }
+        (self.own_rows, self.bytes) = (rows.into(), bytes);
     }
 
     /// The same pieces elsewhere, at no cost for each.
@@ -78,7 +85,7 @@ impl Group {
 
     /// One piece, at the start of both sides.
     pub fn single(len: u64) -> Self {
-        let mut group = Self::new(Segments::default(), false, 1);
+        let mut group = Self::new(Segments::default(), false, Few::new());
         group.push(Piece { len, ..Piece::default() });
         group
     }
@@ -170,12 +177,27 @@ impl Group {
     /// The span's pieces, trimmed to it.
     #[inline]
     pub fn pieces(&self, span: Span) -> impl Iterator<Item = Piece> + Clone {
+        let rows = self.rows()[span.row as usize..].iter();
+        rows.map(self.trimmer(span)).take_while(|piece| piece.len > 0)
+    }
+
+    /// The same after a search for the last one, which makes a long list far quicker to copy.
+    #[inline]
+    pub fn counted_pieces(&self, span: Span) -> impl ExactSizeIterator<Item = Piece> {
+        let rows = &self.rows()[span.row as usize..];
+        let whole = rows.partition_point(|row| row[END] < span.end);
+        rows[..if span.bytes() > 0 { whole + 1 } else { 0 }].iter().map(self.trimmer(span))
+    }
+
+    /// Turns the span's rows, in their order, into pieces.
+    #[inline]
+    fn trimmer(&self, span: Span) -> impl FnMut(&Row) -> Piece + Clone + use<> {
         let (mut at, origin) = (span.start, self.origin);
-        self.rows()[span.row as usize..].iter().map_while(move |&[local, remote, end]| {
+        move |&[local, remote, end]| {
             let start = std::mem::replace(&mut at, end.min(span.end));
             let (local, remote) = (local.wrapping_add(start), remote.wrapping_add(start));
             let (local, remote) = (local.wrapping_add(origin[0]), remote.wrapping_add(origin[1]));
-            (start < at).then_some(Piece { local, remote, len: at - start })
-        })
+            Piece { local, remote, len: at - start }
+        }
     }
 }

@@ -16,6 +16,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use group::Row;
 pub(crate) use group::{Group, Span};
 pub use pattern::Pattern;
 pub(crate) use tiny_map::TinyMap;
@@ -86,6 +87,13 @@ pub(crate) struct Piece {
     pub len: u64,
 }
 
+impl Piece {
+    #[inline(always)]
+    fn leads_into(self, next: Self) -> bool {
+        self.local + self.len == next.local && self.remote + self.len == next.remote
+    }
+}
+
 /// A local and a remote region, as numbered by the planner.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Regions {
@@ -104,7 +112,7 @@ pub(crate) struct Segments {
 const RECENT: usize = 4096;
 
 /// The group that took the last piece, and what the next must be like to follow it there.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Track {
     group: usize,
     regions: Regions,
@@ -114,12 +122,17 @@ struct Track {
 }
 
 impl Track {
-    #[inline]
-    fn takes(&self, regions: Regions, Piece { local, remote, len }: Piece) -> bool {
-        self.regions == regions
-            && self.lens.contains(&len)
+    /// The piece as its group would hold it, if it follows. It is of the track's regions.
+    #[inline(always)]
+    fn take(&self, Piece { local, remote, len }: Piece) -> Option<Piece> {
+        let follows = self.lens.contains(&len)
             && (self.local.start <= local && local + len <= self.local.end)
-            && (self.remote.start <= remote && remote + len <= self.remote.end)
+            && (self.remote.start <= remote && remote + len <= self.remote.end);
+        follows.then(|| Piece {
+            local: local - self.local.start,
+            remote: remote - self.remote.start,
+            len,
+        })
     }
 }
 
@@ -139,13 +152,19 @@ pub(crate) struct Planner<'a> {
     /// By the address of a pattern, and the size below which pieces are small.
     patterns: FxHashMap<(usize, u64), Few<Group>>,
     repeated: Vec<Group>,
-    /// Descriptors that may still come, which saves the first group from growing step by step.
-    expected: usize,
+    /// For the descriptors that may come, which saves the first group from growing step by step.
+    room: Few<Row>,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(expected: usize) -> Self {
-        Self { expected, ..Self::default() }
+        Self { room: Few::with_capacity(expected), ..Self::default() }
+    }
+
+    /// The addresses of the memory that the first pieces will fill.
+    pub fn room(&self) -> Range<usize> {
+        let start = self.room.as_ptr() as usize;
+        start..start + self.room.capacity() * size_of::<Row>()
     }
 
     pub fn add_local(&mut self, seams: &'a Seams) -> u32 {
@@ -158,21 +177,46 @@ impl<'a> Planner<'a> {
         self.remotes.len() as u32 - 1
     }
 
-    /// Adds a descriptor that lies inside its regions. `small_below` depends on them alone.
+    /// Adds descriptors that lie inside their regions. `small_below` depends on those alone.
     #[inline]
-    pub fn push(&mut self, regions: Regions, piece: Piece, small_below: u64) {
-        let (last_regions, last) = &mut self.pending;
-        if *last_regions == regions
-            && last.len > 0
-            && last.local + last.len == piece.local
-            && last.remote + last.len == piece.remote
-        {
-            last.len += piece.len;
-        } else if piece.len > 0 {
-            self.flush();
-            self.pending = (regions, piece);
-            self.pending_small_below = small_below;
+    pub fn extend(
+        &mut self,
+        regions: Regions,
+        pieces: impl IntoIterator<Item = Piece>,
+        small_below: u64,
+    ) {
+        let mut pieces = pieces.into_iter();
+        let mut next = pieces.next();
+        while let Some(piece) = next {
+            let (last_regions, last) = &mut self.pending;
+            let mut has_followed = false;
+            if *last_regions == regions && last.len > 0 && last.leads_into(piece) {
+                last.len += piece.len;
+            } else if piece.len > 0 {
+                has_followed = self.flush() && self.track.regions == regions;
+                (self.pending, self.pending_small_below) = ((regions, piece), small_below);
+            }
+            next = if has_followed { self.follow(&mut pieces) } else { pieces.next() };
         }
+    }
+
+    /// Adds pieces for as long as the track takes them as they are, in a loop whose state fits the
+    /// registers. Gives the first that needs more thought.
+    #[inline(never)]
+    fn follow(&mut self, pieces: &mut impl Iterator<Item = Piece>) -> Option<Piece> {
+        let (track, mut last, mut other) = (self.track.clone(), self.pending.1, None);
+        self.groups[track.group].extend(std::iter::from_fn(|| {
+            let piece = pieces.next()?;
+            let taken = track.take(last).filter(|_| piece.len > 0 && !last.leads_into(piece));
+            if taken.is_some() {
+                last = piece
+            } else {
+                other = Some(piece)
+            }
+            taken
+        }));
+        self.pending.1 = last;
+        other
     }
 
     /// Adds a pattern whose pieces, counted from `origin` on the two sides, lie inside their regions.
@@ -193,11 +237,12 @@ impl<'a> Planner<'a> {
         let (Some((local_segment, local)), Some((remote_segment, remote))) =
             (within_one_segment(0), within_one_segment(1))
         else {
-            for &Piece { local, remote, len } in &pattern.pieces {
-                let piece = Piece { local: origin[0] + local, remote: origin[1] + remote, len };
-                self.push(regions, piece, small_below);
-            }
-            return;
+            let place = |&Piece { local, remote, len }| Piece {
+                local: origin[0] + local,
+                remote: origin[1] + remote,
+                len,
+            };
+            return self.extend(regions, pattern.pieces.iter().map(place), small_below);
         };
         let key = (std::ptr::from_ref(pattern) as usize, small_below);
         let planned = self.patterns.entry(key).or_insert_with(|| pattern.plan(small_below));
@@ -212,18 +257,16 @@ impl<'a> Planner<'a> {
         self.groups
     }
 
+    /// Adds the pending piece, and says whether the track took it.
     #[inline(always)]
-    fn flush(&mut self) {
+    fn flush(&mut self) -> bool {
         let (regions, piece) = self.pending;
-        if self.track.takes(regions, piece) { self.append(piece) } else { self.cut(regions, piece) }
-    }
-
-    /// Adds a piece that the track takes.
-    #[inline(always)]
-    fn append(&mut self, Piece { local, remote, len }: Piece) {
-        let (track, group) = (&self.track, &mut self.groups[self.track.group]);
-        let (local, remote) = (local - track.local.start, remote - track.remote.start);
-        group.push(Piece { local, remote, len });
+        let taken = self.track.take(piece).filter(|_| self.track.regions == regions);
+        match taken {
+            Some(taken) => self.groups[self.track.group].push(taken),
+            None => self.cut(regions, piece),
+        }
+        taken.is_some()
     }
 
     /// Cuts a piece at the seams, and finds a track for each part.
@@ -257,7 +300,7 @@ impl<'a> Planner<'a> {
     #[inline(never)]
     fn find_group(&mut self, segments: Segments, small: bool, place: usize) -> usize {
         let group = self.group_of.get_or_insert_with((segments, small), || {
-            self.groups.push(Group::new(segments, small, std::mem::take(&mut self.expected)));
+            self.groups.push(Group::new(segments, small, std::mem::take(&mut self.room)));
             self.groups.len() - 1
         });
         if self.groups.len() > 8 {

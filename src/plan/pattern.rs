@@ -38,7 +38,7 @@ impl Pattern {
         let (seams, mut planner) = (Seams([u64::MAX].into()), Planner::new(self.pieces.len()));
         let regions =
             Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
-        self.pieces.iter().for_each(|&piece| planner.push(regions, piece, small_below));
+        planner.extend(regions, self.pieces.iter().copied(), small_below);
         planner.finish()
     }
 }

@@ -52,7 +52,7 @@ proptest! {
             planner.add_remote(&side[1]);
         }
         for &(regions, piece) in &descriptors {
-            planner.push(regions, piece, small_below);
+            planner.extend(regions, [piece], small_below);
         }
 
         let mut moved = Vec::new();
@@ -71,6 +71,9 @@ proptest! {
                         let (head, count, tail) = group.split(rest, budget, overhead, max_pieces);
                         prop_assert!(head.bytes() > 0 && head.bytes() + overhead * count as u64 <= budget);
                         prop_assert!(count <= max_pieces && count == group.pieces(head).count());
+                        for span in [head, tail] {
+                            prop_assert!(group.counted_pieces(span).eq(group.pieces(span)));
+                        }
                         spans.push(head);
                         rest = tail;
                     }
@@ -87,6 +90,32 @@ proptest! {
         wanted.sort_unstable();
         moved.sort_unstable();
         prop_assert_eq!(moved, wanted);
+    }
+
+    #[test]
+    fn a_run_of_descriptors_is_planned_as_if_they_came_one_by_one(
+        (local, remote) in (seams(), seams()),
+        runs in vec((0..2u32, vec((0..6u64, 0..3u64, 0..3u64), 0..60)), 0..6),
+        small_below in 0..6u64,
+    ) {
+        let plans = [1, usize::MAX].map(|at_once| {
+            let mut planner = Planner::new(0);
+            let locals = [planner.add_local(&local), planner.add_local(&remote)];
+            let remote = planner.add_remote(&remote);
+            for (number, steps) in &runs {
+                let pieces = steps.iter().scan([0, 0], |[here, there], &(len, gap, far_gap)| {
+                    (*here, *there) = (*here + gap + len, *there + far_gap + len);
+                    Some(Piece { local: *here - len, remote: *there - len, len })
+                });
+                let regions = Regions { local: locals[*number as usize], remote };
+                for run in pieces.collect::<Vec<_>>().chunks(at_once) {
+                    planner.extend(regions, run.iter().copied(), small_below);
+                }
+            }
+            let describe = |group: &Group| (group.segments, group.small, group.words().to_vec());
+            planner.finish().iter().map(describe).collect::<Vec<_>>()
+        });
+        prop_assert_eq!(&plans[0], &plans[1]);
     }
 
     #[test]
@@ -128,7 +157,7 @@ proptest! {
         let mut planner = Planner::new(0);
         let regions = Regions { local: planner.add_local(&local), remote: planner.add_remote(&remote) };
         for (start, end) in (0..).map_while(|index| descriptors.bounds(index)) {
-            planner.push(regions, Piece { local: start, remote: start, len: end - start }, 0);
+            planner.extend(regions, [Piece { local: start, remote: start, len: end - start }], 0);
         }
         let cuts: std::collections::BTreeSet<_> = local.0.iter().chain(&*remote.0).collect();
         let groups = planner.finish();
@@ -143,7 +172,7 @@ fn neighbours_merge_only_when_dense_on_both_sides() {
     let mut planner = Planner::new(0);
     let regions = Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
     for (local, remote, len) in [(0, 100, 10), (500, 500, 0), (10, 110, 10), (20, 200, 10)] {
-        planner.push(regions, Piece { local, remote, len }, 0);
+        planner.extend(regions, [Piece { local, remote, len }], 0);
     }
     let merged =
         [Piece { local: 0, remote: 100, len: 20 }, Piece { local: 20, remote: 200, len: 10 }];
@@ -161,7 +190,7 @@ fn offsets_and_lengths_beyond_32_bits_are_kept() {
     let seams = Seams([64 * gib].into());
     let mut planner = Planner::new(0);
     let regions = Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
-    planner.push(regions, Piece { local: 5 * gib, remote: 40 * gib, len: 20 * gib }, 0);
+    planner.extend(regions, [Piece { local: 5 * gib, remote: 40 * gib, len: 20 * gib }], 0);
     let group = planner.finish().remove(0);
     let (_, _, rest) = group.split(whole(&group), 9 * gib, 0, 4);
     let left = Piece { local: 14 * gib, remote: 49 * gib, len: 11 * gib };

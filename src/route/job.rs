@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::plan::{Few, Group, Operation, Pattern, Piece, Planner, Regions, TinyMap};
 use crate::rail::Role;
 use crate::sync::lock;
+use crate::sys::pages::prefer_huge_pages;
 
 const UNPOSTED: u8 = 0;
 const RUNNING: u8 = 1;
@@ -251,9 +252,12 @@ impl<'a> JobBuilder<'a> {
             state: AtomicU8::new(UNPOSTED),
             ending,
         };
+        let planner = Planner::new(expected);
+        // Faulting in small pages takes longer than planning does.
+        prefer_huge_pages(planner.room());
         Self {
             job,
-            planner: Planner::new(expected),
+            planner,
             locals: TinyMap::default(),
             remotes: TinyMap::default(),
             ways: TinyMap::default(),
@@ -286,10 +290,10 @@ impl<'a> JobBuilder<'a> {
         Ok(Joint { regions, pack_below: found.pack_below })
     }
 
-    /// The piece lies inside both regions.
+    /// The pieces lie inside both regions.
     #[inline]
-    pub fn push(&mut self, joint: Joint, piece: Piece) {
-        self.planner.push(joint.regions, piece, joint.pack_below);
+    pub fn extend(&mut self, joint: Joint, pieces: impl IntoIterator<Item = Piece>) {
+        self.planner.extend(joint.regions, pieces, joint.pack_below);
     }
 
     /// The same for each piece of a pattern, counted from `origin` on the two sides.

@@ -10,7 +10,7 @@ mod region;
 
 pub(crate) use contact::{Contact, Mode, Route};
 pub(crate) use depot::{Depot, DepotSlot, Side, Vacancy};
-pub(crate) use job::{Heft, Job, JobBuilder, Joint, Leg, Stretch};
+pub(crate) use job::{Heft, Job, JobBuilder, Leg, Stretch};
 pub(crate) use mapped::{MappedStretch, Resident};
 pub use meter::Estimate;
 pub(crate) use pairing::{Lane, pair_rails};

@@ -272,6 +272,6 @@ pub(super) fn plan(
 ) -> Option<Arc<Job>> {
     let mut builder = JobBuilder::new(contact, operation, 0);
     let joint = builder.join(local, remote).ok()?;
-    pieces.into_iter().for_each(|piece| builder.push(joint, piece));
+    builder.extend(joint, pieces);
     Some(builder.finish())
 }

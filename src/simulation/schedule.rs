@@ -320,7 +320,7 @@ impl World {
                     remote: there + (count - 1 - index) * len,
                     len,
                 };
-                builder.push(joint, piece);
+                builder.extend(joint, [piece]);
                 sides[0].pieces.push(((local.local.address + piece.local) as usize, len as usize));
                 sides[1]
                     .pieces

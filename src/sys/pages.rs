@@ -1,9 +1,22 @@
-//! Memory mappings that unmap themselves.
+//! Memory mappings that unmap themselves, and the size of their pages.
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::mm::{Advice, madvise};
+
+/// Asks for huge pages, which are far cheaper to fault in, to pin and to translate.
+#[inline]
+pub(crate) fn prefer_huge_pages(Range { start, end }: Range<usize>) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let (start, end) = (start.next_multiple_of(HUGE_PAGE), end - end % HUGE_PAGE);
+    if start < end {
+        // SAFETY: this advice changes no byte, wherever it points. A refusal changes nothing.
+        let _ = unsafe { madvise(start as _, end - start, Advice::LinuxHugepage) };
+    }
+}
 
 /// Readable and writable pages. It hands out only their address, since others may change them.
 #[derive(Debug)]
@@ -22,10 +35,8 @@ impl Pages {
         MmapOptions::new().len(len).map_raw(file).map(Self)
     }
 
-    /// Asks for huge pages, which are far cheaper to pin and to translate.
     pub fn prefer_huge_pages(self) -> Self {
-        // A refusal changes nothing.
-        let _ = self.0.advise(Advice::HugePage);
+        prefer_huge_pages(self.address()..self.address() + self.len());
         self
     }
 

@@ -282,8 +282,12 @@ fn ranges_outside_a_region_are_refused() {
     let huge = usize::MAX;
     for piece in [(0, 0, 101), (0, 101, 100), (101, 0, 0), (1, 1, huge), (huge, 0, 2), (0, huge, 2)]
     {
-        let transfer = pair.way.try_prepare(Write, &pair.here, &[(0, 0, 1), piece]);
-        assert_refused(transfer, &["descriptor 1", "outside"]);
+        for index in [0, 1, 40] {
+            let mut pieces = vec![(0, 0, 1); 50];
+            pieces[index] = piece;
+            let transfer = pair.way.try_prepare(Write, &pair.here, &pieces);
+            assert_refused(transfer, &[&format!("descriptor {index} lies outside")]);
+        }
     }
     pair.check_both_ways(&[(0, 100, 100)]);
 }
@@ -320,6 +324,9 @@ fn limits_are_named() {
     let (local, remote) = (&pair.here.region, &pair.way.remote);
     let piece = Descriptor { local, local_offset: 0, remote, remote_offset: 0, len: 1 };
     assert_refused(pair.way.peer.prepare(Write, std::iter::repeat(piece)), &["descriptors"]);
+    let of_unknown_length =
+        std::iter::successors(Some(piece), |_| Some(Descriptor { len: 0, ..piece }));
+    assert_refused(pair.way.peer.prepare(Write, of_unknown_length), &["descriptors"]);
     assert_refused(Engine::new(&"n".repeat(5000), Settings::default()), &["name", "4096"]);
 }
 

@@ -226,7 +226,7 @@ impl Outgoing {
         };
         let (head_bytes, tail) = buffer.bytes_mut().split_at_mut(HEAD_BYTES);
         head_bytes.copy_from_slice(&outlet.head(self.instance, body).encode());
-        let rows = leg.group.pieces(span).map(|piece| (piece.remote, piece.len as u32));
+        let rows = leg.group.counted_pieces(span).map(|piece| (piece.remote, piece.len as u32));
         wire::write_table(&mut tail[..table_bytes], rows);
         if let Some(slot) = slot {
             tail[table_bytes..].copy_from_slice(&wire::write_key(slot.key())[..carried as usize]);
@@ -259,7 +259,7 @@ impl Outgoing {
             local.segment(leg.group.segments.local_segment).map_or(0, |segment| segment.address);
         self.extents.clear();
         self.extents.extend(
-            leg.group.pieces(span).map(|piece| Extent {
+            leg.group.counted_pieces(span).map(|piece| Extent {
                 address: base + piece.local as usize,
                 len: piece.len as usize,
             }),
