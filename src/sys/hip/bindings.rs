@@ -119,6 +119,8 @@ pub const hipMemAllocationTypePinned: hipMemAllocationType = 1;
 pub type hipMemAllocationType = ::core::ffi::c_uint;
 pub const hipMemHandleTypePosixFileDescriptor: hipMemAllocationHandleType = 1;
 pub type hipMemAllocationHandleType = ::core::ffi::c_uint;
+pub type hipHostFn_t =
+    ::core::option::Option<unsafe extern "C" fn(userData: *mut ::core::ffi::c_void)>;
 pub const hipStreamCaptureModeRelaxed: hipStreamCaptureMode = 2;
 pub type hipStreamCaptureMode = ::core::ffi::c_uint;
 pub const hipStreamCaptureStatusNone: hipStreamCaptureStatus = 0;
@@ -173,8 +175,6 @@ pub const hipMemAllocationGranularityRecommended: hipMemAllocationGranularity_fl
 pub type hipMemAllocationGranularity_flags = ::core::ffi::c_uint;
 pub const hipMemRangeHandleTypeDmaBufFd: hipMemRangeHandleType = 1;
 pub type hipMemRangeHandleType = ::core::ffi::c_uint;
-pub type hipHostFn_t =
-    ::core::option::Option<unsafe extern "C" fn(userData: *mut ::core::ffi::c_void)>;
 crate::sys::library::functions! {
     pub fn hipRuntimeGetVersion(runtimeVersion: *mut ::core::ffi::c_int) -> hipError_t;
     pub fn hipDeviceGetPCIBusId(
@@ -222,7 +222,6 @@ crate::sys::library::functions! {
         flags: ::core::ffi::c_uint,
         mask: u64,
     ) -> hipError_t;
-    pub fn hipLaunchHostFunc(stream: hipStream_t, fn_: hipHostFn_t, userData: *mut ::core::ffi::c_void) -> hipError_t;
     pub fn hipStreamWriteValue64(
         stream: hipStream_t,
         ptr: *mut ::core::ffi::c_void,
@@ -303,6 +302,11 @@ crate::sys::library::functions! {
         size: usize,
         handleType: hipMemRangeHandleType,
         flags: ::core::ffi::c_ulonglong,
+    ) -> hipError_t;
+    pub fn hipLaunchHostFunc(
+        stream: hipStream_t,
+        fn_: hipHostFn_t,
+        userData: *mut ::core::ffi::c_void,
     ) -> hipError_t;
     pub fn hipStreamIsCapturing(
         stream: hipStream_t,
