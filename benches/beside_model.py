@@ -51,7 +51,7 @@ def lap(step: Callable[[], None], send: Callable[[], concurrent.futures.Future[o
 
 def drive(device: str, seconds: float, size: int, post: Callable[[], Wait]) -> tuple[float, float]:
     """The milliseconds lost for each GB, and their standard error."""
-    # Otherwise a library that polls from Python would hold up the model's launches.
+    # Otherwise the thread that posts would hold up the model's launches.
     sys.setswitchinterval(1e-5)
     step, losses = make_step(device), list[float]()
     with concurrent.futures.ThreadPoolExecutor(1) as sender:

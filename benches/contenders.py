@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import multiprocessing.connection
 import os
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -142,7 +143,8 @@ class NixlLists:
 
         def wait() -> None:
             while self.agent.check_xfer_state(request) == "PROC":
-                pass
+                # A loop that held Python's lock would count against a model beside it.
+                time.sleep(1e-4)
             request.release()
 
         return wait
