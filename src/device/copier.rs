@@ -12,6 +12,9 @@ use super::{Device, Stream, Ticket, Timeline};
 const FEW_PIECES: usize = 4;
 /// A copy of this size takes as long as the call that queues it.
 const LARGE_PIECE: usize = 128 << 10;
+/// From this size a batch for the copy engines keeps up with a network, and unlike a kernel that
+/// waits for the host's memory, it leaves the model all of its GPU.
+const BATCHED_PIECE: usize = 16 << 10;
 
 /// Where the packed bytes lie.
 #[derive(Clone, Copy, Debug)]
@@ -109,6 +112,15 @@ impl Copier {
             };
             let kernel = kernel.as_mut().zip(total).and_then(|it| Some((it, within_reach()?)));
             let result = match kernel {
+                Some(((_, total), at))
+                    if matches!(packed, Packed::Host(_))
+                        && total >= pieces.len() * BATCHED_PIECE
+                        && driver.has_batches() =>
+                {
+                    let stream = timeline.stream().handle();
+                    let queued = driver.copy_batch(stream, &mut copies(packing, at, pieces));
+                    queued.and_then(|()| timeline.mark_with(driver))
+                }
                 Some(((kernel, total), at)) => {
                     kernel.run(driver, timeline, packing, at, pieces, total)
                 }
@@ -130,6 +142,21 @@ fn total_if_small(pieces: &[Extent]) -> Option<usize> {
     total.filter(|total| (1..pieces.len() * LARGE_PIECE).contains(total))
 }
 
+/// The destination, source and length of each piece that has bytes.
+fn copies(
+    packing: Packing,
+    mut packed: usize,
+    pieces: &[Extent],
+) -> impl Iterator<Item = (usize, usize, usize)> {
+    pieces.iter().filter(|piece| piece.len > 0).map(move |&Extent { address, len }| {
+        packed += len;
+        match packing {
+            Packing::Gather => (packed - len, address, len),
+            Packing::Scatter => (address, packed - len, len),
+        }
+    })
+}
+
 /// # Safety
 ///
 /// As for `Copier::start`.
@@ -140,19 +167,14 @@ unsafe fn copy_each(
     packed: Packed,
     pieces: &[Extent],
 ) -> Result<Ticket> {
-    let (mut at, direction) = match (packed, packing) {
+    let (at, direction) = match (packed, packing) {
         (Packed::Host(at), Packing::Gather) => (at, CopyKind::ToHost),
         (Packed::Host(at), Packing::Scatter) => (at, CopyKind::ToDevice),
         (Packed::Device(at), _) => (at, CopyKind::WithinDevice),
     };
-    for piece in pieces.iter().filter(|piece| piece.len > 0) {
-        let (to, from) = match packing {
-            Packing::Gather => (at, piece.address),
-            Packing::Scatter => (piece.address, at),
-        };
+    for (to, from, len) in copies(packing, at, pieces) {
         // SAFETY: the caller's promise.
-        unsafe { driver.copy(timeline.stream().handle(), direction, to, from, piece.len) }?;
-        at += piece.len;
+        unsafe { driver.copy(timeline.stream().handle(), direction, to, from, len) }?;
     }
     timeline.mark_with(driver)
 }

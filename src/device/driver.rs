@@ -119,6 +119,20 @@ pub(crate) trait Driver: Send + Sync {
         len: usize,
     ) -> Result<()>;
 
+    /// Whether it has `copy_batch`.
+    fn has_batches(&self) -> bool {
+        false
+    }
+    /// Gives the copy engines many copies in one call, each as destination, source and length. They
+    /// run in any order.
+    unsafe fn copy_batch(
+        &self,
+        _stream: usize,
+        _copies: &mut dyn Iterator<Item = (usize, usize, usize)>,
+    ) -> Result<()> {
+        Err(DeviceError::MissingFunction { runtime: self.runtime(), call: "batch of copies" })
+    }
+
     /// Whether `kernel_image` needs no compiler.
     fn has_kernel_at_hand(&self, _ordinal: u32) -> bool {
         true

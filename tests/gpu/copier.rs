@@ -13,6 +13,7 @@ use crate::rig::{assert_holds, assert_refused, assert_same_bytes, pattern};
 rig::tests![
     pieces_of_every_alignment_and_length_move,
     few_or_large_pieces_move,
+    pages_of_a_kv_cache_move,
     the_largest_call_moves,
     a_call_beyond_the_limits_is_refused,
     calls_in_flight_do_not_disturb_each_other,
@@ -105,6 +106,15 @@ fn few_or_large_pieces_move() -> Outcome {
     bench.check(&[(0, 0); 9])?;
     bench.check(&[(5000, 7), (3, 0), (1, MIB - 7)])?;
     bench.check(&strided(8, MIB / 8))
+}
+
+/// Where the runtime takes a batch of copies, these go as one.
+fn pages_of_a_kv_cache_move() -> Outcome {
+    let mut bench = Bench::on(&rig::gpu()?)?;
+    bench.check(&strided(64, 32 << 10))?;
+    let lengths = [0, 1, 65_537, 20_000, 99_999];
+    let piece = |index: usize| (index * 100_003, lengths[index % lengths.len()]);
+    bench.check(&(0..40).map(piece).collect::<Vec<_>>())
 }
 
 fn the_largest_call_moves() -> Outcome {

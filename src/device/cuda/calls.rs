@@ -280,6 +280,39 @@ impl Driver for Cuda {
         }
     }
 
+    fn has_batches(&self) -> bool {
+        self.api.cuMemcpyBatchAsync.is_some()
+    }
+
+    unsafe fn copy_batch(
+        &self,
+        stream: usize,
+        copies: &mut dyn Iterator<Item = (usize, usize, usize)>,
+    ) -> Result<()> {
+        let (mut to, mut from, mut lens): (Vec<_>, Vec<_>, Vec<_>) =
+            copies.map(|(to, from, len)| (to as CUdeviceptr, from as CUdeviceptr, len)).collect();
+        let mut attributes = CUmemcpyAttributes {
+            srcAccessOrder: CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+            flags: CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE,
+            ..Default::default()
+        };
+        let (mut first, mut failed) = (0, 0);
+        // SAFETY: the trait's contract. The three lists are equally long, and read during the call.
+        unsafe {
+            call!(self.cuMemcpyBatchAsync(
+                to.as_mut_ptr(),
+                from.as_mut_ptr(),
+                lens.as_mut_ptr(),
+                lens.len(),
+                &mut attributes,
+                &mut first,
+                1,
+                &mut failed,
+                stream as _,
+            ))
+        }
+    }
+
     fn kernel_image(&self, _: u32) -> Result<&[u8], String> {
         Ok(KERNEL.as_bytes())
     }

@@ -69,6 +69,8 @@ pub type CUpointer_attribute_enum = ::core::ffi::c_uint;
 pub use self::CUpointer_attribute_enum as CUpointer_attribute;
 pub const CU_MEMORYTYPE_DEVICE: CUmemorytype_enum = 2;
 pub type CUmemorytype_enum = ::core::ffi::c_uint;
+pub type CUhostFn =
+    ::core::option::Option<unsafe extern "C" fn(userData: *mut ::core::ffi::c_void)>;
 pub const CU_STREAM_CAPTURE_STATUS_NONE: CUstreamCaptureStatus_enum = 0;
 pub type CUstreamCaptureStatus_enum = ::core::ffi::c_uint;
 pub use self::CUstreamCaptureStatus_enum as CUstreamCaptureStatus;
@@ -172,8 +174,30 @@ impl Default for CUmemAccessDesc_st {
 }
 pub type CUmemAccessDesc_v1 = CUmemAccessDesc_st;
 pub type CUmemAccessDesc = CUmemAccessDesc_v1;
-pub type CUhostFn =
-    ::core::option::Option<unsafe extern "C" fn(userData: *mut ::core::ffi::c_void)>;
+pub const CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE: CUmemcpyFlags_enum = 1;
+pub type CUmemcpyFlags_enum = ::core::ffi::c_uint;
+pub const CU_MEMCPY_SRC_ACCESS_ORDER_STREAM: CUmemcpySrcAccessOrder_enum = 1;
+pub type CUmemcpySrcAccessOrder_enum = ::core::ffi::c_uint;
+pub use self::CUmemcpySrcAccessOrder_enum as CUmemcpySrcAccessOrder;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct CUmemcpyAttributes_st {
+    pub srcAccessOrder: CUmemcpySrcAccessOrder,
+    pub srcLocHint: CUmemLocation,
+    pub dstLocHint: CUmemLocation,
+    pub flags: ::core::ffi::c_uint,
+}
+impl Default for CUmemcpyAttributes_st {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUmemcpyAttributes_v1 = CUmemcpyAttributes_st;
+pub type CUmemcpyAttributes = CUmemcpyAttributes_v1;
 crate::sys::library::functions! {
     pub fn cuGetErrorString(error: CUresult, pStr: *mut *const ::core::ffi::c_char) -> CUresult;
     pub fn cuInit(Flags: ::core::ffi::c_uint) -> CUresult;
@@ -252,6 +276,17 @@ crate::sys::library::functions! {
         dstDevice: CUdeviceptr,
         srcDevice: CUdeviceptr,
         ByteCount: usize,
+        hStream: CUstream,
+    ) -> CUresult;
+    pub fn cuMemcpyBatchAsync(
+        dsts: *mut CUdeviceptr,
+        srcs: *mut CUdeviceptr,
+        sizes: *mut usize,
+        count: usize,
+        attrs: *mut CUmemcpyAttributes,
+        attrsIdxs: *mut usize,
+        numAttrs: usize,
+        failIdx: *mut usize,
         hStream: CUstream,
     ) -> CUresult;
     pub fn cuMemGetHandleForAddressRange(
@@ -345,7 +380,6 @@ crate::sys::library::functions! {
         value: cuuint64_t,
         flags: ::core::ffi::c_uint,
     ) -> CUresult;
-    pub fn cuLaunchHostFunc(hStream: CUstream, fn_: CUhostFn, userData: *mut ::core::ffi::c_void) -> CUresult;
     pub fn cuStreamWriteValue64_v2(
         stream: CUstream,
         addr: CUdeviceptr,
@@ -364,6 +398,11 @@ crate::sys::library::functions! {
         hStream: CUstream,
         kernelParams: *mut *mut ::core::ffi::c_void,
         extra: *mut *mut ::core::ffi::c_void,
+    ) -> CUresult;
+    pub fn cuLaunchHostFunc(
+        hStream: CUstream,
+        fn_: CUhostFn,
+        userData: *mut ::core::ffi::c_void,
     ) -> CUresult;
     pub fn cuDeviceCanAccessPeer(
         canAccessPeer: *mut ::core::ffi::c_int,
