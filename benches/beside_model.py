@@ -1,7 +1,8 @@
-"""The time that a model loses for each byte that its process sends meanwhile.
+"""The time that a model loses for each byte that its process reads meanwhile.
 
-It needs PyTorch, NumPy, slingrail, NIXL, and Mooncake's transfer engine. A slow library hardly
-shows in any one step, so each gets the same bytes, and all the steps that they overlap are counted.
+It needs PyTorch, NumPy, slingrail, NIXL with the plugin, and Mooncake's transfer engine. A slow
+library hardly shows in any one step, so each gets the same bytes, and all the steps that they
+overlap are counted.
 """
 
 import concurrent.futures
@@ -13,9 +14,15 @@ import time
 from collections.abc import Callable
 
 import torch
-from contenders import Mooncake, Slingrail, Ucx, Wait, measure, parse_options
+from contenders import Mooncake, NixlLists, Slingrail, Ucx, UcxThreads, Wait, measure, parse_options
 
-LIBRARIES = {"slingrail": Slingrail, "Mooncake": Mooncake, "UCX": Ucx}
+LIBRARIES = {
+    "slingrail": Slingrail,
+    "Through NIXL": NixlLists,
+    "UCX": Ucx,
+    "UCX, four threads": UcxThreads,
+    "Mooncake": Mooncake,
+}
 FEWEST_LAPS = 8
 
 
@@ -41,11 +48,11 @@ def time_steps(step: Callable[[], None], is_enough: Callable[[int], bool]) -> tu
     return steps, time.perf_counter() - start
 
 
-def lap(step: Callable[[], None], send: Callable[[], concurrent.futures.Future[object]]) -> float:
+def lap(step: Callable[[], None], read: Callable[[], concurrent.futures.Future[object]]) -> float:
     """How much longer the steps beside one transfer take than as many without it."""
-    sending = send()
-    steps, beside = time_steps(step, lambda steps: steps > 0 and sending.done())
-    sending.result()
+    reading = read()
+    steps, beside = time_steps(step, lambda steps: steps > 0 and reading.done())
+    reading.result()
     return beside - time_steps(step, lambda taken: taken == steps)[1]
 
 
@@ -54,18 +61,19 @@ def drive(device: str, seconds: float, size: int, post: Callable[[], Wait]) -> t
     # Otherwise the thread that posts would hold up the model's launches.
     sys.setswitchinterval(1e-5)
     step, losses = make_step(device), list[float]()
-    with concurrent.futures.ThreadPoolExecutor(1) as sender:
-        send = functools.partial(sender.submit, lambda: post()())
-        lap(step, send)
+    with concurrent.futures.ThreadPoolExecutor(1) as reader:
+        read = functools.partial(reader.submit, lambda: post()())
+        lap(step, read)
         end = time.perf_counter() + seconds
         while len(losses) < FEWEST_LAPS or time.perf_counter() < end:
-            losses.append(lap(step, send) * 1e12 / size)
+            losses.append(lap(step, read) * 1e12 / size)
     return statistics.mean(losses), statistics.stdev(losses) / math.sqrt(len(losses))
 
 
 def main() -> None:
-    options = parse_options(__doc__, seconds=10)
-    print(f"| vLLM's pages, ms lost for each GB | {' | '.join(LIBRARIES)} |\n|---|--:|--:|--:|")
+    options = parse_options(__doc__, seconds=10, reads=True)
+    print(f"| vLLM's pages, ms lost for each GB | {' | '.join(LIBRARIES)} |")
+    print(f"|---|{'--:|' * len(LIBRARIES)}")
     for case in options.cases:
         timed = functools.partial(drive, case.split("/")[0], options.seconds)
         results = [measure(kind, case, ["vLLM"], timed, options) for kind in LIBRARIES.values()]

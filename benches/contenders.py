@@ -65,8 +65,9 @@ class Slingrail:
     def meet(self, metadata: Any) -> None:
         self.theirs = self.engine.load(metadata)
 
-    def post(self, pages: Pages) -> Wait:
-        return self.ours.write(self.theirs, *pages or ()).wait
+    def post(self, pages: Pages, reads: bool) -> Wait:
+        move = self.ours.read if reads else self.ours.write
+        return move(self.theirs, *pages or ()).wait
 
 
 class Mooncake:
@@ -95,27 +96,28 @@ class Mooncake:
         stride = self.page_bytes
         self.fields = np.stack([self.ours, stride, self.theirs, stride, stride], axis=1)
 
-    def post(self, pages: Pages) -> Wait:
+    def post(self, pages: Pages, reads: bool) -> Wait:
+        call = f"batch_transfer_sync_{'read' if reads else 'write'}"
         if pages is None:
-            status = self.engine.batch_transfer_sync_write_arrays(
-                self.peer, self.ours, self.theirs, self.sizes
-            )
+            move = getattr(self.engine, f"{call}_arrays")
+            status = move(self.peer, self.ours, self.theirs, self.sizes)
         else:
-            status = self.engine.batch_transfer_sync_write_pages(self.peer, *pages, self.fields)
+            status = getattr(self.engine, f"{call}_pages")(self.peer, *pages, self.fields)
         return lambda: succeed(status)
 
 
 class NixlLists:
     """As SGLang drives NIXL, with slingrail's plugin below it."""
 
-    backend = "SLINGRAIL"
+    backend, threads = "SLINGRAIL", 0
 
     def __init__(self, name: str, path: str, _: str) -> None:
         os.environ.update(
             SLINGRAIL_PROVIDER="tcp" if path == "tcp" else "auto", SLINGRAIL_LOG="error"
         )
         api = importlib.import_module(f"{os.environ.get('NIXL_PACKAGE', 'nixl')}._api")
-        self.agent = api.nixl_agent(name, api.nixl_agent_config(backends=[self.backend]))
+        config = api.nixl_agent_config(backends=[self.backend], num_threads=self.threads)
+        self.agent = api.nixl_agent(name, config)
 
     def register(self, tensors: list[torch.Tensor]) -> Any:
         self.agent.register_memory(tensors)
@@ -129,7 +131,7 @@ class NixlLists:
     def meet(self, metadata: Any) -> None:
         self.peer, self.theirs = self.agent.add_remote_agent(metadata[0]), metadata[1]
 
-    def post(self, pages: Pages) -> Wait:
+    def post(self, pages: Pages, reads: bool) -> Wait:
         sides = []
         for bases, numbers in zip((self.ours, self.theirs), pages or (), strict=True):
             rows = np.zeros((len(bases) * len(numbers), 3), np.int64)
@@ -138,7 +140,7 @@ class NixlLists:
                 self.page_bytes,
             )
             sides.append(self.agent.get_xfer_descs(rows, self.kind))
-        request = self.agent.initialize_xfer("WRITE", *sides, self.peer)
+        request = self.agent.initialize_xfer("READ" if reads else "WRITE", *sides, self.peer)
         self.agent.transfer(request)
 
         def wait() -> None:
@@ -156,6 +158,10 @@ class Ucx(NixlLists):
     def __init__(self, name: str, path: str, address: str) -> None:
         os.environ.update(UCX[path])
         super().__init__(name, path, address)
+
+
+class UcxThreads(Ucx):
+    threads = 4
 
 
 def succeed(status: int) -> None:
@@ -185,37 +191,42 @@ Figures = dict[str, tuple[float, ...]]
 
 
 def side(
-    is_writer: bool,
+    drives: bool,
     kind: type,
     case: str,
     workloads: list[str],
     drive: Drive,
-    address: str,
+    options: argparse.Namespace,
     peer: Connection,
     out: Connection,
 ) -> None:
     device, path = case.split("/")
-    library = kind(f"side {is_writer}", path, address)
+    if options.apart:
+        halves = np.array_split(sorted(os.sched_getaffinity(0)), 2)
+        os.sched_setaffinity(0, halves[0 if drives else 1].tolist())
+    library = kind(f"side {drives}", path, options.address)
+    is_source = drives != options.reads
     memory = torch.zeros(WORDS, dtype=torch.int64, device=device)
     results: Figures = {}
-    for workload in workloads:
+    for number, workload in enumerate(workloads):
         tensors, pages = lay_out(workload, memory), None
-        if is_writer:
-            torch.arange(WORDS, out=memory).add_(len(results) + 1)
+        if is_source:
+            torch.arange(WORDS, out=memory).add_(number + 1)
         if workload in CACHES:
             count, rng = CACHES[workload][1], np.random.default_rng(1)
             pages = rng.permutation(2 * count)[:count], rng.permutation(2 * count)[:count]
-        found = digest(tensors, pages and pages[0])
+        look = functools.partial(digest, tensors, pages and pages[0 if drives else 1])
+        before = look()
         peer.send(library.register(tensors))
         library.meet(peer.recv())
-        if not is_writer:
+        if not drives:
             peer.recv()
-            peer.send(digest(tensors, pages and pages[1]))
+            peer.send(before if is_source else look())
             continue
         size = sum(it.nbytes for it in tensors) // (2 if pages else 1)
-        results[workload] = drive(size, functools.partial(library.post, pages))
+        results[workload] = drive(size, functools.partial(library.post, pages, options.reads))
         peer.send(None)
-        if peer.recv() != found:
+        if peer.recv() != (before if is_source else look()):
             raise RuntimeError(f"{kind.__name__} moved wrong bytes in {workload}")
     out.send(results)
     out.recv()
@@ -228,7 +239,7 @@ def measure(
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
     between, reports = context.Pipe(), [context.Pipe() for _ in range(2)]
-    shared = kind, case, workloads, drive, options.address
+    shared = kind, case, workloads, drive, options
     sides = [
         context.Process(
             target=side,
@@ -250,8 +261,9 @@ def measure(
     return results
 
 
-def parse_options(description: str, seconds: float) -> argparse.Namespace:
+def parse_options(description: str, seconds: float, reads: bool) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
+    parser.set_defaults(reads=reads)
     cases = ["cpu/tcp", "cuda/tcp", "cuda/host"]
     parser.add_argument(
         "--cases",
@@ -260,6 +272,7 @@ def parse_options(description: str, seconds: float) -> argparse.Namespace:
         default=cases if torch.cuda.is_available() else cases[:1],
     )
     parser.add_argument("--address", default="10.77.0.1", help="one of this host's, for Mooncake")
+    parser.add_argument("--apart", action="store_true", help="give each side half of the CPUs")
     parser.add_argument("--seconds", type=float, default=seconds, help="for each workload")
     parser.add_argument("--patience", type=float, default=120, help="for each library")
     return parser.parse_args()

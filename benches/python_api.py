@@ -36,7 +36,7 @@ def drive(seconds: float, size: int, post: Callable[[], Wait]) -> tuple[float, f
 
 
 def main() -> None:
-    options = parse_options(__doc__, seconds=0.5)
+    options = parse_options(__doc__, seconds=0.5, reads=False)
     timed = functools.partial(drive, options.seconds)
     for case in options.cases:
         results = {
