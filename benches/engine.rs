@@ -58,7 +58,7 @@ struct Side {
 }
 
 impl Side {
-    /// An engine on one NIC that only this thread drives.
+    /// An engine on one NIC with one worker, which this thread borrows.
     fn new() -> Result<Self> {
         let mut settings = Settings::default();
         (settings.nics, settings.progress_thread) = (vec!["null0".into()], false);

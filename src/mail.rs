@@ -127,14 +127,6 @@ pub(crate) struct Ended {
     pub setback: Option<Box<Setback>>,
 }
 
-/// A lane has done its part for this many messages.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Carried {
-    pub messages: u64,
-    /// Otherwise some wait for the peer to read.
-    pub have_left: bool,
-}
-
 pub(crate) enum Report {
     /// The lane is getting on. The counters are those since its last report.
     Progress {
@@ -151,21 +143,13 @@ pub(crate) enum Report {
         run: u64,
     },
     Ended(Ended),
-    /// Only the lanes to a passive peer say so.
-    Carried {
-        opening: Opening,
-        carried: Carried,
-    },
     /// Nothing more is posted on the lane, which has to be closed.
     Broken {
         opening: Opening,
         fault: Fault,
     },
     /// All of its RMA has ended. Writes that were on their way in messages may yet arrive.
-    Closed {
-        opening: Opening,
-        left_writes: bool,
-    },
+    Closed(Opening),
 
     /// A message that the worker cannot deal with alone.
     Heard {

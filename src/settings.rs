@@ -82,8 +82,8 @@ pub struct Settings {
     pub notification_overflow: Overflow,
     /// What the plugin and the program log. Other users install their own `tracing` subscriber.
     pub log: LevelFilter,
-    /// Whether threads drive the engine between calls. Under NIXL the agent decides this, so it
-    /// has no name or variable.
+    /// Whether the engine takes the threads that its rails can use. Otherwise it has one, which
+    /// never spins. Under NIXL the agent decides this, so it has no name or variable.
     pub progress_thread: bool,
 }
 

@@ -100,15 +100,11 @@ impl Control {
             Report::Ended(ended) => {
                 sessions.with(ended.opening.peer, |session| session.on_ended(ended, office));
             }
-            Report::Carried { opening, carried } => {
-                sessions.with(opening.peer, |session| session.on_carried(opening, carried));
-            }
             Report::Broken { opening, fault } => {
                 sessions.with(opening.peer, |session| session.on_broken(opening, fault, office));
             }
-            Report::Closed { opening, left_writes } => {
-                sessions
-                    .with(opening.peer, |session| session.on_closed(opening, left_writes, office));
+            Report::Closed(opening) => {
+                sessions.with(opening.peer, |session| session.on_closed(opening));
             }
         }
     }

@@ -97,7 +97,7 @@ pub fn survey(settings: &Settings) -> Result<Survey> {
 }
 
 fn open(settings: &Settings) -> Result<Vec<Traits>> {
-    let rails = rail::open_rails(settings, Threads::None, &Chores::default())?;
+    let rails = rail::open_rails(settings, Threads::One, &Chores::default())?;
     Ok(rails.into_iter().map(|opened| opened.traits).collect())
 }
 

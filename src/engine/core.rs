@@ -62,7 +62,7 @@ impl Core {
         );
         let hub = Hub::new(Control::new(badge, rails.clone(), inbox.clone(), clock), seats);
         let staff = match (relaying_workers(&rails) >> 1).count_ones() {
-            _ if !settings.progress_thread => Staff::Nobody,
+            _ if !settings.progress_thread => Staff::One,
             ..=1 => Staff::Few,
             _ => Staff::Many,
         };

@@ -14,7 +14,7 @@ const RANKS_ON_NODE: [&str; 5] = [
 
 pub(super) fn threads(settings: &Settings) -> Threads {
     match settings.threads {
-        _ if !settings.progress_thread => Threads::None,
+        _ if !settings.progress_thread => Threads::One,
         Some(count) => Threads::Exactly(count),
         None => {
             // That heeds both the affinity and the cgroup's quota.

@@ -34,7 +34,8 @@ const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
 /// Whom the workers have besides callers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Staff {
-    Nobody,
+    /// One thread for everything, which sleeps as soon as it has nothing to do.
+    One,
     /// One thread for bulk, so a caller's core counts.
     Few,
     Many,
@@ -79,7 +80,7 @@ impl Crew {
             closings,
             is_closing,
         });
-        for seat in (0..crew.hub.seats.len()).filter(|_| staff != Staff::Nobody) {
+        for seat in 0..crew.hub.seats.len() {
             crew.start_thread(seat, cpus(seat)).inspect_err(|_| crew.close(None))?;
         }
         Ok(crew)
@@ -91,9 +92,9 @@ impl Crew {
             std::thread::Builder::new().name(format!("slingrail-{seat}")).spawn(move || {
                 process::block_signals();
                 process::prefer_cpus(&cpus);
-                if catch_unwind(AssertUnwindSafe(|| thread::run(&crew.hub, seat, &crew.is_closing)))
-                    .is_err()
-                {
+                let run =
+                    || thread::run(&crew.hub, seat, crew.staff != Staff::One, &crew.is_closing);
+                if catch_unwind(AssertUnwindSafe(run)).is_err() {
                     tracing::error!(
                         "a worker's thread failed, so the engine is closing; please report this"
                     );
@@ -107,10 +108,7 @@ impl Crew {
     /// Runs `work` on the control plane, and sends at once what that brings about.
     pub fn with_control<T>(&self, work: impl FnOnce(&mut Control) -> T) -> Result<T> {
         let (result, mailed) = self.hub.consult(work);
-        self.hub.wake(match self.staff {
-            Staff::Nobody => self.post_inline(mailed, Instant::now()),
-            _ => mailed,
-        });
+        self.hub.wake(mailed);
         result
     }
 
@@ -146,8 +144,7 @@ impl Crew {
     fn post_inline(&self, mut mailed: Mailed, now: Instant) -> Mailed {
         let mut tried = 0;
         for _ in 0..INLINE_TURNS {
-            let is_idle =
-                |&seat: &usize| self.staff == Staff::Nobody || !self.hub.seats[seat].has_bulk();
+            let is_idle = |&seat: &usize| !self.hub.seats[seat].has_bulk();
             let mut seats = bits::members(mailed.seats() & !tried).filter(is_idle);
             let Some(seat) = seats.find(|&seat| self.hub.seats[seat].has_mail()) else { break };
             self.hub.seats[seat].callers.on_call(now);
@@ -170,7 +167,7 @@ impl Crew {
     fn seats_for(&self, job: &Job) -> u64 {
         let suits = |&seat: &usize| match job.heft {
             // With the peer at work on the other core, a third thread would only be in the way.
-            _ if self.staff == Staff::Few && !job.is_solo => true,
+            _ if self.staff != Staff::Many && !job.is_solo => true,
             Heft::Small => !self.hub.seats[seat].has_bulk(),
             _ => false,
         };
@@ -184,15 +181,14 @@ impl Crew {
     /// A quick job that the caller `awaits` is about to end, so it gets a few more turns.
     pub fn poll(&self, awaits: Option<&Arc<Job>>) -> bool {
         let began = Instant::now();
-        let eager = self.attend_to(awaits.map_or(1 << HOME, |job| self.seats_for(job)), began);
-        let seats = if self.staff == Staff::Nobody { 1 << HOME } else { eager };
+        let seats = self.attend_to(awaits.map_or(1 << HOME, |job| self.seats_for(job)), began);
         let mut mailed = seats;
         if let Some(job) = awaits.filter(|job| {
-            self.staff == Staff::Few && job.is_solo && job.heft != Heft::Small && seats != 0
+            self.staff != Staff::Many && job.is_solo && job.heft != Heft::Small && seats != 0
         }) {
             mailed |= self.hub.tell(Memo::Lend(job.clone()), began).0;
         }
-        let lingers = awaits.filter(|job| eager != 0 && is_quick(job));
+        let lingers = awaits.filter(|job| seats != 0 && is_quick(job));
         let (mut now, mut active) = (began, false);
         loop {
             for seat in bits::members(seats) {
@@ -215,8 +211,8 @@ impl Crew {
     pub fn drive_until(&self, mut is_over: impl FnMut(&mut Control) -> bool) {
         let mut last_active = Instant::now();
         while let Ok(false) = self.with_control(&mut is_over) {
-            let active = self.poll(None);
-            pause(active && self.staff == Staff::Nobody, &mut last_active);
+            self.poll(None);
+            pause(false, &mut last_active);
         }
     }
 

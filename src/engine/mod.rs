@@ -44,7 +44,7 @@ use crate::rail::Traits;
 use crate::route::pair_rails;
 use crate::settings::Settings;
 use crate::sys::network;
-use crate::wire::{EngineMetadata, Features, MAX_NAME_BYTES, Metadata};
+use crate::wire::{EngineMetadata, MAX_NAME_BYTES, Metadata};
 
 /// One of an engine's ways out, and what it has carried.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -92,8 +92,7 @@ impl Engine {
         let engine = Self(Arc::new(Core::open(name, settings.with_environment()?)?));
         let describe = |rail: &RailInfo| format!("{} ({})", rail.name, rail.provider);
         let names: Vec<_> = engine.rails().iter().map(describe).collect();
-        let threads =
-            if engine.0.settings.progress_thread { engine.0.crew.hub.seats.len() } else { 0 };
+        let threads = engine.0.crew.hub.seats.len();
         tracing::info!("engine {name:?} has {threads} threads and the rails {}", names.join(", "));
         Ok(engine)
     }
@@ -111,7 +110,6 @@ impl Engine {
             name: name.clone(),
             instance: badge.instance,
             secret: badge.secret,
-            features: Features::new(settings.progress_thread),
             notification_limit: settings.notification_limit as u64,
             rails: rails.iter().map(|rail| rail.address.clone()).collect(),
         };
@@ -188,8 +186,7 @@ impl Engine {
         notifications
     }
 
-    /// Does one bounded turn of work. An engine without threads moves only within this
-    /// and the other calls that poll or wait.
+    /// Lends the engine this thread for one bounded turn of work. It moves without that too.
     pub fn progress(&self) {
         self.0.crew.poll(None);
     }

@@ -192,8 +192,7 @@ impl Core {
             self.crew.exporter.withdraw(region.id);
         }
         region.registrations().for_each(|(rail, handle)| self.registrars[rail].deregister(handle));
-        // An engine without threads gives no leases, so it never knows who is writing.
-        if withdrawal.is_unconfirmed || !self.settings.progress_thread {
+        if withdrawal.is_unconfirmed {
             let trailing =
                 bits::members(region.rails).map(|rail| self.rails[rail].profile.trailing_writes);
             std::thread::sleep(trailing.max().unwrap_or_default());

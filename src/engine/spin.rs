@@ -41,9 +41,14 @@ impl Spin {
         (self.last_active, self.woken) = (now, now);
     }
 
-    /// For how long nothing has happened, once it is time to sleep.
+    /// For how long nothing has happened.
+    pub fn idle(&self, now: Instant) -> Duration {
+        now - self.last_active
+    }
+
+    /// The same, once it is time to sleep.
     pub fn over(&self, now: Instant) -> Option<Duration> {
-        let idle = now - self.last_active;
+        let idle = self.idle(now);
         (idle >= SHORTEST && now - self.woken >= self.length).then_some(idle)
     }
 }

@@ -18,7 +18,7 @@ pub(super) const LONGEST_NAP_FOR_CALLER: Duration = Duration::from_millis(1);
 const LONGEST_NAP_WITH_WORK: Duration = Duration::from_millis(10);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
-pub(super) fn run(hub: &Hub, number: usize, is_closing: &AtomicBool) {
+pub(super) fn run(hub: &Hub, number: usize, may_spin: bool, is_closing: &AtomicBool) {
     let (seat, mut spin, mut descriptors) =
         (&hub.seats[number], Spin::new(Instant::now()), Vec::new());
     while !is_closing.load(Relaxed) {
@@ -33,7 +33,9 @@ pub(super) fn run(hub: &Hub, number: usize, is_closing: &AtomicBool) {
             spin.on_active(Instant::now());
             continue;
         }
-        let Some(idle) = spin.over(now) else { continue };
+        let Some(idle) = (if may_spin { spin.over(now) } else { Some(spin.idle(now)) }) else {
+            continue;
+        };
         let limit = |has_work| {
             let wanted = match has_work {
                 true => (idle / 8).clamp(SHORTEST_NAP, LONGEST_NAP_WITH_WORK),

@@ -100,7 +100,7 @@ impl Transfer {
         self.status()
     }
 
-    /// How it stands, for asynchronous code on an engine that has threads. If it is pending, `waker`
+    /// How it stands, for asynchronous code. If it is pending, `waker`
     /// is woken at its end, from inside the engine, which it must not call.
     pub fn poll_with(&self, waker: &Waker) -> Poll<Result<()>> {
         loop {

@@ -21,8 +21,6 @@ pub(crate) type Context = [u64; 8];
 pub(crate) enum Verb {
     #[default]
     Send,
-    /// A small send, which the provider copies at once and never holds for the peer's receive.
-    Inject,
     Read,
     Write,
 }
@@ -210,9 +208,7 @@ impl Endpoint {
         // SAFETY: the caller's promise. The provider copies the lists before it returns.
         unsafe {
             match request.verb {
-                Verb::Send | Verb::Inject => {
-                    let inject = if request.verb == Verb::Inject { FI_INJECT } else { 0 };
-                    let flags = flags | u64::from(inject);
+                Verb::Send => {
                     let message = fi_msg { msg_iov, desc, iov_count, addr: to, context, data: 0 };
                     check("fi_sendmsg", call!((*ep).msg, sendmsg(ep, &message, flags)))
                 }

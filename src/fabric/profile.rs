@@ -58,8 +58,6 @@ pub(crate) struct Profile {
     pub hint_delivery: bool,
     /// It acts on `FI_MORE`.
     pub batches: bool,
-    /// Any send can wait for the peer's receive, except one of up to this size that is injected.
-    pub inject_bytes: Option<usize>,
     /// It uses a dma-buf that the caller exported.
     pub takes_dmabuf: bool,
     /// A domain needs a service and a VNI, and reaches only peers on that VNI.
@@ -105,7 +103,6 @@ const OTHER: Profile = Profile {
     provider_keys: true,
     hint_delivery: true,
     batches: true,
-    inject_bytes: None,
     takes_dmabuf: false,
     virtual_networks: false,
     ignores_descriptors: false,
@@ -207,7 +204,6 @@ const NETWORKS: &[Profile] = &[
         one_sided: true,
         stops_writes: true,
         provider_keys: false,
-        inject_bytes: Some(192),
         virtual_networks: true,
         ignores_descriptors: true,
         maps_messages: true,

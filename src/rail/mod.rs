@@ -214,16 +214,6 @@ pub(crate) enum Event {
     Broken { link: LinkId, owner: Option<u64>, fault: Fault },
 }
 
-/// What a link has been given, and still has.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Backlog {
-    Empty,
-    /// Only messages, which a sound link too may hold until the peer has read those before them.
-    Unread,
-    /// Something that ends without the peer's help.
-    Underway,
-}
-
 pub(crate) enum NoBuffer {
     Busy,
     Closed,
@@ -275,7 +265,8 @@ pub(crate) trait Rail: Send {
 
     fn recycle(&mut self, buffer: Parcel);
 
-    fn backlog(&self, link: LinkId) -> Backlog;
+    /// Whether the link still has something that it was given.
+    fn is_busy(&self, link: LinkId) -> bool;
 
     /// Looks at a link on which nothing completes, if the network can be asked.
     fn gauge(&mut self, _link: LinkId) -> Option<Gauge> {

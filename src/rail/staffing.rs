@@ -12,8 +12,8 @@ const MAX_STREAMS: usize = 16;
 /// How many threads may move bulk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Threads {
-    /// The application's own calls drive one worker, which has every rail.
-    None,
+    /// One worker has every rail.
+    One,
     /// As many as the rails can use, up to this number.
     AtMost(usize),
     /// This number, unless the rails cannot be shared among so many.
@@ -37,7 +37,7 @@ impl Staffing {
             (false, _) => (USEFUL_STREAMS, MAX_STREAMS),
         };
         let workers = match threads {
-            Threads::None => 0,
+            Threads::One => 0,
             Threads::AtMost(limit) => limit.clamp(1, useful),
             Threads::Exactly(count) => count.clamp(1, most),
         };
@@ -99,8 +99,8 @@ mod tests {
     }
 
     #[test]
-    fn without_threads_one_worker_has_one_rail_of_each() {
-        assert_eq!(layout(Threads::None, 2, false), (vec![vec![0]; 2], vec![0]));
+    fn a_single_worker_has_one_rail_of_each() {
+        assert_eq!(layout(Threads::One, 2, false), (vec![vec![0]; 2], vec![0]));
     }
 
     #[test]

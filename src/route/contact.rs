@@ -165,15 +165,12 @@ impl Contact {
         if goes_by_messages {
             return only((Mode::Packed, packed));
         }
-        // A target that can answer is better told of a write's end than left to wait it out.
         let trails = !profile.trailing_writes.is_zero() && operation == Operation::Write;
-        let leased = !profile.one_sided || (trails && self.metadata.is_active());
-        // Packing is the target's work too, which only its threads do unasked.
-        let packs = may_stage && self.metadata.is_active();
+        let leased = !profile.one_sided || trails;
         Ok(Ways {
             usual: (Mode::Direct { leased }, route),
             packed,
-            pack_below: if packs { tuning.pack_below as u64 } else { 0 },
+            pack_below: if may_stage { tuning.pack_below as u64 } else { 0 },
             pack_from_pieces: tuning.pack_from_pieces,
             maps,
         })

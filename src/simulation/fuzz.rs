@@ -27,8 +27,8 @@ struct Bench {
 impl Bench {
     fn new(kind: Medium) -> Self {
         let network = Rc::new(RefCell::new(Network::new(kind, 4, 1, 0)));
-        let processes =
-            [(0..2, 1), (2..4, 2)].map(|(nics, id)| Process::start(&network, nics, id, true, 8192));
+        let processes = [(0..2, 1), (2..4, 2)]
+            .map(|(nics, id)| Process::start(&network, nics, id, false, 8192));
         Self { processes, network, jobs: Vec::new(), guards: Vec::new() }
     }
 
@@ -93,7 +93,7 @@ impl Bench {
 /// Decodes the input as it is, and as a record under a right magic, version and checksum.
 fn decode<M: Metadata + PartialEq + std::fmt::Debug>(input: &[u8]) -> Option<M> {
     let _ = M::decode(input);
-    let mut blob = [&M::MAGIC[..], &[wire::OLDEST_VERSION, wire::VERSION], input].concat();
+    let mut blob = [&M::MAGIC[..], &[wire::VERSION], input].concat();
     blob.extend(crc32fast::hash(&blob).to_le_bytes());
     let metadata = M::decode(&blob).ok()?;
     assert_eq!(M::decode(&metadata.encode()).as_ref(), Ok(&metadata));

@@ -317,8 +317,7 @@ impl Oracle {
         if let Some(note) = note.map(|note| &mut self.notes[note]) {
             note.ended_before = count;
             note.fate = match result {
-                Ok(()) if to.metadata.is_active() => Fate::Certain,
-                Ok(()) => Fate::Owed,
+                Ok(()) => Fate::Certain,
                 Err(Error::NotificationsFull(_) | Error::Refused { .. }) => Fate::Never,
                 Err(_) if is_delivered => Fate::Possible,
                 Err(_) => Fate::Never,
@@ -356,7 +355,7 @@ impl Oracle {
         }
         for note in self.notes.iter_mut().filter(|note| Rc::ptr_eq(&note.from, life)) {
             match note.fate {
-                Fate::Owed if is_finished && note.to.metadata.is_active() => {}
+                Fate::Owed if is_finished => {}
                 Fate::Owed | Fate::Open(_) => note.fate = Fate::Possible,
                 _ => {}
             }

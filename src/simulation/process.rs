@@ -19,7 +19,7 @@ use crate::mail::Command;
 use crate::plan::{Operation, Piece};
 use crate::rail::{Reach, Registrar, Role, Traits};
 use crate::route::{Contact, Depot, Job, JobBuilder, LocalRegion, PeerRegion, pair_rails};
-use crate::wire::{Badge, EngineMetadata, Features, RegionKind};
+use crate::wire::{Badge, EngineMetadata, RegionKind};
 use crate::worker::{Gear, Worker};
 
 pub(super) const ROOMY_INBOX: usize = 64 << 20;
@@ -55,17 +55,16 @@ impl Process {
         network: &Rc<RefCell<Network>>,
         nics: Range<usize>,
         instance: u64,
-        active: bool,
+        has_one_worker: bool,
         inbox_bytes: usize,
     ) -> Self {
         let (streams, mut opened) = (network.borrow().streams, Vec::<crate::rail::Opened>::new());
-        for (nic, stream) in nics
-            .clone()
-            .flat_map(|nic| (0..if active { streams } else { 1 }).map(move |stream| (nic, stream)))
-        {
+        for (nic, stream) in nics.clone().flat_map(|nic| {
+            (0..if has_one_worker { 1 } else { streams }).map(move |stream| (nic, stream))
+        }) {
             let mut rail = open_rail(network, nic * streams + stream, instance);
             let worker = match streams {
-                _ if !active => 0,
+                _ if has_one_worker => 0,
                 1 => nic - nics.start,
                 _ => [1, 0, 2][stream],
             };
@@ -82,7 +81,6 @@ impl Process {
             name: format!("process {instance}"),
             instance,
             secret: badge.secret,
-            features: Features::new(active),
             notification_limit: inbox_bytes as u64,
             rails: rails.iter().map(|traits| traits.address.clone()).collect(),
         };

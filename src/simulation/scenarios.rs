@@ -19,20 +19,20 @@ struct Couple {
     target: Process,
     contact: Arc<Contact>,
     network: Rc<RefCell<Network>>,
-    target_polls: bool,
+    target_runs: bool,
 }
 
 impl Couple {
-    fn new(kind: Medium, rails: usize, active: bool) -> Self {
-        Self::with_streams(kind, rails, 1, active)
+    fn new(kind: Medium, rails: usize) -> Self {
+        Self::with_streams(kind, rails, 1)
     }
 
-    fn with_streams(kind: Medium, rails: usize, streams: usize, active: bool) -> Self {
+    fn with_streams(kind: Medium, rails: usize, streams: usize) -> Self {
         let network = Rc::new(RefCell::new(Network::new(kind, 2 * rails, streams, 0)));
-        let mut initiator = Process::start(&network, 0..rails, 1, true, ROOMY_INBOX);
-        let target = Process::start(&network, rails..2 * rails, 2, active, ROOMY_INBOX);
+        let mut initiator = Process::start(&network, 0..rails, 1, false, ROOMY_INBOX);
+        let target = Process::start(&network, rails..2 * rails, 2, false, ROOMY_INBOX);
         let contact = initiator.add_peer(target.metadata.clone()).unwrap();
-        Self { initiator, target, contact, network, target_polls: active }
+        Self { initiator, target, contact, network, target_runs: true }
     }
 
     /// Between regions that prefer the first rail.
@@ -64,7 +64,7 @@ impl Couple {
         for _ in 0..time.as_millis() / 10 {
             self.network.borrow_mut().advance(millis(10));
             self.initiator.turn();
-            if self.target_polls {
+            if self.target_runs {
                 self.target.turn();
             }
         }
@@ -76,8 +76,8 @@ impl Couple {
 }
 
 #[test]
-fn a_target_that_never_polls_is_reached_although_a_nic_on_each_side_is_silent() {
-    let mut pair = Couple::new(Medium::OneSided, 4, false);
+fn a_target_is_reached_although_a_nic_on_each_side_is_silent() {
+    let mut pair = Couple::new(Medium::OneSided, 4);
     [0, 4].into_iter().for_each(|nic| pair.set(nic, Some(Outage::Silent)));
     let job = pair.write();
     pair.run(TIMEOUT / 3);
@@ -85,23 +85,24 @@ fn a_target_that_never_polls_is_reached_although_a_nic_on_each_side_is_silent() 
 }
 
 #[test]
-fn notifications_for_a_passive_target_leave_a_silent_nic() {
-    let mut pair = Couple::new(Medium::OneSided, 2, false);
+fn notifications_leave_a_silent_nic() {
+    let mut pair = Couple::new(Medium::OneSided, 2);
     pair.set(0, Some(Outage::Silent));
     pair.notify();
     pair.run(TIMEOUT / 2);
-    pair.target_polls = true;
-    pair.run(millis(100));
     assert_eq!(pair.arrived(), 1);
 }
 
 #[test]
 fn a_window_of_notifications_goes_on_after_its_receipts_were_lost() {
-    let mut pair = Couple::new(Medium::OneSided, 1, false);
+    let mut pair = Couple::new(Medium::OneSided, 1);
+    pair.write();
+    pair.run(millis(300));
+    pair.target_runs = false;
     (0..100).for_each(|_| pair.notify());
     pair.run(millis(500));
     pair.set(1, Some(Outage::Loud));
-    pair.target_polls = true;
+    pair.target_runs = true;
     pair.run(millis(200));
     pair.set(1, None);
     pair.run(TIMEOUT);
@@ -110,23 +111,22 @@ fn a_window_of_notifications_goes_on_after_its_receipts_were_lost() {
 
 #[test]
 fn the_silence_before_a_cancel_does_not_count_against_a_later_transfer() {
-    let mut pair = Couple::new(Medium::Connected, 1, false);
-    pair.notify();
+    let mut pair = Couple::new(Medium::Connected, 1);
+    pair.target_runs = false;
     let cancelled = pair.write();
     pair.run(millis(100));
     pair.initiator.tick().cancel(&cancelled, "it takes too long");
     pair.run(2 * TIMEOUT);
     let job = pair.write();
-    pair.target_polls = true;
+    pair.target_runs = true;
     pair.run(TIMEOUT / 2);
     assert!(matches!(job.outcome(), Some(Ok(()))), "{:?}", job.outcome());
-    assert_eq!(pair.arrived(), 1);
 }
 
 #[test]
 fn a_rail_that_returns_is_taken_back() {
     for kind in [Medium::Connected, Medium::OneSided, Medium::Leased] {
-        let mut pair = Couple::new(kind, 2, true);
+        let mut pair = Couple::new(kind, 2);
         let bytes_after = |pair: &mut Couple, outage, transfers| {
             pair.set(0, outage);
             for _ in 0..transfers {
@@ -145,7 +145,7 @@ fn a_rail_that_returns_is_taken_back() {
 #[test]
 fn a_silent_peer_is_given_up_when_the_timeout_is_over() {
     for (kind, rails) in [(Medium::Connected, 1), (Medium::Connected, 3), (Medium::OneSided, 3)] {
-        let mut pair = Couple::new(kind, rails, true);
+        let mut pair = Couple::new(kind, rails);
         pair.write();
         pair.run(millis(300));
         (rails..2 * rails).for_each(|nic| pair.set(nic, Some(Outage::Silent)));
@@ -159,8 +159,8 @@ fn a_silent_peer_is_given_up_when_the_timeout_is_over() {
 
 #[test]
 fn a_staged_write_that_was_cancelled_never_lands_on_a_later_one() {
-    for active in [false, true] {
-        let mut pair = Couple::new(Medium::OneSided, 2, active);
+    for is_suspended in [false, true] {
+        let mut pair = Couple::new(Medium::OneSided, 2);
         let remote = pair.target.register(vec![64], 1, Kind::Host);
         let (heap, exported) = (pair.network.borrow().heap.clone(), pair.target.export(&remote));
         let write = |pair: &mut Couple, byte, staged| {
@@ -177,15 +177,16 @@ fn a_staged_write_that_was_cancelled_never_lands_on_a_later_one() {
             job
         };
         write(&mut pair, 1, false);
-        // A passive target leaves it unread, and for an active one it hangs on the way.
-        pair.set(0, active.then_some(Outage::Silent));
+        // A suspended target leaves it unread, and otherwise it hangs on the way.
+        pair.target_runs = !is_suspended;
+        pair.set(0, (!is_suspended).then_some(Outage::Silent));
         let cancelled = write(&mut pair, 2, true);
         pair.initiator.tick().cancel(&cancelled, "it takes too long");
         pair.run(millis(300));
         let later = write(&mut pair, 3, false);
         pair.run(TIMEOUT / 2);
         pair.set(0, None);
-        pair.target_polls = true;
+        pair.target_runs = true;
         pair.run(millis(300));
         assert!(matches!(later.outcome(), Some(Ok(()))), "{:?}", later.outcome());
         assert_eq!(heap.load(&[(remote.address as usize, 64)]), [3; 64]);
@@ -194,7 +195,7 @@ fn a_staged_write_that_was_cancelled_never_lands_on_a_later_one() {
 
 #[test]
 fn a_transfer_for_which_the_rail_never_has_room_ends_although_the_peer_answers() {
-    let mut pair = Couple::new(Medium::Host, 1, true);
+    let mut pair = Couple::new(Medium::Host, 1);
     pair.network.borrow_mut().is_jammed = true;
     let job = pair.write();
     for _ in 0..11 {
@@ -209,7 +210,7 @@ fn a_transfer_for_which_the_rail_never_has_room_ends_although_the_peer_answers()
 fn small_and_middling_transfers_pass_any_number_of_large_ones() {
     for (kind, streams) in [(Medium::Connected, 3), (Medium::Connected, 1), (Medium::OneSided, 1)] {
         for staged in [false, true] {
-            let mut pair = Couple::with_streams(kind, 1, streams, true);
+            let mut pair = Couple::with_streams(kind, 1, streams);
             let large: Vec<_> = (0..40).map(|_| pair.write_bytes(40_000, staged)).collect();
             pair.run(millis(200));
             let others = [64, 500, 5000].map(|len| pair.write_bytes(len, staged));
@@ -222,7 +223,7 @@ fn small_and_middling_transfers_pass_any_number_of_large_ones() {
 
 #[test]
 fn large_transfers_take_turns() {
-    let mut pair = Couple::new(Medium::OneSided, 1, true);
+    let mut pair = Couple::new(Medium::OneSided, 1);
     let longer = pair.write_bytes(400_000, false);
     pair.run(millis(100));
     let shorter = pair.write_bytes(20_000, false);
@@ -232,7 +233,7 @@ fn large_transfers_take_turns() {
 
 #[test]
 fn a_gpu_that_stands_still_holds_up_only_what_waits_for_it() {
-    let mut pair = Couple::with_streams(Medium::Connected, 1, 3, true);
+    let mut pair = Couple::with_streams(Medium::Connected, 1, 3);
     pair.network.borrow_mut().gpus_stall_until = 3 * TIMEOUT;
     let (kept, cancelled) = (pair.write_bytes(64, true), pair.write_bytes(64, true));
     pair.run(millis(300));
@@ -250,7 +251,7 @@ fn a_gpu_that_stands_still_holds_up_only_what_waits_for_it() {
 
 #[test]
 fn a_transfer_succeeds_although_another_worker_sees_the_peer_leave_first() {
-    let mut pair = Couple::with_streams(Medium::Host, 1, 3, true);
+    let mut pair = Couple::with_streams(Medium::Host, 1, 3);
     let job = pair.write_bytes(5000, false);
     pair.run(millis(500));
     pair.initiator.post(&job, Some(seal_note("initiator", b"the last")));
@@ -268,9 +269,8 @@ fn a_transfer_succeeds_although_another_worker_sees_the_peer_leave_first() {
 }
 
 #[test]
-fn a_staged_transfer_to_a_passive_target_leaves_a_silent_nic() {
-    let mut pair = Couple::new(Medium::OneSided, 2, false);
-    pair.target_polls = true;
+fn a_staged_transfer_leaves_a_silent_nic() {
+    let mut pair = Couple::new(Medium::OneSided, 2);
     pair.set(0, Some(Outage::Silent));
     let job = pair.write_bytes(64, true);
     pair.run(TIMEOUT / 2);

@@ -45,7 +45,6 @@ struct Host {
     troubles: Rc<RefCell<Vec<(Duration, Duration)>>>,
     /// When it next does each of these.
     wakes: Duration,
-    polls: Duration,
     collects: Duration,
     restarts: Duration,
 }
@@ -119,16 +118,16 @@ impl World {
     }
 
     fn start(&mut self, host: usize) {
-        let (instance, active) = (self.lives.len() as u64 + 1, self.rng.u8(..4) > 0);
+        let (instance, has_one_worker) = (self.lives.len() as u64 + 1, self.rng.u8(..4) == 0);
         let (nics, inbox) = (
             self.hosts[host].nics.clone(),
             if self.rng.u8(..4) > 0 { ROOMY_INBOX } else { SMALL_INBOX },
         );
         tracing::info!(
-            "{:?}: host {host} starts process {instance} on NICs {nics:?}, active: {active}, inbox: {inbox}",
+            "{:?}: host {host} starts process {instance} on NICs {nics:?}, one worker: {has_one_worker}, inbox: {inbox}",
             self.model.now
         );
-        let process = Process::start(&self.network, nics, instance, active, inbox);
+        let process = Process::start(&self.network, nics, instance, has_one_worker, inbox);
         let life = Rc::new(Life {
             metadata: process.metadata.clone(),
             awake: Cell::default(),
@@ -409,15 +408,9 @@ impl World {
 
     fn turn(&mut self, host: usize, step: Duration) {
         let (now, Self { hosts, model, rng, .. }) = (self.model.now, &mut *self);
-        let Host { application, polls, collects, .. } = &mut hosts[host];
+        let Host { application, collects, .. } = &mut hosts[host];
         let Application { process, life, calls, closes_by, .. } = application.as_mut().unwrap();
         life.awake.set(life.awake.get() + step);
-        if !process.metadata.is_active() && calls.is_empty() {
-            if now < *polls {
-                return;
-            }
-            *polls = now + millis(rng.u64(..15));
-        }
         let mut active = false;
         for _ in 0..2 {
             // Threads run in any order, and some are late.

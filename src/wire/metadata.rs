@@ -1,15 +1,13 @@
 //! What an engine tells its peers about itself and its regions.
 //!
-//! A blob is four bytes of magic, the oldest and the newest version that its writer speaks, a postcard
-//! record, and a CRC-32 of all that. The record is in the oldest version, and a later release appends
-//! what it adds. So an engine can load the blob of a newer one, which then writes to it in its version.
+//! A blob is four bytes of magic, the version, a postcard record, and a CRC-32 of all that.
 
 use std::net::SocketAddr;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{OLDEST_VERSION, VERSION, WireError};
+use super::{VERSION, WireError};
 
 /// The most rails that an engine has, so that a set of them is one word.
 pub(crate) const MAX_RAILS: usize = 64;
@@ -24,7 +22,7 @@ pub(crate) trait Metadata: Serialize + DeserializeOwned {
     fn is_sound(&self) -> bool;
 
     fn encode(&self) -> Vec<u8> {
-        let head = [&Self::MAGIC[..], &[OLDEST_VERSION, VERSION]].concat();
+        let head = [&Self::MAGIC[..], &[VERSION]].concat();
         // Writing plain records to a vector cannot fail.
         let mut blob = postcard::to_extend(self, head).unwrap_or_default();
         blob.extend(crc32fast::hash(&blob).to_le_bytes());
@@ -32,22 +30,16 @@ pub(crate) trait Metadata: Serialize + DeserializeOwned {
     }
 
     fn decode(blob: &[u8]) -> Result<Self, WireError> {
-        let versions = blob.strip_prefix(&Self::MAGIC);
-        let is_newer = match *versions.ok_or(WireError::Foreign(Self::DESCRIPTION))? {
-            [OLDEST_VERSION..=VERSION, newest @ VERSION..=u8::MAX, ..] => newest > VERSION,
-            [OLDEST_VERSION..=VERSION, ..] | [] => return Err(WireError::Damaged),
+        match *blob.strip_prefix(&Self::MAGIC).ok_or(WireError::Foreign(Self::DESCRIPTION))? {
+            [VERSION, ..] | [] => {}
             [other, ..] => return Err(WireError::Version(other)),
-        };
+        }
         let (checked, crc) = blob.split_last_chunk().ok_or(WireError::Damaged)?;
         let record = checked
-            .get(Self::MAGIC.len() + 2..)
+            .get(Self::MAGIC.len() + 1..)
             .filter(|_| crc32fast::hash(checked).to_le_bytes() == *crc);
         match record.map(postcard::take_from_bytes::<Self>) {
-            Some(Ok((metadata, added)))
-                if metadata.is_sound() && (is_newer || added.is_empty()) =>
-            {
-                Ok(metadata)
-            }
+            Some(Ok((metadata, []))) if metadata.is_sound() => Ok(metadata),
             _ => Err(WireError::Damaged),
         }
     }
@@ -60,28 +52,8 @@ pub(crate) struct EngineMetadata {
     pub instance: u64,
     /// Proves, in each request, that its sender holds this metadata.
     pub secret: u64,
-    pub features: Features,
     pub notification_limit: u64,
     pub rails: Vec<RailAddress>,
-}
-
-/// What an engine can do that its version does not say. Flags that a release does not know are ignored.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Features(pub u64);
-
-impl Features {
-    const ACTIVE: u64 = 1;
-
-    pub fn new(is_active: bool) -> Self {
-        Self(if is_active { Self::ACTIVE } else { 0 })
-    }
-}
-
-impl EngineMetadata {
-    /// Whether it answers while its application is busy elsewhere.
-    pub fn is_active(&self) -> bool {
-        self.features.0 & Features::ACTIVE != 0
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,10 +13,8 @@ mod tests;
 pub(crate) use message::*;
 pub(crate) use metadata::*;
 
-/// The version that this release writes. Any change to metadata or messages raises it.
-pub(crate) const VERSION: u8 = 3;
-/// The oldest version in which this release can still talk.
-pub(crate) const OLDEST_VERSION: u8 = 3;
+/// The one version that this release speaks. Any change to metadata or messages raises it.
+pub(crate) const VERSION: u8 = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum WireError {

@@ -20,7 +20,6 @@ fn engine() -> EngineMetadata {
         name: "a".into(),
         instance: 1,
         secret: 2,
-        features: Features::new(true),
         notification_limit: 4096,
         rails: vec![rail],
     }
@@ -42,11 +41,7 @@ fn region() -> RegionMetadata {
 }
 
 fn decode_record<M: Metadata>(record: &[u8]) -> Result<M, WireError> {
-    decode_as([OLDEST_VERSION, VERSION], record)
-}
-
-fn decode_as<M: Metadata>(versions: [u8; 2], record: &[u8]) -> Result<M, WireError> {
-    let mut blob = [&M::MAGIC[..], &versions, record].concat();
+    let mut blob = [&M::MAGIC[..], &[VERSION], record].concat();
     blob.extend(crc32fast::hash(&blob).to_le_bytes());
     M::decode(&blob)
 }
@@ -97,16 +92,16 @@ fn the_largest_heads_fit() {
 
 /// A change here breaks peers of the last release, and needs a new version.
 #[test]
-fn version_3_keeps_its_bytes() {
+fn version_4_keeps_its_bytes() {
     let without_crc = |blob: Vec<u8>| blob[..blob.len() - 4].to_vec();
     assert_eq!(
         without_crc(engine().encode()),
-        b"SLRe\x03\x03\x01a\x01\x02\x01\x80\x20\x01\x03cxi\x05VNI 7\x02\x01\x02\x03\x80\x20\x05\x01\
+        b"SLRe\x04\x01a\x01\x02\x80\x20\x01\x03cxi\x05VNI 7\x02\x01\x02\x03\x80\x20\x05\x01\
           \x06\x01\x00\x0a\x00\x00\x01\x09\x01"
     );
     assert_eq!(
         without_crc(region().encode()),
-        b"SLRr\x03\x03\x01\x02\x80\x20\x01\x01\x00\x02\x02\x07\x02\x0a\x1e\x02\x05\x00\x06\x09"
+        b"SLRr\x04\x01\x02\x80\x20\x01\x01\x00\x02\x02\x07\x02\x0a\x1e\x02\x05\x00\x06\x09"
     );
     let encoded: Vec<_> = bodies(9, 8)
         .into_iter()
@@ -114,7 +109,7 @@ fn version_3_keeps_its_bytes() {
         .collect();
     assert_eq!(
         encoded[0][..25],
-        [[3].as_slice(), &1u64.to_le_bytes(), &2u64.to_le_bytes(), &3u64.to_le_bytes()].concat()
+        [[4].as_slice(), &1u64.to_le_bytes(), &2u64.to_le_bytes(), &3u64.to_le_bytes()].concat()
     );
     let bodies: [&[u8]; 18] = [
         &[0, 8],
@@ -190,29 +185,20 @@ fn lengths_beyond_the_input_are_refused() {
 fn another_version_or_kind_is_named() {
     let mut blob = engine().encode();
     assert!(matches!(RegionMetadata::decode(&blob), Err(WireError::Foreign(_))));
-    blob[4] = 4;
-    assert_eq!(EngineMetadata::decode(&blob), Err(WireError::Version(4)));
+    blob[4] = 5;
+    assert_eq!(EngineMetadata::decode(&blob), Err(WireError::Version(5)));
     assert_eq!(Head::decode(&[2; HEAD_BYTES]), Err(WireError::Version(2)));
 }
 
 #[test]
-fn versions_1_and_2_refuse_each_other_by_name() {
+fn earlier_versions_and_this_one_refuse_each_other_by_name() {
     let of_version_1 =
         b"SLRe\x01\x01a\x01\x02\x01\x80\x20\x01\x03cxi\x05VNI 7\x02\x01\x02\x03\x80\x20";
     let blob = [&of_version_1[..], &crc32fast::hash(of_version_1).to_le_bytes()].concat();
     let message = EngineMetadata::decode(&blob).unwrap_err().to_string();
-    assert!(message.contains("wire version 1") && message.contains("speaks version 3"));
-    // That is the byte which version 1 checks, and names.
-    assert_eq!([engine().encode()[4], region().encode()[4]], [3, 3]);
-}
-
-#[test]
-fn a_later_release_that_still_speaks_ours_may_add_fields_and_features() {
-    let later = EngineMetadata { features: Features(1 | 1 << 40), ..engine() };
-    let record = [&postcard::to_allocvec(&later).unwrap()[..], b"new fields"].concat();
-    assert!(later.is_active());
-    assert_eq!(decode_as([VERSION, VERSION + 5], &record), Ok(later));
-    assert_eq!(decode_as::<EngineMetadata>([VERSION; 2], &record), Err(WireError::Damaged));
+    assert!(message.contains("wire version 1") && message.contains("speaks version 4"));
+    // That is the byte which they check, and name.
+    assert_eq!([engine().encode()[4], region().encode()[4]], [4, 4]);
 }
 
 #[test]
@@ -262,7 +248,7 @@ proptest! {
     fn engines_round_trip(
         name: String,
         door: (std::net::IpAddr, u16),
-        (instance, secret, features, notification_limit) in any::<(u64, u64, u64, u64)>(),
+        (instance, secret, notification_limit) in any::<(u64, u64, u64)>(),
         rails in vec((any::<(String, String, Vec<u8>, u64, u8, bool)>(), MIN_MESSAGE_BYTES..), 0..=MAX_RAILS),
     ) {
         let rail = |((provider, network, endpoint, token, nic, express), message_bytes)| {
@@ -270,7 +256,7 @@ proptest! {
             RailAddress { provider, network, endpoint, token, message_bytes, nic, express, stack: !token, doors }
         };
         let rails = rails.into_iter().map(rail).collect();
-        let engine = EngineMetadata { name, instance, secret, features: Features(features), notification_limit, rails };
+        let engine = EngineMetadata { name, instance, secret, notification_limit, rails };
         prop_assert_eq!(EngineMetadata::decode(&engine.encode()), Ok(engine));
     }
 

@@ -138,7 +138,7 @@ impl Worker {
         active |= outgoing.post(budget, *clock, ports, staging);
         ports.flush();
         serving.report(*clock, staging, reports);
-        outgoing.report(clock.now, ports, reports);
+        outgoing.report(clock.now, reports);
         active || staging.expects_news(clock.now) || outgoing.launches.expects_news(clock.now)
     }
 

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 
 use crate::mail::{Excerpt, Port};
-use crate::rail::{Backlog, LinkId, NoBuffer, Parcel, Rail};
-use crate::wire::{Body, HEAD_BYTES, Head};
+use crate::rail::{LinkId, NoBuffer, Parcel, Rail};
+use crate::wire::{HEAD_BYTES, Head};
 
 /// A link that has this many messages waiting is not being read, and gets no more.
 const MAX_WAITING: usize = 1 << 16;
@@ -43,10 +43,7 @@ impl Ports {
 
     /// Sends a message now, or as soon as there is a buffer.
     pub fn tell(&mut self, port: Port, head: Head, tail: Option<Excerpt>) {
-        // A probe tests the link, and so must not wait until the peer reads.
-        let is_behind =
-            self.waiting.contains_key(&port) && !matches!(head.body, Body::Probe { .. });
-        if is_behind || !self.try_tell(port, &head, tail.as_ref()) {
+        if self.waiting.contains_key(&port) || !self.try_tell(port, &head, tail.as_ref()) {
             let waiting = self.waiting.entry(port).or_default();
             if waiting.len() < MAX_WAITING {
                 waiting.push_back((head, tail));
@@ -67,11 +64,8 @@ impl Ports {
         true
     }
 
-    pub fn backlog(&self, port: Port) -> Backlog {
-        match self.rails[port.place].backlog(port.link) {
-            Backlog::Empty if self.waiting.contains_key(&port) => Backlog::Underway,
-            backlog => backlog,
-        }
+    pub fn is_busy(&self, port: Port) -> bool {
+        self.rails[port.place].is_busy(port.link) || self.waiting.contains_key(&port)
     }
 
     pub fn has_waiting(&self) -> bool {

@@ -11,7 +11,7 @@ use slingrail::{Descriptor, Engine, Error, Heap, HostBuffer, Memory, Pattern, Re
 use crate::rig::Kind::Host;
 use crate::rig::{
     self, Area, KIB, MIB, Pair, Remote, Way, assert_refused, assert_same, collect, engine,
-    eventually, passive, pattern, scattered,
+    eventually, pattern, scattered, single_threaded,
 };
 
 rig::tests![
@@ -24,7 +24,7 @@ rig::tests![
     a_notification_follows_its_data,
     notifications_of_any_size_arrive_whole_and_in_order,
     a_full_inbox_refuses_and_loses_nothing,
-    engines_without_threads_move_when_polled,
+    engines_without_a_progress_thread_move_unpolled,
     a_caller_that_posts_without_pause_starves_no_peer,
     empty_transfers_move_nothing_and_notify,
     a_transfer_can_be_posted_again,
@@ -153,18 +153,14 @@ fn a_full_inbox_refuses_and_loses_nothing() {
     assert_eq!(collect(&b, 1), [b"more"]);
 }
 
-fn engines_without_threads_move_when_polled() {
-    let (a, b) = (passive("a"), passive("b"));
+fn engines_without_a_progress_thread_move_unpolled() {
+    let (a, b) = (single_threaded("a"), single_threaded("b"));
     let pair = Pair::new(&a, &b, (Host, Host), MIB);
     let bytes = pair.here.fill();
-    let transfer = pair.way.start(Write, &pair.here, Some(b"polled"));
-    let mut notes = Vec::new();
-    eventually("it ended", || {
-        a.progress();
-        notes.extend(b.notifications());
-        transfer.poll().is_ready() && !notes.is_empty()
-    });
+    let transfer = pair.way.start(Write, &pair.here, Some(b"unpolled"));
+    eventually("it ended", || transfer.poll_with(std::task::Waker::noop()).is_ready());
     transfer.wait().unwrap();
+    assert_eq!(collect(&b, 1), [b"unpolled"]);
     assert_same(&pair.there.bytes(), &bytes);
 }
 
@@ -205,24 +201,26 @@ fn empty_transfers_move_nothing_and_notify() {
 }
 
 fn a_transfer_can_be_posted_again() {
-    // Without threads, nothing can end the transfer between two calls.
-    let (a, b) = (passive("a"), engine("b", &[]));
-    let pair = Pair::new(&a, &b, (Host, Host), 8 * MIB);
-    let transfer = pair.way.prepare(Write, &pair.here, &pair.whole());
+    let (a, mut remote) = (engine("a", &[]), rig::Remote::start(8 * MIB));
+    let (way, here) = (remote.way_from(&a), Area::new(&a, Host, 8 * MIB));
+    let transfer = way.prepare(Write, &here, &[(0, 0, 8 * MIB)]);
     assert!(matches!(transfer.poll(), Poll::Ready(Err(Error::NotPosted))));
 
+    // It cannot end while its peer has yet to answer.
+    remote.suspend();
     transfer.post(Some(b"cancelled")).unwrap();
     assert!(matches!(transfer.post(None), Err(Error::StillRunning)));
     transfer.cancel();
     assert!(matches!(transfer.wait(), Err(Error::Cancelled(_))));
+    remote.resume();
 
     for round in 0..3 {
-        let bytes = pair.here.fill();
+        let bytes = here.fill();
         transfer.post(Some(&[round])).unwrap();
         transfer.wait().unwrap();
-        assert_same(&pair.there.bytes(), &bytes);
+        assert_same(&remote.bytes(), &bytes);
     }
-    assert_eq!(collect(&b, 3), [[0], [1], [2]]);
+    assert_eq!(remote.notifications(), [[0], [1], [2]]);
 }
 
 fn counters_add_up() {

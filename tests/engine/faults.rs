@@ -10,7 +10,7 @@ use crate::rig::Kind::{Gpu, Host, Vmm};
 use crate::rig::sim::{self, ALL};
 use crate::rig::{
     self, Area, KIB, MIB, Pair, Piece, Remote, assert_refused, assert_same, collect, engine,
-    eventually, passive, scattered,
+    eventually, scattered, single_threaded,
 };
 
 rig::tests![
@@ -32,8 +32,6 @@ rig::tests![
     a_nic_that_is_down_from_the_start_is_reported,
     packed_pieces_fail_over,
     a_target_that_never_polls_fails_over,
-    unread_notifications_fail_no_lane,
-    unread_notifications_keep_no_rail_down { SIM_CXI_ERROR_DELAY_MS = "50" },
     a_link_that_dies_under_unread_notifications_is_left { SIM_CXI_ERROR_DELAY_MS = "600000" },
     notifications_survive_the_loss_of_each_rail,
     with_every_link_down_the_peer_is_lost_and_comes_back,
@@ -284,55 +282,39 @@ fn packed_pieces_fail_over() {
 }
 
 fn a_target_that_never_polls_fails_over() {
-    let (a, b) = (engine("a", &[]), passive("b"));
+    let (a, b) = (engine("a", &[]), single_threaded("b"));
     let pair = Pair::new(&a, &b, (Gpu(0), Gpu(4)), 8 * MIB);
     fail_over(&pair, &b, 0, Write, &pair.whole());
 }
 
-/// Sends more than a target without threads has receives for, and more than a link gets buffers for.
-fn leave_unread(peer: &Peer) -> Vec<Vec<u8>> {
+/// Suspends the peer, and sends more than it has receives for and than a link gets buffers for.
+fn leave_unread(peer: &Peer, remote: &Remote) -> Vec<Vec<u8>> {
     let notes: Vec<_> = (0..40).map(|index| vec![index; 10 * KIB]).collect();
+    remote.suspend();
     notes.iter().for_each(|note| peer.notify(note).unwrap());
     notes
 }
 
-fn unread_notifications_fail_no_lane() {
-    let (a, b) = (engine("a", &[TIMEOUT]), passive("b"));
-    let pair = Pair::new(&a, &b, (Gpu(0), Gpu(4)), MIB);
-    let notes = leave_unread(&pair.way.peer);
-    for _ in 0..4 {
-        thread::sleep(Duration::from_secs(1));
-        pair.check(Write, &[(0, 0, 8)]);
-    }
-    assert_eq!((pair.way.peer.counters().failovers, rig::unusual_warnings()), (0, 0));
-    assert!(collect(&b, notes.len()) == notes);
-}
-
-fn unread_notifications_keep_no_rail_down() {
-    // So long that a probe that waits is not tried again.
-    let (a, b) = (engine("a", &[("timeout", "100s")]), passive("b"));
-    let pair = Pair::new(&a, &b, (Gpu(0), Gpu(4)), MIB);
-    let notes = leave_unread(&pair.way.peer);
-    // Each return takes a probe, and the simulated NIC lets one in four wait unless it is injected.
-    for _ in 0..12 {
-        sim::set_link(0, false);
-        pair.way.run(Read, &pair.here, &[(0, 0, MIB)]).unwrap();
-        sim::set_link(0, true);
-        await_return(&pair, 0, Read);
-    }
-    assert!(collect(&b, notes.len()) == notes);
-}
-
 fn a_link_that_dies_under_unread_notifications_is_left() {
-    let (a, b) = (engine("a", &[TIMEOUT]), passive("b"));
-    let peer = a.add_peer(&b.metadata()).unwrap();
-    let notes = leave_unread(&peer);
-    eventually("some have left", || sim::counters(ALL).message_bytes_out > 0);
-    let carrier = (0..4).max_by_key(|&nic| sim::counters(nic).message_bytes_out).unwrap();
-    thread::sleep(Duration::from_millis(200));
-    sim::set_link(carrier, false);
-    eventually("it was noticed", || peer.counters().failovers > 0);
-    assert!(collect(&b, notes.len()) == notes);
+    let (a, mut remote) = (engine("a", &[("timeout", "30s")]), Remote::start(MIB));
+    let (way, here) = (remote.way_from(&a), Area::new(&a, Host, MIB));
+    way.round_trip(&here);
+    let mut notes = Vec::new();
+    let sent = sim::rise(
+        |nic| nic.message_bytes_out,
+        || {
+            notes = leave_unread(&way.peer, &remote);
+            thread::sleep(Duration::from_millis(200));
+        },
+    );
+    sim::set_link((0..4).max_by_key(|&nic| sent[nic as usize]).unwrap(), false);
+    remote.resume();
+    let mut arrived = Vec::new();
+    eventually("they arrived", || {
+        arrived.extend(remote.notifications());
+        arrived.len() >= notes.len()
+    });
+    assert!(arrived == notes && way.peer.counters().failovers > 0);
 }
 
 fn notifications_survive_the_loss_of_each_rail() {

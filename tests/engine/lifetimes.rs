@@ -147,17 +147,15 @@ fn nothing_lands_after_a_deregistration() {
 }
 
 fn nothing_of_a_silent_writer_lands_after_a_deregistration() {
-    let (a, b) = (rig::passive("a"), engine("b", &[("timeout", "2s")]));
-    let Pair { way, here, there } = Pair::new(&a, &b, (Host, Host), LARGE);
-    here.fill();
-    let transfer = way.prepare(Write, &here, &vec![(0, 0, LARGE); 100]);
-    transfer.post(None).unwrap();
-    while way.peer.counters().bytes == 0 {
-        a.progress();
-    }
+    let (b, mut writer) = (engine("b", &[("timeout", "2s")]), rig::Remote::start(LARGE));
+    let there = Area::new(&b, Host, LARGE);
+    writer.repeat(Write, &b, &there);
+    eventually("it began", || there.buffer.read(0, 1) == [rig::Remote::WRITTEN]);
+    writer.suspend();
     drop(there.region);
     there.buffer.write(0, &vec![0; LARGE]);
-    eventually("the transfer ended", || transfer.poll().is_ready());
+    writer.resume();
+    thread::sleep(Duration::from_millis(500));
     assert_same(&there.buffer.read(0, LARGE), &vec![0; LARGE]);
 }
 
@@ -193,12 +191,11 @@ fn notifications_leave_before_the_engine_closes() {
 }
 
 fn an_engine_closes_with_messages_unread() {
-    let (a, b) = (engine("a", &[]), rig::passive("b"));
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
     let peer = a.add_peer(&b.metadata()).unwrap();
     peer.notify(b"read").unwrap();
     assert_eq!(collect(&b, 1), [b"read"]);
-    (0..20).for_each(|_| peer.notify(b"unread").unwrap());
-    thread::sleep(Duration::from_millis(500));
+    (0..20_000).for_each(|_| peer.notify(b"unread").unwrap());
     drop(b);
     Pair::new(&a, &a, (Host, Host), KIB).check_both_ways(&[(0, 0, KIB)]);
 }

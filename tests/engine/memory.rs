@@ -8,7 +8,7 @@ use crate::rig::Kind::{Gpu, Host, Vmm};
 use crate::rig::sim::{self, ALL};
 use crate::rig::{
     self, Area, Buffer, GIB, KIB, MIB, Pair, Way, assert_refused, assert_same, collect, engine,
-    passive, pattern, scattered, vmm_chunk, warnings,
+    pattern, scattered, single_threaded, vmm_chunk, warnings,
 };
 
 rig::tests![
@@ -128,7 +128,7 @@ fn gpu_path_direct_packs_nothing() {
 }
 
 fn a_target_that_never_polls_is_read_and_written() {
-    let (a, b) = (engine("a", &[]), passive("b"));
+    let (a, b) = (engine("a", &[]), single_threaded("b"));
     for kinds in [(Host, Host), (Gpu(0), Gpu(7))] {
         let pair = Pair::new(&a, &b, kinds, 3 * MIB);
         pair.check_every_shape();

@@ -7,15 +7,16 @@ use slingrail::Error;
 use slingrail::Operation::{Read, Write};
 use slingrail::vmm::Stream;
 
-use crate::rig::Kind::Gpu;
-use crate::rig::sim::BusyStream;
+use crate::rig::Kind::{Gpu, Host};
+use crate::rig::sim::{self, BusyStream};
 use crate::rig::{self, Buffer, KIB, Pair, assert_same, collect, engine, gpu};
 
 rig::tests![
     a_transfer_waits_for_its_stream_for_longer_than_the_timeout,
     a_stream_waits_for_each_transfer_of_a_chain,
     a_cancelled_posting_is_not_started_by_its_stream,
-    a_stream_is_freed_from_a_transfer_that_nobody_drives,
+    a_stream_may_wait_for_an_engine_without_a_progress_thread,
+    a_stream_is_freed_from_a_transfer_whose_copies_stand_still,
 ];
 
 const SIZE: usize = 64 * KIB;
@@ -78,18 +79,27 @@ fn a_cancelled_posting_is_not_started_by_its_stream() {
     assert_same(&pair.there.bytes(), &before);
 }
 
-fn a_stream_is_freed_from_a_transfer_that_nobody_drives() {
-    let mut settings = rig::settings(&[("timeout", "2s")]);
-    settings.progress_thread = false;
-    let (a, b) = (slingrail::Engine::new("a", settings).unwrap(), engine("b", &[]));
+fn a_stream_may_wait_for_an_engine_without_a_progress_thread() {
+    let (a, b) = (rig::single_threaded("a"), engine("b", &[]));
     let (pair, stream) = (Pair::new(&a, &b, (Gpu(0), Gpu(1)), SIZE), Stream::new(&gpu(0)).unwrap());
     let (wanted, transfer) = (pair.there.fill(), pair.way.prepare(Read, &pair.here, &pair.whole()));
     transfer.post_after(&stream, None).unwrap();
     transfer.hold(&stream).unwrap();
     stream.synchronize().unwrap();
-    assert!(matches!(transfer.wait(), Err(Error::StreamDeadlock)));
-
-    transfer.post(None).unwrap();
-    transfer.wait().unwrap();
     assert_same(&pair.here.bytes(), &wanted);
+    transfer.wait().unwrap();
+}
+
+fn a_stream_is_freed_from_a_transfer_whose_copies_stand_still() {
+    let (a, b) = (engine("a", &[("timeout", "1s"), ("gpu_path", "staged")]), engine("b", &[]));
+    let (pair, stream) = (Pair::new(&a, &b, (Gpu(0), Host), SIZE), Stream::new(&gpu(0)).unwrap());
+    pair.check(Read, &pair.whole());
+    sim::hold_streams(true);
+    let transfer = pair.way.start(Read, &pair.here, None);
+    transfer.hold(&stream).unwrap();
+    sleep(Duration::from_secs(7));
+    sim::hold_streams(false);
+    assert!(matches!(transfer.wait(), Err(Error::StreamDeadlock)));
+    stream.synchronize().unwrap();
+    pair.check(Read, &pair.whole());
 }

@@ -10,8 +10,8 @@ use crate::memory::{engines, move_inner_ranges};
 use crate::rig::Kind::{Gpu, Host, Vmm};
 use crate::rig::sim::{self, ALL};
 use crate::rig::{
-    self, Area, Buffer, GIB, MIB, Pair, assert_refused, assert_same, engine, eventually, passive,
-    settings, warnings,
+    self, Area, Buffer, GIB, MIB, Pair, assert_refused, assert_same, engine, eventually, settings,
+    single_threaded, warnings,
 };
 
 rig::tests![
@@ -124,7 +124,7 @@ fn large_allocations_are_mapped_once() {
 fn a_write_that_is_arriving_ends_before_the_deregistration() {
     let a = engine("a", &[]);
     sim::set_rate(ALL, 20 * MIB);
-    for b in [engine("b", &[]), passive("b")] {
+    for b in [engine("b", &[]), single_threaded("b")] {
         for _ in 0..5 {
             let Pair { way, here, there } = Pair::new(&a, &b, (Gpu(0), Host), 2 * MIB);
             here.fill();
@@ -197,7 +197,7 @@ fn the_traffic_class_reaches_every_endpoint() {
 }
 
 fn a_dead_key_is_called_that() {
-    let (a, b) = (engine("a", &[]), passive("b"));
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
     let Pair { way, here, there } = Pair::new(&a, &b, (Host, Host), MIB);
     drop(there);
     assert_refused(way.run(Read, &here, &[(0, 0, 8)]), &["ENTRY_NOT_FOUND", "no such key"]);

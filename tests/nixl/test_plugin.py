@@ -76,7 +76,7 @@ def test_a_request_can_be_posted_again_with_another_notification_or_none(lab, pa
     assert list(map(hash, found)) == list(map(hash, [b"first", b"second", *messages]))
 
 
-def test_agents_without_progress_threads_move_while_they_poll(lab, path):
+def test_agents_without_progress_threads_move(lab, path):
     initiator, target = lab.pair(path, progress_thread=False)
     local, remote = host_buffers(initiator, target, 4 * MIB)
     for operation in OPERATIONS:

@@ -44,7 +44,7 @@ def test_libfabric_copies_between_several_gpus_and_the_host_at_once(lab, rocm):
 @pytest.mark.parametrize("pending_error", [False, True])
 def test_the_current_device_and_the_last_error_are_left_as_found(lab, rocm, pending_error):
     lab.simulate("rocm", rocm)
-    # Without a progress thread, every call into HIP is made on the application's thread.
+    # The application's thread borrows the one worker, and so makes calls into HIP itself.
     agent = lab.agent("alone", lab.host(), progress_thread=False, gpu_path="staged")
     first, second = memory.on_gpu(agent, MIB, 2), memory.in_five_chunks(agent, 3)
     host = memory.on_host(agent, MIB)

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use slotmap::Key;
 
@@ -22,8 +21,6 @@ use crate::wire::{Body, HEAD_BYTES};
 const PARTS_OF_A_SHARE: u64 = 4;
 /// The express lanes hold at most this many of the largest small transfers.
 const EXPRESS_LOAD: u64 = 3;
-/// How long a transfer waits for its notification to leave for a peer that confirms none unasked.
-const PASSIVE_PATIENCE: Duration = Duration::from_millis(100);
 
 /// How much of `rest` one of `width` lanes gets next.
 fn slice_bytes(job: &Job, stretch: Stretch, rest: &Range<u64>, width: u64) -> u64 {
@@ -40,13 +37,6 @@ fn slice_bytes(job: &Job, stretch: Stretch, rest: &Range<u64>, width: u64) -> u6
 
 impl Session {
     pub fn drive(&mut self, office: &mut Office) {
-        self.deal_all(office);
-        if self.open_wanted_lanes(office) {
-            self.deal_all(office);
-        }
-    }
-
-    fn deal_all(&mut self, office: &mut Office) {
         while let Some(key) = self.runs.next_ready() {
             self.deal(key, office);
         }
@@ -56,6 +46,7 @@ impl Session {
         if !self.notes.is_empty() {
             self.send_notes(office);
         }
+        self.open_wanted_lanes(office);
     }
 
     /// The lanes that suit a job's size, given how much else there is.
@@ -79,7 +70,7 @@ impl Session {
             self.runs.all.get(key).and_then(|run| Some((run, run.peek()?)))
         {
             let chosen = self.lanes.choose(stretch.route, self.tier(&run.job, stretch));
-            let usable = self.usable(chosen, stretch.mode, &mut office.outbox);
+            let usable = chosen & self.lanes.up;
             let holds_writes = self.is_holding_writes(office);
             let run = &mut self.runs.all[key];
             if let Some(reason) = run.rejection.take_if(|_| usable != 0) {
@@ -108,17 +99,6 @@ impl Session {
             let bytes = run.job.first_slice(rest, size);
             self.hand_out(key, lane, bytes, stretch.mode, &mut office.outbox);
         }
-    }
-
-    /// Those of `chosen` that can carry such a slice now.
-    #[inline]
-    fn usable(&mut self, chosen: u64, mode: Mode, out: &mut Outbox) -> u64 {
-        let up = chosen & self.lanes.up;
-        if !mode.is_relayed() {
-            return up;
-        }
-        bits::members(up & !self.lanes.probed).for_each(|lane| self.lanes.probe(lane, out));
-        up & self.lanes.answered
     }
 
     fn hand_out(
@@ -180,15 +160,7 @@ impl Session {
             let max_bytes = self.contact.lanes[lane].message_bytes - HEAD_BYTES;
             while let Some((fragment, excerpt)) = self.notes.next_fragment(max_bytes, now) {
                 self.lanes.send(lane, Body::Note(fragment), Some(excerpt), &mut office.outbox);
-                if !self.contact.metadata.is_active() {
-                    // Only a probe tells a dead link from a peer that has yet to read.
-                    self.vigil.probe_soon(office.clock);
-                }
             }
-        }
-        if !self.contact.metadata.is_active() {
-            let have_left = self.have_notes_left();
-            self.notes.release(|queued_at| have_left || now - queued_at >= PASSIVE_PATIENCE);
         }
     }
 }

@@ -8,7 +8,7 @@ use super::runs::Dealt;
 use crate::addresses::Standing;
 use crate::bits::{self, or_else};
 use crate::control::outbox::Outbox;
-use crate::mail::{Carried, Command, Excerpt, Opening, Serial};
+use crate::mail::{Command, Excerpt, Opening, Serial};
 use crate::rail::Fault;
 use crate::route::{Contact, Route};
 use crate::wire::{self, Body};
@@ -24,10 +24,6 @@ pub(super) struct LaneState {
     pub bytes: u64,
     pub slices: usize,
     pub relays: usize,
-    /// How many messages it has been given.
-    sent: u64,
-    /// It is known only of the lanes to a passive peer.
-    pub carried: Carried,
     /// Since when it has had work and no progress. The watchdog sets it.
     pub quiet_since: Option<Instant>,
     /// Since when its worker has only waited for our own GPU.
@@ -37,16 +33,6 @@ pub(super) struct LaneState {
     backoff: Duration,
 }
 
-impl LaneState {
-    pub fn has_carried_all(&self) -> bool {
-        self.carried.messages == self.sent
-    }
-
-    pub fn is_flushed(&self) -> bool {
-        self.has_carried_all() && self.carried.have_left
-    }
-}
-
 /// A lane is closed, then open while it is probed, and then up.
 pub(super) struct Lanes {
     contact: Arc<Contact>,
@@ -54,9 +40,6 @@ pub(super) struct Lanes {
     pub states: Vec<LaneState>,
     pub open: u64,
     pub up: u64,
-    /// Those that have sent a probe, and those whose probe was answered, as relays need it to be.
-    pub probed: u64,
-    pub answered: u64,
     /// Those whose path has not been up since it last failed, and those that have not themselves.
     pub failed: u64,
     shaky: u64,
@@ -84,8 +67,7 @@ pub(super) struct Lanes {
 
 impl Lanes {
     pub fn new(contact: Arc<Contact>, epoch: u64) -> Self {
-        let [open, up, probed, answered, failed, shaky, wanted, favoured, refused, unreachable] =
-            [0; 10];
+        let [open, up, failed, shaky, wanted, favoured, refused, unreachable] = [0; 8];
         let (states, (control, draining, last_fault)) =
             (vec![LaneState::default(); contact.lanes.len()], Default::default());
         Self {
@@ -94,8 +76,6 @@ impl Lanes {
             states,
             open,
             up,
-            probed,
-            answered,
             failed,
             shaky,
             wanted,
@@ -169,7 +149,6 @@ impl Lanes {
     }
 
     pub fn send(&mut self, lane: usize, body: Body, tail: Option<Excerpt>, out: &mut Outbox) {
-        self.states[lane].sent += 1;
         self.command(lane, Command::Send { on: self.states[lane].opening, body, tail }, out);
     }
 
@@ -180,13 +159,11 @@ impl Lanes {
     }
 
     pub fn probe(&mut self, lane: usize, out: &mut Outbox) {
-        self.probed |= 1 << lane;
         self.send(lane, Body::Probe { lane: lane as u8 }, None, out);
     }
 
     /// Probes it again, unless it is stuck.
     pub fn remind(&mut self, lane: usize, out: &mut Outbox) {
-        self.states[lane].sent += 1;
         self.command(lane, Command::Remind(self.states[lane].opening), out);
     }
 
@@ -243,7 +220,7 @@ impl Lanes {
     pub fn close(&mut self, lane: usize, out: &mut Outbox) {
         let LaneState { opening, slices, retry_at, backoff, .. } = self.states[lane];
         self.states[lane] = LaneState { retry_at, backoff, ..LaneState::default() };
-        for set in [&mut self.open, &mut self.up, &mut self.probed, &mut self.answered] {
+        for set in [&mut self.open, &mut self.up] {
             *set &= !(1 << lane);
         }
         // The control lane may still hold a receipt.

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use self::lanes::Lanes;
 use self::leases::Leases;
@@ -40,8 +40,6 @@ pub(super) struct Office {
     /// Of those that have ended.
     pub transfers: TransferCounts,
     pub latency: Latency,
-    /// The passive peers at which a message of an abandoned epoch could still write.
-    unconfirmed: FxHashSet<u64>,
     /// The peers at which a NIC could still land an abandoned write, and until when.
     write_holds: FxHashMap<u64, Instant>,
     warnings: Warnings,
@@ -57,7 +55,6 @@ impl Office {
             counters: vec![Counters::default(); rails],
             transfers: TransferCounts::default(),
             latency: Latency::default(),
-            unconfirmed: FxHashSet::default(),
             write_holds: FxHashMap::default(),
             warnings: Warnings::default(),
             last_epoch: crate::sys::process::random() >> 1,
@@ -125,15 +122,8 @@ impl Session {
         self.runs.all.values().any(|run| test(&run.job))
     }
 
-    /// Whether some notification has yet to reach a peer that could confirm it, or to leave for one
-    /// that cannot.
     pub fn owes_notes(&self) -> bool {
-        !self.notes.is_empty() && (self.contact.metadata.is_active() || !self.have_notes_left())
-    }
-
-    fn have_notes_left(&self) -> bool {
-        self.notes.is_all_sent()
-            && self.lanes.control.is_some_and(|lane| self.lanes.states[lane].is_flushed())
+        !self.notes.is_empty()
     }
 
     pub fn start(
@@ -189,7 +179,7 @@ impl Session {
         if let Some((job, lane)) = job.as_ref().zip(self.lanes.control) {
             job.workers.fetch_or(1 << self.contact.rail(lane).worker, Relaxed);
         }
-        self.notes.push(note, job, office.clock.now);
+        self.notes.push(note, job);
     }
 
     pub fn notify(&mut self, note: Vec<u8>, office: &mut Office) -> Result<()> {
@@ -259,7 +249,7 @@ impl Session {
     /// Ends every transfer at once. The rails have gone, so nothing moves any more.
     pub fn abandon(mut self, error: &Error) {
         self.runs.all.values().for_each(|run| run.job.finish(Err(error.clone())));
-        if self.contact.metadata.is_active() && !self.notes.is_empty() {
+        if !self.notes.is_empty() {
             let (name, count) = (self.contact.name(), self.notes.len());
             tracing::warn!("peer {name:?} has not confirmed {count} notifications");
         }

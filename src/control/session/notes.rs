@@ -21,7 +21,6 @@ struct QueuedNote {
     bytes: Arc<Vec<u8>>,
     /// The transfer that ends when this is confirmed.
     job: Option<Arc<Job>>,
-    queued_at: Instant,
 }
 
 pub(super) struct Notes {
@@ -33,8 +32,6 @@ pub(super) struct Notes {
     in_flight: VecDeque<Position>,
     attempt: u32,
     queued_cost: usize,
-    /// How many at the front are known to have no transfer.
-    released: usize,
     limit: usize,
     room: Option<(usize, Instant)>,
     /// Set while the peer has no room for the first.
@@ -52,7 +49,6 @@ impl Notes {
             in_flight,
             attempt: 0,
             queued_cost: 0,
-            released: 0,
             limit,
             room: None,
             retry_at: None,
@@ -71,10 +67,6 @@ impl Notes {
         !self.in_flight.is_empty()
     }
 
-    pub fn is_all_sent(&self) -> bool {
-        self.cursor.note - self.first == self.queue.len() as u64
-    }
-
     /// Whether it waits to try a full peer again, and so for nothing from it.
     pub fn is_paused(&self, now: Instant) -> bool {
         self.retry_at.is_some_and(|at| now < at)
@@ -88,11 +80,11 @@ impl Notes {
         self.retry_at.is_none() && self.queued_cost + cost(len) <= room
     }
 
-    pub fn push(&mut self, bytes: Vec<u8>, job: Option<Arc<Job>>, now: Instant) {
+    pub fn push(&mut self, bytes: Vec<u8>, job: Option<Arc<Job>>) {
         self.queued_cost += cost(bytes.len());
         let number = self.first + self.queue.len() as u64;
         job.iter().for_each(|job| job.place.store(number, Relaxed));
-        self.queue.push_back(QueuedNote { bytes: Arc::new(bytes), job, queued_at: now });
+        self.queue.push_back(QueuedNote { bytes: Arc::new(bytes), job });
     }
 
     /// A fragment of at most `max_bytes`, which then counts as sent.
@@ -150,7 +142,6 @@ impl Notes {
                         None => self.queue.push_back(note),
                     }
                 }
-                self.released = self.queue.len();
                 self.rewind();
                 self.retry_at = (!self.is_empty()).then_some(now + RETRY_WHEN_FULL);
             }
@@ -169,7 +160,6 @@ impl Notes {
         let Some(note) = self.queue.pop_front() else { return false };
         self.first += 1;
         self.queued_cost -= cost(note.bytes.len());
-        self.released = self.released.saturating_sub(1);
         note.job.inspect(|job| job.finish(result));
         true
     }
@@ -188,18 +178,6 @@ impl Notes {
     pub fn detach_all(&mut self, test: impl Fn(&Job) -> bool, error: &Error) {
         let jobs = self.queue.iter_mut().filter_map(|note| note.job.take_if(|job| test(job)));
         jobs.for_each(|job| job.finish(Err(error.clone())));
-    }
-
-    /// Lets the transfers succeed without a receipt, for as long as `test` passes their times of
-    /// queuing.
-    pub fn release(&mut self, test: impl Fn(Instant) -> bool) {
-        while let Some(note) = self.queue.get_mut(self.released) {
-            if note.job.is_some() && !test(note.queued_at) {
-                return;
-            }
-            note.job.take().inspect(|job| job.finish(Ok(())));
-            self.released += 1;
-        }
     }
 
     /// Drops them all. Gives the number that had no transfer to report that.

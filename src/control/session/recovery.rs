@@ -16,27 +16,12 @@ pub(super) const RELOAD: &str = "once it is back, remove it and load its new met
 const REFUSAL_GRACE: Duration = Duration::from_millis(300);
 
 impl Session {
-    /// Whether the lane can do RMA without a word from the peer, which may never poll.
-    pub(super) fn needs_no_answer(&self, lane: usize, office: &Office) -> bool {
-        !self.contact.metadata.is_active()
-            && self.contact.rail(lane).profile.one_sided
-            && !office.unconfirmed.contains(&self.instance())
-    }
-
-    /// Says whether any lane has come up.
     #[inline]
-    pub(super) fn open_wanted_lanes(&mut self, office: &mut Office) -> bool {
-        let up = self.lanes.up;
+    pub(super) fn open_wanted_lanes(&mut self, office: &mut Office) {
         for lane in bits::members(self.lanes.take_due(office.clock.now)) {
             self.lanes.open(lane, &mut office.outbox);
-            // What took one lane down may have taken others, so they then have to carry a probe first.
-            if self.needs_no_answer(lane, office) && self.lanes.failed == 0 {
-                self.on_lane_up(lane, office);
-            } else {
-                self.lanes.probe(lane, &mut office.outbox);
-            }
+            self.lanes.probe(lane, &mut office.outbox);
         }
-        self.lanes.up != up
     }
 
     fn describe(&self, lane: usize) -> String {
@@ -66,10 +51,7 @@ impl Session {
         }
     }
 
-    pub fn on_closed(&mut self, opening: Opening, left_writes: bool, office: &mut Office) {
-        if left_writes && !self.contact.metadata.is_active() {
-            office.unconfirmed.insert(self.instance());
-        }
+    pub fn on_closed(&mut self, opening: Opening) {
         self.lanes.on_closed(opening.serial);
         self.runs.have_news = true;
     }
@@ -114,13 +96,10 @@ impl Session {
 
     /// Whether the lane has something under way.
     pub(super) fn is_busy(&self, lane: usize) -> bool {
-        let state = &self.lanes.states[lane];
-        // A peer without threads need not answer, but the lane has to do its part.
-        let is_due = || self.contact.metadata.is_active() || !state.has_carried_all();
-        let awaits_reply = || self.leases.asked > 0 || (self.notes.awaits_receipt() && is_due());
-        let awaits_answer =
-            || bits::has(self.lanes.probed & !self.lanes.answered, lane) && is_due();
-        state.slices > 0 || awaits_answer() || (self.lanes.control == Some(lane) && awaits_reply())
+        let awaits_reply = || self.leases.asked > 0 || self.notes.awaits_receipt();
+        self.lanes.states[lane].slices > 0
+            || bits::has(self.lanes.open & !self.lanes.up, lane)
+            || (self.lanes.control == Some(lane) && awaits_reply())
     }
 
     pub(super) fn on_lane_failed(&mut self, lane: usize, fault: Fault, office: &mut Office) {

@@ -8,7 +8,7 @@ use super::{Office, Session};
 use crate::bits;
 use crate::counters::Counters;
 use crate::error::Error;
-use crate::mail::{Carried, Ended, Opening, Setback};
+use crate::mail::{Ended, Opening, Setback};
 use crate::route::Job;
 use crate::wire::{self, Head, Position, Refusal, Reply};
 
@@ -69,12 +69,6 @@ impl Session {
         self.settle(key, office);
     }
 
-    pub fn on_carried(&mut self, opening: Opening, carried: Carried) {
-        if self.lanes.is_current(opening) {
-            self.lanes.states[opening.lane].carried = carried;
-        }
-    }
-
     pub fn on_reply(&mut self, head: &Head, reply: Reply, tail: &[u8], office: &mut Office) {
         if head.secret != self.contact.metadata.secret {
             return;
@@ -117,9 +111,7 @@ impl Session {
     }
 
     fn on_answer(&mut self, lane: usize, office: &mut Office) {
-        office.unconfirmed.remove(&self.instance());
-        if bits::has(self.lanes.probed & !self.lanes.answered, lane) {
-            self.lanes.answered |= 1 << lane;
+        if bits::has(self.lanes.open & !self.lanes.up, lane) {
             self.on_lane_up(lane, office);
         }
     }

@@ -42,12 +42,6 @@ impl Vigil {
     pub fn on_reply(&mut self) {
         (self.silent_since, self.reminder) = (None, None);
     }
-
-    /// Makes the probes frequent again.
-    pub fn probe_soon(&mut self, Clock { now, timeout, .. }: Clock) {
-        let soon = now + timeout / REMINDER_DIVISOR;
-        self.reminder = self.reminder.map(|(_, due)| (now, due.min(soon)));
-    }
 }
 
 impl Session {
@@ -59,9 +53,7 @@ impl Session {
 
     pub fn watch(&mut self, office: &mut Office) {
         let Clock { now, timeout, .. } = office.clock;
-        // A peer without threads takes its notifications whenever it likes.
-        let owes_receipt = (self.contact.metadata.is_active() || self.handles == 0)
-            && !self.notes.is_paused(now)
+        let owes_receipt = !self.notes.is_paused(now)
             && (!self.notes.is_empty() || !self.leases.revoked.is_empty());
         // A run that has failed or is held waits only for our own side.
         let awaits_peer = |run: &Run| run.failure.is_none() && !run.is_held;
@@ -98,11 +90,11 @@ impl Session {
     /// A target whose reply was lost ends the epoch, and the message that says so can be lost too.
     /// It says so again to any request, so we probe, ever more rarely, while a reply is awaited.
     fn remind(&mut self, office: &mut Office) {
-        let Lanes { states, probed, answered, control, .. } = &self.lanes;
+        let Lanes { states, open, up, control, .. } = &self.lanes;
         let control = control.filter(|_| self.leases.asked > 0 || self.notes.awaits_receipt());
         let relaying = bits::set_of(states, |state| state.relays > 0);
-        let awaited = self.contact.network
-            & (probed & !answered | relaying | control.map_or(0, |lane| 1 << lane));
+        let awaited =
+            self.contact.network & (open & !up | relaying | control.map_or(0, |lane| 1 << lane));
         let (now, patience) = (office.clock.now, office.clock.timeout / REMINDER_DIVISOR);
         let reminder = &mut self.vigil.reminder;
         *reminder = (awaited != 0).then(|| reminder.unwrap_or((now, now + patience)));
@@ -138,9 +130,6 @@ impl Session {
                     "{last}; check that its host is up, and the routes, firewalls and MTUs between"
                 )
             }
-            _ if !self.contact.metadata.is_active() => {
-                format!("{last}, and has no progress thread; make it poll, or give it one")
-            }
             _ if is_host_up => {
                 ", although its host answers; see whether its process is suspended, \
                                 stuck or out of descriptors"
@@ -171,12 +160,7 @@ impl Session {
             let is_cut_off = self.gauge(lane, since, office);
             let is_suspect =
                 self.has_alternative(lane) && now - since >= timeout / FAILOVER_DIVISOR;
-            if !is_up
-                && self.needs_no_answer(lane, office)
-                && self.lanes.states[lane].has_carried_all()
-            {
-                self.on_lane_up(lane, office);
-            } else if now - since >= timeout || (is_up && is_suspect) || is_cut_off {
+            if now - since >= timeout || (is_up && is_suspect) || is_cut_off {
                 let is_on_it = |run: &&mut Run| run.dealt.iter().any(|dealt| dealt.lane == lane);
                 self.runs
                     .all
@@ -193,7 +177,7 @@ impl Session {
                 };
                 self.on_lane_failed(lane, fault, office);
             } else if is_suspect {
-                if self.contact.metadata.is_active() && self.would_be_missed(lane) {
+                if self.would_be_missed(lane) {
                     self.report_failover(lane, "its probe has no answer", office);
                 }
                 // Its probe goes on.

@@ -20,8 +20,8 @@ use self::mailbox::{Address, Label, Mailbox, MailboxLayout, OwnMailbox, Purpose}
 use self::presence::Presence;
 use self::shm::Shm;
 use super::{
-    Backlog, Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role, Token,
-    Traits, Way,
+    Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role, Token, Traits,
+    Way,
 };
 use crate::error::{Error, Result};
 use crate::fabric::{HOST, Info, Profile, SHM};
@@ -343,8 +343,8 @@ impl Rail for HostRail {
         mailbox::free(buffer);
     }
 
-    fn backlog(&self, _: LinkId) -> Backlog {
-        Backlog::Empty
+    fn is_busy(&self, _: LinkId) -> bool {
+        false
     }
 
     fn poll(&mut self, now: Instant, events: &mut Vec<Event>) -> bool {

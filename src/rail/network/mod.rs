@@ -18,8 +18,8 @@ use self::pool::{Envelope, SlotPool};
 use self::regions::DomainRegions;
 use self::traffic::Traffic;
 use super::{
-    Backlog, Cause, Event, Fault, Gauge, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role,
-    Token, Traits, Way,
+    Cause, Event, Fault, Gauge, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role, Token,
+    Traits, Way,
 };
 use crate::addresses::Interface;
 use crate::chores::Chores;
@@ -280,8 +280,8 @@ impl Rail for NetworkRail {
         self.traffic.receive_on(self.transport.receiver());
     }
 
-    fn backlog(&self, link: LinkId) -> Backlog {
-        self.traffic.links.get(link).map_or(Backlog::Empty, |link| link.backlog())
+    fn is_busy(&self, link: LinkId) -> bool {
+        self.traffic.links.get(link).is_some_and(|link| link.is_busy())
     }
 
     fn gauge(&mut self, link: LinkId) -> Option<Gauge> {

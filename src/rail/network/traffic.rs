@@ -12,7 +12,7 @@ use slotmap::SlotMap;
 use super::order::Order;
 use super::pool::{ENVELOPE_BYTES, Envelope, SlotKind, SlotPool};
 use crate::fabric::{Completion, CompletionQueue, Endpoint, Profile, Request, Verb};
-use crate::rail::{Backlog, Cause, Event, Fault, LinkId, NoBuffer, Parcel, Posted, Rma, Token};
+use crate::rail::{Cause, Event, Fault, LinkId, NoBuffer, Parcel, Posted, Rma, Token};
 
 /// The most operations that share a doorbell.
 const RUN_LENGTH: usize = 32;
@@ -36,8 +36,6 @@ pub(super) struct LinkQueue {
     queue: VecDeque<usize>,
     held: [usize; 4],
     pub posted: usize,
-    /// How many of those may be waiting for the peer to receive.
-    unread: usize,
     /// Since when it has had work and no completion. The transport's upkeep sets it.
     pub quiet_since: Option<Instant>,
     pub closing: bool,
@@ -46,14 +44,6 @@ pub(super) struct LinkQueue {
 impl LinkQueue {
     pub fn is_busy(&self) -> bool {
         self.posted > 0 || !self.queue.is_empty()
-    }
-
-    pub fn backlog(&self) -> Backlog {
-        match self.posted {
-            posted if posted > self.unread || !self.queue.is_empty() => Backlog::Underway,
-            0 => Backlog::Empty,
-            _ => Backlog::Unread,
-        }
     }
 
     pub fn holds_buffers(&self) -> bool {
@@ -72,12 +62,6 @@ struct SlotUse {
     request: Request,
     /// The serial of the endpoint that has it, or zero.
     posted_on: u64,
-}
-
-impl SlotUse {
-    fn may_wait(&self, profile: &Profile) -> bool {
-        self.request.verb == Verb::Send && profile.inject_bytes.is_some()
-    }
 }
 
 pub(super) struct Traffic {
@@ -143,7 +127,6 @@ impl Traffic {
             queue,
             held: [0; 4],
             posted: 0,
-            unread: 0,
             quiet_since: None,
             closing: false,
         })
@@ -192,10 +175,8 @@ impl Traffic {
         // SAFETY: the envelope belongs to the buffer's slot.
         unsafe { envelope.write(link.envelope) };
         let len = ENVELOPE_BYTES + buffer.bytes().len();
-        let is_small = self.profile.inject_bytes.is_some_and(|most| len <= most);
-        let verb = if is_small { Verb::Inject } else { Verb::Send };
         let request = &mut self.slots[buffer.slot].request;
-        (request.verb, request.pieces, request.descriptor) = (verb, 1, self.descriptor);
+        (request.verb, request.pieces, request.descriptor) = (Verb::Send, 1, self.descriptor);
         (request.local[0], request.len[0]) = (envelope as usize, len);
         self.enqueue(id, buffer.slot);
     }
@@ -282,7 +263,6 @@ impl Traffic {
                     self.slots[slot].posted_on = exit.serial;
                     link.queue.pop_front();
                     link.posted += 1;
-                    link.unread += usize::from(self.slots[slot].may_wait(self.profile));
                     self.posted += 1;
                     self.run_is_open = more;
                     run = if more { run } else { 0 };
@@ -377,7 +357,6 @@ impl Traffic {
         self.posted -= usize::from(was_posted);
         if let Some(link) = self.links.get_mut(id) {
             link.posted -= usize::from(was_posted);
-            link.unread -= usize::from(was_posted && self.slots[slot].may_wait(self.profile));
             link.quiet_since = None;
         }
         self.release(slot);

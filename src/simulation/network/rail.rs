@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::{Arrival, Jack, LinkEnd, Medium, Network, Outage, Packet, RmaAccess, datagram};
 use crate::fabric::{Exposure, HOST, Profile, Tuning};
 use crate::rail::{
-    Arena, Backlog, Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Registrar,
+    Arena, Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Registrar,
     Registration, Rma, Role, Token, Traits, Way,
 };
 use crate::sys::pages::Pages;
@@ -223,16 +223,15 @@ impl Rail for SimulatedRail {
         self.network.borrow_mut().nics[self.end.nic].free_buffers.push(buffer.slot);
     }
 
-    fn backlog(&self, link: LinkId) -> Backlog {
+    fn is_busy(&self, link: LinkId) -> bool {
         let network = self.network.borrow();
-        let is_empty = network.links.get(link).is_none_or(|link| {
-            link.accesses.is_empty()
-                && match network.kind {
-                    Medium::Connected => link.other.is_some(),
-                    _ => link.packets.is_empty(),
+        network.links.get(link).is_some_and(|link| {
+            !link.accesses.is_empty()
+                || match network.kind {
+                    Medium::Connected => link.other.is_none(),
+                    _ => !link.packets.is_empty(),
                 }
-        });
-        if is_empty { Backlog::Empty } else { Backlog::Underway }
+        })
     }
 
     fn poll(&mut self, _: Instant, events: &mut Vec<Event>) -> bool {

@@ -18,9 +18,8 @@ use self::state::{Flight, FlightKey, Outlet, OutletKey, Stage, Task, TurnKey};
 use super::launches::Launches;
 use super::ports::Ports;
 use crate::device::Extent;
-use crate::mail::{Carried, Excerpt, Opening, Port, Report, Serial, Slice};
-use crate::plan::Operation;
-use crate::rail::{Backlog, Fault};
+use crate::mail::{Excerpt, Opening, Port, Report, Serial, Slice};
+use crate::rail::Fault;
 use crate::route::{Contact, Heft, Lane};
 use crate::wire::{Body, RemoteKey};
 
@@ -41,9 +40,8 @@ pub(super) struct Outgoing {
     bulk: usize,
     /// The queues that have something to post and room in their windows, in order of turn.
     schedule: VecDeque<TurnKey>,
-    /// The outlets that have had tasks since the last pulse, and those whose messages are awaited.
+    /// The outlets that have had tasks since the last pulse.
     pulsing: Vec<OutletKey>,
-    flushing: Vec<OutletKey>,
     next_pulse: Instant,
     reports: Vec<Report>,
     /// Scratch space.
@@ -54,7 +52,7 @@ pub(super) struct Outgoing {
 impl Outgoing {
     pub fn new(instance: u64, now: Instant) -> Self {
         let (outlets, by_serial, tasks, flights, schedule) = Default::default();
-        let (pulsing, flushing, reports, held_up, extents) = Default::default();
+        let (pulsing, reports, held_up, extents) = Default::default();
         Self {
             instance,
             outlets,
@@ -67,7 +65,6 @@ impl Outgoing {
             bulk: 0,
             schedule,
             pulsing,
-            flushing,
             next_pulse: now,
             reports,
             held_up,
@@ -76,7 +73,7 @@ impl Outgoing {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.tasks.is_empty() || !self.flushing.is_empty()
+        !self.tasks.is_empty()
     }
 
     pub fn has_bulk(&self) -> bool {
@@ -127,24 +124,17 @@ impl Outgoing {
             .filter(|(_, flight)| flight.turn.outlet == key && flight.stage == Stage::Relayed)
             .map(|(flight, _)| flight)
             .collect();
-        let is_write = |&flight: &FlightKey| {
-            let task = self.tasks.get(&self.flights[flight].task);
-            task.is_some_and(|task| task.job.operation == Operation::Write)
-        };
-        let left_writes = unanswered.iter().any(is_write);
         unanswered.into_iter().for_each(|flight| self.retire(flight, false));
-        self.outlets[key].farewell = Some(left_writes);
+        self.outlets[key].is_closing = true;
         self.finish_closing(key);
     }
 
     /// Reports a closed outlet once its RMA has ended, and forgets it once its tasks have.
     fn finish_closing(&mut self, key: OutletKey) {
         let outlet = &mut self.outlets[key];
-        if let Some(left_writes) =
-            outlet.farewell.take_if(|_| outlet.in_stage[Stage::Rma as usize] == 0)
-        {
-            self.reports.push(Report::Closed { opening: outlet.opening, left_writes });
-            outlet.is_closed = true;
+        if outlet.is_closing && outlet.in_stage[Stage::Rma as usize] == 0 {
+            self.reports.push(Report::Closed(outlet.opening));
+            (outlet.is_closing, outlet.is_closed) = (false, true);
         }
         if outlet.is_closed && outlet.tasks == 0 {
             self.outlets.remove(key);
@@ -153,7 +143,7 @@ impl Outgoing {
 
     pub fn send(&mut self, opening: Serial, body: Body, tail: Option<Excerpt>, ports: &mut Ports) {
         let instance = self.instance;
-        if let Some(outlet) = self.count_message(opening)
+        if let Some((_, outlet)) = self.outlet(opening)
             && let Some(port) = outlet.port
         {
             ports.tell(port, outlet.head(instance, body), tail);
@@ -162,8 +152,8 @@ impl Outgoing {
 
     pub fn remind(&mut self, opening: Serial, ports: &mut Ports) {
         let instance = self.instance;
-        if let Some(outlet) = self.count_message(opening)
-            && let Some(port) = outlet.port.filter(|&port| ports.backlog(port) != Backlog::Underway)
+        if let Some((_, outlet)) = self.outlet(opening)
+            && let Some(port) = outlet.port.filter(|&port| !ports.is_busy(port))
         {
             let probe = Body::Probe { lane: outlet.opening.lane as u8 };
             ports.tell(port, outlet.head(instance, probe), None);
@@ -176,17 +166,6 @@ impl Outgoing {
         {
             self.reports.push(Report::Gauged { opening, gauge });
         }
-    }
-
-    fn count_message(&mut self, opening: Serial) -> Option<&Outlet> {
-        let key = *self.by_serial.get(&opening)?;
-        let outlet = &mut self.outlets[key];
-        outlet.messages += 1;
-        if !outlet.contact.metadata.is_active() && !std::mem::replace(&mut outlet.is_flushing, true)
-        {
-            self.flushing.push(key);
-        }
-        Some(outlet)
     }
 
     pub fn accept(&mut self, opening: Serial, slice: Slice) {
@@ -238,21 +217,8 @@ impl Outgoing {
 
     /// Hands over what has happened in this turn.
     #[inline]
-    pub fn report(&mut self, now: Instant, ports: &Ports, reports: &mut Vec<Report>) {
+    pub fn report(&mut self, now: Instant, reports: &mut Vec<Report>) {
         reports.append(&mut self.reports);
-        self.flushing.retain(|&key| {
-            let Some(outlet) = self.outlets.get_mut(key) else { return false };
-            let backlog = outlet.port.map(|port| ports.backlog(port));
-            let have_left = backlog == Some(Backlog::Empty);
-            let carried = Carried { messages: outlet.messages, have_left };
-            if (have_left || backlog == Some(Backlog::Unread))
-                && std::mem::replace(&mut outlet.carried, carried) != carried
-            {
-                reports.push(Report::Carried { opening: outlet.opening, carried });
-            }
-            outlet.is_flushing = backlog.is_some() && !have_left;
-            outlet.is_flushing
-        });
         if self.pulsing.is_empty() || now < self.next_pulse {
             return;
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::counters::Counters;
-use crate::mail::{Carried, Ended, Opening, Port, Serial, Setback, Slice};
+use crate::mail::{Ended, Opening, Port, Serial, Setback, Slice};
 use crate::plan::Span;
 use crate::rail::Token;
 use crate::route::{Contact, Heft, Job, Mode};
@@ -51,17 +51,12 @@ pub(super) struct Outlet {
     pub in_stage: [usize; 3],
     /// Since the last report.
     pub counters: Counters,
-    /// How many the control plane has asked for.
-    pub messages: u64,
     /// It has broken or been closed, and posts nothing more.
     pub is_stopped: bool,
-    /// It has been closed and has yet to say so: whether it left writes on their way.
-    pub farewell: Option<bool>,
+    /// It has been closed and has yet to say so.
+    pub is_closing: bool,
     pub is_closed: bool,
     pub is_pulsing: bool,
-    pub is_flushing: bool,
-    /// What has been reported of its messages.
-    pub carried: Carried,
     /// A mapped task has waited for our own side since the last report.
     pub is_preparing: bool,
     /// For this many more messages.
@@ -70,8 +65,8 @@ pub(super) struct Outlet {
 
 impl Outlet {
     pub fn new(opening: Opening, contact: Arc<Contact>, epoch: u64, port: Option<Port>) -> Self {
-        let (queues, tasks, in_stage, counters, messages, farewell) = Default::default();
-        let [is_stopped, is_closed, is_pulsing, is_flushing] = [false; 4];
+        let (queues, tasks, in_stage, counters) = Default::default();
+        let [is_stopped, is_closed, is_pulsing, is_closing] = [false; 4];
         Self {
             opening,
             contact,
@@ -81,13 +76,10 @@ impl Outlet {
             tasks,
             in_stage,
             counters,
-            messages,
             is_stopped,
-            farewell,
+            is_closing,
             is_closed,
             is_pulsing,
-            is_flushing,
-            carried: Carried::default(),
             is_preparing: false,
             shuns_depots: 0,
         }

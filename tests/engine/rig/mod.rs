@@ -36,8 +36,8 @@ pub fn engine(name: &str, pairs: &[(&str, &str)]) -> Engine {
     Engine::new(name, settings(pairs)).unwrap()
 }
 
-/// An engine without a progress thread.
-pub fn passive(name: &str) -> Engine {
+/// An engine as NIXL makes it without a progress thread.
+pub fn single_threaded(name: &str) -> Engine {
     let mut settings = Settings::default();
     settings.progress_thread = false;
     Engine::new(name, settings).unwrap()

@@ -3,7 +3,8 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
-use slingrail::Engine;
+use serde::{Deserialize, Serialize};
+use slingrail::{Engine, Operation};
 
 use super::{Area, Buffer, Kind, Way, engine};
 
@@ -11,8 +12,20 @@ const SERVES_BYTES: &str = "ENGINE_TEST_SERVES";
 
 type Blobs = Vec<Vec<u8>>;
 
-/// Prints the metadata of an engine and its region, and then for each line read its notifications,
-/// or if the line says so its bytes.
+/// What a test asks of the child, one on each line.
+#[derive(Serialize, Deserialize)]
+enum Request {
+    Notifications,
+    Bytes,
+    /// Moves its bytes to or from this engine's region, again and again, and answers at once.
+    Repeat {
+        writes: bool,
+        engine: Vec<u8>,
+        region: Vec<u8>,
+    },
+}
+
+/// Prints the metadata of an engine and its region, and then answers each request.
 pub fn serve_if_asked() -> bool {
     let Ok(wanted) = std::env::var(SERVES_BYTES) else { return false };
     // SAFETY: the call takes no pointer. A suspended child must not outlive a test that aborts.
@@ -24,10 +37,26 @@ pub fn serve_if_asked() -> bool {
     let skipped = if matches!(kind, Kind::Host) { 0 } else { 4099 };
     let area = Area::within(&engine, Buffer::new(kind, skipped + size), skipped, size);
     print(vec![engine.metadata(), area.region.metadata()]);
+    let mut running = Vec::new();
     for line in io::stdin().lines() {
-        match line.unwrap().as_str() {
-            "bytes" => io::stdout().write_all(&area.bytes()).and(io::stdout().flush()).unwrap(),
-            _ => print(engine.notifications().into_iter().map(|note| note.message).collect()),
+        match serde_json::from_str(&line.unwrap()).unwrap() {
+            Request::Bytes => {
+                io::stdout().write_all(&area.bytes()).and(io::stdout().flush()).unwrap()
+            }
+            Request::Notifications => {
+                print(engine.notifications().into_iter().map(|note| note.message).collect())
+            }
+            Request::Repeat { writes, engine: peer, region } => {
+                let (way, operation) = (
+                    Way::load(&engine, &peer, &region),
+                    if writes { Operation::Write } else { Operation::Read },
+                );
+                area.buffer.write(skipped, &vec![Remote::WRITTEN; size]);
+                let transfer = way.prepare(operation, &area, &vec![(0, 0, size); 100_000]);
+                transfer.post(None).unwrap();
+                running.push((transfer, way));
+                print(Vec::new());
+            }
         }
     }
     true
@@ -41,6 +70,9 @@ pub struct Remote {
 }
 
 impl Remote {
+    /// What it writes when it repeats a write.
+    pub const WRITTEN: u8 = 0xa5;
+
     /// Starts one with `size` bytes of zeroed host memory.
     pub fn start(size: usize) -> Self {
         Self::with(Kind::Host, size, &[])
@@ -69,13 +101,25 @@ impl Remote {
         Way::load(engine, &self.metadata[0], &self.metadata[1])
     }
 
+    fn ask(&self, request: &Request) {
+        let line = serde_json::to_string(request).unwrap();
+        writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
+    }
+
     pub fn notifications(&mut self) -> Blobs {
-        writeln!(self.child.stdin.as_ref().unwrap()).unwrap();
+        self.ask(&Request::Notifications);
         self.answer()
     }
 
+    /// Has it write or read `area` for longer than any test lasts.
+    pub fn repeat(&mut self, operation: Operation, engine: &Engine, area: &Area) {
+        let (engine, region) = (engine.metadata(), area.region.metadata());
+        self.ask(&Request::Repeat { writes: operation == Operation::Write, engine, region });
+        self.answer();
+    }
+
     pub fn bytes(&mut self) -> Vec<u8> {
-        writeln!(self.child.stdin.as_ref().unwrap(), "bytes").unwrap();
+        self.ask(&Request::Bytes);
         let mut bytes = vec![0; self.size];
         self.output.read_exact(&mut bytes).map(|()| bytes).unwrap()
     }
