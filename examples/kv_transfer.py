@@ -121,8 +121,11 @@ def decode(options: argparse.Namespace, channel: Connection) -> None:
     seconds = statistics.median(times)
     rate = options.blocks * size / seconds
     provider = (os.environ.get("SLINGRAIL_PROVIDER") or options.provider).strip().lower()
-    # A named provider is the only one used. SLINGRAIL_LOG=info lists its rails and their bytes.
-    route = "memory to memory on this host" if provider == "shm" else f"provider {provider}"
+    # Naming an RDMA network keeps the same-host path. SLINGRAIL_LOG=info lists each rail's bytes.
+    is_local = provider in ("auto", "shm", "cxi", "efa", "verbs")
+    wish = os.environ.get("SLINGRAIL_SAME_HOST", "auto").strip().lower()
+    is_local = {"on": True, "off": False}.get(wish, is_local)
+    route = "memory to memory on this host" if is_local else f"provider {provider}"
     print(f"Moved:    {options.blocks:,} scattered blocks of {options.block_kib} KiB")
     print(f"Path:     prefill -> decode, NIXL backend {BACKEND}, {route}")
     print(f"Rate:     {rate / 1e9:.2f} GB/s ({seconds * 1e3:.1f} ms, median of {ROUNDS})")

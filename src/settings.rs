@@ -61,6 +61,9 @@ pub struct Settings {
     pub provider: Option<String>,
     /// The NICs to use, by domain name or PCI address. Empty means all.
     pub nics: Vec<String>,
+    /// Whether peers on this host are reached through its memory and not the network. With `None`
+    /// they are, unless tcp or another provider without RDMA NICs is named.
+    pub same_host: Option<bool>,
     /// How long a transfer may go without progress.
     pub timeout: Duration,
     /// The Slingshot VNI, or `None` for the launcher's.
@@ -92,6 +95,7 @@ impl Default for Settings {
         Self {
             provider: None,
             nics: Vec::new(),
+            same_host: None,
             timeout: Duration::from_secs(10),
             vni: None,
             traffic_class: None,
@@ -143,6 +147,20 @@ pub(crate) const TABLE: &[Setting] = &[
                 nics.clear();
             }
             settings.nics = nics;
+            Some(())
+        },
+    },
+    Setting {
+        name: "same_host",
+        default: "auto",
+        takes: "auto, on or off",
+        apply: |settings, value| {
+            settings.same_host = match value.to_lowercase().as_str() {
+                "auto" => None,
+                "on" | "true" | "yes" | "1" => Some(true),
+                "off" | "false" | "no" | "0" => Some(false),
+                _ => return None,
+            };
             Some(())
         },
     },
@@ -346,6 +364,7 @@ mod tests {
         for (name, value) in [
             ("provider", "tcp,shm"),
             ("nics", ","),
+            ("same_host", "maybe"),
             ("timeout", "soon"),
             ("timeout", "0"),
             ("timeout", "-1"),

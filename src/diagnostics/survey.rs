@@ -196,7 +196,7 @@ impl Judge<'_> {
 
     fn why_not_shm(&self) -> String {
         let reason = if !self.rails.iter().any(|rail| rail.role == Role::Host) {
-            "the same-host path is off, as it is when a network provider is named"
+            "the same-host path is off, by `same_host` or by the choice of provider"
         } else if self.rails.iter().any(|rail| rail.takes_gpu) {
             "the NICs carry GPU memory within this host too"
         } else {

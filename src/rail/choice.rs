@@ -9,28 +9,39 @@ pub(super) struct Choice {
     /// Best first.
     pub networks: Vec<String>,
     pub same_host: bool,
+    /// Only networks were asked for, so the same-host path alone will not do.
+    pub needs_network: bool,
 }
 
 impl Choice {
     pub fn of(settings: &Settings) -> Self {
-        Self::new(settings.provider.as_deref(), cxi::environment("FI_PROVIDER").as_deref())
+        let variable = cxi::environment("FI_PROVIDER");
+        let choice = Self::new(settings.provider.as_deref(), variable.as_deref());
+        Self { same_host: settings.same_host.unwrap_or(choice.same_host), ..choice }
     }
 
     fn new(setting: Option<&str>, variable: Option<&str>) -> Self {
         let variable = variable.unwrap_or_default().to_lowercase();
         let list = setting.unwrap_or(variable.trim());
         let excluding = list.starts_with('^');
-        let names =
-            list.trim_start_matches('^').split(',').map(|name| Profile::core_of(name.trim()));
+        let entries = || list.split(',').map(|name| Profile::core_of(name.trim()));
+        let names = entries().filter(|name| excluding || !name.starts_with('^'));
+        let names = names.map(|name| name.trim_start_matches('^'));
         let names: Vec<_> =
             names.filter(|name| !name.is_empty() && !name.starts_with("ofi_")).collect();
         let allows = |name: &str| names.is_empty() || names.contains(&name) != excluding;
         let known = Profile::networks().map(|profile| profile.name).filter(|name| allows(name));
         let others =
             names.iter().copied().filter(|name| !excluding && Profile::of(name).name.is_empty());
+        // Sites name their RDMA network for every job. tcp is named to force the network.
+        let names_rdma = !excluding
+            && Profile::networks()
+                .any(|profile| !profile.software && names.contains(&profile.name));
+        let bars_shm = entries().any(|name| name.strip_prefix('^') == Some(SHM.name));
         Self {
             networks: others.chain(known).map(Into::into).collect(),
-            same_host: allows(SHM.name),
+            same_host: (allows(SHM.name) || names_rdma) && !bars_shm,
+            needs_network: !allows(SHM.name),
         }
     }
 }
@@ -66,7 +77,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn naming_a_network_provider_either_way_turns_the_same_host_path_off() {
+    fn naming_an_rdma_network_keeps_the_same_host_path_and_naming_tcp_does_not() {
         for (setting, variable, networks, same_host) in [
             (None, None, "cxi efa verbs tcp", true),
             (None, Some(" "), "cxi efa verbs tcp", true),
@@ -77,6 +88,12 @@ mod tests {
             (None, Some("^shm"), "cxi efa verbs tcp", false),
             (None, Some("opx"), "opx", false),
             (Some("shm"), None, "", true),
+            (Some("cxi"), None, "cxi", true),
+            (None, Some("cxi"), "cxi", true),
+            (None, Some("verbs,ofi_rxm"), "verbs", true),
+            (None, Some("cxi,^shm"), "cxi", false),
+            (None, Some("^cxi,shm"), "efa verbs tcp", false),
+            (Some("tcp"), Some("cxi"), "tcp", false),
         ] {
             let choice = Choice::new(setting, variable);
             assert_eq!(

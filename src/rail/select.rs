@@ -30,8 +30,12 @@ fn open_all(settings: &Settings, threads: Threads, chores: &Chores) -> Result<Ve
     let measured = settings.profile.as_deref().map(TuningFile::load).transpose()?;
     let library = startup::libfabric().map_err(|reason| Error::Library(reason.into()))?;
     let choice = Choice::of(settings);
+    if choice.networks.is_empty() && settings.same_host == Some(false) {
+        return Err(Error::NoProvider("none is named, and `same_host` is off".into()));
+    }
     let nics = match open_network(library, &choice.networks, settings, chores) {
         Ok(nics) => nics,
+        Err(error) if choice.needs_network => return Err(error),
         Err(Error::NoProvider(_)) if choice.networks.is_empty() && choice.same_host => Vec::new(),
         Err(error @ Error::NoProvider(_)) if choice.same_host && settings.nics.is_empty() => {
             tracing::warn!("only peers on this host can be reached: {error}");

@@ -27,3 +27,9 @@ pub(crate) fn stack() -> u64 {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     u64::from(crc32fast::hash(&boot)) << 32 ^ namespace("net")
 }
+
+/// Whether two results of [`stack`] come from different hosts. One that hides its boot id may be any.
+pub(crate) fn are_hosts_apart(one: u64, other: u64) -> bool {
+    let boots = [one >> 32, other >> 32];
+    boots[0] != boots[1] && !boots.contains(&0)
+}

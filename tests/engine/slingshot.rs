@@ -31,6 +31,7 @@ rig::tests![
     only_one_endpoint_of_each_nic_has_overflow_buffers,
     the_traffic_class_reaches_every_endpoint,
     a_dead_key_is_called_that,
+    only_peers_on_other_nodes_take_the_nics { SLINGRAIL_PROVIDER = "cxi" },
     a_message_that_is_lost_as_it_arrives_is_reported,
     a_profile_sets_the_sizes,
     an_endpoint_that_will_not_close_holds_up_no_drop { SIM_CXI_CLOSE_WAIT_MS = "600000", SIM_CXI_ERROR_DELAY_MS = "600000" },
@@ -194,6 +195,18 @@ fn the_traffic_class_reaches_every_endpoint() {
     Pair::new(&a, &b, (Host, Host), 3 * MIB).check_every_shape();
     let refusal = Engine::new("c", settings(&[("traffic_class", "bulk-data")]));
     assert_refused(refusal, &["traffic_class", "SLINGSHOT_TCS"]);
+}
+
+fn only_peers_on_other_nodes_take_the_nics() {
+    let a = engine("a", &[]);
+    let here = Area::new(&a, Gpu(0), MIB);
+    let node: usize = env::var("SIM_CXI_NODE").unwrap().parse().unwrap();
+    for (their_node, expected) in [(node, 0), (node ^ 1, MIB as u64)] {
+        let peer = rig::Remote::with(Gpu(1), MIB, &[("SIM_CXI_NODE", &their_node.to_string())]);
+        let carried = sim::rise(|nic| nic.rma_bytes_out, || peer.way_from(&a).round_trip(&here));
+        assert_eq!(carried.iter().sum::<u64>(), expected);
+    }
+    assert_eq!(rig::unusual_warnings(), 0);
 }
 
 fn a_dead_key_is_called_that() {

@@ -73,7 +73,7 @@ def assert_fails(transfer, words):
 def test_a_read_only_file_can_be_read_and_not_written(lab, network, owner):
     if network == "cxi":
         lab.simulate("cxi")
-    agents = lab.pair("host", provider="cxi") if network == "cxi" else lab.pair(network)
+    agents = lab.pair("host", same_host="off") if network == "cxi" else lab.pair(network)
     local, remote = (
         in_a_file(agent, mmap.PROT_READ) if agent.name == owner else on_host(agent, SIZE).register()
         for agent in agents

@@ -54,3 +54,42 @@ fn the_sites_rocr_is_not_loaded_beside_the_applications() {
     let report = Node::new().run(&selftest).succeeds().json();
     assert_eq!(report["cases"][0]["outcomes"][0]["path"], "direct");
 }
+
+/// The path of GPU memory on the rails that an application gets, and on one NIC alone.
+fn gpu_paths(report: &serde_json::Value) -> [String; 2] {
+    [0, 1].map(|case| crate::column(&report["cases"][case]["outcomes"], "path").join(" "))
+}
+
+const GPU_SELFTEST: &str = "SLINGRAIL_NICS=cxi0 slingrail selftest --memory gpu --json";
+
+#[test]
+fn asking_for_slingshot_keeps_the_gpus_of_a_node_mapped() {
+    let node = Node::new();
+    for wish in ["SLINGRAIL_PROVIDER=cxi", "FI_PROVIDER=cxi"] {
+        let run = |command| node.run(&format!("with-sim cxi -- env {wish} {command}"));
+        assert_eq!(
+            gpu_paths(&run(GPU_SELFTEST).succeeds().json()),
+            ["mapped mapped", "direct direct"]
+        );
+        Findings::from(run("slingrail doctor --json")).has("ok", "map each other's memory", "");
+        // The same-host path does not stand in for a network that was asked for.
+        node.run(&format!("{wish} slingrail selftest")).fails(1, "cxi offers no domain");
+    }
+}
+
+#[test]
+fn a_nic_can_be_measured_on_one_node() {
+    let node = Node::new();
+    let settings = "with-sim cxi -- env SLINGRAIL_PROVIDER=cxi SLINGRAIL_SAME_HOST=off";
+    let bench = "SLINGRAIL_NICS=cxi2 slingrail bench --sizes 1MiB --iterations 1 --csv";
+    let table = node.run(&format!("{settings} {bench}")).succeeds().stdout;
+    assert!(
+        table.contains("direct") && table.contains("cxi2") && !table.contains("mapped"),
+        "{table}"
+    );
+    Findings::from(node.run(&format!("{settings} slingrail doctor --json"))).has(
+        "warning",
+        "the same-host path is off",
+        "SLINGRAIL_SAME_HOST=on",
+    );
+}

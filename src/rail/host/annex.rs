@@ -200,6 +200,9 @@ impl Keys {
 
     /// A peer's mailbox. If there is none for us, the reason, unless the peer is elsewhere or gone.
     fn find(&self, rail: &RailAddress) -> Result<Mailbox, Option<String>> {
+        if network::are_hosts_apart(rail.stack, self.stack) {
+            return Err(None);
+        }
         let address = Address::from(rail);
         let reason = match Mailbox::open(address, LAYOUT) {
             Ok(peer) if presence::of(self.own) == Presence::There => return Ok(peer),

@@ -12,7 +12,7 @@ build_cxi() {
   "${compile[@]}" -shared -fPIC -fvisibility=hidden -Wl,-z,nodelete,-z,defs "$1/provider.cpp" \
     -L"$libfabric/lib" -lfabric -o "$1/provider/libcxi-fi.so"
   "${compile[@]}" "$sources/aside/keeper.cpp" -o "$1/keeper"
-  "${compile[@]}" -shared -fPIC -fno-exceptions -fno-threadsafe-statics "$sources/aside/sysfs.cpp" -o "$1/sysfs.so"
+  "${compile[@]}" -shared -fPIC -fno-exceptions -fno-threadsafe-statics "$sources"/aside/{sysfs,boot_id}.cpp -o "$1/sysfs.so"
   mkdir -p "$1"/class/cxi{0,1,2,3,4}
   "$sources/node.sh" >"$1/ex235a.xml"
 }
@@ -23,7 +23,8 @@ once "$cxi" build_cxi "$cxi"
 
 SIM_CXI_RUN=$("$cxi/keeper" $$)
 export SIM_CXI_RUN SIM_CXI_LIBRARY=$cxi/provider/libcxi-fi.so
-export FI_PROVIDER=cxi FI_PROVIDER_PATH=$cxi/provider HWLOC_XMLFILE=$cxi/ex235a.xml
+# Without shm, the engines of this machine meet over the NICs even if they are on one simulated node.
+export FI_PROVIDER=cxi,^shm FI_PROVIDER_PATH=$cxi/provider HWLOC_XMLFILE=$cxi/ex235a.xml
 export SIM_CXI_SYSFS=$cxi/class
 [[ ${LD_PRELOAD-} == *"$cxi/sysfs.so"* ]] || export LD_PRELOAD=$cxi/sysfs.so${LD_PRELOAD:+:$LD_PRELOAD}
 

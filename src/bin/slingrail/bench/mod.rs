@@ -23,6 +23,7 @@ verified after each case. The side that connects, or rank 0, chooses the cases.
 Examples:
   slingrail bench --sizes 4KiB..16MiB
   srun --nodes=2 --ntasks=2 slingrail bench --shapes vllm-tp8,sglang-tp8 --direction read --csv
+  SLINGRAIL_SAME_HOST=off SLINGRAIL_NICS=cxi0 slingrail bench   # one NIC, on one node
   slingrail bench --listen                       # on node1
   slingrail bench --connect node1 --memory vmm   # on node2
 

@@ -12,13 +12,17 @@ const CURE: &str =
     "run both processes as one user, with one /dev/shm, and let each open the other's GPU in /dev";
 
 pub fn examine(settings: &Settings) -> Finding {
-    let shares_memory = |engine: Engine| engine.rails().iter().any(|rail| !rail.is_network);
-    if settings.gpu_path == GpuPath::Staged
-        || !Engine::new("doctor", settings.clone()).is_ok_and(shares_memory)
-    {
-        return Finding::ok(
+    if settings.gpu_path == GpuPath::Staged {
+        return Finding::ok(CHECK, "not mapped within this host, since `gpu_path` rules that out");
+    }
+    let Ok(rails) = Engine::new("doctor", settings.clone()).map(|engine| engine.rails()) else {
+        return Finding::warning(CHECK, "not tried, since no engine opens", "cure that first");
+    };
+    if rails.iter().all(|rail| rail.is_network) {
+        return Finding::warning(
             CHECK,
-            "not mapped within this host, since `gpu_path` or the provider rules that out",
+            "the same-host path is off, so the GPUs of this host copy through the network",
+            "set SLINGRAIL_SAME_HOST=on, and make sure that /dev/shm has room",
         );
     }
     let report = match selftest() {

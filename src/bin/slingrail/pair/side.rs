@@ -58,7 +58,9 @@ impl Side {
     /// `gpu` is the only one to use. The process must have no other thread yet.
     pub fn new(settings: Settings, gpu: Option<u32>) -> Result<Self, Failure> {
         let environment = Machine::relevant_variables();
-        for name in ["SLINGRAIL_PROVIDER", "SLINGRAIL_NICS", "SLINGRAIL_PROFILE"] {
+        for name in
+            ["SLINGRAIL_PROVIDER", "SLINGRAIL_NICS", "SLINGRAIL_SAME_HOST", "SLINGRAIL_PROFILE"]
+        {
             // They are in `settings` now, and would override our choice of a rail or a profile.
             // SAFETY: no other thread exists yet.
             unsafe { env::remove_var(name) };
@@ -105,6 +107,7 @@ impl Side {
         let mut settings = self.settings.clone();
         if *rails != Rails::Usual {
             settings.provider = self.machine.provider.clone();
+            settings.same_host = Some(false);
         }
         if let Rails::Only(nic) = rails {
             settings.nics = vec![nic.clone()];
