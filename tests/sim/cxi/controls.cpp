@@ -30,6 +30,12 @@ int set_fault(int pid, int nic, Fault fault, uint64_t value) {
   return 0;
 }
 
+uint64_t own_total(Total total) {
+  uint64_t sum = 0;
+  for (const auto &totals : self().ledger.totals) sum += totals[total];
+  return sum;
+}
+
 } // namespace
 
 int sim_cxi_read_counters(int pid, int nic, sim_cxi_counters *counters) {
@@ -69,9 +75,11 @@ int64_t sim_cxi_own_figure(const char *name) {
   Lock lock(host().mutex);
   auto endpoints = [](auto test) { return std::ranges::count_if(host().endpoints, [&](auto &entry) { return test(*entry.second); }); };
   if (figure == "gpu_bytes_mapped") return Mapping::gpu_bytes;
+  if (figure == "buffer_lookups") return Mapping::lookups;
+  if (figure == "refused_sends") return own_total(refused_sends);
   if (figure == "polls") return host().polls;
   if (figure == "waits") return host().waits;
-  if (figure == "receiving_endpoints") return endpoints([](const Endpoint &endpoint) { return bool(endpoint.rx.caps & FI_RECV); });
+  if (figure == "receiving_endpoints") return endpoints([](const Endpoint &endpoint) { return endpoint.receiving(); });
   if (figure == "low_latency_endpoints") return endpoints([](const Endpoint &endpoint) { return endpoint.tx.tclass == FI_TC_LOW_LATENCY; });
   return -EINVAL;
 }

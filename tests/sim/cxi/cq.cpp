@@ -34,8 +34,11 @@ void retire_op(Endpoint &endpoint, const Op &op) {
 }
 
 void collect(Cq &cq, Endpoint &endpoint, std::deque<Event> &events) {
-  for (const Event &event : events) {
+  for (Event &event : events) {
+    if (event.op && hold_for_retry(endpoint, event.op)) continue;
+    if (event.op && event.op->cancelled && event.entry.err) event.entry.err = FI_ECANCELED;
     if (event.op) retire_op(endpoint, *event.op);
+    if (event.mr) event.mr->operations--;
     if (event.reported) cq.entries.push_back(event.entry);
   }
   events.clear();
@@ -53,8 +56,13 @@ void collect_all(Cq &cq) {
       if (!endpoint->tx_events.empty() && !endpoint->landings.empty()) hasten_landings(*endpoint);
       collect(cq, *endpoint, endpoint->tx_events);
       endpoint->saturated = false;
+      retry_sends(*endpoint);
     }
-    if (endpoint->rx_cq == &cq) collect(cq, *endpoint, endpoint->rx_events);
+    if (endpoint->rx_cq == &cq && endpoint->ticket) {
+      if (Word &events = port_at(endpoint->name).events; events) events = 0;
+      if (endpoint->rnr) take_arrivals(*endpoint);
+      collect(cq, *endpoint, endpoint->rx_events);
+    }
   }
 }
 
@@ -96,7 +104,9 @@ int arm(Cq &cq) {
   if (!cq.entries.empty()) return -FI_EAGAIN;
   for (const Endpoint *endpoint : cq.endpoints) {
     if (endpoint->tx_cq == &cq && (endpoint->saturated || !endpoint->tx_events.empty())) return -FI_EAGAIN;
-    if (endpoint->rx_cq == &cq && !endpoint->rx_events.empty()) return -FI_EAGAIN;
+    if (endpoint->rx_cq == &cq && endpoint->ticket && (!endpoint->rx_events.empty() || port_at(endpoint->name).events)) return -FI_EAGAIN;
+    // Nothing wakes a sleeper for a retry, which SHS 12 overlooks.
+    if (!endpoint->retries.empty() && !settings().release_1_22) return -FI_EAGAIN;
   }
   eventfd_t ignored;
   eventfd_read(cq.fd, &ignored);
@@ -194,6 +204,7 @@ int open_cq(fid_domain *fid, fi_cq_attr *attr, fid_cq **result, void *context) {
   cq->ops = &cq_ops;
   cq->domain = &domain;
   cq->wait_object = wait;
+  cq->size = attr && attr->size ? attr->size : settings().cq_size;
   cq->random = Random(domain.nic);
   domain.children++;
   *result = cq.release();

@@ -8,15 +8,25 @@
 namespace cxi {
 namespace {
 
-// Three overflow buffers and the control queue.
-constexpr uint64_t list_entries_per_endpoint = 4;
+constexpr int set_retry_time = -(0xccc << 16) + 9;
 constexpr size_t max_min_multi_recv = (1 << 24) - 1;
 
 // What an endpoint answers before it is enabled, or without the capability.
 fi_ops_msg no_message_ops{sizeof(fi_ops_msg), unsupported, unsupported, unsupported, unsupported,
                           unsupported,        unsupported, unsupported, unsupported, unsupported};
+fi_ops_tagged no_tagged_ops{sizeof(fi_ops_tagged), unsupported, unsupported, unsupported, unsupported,
+                            unsupported,           unsupported, unsupported, unsupported, unsupported};
 fi_ops_rma no_rma_ops{sizeof(fi_ops_rma), unsupported, unsupported, unsupported, unsupported,
                       unsupported,        unsupported, unsupported, unsupported, unsupported};
+
+// The control queue, and in the default protocol three overflow buffers.
+uint64_t own_list_entries(const Endpoint &endpoint) { return endpoint.rnr ? 1 : 4; }
+
+// Two for each receive and a few of the provider's own, or the CQ's size if that is more; in whole pages.
+uint64_t event_slots(const Endpoint &endpoint) {
+  constexpr uint64_t spare = 36, per_page = 64;
+  return (std::max(2 * endpoint.rx.size + spare, endpoint.rx_cq->size) + per_page - 1) / per_page * per_page;
+}
 
 int bind_cq(Endpoint &endpoint, Cq &cq, uint64_t flags) {
   if (cq.domain != endpoint.domain || flags & ~(FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION)) return -FI_EINVAL;
@@ -53,7 +63,10 @@ bool take_port(Endpoint &endpoint) {
     Ticket old = port.endpoint;
     if (held(old) || !port.endpoint.compare_exchange_strong(old, ticket)) continue;
     port.vni = endpoint.vni;
-    port.unexpected_bytes = 0;
+    port.unexpected_bytes = port.events = 0;
+    port.event_slots = endpoint.receiving() ? event_slots(endpoint) : 0;
+    port.protocol = endpoint.receiving() ? endpoint.protocol() : 0;
+    clear_slots(name);
     endpoint.name = name;
     endpoint.ticket = ticket;
     return true;
@@ -69,19 +82,27 @@ bool allows_traffic_class(uint32_t tclass) {
 int enable_endpoint(Endpoint &endpoint) {
   if (endpoint.ticket) return 0;
   if (!endpoint.av) return -FI_ENOAV;
-  if (!endpoint.tx_cq || !endpoint.rx_cq) return -FI_ENOCQ;
+  if (!endpoint.tx_cq || (endpoint.receiving() && !endpoint.rx_cq)) return -FI_ENOCQ;
   if (!allows_traffic_class(endpoint.tx.tclass)) return -FI_EINVAL;
-  if (!reserve(endpoint.nic(), list_entries, list_entries_per_endpoint, settings().list_entries)) return -FI_ENOSPC;
+  if (!reserve(endpoint.nic(), list_entries, own_list_entries(endpoint), settings().list_entries)) return -FI_ENOSPC;
   if (!take_port(endpoint)) {
-    adjust(endpoint.nic(), list_entries, -list_entries_per_endpoint);
+    adjust(endpoint.nic(), list_entries, -own_list_entries(endpoint));
     return -FI_ENOSPC;
   }
   endpoint.post_random = Random(2 * endpoint.name.id());
   endpoint.wire_random = Random(2 * endpoint.name.id() + 1);
   if ((endpoint.tx.caps | endpoint.rx.caps) & FI_MSG) endpoint.msg = &message_ops;
+  if ((endpoint.tx.caps | endpoint.rx.caps) & FI_TAGGED) endpoint.tagged = &tagged_ops;
   if (endpoint.tx.caps & FI_RMA && endpoint.tx.caps & (FI_READ | FI_WRITE)) endpoint.rma = &rma_ops;
   host().endpoints[endpoint.ticket] = &endpoint;
+  host().by_port[endpoint.nic()][endpoint.name.port] = &endpoint;
   adjust(endpoint.nic(), open_endpoints, 1);
+  return 0;
+}
+
+int set_value(Endpoint &endpoint, const fi_fid_var &variable) {
+  if (variable.name != set_retry_time || !variable.val || !endpoint.rnr) return -FI_EINVAL;
+  endpoint.retry_time = *static_cast<const uint64_t *>(variable.val) * microsecond;
   return 0;
 }
 
@@ -89,6 +110,7 @@ int control_endpoint(fid_t fid, int command, void *argument) {
   Endpoint &endpoint = object<Endpoint>(fid);
   Call call("fi_control of an endpoint", endpoint);
   if (command == FI_ENABLE) return enable_endpoint(endpoint);
+  if (command == FI_SET_VAL && argument) return set_value(endpoint, *static_cast<fi_fid_var *>(argument));
   if ((command != FI_GETOPSFLAG && command != FI_SETOPSFLAG) || !argument) return -FI_EINVAL;
   uint64_t &flags = *static_cast<uint64_t *>(argument), side = flags & (FI_TRANSMIT | FI_RECV);
   if (side != FI_TRANSMIT && side != FI_RECV) return -FI_EINVAL;
@@ -109,7 +131,8 @@ void drop_operations(Endpoint &endpoint) {
   for (const auto &[peer, queue] : endpoint.letters)
     for (const OpPtr &op : queue) drop(op);
   for (const auto &[key, op] : endpoint.offers) drop(op);
-  for (const auto &[due, op] : endpoint.failing) drop(op);
+  for (const auto *timed : {&endpoint.failing, &endpoint.flights, &endpoint.retries})
+    for (const auto &[due, op] : *timed) drop(op);
   for (const Event &event : endpoint.tx_events) drop(event.op);
 }
 
@@ -130,12 +153,14 @@ int close_endpoint(fid_t fid) {
   if (endpoint.ticket) {
     wait_for_operations(endpoint, call.lock);
     host().endpoints.erase(endpoint.ticket);
+    host().by_port[endpoint.nic()][endpoint.name.port] = nullptr;
     unschedule(endpoint, call.lock);
-    port_at(endpoint.name).endpoint = 0;
+    port_at(endpoint.name).protocol = 0;
     end_closed_regions(endpoint.ticket);
     drop_operations(endpoint);
     drop_receives(endpoint);
-    adjust(endpoint.nic(), list_entries, -list_entries_per_endpoint);
+    port_at(endpoint.name).endpoint = 0;
+    adjust(endpoint.nic(), list_entries, -own_list_entries(endpoint));
     adjust(endpoint.nic(), open_endpoints, -1);
   }
   for (Cq *cq : {endpoint.tx_cq, endpoint.rx_cq})
@@ -149,7 +174,8 @@ int close_endpoint(fid_t fid) {
 ssize_t cancel(fid_t fid, void *context) {
   Endpoint &endpoint = object<Endpoint>(fid);
   Call call("fi_cancel", endpoint);
-  return cancel_receive(endpoint, context);
+  if (!endpoint.receiving()) return -FI_ENOENT;
+  return cancel_receive(endpoint, context) || (endpoint.rnr && cancel_send(endpoint, context)) ? 0 : -FI_ENOENT;
 }
 
 int get_endpoint_option(fid_t fid, int level, int option, void *value, size_t *size) {
@@ -203,7 +229,10 @@ int open_endpoint(fid_domain *fid, fi_info *info, fid_ep **result, void *context
   endpoint->ops = &endpoint_ops;
   endpoint->cm = &naming_ops;
   endpoint->msg = &no_message_ops;
+  endpoint->tagged = &no_tagged_ops;
   endpoint->rma = &no_rma_ops;
+  endpoint->rnr = info->ep_attr->protocol == FI_PROTO_CXI_RNR;
+  endpoint->retry_time = settings().retry_time_ns;
   endpoint->domain = &domain;
   endpoint->tx = *info->tx_attr;
   endpoint->rx = *info->rx_attr;

@@ -7,20 +7,21 @@
 #include <string>
 
 namespace cxi {
-
-const uint64_t message_orders = FI_ORDER_SAS | write_order | FI_ORDER_RMA_RAR | FI_ORDER_ATOMIC_WAW | FI_ORDER_ATOMIC_RAR;
-
 namespace {
 
 constexpr uint8_t nic_buses[nic_count] = {0xc5, 0xcd, 0xd5, 0xdd, 0xe5};
 constexpr uint64_t message_directions = FI_SEND | FI_RECV;
 constexpr uint64_t rma_directions = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 constexpr uint64_t reach = FI_LOCAL_COMM | FI_REMOTE_COMM;
-constexpr uint64_t tx_caps = FI_MSG | FI_RMA | FI_HMEM | FI_SEND | FI_READ | FI_WRITE | FI_FENCE | reach;
+constexpr uint64_t tx_caps = FI_MSG | FI_TAGGED | FI_RMA | FI_HMEM | FI_SEND | FI_READ | FI_WRITE | FI_FENCE | reach;
 constexpr uint64_t rx_caps =
-    FI_MSG | FI_RMA | FI_HMEM | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_MULTI_RECV | FI_SOURCE | FI_RMA_EVENT | reach;
+    FI_MSG | FI_TAGGED | FI_RMA | FI_HMEM | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_MULTI_RECV | FI_SOURCE | FI_RMA_EVENT | reach;
 constexpr int required_mr_mode = FI_MR_ENDPOINT | FI_MR_ALLOCATED;
 constexpr size_t max_tx_size = 16384, max_rx_size = 15360;
+
+constexpr uint64_t message_orders(bool rnr) {
+  return (rnr ? 0 : FI_ORDER_SAS) | write_order | FI_ORDER_RMA_RAR | FI_ORDER_ATOMIC_WAW | FI_ORDER_ATOMIC_RAR;
+}
 
 // cxi's struct cxip_nic_attr.
 struct NicAttributes {
@@ -97,7 +98,7 @@ fid_nic *new_nic(unsigned index) {
 uint64_t granted_caps(uint64_t asked) {
   if (!asked) return (tx_caps | rx_caps) & ~FI_SOURCE;
   uint64_t caps = asked | reach | FI_MULTI_RECV;
-  if (caps & FI_MSG && !(caps & message_directions)) caps |= message_directions;
+  if (caps & (FI_MSG | FI_TAGGED) && !(caps & message_directions)) caps |= message_directions;
   if (caps & FI_RMA && !(caps & rma_directions)) caps |= rma_directions;
   return caps;
 }
@@ -130,7 +131,7 @@ void apply_hints(fi_info &info, const fi_info &hints) {
   set_auth_key(*info.ep_attr, endpoint_key);
 }
 
-fi_info *new_info(unsigned nic, bool provider_keys, const fi_info *hints) {
+fi_info *new_info(unsigned nic, bool provider_keys, bool rnr, const fi_info *hints) {
   fi_info *info = fi_allocinfo();
   Name source = Name::of(settings().node, nic, port_count);
   info->caps = granted_caps(hints ? hints->caps : 0);
@@ -141,23 +142,25 @@ fi_info *new_info(unsigned nic, bool provider_keys, const fi_info *hints) {
   info->fabric_attr->name = strdup("cxi");
 
   fi_tx_attr &tx = *info->tx_attr;
-  tx.caps = info->caps & tx_caps;
+  tx.caps = granted_caps(info->caps & tx_caps) & tx_caps;
   tx.op_flags = send_flags;
-  tx.msg_order = message_orders;
-  tx.inject_size = inject_size;
+  tx.msg_order = message_orders(rnr);
+  tx.inject_size = rnr ? 0 : inject_size;
   tx.size = settings().tx_size;
   tx.iov_limit = tx.rma_iov_limit = 1;
 
   fi_rx_attr &rx = *info->rx_attr;
-  rx.caps = info->caps & rx_caps;
+  // Without hints of its own each side gets its direction, so FI_SEND alone still receives.
+  rx.caps = granted_caps(info->caps & rx_caps) & rx_caps;
   rx.op_flags = receive_flags;
-  rx.msg_order = message_orders;
+  rx.msg_order = message_orders(rnr);
   rx.size = settings().rx_size;
   rx.iov_limit = 1;
 
   fi_ep_attr &endpoint = *info->ep_attr;
   endpoint.type = FI_EP_RDM;
-  endpoint.protocol = FI_PROTO_CXI;
+  endpoint.protocol = rnr ? FI_PROTO_CXI_RNR : FI_PROTO_CXI;
+  endpoint.mem_tag_format = 0xaaaaaaaaaaaaaaaa & tag_mask(rnr);
   endpoint.protocol_version = 1;
   endpoint.max_msg_size = max_message_size;
   endpoint.max_order_waw_size = SIZE_MAX;
@@ -200,12 +203,13 @@ bool acceptable(const fi_info &info) {
   const fi_tx_attr &tx = *info.tx_attr;
   const fi_rx_attr &rx = *info.rx_attr;
   const fi_ep_attr &endpoint = *info.ep_attr;
+  bool rnr = endpoint.protocol == FI_PROTO_CXI_RNR;
   return within(info.caps | tx.caps | rx.caps, tx_caps | rx_caps) &&
          (info.addr_format == FI_FORMAT_UNSPEC || info.addr_format == FI_ADDR_CXI) &&
          (endpoint.type == FI_EP_UNSPEC || endpoint.type == FI_EP_RDM) &&
-         (!endpoint.protocol || endpoint.protocol == FI_PROTO_CXI) && endpoint.max_msg_size <= max_message_size &&
-         auth_key_fits(endpoint) && within(tx.msg_order | rx.msg_order, message_orders) &&
-         within(tx.op_flags, send_flags) && within(rx.op_flags, receive_flags) && tx.inject_size <= inject_size &&
+         (!endpoint.protocol || endpoint.protocol == FI_PROTO_CXI || rnr) && endpoint.max_msg_size <= max_message_size &&
+         auth_key_fits(endpoint) && within(tx.msg_order | rx.msg_order, message_orders(rnr)) &&
+         within(tx.op_flags, send_flags) && within(rx.op_flags, receive_flags) && tx.inject_size <= (rnr ? 0 : inject_size) &&
          tx.size <= max_tx_size && rx.size <= max_rx_size && tx.iov_limit <= 1 && tx.rma_iov_limit <= 1 &&
          rx.iov_limit <= 1 && acceptable_domain(*info.domain_attr);
 }
@@ -233,9 +237,10 @@ int get_info(uint32_t, const char *node, const char *service, uint64_t flags, co
     if (!was_up(nic) || (node && name != node)) continue;
     if (hints && hints->domain_attr->name && name != hints->domain_attr->name) continue;
     if (hints && !auth_keys_valid(*hints, nic)) continue;
-    for (bool provider_keys : {true, false}) {
+    for (auto [rnr, provider_keys] : {std::pair(false, true), {false, false}, {true, true}, {true, false}}) {
+      if (hints && rnr != (hints->ep_attr->protocol == FI_PROTO_CXI_RNR)) continue;
       if (hints && provider_keys != bool(hints->domain_attr->mr_mode & FI_MR_PROV_KEY)) continue;
-      *tail = new_info(nic, provider_keys, hints);
+      *tail = new_info(nic, provider_keys, rnr, hints);
       tail = &(*tail)->next;
     }
   }

@@ -31,14 +31,9 @@ bool deliver(Envelope envelope, const char *payload) {
   return false;
 }
 
-Envelope address_to_peer(const Endpoint &endpoint, const Op &op, Envelope::Kind kind, uint64_t key) {
-  bool has_data = op.flags & FI_REMOTE_CQ_DATA;
-  return {kind, 0, endpoint.ticket, op.access.endpoint, endpoint.name, op.access.length, key, op.data, has_data, op.code};
-}
-
 // Each of these two takes the operation, unless flow control makes it wait.
 void acknowledge(Endpoint &endpoint, OpPtr &op) {
-  if (held(op->access.endpoint) && !deliver(address_to_peer(endpoint, *op, Envelope::ack, op->access.key), nullptr)) return;
+  if (held(op->access.endpoint) && !deliver(envelope_of(endpoint, *op, Envelope::ack, op->access.key), nullptr)) return;
   complete_receive(endpoint, *op->receive, op->envelope, op->buffer, op->access.length, op->code);
   op.reset();
 }
@@ -49,7 +44,7 @@ void send_letter(Endpoint &endpoint, OpPtr &op) {
     broken(10, endpoint.nic(), "the buffer at %p was freed while its send was in flight", op->buffer);
 
   if (!op->rendezvous) {
-    if (!deliver(address_to_peer(endpoint, *op, Envelope::eager, 0), op->local)) return;
+    if (!deliver(envelope_of(endpoint, *op, Envelope::eager), op->local)) return;
     count(self(), endpoint.nic(), message_bytes_out, op->access.length);
     count(holder(op->access.endpoint), op->access.target.nic_index(), message_bytes_in, op->access.length);
     return succeed(endpoint, std::move(op));
@@ -58,7 +53,7 @@ void send_letter(Endpoint &endpoint, OpPtr &op) {
     op->offer_key = key::message | new_ticket();
     op->offered = expose(endpoint.name, endpoint.ticket, op->offer_key, op->local, op->access.length, FI_REMOTE_READ);
   }
-  if (op->offered && deliver(address_to_peer(endpoint, *op, Envelope::offer, op->offer_key), nullptr)) {
+  if (op->offered && deliver(envelope_of(endpoint, *op, Envelope::offer, op->offer_key), nullptr)) {
     uint64_t key = op->offer_key;
     endpoint.offers[key] = std::move(op);
   }
@@ -86,6 +81,11 @@ Time send_to_peer(Endpoint &endpoint, std::deque<OpPtr> &queue) {
 }
 
 } // namespace
+
+Envelope envelope_of(const Endpoint &endpoint, const Op &op, Envelope::Kind kind, uint64_t key) {
+  bool has_data = op.flags & FI_REMOTE_CQ_DATA, tagged = op.flags & FI_TAGGED;
+  return {kind, 0, endpoint.ticket, op.access.endpoint, endpoint.name, op.access.length, key, op.data, op.tag, has_data, tagged, op.code};
+}
 
 Time send_letters(Endpoint &endpoint) {
   Time due = never;

@@ -128,6 +128,7 @@ Mapping::~Mapping() {
 int Mapping::create(unsigned nic, bool hmem, const void *buffer, size_t length, std::shared_ptr<Mapping> &mapping) {
   mapping = std::make_shared<Mapping>(buffer, length);
   if (!length) return 0;
+  lookups++;
   PointerInfo info;
   if (hmem && on_gpu(buffer, info)) return create_on_gpu(nic, buffer, length, mapping);
   mapping->cached_ = settings().host_cache;

@@ -14,11 +14,23 @@ namespace {
 constexpr size_t turns_per_poll = 4;
 constexpr useconds_t nap_while_helped = 200;
 
+void take_news() {
+  for (unsigned nic = 0; nic < nic_count; nic++) {
+    unsigned first = 0;
+    for (Word &word : self().news[nic]) {
+      for (uint64_t ports = word ? word.exchange(0) : 0; ports; ports &= ports - 1)
+        if (Endpoint *endpoint = host().by_port[nic][first + __builtin_ctzll(ports)]; endpoint && endpoint->rnr) take_arrivals(*endpoint);
+      first += 64;
+    }
+  }
+}
+
 // Gives up to `most` endpoints a turn, and says when there will be more to do.
 Time step(Lock &lock, size_t most) {
   Host &state = host();
   state.stepping = true;
   empty_inbox();
+  take_news();
   Time due = never;
   for (size_t turns = std::min(most, state.scheduled.size()); turns && !state.scheduled.empty(); turns--) {
     Endpoint &endpoint = *state.scheduled.front();

@@ -17,6 +17,7 @@
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
+#include <rdma/fi_tagged.h>
 #include <set>
 #include <unordered_map>
 #include <unordered_set>
@@ -32,6 +33,13 @@ constexpr uint64_t write_flags = read_flags | FI_INJECT;
 constexpr uint64_t send_flags = write_flags | FI_REMOTE_CQ_DATA;
 constexpr uint64_t receive_flags = FI_COMPLETION | FI_MULTI_RECV | FI_MORE;
 constexpr uint64_t write_order = FI_ORDER_WAW | FI_ORDER_RMA_WAW;
+
+constexpr uint64_t tag_mask(bool rnr) { return (1ull << (rnr ? 40 : 48)) - 1; }
+
+// Whether `caps` allow FI_SEND or FI_RECV for `kinds` of message. Naming neither allows both.
+constexpr bool allows(uint64_t caps, uint64_t direction, uint64_t kinds = FI_MSG | FI_TAGGED) {
+  return caps & kinds && (caps & direction || !(caps & (FI_SEND | FI_RECV)));
+}
 
 template <class Result, class... Arguments> Result unsupported(Arguments...) { return -FI_ENOSYS; }
 
@@ -114,7 +122,7 @@ struct Cq : fid_cq {
   using Fid = fid_cq;
   Domain *domain;
   fi_wait_obj wait_object;
-  size_t entry_size;
+  size_t entry_size, size;
   int fd = -1;
   bool armed;
   Random random;
@@ -129,8 +137,9 @@ struct Receive {
   void *context;
   char *buffer;
   size_t length, used;
-  uint64_t flags;
+  uint64_t flags, tag, ignore; // FI_MSG or FI_TAGGED is among the flags
   std::shared_ptr<Mapping> mapping;
+  Mr *mr; // of a descriptor that is trusted
   unsigned filling; // messages matched and not yet complete
   bool posted, cancelled, has_list_entry;
 };
@@ -139,7 +148,7 @@ struct Op {
   // A pull fetches a large message once it has matched. A landing is the end of a write, which
   // the target NIC holds after the completion unless it was asked to flush.
   enum Kind { read, write, send, pull, landing } kind;
-  uint64_t flags, data;
+  uint64_t flags, data, tag; // a tagged send has FI_TAGGED among its flags
   void *context;
   Access access;
   const void *buffer;
@@ -154,6 +163,9 @@ struct Op {
   Region *offered;  // a send's buffer, until the receiver has pulled it
   uint64_t offer_key;
   bool rendezvous, peer_missed;
+  unsigned retries; // of a send that was refused
+  Time last_retry;
+  bool cancelled;
   Ticket begun_in; // the region that its first bytes reached
 
   std::shared_ptr<Receive> receive; // of a pull
@@ -166,6 +178,7 @@ struct Event {
   fi_cq_err_entry entry;
   bool reported;
   OpPtr op;
+  Mr *mr = nullptr; // whose descriptor a receive had
 };
 
 struct Unexpected {
@@ -181,6 +194,8 @@ struct Endpoint : fid_ep {
   fi_tx_attr tx;
   fi_rx_attr rx;
   bool tx_selective, rx_selective;
+  bool rnr; // its protocol is FI_PROTO_CXI_RNR
+  Time retry_time;
   size_t min_multi_recv = 64;
   uint16_t vni;
   Name name;
@@ -200,12 +215,17 @@ struct Endpoint : fid_ep {
   std::map<uint64_t, OpPtr> offers;              // by key
   std::multimap<Time, OpPtr> failing;
   Time next_offer_check;
+  std::multimap<Time, OpPtr> flights, retries; // RNR sends on their way, and those that were refused
 
   std::deque<std::shared_ptr<Receive>> receives;
+  std::vector<std::shared_ptr<Receive>> slots; // RNR receives, as in `Nic::posted`
+  size_t receives_posted;
   std::deque<Unexpected> unexpected;
   std::deque<Event> tx_events, rx_events;
 
   unsigned nic() const { return domain->nic; }
+  bool receiving() const { return allows(rx.caps, FI_RECV); }
+  uint32_t protocol() const { return rnr ? FI_PROTO_CXI_RNR : FI_PROTO_CXI; }
 };
 
 using Lock = std::unique_lock<std::mutex>;
@@ -228,6 +248,7 @@ struct Host {
   std::mutex mutex;
   std::condition_variable changed;
   std::unordered_map<Ticket, Endpoint *> endpoints;
+  Endpoint *by_port[nic_count][port_count + 1] = {};
   std::deque<Endpoint *> scheduled;
   std::vector<Stray> strays;
   std::deque<ClosedRegion> closed_regions;
@@ -257,7 +278,6 @@ private:
 int get_info(uint32_t version, const char *node, const char *service, uint64_t flags, const fi_info *hints, fi_info **info);
 bool acceptable(const fi_info &info);
 bool auth_keys_valid(const fi_info &info, unsigned nic);
-extern const uint64_t message_orders;
 
 // The constructors, each in its object's file.
 int open_domain(fid_fabric *fabric, fi_info *info, fid_domain **domain, void *context);
@@ -272,6 +292,7 @@ void set_error(fi_cq_err_entry &entry, Code code);
 
 // post.cpp
 extern fi_ops_msg message_ops;
+extern fi_ops_tagged tagged_ops;
 extern fi_ops_rma rma_ops;
 
 // nic.cpp
@@ -283,6 +304,8 @@ void help_nic(Lock &lock);
 
 // wire.cpp
 Time advance(Endpoint &endpoint, Lock &lock);
+// Books time on both NICs, and says when it is over.
+Time book_link(const Endpoint &endpoint, const Op &op, size_t length);
 bool has_work(const Endpoint &endpoint);
 void land_all(Endpoint &endpoint, Lock &lock);
 
@@ -300,15 +323,33 @@ void succeed(Endpoint &endpoint, OpPtr op);
 void finish(Endpoint &endpoint, OpPtr op);
 
 // letters.cpp
+Envelope envelope_of(const Endpoint &endpoint, const Op &op, Envelope::Kind kind, uint64_t key = 0);
 Time send_letters(Endpoint &endpoint);
 Time check_offers(Endpoint &endpoint);
 void empty_inbox();
 
 // receive.cpp
-ssize_t post_receive(Endpoint &endpoint, void *buffer, size_t length, void *context, uint64_t flags);
-ssize_t cancel_receive(Endpoint &endpoint, void *context);
+ssize_t post_receive(Endpoint &endpoint, std::shared_ptr<Receive> receive);
+bool cancel_receive(Endpoint &endpoint, void *context);
+void unlink_receive(Endpoint &endpoint, Receive &receive);
+void release_descriptor(Receive &receive);
+void report_cancelled(Endpoint &endpoint, Receive &receive);
 void drop_receives(Endpoint &endpoint);
 void arrive(Endpoint &endpoint, const Envelope &envelope, const char *payload);
 void complete_receive(Endpoint &endpoint, Receive &receive, const Envelope &envelope, const void *at, size_t length, Code code);
+
+// rnr_send.cpp
+void launch_send(Endpoint &endpoint, OpPtr op);
+Time land_sends(Endpoint &endpoint, Lock &lock);
+bool hold_for_retry(Endpoint &endpoint, OpPtr &op); // takes a refused send, if its time is not up
+void retry_sends(Endpoint &endpoint);
+bool cancel_send(Endpoint &endpoint, void *context);
+
+// rnr_receive.cpp
+void clear_slots(Name name);
+bool post_in_slot(Endpoint &endpoint, std::shared_ptr<Receive> receive);
+void take_arrivals(Endpoint &endpoint);
+bool cancel_in_slot(Endpoint &endpoint, void *context);
+void drop_slots(Endpoint &endpoint);
 
 } // namespace cxi

@@ -11,23 +11,15 @@ constexpr size_t unexpected_header_size = 64;
 
 size_t overflow_cost(const Unexpected &message) { return message.payload.size() + unexpected_header_size; }
 
-void unlink_receive(Endpoint &endpoint, Receive &receive) {
-  receive.posted = false;
-  if (receive.has_list_entry) adjust(endpoint.nic(), list_entries, -1);
-}
+uint64_t kind_of(const Receive &receive) { return FI_RECV | (receive.flags & (FI_MSG | FI_TAGGED)); }
 
-void report(Endpoint &endpoint, const fi_cq_err_entry &entry) {
-  endpoint.rx_events.push_back({entry, true, nullptr});
+void report(Endpoint &endpoint, Receive &receive, const fi_cq_err_entry &entry) {
+  endpoint.rx_events.push_back({entry, true, nullptr, std::exchange(receive.mr, nullptr)});
   endpoint.rx_cq->fire();
 }
 
-void report_cancelled(Endpoint &endpoint, const Receive &receive) {
-  fi_cq_err_entry entry{};
-  entry.op_context = receive.context;
-  entry.flags = FI_MSG | FI_RECV | (receive.flags & FI_MULTI_RECV);
-  entry.err = FI_ECANCELED;
-  entry.src_addr = FI_ADDR_NOTAVAIL;
-  report(endpoint, entry);
+bool matches(const Receive &receive, const Envelope &envelope) {
+  return bool(receive.flags & FI_TAGGED) == envelope.tagged && !((receive.tag ^ envelope.tag) & ~receive.ignore);
 }
 
 fi_addr_t source_address(const Endpoint &endpoint, Name source) {
@@ -49,8 +41,7 @@ void start_pull(Endpoint &endpoint, std::shared_ptr<Receive> receive, const Enve
   schedule(endpoint);
 }
 
-void match_first_receive(Endpoint &endpoint, const Envelope &envelope, const char *payload) {
-  std::shared_ptr<Receive> receive = endpoint.receives.front();
+void take_message(Endpoint &endpoint, std::shared_ptr<Receive> receive, const Envelope &envelope, const char *payload) {
   char *at = receive->buffer + receive->used;
   size_t length = std::min<size_t>(envelope.length, receive->length - receive->used);
   if (!receive->mapping->allocated(at, length))
@@ -59,7 +50,7 @@ void match_first_receive(Endpoint &endpoint, const Envelope &envelope, const cha
   receive->filling++;
   if (!(receive->flags & FI_MULTI_RECV) || receive->length - receive->used < endpoint.min_multi_recv) {
     unlink_receive(endpoint, *receive);
-    endpoint.receives.pop_front();
+    endpoint.receives.erase(std::ranges::find(endpoint.receives, receive));
   }
   if (envelope.kind == Envelope::offer) return start_pull(endpoint, std::move(receive), envelope, at, length);
   if (length) memcpy(receive->mapping->for_nic(at), payload, length);
@@ -68,15 +59,35 @@ void match_first_receive(Endpoint &endpoint, const Envelope &envelope, const cha
 
 } // namespace
 
+void unlink_receive(Endpoint &endpoint, Receive &receive) {
+  receive.posted = false;
+  endpoint.receives_posted--;
+  if (receive.has_list_entry) adjust(endpoint.nic(), list_entries, -1);
+}
+
+void release_descriptor(Receive &receive) {
+  if (receive.mr) std::exchange(receive.mr, nullptr)->operations--;
+}
+
+void report_cancelled(Endpoint &endpoint, Receive &receive) {
+  fi_cq_err_entry entry{};
+  entry.op_context = receive.context;
+  entry.flags = kind_of(receive) | (receive.flags & FI_MULTI_RECV);
+  entry.err = FI_ECANCELED;
+  entry.src_addr = FI_ADDR_NOTAVAIL;
+  report(endpoint, receive, entry);
+}
+
 void complete_receive(Endpoint &endpoint, Receive &receive, const Envelope &envelope, const void *at, size_t length, Code code) {
   bool last = --receive.filling == 0 && !receive.posted, multi = receive.flags & FI_MULTI_RECV;
   fi_cq_err_entry entry{};
   entry.op_context = receive.context;
-  entry.flags = FI_MSG | FI_RECV | (envelope.has_data ? FI_REMOTE_CQ_DATA : 0);
+  entry.flags = kind_of(receive) | (envelope.has_data ? FI_REMOTE_CQ_DATA : 0);
   if (multi && last && !receive.cancelled) entry.flags |= FI_MULTI_RECV;
   entry.len = length;
   entry.buf = multi ? const_cast<void *>(at) : nullptr;
   entry.data = envelope.has_data ? envelope.data : 0;
+  entry.tag = envelope.tag;
   entry.olen = envelope.length - length;
   entry.src_addr = source_address(endpoint, envelope.source);
   if (code != Code::ok) set_error(entry, code);
@@ -84,53 +95,62 @@ void complete_receive(Endpoint &endpoint, Receive &receive, const Envelope &enve
     entry.err = FI_ETRUNC;
     entry.prov_errno = int(code);
   }
-  if (entry.err || multi || receive.flags & FI_COMPLETION) report(endpoint, entry);
+  if (entry.err || multi || receive.flags & FI_COMPLETION) report(endpoint, receive, entry);
+  else release_descriptor(receive);
   if (last && receive.cancelled) report_cancelled(endpoint, receive);
 }
 
 void arrive(Endpoint &endpoint, const Envelope &envelope, const char *payload) {
-  if (!endpoint.receives.empty()) return match_first_receive(endpoint, envelope, payload);
+  auto receive = std::ranges::find_if(endpoint.receives, [&](const auto &posted) { return matches(*posted, envelope); });
+  if (receive != endpoint.receives.end()) return take_message(endpoint, *receive, envelope, payload);
   endpoint.unexpected.push_back({envelope, {payload, payload + (envelope.kind == Envelope::eager ? envelope.length : 0)}});
   port_at(endpoint.name).unexpected_bytes += overflow_cost(endpoint.unexpected.back());
   endpoint.rx_cq->fire();
 }
 
-ssize_t post_receive(Endpoint &endpoint, void *buffer, size_t length, void *context, uint64_t flags) {
-  if (!(endpoint.rx.caps & FI_RECV)) return -FI_ENOSYS;
-  if (endpoint.receives.size() >= endpoint.rx.size) return -FI_EAGAIN;
-  auto receive = std::make_shared<Receive>();
-  if (int error = Mapping::create(endpoint.nic(), endpoint.domain->hmem, buffer, length, receive->mapping)) return error;
+ssize_t post_receive(Endpoint &endpoint, std::shared_ptr<Receive> receive) {
+  if (endpoint.receives_posted >= endpoint.rx.size) return -FI_EAGAIN;
   receive->has_list_entry = reserve(endpoint.nic(), list_entries, 1, settings().list_entries);
-  if (!receive->has_list_entry && settings().hardware_matching)
-    broken(14, endpoint.nic(), "receives and MRs have used all %lu list entries, which is fatal with hardware matching",
-           settings().list_entries);
-  receive->context = context;
-  receive->buffer = static_cast<char *>(buffer);
-  receive->length = length;
-  receive->flags = flags;
+  if (!receive->has_list_entry && (endpoint.rnr || settings().hardware_matching))
+    broken(14, endpoint.nic(), "receives and MRs have used all %lu list entries, which is fatal with %s", settings().list_entries,
+           endpoint.rnr ? "FI_PROTO_CXI_RNR" : "hardware matching");
   receive->posted = true;
-  endpoint.receives.push_back(std::move(receive));
-
-  for (; !endpoint.receives.empty() && !endpoint.unexpected.empty(); endpoint.unexpected.pop_front()) {
-    const Unexpected &message = endpoint.unexpected.front();
-    port_at(endpoint.name).unexpected_bytes -= overflow_cost(message);
-    match_first_receive(endpoint, message.envelope, message.payload.data());
+  endpoint.receives_posted++;
+  if (receive->mr) receive->mr->operations++;
+  if (endpoint.rnr) {
+    if (receive->flags & FI_MULTI_RECV) fatal("FI_MULTI_RECV is not simulated on FI_PROTO_CXI_RNR");
+    if (!post_in_slot(endpoint, std::move(receive))) fatal("an endpoint of FI_PROTO_CXI_RNR holds %u receives here", posted_count);
+    return 0;
+  }
+  endpoint.receives.push_back(receive);
+  for (auto message = endpoint.unexpected.begin(); receive->posted && message != endpoint.unexpected.end();) {
+    if (!matches(*receive, message->envelope)) {
+      ++message;
+      continue;
+    }
+    port_at(endpoint.name).unexpected_bytes -= overflow_cost(*message);
+    take_message(endpoint, receive, message->envelope, message->payload.data());
+    message = endpoint.unexpected.erase(message);
   }
   return 0;
 }
 
-ssize_t cancel_receive(Endpoint &endpoint, void *context) {
+bool cancel_receive(Endpoint &endpoint, void *context) {
+  if (endpoint.rnr) return cancel_in_slot(endpoint, context);
   auto found = std::ranges::find(endpoint.receives, context, [](const auto &receive) { return receive->context; });
-  if (found == endpoint.receives.end()) return -FI_ENOENT;
+  if (found == endpoint.receives.end()) return false;
   Receive &receive = **found;
   unlink_receive(endpoint, receive);
   receive.cancelled = true;
   if (!receive.filling) report_cancelled(endpoint, receive);
   endpoint.receives.erase(found);
-  return 0;
+  return true;
 }
 
 void drop_receives(Endpoint &endpoint) {
+  drop_slots(endpoint);
+  for (const Event &event : endpoint.rx_events)
+    if (event.mr) event.mr->operations--;
   for (const auto &receive : endpoint.receives) unlink_receive(endpoint, *receive);
 }
 

@@ -58,6 +58,11 @@ bool key::is_optimized(uint64_t value) {
   return value & provider ? value & optimized : settings().optimized_mrs && value < optimized_client_keys;
 }
 
+void describe(Region &region, const Mapping &mapping, const void *buffer, size_t length) {
+  region.address = reinterpret_cast<uint64_t>(mapping.for_nic(buffer));
+  region.length = length;
+}
+
 Region *expose(Name name, Ticket endpoint, uint64_t key, const char *address, size_t length, uint64_t access) {
   Ticket ticket = new_ticket();
   for (unsigned step = 0; step < probe_length; step++) {

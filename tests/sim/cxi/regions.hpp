@@ -1,6 +1,7 @@
 // The memory that peers can reach by key, and the copies that reach it.
 #pragma once
 
+#include "memory.hpp"
 #include "run.hpp"
 
 namespace cxi {
@@ -17,6 +18,9 @@ constexpr uint64_t message = 1ull << 60;
 bool well_formed(uint64_t key);
 bool is_optimized(uint64_t key);
 } // namespace key
+
+// Says where the region's bytes are.
+void describe(Region &region, const Mapping &mapping, const void *buffer, size_t length);
 
 // Null when the NIC's table is full.
 Region *expose(Name name, Ticket endpoint, uint64_t key, const char *address, size_t length, uint64_t access);

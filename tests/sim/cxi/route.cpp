@@ -13,7 +13,8 @@ bool vni_in_use(Name name, uint16_t vni) {
 }
 
 uint64_t completion_flags(const Op &op) {
-  return op.kind == Op::send ? FI_MSG | FI_SEND : FI_RMA | (op.kind == Op::write ? FI_WRITE : FI_READ);
+  if (op.kind == Op::send) return FI_SEND | (op.flags & FI_TAGGED ? FI_TAGGED : FI_MSG);
+  return FI_RMA | (op.kind == Op::write ? FI_WRITE : FI_READ);
 }
 
 } // namespace
@@ -40,6 +41,9 @@ bool route(Endpoint &endpoint, OpPtr &op) {
     fail(endpoint, std::move(op), Code::no_vni, refusal_delay);
   } else if (!peer || (op->access.endpoint && op->access.endpoint != peer)) {
     fail(endpoint, std::move(op), vni_in_use(target, endpoint.vni) ? Code::no_port : Code::no_vni, refusal_delay);
+  } else if (op->kind == Op::send && port.protocol != endpoint.protocol()) {
+    // Each protocol has a portal of its own, and an endpoint that does not receive has neither.
+    fail(endpoint, std::move(op), Code::no_port, refusal_delay);
   } else {
     op->access.endpoint = peer;
   }

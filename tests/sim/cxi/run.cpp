@@ -121,6 +121,20 @@ Process &self() {
 
 Nic &nic_at(Name name) { return run().nics[name.node_index()][name.nic_index()]; }
 Port &port_at(Name name) { return nic_at(name).ports[name.port]; }
+Posted *posted_at(Name name) { return nic_at(name).posted[name.port]; }
+
+bool take_event_slot(Port &port) {
+  uint64_t events = port.events;
+  while (events < port.event_slots)
+    if (port.events.compare_exchange_weak(events, events + 1)) return true;
+  return false;
+}
+
+void announce(Name name, Ticket endpoint) {
+  port_at(name).news = 1;
+  holder(endpoint).news[name.nic_index()][name.port / 64] |= 1ull << name.port % 64;
+  holder(endpoint).wake();
+}
 
 Ticket new_ticket() {
   size_t place = &self() - run().processes;

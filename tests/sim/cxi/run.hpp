@@ -19,6 +19,7 @@ constexpr unsigned port_count = 511;
 constexpr unsigned region_count = 65536;
 constexpr unsigned process_count = 1024;
 constexpr unsigned inbox_size = 64;
+constexpr unsigned posted_count = 1024;
 constexpr size_t eager_capacity = 4097;
 
 using Word = std::atomic<uint64_t>;
@@ -45,9 +46,27 @@ struct Name {
 };
 
 // Cassini's return codes, which a client sees as prov_errno.
-enum class Code : int { ok = 1, undeliverable = 2, no_entry = 18, no_vni = 25, no_port = 26, no_translation = 36 };
+enum class Code : int {
+  ok = 1,
+  undeliverable = 2,
+  no_entry = 18,
+  no_vni = 25,
+  no_port = 26,
+  target_cancelled = 29,
+  no_translation = 36,
+};
 
-enum Total { rma_bytes_out, rma_bytes_in, rma_ops_out, rma_ops_in, message_bytes_out, message_bytes_in, rules_broken, total_count };
+enum Total {
+  rma_bytes_out,
+  rma_bytes_in,
+  rma_ops_out,
+  rma_ops_in,
+  message_bytes_out,
+  message_bytes_in,
+  rules_broken,
+  refused_sends,
+  total_count,
+};
 enum Gauge { open_domains, open_endpoints, open_mrs, list_entries, table_entries, gauge_count };
 enum Fault { link_down, endless_eagain, rate_limit, failing_rma, lost_acks, fault_count };
 
@@ -64,8 +83,8 @@ struct Envelope {
   Name source;
   uint64_t length;
   uint64_t key; // of the region that holds an offered message
-  uint64_t data;
-  bool has_data;
+  uint64_t data, tag;
+  bool has_data, tagged;
   Code code; // of an ack
 };
 
@@ -95,6 +114,7 @@ struct Process {
   Word first_ticket;
   pthread_mutex_t heartbeat; // robust; held by the NIC thread, so the kernel marks a death in it
   std::atomic<uint32_t> doorbell, asleep;
+  Word news[nic_count][(port_count + 1) / 64]; // a bit for each port that has some
   Copy copy;
   Word gauges[nic_count][gauge_count];
   Ledger ledger;
@@ -107,7 +127,11 @@ struct Process {
 struct Port {
   Word endpoint;
   Word vni;
+  Word protocol; // of the messages that it receives, or 0
+  Word events, event_slots; // of its receive side, which only reading the CQ empties
+  Word news;
   Word unexpected_bytes;
+  Word slots_used, arrivals;
 };
 
 struct Region {
@@ -116,10 +140,24 @@ struct Region {
   Word closed_at; // 0 while its MR is open
 };
 
+// A receive of FI_PROTO_CXI_RNR. `state` is 0, or a phase and a ticket: the sender's while it has
+// its claim, and otherwise the receive's.
+struct Posted {
+  enum Phase { waiting = 1, claimed, filled, abandoned };
+  static uint64_t state_of(Ticket ticket, Phase phase) { return ticket << 3 | phase; }
+  static Phase phase(uint64_t state) { return Phase(state & 7); }
+  static Ticket ticket(uint64_t state) { return state >> 3; }
+
+  Word state, tag, ignore;
+  Region region;
+  Envelope envelope;
+};
+
 struct Nic {
   Word out_free_at, in_free_at;
   Port ports[port_count + 1];
   Region regions[region_count];
+  Posted posted[port_count + 1][posted_count];
 };
 
 struct Run {
@@ -135,6 +173,12 @@ Run &run();
 Process &self();
 Nic &nic_at(Name name);
 Port &port_at(Name name);
+Posted *posted_at(Name name);
+
+// False when the port's event queue is full.
+bool take_event_slot(Port &port);
+// Tells the endpoint's process to look at its port.
+void announce(Name name, Ticket endpoint);
 
 Ticket new_ticket();
 Process &holder(Ticket ticket);

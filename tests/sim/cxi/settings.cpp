@@ -72,6 +72,8 @@ Settings read_settings() {
       .release_1_22 = is("SIM_CXI_RELEASE", "1.22"),
       .tx_size = std::clamp<uint64_t>(number("FI_CXI_DEFAULT_TX_SIZE", 512), 16, 16384),
       .rx_size = std::clamp<uint64_t>(number("FI_CXI_DEFAULT_RX_SIZE", 512), 16, 15360),
+      .cq_size = number("FI_CXI_DEFAULT_CQ_SIZE", 1024),
+      .retry_time_ns = number("FI_CXI_RNR_MAX_TIMEOUT_US", 500'000) * microsecond,
       .eager_limit = std::min<uint64_t>(
           number("FI_CXI_RDZV_THRESHOLD", 2048) + number("FI_CXI_RDZV_GET_MIN", 2049), eager_capacity),
       .optimized_mrs = flag("FI_CXI_OPTIMIZED_MRS", true),

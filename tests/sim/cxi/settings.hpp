@@ -20,6 +20,8 @@ struct Settings {
 
   uint64_t tx_size;
   uint64_t rx_size;
+  uint64_t cq_size;
+  uint64_t retry_time_ns;
   uint64_t eager_limit;
   bool optimized_mrs;
   bool key_cache;

@@ -50,9 +50,11 @@ int sim_cxi_lose_acks(int pid, int nic, uint64_t count);
 
 /* A figure of the calling process, or -EINVAL:
  *   gpu_bytes_mapped      over all NICs
+ *   buffer_lookups        buffers that were mapped, or found in the MR cache
+ *   refused_sends         its tries of FI_PROTO_CXI_RNR sends that a receiver refused
  *   polls                 calls of fi_cq_read
  *   waits                 calls of fi_trywait
- *   receiving_endpoints   each of which has 36 MiB of overflow buffers on a real NIC
+ *   receiving_endpoints   those that can receive messages
  *   low_latency_endpoints those of that traffic class */
 int64_t sim_cxi_own_figure(const char *name);
 

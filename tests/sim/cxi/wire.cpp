@@ -38,7 +38,9 @@ void fetch_commands(Endpoint &endpoint, Lock &lock) {
     OpPtr op = std::move(endpoint.commands.front());
     endpoint.commands.pop_front();
     endpoint.started++;
-    (op->kind == Op::send ? endpoint.letters[op->access.target.id()] : endpoint.transfers).push_back(std::move(op));
+    if (op->kind != Op::send) endpoint.transfers.push_back(std::move(op));
+    else if (endpoint.rnr) launch_send(endpoint, std::move(op));
+    else endpoint.letters[op->access.target.id()].push_back(std::move(op));
   }
 }
 
@@ -48,20 +50,19 @@ Time book(Word &free_at, Time earliest, Time duration) {
   return std::max(old, earliest) + duration;
 }
 
-// Books the next chunk on both NICs; it moves when that time is over.
-void pay_for_chunk(Endpoint &endpoint, Op &op) {
+uint64_t rate_of(const Endpoint &endpoint, const Op &op) {
   uint64_t here = fault(self(), endpoint.nic(), rate_limit);
   uint64_t there = fault(holder(op.access.endpoint), op.access.target.nic_index(), rate_limit);
   uint64_t rate = here && there ? std::min(here, there) : here | there;
-  if (!rate) rate = settings().bytes_per_second;
+  return rate ? rate : settings().bytes_per_second;
+}
+
+// The next chunk moves when its time on the link is over.
+void pay_for_chunk(Endpoint &endpoint, Op &op) {
+  uint64_t rate = rate_of(endpoint, op);
   size_t length = std::min(op.access.length - op.moved, rate ? std::clamp<size_t>(rate / 500, 1024, chunk_size) : chunk_size);
   op.paid += length;
-  if (!rate) return;
-  Nic &from = nic_at(op.access.write ? endpoint.name : op.access.target);
-  Nic &to = nic_at(op.access.write ? op.access.target : endpoint.name);
-  Time duration = length * second / rate;
-  Time sent = book(from.out_free_at, std::max(op.posted, now() - catch_up), duration);
-  op.due = book(to.in_free_at, sent - duration, duration);
+  if (rate) op.due = book_link(endpoint, op, length);
 }
 
 void check_protection(const Endpoint &endpoint, const Op &op, Verdict verdict) {
@@ -168,6 +169,17 @@ Time land_due(Endpoint &endpoint, Lock &lock) {
 
 } // namespace
 
+Time book_link(const Endpoint &endpoint, const Op &op, size_t length) {
+  uint64_t rate = rate_of(endpoint, op);
+  if (!rate) return 0;
+  bool outward = op.access.write || op.kind == Op::send;
+  Nic &from = nic_at(outward ? endpoint.name : op.access.target);
+  Nic &to = nic_at(outward ? op.access.target : endpoint.name);
+  Time duration = length * second / rate;
+  Time sent = book(from.out_free_at, std::max(op.posted, now() - catch_up), duration);
+  return book(to.in_free_at, sent - duration, duration);
+}
+
 void land_all(Endpoint &endpoint, Lock &lock) {
   while (!endpoint.landings.empty()) land_first(endpoint, lock);
 }
@@ -176,7 +188,7 @@ void land_all(Endpoint &endpoint, Lock &lock) {
 Time advance(Endpoint &endpoint, Lock &lock) {
   fetch_commands(endpoint, lock);
   // Sends go first, and so overtake the writes that were posted before them.
-  return std::min({send_letters(endpoint), move_transfers(endpoint, lock), check_offers(endpoint),
+  return std::min({send_letters(endpoint), land_sends(endpoint, lock), move_transfers(endpoint, lock), check_offers(endpoint),
                    report_failures(endpoint), land_due(endpoint, lock)});
 }
 

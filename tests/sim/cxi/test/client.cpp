@@ -2,13 +2,17 @@
 
 #include "../../rocm/hip/api.h"
 
+#include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <poll.h>
 #include <string>
+#include <sys/wait.h>
 
 namespace {
 
 constexpr int set_optimized_mrs = -(0xccc << 16) + 5, set_key_cache = -(0xccc << 16) + 7;
+constexpr int set_rnr_retry_time = -(0xccc << 16) + 9;
 constexpr uint32_t first_service = 5;
 
 struct ExtensionOps {
@@ -22,6 +26,7 @@ fi_info *new_hints(const Options &options) {
   fi_info *hints = fi_allocinfo();
   hints->caps = options.caps;
   hints->ep_attr->type = FI_EP_RDM;
+  if (options.rnr) hints->ep_attr->protocol = FI_PROTO_CXI_RNR;
   hints->tx_attr->msg_order = options.order;
   hints->tx_attr->size = options.tx_size;
   fi_domain_attr &domain = *hints->domain_attr;
@@ -53,7 +58,8 @@ Client::Client(const Options &options) {
 
   fi_av_attr av_attr{};
   fi_cq_attr cq_attr{};
-  cq_attr.format = FI_CQ_FORMAT_DATA;
+  cq_attr.format = FI_CQ_FORMAT_TAGGED;
+  cq_attr.size = options.cq_size;
   cq_attr.wait_obj = FI_WAIT_FD;
   OK(fi_av_open(domain, &av_attr, &av, nullptr));
   OK(fi_cq_open(domain, &cq_attr, &cq, nullptr));
@@ -120,6 +126,29 @@ ssize_t Client::receive(void *buffer, size_t length, uint64_t flags) {
   return fi_recvmsg(endpoint, &message, flags | FI_COMPLETION);
 }
 
+ssize_t Client::send_tagged(const void *buffer, size_t length, uint64_t to, uint64_t tag, void *descriptor, uint64_t flags) {
+  iovec local{const_cast<void *>(buffer), length};
+  fi_msg_tagged message{&local, &descriptor, 1, address(to), tag, 0, local.iov_base, 0};
+  return retry([&] { return fi_tsendmsg(endpoint, &message, flags | FI_COMPLETION); });
+}
+
+ssize_t Client::receive_tagged(void *buffer, size_t length, uint64_t tag, uint64_t ignore, void *descriptor) {
+  return fi_trecv(endpoint, buffer, length, descriptor, FI_ADDR_UNSPEC, tag, ignore, buffer);
+}
+
+int Client::set_retry_time(uint64_t microseconds) { return fi_set_val(&endpoint->fid, set_rnr_retry_time, &microseconds); }
+
+int Client::try_wait() {
+  fid *waited = &cq->fid;
+  return fi_trywait(fabric, &waited, 1);
+}
+
+bool Client::fires(int milliseconds) {
+  pollfd wait{-1, POLLIN, 0};
+  OK(fi_control(&cq->fid, FI_GETWAIT, &wait.fd));
+  return ::poll(&wait, 1, milliseconds) == 1;
+}
+
 bool Client::poll() {
   fi_cq_err_entry entry{};
   ssize_t count = fi_cq_read(cq, &entry, 1);
@@ -159,6 +188,11 @@ sim_cxi_counters counters(int pid, int nic) {
   sim_cxi_counters read;
   OK(sim_cxi_read_counters(pid, nic, &read));
   return read;
+}
+
+void suspend(pid_t child) {
+  OK(kill(child, SIGSTOP));
+  EQUAL(waitpid(child, nullptr, WUNTRACED), child);
 }
 
 char *patterned(size_t length) {

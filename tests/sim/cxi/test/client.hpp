@@ -11,6 +11,7 @@
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
+#include <rdma/fi_tagged.h>
 
 constexpr uint64_t remote_access = FI_REMOTE_READ | FI_REMOTE_WRITE, any_access = remote_access | FI_READ | FI_WRITE;
 constexpr size_t page = 4096, mebibyte = 1 << 20;
@@ -20,9 +21,9 @@ struct Options {
   uint64_t caps = FI_MSG | FI_RMA | FI_HMEM;
   uint64_t order = 0;
   fi_threading threading = FI_THREAD_DOMAIN;
-  size_t tx_size = 0;
+  size_t tx_size = 0, cq_size = 0;
   uint16_t vni = 0;
-  bool client_keys = false, cached_keys = false, optimized_keys = false, hybrid = false, enable = true;
+  bool client_keys = false, cached_keys = false, optimized_keys = false, hybrid = false, enable = true, rnr = false;
 };
 
 fi_info *new_hints(const Options &options = {});
@@ -58,6 +59,12 @@ struct Client {
   ssize_t retry(const std::function<ssize_t()> &post);
   ssize_t receive(void *buffer, size_t length, uint64_t flags = 0);
 
+  ssize_t send_tagged(const void *buffer, size_t length, uint64_t to, uint64_t tag, void *descriptor = nullptr, uint64_t flags = 0);
+  ssize_t receive_tagged(void *buffer, size_t length, uint64_t tag, uint64_t ignore = 0, void *descriptor = nullptr);
+  int set_retry_time(uint64_t microseconds);
+  int try_wait();
+  bool fires(int milliseconds);
+
   bool poll();
   fi_cq_err_entry next();
   bool stays_quiet();
@@ -74,6 +81,7 @@ struct Peer {
 Peer spawn_peer(char *buffer, size_t length, const Options &options = {}, const std::function<void()> &prepare = [] {});
 
 sim_cxi_counters counters(int pid, int nic);
+void suspend(pid_t child);
 char *patterned(size_t length);
 
 char *gpu_memory(size_t length);

@@ -75,16 +75,21 @@ bool eventually(const std::function<bool()> &condition) {
   return false;
 }
 
-pid_t spawn(const std::function<void()> &body) {
-  volatile bool &ready = shared<bool>();
+pid_t start(const std::function<void()> &body) {
   pid_t child = fork();
   CHECK(child >= 0);
-  if (!child) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (child) return child;
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  body();
+  for (;;) pause();
+}
+
+pid_t spawn(const std::function<void()> &body) {
+  volatile bool &ready = shared<bool>();
+  pid_t child = start([&] {
     body();
     ready = true;
-    for (;;) pause();
-  }
+  });
   CHECK(eventually([&] { return ready || waitpid(child, nullptr, WNOHANG) == child; }) && ready);
   return child;
 }

@@ -26,6 +26,8 @@ bool eventually(const std::function<bool()> &condition);
 
 // Runs `body` in a child, which then idles until it is killed or its parent ends.
 pid_t spawn(const std::function<void()> &body);
+// The same, without waiting for `body` to return.
+pid_t start(const std::function<void()> &body);
 void kill_child(pid_t child);
 
 // Zeroed pages that children share.

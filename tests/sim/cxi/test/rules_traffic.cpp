@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <poll.h>
 #include <set>
 #include <sys/mman.h>
 #include <thread>
@@ -342,35 +341,24 @@ TEST(rule_17_thread_safe_allows_overlap) { register_while_polling(FI_THREAD_SAFE
 CAUGHT(17, rule_17_overlap_under_thread_completion) { register_while_polling(FI_THREAD_COMPLETION, 30); }
 CAUGHT(17, rule_17_overlap_under_thread_domain) { register_while_polling(FI_THREAD_DOMAIN, 30); }
 
-bool fires(Client &client, int milliseconds) {
-  pollfd wait{-1, POLLIN, 0};
-  OK(fi_control(&client.cq->fid, FI_GETWAIT, &wait.fd));
-  return poll(&wait, 1, milliseconds) == 1;
-}
-
-int try_wait(Client &client) {
-  fid *cq = &client.cq->fid;
-  return fi_trywait(client.fabric, &cq, 1);
-}
-
 TEST(rule_18_the_fd_fires_only_after_trywait) {
   Pair pair;
   OK(pair.near.write(pair.source, page, pair.target));
   CHECK(eventually([] { return counters(getpid(), 0).rma_ops_out == 1; }));
-  CHECK(!fires(pair.near, 10));
-  EQUAL(try_wait(pair.near), -FI_EAGAIN);
+  CHECK(!pair.near.fires(10));
+  EQUAL(pair.near.try_wait(), -FI_EAGAIN);
   OK(pair.near.next().err);
 
   OK(pair.near.receive(pair.memory, page));
-  CHECK(eventually([&] { return try_wait(pair.near) == 0 && !fires(pair.near, 0); }));
+  CHECK(eventually([&] { return pair.near.try_wait() == 0 && !pair.near.fires(0); }));
   OK(pair.far.send(pair.source, 8, pair.near.name()));
-  CHECK(fires(pair.near, 30'000));
+  CHECK(pair.near.fires(30'000));
   EQUAL(fi_cq_signal(pair.near.cq), -FI_ENOSYS);
 }
 
 TEST(rule_18_the_fd_may_fire_for_nothing) {
   Client client;
-  CHECK(eventually([&] { return try_wait(client) == 0 && fires(client, 0); }));
+  CHECK(eventually([&] { return client.try_wait() == 0 && client.fires(0); }));
   CHECK(!client.poll());
 }
 
