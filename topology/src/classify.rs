@@ -40,7 +40,7 @@ impl Ids {
 
     pub fn nic_kind(self) -> Option<NicKind> {
         Some(match (self.vendor, self.device, self.class) {
-            (CRAY, 0x0501, _) | (HPE, 0x0371, _) => NicKind::Cassini,
+            (CRAY, 0x0501, _) | (HPE, 0x0371 | 0x0372, _) => NicKind::Cassini,
             (AMAZON, 0xefa0..=0xefaf, _) => NicKind::Efa,
             (_, _, INFINIBAND | INFINIBAND_SERIAL_BUS) => NicKind::InfiniBand,
             (_, _, ETHERNET) => NicKind::Ethernet,

@@ -127,6 +127,7 @@ impl<'a> Copier<'a> {
             ids,
             listed_name: text(object.info("PCIDevice")),
             os_names: object.io_children().filter_map(|child| text(child.name())).collect(),
+            link_speed: (pci.link_speed() * 1000.0) as u32,
             ancestors: self.ancestors(object),
             numa_nodes,
             lost_locality,

@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use crate::tree::{Ancestor, Device, Tree};
 use crate::{PciAddress, Reason, ex235a};
 
+/// A NIC is passed over if another's PCIe link is more than this many times as fast.
+const SLOWEST_SHARE: u32 = 4;
+
 /// The NICs of one GPU.
 pub(crate) struct Pairing {
     pub nics: Vec<PciAddress>,
@@ -13,11 +16,18 @@ pub(crate) struct Pairing {
 
 /// Pairs every GPU with some of `candidates`, in the order of `tree.gpus`.
 pub(crate) fn pair_gpus(tree: &Tree, candidates: &[PciAddress]) -> Vec<Pairing> {
-    let is_ex235a = ex235a::is_blade(tree);
+    let (is_ex235a, candidates) = (ex235a::is_blade(tree), &fast_enough(tree, candidates));
     let mut pairings: Vec<_> =
         tree.gpus.iter().map(|gpu| pair(tree, gpu, candidates, is_ex235a)).collect();
     balance(&mut pairings, candidates);
     pairings
+}
+
+/// The candidates that are worth using. Some machines manage their switches by fabric adapters.
+fn fast_enough(tree: &Tree, candidates: &[PciAddress]) -> Vec<PciAddress> {
+    let speed = |&nic: &PciAddress| tree.nic(nic).map(|nic| nic.link_speed).filter(|&it| it > 0);
+    let least = candidates.iter().filter_map(speed).max().unwrap_or(0) / SLOWEST_SHARE;
+    candidates.iter().copied().filter(|nic| speed(nic).is_none_or(|it| it >= least)).collect()
 }
 
 /// The candidates that share the most of `ancestors`, and the deepest one that they share.
@@ -32,6 +42,7 @@ pub(crate) fn nearest(
         let theirs = tree.nic(address).map_or(&[][..], |nic| &nic.ancestors);
         ancestors.iter().zip(theirs).take_while(|(ours, theirs)| ours == theirs).count()
     };
+    let candidates = fast_enough(tree, candidates);
     let most = candidates.iter().map(shared).max().unwrap_or(0);
     let nics = candidates.iter().copied().filter(|nic| shared(nic) == most).collect();
     (nics, ancestors[..most].last().copied())

@@ -24,6 +24,8 @@ pub(crate) struct Device {
     pub ids: Ids,
     pub listed_name: Option<String>,
     pub os_names: Vec<String>,
+    /// The speed of its PCIe link in MB/s, or zero if unknown.
+    pub link_speed: u32,
     /// From the top down, without the machine itself.
     pub ancestors: Vec<Ancestor>,
     /// Empty if unknown.

@@ -47,6 +47,7 @@ fn nics_are_known_by_their_ids_and_not_their_names() {
     let cases = [
         (CASSINI, "eth0", NicKind::Cassini),
         ("0200 [1590:0371]", "hsi1", NicKind::Cassini),
+        ("0200 [1590:0372]", "hsn1v0", NicKind::Cassini),
         (MANAGEMENT_PORT, "hsn0", NicKind::Ethernet),
         ("0207 [15b3:101b]", "hsi0", NicKind::InfiniBand),
         ("0c06 [15b3:6746]", "eth2", NicKind::InfiniBand),

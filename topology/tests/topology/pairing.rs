@@ -175,3 +175,23 @@ fn without_io_objects_all_nics_serve_all_memory() {
     assert!(topology.cpus_near(nics[0]).is_empty() && topology.gpus_near_nic(nics[0]).is_empty());
     assert!(matches!(topology.warnings(), [warning] if warning.contains("no I/O objects")));
 }
+
+#[test]
+fn a_nic_with_a_far_slower_pcie_link_than_the_others_is_not_paired() {
+    let linked = |bus, ids, speed| on_bus(bus, ids).replace("0.000000", speed);
+    let (efa, connectx) = ("0200 [1d0f:efa3]", "0207 [15b3:1021]");
+    // As on AWS's p6-b200, where two ConnectX-7 functions manage the NVLink switches.
+    let topology = load(&Machine::new(&[host_bridge(&[switch(&[
+        linked(0x71, efa, "63.015385"),
+        linked(0x72, efa, "31.507692"),
+        linked(0x73, connectx, "3.938462"),
+        linked(0x74, connectx, "3.938462"),
+        on_bus(0x75, A100),
+        on_bus(0x76, efa),
+    ])])]));
+    assert_eq!(nics_of_gpus(&topology), [buses([0x71, 0x72, 0x76])]);
+    assert_eq!(topology.numa_nodes()[0].nics, buses([0x71, 0x72, 0x76]));
+    assert!(topology.gpus_near_nic(bus(0x73)).is_empty());
+    let slow = buses([0x73, 0x74]);
+    assert_eq!(topology.nics_near_gpu(bus(0x75), &slow), slow);
+}
