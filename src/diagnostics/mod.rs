@@ -27,7 +27,7 @@ pub use self::survey::{AddressVerdict, NicVerdict, Survey, Verdict, survey};
 use crate::device::Runtime;
 use crate::error::{Error, Result};
 use crate::fabric::cxi::{self, Credentials};
-use crate::fabric::{Info, listing, startup};
+use crate::fabric::{Info, listing, monitor, startup};
 use crate::settings::Settings;
 pub use crate::status::{
     EngineStatus, Latency, NotificationCounts, PeerStatus, RailStatus, TransferCounts,
@@ -88,6 +88,11 @@ pub fn libfabric() -> Result<LibfabricInfo> {
 /// other libraries may not.
 pub fn harmful_cache_setting(runtime: Runtime) -> Option<(&'static str, &'static str)> {
     cxi::harmful_settings(runtime, &startup::inherited)
+}
+
+/// What is wrong with the memory monitor that cxi uses, if anything, and after a semicolon the cure.
+pub fn monitor_drawback() -> Option<String> {
+    monitor::drawback()
 }
 
 /// Why this machine's Slingshot NICs are idle, if an engine with these settings uses `provider` for

@@ -9,7 +9,7 @@ use super::{credentials, load, providers};
 use crate::addresses::{Address, Usage};
 use crate::chores::Chores;
 use crate::error::{Error, Result};
-use crate::fabric::{Info, Profile, SHM, cxi};
+use crate::fabric::{Info, Profile, SHM, cxi, unlisted};
 use crate::rail::{self, Role, Threads, Traits};
 use crate::settings::Settings;
 use crate::sys::libfabric::Libfabric;
@@ -206,10 +206,13 @@ impl Judge<'_> {
     }
 
     fn unlisted(&self, name: String) -> NicVerdict {
-        let is_faulty = self.settings.nics.is_empty() || self.settings.nics.contains(&name);
-        let reason = if is_faulty { cxi::LINK_IS_DOWN } else { "the setting `nics` leaves it out" };
+        let is_faulty = rail::is_missed(&name, self.settings);
+        let reason = match is_faulty || self.settings.nics.is_empty() {
+            true => unlisted::explain(&name),
+            false => "the setting `nics` leaves it out".into(),
+        };
         let (pci_bus_id, vni, service) = Default::default();
-        NicVerdict { name, pci_bus_id, passed_over: Some(reason.into()), is_faulty, vni, service }
+        NicVerdict { name, pci_bus_id, passed_over: Some(reason), is_faulty, vni, service }
     }
 
     fn nic(&self, provider: &str, info: &Info) -> NicVerdict {

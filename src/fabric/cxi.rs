@@ -22,12 +22,11 @@ pub(crate) const NO_SERVICE_CURE: &str = "the launcher gave this process no Slin
 pub(crate) const OTHER_VNI_CURE: &str = "steps of one job meet on the job's VNI: start both with \
     `srun --network=job_vni`, or set `vni` to one that both services allow";
 
-pub(crate) const LINK_IS_DOWN: &str = "its link is down, or its hsn interface is not in this \
-    network namespace; report it to the site, or give the container the host's network";
+pub(super) const SYSFS: &str = "/sys/class/cxi";
 
-/// This machine's Cassini NICs. libfabric lists only those whose link is up.
+/// This machine's Cassini NICs. libfabric lists only those that it can use.
 pub(crate) fn installed_nics() -> Vec<String> {
-    let entries = std::fs::read_dir("/sys/class/cxi").into_iter().flatten().flatten();
+    let entries = std::fs::read_dir(SYSFS).into_iter().flatten().flatten();
     let mut names: Vec<_> =
         entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
     names.sort();

@@ -280,7 +280,7 @@ impl Info {
         };
     }
 
-    /// The provider's NICs that the kernel has and `domains` lacks, since their links are down.
+    /// The provider's NICs that the kernel has and `domains` lacks.
     pub fn unlisted_nics(domains: &[Self], profile: &Profile) -> Vec<String> {
         let mut nics = (profile.installed_nics)();
         nics.retain(|nic| domains.iter().all(|info| info.domain() != *nic));

@@ -22,9 +22,12 @@ mod info;
 mod listener;
 pub(crate) mod listing;
 mod memory;
+pub(crate) mod monitor;
 mod profile;
 mod queue;
 pub(crate) mod startup;
+pub(crate) mod traffic_class;
+pub(crate) mod unlisted;
 
 pub(crate) use domain::{AddressVector, Domain};
 pub(crate) use endpoint::{Context, Endpoint, MAX_IOV, Request, Verb};

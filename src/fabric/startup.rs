@@ -8,14 +8,12 @@ use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::cxi;
-use crate::sys::libfabric::{Libfabric, version};
+use super::{cxi, monitor};
+use crate::sys::libfabric::Libfabric;
 use crate::sys::library::Family;
 use crate::sys::{hip, process};
 
 const DMABUF: &str = "FI_HMEM_ROCR_USE_DMABUF";
-const MONITOR: &str = "FI_MR_CACHE_MONITOR";
-const KDREG2: &str = "/dev/kdreg2";
 
 /// Whether nobody can have started libfabric with ROCr's dma-bufs on.
 static STARTED_WITHOUT_DMABUF: OnceLock<bool> = OnceLock::new();
@@ -40,19 +38,14 @@ fn prepare() -> bool {
     }
     // Before 2.2, a full cache maps a whole allocation again for each region inside it.
     process::set_default("FI_MR_CACHE_MAX_SIZE", &(1u64 << 56).to_string());
-    // A site's default is one of those two, or else memhooks.
-    match (has_kdreg2(), process::can_watch_faults(false)) {
-        (true, true) => false,
-        (true, false) => process::set_default(MONITOR, "kdreg2"),
-        (false, true) => process::set_default(MONITOR, "userfaultfd"),
-        (false, false) => process::set_default(MONITOR, "memhooks"),
-    };
     // ROCr exports no VMM memory. cxi sets the variable as it starts, so unset means never on.
     let is_untouched = Family::new("libfabric").loaded_path().is_none();
     let has_set = std::env::var_os(DMABUF).is_none()
         && has_peer_memory()
         && process::set_default(DMABUF, "0");
     HAS_SET_DMABUF.store(has_set, Relaxed);
+    // Loading it does not start it.
+    Libfabric::get().into_iter().for_each(monitor::choose);
     has_set || is_untouched || began_without_dmabuf()
 }
 
@@ -72,34 +65,9 @@ fn has_peer_memory() -> bool {
     symbols.next().is_none() || symbols.any(|line| line.contains("amdkfd_query_rdma_interface"))
 }
 
-fn has_kdreg2() -> bool {
-    File::open(KDREG2).is_ok()
-}
-
 /// Whether it is certain that libfabric asks ROCr for no dma-buf.
 pub(crate) fn rocr_exports_are_off() -> bool {
     STARTED_WITHOUT_DMABUF.get() == Some(&true) && cxi::environment(DMABUF).as_deref() == Some("0")
-}
-
-/// Refuses a memory monitor that cannot start, where libfabric would then crash in ROCr's.
-pub(crate) fn check_monitor(library: &Libfabric) -> Result<(), String> {
-    let monitor = cxi::environment(MONITOR).unwrap_or_default();
-    let lack = match monitor.as_str() {
-        "kdreg2" if !has_kdreg2() => KDREG2,
-        "userfaultfd" | "uffd" if !process::can_watch_faults(library.release >= version(2, 0)) => {
-            "the system call userfaultfd"
-        }
-        _ => return Ok(()),
-    };
-    if hip::HSA.loaded_path().is_none()
-        || cxi::cache_switch(crate::device::Runtime::Hip, &cxi::environment).is_some()
-    {
-        return Ok(());
-    }
-    Err(format!(
-        "{MONITOR} is {monitor}, but this process cannot use {lack}, and libfabric would crash; \
-         give the container that, or set {MONITOR}=memhooks"
-    ))
 }
 
 /// Why libfabric may take AMD GPU memory for the host's, if there is a sign of it.

@@ -1,6 +1,6 @@
 //! Which providers the user has left open, and whether the one in use is a fallback.
 
-use crate::fabric::{Profile, SHM, cxi, listing, startup};
+use crate::fabric::{Profile, SHM, cxi, listing, startup, unlisted};
 use crate::settings::Settings;
 
 /// The providers that the settings and `FI_PROVIDER` leave open.
@@ -46,6 +46,11 @@ impl Choice {
     }
 }
 
+/// Whether the user would have had an engine use this NIC, which libfabric does not list.
+pub(crate) fn is_missed(nic: &String, settings: &Settings) -> bool {
+    settings.nics.contains(nic) || settings.nics.is_empty() && !unlisted::is_filtered_out(nic)
+}
+
 /// Why a machine with Slingshot NICs uses `provider` in their place, unless that was asked for.
 pub(crate) fn slingshot_fallback(settings: &Settings, provider: Option<&str>) -> Option<String> {
     let (cxi, nics) = Profile::networks()
@@ -58,10 +63,10 @@ pub(crate) fn slingshot_fallback(settings: &Settings, provider: Option<&str>) ->
     }
     let providers = listing::providers(startup::libfabric().ok()?).unwrap_or_default();
     let cause = if providers.iter().any(|info| info.provider() == cxi.name) {
-        "libfabric lists none of them, so their links are down or hidden from this process; \
-         report that to the site, or give the container /dev/cxi* and the host's network"
+        let nic = nics.iter().find(|nic| is_missed(nic, settings)).unwrap_or(&nics[0]);
+        format!("libfabric lists none of them, and as for {nic}, {}", unlisted::explain(nic))
     } else {
-        "this libfabric has no cxi provider; load the site's libfabric, with its libcxi"
+        "this libfabric has no cxi provider; load the site's libfabric, with its libcxi".into()
     };
     let instead = provider.map_or("no other host can be reached".into(), |name| {
         format!("{name} is used, which is far slower")

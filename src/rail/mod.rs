@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 #[cfg(any(test, fuzzing))]
 pub(crate) use buffer::Arena;
 pub(crate) use buffer::Parcel;
-pub(crate) use choice::slingshot_fallback;
+pub(crate) use choice::{is_missed, slingshot_fallback};
 pub(crate) use nic::prepare_nic;
 pub(crate) use select::open_rails;
 use slingrail_topology::PciAddress;

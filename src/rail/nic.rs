@@ -6,10 +6,10 @@ use super::{Opened, network};
 use crate::addresses::Interface;
 use crate::chores::Chores;
 use crate::fabric::cxi::{self, Credentials};
-use crate::fabric::{Info, Profile, startup};
-use crate::settings::{Settings, TrafficClass};
+use crate::fabric::{Info, Profile, monitor, traffic_class};
+use crate::settings::Settings;
 use crate::sys::descriptors;
-use crate::sys::libfabric::{self, Libfabric};
+use crate::sys::libfabric::Libfabric;
 
 /// A NIC's first rail, and what opens more.
 pub(super) struct FirstStream {
@@ -17,17 +17,23 @@ pub(super) struct FirstStream {
     pub info: Info,
 }
 
-pub(super) fn warn_of_settings(profile: &Profile) {
+pub(super) fn warn_of_settings(profile: &Profile, settings: &Settings) {
     static ONCE: std::sync::Once = std::sync::Once::new();
-    if let Some(name) = cxi::host_cache_switch(&cxi::environment).filter(|_| profile.maps_messages)
-    {
-        ONCE.call_once(|| {
-            tracing::warn!(
-                "{name} turns the registration cache off, so {} maps each message anew, which slows \
-                 packed pieces and notifications; unset it",
-                profile.name
-            );
-        });
+    let uncached = |name| {
+        format!(
+            "{name} turns the registration cache off, so {} maps each message anew, which slows \
+             packed pieces and notifications; unset it",
+            profile.name
+        )
+    };
+    let drawback =
+        monitor::drawback().or_else(|| cxi::host_cache_switch(&cxi::environment).map(uncached));
+    if let Some(drawback) = drawback.filter(|_| profile.maps_messages) {
+        ONCE.call_once(|| tracing::warn!("{drawback}"));
+    }
+    let class = settings.traffic_class.filter(|_| profile.virtual_networks);
+    if let Some(doubt) = class.and_then(|class| traffic_class::doubt(class, &cxi::environment)) {
+        tracing::warn!("{doubt}");
     }
     if let Some(name) = profile.needs_switch.filter(|name| cxi::is_off(&cxi::environment, name)) {
         tracing::warn!("with {name} off, libfabric can crash as a connection ends; unset it");
@@ -48,14 +54,9 @@ pub(crate) fn prepare_nic(
     if !profile.virtual_networks {
         return Ok(None);
     }
-    startup::check_monitor(library)?;
+    monitor::check(library)?;
     if let Some(class) = settings.traffic_class {
-        info.set_traffic_class(match class {
-            TrafficClass::BestEffort => libfabric::FI_TC_BEST_EFFORT,
-            TrafficClass::BulkData => libfabric::FI_TC_BULK_DATA,
-            TrafficClass::LowLatency => libfabric::FI_TC_LOW_LATENCY,
-            TrafficClass::DedicatedAccess => libfabric::FI_TC_DEDICATED_ACCESS,
-        });
+        info.set_traffic_class(traffic_class::number(class, &cxi::environment)?);
     }
     let default = Credentials::default_of(info);
     let credentials =
@@ -87,10 +88,6 @@ pub(super) fn open_nic(
         Some(_) if error.code == libc::ENOSPC => format!(
             "{error}: the job has used up its endpoints or list entries on this NIC; give each \
              process its own NICs with `nics`, or register fewer regions"
-        ),
-        Some(_) if error.call == "fi_enable" && settings.traffic_class.is_some() => format!(
-            "{error}: the job's service may not allow this traffic class; unset `traffic_class`, or \
-             pick one that SLINGSHOT_TCS has"
         ),
         Some(vni) if matches!(error.call, "fi_domain" | "fi_enable") => format!(
             "{error}: no service may be there, or none with {vni}; {}",

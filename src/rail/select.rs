@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::choice::{Choice, slingshot_fallback};
+use super::choice::{Choice, is_missed, slingshot_fallback};
 use super::nic::{FirstStream, open_nic, warn_of_settings};
 use super::staffing::{Staffing, Threads};
 use super::{Opened, Role, host, interfaces, network};
 use crate::addresses::Interface;
 use crate::chores::Chores;
 use crate::error::{Error, Result};
-use crate::fabric::{Info, Profile, cxi, startup};
+use crate::fabric::{Info, Profile, cxi, startup, unlisted};
 use crate::settings::Settings;
 use crate::sys::descriptors;
 use crate::sys::libfabric::Libfabric;
@@ -141,7 +141,7 @@ fn open_network(
         let domains = Info::domains(library, provider, profile);
         seen.extend(domains.iter().map(Info::domain));
         let mut down = Info::unlisted_nics(&domains, profile);
-        down.retain(|nic| settings.nics.is_empty() || settings.nics.contains(nic));
+        down.retain(|nic| is_missed(nic, settings));
         if domains.is_empty() {
             passed_over.push(format!("{provider} offers no domain"));
             continue;
@@ -159,7 +159,7 @@ fn open_network(
                 Err(reason) => failures.push(Error::Fabric { nic, reason }),
             }
         }
-        let unplugged = |nic| Error::Fabric { nic, reason: cxi::LINK_IS_DOWN.into() };
+        let unplugged = |nic: String| Error::Fabric { reason: unlisted::explain(&nic), nic };
         failures.extend(down.into_iter().map(unplugged));
         // Whoever has Slingshot wants it, and would not notice a fall to tcp.
         if let Some(error) = failures
@@ -170,7 +170,7 @@ fn open_network(
         }
         failures.iter().for_each(|error| tracing::warn!("skipping {error}"));
         if !rails.is_empty() {
-            warn_of_settings(profile);
+            warn_of_settings(profile, settings);
             return Ok(rails);
         }
         passed_over.push(format!("no domain of {provider} opens"));

@@ -30,6 +30,7 @@ rig::tests![
     a_route_to_the_wrong_pages_is_found_out { SIM_CXI_VMM = "misplaced" },
     only_one_endpoint_of_each_nic_has_overflow_buffers,
     the_traffic_class_reaches_every_endpoint,
+    a_traffic_class_that_nobody_vouches_for_is_warned_of { SLINGSHOT_TCS = "" },
     a_dead_key_is_called_that,
     only_peers_on_other_nodes_take_the_nics { SLINGRAIL_PROVIDER = "cxi" },
     a_message_that_is_lost_as_it_arrives_is_reported,
@@ -81,7 +82,7 @@ fn these_settings_work_or_name_their_cure() {
             println!("worked");
         }
         refusal => {
-            assert_refused(refusal, &["/dev/kdreg2", "FI_MR_CACHE_MONITOR=memhooks"]);
+            assert_refused(refusal, &["/dev/kdreg2", "unset FI_MR_CACHE_MONITOR"]);
             println!("refused");
         }
     }
@@ -107,6 +108,9 @@ fn deny_userfaultfd() {
 fn a_default_monitor_that_is_denied_is_replaced() {
     deny_userfaultfd();
     move_inner_ranges(engines(), Path::Direct);
+    // The only other one, memhooks, can deadlock with GPU memory.
+    assert_eq!(env::var("FI_MR_CACHE_MONITOR").unwrap(), "disabled");
+    assert_eq!(warnings("allow userfaultfd"), 1);
 }
 
 fn large_allocations_are_mapped_once() {
@@ -194,7 +198,15 @@ fn the_traffic_class_reaches_every_endpoint() {
     assert_eq!(sim::own_figure(c"low_latency_endpoints"), 8);
     Pair::new(&a, &b, (Host, Host), 3 * MIB).check_every_shape();
     let refusal = Engine::new("c", settings(&[("traffic_class", "bulk-data")]));
-    assert_refused(refusal, &["traffic_class", "SLINGSHOT_TCS"]);
+    assert_refused(refusal, &["traffic_class", "SLINGSHOT_TCS", "low_latency, best_effort"]);
+    assert_eq!(rig::unusual_warnings(), 0);
+}
+
+fn a_traffic_class_that_nobody_vouches_for_is_warned_of() {
+    let _a = engine("a", &[]);
+    assert_eq!(rig::unusual_warnings(), 0);
+    let _b = engine("b", &[("traffic_class", "low_latency")]);
+    assert_eq!(warnings("SLINGSHOT_TCS does not say"), 1);
 }
 
 fn only_peers_on_other_nodes_take_the_nics() {

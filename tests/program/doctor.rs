@@ -8,7 +8,7 @@ use crate::node::Node;
 const ROCM: &str = "with-sim rocm -- env";
 const CXI: &str = "with-sim cxi -- env";
 /// For tests whose own preloaded library displaces the simulated `/sys/class/cxi`.
-const ANY_MONITOR: &str = "FI_MR_CACHE_MONITOR=memhooks";
+const ANY_MONITOR: &str = "FI_MR_CACHE_MONITOR=disabled";
 
 pub struct Findings(Vec<Value>);
 

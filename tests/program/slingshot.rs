@@ -16,7 +16,7 @@ fn with_every_link_down_the_checks_fail_unless_tcp_is_asked_for() {
     findings.has(
         "problem",
         "(cxi0, cxi1, cxi2, cxi3, cxi4), but tcp is used",
-        "report that to the site",
+        "report it to the site",
     );
     let selftest = "slingrail selftest --memory host";
     let failed = node.run(&format!("{ALL_DOWN} {selftest}")).fails(1, "1 of 3 cases failed");
@@ -92,4 +92,56 @@ fn a_nic_can_be_measured_on_one_node() {
         "the same-host path is off",
         "SLINGRAIL_SAME_HOST=on",
     );
+}
+
+/// A `/sys/class/cxi` of the test's own. libfabric never lists its `cxi4`.
+const SYSFS: &str =
+    "mount -t tmpfs none /sys/class && mkdir -p /sys/class/cxi/cxi{0..4}/device/properties";
+
+#[test]
+fn a_nic_that_libfabric_does_not_list_gets_its_true_cause() {
+    let node = Node::new();
+    node.run(SYSFS).succeeds();
+    let doctor = |before: &str, settings: &str| {
+        Findings::from(node.run(&format!(
+            "(cd /sys/class/cxi/cxi4/device && {before}) && with-sim cxi -- env {settings} slingrail doctor --json"
+        )))
+    };
+    doctor("echo 0 >properties/pct_eq", "").has(
+        "warning",
+        "retry handler is not running",
+        "cxi_rh",
+    );
+    let port =
+        "echo 5 >properties/pct_eq && mkdir -p net/hsn4 && echo 0 >net/hsn4/addr_assign_type";
+    doctor(port, "").has("warning", "hsn4 has no address from the fabric", "report");
+    doctor("echo 3 >net/hsn4/addr_assign_type", "").has("warning", "its link is down", "report");
+
+    let hidden = "FI_CXI_DEVICE_NAME=cxi0,cxi1,cxi2,cxi3";
+    doctor("true", hidden).approves("network");
+    let selftest = format!("with-sim cxi -- env {hidden} slingrail selftest --memory host --json");
+    assert_eq!(node.run(&selftest).succeeds().json()["warnings"], serde_json::json!([]));
+    doctor("true", &format!("{hidden} SLINGRAIL_NICS=cxi0,cxi4")).has(
+        "warning",
+        "FI_CXI_DEVICE_NAME leaves it out",
+        "FI_CXI_DEVICE_NAME",
+    );
+}
+
+#[test]
+fn memhooks_is_never_chosen_or_advised() {
+    let node = Node::new();
+    let doctor = |settings: &str| {
+        node.run(&format!("with-sim cxi -- env {settings} slingrail doctor --json"))
+    };
+    // These namespaces get a userfaultfd only for user faults, as most jobs do.
+    let chosen =
+        node.run("with-sim cxi -- env SLINGRAIL_LOG=info slingrail selftest --memory host");
+    assert!(chosen.succeeds().stderr.contains("setting FI_MR_CACHE_MONITOR=userfaultfd"));
+    Findings::from(doctor("FI_MR_CACHE_MONITOR=memhooks")).has(
+        "warning",
+        "can deadlock",
+        "unset FI_MR_CACHE_MONITOR",
+    );
+    assert!(!doctor("FI_MR_CACHE_MONITOR=kdreg2").fails(1, "problem").stdout.contains("memhooks"));
 }

@@ -50,7 +50,8 @@ std::vector<std::string> list(const char *name) {
 bool monitor_starts() {
   if (is("FI_MR_CACHE_MONITOR", "memhooks") || is("FI_MR_CACHE_MONITOR", "disabled")) return true;
   if (is("FI_MR_CACHE_MONITOR", "kdreg2")) return access("/dev/kdreg2", R_OK | W_OK) == 0;
-  return close(syscall(SYS_userfaultfd, O_CLOEXEC)) == 0;
+  constexpr int user_mode_only = 1;
+  return close(syscall(SYS_userfaultfd, O_CLOEXEC | user_mode_only)) == 0;
 }
 
 Settings::Vmm vmm_route() {

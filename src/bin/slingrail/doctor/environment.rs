@@ -82,6 +82,11 @@ pub fn inherited(
                 &format!("unset {name}, or set {dmabuf}=0"),
             );
         }
+        if let Some((found, cure)) =
+            diagnostics::monitor_drawback().as_deref().and_then(|text| text.split_once("; "))
+        {
+            warn(found, cure);
+        }
         if switch("FI_CXI_MR_MATCH_EVENTS") == Some(true) {
             warn(
                 "with FI_CXI_MR_MATCH_EVENTS, a target that polls too slowly overflows its event queue, and aborts",

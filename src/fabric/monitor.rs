@@ -1,0 +1,94 @@
+//! Chooses the memory monitor of libfabric's registration cache, on a machine with Slingshot.
+//!
+//! Left alone, libfabric takes `memhooks`, which can deadlock with ROCr and CUDA.
+
+use std::fs::{self, OpenOptions};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::{cxi, listing};
+use crate::device::Runtime;
+use crate::sys::libfabric::Libfabric;
+use crate::sys::{hip, process};
+
+const VARIABLE: &str = "FI_MR_CACHE_MONITOR";
+const KDREG2: &str = "/dev/kdreg2";
+
+static HAS_DISABLED: AtomicBool = AtomicBool::new(false);
+
+/// What a libfabric was built with. Its release does not tell, since HPE's 1.22 has much of 2.0.
+#[derive(Clone, Copy)]
+struct Build {
+    has_kdreg2: bool,
+    /// It asks for a userfaultfd for user faults only, which needs no privilege.
+    is_user_only: bool,
+}
+
+impl Build {
+    fn of(library: &Libfabric) -> Self {
+        static BUILD: OnceLock<Build> = OnceLock::new();
+        *BUILD.get_or_init(|| {
+            let contents = listing::library_path(library).and_then(|path| fs::read(path).ok());
+            let contents = contents.unwrap_or_default();
+            let has =
+                |text: &str| contents.split(|&byte| byte == 0).any(|it| it == text.as_bytes());
+            // The releases that know that monitor by name are those that ask in this way.
+            Self { has_kdreg2: has(KDREG2), is_user_only: has("kdreg2") }
+        })
+    }
+}
+
+fn kdreg2_opens() -> bool {
+    OpenOptions::new().read(true).write(true).open(KDREG2).is_ok()
+}
+
+/// Names the best monitor that works, unless one is named. It has to come before libfabric starts.
+pub(super) fn choose(library: &Libfabric) {
+    if std::env::var_os(VARIABLE).is_some() {
+        return;
+    }
+    let build = Build::of(library);
+    if build.has_kdreg2 && kdreg2_opens() {
+        process::set_default(VARIABLE, "kdreg2");
+    } else if process::can_watch_faults(build.is_user_only) {
+        process::set_default(VARIABLE, "userfaultfd");
+    } else {
+        // Host memory is then not cached. GPU memory still is, under its runtime's own monitor.
+        HAS_DISABLED.store(process::set_default(VARIABLE, "disabled"), Relaxed);
+    }
+}
+
+/// Refuses a monitor that cannot start, where libfabric would then crash in ROCr's.
+pub(crate) fn check(library: &Libfabric) -> Result<(), String> {
+    let monitor = cxi::environment(VARIABLE).unwrap_or_default();
+    let lack = match monitor.as_str() {
+        "kdreg2" if !kdreg2_opens() => KDREG2,
+        "userfaultfd" | "uffd" if !process::can_watch_faults(Build::of(library).is_user_only) => {
+            "the system call userfaultfd"
+        }
+        _ => return Ok(()),
+    };
+    if hip::HSA.loaded_path().is_none()
+        || cxi::cache_switch(Runtime::Hip, &cxi::environment).is_some()
+    {
+        return Ok(());
+    }
+    Err(format!(
+        "{VARIABLE} is {monitor}, but this process cannot use {lack}, and libfabric would crash; \
+         give the container that, or unset {VARIABLE}"
+    ))
+}
+
+/// What is wrong with the monitor in use, and the cure.
+pub(crate) fn drawback() -> Option<String> {
+    if HAS_DISABLED.load(Relaxed) {
+        return Some(format!(
+            "no memory monitor that is safe with GPU memory works here, so cxi maps each message \
+             anew, which slows packed pieces and notifications; allow userfaultfd in the \
+             container, or give it {KDREG2}"
+        ));
+    }
+    (cxi::environment(VARIABLE)? == "memhooks").then(|| {
+        format!("{VARIABLE} is memhooks, which can deadlock with GPU memory; unset {VARIABLE}")
+    })
+}
