@@ -1,5 +1,7 @@
 #include "objects.hpp"
 
+#include <algorithm>
+
 namespace cxi {
 
 Host &host() {
@@ -23,6 +25,7 @@ Call::Call(const char *name, Domain &domain, Endpoint *endpoint, Cq *cq) {
     if (const char *other = occupant ? occupant->exchange(name) : nullptr)
       broken(17, domain.nic, "%s overlaps %s, and FI_THREAD_SAFE was not asked for", name, other);
   lock = Lock(host().mutex);
+  host().changed.wait(lock, [&] { return !(endpoint && endpoint->in_driver) && !(cq && std::ranges::any_of(cq->endpoints, &Endpoint::in_driver)); });
 }
 
 Call::~Call() {

@@ -23,7 +23,7 @@ int set_fault(int pid, int nic, Fault fault, uint64_t value) {
   if (!valid_nic(nic)) return -EINVAL;
   Ledger *ledger = ledger_of(pid);
   if (!ledger) return -ESRCH;
-  bool pooled = nic == SIM_CXI_ALL && (fault == failing_rma || fault == lost_acks);
+  bool pooled = nic == SIM_CXI_ALL && fault >= failing_rma;
   for (unsigned index = 0; index < nic_count; index++)
     if (chosen(nic, index)) ledger->faults[index][fault] = pooled ? 0 : value;
   if (pooled) ledger->faults[nic_count][fault] = value;
@@ -34,6 +34,12 @@ uint64_t own_total(Total total) {
   uint64_t sum = 0;
   for (const auto &totals : self().ledger.totals) sum += totals[total];
   return sum;
+}
+
+unsigned longest_match_list() {
+  unsigned longest = 0;
+  for (const auto &[ticket, endpoint] : host().endpoints) longest = std::max(longest, endpoint->match_list);
+  return longest;
 }
 
 } // namespace
@@ -70,6 +76,13 @@ int sim_cxi_set_rate(int pid, int nic, uint64_t rate) { return set_fault(pid, ni
 int sim_cxi_fail_rma(int pid, int nic, uint64_t count) { return set_fault(pid, nic, failing_rma, count); }
 int sim_cxi_lose_acks(int pid, int nic, uint64_t count) { return set_fault(pid, nic, lost_acks, count); }
 
+int sim_cxi_fail_transmits(int pid, int nic, uint64_t count, int code, int delivered) {
+  if (code <= int(Code::ok)) return -EINVAL;
+  set_fault(pid, nic, transmit_code, code);
+  set_fault(pid, nic, transmit_arrives, delivered != 0);
+  return set_fault(pid, nic, failing_transmits, count);
+}
+
 int64_t sim_cxi_own_figure(const char *name) {
   std::string_view figure = name;
   Lock lock(host().mutex);
@@ -77,6 +90,8 @@ int64_t sim_cxi_own_figure(const char *name) {
   if (figure == "gpu_bytes_mapped") return Mapping::gpu_bytes;
   if (figure == "buffer_lookups") return Mapping::lookups;
   if (figure == "refused_sends") return own_total(refused_sends);
+  if (figure == "gpu_mappings_with_memhooks") return Mapping::with_memhooks;
+  if (figure == "longest_match_list") return longest_match_list();
   if (figure == "polls") return host().polls;
   if (figure == "waits") return host().waits;
   if (figure == "receiving_endpoints") return endpoints([](const Endpoint &endpoint) { return endpoint.receiving(); });

@@ -83,7 +83,8 @@ int enable_endpoint(Endpoint &endpoint) {
   if (endpoint.ticket) return 0;
   if (!endpoint.av) return -FI_ENOAV;
   if (!endpoint.tx_cq || (endpoint.receiving() && !endpoint.rx_cq)) return -FI_ENOCQ;
-  if (!allows_traffic_class(endpoint.tx.tclass)) return -FI_EINVAL;
+  if (!allows_traffic_class(endpoint.tx.tclass)) endpoint.tx.tclass = FI_TC_BEST_EFFORT;
+  if (!allows_traffic_class(endpoint.tx.tclass)) return -FI_EDOMAIN;
   if (!reserve(endpoint.nic(), list_entries, own_list_entries(endpoint), settings().list_entries)) return -FI_ENOSPC;
   if (!take_port(endpoint)) {
     adjust(endpoint.nic(), list_entries, -own_list_entries(endpoint));

@@ -69,11 +69,11 @@ int describe_nic(const fid *fid, char *text, size_t size) {
 
 fi_ops nic_ops{sizeof(fi_ops), close_nic, unsupported, control_nic, unsupported, describe_nic, unsupported};
 
-// cxi reads the state of a link once, and lists only the NICs that were up.
-bool was_up(unsigned nic) {
+// cxi looks at each NIC once, and lists only those that were up.
+bool is_listed(unsigned nic) {
   static const unsigned links = [] {
     unsigned up = 0;
-    for (unsigned index = 0; index < nic_count; index++) up |= unsigned(link_up(self(), index)) << index;
+    for (unsigned index = 0; index < nic_count; index++) up |= unsigned(link_up(self(), index) && !is_hidden(index)) << index;
     return up;
   }();
   return links >> nic & 1;
@@ -234,7 +234,7 @@ int get_info(uint32_t, const char *node, const char *service, uint64_t flags, co
   fi_info **tail = result;
   for (unsigned nic = 0; nic < nic_count; nic++) {
     std::string name = "cxi" + std::to_string(nic);
-    if (!was_up(nic) || (node && name != node)) continue;
+    if (!is_listed(nic) || (node && name != node)) continue;
     if (hints && hints->domain_attr->name && name != hints->domain_attr->name) continue;
     if (hints && !auth_keys_valid(*hints, nic)) continue;
     for (auto [rnr, provider_keys] : {std::pair(false, true), {false, false}, {true, true}, {true, false}}) {

@@ -170,6 +170,7 @@ int Mapping::create_on_gpu(unsigned nic, const void *buffer, size_t length, std:
   mapping->alias_ = static_cast<char *>(driver().dma_map(mapping->start_, mapping->length_));
   if (!mapping->alias_) return -FI_EFAULT;
   gpu_bytes += mapping->length_;
+  with_memhooks += settings().memhooks;
   if (mapping->cached_ && cached_bytes < settings().cache_bytes) {
     cache[mapping->start_] = mapping;
     forget_when_freed(info.agent_base);

@@ -22,7 +22,7 @@ public:
   bool allocated(const void *buffer, size_t length) const;
   bool cached() const { return cached_; }
 
-  static inline std::atomic<uint64_t> gpu_bytes, lookups;
+  static inline std::atomic<uint64_t> gpu_bytes, lookups, with_memhooks;
 
 private:
   static int create_on_gpu(unsigned nic, const void *buffer, size_t length, std::shared_ptr<Mapping> &mapping);

@@ -1,6 +1,8 @@
 // Memory regions: register, bind, enable, close; and the kinds of key.
 #include "objects.hpp"
 
+#include <unistd.h>
+
 namespace cxi {
 namespace {
 
@@ -28,17 +30,39 @@ void disable_mr(Mr &mr) {
   if (mr.region) close_region(*mr.region, mr.mapping);
   if (mr.has_id) domain.free_mr_ids.push_back(mr.key & key::id_mask);
   if (mr.has_list_entry) adjust(domain.nic, list_entries, -1);
+  if (mr.has_list_entry && !mr.has_table_entry) mr.endpoint->match_list--;
   if (mr.has_table_entry) adjust(domain.nic, table_entries, -1);
   if (domain.provider_keys) mr.key = FI_KEY_NOTAVAIL;
   mr.region = nullptr;
   mr.enabled = mr.has_id = mr.has_list_entry = mr.has_table_entry = false;
 }
 
+// An append that fails disables its list, and up to SHS 14.0.0 nothing enables it again. Standard MRs
+// share their endpoint's list, while an optimized one has its own.
+bool take_list_entry(Mr &mr) {
+  Endpoint &endpoint = *mr.endpoint;
+  bool standard = !mr.has_table_entry;
+  if (standard && endpoint.match_list_stuck) return false;
+  mr.has_list_entry = reserve(endpoint.nic(), list_entries, 1, settings().list_entries);
+  if (standard && mr.has_list_entry) endpoint.match_list++;
+  else if (standard) endpoint.match_list_stuck = true;
+  return mr.has_list_entry;
+}
+
+void call_driver(Endpoint &endpoint, Lock &lock) {
+  endpoint.in_driver = true;
+  lock.unlock();
+  usleep(settings().mr_close_ns / microsecond);
+  lock.lock();
+  endpoint.in_driver = false;
+  host().changed.notify_all();
+}
+
 bool enable_mr(Mr &mr) {
   unsigned nic = mr.domain->nic;
   if (mr.domain->provider_keys) mr.key = provider_key(mr);
   else if (key::is_optimized(mr.key) && !(mr.has_table_entry = reserve(nic, table_entries, 1, max_table_entries))) return false;
-  if (!(mr.key & key::cached) && !(mr.has_list_entry = reserve(nic, list_entries, 1, settings().list_entries))) return false;
+  if (!(mr.key & key::cached) && !take_list_entry(mr)) return false;
   mr.region = expose(mr.endpoint->name, mr.endpoint->ticket, mr.key, mr.mapping->for_nic(mr.buffer), mr.length, mr.access);
   return mr.enabled = mr.region;
 }
@@ -69,7 +93,9 @@ int close_mr(fid_t fid) {
   Call call("fi_close of an MR", domain, mr.endpoint);
   if (mr.operations)
     broken(10, domain.nic, "the MR at %p is closed before the completion of %u operations on it", mr.buffer, mr.operations);
+  bool was_linked = mr.has_list_entry;
   disable_mr(mr);
+  if (was_linked && settings().mr_close_ns) call_driver(*mr.endpoint, call.lock);
   if (mr.endpoint) mr.endpoint->bound_mrs--;
   if (is_remote(mr.access)) {
     domain.remote_mrs--;

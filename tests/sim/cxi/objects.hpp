@@ -160,6 +160,7 @@ struct Op {
   size_t moved, paid; // `paid` bytes have had their time on the link
   Time posted, due;
   Code code = Code::ok;
+  Code code_once_done = Code::ok; // a fault that lets the bytes arrive
   Region *offered;  // a send's buffer, until the receiver has pulled it
   uint64_t offer_key;
   bool rendezvous, peer_missed;
@@ -200,7 +201,9 @@ struct Endpoint : fid_ep {
   uint16_t vni;
   Name name;
   Ticket ticket; // 0 until enabled
-  unsigned bound_mrs;
+  unsigned bound_mrs, match_list;
+  bool match_list_stuck; // an MR has found no list entry
+  bool in_driver;        // a call holds the endpoint's lock while it waits for the driver
   Random post_random, wire_random;
   Occupant occupant = new_occupant();
 

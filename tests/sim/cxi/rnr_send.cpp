@@ -121,7 +121,7 @@ void retry_sends(Endpoint &endpoint) {
       finish(endpoint, std::move(op));
       continue;
     }
-    op->code = Code::ok;
+    op->code = op->code_once_done = Code::ok;
     // It goes to whoever has the name by now.
     op->access.endpoint = op->paid = 0;
     launch_send(endpoint, std::move(op));

@@ -17,6 +17,12 @@ uint64_t completion_flags(const Op &op) {
   return FI_RMA | (op.kind == Op::write ? FI_WRITE : FI_READ);
 }
 
+// The retry handler gives up with either code, by what it last heard of the connection.
+void lose_link(Endpoint &endpoint, OpPtr op) {
+  leave_stray(endpoint, *op);
+  fail_slowly(endpoint, std::move(op), endpoint.wire_random.one_in(2) ? Code::undeliverable : Code::cancelled);
+}
+
 } // namespace
 
 // Finds the peer's endpoint, or else takes the operation and fails it.
@@ -24,8 +30,7 @@ bool route(Endpoint &endpoint, OpPtr &op) {
   Name target = op->access.target;
   if (!target.exists() || !link_up(self(), endpoint.nic()) || target.nic_index() == unplugged_nic ||
       run().ledger.faults[target.nic_index()][link_down]) {
-    leave_stray(endpoint, *op);
-    fail_slowly(endpoint, std::move(op), Code::undeliverable);
+    lose_link(endpoint, std::move(op));
     return false;
   }
   const Port &port = port_at(target);
@@ -35,8 +40,7 @@ bool route(Endpoint &endpoint, OpPtr &op) {
     constexpr Code codes[] = {Code::undeliverable, Code::no_vni, Code::no_port};
     fail_slowly(endpoint, std::move(op), codes[endpoint.wire_random.below(3)]);
   } else if (peer && !link_up(holder(peer), target.nic_index())) {
-    leave_stray(endpoint, *op);
-    fail_slowly(endpoint, std::move(op), Code::undeliverable);
+    lose_link(endpoint, std::move(op));
   } else if (peer && port.vni != endpoint.vni) {
     fail(endpoint, std::move(op), Code::no_vni, refusal_delay);
   } else if (!peer || (op->access.endpoint && op->access.endpoint != peer)) {
@@ -62,6 +66,7 @@ void fail_slowly(Endpoint &endpoint, OpPtr op, Code code) {
 }
 
 void succeed(Endpoint &endpoint, OpPtr op) {
+  if (Code code = op->code_once_done; code != Code::ok) return fail(endpoint, std::move(op), code, 0);
   if (op->kind != Op::pull && (use_fault(endpoint.nic(), lost_acks) || !link_up(self(), endpoint.nic())))
     return fail_slowly(endpoint, std::move(op), Code::undeliverable);
   if (op->kind == Op::read || op->kind == Op::write) {

@@ -167,10 +167,11 @@ uint64_t fault(const Process &process, unsigned nic, Fault fault) {
   return own ? own : run().ledger.faults[nic][fault].load();
 }
 
-bool use_fault(unsigned nic, Fault fault) {
+const Word *use_fault(unsigned nic, Fault fault) {
   for (Ledger *ledger : {&self().ledger, &run().ledger})
-    if (count_down(ledger->faults[nic][fault]) || count_down(ledger->faults[nic_count][fault])) return true;
-  return false;
+    for (Word *row : {ledger->faults[nic], ledger->faults[nic_count]})
+      if (count_down(row[fault])) return row;
+  return nullptr;
 }
 
 bool link_up(const Process &process, unsigned nic) { return nic != unplugged_nic && !fault(process, nic, link_down); }

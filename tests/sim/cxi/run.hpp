@@ -54,6 +54,7 @@ enum class Code : int {
   no_port = 26,
   target_cancelled = 29,
   no_translation = 36,
+  cancelled = 54,
 };
 
 enum Total {
@@ -68,7 +69,8 @@ enum Total {
   total_count,
 };
 enum Gauge { open_domains, open_endpoints, open_mrs, list_entries, table_entries, gauge_count };
-enum Fault { link_down, endless_eagain, rate_limit, failing_rma, lost_acks, fault_count };
+// From `failing_rma` on, they count operations or describe those that are counted.
+enum Fault { link_down, endless_eagain, rate_limit, failing_rma, lost_acks, failing_transmits, transmit_code, transmit_arrives, fault_count };
 
 // The counters and faults of one process, or of the run.
 struct Ledger {
@@ -190,7 +192,8 @@ void adjust(unsigned nic, Gauge gauge, int64_t change);
 bool reserve(unsigned nic, Gauge gauge, uint64_t amount, uint64_t limit);
 
 uint64_t fault(const Process &process, unsigned nic, Fault fault);
-bool use_fault(unsigned nic, Fault fault); // counts one down
+// Counts one down, and returns the row of faults that it was in, or null.
+const Word *use_fault(unsigned nic, Fault fault);
 bool link_up(const Process &process, unsigned nic);
 
 [[noreturn, gnu::format(printf, 1, 2)]] void fatal(const char *format, ...);

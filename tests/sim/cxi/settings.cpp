@@ -67,6 +67,7 @@ Settings read_settings() {
       .bytes_per_second = number("SIM_CXI_RATE", 0) * 1'000'000,
       .error_delay_ns = number("SIM_CXI_ERROR_DELAY_MS", 30'000) * millisecond,
       .close_wait_ns = number("SIM_CXI_CLOSE_WAIT_MS", 3000) * millisecond,
+      .mr_close_ns = number("SIM_CXI_MR_CLOSE_US", 50) * microsecond,
       .list_entries = number("SIM_CXI_LIST_ENTRIES", 16384, region_count / 2),
       .endpoints = unsigned(number("SIM_CXI_ENDPOINTS", port_count, port_count)),
       .vmm = vmm_route(),
@@ -82,6 +83,7 @@ Settings read_settings() {
       .match_events = flag("FI_CXI_MR_MATCH_EVENTS", false),
       .hardware_matching = !is("FI_CXI_RX_MATCH_MODE", "hybrid") && !is("FI_CXI_RX_MATCH_MODE", "software"),
       .monitor_fails = wants_cache && !cache,
+      .memhooks = cache && (is("FI_MR_CACHE_MONITOR", "memhooks") || !getenv("FI_MR_CACHE_MONITOR")),
       .gpu_monitor = flag("FI_MR_ROCR_CACHE_MONITOR_ENABLED", true),
       .host_cache = cache && !is("FI_MR_CACHE_MONITOR", "disabled"),
       .gpu_cache = cache && flag("FI_MR_ROCR_CACHE_MONITOR_ENABLED", true),
@@ -96,6 +98,13 @@ Settings read_settings() {
 const Settings &settings() {
   static const Settings read = read_settings();
   return read;
+}
+
+bool is_hidden(unsigned nic) {
+  std::string name = "cxi" + std::to_string(nic);
+  const char *wanted = getenv("FI_CXI_DEVICE_NAME"), *stopped = getenv("SIM_CXI_NO_RETRY_HANDLER");
+  if (wanted && !strstr(wanted, name.c_str())) return true;
+  return stopped && strstr(stopped, name.c_str()) && !getenv("CXIP_SKIP_RH_CHECK");
 }
 
 bool exports_dmabufs() {

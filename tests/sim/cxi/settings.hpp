@@ -13,6 +13,7 @@ struct Settings {
   uint64_t bytes_per_second;
   uint64_t error_delay_ns;
   uint64_t close_wait_ns;
+  uint64_t mr_close_ns;
   uint64_t list_entries;
   unsigned endpoints;
   enum Vmm { mapped, alias_only, refused, misplaced } vmm;
@@ -28,6 +29,7 @@ struct Settings {
   bool match_events;
   bool hardware_matching;
   bool monitor_fails;
+  bool memhooks;
   bool gpu_monitor;
   bool host_cache;
   bool gpu_cache;
@@ -37,6 +39,9 @@ struct Settings {
 };
 
 const Settings &settings();
+
+// Whether FI_CXI_DEVICE_NAME, or a retry handler that has stopped, keeps cxi from listing the NIC.
+bool is_hidden(unsigned nic);
 
 // libfabric reads this switch once, at the first export.
 bool exports_dmabufs();

@@ -32,7 +32,8 @@ struct sim_cxi_counters {
 
 int sim_cxi_read_counters(int pid, int nic, struct sim_cxi_counters *counters);
 
-/* With `up` 0, traffic from and to the NIC stops where it is and later ends in FI_EHOSTUNREACH. */
+/* With `up` 0, traffic from and to the NIC stops where it is and later ends in FI_EHOSTUNREACH,
+ * or in FI_EIO with the return code CANCELED. */
 int sim_cxi_set_link(int pid, int nic, int up);
 
 /* While `on`, every transmit post gives -FI_EAGAIN. */
@@ -48,14 +49,20 @@ int sim_cxi_fail_rma(int pid, int nic, uint64_t count);
 /* The next `count` transmits are delivered, and yet end in FI_EHOSTUNREACH. */
 int sim_cxi_lose_acks(int pid, int nic, uint64_t count);
 
+/* The next `count` transmits, RMA or messages, end at once with the NIC's return code `code`, such as
+ * 54 for CANCELED. Their bytes arrive only if `delivered`. They are counted as for sim_cxi_fail_rma. */
+int sim_cxi_fail_transmits(int pid, int nic, uint64_t count, int code, int delivered);
+
 /* A figure of the calling process, or -EINVAL:
- *   gpu_bytes_mapped      over all NICs
- *   buffer_lookups        buffers that were mapped, or found in the MR cache
- *   refused_sends         its tries of FI_PROTO_CXI_RNR sends that a receiver refused
- *   polls                 calls of fi_cq_read
- *   waits                 calls of fi_trywait
- *   receiving_endpoints   those that can receive messages
- *   low_latency_endpoints those of that traffic class */
+ *   gpu_bytes_mapped            over all NICs
+ *   gpu_mappings_with_memhooks  made under that monitor, which can deadlock with them
+ *   buffer_lookups              buffers that were mapped, or found in the MR cache
+ *   longest_match_list          the most standard MRs on one endpoint, which each RMA to it walks
+ *   refused_sends               its tries of FI_PROTO_CXI_RNR sends that a receiver refused
+ *   polls                       calls of fi_cq_read
+ *   waits                       calls of fi_trywait
+ *   receiving_endpoints         those that can receive messages
+ *   low_latency_endpoints       those that were granted that traffic class */
 int64_t sim_cxi_own_figure(const char *name);
 
 #pragma GCC visibility pop

@@ -38,6 +38,14 @@ void fetch_commands(Endpoint &endpoint, Lock &lock) {
     OpPtr op = std::move(endpoint.commands.front());
     endpoint.commands.pop_front();
     endpoint.started++;
+    if (const Word *fault = use_fault(endpoint.nic(), failing_transmits)) {
+      op->code_once_done = Code(fault[transmit_code].load());
+      if (!fault[transmit_arrives]) {
+        Code code = op->code_once_done;
+        fail(endpoint, std::move(op), code, 0);
+        continue;
+      }
+    }
     if (op->kind != Op::send) endpoint.transfers.push_back(std::move(op));
     else if (endpoint.rnr) launch_send(endpoint, std::move(op));
     else endpoint.letters[op->access.target.id()].push_back(std::move(op));

@@ -1,13 +1,31 @@
-// Preloaded: shows the simulated NICs in /sys/class/cxi, on a machine that has no such directory.
-#include <cerrno>
+// Shows the simulated NICs in /sys/class/cxi and /sys/class/cxi_user, on a machine without the first.
+#include "preload.hpp"
+
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <dirent.h>
-#include <dlfcn.h>
+#include <unistd.h>
 
-extern "C" DIR *opendir(const char *path) {
-  static auto real = reinterpret_cast<DIR *(*)(const char *)>(dlsym(RTLD_NEXT, "opendir"));
-  DIR *opened = real(path);
-  const char *nics = !opened && errno == ENOENT && !strcmp(path, "/sys/class/cxi") ? getenv("SIM_CXI_SYSFS") : nullptr;
-  return nics ? real(nics) : opened;
+namespace {
+
+constexpr char directory[] = "/sys/class/cxi", suffix[] = "_user";
+
+bool is_stopped_handler(const char *path) {
+  const char *stopped = getenv("SIM_CXI_NO_RETRY_HANDLER");
+  char nic[16];
+  int end = 0;
+  sscanf(path, "/%15[^/]/device/properties/pct_eq%n", nic, &end);
+  return stopped && end && strstr(stopped, nic);
+}
+
+} // namespace
+
+bool find_in_sysfs(const char *path, char (&file)[PATH_MAX]) {
+  if (strncmp(path, directory, strlen(directory))) return false;
+  path += strlen(directory);
+  if (!strncmp(path, suffix, strlen(suffix))) path += strlen(suffix);
+  const char *nics = getenv("SIM_CXI_SYSFS");
+  if (!nics || (*path && *path != '/') || access(directory, F_OK) == 0) return false;
+  snprintf(file, sizeof file, "%s%s", nics, is_stopped_handler(path) ? "/../no-retry-handler" : path);
+  return true;
 }

@@ -63,6 +63,7 @@ Client::Client(const Options &options) {
   cq_attr.wait_obj = FI_WAIT_FD;
   OK(fi_av_open(domain, &av_attr, &av, nullptr));
   OK(fi_cq_open(domain, &cq_attr, &cq, nullptr));
+  info->tx_attr->tclass = options.traffic_class;
   OK(fi_endpoint(domain, info, &endpoint, nullptr));
   OK(fi_ep_bind(endpoint, &av->fid, 0));
   OK(fi_ep_bind(endpoint, &cq->fid, FI_TRANSMIT | FI_RECV));
@@ -188,6 +189,10 @@ sim_cxi_counters counters(int pid, int nic) {
   sim_cxi_counters read;
   OK(sim_cxi_read_counters(pid, nic, &read));
   return read;
+}
+
+bool is_link_error(const fi_cq_err_entry &entry) {
+  return (entry.err == FI_EHOSTUNREACH && entry.prov_errno == 2) || (entry.err == FI_EIO && entry.prov_errno == 54);
 }
 
 void suspend(pid_t child) {

@@ -22,6 +22,7 @@ struct Options {
   uint64_t order = 0;
   fi_threading threading = FI_THREAD_DOMAIN;
   size_t tx_size = 0, cq_size = 0;
+  uint32_t traffic_class = 0;
   uint16_t vni = 0;
   bool client_keys = false, cached_keys = false, optimized_keys = false, hybrid = false, enable = true, rnr = false;
 };
@@ -81,6 +82,8 @@ struct Peer {
 Peer spawn_peer(char *buffer, size_t length, const Options &options = {}, const std::function<void()> &prepare = [] {});
 
 sim_cxi_counters counters(int pid, int nic);
+// Whether the error is one that a dead link gives.
+bool is_link_error(const fi_cq_err_entry &entry);
 void suspend(pid_t child);
 char *patterned(size_t length);
 

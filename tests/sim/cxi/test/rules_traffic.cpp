@@ -266,7 +266,24 @@ TEST(rule_14_receives_and_mrs_share_the_list_entries) {
   OK(fi_mr_bind(mr, &client.endpoint->fid, 0));
   EQUAL(fi_mr_enable(mr), -FI_ENOSPC);
   OK(fi_cancel(&client.endpoint->fid, memory));
-  OK(fi_mr_enable(mr));
+  EQUAL(fi_mr_enable(mr), -FI_ENOSPC);
+}
+
+TEST(rule_14_an_endpoint_that_ran_out_of_list_entries_takes_no_more_mrs) {
+  setenv("SIM_CXI_LIST_ENTRIES", "16", 1);
+  Client stuck({.nic = 3}), other({.nic = 3});
+  char *memory = pages(page);
+  std::vector<fid_mr *> mrs;
+  while (counters(getpid(), 3).list_entries < 16) mrs.push_back(stuck.enabled_mr(memory, page));
+  EQUAL(sim_cxi_own_figure("longest_match_list"), 8);
+  fid_mr *mr;
+  OK(stuck.try_register(memory, page, any_access, &mr));
+  OK(fi_mr_bind(mr, &stuck.endpoint->fid, 0));
+  EQUAL(fi_mr_enable(mr), -FI_ENOSPC);
+  for (fid_mr *old : mrs) OK(fi_close(&old->fid));
+  EQUAL(fi_mr_enable(mr), -FI_ENOSPC);
+  other.enabled_mr(memory, page);
+  EQUAL(sim_cxi_own_figure("longest_match_list"), 1);
 }
 
 CAUGHT(14, rule_14_more_receives_than_list_entries) {
@@ -335,6 +352,20 @@ void register_while_polling(fi_threading threading, double duration) {
     while (seconds() < end) client.poll();
   });
   while (seconds() < end) OK(fi_close(&client.enabled_mr(memory, page)->fid));
+}
+
+TEST(rule_17_closing_an_mr_blocks_its_endpoint_and_no_other) {
+  setenv("SIM_CXI_MR_CLOSE_US", "1000000", 1);
+  Client client({.threading = FI_THREAD_SAFE}), other;
+  fid_mr *mr = client.enabled_mr(pages(page), page);
+  Target target = other.expose(pages(page), page);
+  double start = seconds();
+  std::jthread closer([&] { OK(fi_close(&mr->fid)); });
+  CHECK(eventually([] { return counters(getpid(), 0).list_entries == 9; }));
+  OK(other.written(pages(page), page, target));
+  EQUAL(counters(getpid(), 0).live_mrs, 2);
+  client.poll();
+  CHECK(seconds() - start >= 1);
 }
 
 TEST(rule_17_thread_safe_allows_overlap) { register_while_polling(FI_THREAD_SAFE, 0.1); }

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <sched.h>
+#include <set>
 #include <thread>
 #include <unistd.h>
 
@@ -170,8 +171,11 @@ TEST(a_link_goes_down_and_comes_back) {
   Client client;
   for (auto [pid, nic] : {std::pair(cut.pid, 1), std::pair(getpid(), 0)}) {
     OK(sim_cxi_set_link(pid, nic, 0));
-    EQUAL(client.written(source, page, cut.target), FI_EHOSTUNREACH);
-    EQUAL(client.written(source, page, spared.target), pid == cut.pid ? 0 : FI_EHOSTUNREACH);
+    OK(client.write(source, page, cut.target));
+    CHECK(is_link_error(client.next()));
+    OK(client.write(source, page, spared.target));
+    fi_cq_err_entry entry = client.next();
+    CHECK(pid == cut.pid ? !entry.err : is_link_error(entry));
     OK(sim_cxi_set_link(pid, nic, 1));
   }
   EQUAL(memory[0], 0);
@@ -196,7 +200,44 @@ TEST(operations_fail_on_demand) {
   OK(client.written(source, page, target));
 }
 
+TEST(a_dead_link_gives_both_codes) {
+  setenv("SIM_CXI_ERROR_DELAY_MS", "1", 1);
+  Client client;
+  Target target = client.expose(pages(page), page);
+  OK(sim_cxi_set_link(getpid(), 0, 0));
+  std::set<int> codes;
+  for (int post = 0; post < 64; post++) {
+    OK(client.read(pages(page), page, target));
+    fi_cq_err_entry entry = client.next();
+    CHECK(is_link_error(entry));
+    codes.insert(entry.prov_errno);
+  }
+  EQUAL(codes.size(), 2);
+}
+
+TEST(transmits_end_with_a_chosen_code) {
+  constexpr int cancelled = 54;
+  for (int delivered : {0, 1}) {
+    Client client({.rnr = true}), peer({.rnr = true});
+    char *memory = pages(page), *into = pages(page), *source = patterned(page);
+    Target target = peer.expose(memory, page);
+    OK(peer.receive(into, page));
+    OK(sim_cxi_fail_transmits(getpid(), SIM_CXI_ALL, 2, cancelled, delivered));
+    OK(client.write(source, page, target));
+    OK(client.send(source, page, target.name));
+    for (int post = 0; post < 2; post++) {
+      fi_cq_err_entry entry = client.next();
+      EQUAL(entry.err, FI_EIO);
+      EQUAL(entry.prov_errno, cancelled);
+    }
+    EQUAL(memory[0], delivered);
+    EQUAL(into[0], delivered);
+    OK(client.written(source, page, target));
+  }
+}
+
 TEST(controls_refuse_bad_arguments) {
+  EQUAL(sim_cxi_fail_transmits(SIM_CXI_ALL, 0, 1, 1, 0), -EINVAL);
   EQUAL(sim_cxi_set_link(SIM_CXI_ALL, 5, 0), -EINVAL);
   EQUAL(sim_cxi_read_counters(SIM_CXI_ALL, 0, nullptr), -EINVAL);
   EQUAL(sim_cxi_set_link(getppid(), 0, 0), -ESRCH);
