@@ -97,6 +97,7 @@ int enable_endpoint(Endpoint &endpoint) {
   if (endpoint.tx.caps & FI_RMA && endpoint.tx.caps & (FI_READ | FI_WRITE)) endpoint.rma = &rma_ops;
   host().endpoints[endpoint.ticket] = &endpoint;
   host().by_port[endpoint.nic()][endpoint.name.port] = &endpoint;
+  if (port_at(endpoint.name).retried_until > now()) announce(endpoint.name, endpoint.ticket);
   adjust(endpoint.nic(), open_endpoints, 1);
   return 0;
 }
@@ -124,6 +125,7 @@ int control_endpoint(fid_t fid, int command, void *argument) {
 void drop_operations(Endpoint &endpoint) {
   auto drop = [](const OpPtr &op) {
     if (op && op->mr) op->mr->operations--;
+    if (op) end_in(op->begun);
     if (op && op->offered) revoke(*op->offered);
   };
   drop(endpoint.transfer);

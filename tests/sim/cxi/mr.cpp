@@ -27,7 +27,9 @@ uint64_t provider_key(Mr &mr) {
 
 void disable_mr(Mr &mr) {
   Domain &domain = *mr.domain;
-  if (mr.region) close_region(*mr.region, mr.mapping);
+  // An optimized MR has a portal of its own, and freeing that cancels what is arriving.
+  if (mr.region && mr.has_table_entry) revoke(*mr.region);
+  else if (mr.region) close_region(*mr.region, mr.mapping);
   if (mr.has_id) domain.free_mr_ids.push_back(mr.key & key::id_mask);
   if (mr.has_list_entry) adjust(domain.nic, list_entries, -1);
   if (mr.has_list_entry && !mr.has_table_entry) mr.endpoint->match_list--;

@@ -14,37 +14,51 @@ namespace {
 constexpr size_t turns_per_poll = 4;
 constexpr useconds_t nap_while_helped = 200;
 
-void take_news() {
+void take_news(Endpoint &endpoint) {
+  if (endpoint.rnr) take_arrivals(endpoint);
+  if (Time until = port_at(endpoint.name).retried_until; until && until > now()) host().next_retry = 0;
+}
+
+void take_all_news() {
   for (unsigned nic = 0; nic < nic_count; nic++) {
     unsigned first = 0;
     for (Word &word : self().news[nic]) {
       for (uint64_t ports = word ? word.exchange(0) : 0; ports; ports &= ports - 1)
-        if (Endpoint *endpoint = host().by_port[nic][first + __builtin_ctzll(ports)]; endpoint && endpoint->rnr) take_arrivals(*endpoint);
+        if (Endpoint *endpoint = host().by_port[nic][first + __builtin_ctzll(ports)]) take_news(*endpoint);
       first += 64;
     }
   }
 }
+
+// Moves the endpoint's next turn forward to `due`.
+void book_turn(Endpoint &endpoint, Time due) {
+  auto &turns = host().turns;
+  if (endpoint.closing || due == never || (endpoint.turn && (*endpoint.turn)->first <= due)) return;
+  if (endpoint.turn) turns.erase(*endpoint.turn);
+  endpoint.turn = turns.emplace(due, &endpoint);
+}
+
+Time next_turn() { return host().turns.empty() ? never : host().turns.begin()->first; }
 
 // Gives up to `most` endpoints a turn, and says when there will be more to do.
 Time step(Lock &lock, size_t most) {
   Host &state = host();
   state.stepping = true;
   empty_inbox();
-  take_news();
-  Time due = never;
-  for (size_t turns = std::min(most, state.scheduled.size()); turns && !state.scheduled.empty(); turns--) {
-    Endpoint &endpoint = *state.scheduled.front();
-    state.scheduled.pop_front();
+  take_all_news();
+  for (size_t turns = std::min(most, state.turns.size()); turns && next_turn() <= now(); turns--) {
+    Endpoint &endpoint = *state.turns.extract(state.turns.begin()).mapped();
+    endpoint.turn.reset();
     state.advancing = &endpoint;
-    due = std::min(due, advance(endpoint, lock));
+    Time due = advance(endpoint, lock);
     state.advancing = nullptr;
-    endpoint.scheduled = !endpoint.closing && has_work(endpoint);
-    if (endpoint.scheduled) state.scheduled.push_back(&endpoint);
+    // One that is still busy goes behind the others.
+    if (has_work(endpoint)) book_turn(endpoint, std::max(due, now()));
   }
-  if (!state.strays.empty() || !state.closed_regions.empty()) due = std::min(due, tend_late_writes(lock));
+  Time due = tend_late_packets(lock);
   state.stepping = false;
   state.changed.notify_all();
-  return due;
+  return std::min(due, next_turn());
 }
 
 void sleep_until(uint32_t doorbell, Time due) {
@@ -64,6 +78,7 @@ void *run_nic(void *) {
     uint32_t doorbell = self().doorbell;
     bool helped = state.stepping;
     Time due = helped ? 0 : step(lock, SIZE_MAX);
+    state.asleep_until = due;
     lock.unlock();
     if (helped) usleep(nap_while_helped);
     else if (due > now()) sleep_until(doorbell, due);
@@ -104,15 +119,14 @@ void stop_nic_thread() {
 
 void schedule(Endpoint &endpoint) {
   if (endpoint.closing) return;
-  if (!endpoint.scheduled) host().scheduled.push_back(&endpoint);
-  endpoint.scheduled = true;
+  book_turn(endpoint, now());
   self().wake();
 }
 
 void unschedule(Endpoint &endpoint, Lock &lock) {
   Host &state = host();
   endpoint.closing = true;
-  std::erase(state.scheduled, &endpoint);
+  if (endpoint.turn) state.turns.erase(*endpoint.turn);
   state.changed.wait(lock, [&] { return state.advancing != &endpoint; });
   // Writes that have completed are the target's already, and must still land.
   if (endpoint.landings.empty()) return;
@@ -125,7 +139,9 @@ void unschedule(Endpoint &endpoint, Lock &lock) {
 
 void help_nic(Lock &lock) {
   Host &state = host();
-  if (!state.stepping && (!state.scheduled.empty() || self().inbox().ready)) step(lock, turns_per_poll);
+  if (state.stepping || (next_turn() > now() && !self().inbox().ready)) return;
+  // The NIC thread may be asleep until later than what is now due.
+  if (step(lock, turns_per_poll) < state.asleep_until) self().wake();
 }
 
 } // namespace cxi

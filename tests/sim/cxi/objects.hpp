@@ -11,6 +11,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
@@ -167,7 +168,7 @@ struct Op {
   unsigned retries; // of a send that was refused
   Time last_retry;
   bool cancelled;
-  Ticket begun_in; // the region that its first bytes reached
+  Match begun; // while only some of its bytes have reached the target
 
   std::shared_ptr<Receive> receive; // of a pull
   Envelope envelope;
@@ -186,6 +187,9 @@ struct Unexpected {
   Envelope envelope;
   std::vector<char> payload;
 };
+
+// When each endpoint that has work can go on with it.
+using Turns = std::multimap<Time, Endpoint *>;
 
 struct Endpoint : fid_ep {
   using Fid = fid_ep;
@@ -208,7 +212,8 @@ struct Endpoint : fid_ep {
   Occupant occupant = new_occupant();
 
   size_t credits_used, rendezvous_sends;
-  bool saturated, scheduled, closing;
+  bool saturated, closing;
+  std::optional<Turns::iterator> turn;
   std::deque<OpPtr> commands; // posted, and not yet fetched by the NIC
   size_t rung;                // how many of them the doorbell covers
   size_t started;
@@ -233,13 +238,11 @@ struct Endpoint : fid_ep {
 
 using Lock = std::unique_lock<std::mutex>;
 
-// A write's packet, which the NIC's retry handler sends again from a buffer of its own.
-struct Stray {
-  Access access;
-  unsigned nic;
-  size_t skip;
-  std::vector<char> bytes;
-  Time due, last;
+// The answer to a read's packet goes to its buffer, whatever has become of the endpoint.
+struct LateRead {
+  Packet packet;
+  char *local;
+  std::shared_ptr<Mapping> mapping;
 };
 
 struct ClosedRegion {
@@ -252,9 +255,11 @@ struct Host {
   std::condition_variable changed;
   std::unordered_map<Ticket, Endpoint *> endpoints;
   Endpoint *by_port[nic_count][port_count + 1] = {};
-  std::deque<Endpoint *> scheduled;
-  std::vector<Stray> strays;
-  std::deque<ClosedRegion> closed_regions;
+  Turns turns;
+  Time asleep_until = 0; // the NIC thread
+  std::vector<LateRead> late_reads;
+  std::vector<ClosedRegion> closed_regions;
+  Time next_retry = never;
   Endpoint *advancing = nullptr;
   bool stepping = false, stopping = false;
   uint64_t descriptors_made = 0, polls = 0, waits = 0;
@@ -313,10 +318,10 @@ bool has_work(const Endpoint &endpoint);
 void land_all(Endpoint &endpoint, Lock &lock);
 
 // late.cpp
-void leave_stray(const Endpoint &endpoint, const Op &op);
+void retry_later(const Endpoint &endpoint, const Op &op);
 void close_region(Region &region, std::shared_ptr<Mapping> mapping);
 void end_closed_regions(Ticket endpoint);
-Time tend_late_writes(Lock &lock);
+Time tend_late_packets(Lock &lock);
 
 // route.cpp
 bool route(Endpoint &endpoint, OpPtr &op);

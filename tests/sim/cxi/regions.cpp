@@ -13,7 +13,7 @@
 namespace cxi {
 namespace {
 
-constexpr unsigned probe_length = 96;
+constexpr unsigned probe_length = 96, begun_bits = 16;
 constexpr uint64_t being_filled = 1ull << 63;
 
 bool has_id(uint64_t value) { return (value & (key::provider | key::cached)) == key::provider; }
@@ -74,7 +74,8 @@ Region *expose(Name name, Ticket endpoint, uint64_t key, const char *address, si
     region.address = reinterpret_cast<uint64_t>(address);
     region.length = length;
     region.access = access;
-    region.closed_at = 0;
+    region.closed = region.awaited_until = region.retried_until = 0;
+    region.begun = ticket << begun_bits;
     region.ticket = ticket;
     return &region;
   }
@@ -82,6 +83,11 @@ Region *expose(Name name, Ticket endpoint, uint64_t key, const char *address, si
 }
 
 namespace {
+
+void count_begun(const Match &match, int change) {
+  Word &begun = match.region->begun;
+  for (uint64_t old = begun; old >> begun_bits == match.ticket && !begun.compare_exchange_weak(old, old + change);) {}
+}
 
 void await_copies(const Region &region, bool empties) {
   for (uint64_t index = 0, end = run().processes_used; index < end; index++) {
@@ -102,18 +108,33 @@ void revoke(Region &region) {
 }
 
 // A NIC takes no page faults, so a copy that is stuck in one here must not outlast the close.
-void let_trail(Region &region) {
-  region.closed_at = now();
+void close_to_new(Region &region) {
+  region.closed = 1;
   await_copies(region, false);
 }
 
-Match look_up(const Access &access, Ticket begun_in) {
+bool is_awaited(const Region &region) {
+  return now() < region.retried_until || (region.begun % (1 << begun_bits) && now() < region.awaited_until);
+}
+
+void begin_in(const Match &match) {
+  expect_more(match);
+  count_begun(match, 1);
+}
+
+void expect_more(const Match &match) { raise_to(match.region->awaited_until, now() + settings().error_delay_ns + second); }
+
+void end_in(Match &match) {
+  if (match.region) count_begun(match, -1);
+  match = {};
+}
+
+Match look_up(const Access &access) {
   Verdict verdict = Verdict::unknown_key;
   for (unsigned step = 0; step < probe_length; step++) {
     Region &region = probe(access.target, access.key, step);
     Ticket ticket = region.ticket;
-    if (!ticket || ticket & being_filled || region.endpoint != access.endpoint) continue;
-    if (Time closed = region.closed_at; closed && (ticket != begun_in || now() >= closed + trailing_time)) continue;
+    if (!ticket || ticket & being_filled || region.endpoint != access.endpoint || region.closed) continue;
     uint64_t key = region.key, address = region.address, length = region.length, rights = region.access;
     if (region.ticket != ticket || seen_by_nic(key) != seen_by_nic(access.key)) continue;
     // Cached keys are addresses, so several regions can share one: keep looking after a refusal.

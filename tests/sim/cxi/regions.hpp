@@ -28,16 +28,11 @@ Region *expose(Name name, Ticket endpoint, uint64_t key, const char *address, si
 // On return no copy touches the region, and none ever will, even by a process now suspended.
 void revoke(Region &region);
 
-// Lets no new operation into the region. Writes that have begun go on for `trailing_time`.
-void let_trail(Region &region);
+// Lets no new operation into the region.
+void close_to_new(Region &region);
 
-struct Access {
-  Name target;
-  Ticket endpoint;
-  uint64_t key, offset;
-  size_t length;
-  bool write;
-};
+// Whether an operation that has begun in the region may still reach it.
+bool is_awaited(const Region &region);
 
 // What the target NIC says to an access, before any byte moves.
 enum class Verdict { allowed, unknown_key, refused, reused_slot };
@@ -49,11 +44,12 @@ struct Match {
   uint64_t address;
 };
 
-// How long a write that has begun in a region goes on once its MR is closed.
-constexpr Time trailing_time = 5 * millisecond;
+Match look_up(const Access &access);
 
-// `begun_in` is the region that the first bytes of a write have reached.
-Match look_up(const Access &access, Ticket begun_in = 0);
+// The NIC matches only an operation's first packet, and keeps the result until the last.
+void begin_in(const Match &match);
+void expect_more(const Match &match);
+void end_in(Match &match); // does nothing to an empty match, and leaves one
 
 enum class Copied { all, revoked, peer_gone, bad_address };
 

@@ -57,8 +57,7 @@ bool post_in_slot(Endpoint &endpoint, std::shared_ptr<Receive> receive) {
   slot.ignore = receive->ignore;
   if (index >= endpoint.slots.size()) endpoint.slots.resize(index + 1);
   endpoint.slots[index] = std::move(receive);
-  Word &used = port_at(endpoint.name).slots_used;
-  used = std::max<uint64_t>(used, index + 1);
+  raise_to(port_at(endpoint.name).slots_used, index + 1);
   slot.state = Posted::state_of(ticket, Posted::waiting);
   return true;
 }

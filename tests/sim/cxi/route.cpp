@@ -19,7 +19,7 @@ uint64_t completion_flags(const Op &op) {
 
 // The retry handler gives up with either code, by what it last heard of the connection.
 void lose_link(Endpoint &endpoint, OpPtr op) {
-  leave_stray(endpoint, *op);
+  retry_later(endpoint, *op);
   fail_slowly(endpoint, std::move(op), endpoint.wire_random.one_in(2) ? Code::undeliverable : Code::cancelled);
 }
 
@@ -56,6 +56,7 @@ bool route(Endpoint &endpoint, OpPtr &op) {
 
 void fail(Endpoint &endpoint, OpPtr op, Code code, Time delay) {
   if (op->offered) revoke(*std::exchange(op->offered, nullptr));
+  end_in(op->begun);
   op->code = code;
   endpoint.failing.emplace(now() + delay, std::move(op));
 }
@@ -77,6 +78,7 @@ void succeed(Endpoint &endpoint, OpPtr op) {
 }
 
 void finish(Endpoint &endpoint, OpPtr op) {
+  end_in(op->begun);
   if (op->kind == Op::pull) {
     // The sender hears first, so a receiver that closes at once does not leave it waiting.
     uint32_t peer = op->access.target.id();

@@ -55,8 +55,7 @@ template <class Fits> Process *take_place(unsigned among, Fits fits) {
     pid_t pid = process.pid;
     if (!fits(pid) || !process.pid.compare_exchange_strong(pid, getpid())) continue;
     renew(process);
-    uint64_t used = run().processes_used;
-    while (used <= index && !run().processes_used.compare_exchange_weak(used, index + 1)) {}
+    raise_to(run().processes_used, index + 1);
     return &process;
   }
   return nullptr;
@@ -134,6 +133,10 @@ void announce(Name name, Ticket endpoint) {
   port_at(name).news = 1;
   holder(endpoint).news[name.nic_index()][name.port / 64] |= 1ull << name.port % 64;
   holder(endpoint).wake();
+}
+
+void raise_to(Word &word, uint64_t value) {
+  for (uint64_t old = word; old < value && !word.compare_exchange_weak(old, value);) {}
 }
 
 Ticket new_ticket() {

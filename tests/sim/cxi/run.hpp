@@ -20,7 +20,8 @@ constexpr unsigned region_count = 65536;
 constexpr unsigned process_count = 1024;
 constexpr unsigned inbox_size = 64;
 constexpr unsigned posted_count = 1024;
-constexpr size_t eager_capacity = 4097;
+constexpr unsigned retry_count = 2048;
+constexpr size_t eager_capacity = 4097, packet_size = 2048;
 
 using Word = std::atomic<uint64_t>;
 using Time = uint64_t; // nanoseconds of CLOCK_MONOTONIC
@@ -134,12 +135,17 @@ struct Port {
   Word news;
   Word unexpected_bytes;
   Word slots_used, arrivals;
+  Word retried_until; // packets for it are among the retries
 };
 
 struct Region {
   Word ticket;
   Word endpoint, key, address, length, access;
-  Word closed_at; // 0 while its MR is open
+  Word closed;
+  // Operations that have begun to arrive: the ticket, then 16 bits that count them. One whose process
+  // has died is never counted out, so the count holds only until `awaited_until`.
+  Word begun, awaited_until;
+  Word retried_until;
 };
 
 // A receive of FI_PROTO_CXI_RNR. `state` is 0, or a phase and a ticket: the sender's while it has
@@ -155,10 +161,39 @@ struct Posted {
   Envelope envelope;
 };
 
+struct Access {
+  Name target;
+  Ticket endpoint;
+  uint64_t key, offset;
+  size_t length;
+  bool write;
+};
+
+// A packet that a dead link has stopped, which the NIC's retry handler sends again.
+struct Packet {
+  Access access;
+  Ticket source;
+  unsigned source_nic;
+  size_t skip, length;
+  uint64_t region; // the index of the one in which its operation began, if `begun_in` is not 0
+  Ticket begun_in;
+  Time due, period, expires;
+};
+
+// A write's packet, kept with its target's NIC so that it outlives the writer's process.
+struct Retry {
+  Word taken_until;
+  Word written; // equals `taken_until` once the rest is there
+  Packet packet;
+  char bytes[packet_size];
+};
+
 struct Nic {
   Word out_free_at, in_free_at;
   Port ports[port_count + 1];
   Region regions[region_count];
+  Word retries_used;
+  Retry retries[retry_count];
   Posted posted[port_count + 1][posted_count];
 };
 
@@ -181,6 +216,8 @@ Posted *posted_at(Name name);
 bool take_event_slot(Port &port);
 // Tells the endpoint's process to look at its port.
 void announce(Name name, Ticket endpoint);
+
+void raise_to(Word &word, uint64_t value);
 
 Ticket new_ticket();
 Process &holder(Ticket ticket);

@@ -108,17 +108,22 @@ void hold_back(Endpoint &endpoint, const Op &op, size_t length) {
 // Moves the chunk that has been paid for, and ends the operation if it was the last or cannot move.
 void move_chunk(Endpoint &endpoint, OpPtr &op, Lock &lock) {
   if (op->kind == Op::write && endpoint.tx.msg_order & write_order) land_all(endpoint, lock);
-  Match match = look_up(op->access, op->begun_in);
-  if (op->kind == Op::write) op->begun_in = match.ticket;
+  Match match = op->begun.region ? op->begun : look_up(op->access);
   if (held(op->access.endpoint)) check_protection(endpoint, *op, match.verdict);
   if (match.verdict != Verdict::allowed) return fail(endpoint, std::move(op), Code::no_entry, 0);
 
   size_t length = op->paid - op->moved;
   bool last = op->paid == op->access.length;
+  if (op->begun.region) expect_more(match);
+  else if (!last && op->kind != Op::pull) begin_in(op->begun = match);
   size_t held_back = last && is_late(*op) ? std::min(length, landing_size) : 0;
   switch (copy_unlocked(*op, match, op->moved, op->local + op->moved, length - held_back, lock)) {
   case Copied::all: break;
-  case Copied::revoked: check_protection(endpoint, *op, Verdict::unknown_key); return fail(endpoint, std::move(op), Code::no_entry, 0);
+  case Copied::revoked: {
+    check_protection(endpoint, *op, Verdict::unknown_key);
+    Code code = op->moved ? Code::target_cancelled : Code::no_entry;
+    return fail(endpoint, std::move(op), code, 0);
+  }
   case Copied::peer_gone: return fail_slowly(endpoint, std::move(op), Code::no_port);
   case Copied::bad_address: check_buffer(endpoint, *op); return fail(endpoint, std::move(op), Code::no_translation, 0);
   }

@@ -80,21 +80,6 @@ TEST(messages_from_several_processes_all_arrive) {
   EQUAL(expected, 0);
 }
 
-TEST(closing_an_mr_stops_an_arriving_write_only_after_a_while) {
-  constexpr size_t length = 64 * mebibyte;
-  Client writer, owner({.nic = 1});
-  char *memory = pages(length);
-  fid_mr *mr = owner.enabled_mr(memory, length);
-  OK(sim_cxi_set_rate(getpid(), 0, mebibyte));
-  OK(writer.write(memset(pages(length), 1, mebibyte), length, {owner.name(), fi_mr_key(mr)}));
-  CHECK(eventually([&] { return memory[0]; }));
-  OK(fi_close(&mr->fid));
-  usleep(100'000);
-  memset(memory, 0, mebibyte);
-  EQUAL(writer.next().err, FI_EIO);
-  OK(memcmp(memory, pages(mebibyte), mebibyte));
-}
-
 TEST(a_long_write_does_not_hold_up_incoming_messages) {
   constexpr size_t length = 1024 * mebibyte;
   Client busy, other({.nic = 1});
