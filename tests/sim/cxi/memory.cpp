@@ -4,6 +4,7 @@
 #include "run.hpp"
 #include "settings.hpp"
 
+#include <array>
 #include <cerrno>
 #include <dlfcn.h>
 #include <map>
@@ -73,8 +74,39 @@ const Driver &driver() {
   return found;
 }
 
-// Each NIC's MR cache of GPU memory, by address. The provider's lock guards it.
-auto &gpu_caches = *new std::map<unsigned, std::map<const char *, std::weak_ptr<Mapping>>>;
+// A NIC's MR cache of GPU memory, by address. The provider's lock guards it.
+class GpuCache {
+public:
+  std::shared_ptr<Mapping> find(const void *buffer, size_t length) const {
+    auto after = entries_.upper_bound(static_cast<const char *>(buffer));
+    auto mapping = after == entries_.begin() ? nullptr : std::prev(after)->second.mapping.lock();
+    return mapping && mapping->covers(buffer, length) ? mapping : nullptr;
+  }
+  // Once it is full of entries in use, it keeps nothing new.
+  bool add(const char *start, size_t length, const std::shared_ptr<Mapping> &mapping) {
+    if (bytes_ >= settings().cache_bytes || entries_.size() >= settings().cache_entries) return false;
+    forget(start);
+    entries_[start] = {mapping, length};
+    bytes_ += length;
+    return true;
+  }
+  void forget(const char *start) {
+    if (auto entry = entries_.extract(start)) bytes_ -= entry.mapped().length;
+  }
+  void forget_if_unused(const char *start) {
+    if (auto entry = entries_.find(start); entry != entries_.end() && entry->second.mapping.expired()) forget(start);
+  }
+
+private:
+  struct Entry {
+    std::weak_ptr<Mapping> mapping;
+    size_t length;
+  };
+  std::map<const char *, Entry> entries_;
+  size_t bytes_ = 0;
+};
+
+auto &gpu_caches = *new std::array<GpuCache, nic_count>;
 auto &monitored = *new std::set<void *>;
 
 // As libfabric's ROCr monitor does, for an entry that is in use too.
@@ -82,7 +114,7 @@ void forget_when_freed(void *allocation) {
   auto forget = [](void *freed, void *) {
     Lock lock(host().mutex);
     monitored.erase(freed);
-    for (auto &[nic, cache] : gpu_caches) cache.erase(static_cast<char *>(freed));
+    for (GpuCache &cache : gpu_caches) cache.forget(static_cast<char *>(freed));
   };
   if (monitored.insert(allocation).second && rocm().on_free(allocation, forget, nullptr))
     fatal("ROCr cannot monitor %p", allocation);
@@ -121,6 +153,7 @@ Mapping::Mapping(const void *buffer, size_t length) : start_(static_cast<const c
 
 Mapping::~Mapping() {
   if (!alias_) return;
+  gpu_caches[nic_].forget_if_unused(start_);
   driver().dma_unmap(alias_, length_);
   gpu_bytes -= length_;
 }
@@ -139,13 +172,7 @@ int Mapping::create_on_gpu(unsigned nic, const void *buffer, size_t length, std:
   PointerInfo info;
   on_gpu(buffer, info);
   bool is_vmm = info.type == vmm_pointer || info.type == interop_pointer;
-  auto &cache = gpu_caches[nic];
-  size_t cached_bytes = 0;
-  std::erase_if(cache, [](const auto &entry) { return entry.second.expired(); });
-  for (const auto &[start, entry] : cache) {
-    if (entry.lock()->covers(buffer, length)) return mapping = entry.lock(), 0;
-    cached_bytes += entry.lock()->length_;
-  }
+  if (auto cached = gpu_caches[nic].find(buffer, length)) return mapping = cached, 0;
   if (settings().gpu_cache) {
     // cxi widens the range to what ROCr reports. For VMM memory that is the pointer itself with
     // the size of its whole chunk: too short for several chunks, and too long from inside one.
@@ -171,10 +198,8 @@ int Mapping::create_on_gpu(unsigned nic, const void *buffer, size_t length, std:
   if (!mapping->alias_) return -FI_EFAULT;
   gpu_bytes += mapping->length_;
   with_memhooks += settings().memhooks;
-  if (mapping->cached_ && cached_bytes < settings().cache_bytes) {
-    cache[mapping->start_] = mapping;
-    forget_when_freed(info.agent_base);
-  }
+  mapping->nic_ = nic;
+  if (mapping->cached_ && gpu_caches[nic].add(mapping->start_, mapping->length_, mapping)) forget_when_freed(info.agent_base);
   return 0;
 }
 

@@ -31,6 +31,7 @@ private:
   size_t length_;
   char *alias_ = nullptr, *elsewhere_ = nullptr;
   bool cached_ = false;
+  unsigned nic_ = 0;
 };
 
 // Whether ROCr was there, under its bare name, when libfabric started.

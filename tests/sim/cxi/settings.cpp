@@ -60,7 +60,8 @@ Settings::Vmm vmm_route() {
 }
 
 Settings read_settings() {
-  bool wants_cache = number("FI_MR_CACHE_MAX_COUNT", 1, UINT64_MAX) != 0, cache = wants_cache && monitor_starts();
+  uint64_t cache_entries = number("FI_MR_CACHE_MAX_COUNT", 1024, UINT64_MAX);
+  bool wants_cache = cache_entries != 0, cache = wants_cache && monitor_starts();
   return {
       .seed = number("SIM_CXI_SEED", 1, UINT64_MAX),
       .node = unsigned(number("SIM_CXI_NODE", 0, node_count - 1)),
@@ -88,6 +89,7 @@ Settings read_settings() {
       .host_cache = cache && !is("FI_MR_CACHE_MONITOR", "disabled"),
       .gpu_cache = cache && flag("FI_MR_ROCR_CACHE_MONITOR_ENABLED", true),
       .cache_bytes = number("FI_MR_CACHE_MAX_SIZE", 2ull << 30, UINT64_MAX),
+      .cache_entries = cache_entries,
       .traffic_classes = unsigned(number("SLINGSHOT_TCS", 0x0a)),
       .cpu_copies_gpu = !flag("FI_CXI_DISABLE_HMEM_DEV_REGISTER", false),
   };

@@ -33,7 +33,7 @@ struct Settings {
   bool gpu_monitor;
   bool host_cache;
   bool gpu_cache;
-  uint64_t cache_bytes;
+  uint64_t cache_bytes, cache_entries;
   unsigned traffic_classes;
   bool cpu_copies_gpu;
 };
