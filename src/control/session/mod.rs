@@ -6,6 +6,7 @@ mod lanes;
 mod leases;
 mod notes;
 mod recovery;
+mod refusals;
 mod replies;
 mod runs;
 mod watchdog;
@@ -19,6 +20,7 @@ use rustc_hash::FxHashMap;
 use self::lanes::Lanes;
 use self::leases::Leases;
 use self::notes::Notes;
+use self::refusals::Refusals;
 pub(crate) use self::runs::Cue;
 use self::runs::{Run, RunKey, Runs};
 use self::watchdog::Vigil;
@@ -81,6 +83,7 @@ pub(super) struct Session {
     runs: Runs,
     leases: Leases,
     notes: Notes,
+    refusals: Refusals,
     vigil: Vigil,
 }
 
@@ -97,6 +100,7 @@ impl Session {
             runs: Runs::default(),
             leases: Leases::default(),
             notes: Notes::new(office.notes_sent, limit),
+            refusals: Refusals::default(),
             vigil: Vigil::default(),
             contact,
         }
@@ -109,6 +113,7 @@ impl Session {
     pub fn has_work(&self) -> bool {
         !self.runs.all.is_empty()
             || !self.notes.is_empty()
+            || !self.refusals.is_empty()
             || !self.leases.revoked.is_empty()
             || self.lanes.is_draining()
     }
@@ -195,7 +200,12 @@ impl Session {
         };
         self.count_end(failure.as_ref().map(|(error, _)| error), office);
         if let Some((error, _)) = failure {
-            return job.finish(Err(error));
+            return match error {
+                Error::Refused { .. } if job.check_is_current().is_ok() => {
+                    self.refusals.push(job, error, office.clock.now)
+                }
+                _ => job.finish(Err(error)),
+            };
         }
         let took = office.clock.now - started;
         office.latency.record(took);
@@ -227,11 +237,19 @@ impl Session {
             self.runs.all.iter().filter(|(_, run)| run.failure.is_none() && test(&run.job));
         let keys: Vec<_> = failing.map(|(key, _)| key).collect();
         keys.into_iter().for_each(|key| self.fail(key, error.clone(), office));
+        if matches!(error, Error::Cancelled(_) | Error::Closed) {
+            self.refusals.end(test);
+        }
     }
 
     pub fn cancel(&mut self, job: &Job, error: Error, office: &mut Office) {
+        self.refusals.end(|refused| std::ptr::eq(refused, job));
         match self.runs.key_of(job) {
-            Some(key) => self.fail(key, error, office),
+            Some(key) => match &mut self.runs.all[key].failure {
+                // Nobody waits to hear whether the peer stays.
+                Some((refusal @ Error::Refused { .. }, _)) => *refusal = error,
+                _ => self.fail(key, error, office),
+            },
             None => self.notes.detach(job, error),
         }
     }
@@ -249,6 +267,7 @@ impl Session {
     /// Ends every transfer at once. The rails have gone, so nothing moves any more.
     pub fn abandon(mut self, error: &Error) {
         self.runs.all.values().for_each(|run| run.job.finish(Err(error.clone())));
+        self.refusals.end(|_| true);
         if !self.notes.is_empty() {
             let (name, count) = (self.contact.name(), self.notes.len());
             tracing::warn!("peer {name:?} has not confirmed {count} notifications");

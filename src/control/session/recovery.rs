@@ -198,6 +198,9 @@ impl Session {
 
     pub(super) fn give_up(&mut self, error: Error, office: &mut Office) {
         self.fail_runs(|_| true, &error, office);
+        if matches!(error, Error::PeerLost { .. }) {
+            self.refusals.on_lost(&error);
+        }
         let dropped = self.notes.abandon(&error);
         if dropped > 0 {
             tracing::warn!("{dropped} notifications may not have arrived: {error}");

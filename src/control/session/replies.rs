@@ -111,6 +111,7 @@ impl Session {
     }
 
     fn on_answer(&mut self, lane: usize, office: &mut Office) {
+        self.refusals.on_answer(office.clock.now);
         if bits::has(self.lanes.open & !self.lanes.up, lane) {
             self.on_lane_up(lane, office);
         }

@@ -66,6 +66,7 @@ impl Session {
         self.runs.have_news = true;
         self.watch_lanes(office);
         self.believe_refusals(office);
+        self.watch_refusals(office);
         self.remind(office);
         let is_overdue = |run: &Run| {
             run.failure.as_ref().is_some_and(|(_, since)| now - *since >= DRAIN_PATIENCE)

@@ -1,0 +1,71 @@
+//! Transfers that the peer has refused, and that end once it is known whether the peer stays.
+//!
+//! A process deregisters its memory just before it ends. Its peers have to hear that it has gone.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Office, Session};
+use crate::error::Error;
+use crate::route::Job;
+
+/// A peer that answers this long after a refusal is not about to end.
+const GRACE: Duration = Duration::from_millis(100);
+/// The refusal stands if the peer has neither answered nor gone by then.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Refusals {
+    /// Oldest first. Nothing moves for any of them.
+    waiting: VecDeque<(Arc<Job>, Error, Instant)>,
+    last_probe: Option<Instant>,
+}
+
+impl Refusals {
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    pub fn push(&mut self, job: Arc<Job>, error: Error, now: Instant) {
+        self.waiting.push_back((job, error, now));
+    }
+
+    pub fn on_answer(&mut self, now: Instant) {
+        self.end_older_than(GRACE, now);
+    }
+
+    fn end_older_than(&mut self, age: Duration, now: Instant) {
+        let count = self.waiting.partition_point(|(.., since)| now - *since >= age);
+        self.waiting.drain(..count).for_each(|(job, error, _)| job.finish(Err(error)));
+    }
+
+    /// Ends those that pass `test` at once, as refused.
+    pub fn end(&mut self, test: impl Fn(&Job) -> bool) {
+        self.waiting.retain(|(job, error, _)| {
+            let ends = test(job);
+            if ends {
+                job.finish(Err(error.clone()));
+            }
+            !ends
+        });
+    }
+
+    pub fn on_lost(&mut self, error: &Error) {
+        self.waiting.drain(..).for_each(|(job, ..)| job.finish(Err(error.clone())));
+    }
+}
+
+impl Session {
+    pub(super) fn watch_refusals(&mut self, office: &mut Office) {
+        let now = office.clock.now;
+        self.refusals.end_older_than(LONGEST_WAIT.min(office.clock.timeout), now);
+        let Some(&(.., since)) = self.refusals.waiting.front() else { return };
+        // This also opens a lane if there is none, which shows whether anybody is there.
+        let Some(lane) = self.lanes.choose_control() else { return };
+        if now - since.max(self.refusals.last_probe.unwrap_or(since)) >= GRACE {
+            self.refusals.last_probe = Some(now);
+            self.lanes.probe(lane, &mut office.outbox);
+        }
+    }
+}
