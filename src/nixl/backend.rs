@@ -13,6 +13,12 @@ use crate::{Descriptor, Engine, Error, Operation, Peer, Region, RemoteRegion, Se
 
 pub(super) type Result<T> = std::result::Result<T, Rejection>;
 
+/// A UCX worker's address with no device: version 1, an id of zero, and the mark of an empty list.
+///
+/// UCX aborts on bytes that are no address, and refuses this one with an error. So it precedes our
+/// metadata where we answer to that name, and a real UCX agent may be handed it.
+const EMPTY_UCX_ADDRESS: &[u8] = &[0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff];
+
 /// One side of one of NIXL's descriptors. Its region is the pointer that we gave NIXL for it.
 #[repr(C)]
 pub(super) struct CDescriptor<'a, R> {
@@ -123,7 +129,13 @@ impl Backend {
         })
     }
 
+    pub fn metadata(&self) -> Vec<u8> {
+        let prefix = if host::backend_name() == c"UCX" { EMPTY_UCX_ADDRESS } else { &[] };
+        [prefix, &self.engine.metadata()].concat()
+    }
+
     pub fn add_peer(&self, agent: &[u8], metadata: &[u8]) -> Result<()> {
+        let metadata = metadata.strip_prefix(EMPTY_UCX_ADDRESS).unwrap_or(metadata);
         let peer = Arc::new(self.engine.add_peer(metadata)?);
         let replaced =
             self.peers.write().unwrap_or_else(PoisonError::into_inner).insert(agent.to_vec(), peer);

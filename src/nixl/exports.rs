@@ -190,9 +190,7 @@ extern "C" fn slingrail_export_engine(
     context: *mut c_void,
     sink: Sink,
 ) -> Status {
-    guard("cannot export the metadata", || {
-        hand_over(context, sink, &backend.engine.metadata(), &[])
-    })
+    guard("cannot export the metadata", || hand_over(context, sink, &backend.metadata(), &[]))
 }
 
 #[unsafe(no_mangle)]

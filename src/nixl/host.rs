@@ -35,15 +35,17 @@ pub(super) fn check_release() -> Result<(), String> {
     let is_common = |path: &PathBuf| {
         path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("libnixl_common"))
     };
-    let library = loaded::loaded_libraries().into_iter().find(is_common);
+    let libraries = loaded::loaded_libraries();
+    let library = libraries.iter().find(|path| is_common(path)).cloned();
     let release = library.as_ref().and_then(|path| release_in(&fs::read(path).ok()?));
     let folders = [
         library.map(|path| path.with_file_name("plugins")),
         loaded::own_library().map(|path| path.with_file_name("")),
     ];
     let plugins = folders.iter().flatten().flat_map(fs::read_dir).flatten().flatten();
-    let sizes: Vec<_> =
-        plugins.filter_map(|plugin| Some((table_bytes(&plugin.path())?, plugin.path()))).collect();
+    // A build can have its plugins linked in, or loaded from elsewhere.
+    let files = plugins.map(|plugin| plugin.path()).chain(libraries);
+    let sizes: Vec<_> = files.filter_map(|file| Some((table_bytes(&file)?, file))).collect();
 
     let [oldest, newest] = TESTED;
     let name = |(major, minor)| format!("NIXL {major}.{minor}");
@@ -75,7 +77,8 @@ pub(super) fn check_release() -> Result<(), String> {
 }
 
 fn table_bytes(plugin: &Path) -> Option<u64> {
-    plugin.file_name()?.to_str()?.strip_prefix("libplugin_")?;
+    let name = plugin.file_name()?.to_str()?;
+    name.strip_prefix("libplugin_").or(name.strip_prefix("libnixl"))?;
     let mut file = ElfStream::<AnyEndian, _>::open_stream(fs::File::open(plugin).ok()?).ok()?;
     let (symbols, names) = file.dynamic_symbol_table().ok()??;
     let is_table =

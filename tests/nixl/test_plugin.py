@@ -1,12 +1,15 @@
 """The plugin as a guest in NIXL and in an application: settings, logs, signals and installation."""
 
 import json
+import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from rig import memory, software, workloads
 from rig.agent import NixlError
+from rig.lab import Lab
 from rig.memory import KIB, MIB
 from rig.transfers import OPERATIONS, Transfer, check_all_shapes, check_one, host_buffers, whole
 
@@ -139,3 +142,25 @@ def test_installed_as_ucx_it_answers_to_that_name(lab, tmp_path, wheel):
     check_one(*host_buffers(*agents, MIB))
     assert agents[0].final_counters()["rail0"]["bytes"] == MIB
     agents[0].start("other", "POSIX", {}, True)
+
+
+@pytest.mark.parametrize("wheel", ["1.0.1", "1.5.2"])
+def test_a_real_ucx_agent_and_one_of_ours_refuse_each_other(
+    lab: Lab, tmp_path: Path, wheel: str
+) -> None:
+    shutil.copy(software.PLUGIN_DIR / "libplugin_SLINGRAIL.so", tmp_path / "libplugin_UCX.so")
+    shipped = next(software.python_with_nixl(wheel).parents[1].glob("lib/*/*/.nixl*/plugins"))
+    host = lab.host()
+    ours, real = (
+        lab.agent(name, host, backend="UCX", wheel=wheel, variables={"NIXL_PLUGIN_DIR": str(found)})
+        for name, found in (("ours", tmp_path), ("real", shipped))
+    )
+    for agent in (ours, real):
+        memory.on_host(agent, MIB).register()
+    with pytest.raises(NixlError, match="Backend"):
+        real.meet(ours)
+    with pytest.raises(NixlError, match="Mismatch"):
+        ours.meet(real)
+    assert real.metadata()
+    # With NIXL's own UCX backend this process crashes as it ends, whomever it has met.
+    real.kill()

@@ -3,10 +3,12 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from rig import software, workloads
 from rig.agent import NixlError
+from rig.lab import Lab
 from rig.memory import MIB, on_host
 from rig.transfers import check_all_shapes, check_one, host_buffers
 
@@ -58,8 +60,12 @@ def add_own_plugin(directory, table_bytes):
     """Stands for one that was built with NIXL's own headers."""
     plugins = directory / ".nixl_cu12.mesonpy.libs/plugins"
     plugins.mkdir()
+    build_with_table(plugins / "libplugin_OWN.so", table_bytes)
+
+
+def build_with_table(library: Path, table_bytes: int) -> None:
     subprocess.run(
-        ["cc", "-shared", "-xc", "-", "-o", plugins / "libplugin_OWN.so"],
+        ["cc", "-shared", "-xc", "-", "-o", library],
         input=f"char _ZTV17nixlBackendEngine[{table_bytes}] = {{1}};",
         text=True,
         check=True,
@@ -68,7 +74,11 @@ def add_own_plugin(directory, table_bytes):
 
 @pytest.mark.parametrize(
     ("release", "table_bytes", "words"),
-    [("1.5.2", 0xF0, "table has 240 bytes"), ("1.9.0", None, "no plugin of its own")],
+    [
+        ("1.5.2", 0xF0, "table has 240 bytes"),
+        ("1.5.2", 0xF8, "table has 248 bytes"),
+        ("1.9.0", None, "no plugin of its own"),
+    ],
 )
 def test_a_nixl_whose_layout_is_unknown_is_refused_by_name(
     lab, tmp_path, release, table_bytes, words
@@ -80,6 +90,17 @@ def test_a_nixl_whose_layout_is_unknown_is_refused_by_name(
         lab.agent("unknown", lab.host(), variables=variables)
     assert f"this is NIXL {release[:3]}" in lab.agents[0].log()
     assert words in lab.agents[0].log()
+
+
+def test_an_unknown_layout_is_refused_where_nixl_has_its_plugins_linked_in(
+    lab: Lab, tmp_path: Path
+) -> None:
+    library = tmp_path / "libnixl_with_plugins.so"
+    build_with_table(library, 0xF0)
+    variables = relabelled_wheel(tmp_path, "1.5.2") | {"LD_PRELOAD": str(library)}
+    with pytest.raises(NixlError):
+        lab.agent("static", lab.host(), variables=variables)
+    assert "table has 240 bytes" in lab.agents[0].log()
 
 
 def test_a_newer_nixl_with_the_same_layout_works_with_a_warning(lab, tmp_path):
