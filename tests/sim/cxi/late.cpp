@@ -7,7 +7,6 @@
 #include "objects.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 namespace cxi {
 namespace {
@@ -24,7 +23,7 @@ void keep_write(const Packet &packet, const char *bytes) {
     uint64_t taken_until = retry.taken_until;
     if (taken_until >= time || !retry.taken_until.compare_exchange_strong(taken_until, packet.expires)) continue;
     retry.packet = packet;
-    if (packet.length) memcpy(retry.bytes, bytes, packet.length);
+    copy_local(retry.bytes, bytes, packet.length);
     retry.written = packet.expires;
     raise_to(nic.retries_used, index + 1);
     Port &port = port_at(packet.access.target);

@@ -3,7 +3,6 @@
 #include "objects.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 namespace cxi {
 namespace {
@@ -22,7 +21,7 @@ bool deliver(Envelope envelope, const char *payload) {
     if (writer == written || held(writer) || !inbox.writers[index].compare_exchange_strong(writer, envelope.from)) continue;
     envelope.sequence = ++inbox.sequence;
     inbox.letters[index].envelope = envelope;
-    if (envelope.kind == Envelope::eager && envelope.length) memcpy(inbox.letters[index].payload, payload, envelope.length);
+    if (envelope.kind == Envelope::eager) copy_local(inbox.letters[index].payload, payload, envelope.length);
     inbox.writers[index] = written;
     inbox.ready |= 1ull << index;
     peer.wake();

@@ -1,11 +1,13 @@
 #include "memory.hpp"
 
+#include "cuda.hpp"
 #include "objects.hpp"
 #include "run.hpp"
 #include "settings.hpp"
 
 #include <array>
 #include <cerrno>
+#include <cstring>
 #include <dlfcn.h>
 #include <map>
 #include <rdma/fi_errno.h>
@@ -152,9 +154,9 @@ bool has_rocr() { return rocm().pointer_info; }
 Mapping::Mapping(const void *buffer, size_t length) : start_(static_cast<const char *>(buffer)), length_(length) {}
 
 Mapping::~Mapping() {
-  if (!alias_) return;
+  if (!alias_ && !cuda_id_) return;
   gpu_caches[nic_].forget_if_unused(start_);
-  driver().dma_unmap(alias_, length_);
+  if (alias_) driver().dma_unmap(alias_, length_);
   gpu_bytes -= length_;
 }
 
@@ -164,6 +166,7 @@ int Mapping::create(unsigned nic, bool hmem, const void *buffer, size_t length, 
   lookups++;
   PointerInfo info;
   if (hmem && on_gpu(buffer, info)) return create_on_gpu(nic, buffer, length, mapping);
+  if (hmem && cuda::buffer_id(buffer)) return create_on_cuda(nic, buffer, length, mapping);
   mapping->cached_ = settings().host_cache;
   return host_pinnable(buffer, length) ? 0 : -FI_EFAULT;
 }
@@ -196,11 +199,42 @@ int Mapping::create_on_gpu(unsigned nic, const void *buffer, size_t length, std:
   }
   mapping->alias_ = static_cast<char *>(driver().dma_map(mapping->start_, mapping->length_));
   if (!mapping->alias_) return -FI_EFAULT;
-  gpu_bytes += mapping->length_;
-  with_memhooks += settings().memhooks;
-  mapping->nic_ = nic;
+  mapping->count_on_gpu(nic);
   if (mapping->cached_ && gpu_caches[nic].add(mapping->start_, mapping->length_, mapping)) forget_when_freed(info.agent_base);
   return 0;
+}
+
+int Mapping::create_on_cuda(unsigned nic, const void *buffer, size_t length, std::shared_ptr<Mapping> &mapping) {
+  // libfabric's CUDA monitor hears of no free, and compares buffer ids at each hit.
+  if (auto cached = gpu_caches[nic].find(buffer, length)) {
+    if (cached->cuda_id_ == cuda::buffer_id(cached->start_)) return mapping = cached, 0;
+    gpu_caches[nic].forget(cached->start_);
+  }
+  auto allocation = cuda::allocation_of(buffer);
+  // cxi asks again for each mapping, dma-buf or not, and then takes no failure.
+  if (!allocation) return -FI_EIO;
+  if (settings().cuda_cache) {
+    mapping = std::make_shared<Mapping>(allocation->base, allocation->size);
+    if (!mapping->covers(buffer, length)) return -FI_EFAULT;
+    mapping->cached_ = true;
+  }
+  if (exports_cuda_dmabufs() && cuda::supports_dmabufs()) {
+    if (!cuda::can_export(*allocation)) return -FI_EIO;
+    if (mapping->start_ != allocation->base)
+      broken(8, nic, "with the MR cache off and dmabuf on, %p is mapped to the start of its allocation", buffer);
+    if (mapping->length_ > allocation->size) return -FI_EFAULT;
+  }
+  cuda::prepare(mapping->start_);
+  mapping->cuda_id_ = cuda::buffer_id(mapping->start_);
+  mapping->count_on_gpu(nic);
+  if (mapping->cached_) gpu_caches[nic].add(mapping->start_, mapping->length_, mapping);
+  return 0;
+}
+
+void Mapping::count_on_gpu(unsigned nic) {
+  nic_ = nic;
+  gpu_bytes += length_;
+  with_memhooks += settings().memhooks;
 }
 
 bool Mapping::covers(const void *buffer, size_t length) const {
@@ -210,17 +244,25 @@ bool Mapping::covers(const void *buffer, size_t length) const {
 
 char *Mapping::for_nic(const void *buffer) const {
   char *address = const_cast<char *>(static_cast<const char *>(buffer));
+  if (cuda_id_) return address + cuda::mark;
   return alias_ ? (elsewhere_ ? elsewhere_ : alias_) + (address - start_) : address;
 }
 
 bool Mapping::allocated(const void *buffer, size_t length) const {
   PointerInfo info;
+  if (cuda_id_) return cuda::buffer_id(start_) == cuda_id_;
   return !length || (alias_ ? on_gpu(buffer, info) : host_mapped(buffer, length));
+}
+
+void copy_local(void *to, const void *from, size_t length) {
+  if (!length) return;
+  if (!cuda::is_marked(to) && !cuda::is_marked(from)) memcpy(to, from, length);
+  else if (!cuda::copy(to, from, length)) fatal("CUDA cannot copy %zu bytes from %p to %p", length, from, to);
 }
 
 void check_cpu_copy(unsigned nic, bool hmem, const void *buffer, size_t length) {
   PointerInfo info;
-  if (!length) return;
+  if (!length || (hmem && cuda::buffer_id(buffer))) return;
   if (!hmem || !on_gpu(buffer, info)) {
     if (!host_pinnable(buffer, length))
       broken(8, nic, "the CPU copies this transmit of %zu bytes, and cannot read %p", length, buffer);

@@ -1,4 +1,4 @@
-// Local memory as the NIC sees it: host pages, or GPU pages behind an alias.
+// Local memory as the NIC sees it: host pages, the simulated ROCm's behind an alias, or CUDA's.
 #pragma once
 
 #include <atomic>
@@ -26,13 +26,19 @@ public:
 
 private:
   static int create_on_gpu(unsigned nic, const void *buffer, size_t length, std::shared_ptr<Mapping> &mapping);
+  static int create_on_cuda(unsigned nic, const void *buffer, size_t length, std::shared_ptr<Mapping> &mapping);
+  void count_on_gpu(unsigned nic);
 
   const char *start_;
   size_t length_;
   char *alias_ = nullptr, *elsewhere_ = nullptr;
   bool cached_ = false;
   unsigned nic_ = 0;
+  uint64_t cuda_id_ = 0;
 };
+
+// Copies between host memory and an address from `Mapping::for_nic`, which may be either.
+void copy_local(void *to, const void *from, size_t length);
 
 // Whether ROCr was there, under its bare name, when libfabric started.
 bool has_rocr();

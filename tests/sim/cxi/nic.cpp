@@ -3,9 +3,6 @@
 #include "objects.hpp"
 
 #include <algorithm>
-#include <csignal>
-#include <linux/futex.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 namespace cxi {
@@ -62,9 +59,8 @@ Time step(Lock &lock, size_t most) {
 }
 
 void sleep_until(uint32_t doorbell, Time due) {
-  timespec end{time_t(due / second), long(due % second)};
   self().asleep = 1;
-  syscall(SYS_futex, &self().doorbell, FUTEX_WAIT_BITSET, doorbell, due == never ? nullptr : &end, nullptr, FUTEX_BITSET_MATCH_ANY);
+  futex_wait(self().doorbell, doorbell, due);
   self().asleep = 0;
 }
 
@@ -96,12 +92,7 @@ void start_nic_thread() {
   if (state.thread_users++) return;
   Lock lock(state.mutex);
   state.stopping = false;
-  // The application's signals are not for this thread.
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  if (pthread_create(&state.thread, nullptr, run_nic, nullptr)) fatal("cannot start the NIC thread");
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  state.thread = start_thread(run_nic);
   state.changed.wait(lock, [] { return self().running(); });
 }
 

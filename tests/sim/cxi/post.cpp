@@ -80,7 +80,8 @@ int attach_buffer(Endpoint &endpoint, const Request &request, Op &op) {
   op.buffer = address;
   op.local = op.mapping->for_nic(address);
   if (request.flags & FI_INJECT) {
-    op.copied.assign(op.local, op.local + length);
+    op.copied.resize(length);
+    copy_local(op.copied.data(), op.local, length);
     op.local = op.copied.data();
     op.mapping.reset();
   }

@@ -1,4 +1,5 @@
 // The entry point that libfabric calls, and the fabric object.
+#include "cuda.hpp"
 #include "objects.hpp"
 
 #include <rdma/providers/fi_prov.h>
@@ -33,6 +34,7 @@ extern "C" [[gnu::visibility("default")]] fi_provider *fi_prov_ini() {
   static fi_provider provider{FI_VERSION(0, 1), api, {}, "cxi", cxi::get_info, cxi::open_fabric, [] {}};
   if (!cxi::settings().release_1_22) setenv("FI_HMEM_ROCR_USE_DMABUF", "1", 0);
   cxi::has_rocr();
+  cxi::cuda::is_present();
   cxi::self();
   return &provider;
 }

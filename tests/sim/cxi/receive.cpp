@@ -2,7 +2,6 @@
 #include "objects.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 namespace cxi {
 namespace {
@@ -53,7 +52,7 @@ void take_message(Endpoint &endpoint, std::shared_ptr<Receive> receive, const En
     endpoint.receives.erase(std::ranges::find(endpoint.receives, receive));
   }
   if (envelope.kind == Envelope::offer) return start_pull(endpoint, std::move(receive), envelope, at, length);
-  if (length) memcpy(receive->mapping->for_nic(at), payload, length);
+  copy_local(receive->mapping->for_nic(at), payload, length);
   complete_receive(endpoint, *receive, envelope, at, length, Code::ok);
 }
 

@@ -1,5 +1,6 @@
 #include "regions.hpp"
 
+#include "cuda.hpp"
 #include "settings.hpp"
 
 #include <cerrno>
@@ -105,6 +106,7 @@ void await_copies(const Region &region, bool empties) {
 void revoke(Region &region) {
   region.ticket = 0;
   await_copies(region, true);
+  if (cuda::is_marked(region.address)) cuda::await_service();
 }
 
 // A NIC takes no page faults, so a copy that is stuck in one here must not outlast the close.
@@ -146,7 +148,9 @@ Match look_up(const Access &access) {
   return {verdict, nullptr, 0, 0};
 }
 
-Copied copy(const Access &access, const Match &match, size_t skip, char *local, size_t length) {
+namespace {
+
+Copied copy_on_host(const Access &access, const Match &match, size_t skip, char *local, size_t length) {
   Copy &shared = self().copy;
   pid_t peer = holder(access.endpoint).pid;
   auto move = access.write ? process_vm_writev : process_vm_readv;
@@ -170,6 +174,44 @@ Copied copy(const Access &access, const Match &match, size_t skip, char *local, 
   }
   shared.region = 0;
   return outcome;
+}
+
+Copied copy_by_peer(const Access &access, const Match &match, size_t skip, CudaRequest &request, size_t length) {
+  request.ticket = match.ticket;
+  request.region = identity(*match.region);
+  request.address = match.address + skip;
+  request.length = length;
+  request.write = access.write;
+  switch (cuda::ask(request, access.endpoint)) {
+  case CudaRequest::done: return Copied::all;
+  case CudaRequest::revoked: return Copied::revoked;
+  case CudaRequest::bad_address: return Copied::bad_address;
+  default: return Copied::peer_gone;
+  }
+}
+
+// Between this process's buffer and its request's. The system call reports a bad address, where memcpy would crash.
+bool stage(char *local, char *staged, size_t length, bool outward) {
+  if (cuda::is_marked(local)) return outward ? cuda::copy(staged, local, length) : cuda::copy(local, staged, length);
+  iovec here{staged, length}, there{local, length};
+  return (outward ? process_vm_readv : process_vm_writev)(getpid(), &here, 1, &there, 1, 0) == ssize_t(length);
+}
+
+} // namespace
+
+Copied copy(const Access &access, const Match &match, size_t skip, char *local, size_t length) {
+  bool peer_has_cuda = cuda::is_marked(match.address);
+  if (!peer_has_cuda && !cuda::is_marked(local)) return copy_on_host(access, match, skip, local, length);
+  CudaRequest &request = run().cuda_requests[&self() - run().processes];
+  for (size_t done = 0; done < length; done += cuda_piece) {
+    size_t piece = std::min(cuda_piece, length - done);
+    if (access.write && !stage(local + done, request.bytes, piece, true)) return Copied::bad_address;
+    Copied outcome = peer_has_cuda ? copy_by_peer(access, match, skip + done, request, piece)
+                                   : copy_on_host(access, match, skip + done, request.bytes, piece);
+    if (outcome != Copied::all) return outcome;
+    if (!access.write && !stage(local + done, request.bytes, piece, false)) return Copied::bad_address;
+  }
+  return Copied::all;
 }
 
 } // namespace cxi

@@ -40,6 +40,7 @@ void renew(Process &process) {
   process.first_ticket = ++run().tickets * process_count;
   process.node = settings().node;
   process.copy.region = 0;
+  run().cuda_requests[&process - run().processes].state = CudaRequest::idle;
   memset(static_cast<void *>(process.gauges), 0, sizeof process.gauges);
   memset(static_cast<void *>(&process.ledger), 0, sizeof process.ledger);
   pthread_mutexattr_t robust;
@@ -101,7 +102,7 @@ Inbox &Process::inbox() { return run().inboxes[this - run().processes]; }
 
 void Process::wake() {
   doorbell++;
-  if (asleep.exchange(0)) syscall(SYS_futex, &doorbell, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+  if (asleep.exchange(0)) futex_wake(doorbell);
 }
 
 Run &run() {
@@ -133,6 +134,23 @@ void announce(Name name, Ticket endpoint) {
   port_at(name).news = 1;
   holder(endpoint).news[name.nic_index()][name.port / 64] |= 1ull << name.port % 64;
   holder(endpoint).wake();
+}
+
+void futex_wait(std::atomic<uint32_t> &word, uint32_t value, Time until) {
+  timespec end{time_t(until / second), long(until % second)};
+  syscall(SYS_futex, &word, FUTEX_WAIT_BITSET, value, until == never ? nullptr : &end, nullptr, FUTEX_BITSET_MATCH_ANY);
+}
+
+void futex_wake(std::atomic<uint32_t> &word) { syscall(SYS_futex, &word, FUTEX_WAKE, 1, nullptr, nullptr, 0); }
+
+pthread_t start_thread(void *(*body)(void *)) {
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_t thread;
+  if (pthread_create(&thread, nullptr, body, nullptr)) fatal("cannot start a thread");
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  return thread;
 }
 
 void raise_to(Word &word, uint64_t value) {

@@ -111,12 +111,24 @@ struct Copy {
   std::atomic<pid_t> thread;
 };
 
+constexpr size_t cuda_piece = 256 << 10;
+
+// The copy that a process asks a peer to make, to or from the peer's CUDA memory.
+struct CudaRequest {
+  enum State : uint32_t { idle, asked, done, revoked, bad_address };
+  std::atomic<uint32_t> state;
+  Word ticket; // the region's
+  uint64_t region, address, length;
+  bool write;
+  char bytes[cuda_piece];
+};
+
 struct Process {
   std::atomic<pid_t> pid;
   std::atomic<unsigned> node;
   Word first_ticket;
   pthread_mutex_t heartbeat; // robust; held by the NIC thread, so the kernel marks a death in it
-  std::atomic<uint32_t> doorbell, asleep;
+  std::atomic<uint32_t> doorbell, asleep, cuda_doorbell;
   Word news[nic_count][(port_count + 1) / 64]; // a bit for each port that has some
   Copy copy;
   Word gauges[nic_count][gauge_count];
@@ -203,6 +215,7 @@ struct Run {
   Ledger ledger;
   Process processes[process_count];
   Inbox inboxes[process_count];
+  CudaRequest cuda_requests[process_count];
   Nic nics[node_count][nic_count];
 };
 
@@ -216,6 +229,11 @@ Posted *posted_at(Name name);
 bool take_event_slot(Port &port);
 // Tells the endpoint's process to look at its port.
 void announce(Name name, Ticket endpoint);
+
+void futex_wait(std::atomic<uint32_t> &word, uint32_t value, Time until);
+void futex_wake(std::atomic<uint32_t> &word);
+// Starts a thread that takes none of the application's signals.
+pthread_t start_thread(void *(*body)(void *));
 
 void raise_to(Word &word, uint64_t value);
 

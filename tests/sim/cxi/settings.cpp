@@ -88,6 +88,7 @@ Settings read_settings() {
       .gpu_monitor = flag("FI_MR_ROCR_CACHE_MONITOR_ENABLED", true),
       .host_cache = cache && !is("FI_MR_CACHE_MONITOR", "disabled"),
       .gpu_cache = cache && flag("FI_MR_ROCR_CACHE_MONITOR_ENABLED", true),
+      .cuda_cache = cache && flag("FI_MR_CUDA_CACHE_MONITOR_ENABLED", true),
       .cache_bytes = number("FI_MR_CACHE_MAX_SIZE", 2ull << 30, UINT64_MAX),
       .cache_entries = cache_entries,
       .traffic_classes = unsigned(number("SLINGSHOT_TCS", 0x0a)),
@@ -113,6 +114,8 @@ bool exports_dmabufs() {
   static const bool is_on = number("FI_HMEM_ROCR_USE_DMABUF", 0);
   return is_on;
 }
+
+bool exports_cuda_dmabufs() { return flag("FI_HMEM_CUDA_USE_DMABUF", true); }
 
 bool Service::admits(const AuthKey &key) const {
   return id && key.service == id && std::count(vnis.begin(), vnis.end(), key.vni);

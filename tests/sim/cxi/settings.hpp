@@ -33,6 +33,7 @@ struct Settings {
   bool gpu_monitor;
   bool host_cache;
   bool gpu_cache;
+  bool cuda_cache;
   uint64_t cache_bytes, cache_entries;
   unsigned traffic_classes;
   bool cpu_copies_gpu;
@@ -45,6 +46,7 @@ bool is_hidden(unsigned nic);
 
 // libfabric reads this switch once, at the first export.
 bool exports_dmabufs();
+bool exports_cuda_dmabufs();
 
 struct AuthKey {
   uint32_t service;

@@ -100,7 +100,8 @@ void hold_back(Endpoint &endpoint, const Op &op, size_t length) {
   landing->kind = Op::landing;
   landing->access = op.access;
   landing->moved = op.access.length - length;
-  landing->copied.assign(op.local + landing->moved, op.local + op.access.length);
+  landing->copied.resize(length);
+  copy_local(landing->copied.data(), op.local + landing->moved, length);
   landing->due = now() + longest_landing;
   endpoint.landings.push_back(std::move(landing));
 }
