@@ -6,6 +6,7 @@ use std::ptr;
 use super::domain::Domain;
 use super::handle::{Result, check};
 use super::info::Info;
+use super::profile::{ErrorCode, Rnr};
 use crate::device::Runtime;
 use crate::sys::libfabric::fid;
 
@@ -33,18 +34,39 @@ pub(crate) fn installed_nics() -> Vec<String> {
     names
 }
 
-/// The NIC's return codes, which some releases print as if each were an `errno`.
-pub(super) const RETURN_CODES: &[(i32, &str)] = &[
-    (2, "UNDELIVERABLE, the peer's NIC cannot be reached"),
-    (3, "PT_DISABLED, the peer takes no more messages"),
-    (5, "PERM_VIOLATION, the key does not allow that"),
-    (8, "NO_MATCH, the peer has no buffer for it"),
-    (18, "ENTRY_NOT_FOUND, the peer has no such key"),
-    (25, "VNI_NOT_FOUND, nobody on that NIC uses this VNI"),
-    (26, "PTLTE_NOT_FOUND, the peer's endpoint is closed"),
-    (29, "MST_CANCELLED, the peer gave up on it"),
-    (34, "PAGE_PERM_ERROR, the pages do not allow that"),
-    (36, "NO_TRANSLATION, the memory is not mapped for the NIC"),
+const ENTRY_NOT_FOUND: i32 = 18;
+
+/// `FI_PROTO_CXI_RNR`, and `FI_OPT_CXI_SET_RNR_MAX_RETRY_TIME`.
+pub(super) const RNR: Rnr =
+    Rnr { protocol: 29, not_ready: ENTRY_NOT_FOUND, retry_time: -(0xccc << 16) + 9 };
+
+const fn refusal(code: i32, meaning: &'static str) -> ErrorCode {
+    ErrorCode { code, is_refusal: true, meaning }
+}
+
+const fn loss(code: i32, meaning: &'static str) -> ErrorCode {
+    ErrorCode { code, is_refusal: false, meaning }
+}
+
+/// The NIC's return codes, which some releases print as if each were an `errno`. Nearly all are
+/// `FI_EIO` to libfabric. One that is not here counts as a loss.
+pub(super) const RETURN_CODES: &[ErrorCode] = &[
+    loss(2, "UNDELIVERABLE, the peer's NIC cannot be reached"),
+    loss(3, "PT_DISABLED, the peer takes no more messages"),
+    refusal(5, "PERM_VIOLATION, the key does not allow that"),
+    refusal(6, "OP_VIOLATION, the key does not allow that operation"),
+    refusal(8, "NO_MATCH, the peer has no buffer for it"),
+    refusal(ENTRY_NOT_FOUND, "ENTRY_NOT_FOUND, the peer has no such key"),
+    refusal(25, "VNI_NOT_FOUND, nobody on that NIC uses this VNI"),
+    refusal(26, "PTLTE_NOT_FOUND, the peer's endpoint is closed"),
+    loss(29, "MST_CANCELLED, the peer gave up on it"),
+    refusal(33, "INVALID_AC, the memory is not mapped for the NIC"),
+    refusal(34, "PAGE_PERM_ERROR, the pages do not allow that"),
+    refusal(35, "ATS_ERROR, the NIC cannot translate the address"),
+    refusal(36, "NO_TRANSLATION, the memory is not mapped for the NIC"),
+    refusal(37, "PAGE_REQ_ERROR, the NIC cannot have the page"),
+    refusal(52, "ADDR_OUT_OF_RANGE, the key does not cover that"),
+    loss(54, "CANCELED, the connection timed out or the peer's NIC stayed busy"),
 ];
 
 /// The right to use one NIC on one virtual network.
@@ -152,15 +174,6 @@ pub(super) fn cache_switch(runtime: Runtime, variables: Variables) -> Option<&'s
         Runtime::Cuda => "FI_MR_CUDA_CACHE_MONITOR_ENABLED",
     };
     ["FI_MR_CACHE_MAX_COUNT", monitor].into_iter().find(|name| is_off(variables, name))
-}
-
-/// The setting that turns it off for host memory, if one does.
-pub(crate) fn host_cache_switch(variables: Variables) -> Option<&'static str> {
-    let has_no_monitor = variables("FI_MR_CACHE_MONITOR").as_deref() == Some("disabled");
-    let has_no_room = is_off(variables, "FI_MR_CACHE_MAX_COUNT");
-    has_no_room
-        .then_some("FI_MR_CACHE_MAX_COUNT")
-        .or(has_no_monitor.then_some("FI_MR_CACHE_MONITOR"))
 }
 
 /// An inherited setting under which cxi moves the wrong bytes for a GPU range that starts inside

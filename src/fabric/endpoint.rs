@@ -21,6 +21,8 @@ pub(crate) type Context = [u64; 8];
 pub(crate) enum Verb {
     #[default]
     Send,
+    /// Its tag is the request's key.
+    TaggedSend,
     Read,
     Write,
 }
@@ -111,7 +113,17 @@ impl Endpoint {
     ) -> Result<Self> {
         let narrowed =
             domain.profile.costly_receivers.then(|| domain.info.for_sending()).transpose()?;
-        Self::datagram(domain, narrowed.as_ref().unwrap_or(&domain.info), cq, av)
+        let endpoint = Self::datagram(domain, narrowed.as_ref().unwrap_or(&domain.info), cq, av)?;
+        if let Some(rnr) = &domain.profile.rnr {
+            // The provider would spin while it tries again, so its caller does that instead.
+            let mut no_time = 0u64;
+            let mut value = fi_fid_var { name: rnr.retry_time, val: (&raw mut no_time).cast() };
+            // SAFETY: the command takes such a record, and that value is a 64-bit number.
+            unsafe {
+                endpoint.handle.control("fi_set_val", FI_SET_VAL as _, (&raw mut value).cast())
+            }?;
+        }
+        Ok(endpoint)
     }
 
     /// A receive queue for connections to share.
@@ -138,7 +150,7 @@ impl Endpoint {
         unsafe { name_of(&self.handle, (*self.handle.raw()).cm) }
     }
 
-    /// Posts a receive.
+    /// Posts a receive, for messages with `tag` or for those with none.
     ///
     /// # Safety
     ///
@@ -148,15 +160,19 @@ impl Endpoint {
         address: usize,
         len: usize,
         descriptor: usize,
+        tag: Option<u64>,
         context: *mut Context,
     ) -> Result<()> {
         let ep = self.handle.raw();
+        let (buffer, desc, context) = (address as *mut _, descriptor as *mut _, context.cast());
         // SAFETY: the caller's promise.
         let status = unsafe {
-            call!(
-                (*ep).msg,
-                recv(ep, address as *mut _, len, descriptor as *mut _, u64::MAX, context.cast())
-            )
+            match tag {
+                None => call!((*ep).msg, recv(ep, buffer, len, desc, u64::MAX, context)),
+                Some(tag) => {
+                    call!((*ep).tagged, recv(ep, buffer, len, desc, u64::MAX, tag, 0, context))
+                }
+            }
         };
         check("fi_recv", status).map(drop)
     }
@@ -211,6 +227,20 @@ impl Endpoint {
                 Verb::Send => {
                     let message = fi_msg { msg_iov, desc, iov_count, addr: to, context, data: 0 };
                     check("fi_sendmsg", call!((*ep).msg, sendmsg(ep, &message, flags)))
+                }
+                Verb::TaggedSend => {
+                    let (tag, ignore, data) = (request.key, 0, 0);
+                    let message = fi_msg_tagged {
+                        msg_iov,
+                        desc,
+                        iov_count,
+                        addr: to,
+                        tag,
+                        ignore,
+                        context,
+                        data,
+                    };
+                    check("fi_tsendmsg", call!((*ep).tagged, sendmsg(ep, &message, flags)))
                 }
                 Verb::Read => check("fi_readmsg", call!((*ep).rma, readmsg(ep, &rma, flags))),
                 Verb::Write => check(

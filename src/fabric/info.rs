@@ -109,8 +109,13 @@ impl Info {
             (*raw.domain_attr).mr_mode = mr_mode as i32;
             (*raw.domain_attr).threading = FI_THREAD_SAFE;
             (*raw.domain_attr).data_progress = FI_PROGRESS_MANUAL;
-            (*raw.tx_attr).msg_order = FI_ORDER_SAS;
-            (*raw.rx_attr).msg_order = FI_ORDER_SAS;
+            if let Some(rnr) = &profile.rnr {
+                raw.caps |= u64::from(FI_TAGGED);
+                (*raw.ep_attr).protocol = rnr.protocol;
+            } else {
+                (*raw.tx_attr).msg_order = FI_ORDER_SAS;
+                (*raw.rx_attr).msg_order = FI_ORDER_SAS;
+            }
             if profile.hint_delivery {
                 (*raw.tx_attr).op_flags = FI_DELIVERY_COMPLETE.into();
             }
@@ -269,7 +274,9 @@ impl Info {
     pub(super) fn for_sending(&self) -> Result<Self> {
         let copy = self.try_clone()?;
         // SAFETY: the copy is ours alone, and the record is always there.
-        unsafe { (*copy.get().rx_attr).caps &= !u64::from(FI_MSG | FI_RECV | FI_MULTI_RECV) };
+        unsafe {
+            (*copy.get().rx_attr).caps &= !u64::from(FI_MSG | FI_TAGGED | FI_RECV | FI_MULTI_RECV)
+        };
         Ok(copy)
     }
 

@@ -36,4 +36,4 @@ pub(crate) use info::Info;
 pub(crate) use listener::Listener;
 pub(crate) use memory::{Access, Exposure, MemoryRegion};
 pub(crate) use profile::{HOST, Profile, SHM, Tuning};
-pub(crate) use queue::{Completion, CompletionQueue, Connection};
+pub(crate) use queue::{Completion, CompletionQueue, Connection, Failure};

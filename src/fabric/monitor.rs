@@ -4,7 +4,6 @@
 
 use std::fs::{self, OpenOptions};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{cxi, listing};
 use crate::device::Runtime;
@@ -13,8 +12,6 @@ use crate::sys::{hip, process};
 
 const VARIABLE: &str = "FI_MR_CACHE_MONITOR";
 const KDREG2: &str = "/dev/kdreg2";
-
-static HAS_DISABLED: AtomicBool = AtomicBool::new(false);
 
 /// What a libfabric was built with. Its release does not tell, since HPE's 1.22 has much of 2.0.
 #[derive(Clone, Copy)]
@@ -54,7 +51,7 @@ pub(super) fn choose(library: &Libfabric) {
         process::set_default(VARIABLE, "userfaultfd");
     } else {
         // Host memory is then not cached. GPU memory still is, under its runtime's own monitor.
-        HAS_DISABLED.store(process::set_default(VARIABLE, "disabled"), Relaxed);
+        process::set_default(VARIABLE, "disabled");
     }
 }
 
@@ -81,13 +78,6 @@ pub(crate) fn check(library: &Libfabric) -> Result<(), String> {
 
 /// What is wrong with the monitor in use, and the cure.
 pub(crate) fn drawback() -> Option<String> {
-    if HAS_DISABLED.load(Relaxed) {
-        return Some(format!(
-            "no memory monitor that is safe with GPU memory works here, so cxi maps each message \
-             anew, which slows packed pieces and notifications; allow userfaultfd in the \
-             container, or give it {KDREG2}"
-        ));
-    }
     (cxi::environment(VARIABLE)? == "memhooks").then(|| {
         format!("{VARIABLE} is memhooks, which can deadlock with GPU memory; unset {VARIABLE}")
     })

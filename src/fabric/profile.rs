@@ -39,6 +39,27 @@ pub(crate) struct Tuning {
     pub retry_window: Duration,
 }
 
+/// A protocol in which a message that finds no receive is refused: "receiver not ready". The provider
+/// then buffers nothing for a receiver, and sends keep no order.
+#[derive(Debug)]
+pub(crate) struct Rnr {
+    /// Its number in `fi_ep_attr`.
+    pub protocol: u32,
+    /// The provider's own error code for such a refusal.
+    pub not_ready: i32,
+    /// The endpoint's value for how long the provider itself tries again, in microseconds.
+    pub retry_time: i32,
+}
+
+/// One of a provider's own error codes.
+#[derive(Debug)]
+pub(crate) struct ErrorCode {
+    pub code: i32,
+    /// The target turned the operation away. Otherwise the network lost it, and it may work next time.
+    pub is_refusal: bool,
+    pub meaning: &'static str,
+}
+
 #[derive(Debug)]
 pub(crate) struct Profile {
     pub name: &'static str,
@@ -58,14 +79,14 @@ pub(crate) struct Profile {
     pub hint_delivery: bool,
     /// It acts on `FI_MORE`.
     pub batches: bool,
+    /// The protocol to ask for, where its usual one does not survive many senders.
+    pub rnr: Option<Rnr>,
     /// It uses a dma-buf that the caller exported.
     pub takes_dmabuf: bool,
     /// A domain needs a service and a VNI, and reaches only peers on that VNI.
     pub virtual_networks: bool,
     /// It looks up each operation's buffer, unless it is told to trust our descriptors.
     pub ignores_descriptors: bool,
-    /// It maps each message's buffer anew, unless a registration keeps that in its cache.
-    pub maps_messages: bool,
     /// It classifies and exports GPU memory itself, whole allocations at a time, and can pair one
     /// with the wrong offset.
     pub exports_allocations: bool,
@@ -77,7 +98,7 @@ pub(crate) struct Profile {
     pub trailing_writes: Duration,
     /// It caches registrations with their keys, which then outlive their regions, unless told not to.
     pub caches_keys: bool,
-    /// An endpoint that may receive gets large buffers of the provider's own.
+    /// An endpoint that may receive takes more of the NIC than one that may not.
     pub costly_receivers: bool,
     /// The first release of libfabric that survives a connection's end in the middle of a read.
     pub reads_from: u32,
@@ -87,7 +108,7 @@ pub(crate) struct Profile {
     /// fabric's list, and `fi_getinfo` would crash if it found that fabric by its usual name.
     pub fabric_name: Option<&'static CStr>,
     /// The meanings of its own error codes.
-    pub error_codes: &'static [(i32, &'static str)],
+    pub error_codes: &'static [ErrorCode],
     /// The NICs that the kernel has, for a network that users would miss if tcp stood in for it.
     pub installed_nics: fn() -> Vec<String>,
     pub tuning: Tuning,
@@ -103,10 +124,10 @@ const OTHER: Profile = Profile {
     provider_keys: true,
     hint_delivery: true,
     batches: true,
+    rnr: None,
     takes_dmabuf: false,
     virtual_networks: false,
     ignores_descriptors: false,
-    maps_messages: false,
     exports_allocations: false,
     closing_wait: None,
     registrations_per_region: usize::MAX,
@@ -204,9 +225,10 @@ const NETWORKS: &[Profile] = &[
         one_sided: true,
         stops_writes: true,
         provider_keys: false,
+        // The flow control of its usual protocol aborts, or stays shut, if a sender has gone.
+        rnr: Some(cxi::RNR),
         virtual_networks: true,
         ignores_descriptors: true,
-        maps_messages: true,
         exports_allocations: true,
         // Long enough for the first retry. The last one is half a minute away.
         closing_wait: Some(Duration::from_millis(1500)),

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use rustix::event::{PollFd, PollFlags};
 
 use super::domain::Domain;
-use super::handle::{Handle, Result, describe, text};
+use super::handle::{FabricError, Handle, Result, describe, text};
 use super::info::Info;
 use crate::sys::libfabric::*;
 
@@ -24,12 +24,28 @@ fn wait_descriptor<T>(queue: &Handle<T>) -> Option<RawFd> {
     Some(fd)
 }
 
+/// Why an operation failed.
+pub(crate) struct Failure {
+    pub code: i32,
+    /// The provider's own, or zero.
+    pub provider_code: i32,
+    /// The provider's own codes say that the network lost it, whatever `code` suggests.
+    pub is_loss: bool,
+    pub reason: String,
+}
+
+impl From<FabricError> for Failure {
+    fn from(error: FabricError) -> Self {
+        Self { code: error.code, provider_code: 0, is_loss: false, reason: error.to_string() }
+    }
+}
+
 /// The end of one operation.
 pub(crate) struct Completion {
     /// The address of the operation's context.
     pub context: usize,
-    /// The bytes received, or the error's code and the provider's words for it.
-    pub result: std::result::Result<usize, (i32, String)>,
+    /// The bytes received.
+    pub result: std::result::Result<usize, Failure>,
 }
 
 pub(crate) struct CompletionQueue {
@@ -109,14 +125,16 @@ impl CompletionQueue {
             })
         };
         let (codes, code) = (self.domain.profile.error_codes, entry.prov_errno);
-        let meaning = codes.iter().find(|(known, _)| *known == code).map(|(_, meaning)| meaning);
-        let reason = match (detail, meaning) {
+        let known = codes.iter().find(|known| known.code == code);
+        let reason = match (detail, known.map(|known| known.meaning)) {
             (None, _) => describe(entry.err),
             (Some(detail), _) if codes.is_empty() => format!("{}: {detail}", describe(entry.err)),
             (_, Some(meaning)) => format!("{}: {meaning}", describe(entry.err)),
             (_, None) => format!("{}: the NIC's return code is {code}", describe(entry.err)),
         };
-        Some(Completion { context: entry.op_context as usize, result: Err((entry.err, reason)) })
+        let is_loss = !codes.is_empty() && code != 0 && known.is_none_or(|known| !known.is_refusal);
+        let failure = Failure { code: entry.err, provider_code: code, is_loss, reason };
+        Some(Completion { context: entry.op_context as usize, result: Err(failure) })
     }
 
     pub fn can_wait(&self) -> bool {

@@ -72,6 +72,8 @@ pub(crate) struct Parcel {
     pub arena: Arc<Arena>,
     /// Its number on its rail.
     pub slot: usize,
+    /// It should not pass the earlier ones on its link that are marked so.
+    pub keeps_order: bool,
     address: usize,
     len: usize,
 }
@@ -81,7 +83,7 @@ impl Parcel {
     ///
     /// The range lies in the arena, and nothing else uses it while the buffer lives.
     pub unsafe fn new(arena: &Arc<Arena>, slot: usize, address: usize, len: usize) -> Self {
-        Self { arena: arena.clone(), slot, address, len }
+        Self { arena: arena.clone(), slot, keeps_order: false, address, len }
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -1,6 +1,6 @@
 //! Rails: the ways out of this process, each a state machine with one owner.
 //!
-//! A rail offers links, which carry RMA and ordered messages and can be cut off one by one. It knows
+//! A rail offers links, which carry RMA and messages and can be cut off one by one. It knows
 //! nothing of peers, transfers or retries.
 
 mod buffer;
@@ -105,6 +105,8 @@ pub(crate) struct Gauge {
     pub bytes: u64,
     /// The other host does not acknowledge what we send.
     pub is_unheard: bool,
+    /// It does, so it is up and the peer's endpoint is open.
+    pub is_acknowledged: bool,
 }
 
 impl Gauge {

@@ -19,16 +19,7 @@ pub(super) struct FirstStream {
 
 pub(super) fn warn_of_settings(profile: &Profile, settings: &Settings) {
     static ONCE: std::sync::Once = std::sync::Once::new();
-    let uncached = |name| {
-        format!(
-            "{name} turns the registration cache off, so {} maps each message anew, which slows \
-             packed pieces and notifications; unset it",
-            profile.name
-        )
-    };
-    let drawback =
-        monitor::drawback().or_else(|| cxi::host_cache_switch(&cxi::environment).map(uncached));
-    if let Some(drawback) = drawback.filter(|_| profile.maps_messages) {
+    if let Some(drawback) = monitor::drawback().filter(|_| profile.exports_allocations) {
         ONCE.call_once(|| tracing::warn!("{drawback}"));
     }
     let class = settings.traffic_class.filter(|_| profile.virtual_networks);

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::mail::{Excerpt, Port};
 use crate::rail::{LinkId, NoBuffer, Parcel, Rail};
-use crate::wire::{HEAD_BYTES, Head};
+use crate::wire::{Body, HEAD_BYTES, Head};
 
 /// A link that has this many messages waiting is not being read, and gets no more.
 const MAX_WAITING: usize = 1 << 16;
@@ -56,6 +56,8 @@ impl Ports {
         match self.reserve(port, tail.len()) {
             Ok(mut buffer) => {
                 buffer.bytes_mut()[HEAD_BYTES..].copy_from_slice(tail);
+                // Any message may pass another, but a note's fragment that does is sent again.
+                buffer.keeps_order = matches!(head.body, Body::Note(_));
                 self.send(port, head, buffer);
             }
             Err(NoBuffer::Closed) => {}

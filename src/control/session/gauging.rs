@@ -40,7 +40,7 @@ impl Session {
         let interval = LONGEST_INTERVAL.min(timeout / READINGS_IN_A_TIMEOUT);
         let state = &mut self.lanes.states[lane];
         let is_unheard = state.readings.last.is_some_and(|gauge| gauge.is_unheard);
-        if self.contact.lanes[lane].way.is_some()
+        if self.contact.lanes[lane].role.is_network()
             && now - since > interval * (state.readings.asked + 1)
         {
             state.readings.asked += 1;

@@ -63,6 +63,11 @@ impl Notes {
         self.queue.is_empty()
     }
 
+    /// Whether some have no transfer that would report their loss.
+    pub fn has_standalone(&self) -> bool {
+        self.queue.iter().any(|note| note.job.is_none())
+    }
+
     pub fn awaits_receipt(&self) -> bool {
         !self.in_flight.is_empty()
     }

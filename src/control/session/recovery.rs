@@ -196,6 +196,16 @@ impl Session {
         self.give_up(Error::PeerLost { peer: self.contact.name(), reason }, office);
     }
 
+    /// Fails the transfers with a peer that is only slow. Standalone notifications go on waiting.
+    pub(super) fn outwait(&mut self, error: Error, office: &mut Office) {
+        if self.handles == 0 || !self.notes.has_standalone() {
+            return self.give_up(error, office);
+        }
+        self.fail_runs(|_| true, &error, office);
+        self.notes.detach_all(|_| true, &error);
+        self.start_afresh(office);
+    }
+
     pub(super) fn give_up(&mut self, error: Error, office: &mut Office) {
         self.fail_runs(|_| true, &error, office);
         if matches!(error, Error::PeerLost { .. }) {
@@ -206,6 +216,10 @@ impl Session {
             tracing::warn!("{dropped} notifications may not have arrived: {error}");
             self.undelivered = Some(error);
         }
+        self.start_afresh(office);
+    }
+
+    fn start_afresh(&mut self, office: &mut Office) {
         self.reset(office);
         self.lanes.forget_failures();
         self.vigil = Default::default();

@@ -115,7 +115,7 @@ impl Session {
         let is_acknowledged = |lane: usize| {
             let last = self.lanes.states[lane].readings.last;
             !self.contact.lanes[lane].role.is_network()
-                || last.is_some_and(|gauge| gauge.bytes > 0 && !gauge.is_unheard)
+                || last.is_some_and(|gauge| gauge.is_acknowledged)
         };
         let is_host_up = bits::members(self.lanes.open).any(is_acknowledged);
         let last = fault.map(|fault| format!(" ({})", fault.reason)).unwrap_or_default();
@@ -132,9 +132,11 @@ impl Session {
                 )
             }
             _ if is_host_up => {
-                ", although its host answers; see whether its process is suspended, \
-                                stuck or out of descriptors"
-                    .into()
+                let reason = "only its host does; see whether its process is suspended, stuck or \
+                              out of descriptors";
+                let (peer, timeout) = (self.contact.name(), office.clock.timeout);
+                return self
+                    .outwait(Error::Stalled { peer, timeout, reason: reason.into() }, office);
             }
             _ => format!("{last}; check that it runs, and the links with `slingrail selftest`"),
         };

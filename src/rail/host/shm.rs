@@ -236,7 +236,7 @@ impl Mover for Shm {
                     let result = completion
                         .result
                         .map(drop)
-                        .map_err(|(_, reason)| Fault::new(Cause::Rejected, reason));
+                        .map_err(|failure| Fault::new(Cause::Rejected, failure.reason));
                     events.push(Event::Completed { token, result });
                 }
             });

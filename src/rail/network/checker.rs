@@ -51,7 +51,9 @@ impl Checker {
         self.is_busy &= outcome.is_none();
         match outcome {
             Some(Ok(_)) => Ok(Some(self.memory.1)),
-            Some(Err((libc::EIO, reason))) => Err(reason),
+            Some(Err(failure)) if failure.code == libc::EIO && !failure.is_loss => {
+                Err(failure.reason)
+            }
             _ => Ok(None),
         }
     }

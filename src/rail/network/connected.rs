@@ -267,7 +267,7 @@ impl Transport for Connected {
         if is_drained && traffic.links[link].path.is_some() {
             let _ = traffic.send_filler(link, 0);
         }
-        Some(Gauge { bytes, is_unheard })
+        Some(Gauge { bytes, is_unheard, is_acknowledged: bytes > 0 && !is_unheard })
     }
 
     fn has_moved(&mut self, link: LinkId) -> bool {

@@ -16,7 +16,7 @@ use super::traffic::{Exit, Traffic};
 use super::{Transport, arm_queue};
 use crate::chores::{Chore, Chores};
 use crate::fabric::{AddressVector, CompletionQueue, Domain, Endpoint, FabricError, Profile};
-use crate::rail::{Cause, Fault, LinkId, Way};
+use crate::rail::{Cause, Fault, Gauge, LinkId, Way};
 use crate::sys::descriptors;
 use crate::wire::{MAX_PEERS, RailAddress};
 
@@ -306,6 +306,11 @@ impl Transport for Datagram {
             );
             self.replace_outbound(traffic);
         }
+    }
+
+    fn gauge(&mut self, traffic: &mut Traffic, link: LinkId) -> Option<Gauge> {
+        let is_acknowledged = traffic.links.get_mut(link)?.is_acknowledged();
+        Some(Gauge { bytes: 0, is_unheard: false, is_acknowledged })
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration {

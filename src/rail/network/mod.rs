@@ -6,6 +6,7 @@ mod datagram;
 mod order;
 mod pool;
 mod regions;
+mod resend;
 mod traffic;
 
 use std::os::fd::RawFd;
@@ -130,7 +131,7 @@ pub(super) fn open(
     tuning.message_bytes =
         tuning.message_bytes.min(info.max_bytes().saturating_sub(pool::ENVELOPE_BYTES));
     let depth = info.queue_depth().clamp(1, MAX_DEPTH);
-    let pool = SlotPool::new(&tuning, depth)
+    let pool = SlotPool::new(profile, &tuning, depth)
         .map_err(|_| FabricError { call: "mmap", code: libc::ENOMEM })?;
     // cxi aborts when its event queue overflows, and refuses posts when that is half full.
     let cq_entries = 4 * pool.slots();
@@ -154,7 +155,7 @@ pub(super) fn open(
         Box::new(datagram)
     };
     let (mut pool_region, mut descriptor) = (None, 0);
-    if info.needs_local_registration() || profile.maps_messages {
+    if info.needs_local_registration() || profile.ignores_descriptors {
         let mapping = &pool.arena.pages;
         let range = Exposure {
             address: mapping.address(),
@@ -165,9 +166,7 @@ pub(super) fn open(
         };
         // SAFETY: the pool is dropped after the regions.
         let region = unsafe { MemoryRegion::register(&domain, Some(transport.receiver()), range) }?;
-        if info.needs_local_registration() {
-            descriptor = region.descriptor();
-        }
+        descriptor = region.descriptor();
         pool_region = Some(region);
     }
     let mut traffic = Traffic::new(pool, descriptor, depth, profile);
@@ -307,7 +306,9 @@ impl Rail for NetworkRail {
         if self.regions.0.wants_the_provider() {
             return true;
         }
+        self.traffic.now = now;
         let active = self.transport.poll(&mut self.traffic, now);
+        self.traffic.resend();
         if self.next_upkeep.is_none_or(|next| now >= next) {
             self.upkeep(now);
         }
@@ -330,7 +331,7 @@ impl Rail for NetworkRail {
         if !traffic.events.is_empty() || !traffic.arrived.is_empty() {
             return Duration::ZERO;
         }
-        let limit = self.transport.arm(descriptors);
+        let limit = self.transport.arm(descriptors).min(traffic.time_to_resend());
         let is_waiting = traffic.is_backed_up() || traffic.order.is_holding();
         if is_waiting { limit.min(Duration::from_micros(200)) } else { limit }
     }

@@ -4,7 +4,7 @@ use std::cell::UnsafeCell;
 use std::io;
 use std::sync::Arc;
 
-use crate::fabric::{Context, Tuning};
+use crate::fabric::{Context, Profile, Tuning};
 use crate::rail::buffer::{Arena, Parcel};
 use crate::sys::pages::Pages;
 
@@ -14,20 +14,33 @@ pub(super) const ENVELOPE_BYTES: usize = 64;
 
 const SMALL_BYTES: usize = 4096;
 const SMALL_BUFFERS: usize = 128;
+/// Where nothing else holds the messages that wait. Each takes one of the NIC's list entries.
+const SMALL_RECEIVES: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum SlotKind {
     Receive,
+    SmallReceive,
     Large,
     Small,
     Rma,
 }
 
 impl SlotKind {
-    pub const ALL: [Self; 4] = [Self::Receive, Self::Large, Self::Small, Self::Rma];
+    pub const ALL: [Self; 5] =
+        [Self::Receive, Self::SmallReceive, Self::Large, Self::Small, Self::Rma];
 
     pub fn for_message(len: usize) -> Self {
         if len <= SMALL_BYTES { Self::Small } else { Self::Large }
+    }
+
+    pub fn is_receive(self) -> bool {
+        matches!(self, Self::Receive | Self::SmallReceive)
+    }
+
+    /// Where messages are tagged, this leads each to a receive of its size.
+    pub fn tag(self) -> u64 {
+        matches!(self, Self::Receive | Self::Large).into()
     }
 }
 
@@ -38,18 +51,22 @@ pub(super) struct SlotPool {
     places: Vec<(SlotKind, usize)>,
     contexts: Box<[UnsafeCell<Context>]>,
     /// Stacks, so that the buffers in use stay few and in the cache.
-    free: [Vec<usize>; 4],
+    free: [Vec<usize>; SlotKind::ALL.len()],
 }
 
 impl SlotPool {
-    pub fn new(tuning: &Tuning, operations: usize) -> io::Result<Self> {
-        let (mut places, mut free, mut end) = (Vec::new(), <[Vec<usize>; 4]>::default(), 0);
-        let large = ENVELOPE_BYTES + tuning.message_bytes;
+    pub fn new(profile: &Profile, tuning: &Tuning, operations: usize) -> io::Result<Self> {
+        let (mut places, mut free, mut end) =
+            (Vec::new(), <[Vec<usize>; SlotKind::ALL.len()]>::default(), 0);
+        let (large, small) = (ENVELOPE_BYTES + tuning.message_bytes, ENVELOPE_BYTES + SMALL_BYTES);
+        let small_receives = if profile.rnr.is_some() { SMALL_RECEIVES } else { 0 };
         for kind in SlotKind::ALL {
             let (count, stride) = match kind {
                 SlotKind::Receive => (tuning.receive_buffers, large),
+                SlotKind::SmallReceive => (small_receives, small),
                 SlotKind::Large => (tuning.send_buffers, large),
-                SlotKind::Small => (SMALL_BUFFERS, ENVELOPE_BYTES + SMALL_BYTES),
+                // Replies to all that waited there may hang, since their senders have died.
+                SlotKind::Small => (SMALL_BUFFERS + 2 * small_receives, small),
                 SlotKind::Rma => (operations, 0),
             };
             free[kind as usize].extend((places.len()..places.len() + count).rev());
@@ -80,6 +97,11 @@ impl SlotPool {
 
     pub fn kind(&self, slot: usize) -> SlotKind {
         self.places[slot].0
+    }
+
+    /// The longest message that a receive's slot holds.
+    pub fn room(&self, slot: usize) -> usize {
+        if self.kind(slot) == SlotKind::SmallReceive { SMALL_BYTES } else { self.message_bytes }
     }
 
     pub fn context(&self, slot: usize) -> *mut Context {

@@ -5,17 +5,22 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use slotmap::SlotMap;
 
 use super::order::Order;
 use super::pool::{ENVELOPE_BYTES, Envelope, SlotKind, SlotPool};
-use crate::fabric::{Completion, CompletionQueue, Endpoint, Profile, Request, Verb};
+use super::resend::{Class, Message, SendQueue};
+use crate::fabric::{Completion, CompletionQueue, Endpoint, Failure, Profile, Request, Verb};
 use crate::rail::{Cause, Event, Fault, LinkId, NoBuffer, Parcel, Posted, Rma, Token};
 
 /// The most operations that share a doorbell.
 const RUN_LENGTH: usize = 32;
+/// A link that has this many messages waiting for its receiver takes no more.
+const MAX_WAITING: usize = 128;
+/// How soon a message that found no slot is tried again.
+const WAIT_FOR_SLOT: Duration = Duration::from_micros(200);
 
 /// Its envelope names no link, so it is dropped where it arrives.
 static FILLER: [u8; 64 << 10] = [0; 64 << 10];
@@ -34,8 +39,13 @@ pub(super) struct LinkQueue {
     pub owner: Option<u64>,
     envelope: Envelope,
     queue: VecDeque<usize>,
-    held: [usize; 4],
+    /// By class, where the receiver can refuse them. Messages pass from there to the queue.
+    sends: [SendQueue; 3],
+    is_resending: bool,
+    held: [usize; SlotKind::ALL.len()],
     pub posted: usize,
+    /// How many messages the peer's NIC has taken or refused, and how many when that was last asked.
+    acknowledgements: (u64, u64),
     /// Since when it has had work and no completion. The transport's upkeep sets it.
     pub quiet_since: Option<Instant>,
     pub closing: bool,
@@ -43,7 +53,18 @@ pub(super) struct LinkQueue {
 
 impl LinkQueue {
     pub fn is_busy(&self) -> bool {
-        self.posted > 0 || !self.queue.is_empty()
+        self.posted > 0 || !self.queue.is_empty() || self.waiting_messages() > 0
+    }
+
+    fn waiting_messages(&self) -> usize {
+        self.sends.iter().map(|sends| sends.waiting.len()).sum()
+    }
+
+    /// Whether the peer's NIC has answered for all that was sent, or for some since this was last asked.
+    pub fn is_acknowledged(&mut self) -> bool {
+        let (count, before) = &mut self.acknowledgements;
+        let has_news = std::mem::replace(before, *count) != *count;
+        has_news || (*count > 0 && self.posted == 0 && self.queue.is_empty())
     }
 
     pub fn holds_buffers(&self) -> bool {
@@ -60,6 +81,7 @@ struct SlotUse {
     link: LinkId,
     token: Token,
     request: Request,
+    class: Class,
     /// The serial of the endpoint that has it, or zero.
     posted_on: u64,
 }
@@ -74,6 +96,11 @@ pub(super) struct Traffic {
     pub run_is_open: bool,
     /// A link that had no buffer has been refused one.
     pub is_starved: bool,
+    /// That of the last poll.
+    pub now: Instant,
+    /// The links whose messages wait for their turn, and when the first of those comes.
+    resending: Vec<LinkId>,
+    next_resend: Option<Instant>,
     slots: Vec<SlotUse>,
     /// The links that have something queued.
     waiting: Vec<LinkId>,
@@ -99,6 +126,9 @@ impl Traffic {
             order: Order::new(),
             run_is_open: false,
             is_starved: false,
+            now: Instant::now(),
+            resending: Vec::new(),
+            next_resend: None,
             slots: vec![SlotUse::default(); pool.slots()],
             waiting: Vec::new(),
             posted: 0,
@@ -125,8 +155,11 @@ impl Traffic {
             owner,
             envelope,
             queue,
-            held: [0; 4],
+            sends: Default::default(),
+            is_resending: false,
+            held: Default::default(),
             posted: 0,
+            acknowledgements: (0, 0),
             quiet_since: None,
             closing: false,
         })
@@ -159,7 +192,9 @@ impl Traffic {
             return Err(NoBuffer::Closed);
         }
         // A connection that never comes about must not tie up a buffer.
-        if self.links.get(link).is_some_and(|link| link.path.is_none() && !link.closing) {
+        let has_to_wait =
+            |link: &LinkQueue| link.path.is_none() || link.waiting_messages() >= MAX_WAITING;
+        if self.links.get(link).is_some_and(|link| !link.closing && has_to_wait(link)) {
             return Err(NoBuffer::Busy);
         }
         let slot = self.take(link, SlotKind::for_message(len))?;
@@ -168,17 +203,114 @@ impl Traffic {
     }
 
     pub fn send(&mut self, id: LinkId, buffer: Parcel) {
-        let Some(link) = self.links.get(id).filter(|link| !link.closing) else {
-            return self.release(buffer.slot);
+        let (slot, len) = (buffer.slot, buffer.bytes().len());
+        let Some(link) = self.links.get_mut(id).filter(|link| !link.closing) else {
+            return self.release(slot);
         };
-        let envelope = self.pool.envelope(buffer.slot);
-        // SAFETY: the envelope belongs to the buffer's slot.
-        unsafe { envelope.write(link.envelope) };
-        let len = ENVELOPE_BYTES + buffer.bytes().len();
-        let request = &mut self.slots[buffer.slot].request;
-        (request.verb, request.pieces, request.descriptor) = (Verb::Send, 1, self.descriptor);
-        (request.local[0], request.len[0]) = (envelope as usize, len);
-        self.enqueue(id, buffer.slot);
+        let class = match self.pool.kind(slot) {
+            _ if buffer.keeps_order => Class::Ordered,
+            SlotKind::Small => Class::Small,
+            _ => Class::Large,
+        };
+        let sends = &link.sends[class as usize];
+        let may_go = sends.waiting.is_empty() && sends.next_turn(class, self.now) == Some(self.now);
+        self.address(id, slot, len, class);
+        if may_go {
+            return self.start_send(id, slot);
+        }
+        let message = self.set_aside(slot);
+        self.links[id].sends[class as usize].waiting.push_back(message);
+        self.schedule_resend(id, class);
+    }
+
+    /// Makes a request of the `len` bytes in a slot.
+    fn address(&mut self, id: LinkId, slot: usize, len: usize, class: Class) {
+        let envelope = self.pool.envelope(slot);
+        // SAFETY: the envelope belongs to the slot, which the link holds.
+        unsafe { envelope.write(self.links[id].envelope) };
+        self.slots[slot].class = class;
+        let request = &mut self.slots[slot].request;
+        request.verb = if self.profile.rnr.is_some() { Verb::TaggedSend } else { Verb::Send };
+        (request.key, request.descriptor) = (self.pool.kind(slot).tag(), self.descriptor);
+        (request.pieces, request.local[0], request.len[0]) =
+            (1, envelope as usize, ENVELOPE_BYTES + len);
+    }
+
+    /// It leaves at once, since its link may be closed next.
+    fn start_send(&mut self, id: LinkId, slot: usize) {
+        if self.profile.rnr.is_some() {
+            self.links[id].sends[self.slots[slot].class as usize].on_sent();
+        }
+        self.enqueue(id, slot);
+        if self.profile.batches {
+            self.flush_link(id);
+        }
+    }
+
+    fn set_aside(&mut self, slot: usize) -> Message {
+        if self.pool.kind(slot) != SlotKind::Small {
+            return Message::Slot(slot);
+        }
+        let len = self.slots[slot].request.len[0] - ENVELOPE_BYTES;
+        // SAFETY: the slot holds that message, and no operation has it.
+        let bytes = unsafe { self.pool.buffer(slot, len) }.bytes().into();
+        self.release(slot);
+        Message::Copied(bytes)
+    }
+
+    fn schedule_resend(&mut self, id: LinkId, class: Class) {
+        let Some(link) = self.links.get_mut(id) else { return };
+        let sends = &link.sends[class as usize];
+        if let Some(turn) = sends.next_turn(class, self.now).filter(|_| !sends.waiting.is_empty()) {
+            self.next_resend = Some(self.next_resend.map_or(turn, |next| next.min(turn)));
+            if !std::mem::replace(&mut link.is_resending, true) {
+                self.resending.push(id);
+            }
+        }
+    }
+
+    /// Sends the waiting messages whose turn has come.
+    #[inline]
+    pub fn resend(&mut self) {
+        if self.next_resend.take_if(|next| *next <= self.now).is_none() {
+            return;
+        }
+        let mut lacks_slot = false;
+        for id in std::mem::take(&mut self.resending) {
+            let Some(link) = self.links.get_mut(id) else { continue };
+            link.is_resending = false;
+            for class in Class::ALL {
+                lacks_slot |= self.resend_on(id, class).is_err();
+                self.schedule_resend(id, class);
+            }
+        }
+        if lacks_slot {
+            self.next_resend = Some(self.now + WAIT_FOR_SLOT);
+        }
+    }
+
+    fn resend_on(&mut self, id: LinkId, class: Class) -> Result<(), NoBuffer> {
+        loop {
+            let sends = &self.links[id].sends[class as usize];
+            let is_due = sends.next_turn(class, self.now).is_some_and(|turn| turn <= self.now);
+            let slot = match sends.waiting.front().filter(|_| is_due) {
+                Some(&Message::Slot(slot)) => slot,
+                Some(Message::Copied(_)) => self.take(id, SlotKind::Small)?,
+                None => return Ok(()),
+            };
+            if let Some(Message::Copied(bytes)) =
+                self.links[id].sends[class as usize].waiting.pop_front()
+            {
+                // SAFETY: we have just taken the slot, and the bytes came from one of its kind.
+                unsafe { self.pool.buffer(slot, bytes.len()) }.bytes_mut().copy_from_slice(&bytes);
+                self.address(id, slot, bytes.len(), class);
+            }
+            self.start_send(id, slot);
+        }
+    }
+
+    pub fn time_to_resend(&self) -> Duration {
+        self.next_resend.map_or(Duration::MAX, |next| next - self.now)
     }
 
     /// Sends about `len` bytes that mean nothing. The provider needs no registration for them.
@@ -270,26 +402,31 @@ impl Traffic {
                 Err(error) if error.is_busy() => return false,
                 Err(error) => {
                     link.queue.pop_front();
-                    self.finish(slot, Err(self.fault(error.code, error.to_string())));
+                    self.finish(slot, Err(self.fault_of(error.into())));
                 }
             }
         }
     }
 
-    /// Keeps few receives posted, but more than stalled links can tie up in mid-message.
+    /// Keeps few receives posted, but more than stalled links can tie up in mid-message. Where a
+    /// message that finds none is refused, it posts them all.
     pub fn receive_on(&mut self, endpoint: &Endpoint) {
-        while self.receives < 2 + self.links.len().max(2) {
-            let Some(slot) = self.pool.take(SlotKind::Receive) else { return };
+        let is_tagged = self.profile.rnr.is_some();
+        while is_tagged || self.receives < 2 + self.links.len().max(2) {
+            let kinds = [SlotKind::Receive, SlotKind::SmallReceive];
+            let Some(slot) = kinds.into_iter().find_map(|kind| self.pool.take(kind)) else {
+                return;
+            };
             let (address, len) =
-                (self.pool.envelope(slot) as usize, ENVELOPE_BYTES + self.pool.message_bytes);
+                (self.pool.envelope(slot) as usize, ENVELOPE_BYTES + self.pool.room(slot));
+            let (tag, context) =
+                (is_tagged.then(|| self.pool.kind(slot).tag()), self.pool.context(slot));
             // SAFETY: the slot is not reused until it has completed, and the pool outlives the endpoint.
-            if unsafe { endpoint.receive(address, len, self.descriptor, self.pool.context(slot)) }
-                .is_err()
-            {
+            if unsafe { endpoint.receive(address, len, self.descriptor, tag, context) }.is_err() {
                 return self.pool.give(slot);
             }
             (self.receives, self.newest_receive) = (self.receives + 1, slot);
-            if !self.profile.connected {
+            if !self.profile.connected && !is_tagged {
                 self.order.expect(slot);
             }
         }
@@ -312,17 +449,17 @@ impl Traffic {
     #[inline]
     fn complete(&mut self, completion: Completion) {
         let Some(slot) = self.pool.slot_of(completion.context) else { return };
-        if self.pool.kind(slot) == SlotKind::Receive {
+        if self.pool.kind(slot).is_receive() {
             self.receives -= 1;
-            if let Err((code, reason)) = &completion.result {
-                self.note_lost_message(*code, reason);
+            if let Err(failure) = &completion.result {
+                self.note_lost_message(failure.code, &failure.reason);
             }
             let len = completion.result.ok().and_then(|len| len.checked_sub(ENVELOPE_BYTES));
             // SAFETY: the provider has given the slot back, and the length is cut to its room.
             let message = len.map(|len| unsafe {
                 (
                     self.pool.envelope(slot).read(),
-                    self.pool.buffer(slot, len.min(self.pool.message_bytes)),
+                    self.pool.buffer(slot, len.min(self.pool.room(slot))),
                 )
             });
             self.received += u64::from(message.is_some());
@@ -331,10 +468,31 @@ impl Traffic {
             }
             self.arrived.extend(self.order.complete(slot, message));
         } else if self.slots[slot].posted_on != 0 {
-            let result =
-                completion.result.map(drop).map_err(|(code, reason)| self.fault(code, reason));
-            self.finish(slot, result);
+            match completion.result {
+                Ok(_) => self.finish(slot, Ok(())),
+                Err(failure) if self.is_not_ready(slot, &failure) => self.on_refused(slot),
+                Err(failure) => self.finish(slot, Err(self.fault_of(failure))),
+            }
         }
+    }
+
+    fn is_not_ready(&self, slot: usize, failure: &Failure) -> bool {
+        self.slots[slot].request.verb == Verb::TaggedSend
+            && self.profile.rnr.as_ref().is_some_and(|rnr| failure.provider_code == rnr.not_ready)
+            && self.links.get(self.slots[slot].link).is_some_and(|link| !link.closing)
+    }
+
+    /// The peer's endpoint is there, but has no receive for the message.
+    fn on_refused(&mut self, slot: usize) {
+        let SlotUse { link: id, class, .. } = self.slots[slot];
+        self.slots[slot].posted_on = 0;
+        self.posted -= 1;
+        let message = self.set_aside(slot);
+        let link = &mut self.links[id];
+        link.posted -= 1;
+        link.acknowledgements.0 += 1;
+        link.sends[class as usize].on_refused(message, self.now, fastrand::f32());
+        self.schedule_resend(id, class);
     }
 
     /// Its sender finds out too, and sends it again.
@@ -358,6 +516,12 @@ impl Traffic {
         if let Some(link) = self.links.get_mut(id) {
             link.posted -= usize::from(was_posted);
             link.quiet_since = None;
+            link.acknowledgements.0 += u64::from(result.is_ok());
+            if self.slots[slot].request.verb == Verb::TaggedSend {
+                let class = self.slots[slot].class;
+                link.sends[class as usize].on_ended();
+                self.schedule_resend(id, class);
+            }
         }
         self.release(slot);
         match (self.pool.kind(slot), result) {
@@ -376,6 +540,16 @@ impl Traffic {
     }
 
     pub fn drop_queued(&mut self, id: LinkId) {
+        let sends = self.links.get_mut(id).into_iter().flat_map(|link| &mut link.sends);
+        let waiting: Vec<_> = sends.flat_map(|sends| sends.waiting.drain(..)).collect();
+        if !waiting.is_empty() {
+            self.report(id, Fault::new(Cause::Aborted, "the peer takes no messages"));
+        }
+        for message in waiting {
+            if let Message::Slot(slot) = message {
+                self.release(slot);
+            }
+        }
         while let Some(slot) = self.links.get_mut(id).and_then(|link| link.queue.pop_front()) {
             self.finish(slot, Err(Fault::closed()));
         }
@@ -396,6 +570,16 @@ impl Traffic {
                 let cause = if is_write { Cause::Abandoned } else { Cause::Aborted };
                 self.finish(slot, Err(Fault { cause, ..Fault::closed() }));
             }
+        }
+    }
+
+    #[cold]
+    fn fault_of(&self, failure: Failure) -> Fault {
+        match self.fault(failure.code, failure.reason) {
+            Fault { cause: Cause::Rejected, reason } if failure.is_loss => {
+                Fault { cause: Cause::Unreachable, reason }
+            }
+            fault => fault,
         }
     }
 

@@ -128,7 +128,7 @@ fn the_fields_that_we_use_have_their_places() {
         fid_av { fid ops }
         fid_cq { fid ops }
         fid_eq { fid ops }
-        fid_ep { fid ops cm msg rma }
+        fid_ep { fid ops cm msg rma tagged }
         fid_pep { fid ops cm }
         fid_mr { fid mem_desc key }
         fi_ops { close bind control ops_open }
@@ -141,6 +141,7 @@ fn the_fields_that_we_use_have_their_places() {
         fi_ops_ep { cancel getopt setopt }
         fi_ops_cm { getname connect listen accept reject shutdown }
         fi_ops_msg { recv recvmsg send sendmsg inject }
+        fi_ops_tagged { recv sendmsg }
         fi_ops_rma { read readmsg write writemsg }
 
         fi_av_attr { type_ count flags }
@@ -152,6 +153,8 @@ fn the_fields_that_we_use_have_their_places() {
         fi_eq_cm_entry { fid info }
         fi_eq_err_entry { fid err prov_errno err_data err_data_size }
         fi_msg { msg_iov desc iov_count addr context data }
+        fi_msg_tagged { msg_iov desc iov_count addr tag ignore context data }
+        fi_fid_var { name val }
         fi_msg_rma { msg_iov desc iov_count addr rma_iov rma_iov_count context data }
         fi_rma_iov { addr len key }
     });
@@ -160,7 +163,8 @@ fn the_fields_that_we_use_have_their_places() {
 #[test]
 #[ignore = "needs libfabric's headers; run scripts/checks/unit"]
 fn the_records_that_we_allocate_are_large_enough() {
-    let exact = sizes!("==": fi_cq_data_entry fi_eq_cm_entry fi_msg fi_msg_rma fi_rma_iov);
+    let exact =
+        sizes!("==": fi_cq_data_entry fi_eq_cm_entry fi_msg fi_msg_tagged fi_msg_rma fi_rma_iov);
     let roomy = sizes!("<=":
         fi_av_attr as Roomy<fi_av_attr>,
         fi_cq_attr as Roomy<fi_cq_attr>,
