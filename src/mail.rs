@@ -7,7 +7,7 @@ use crate::counters::Counters;
 use crate::error::Error;
 use crate::rail::{Fault, Gauge, LinkId};
 use crate::route::{Contact, Job, LocalRegion, Mode};
-use crate::wire::{Body, Head};
+use crate::wire::{Body, Head, RmaTarget};
 
 /// A link, with its rail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,7 +72,14 @@ pub(crate) enum Command {
         tail: Option<Excerpt>,
     },
     /// Probes again, unless the link is stuck, where that would only tie up a buffer.
-    Remind(Serial),
+    Remind {
+        on: Serial,
+        probe: Body,
+    },
+    SetRmaTarget {
+        on: Serial,
+        target: RmaTarget,
+    },
     /// Asks the network about a lane on which nothing completes.
     Gauge(Serial),
 
@@ -94,6 +101,8 @@ pub(crate) enum Command {
     },
     Expose(Arc<LocalRegion>),
     Hide(u64),
+    /// For the rail at this place.
+    ChangeKeys(usize),
 }
 
 impl Command {
@@ -122,7 +131,7 @@ pub(crate) struct Ended {
     pub undone: Vec<Range<u64>>,
     /// One of its operations failed or was cut off.
     pub has_failed: bool,
-    /// One of its writes was cut off while the NIC had it in hand.
+    /// One of its operations was cut off while the NIC had it in hand.
     pub has_strays: bool,
     pub setback: Option<Box<Setback>>,
 }
@@ -163,4 +172,6 @@ pub(crate) enum Report {
     Evicted {
         visitor: u64,
     },
+    /// One rail has done so.
+    KeysChanged,
 }

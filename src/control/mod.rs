@@ -12,6 +12,7 @@
 
 mod assembler;
 mod inbox;
+mod keys;
 mod outbox;
 mod session;
 mod sessions;
@@ -48,8 +49,6 @@ pub(crate) struct Withdrawal {
     region: Arc<LocalRegion>,
     lessees: Vec<u64>,
     since: Instant,
-    /// Some lessee has not said that its writes have ended.
-    pub is_unconfirmed: bool,
 }
 
 pub(crate) struct Control {
@@ -63,10 +62,9 @@ pub(crate) struct Control {
 
 impl Control {
     pub fn new(own: Badge, rails: Arc<[Traits]>, inbox: Arc<Inbox>, clock: Clock) -> Self {
-        let workers = rails.iter().fold(0, |set, rail| set | 1 << rail.worker);
         Self {
             sessions: Sessions::default(),
-            visitors: Visitors::new(own, inbox, workers),
+            visitors: Visitors::new(own, inbox, &rails),
             office: Office::new(clock, rails.len()),
             rails,
             next_watch: clock.now,
@@ -87,6 +85,7 @@ impl Control {
             },
             Report::Left(port) => visitors.on_left(port, &mut office.outbox),
             Report::Evicted { visitor } => visitors.on_evicted(visitor, &mut office.outbox),
+            Report::KeysChanged => visitors.on_keys_changed(&mut office.outbox),
             Report::Progress { opening, counters } => {
                 sessions
                     .with(opening.peer, |session| session.on_progress(opening, &counters, office));
@@ -230,32 +229,34 @@ impl Control {
         let error = Error::Cancelled(Job::REGION_DEREGISTERED);
         sessions.with_working(|session| session.fail_runs(|job| job.uses(region), &error, office));
         let lessees = visitors.withdraw(region.id, &mut office.outbox);
-        Withdrawal {
-            region: region.clone(),
-            lessees,
-            since: office.clock.now,
-            is_unconfirmed: false,
-        }
+        Withdrawal { region: region.clone(), lessees, since: office.clock.now }
     }
 
     /// Whether only one-sided RMA can still move in the region, which deregistering it then stops.
     pub fn is_withdrawn(&mut self, withdrawal: &mut Withdrawal) -> bool {
-        let Withdrawal { region, lessees, since, is_unconfirmed } = withdrawal;
+        let Withdrawal { region, lessees, since } = withdrawal;
         let Clock { now, timeout, .. } = self.office.clock;
         let can_cut = region.may_stage()
             || bits::members(region.rails).all(|rail| self.rails[rail].profile.stops_writes);
         let is_overdue = now - *since >= if can_cut { RELEASE_PATIENCE } else { timeout };
         self.visitors.await_release(region.id, lessees, is_overdue, &mut self.office.outbox);
-        *is_unconfirmed |= is_overdue && !lessees.is_empty();
         lessees.is_empty()
+            && self.visitors.is_out_of_reach(region.id, &mut self.office.outbox)
             && region.gate.is_deserted()
             && !self.sessions.working().any(|session| session.has_run(|job| job.uses(region)))
     }
 
     /// Cancels every transfer, as the first step of closing.
     pub fn cancel_everything(&mut self) {
+        self.office.is_closing = true;
+        self.sessions.schedule_all();
         self.sessions
             .with_working(|session| session.fail_runs(|_| true, &Error::Closed, &mut self.office));
+    }
+
+    /// Whether a NIC could still land some bytes of a transfer after we have closed.
+    pub fn has_unsettled_rma(&self) -> bool {
+        self.sessions.working().any(Session::has_unsettled_rma)
     }
 
     /// Whether closing now would cut off an operation or lose a notification.

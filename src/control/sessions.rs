@@ -76,6 +76,11 @@ impl Sessions {
         Some(session)
     }
 
+    pub fn schedule_all(&mut self) {
+        let all: Vec<_> = self.by_instance.keys().copied().collect();
+        all.into_iter().for_each(|id| _ = self.schedule(id));
+    }
+
     #[inline]
     pub fn with<T>(&mut self, id: u64, work: impl FnOnce(&mut Session) -> T) -> Option<T> {
         self.schedule(id).map(work)

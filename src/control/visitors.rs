@@ -8,12 +8,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::assembler::Assembler;
 use super::inbox::Inbox;
+use super::keys::Keys;
 use super::outbox::Outbox;
 use crate::bits;
 use crate::clock::Clock;
 use crate::mail::{Command, Excerpt, Port};
+use crate::rail::Traits;
 use crate::route::LocalRegion;
-use crate::wire::{self, Badge, Body, Head, MAX_PEERS, Reply};
+use crate::wire::{self, Badge, Body, Generation, Head, MAX_PEERS, Reply};
 
 /// Far longer than any sender repeats a notification, so that forgetting it duplicates none.
 const VISITOR_LIFETIME: Duration = Duration::from_secs(3600);
@@ -27,7 +29,10 @@ struct Visitor {
     hosts: u64,
     /// Where its leases and notifications come from.
     control: Option<Port>,
-    leases: FxHashSet<u64>,
+    /// By region, the number of the last request for it.
+    leases: FxHashMap<u64, u32>,
+    /// The latest whose keys it has been told.
+    generation: Generation,
     eviction: Option<Box<Eviction>>,
     notes: Assembler,
     last_heard: Instant,
@@ -46,7 +51,7 @@ struct Eviction {
 
 impl Visitor {
     fn may_reach(&self, region: u64) -> bool {
-        self.leases.contains(&region)
+        self.leases.contains_key(&region)
             || self.eviction.as_ref().is_some_and(|old| old.leases.contains(&region))
     }
 }
@@ -56,6 +61,9 @@ pub(super) struct Visitors {
     inbox: Arc<Inbox>,
     workers: u64,
     regions: FxHashSet<u64>,
+    keys: Keys,
+    /// The probes that wait for new keys, each with its visitor, epoch and lane.
+    held_probes: FxHashSet<(u64, u64, Port, u8)>,
     by_instance: FxHashMap<u64, Visitor>,
     by_port: FxHashMap<Port, u64>,
     /// Those that are owed a receipt, and those told of little room.
@@ -64,9 +72,11 @@ pub(super) struct Visitors {
 }
 
 impl Visitors {
-    pub fn new(own: Badge, inbox: Arc<Inbox>, workers: u64) -> Self {
-        let (regions, by_instance, by_port, owed, short) = Default::default();
-        Self { own, inbox, workers, regions, by_instance, by_port, owed, short }
+    pub fn new(own: Badge, inbox: Arc<Inbox>, rails: &[Traits]) -> Self {
+        let (workers, keys) =
+            (rails.iter().fold(0, |set, rail| set | 1 << rail.worker), Keys::new(rails));
+        let (regions, held_probes, by_instance, by_port, owed, short) = Default::default();
+        Self { own, inbox, workers, regions, keys, held_probes, by_instance, by_port, owed, short }
     }
 
     pub fn on_request(
@@ -85,17 +95,20 @@ impl Visitors {
         let is_current = self.enter(head, port, now, out);
         let Some(visitor) = self.by_instance.get_mut(&id).filter(|_| is_current) else { return };
         match head.body {
-            Body::Probe { lane } => match &mut visitor.eviction {
-                Some(eviction) => drop(eviction.probes.insert((port, lane))),
-                None => self.answer_probe(id, port, lane, out),
-            },
-            Body::Lease { region } => {
+            Body::Probe { lane, abandoned } => {
+                abandoned.into_iter().for_each(|generation| self.keys.retire(generation, out));
+                self.answer_probe(id, port, lane, out);
+            }
+            Body::Lease { region, number } => {
                 visitor.control = Some(port);
                 let (live, gone): (Vec<_>, Vec<_>) =
                     wire::read_regions(region, tail).partition(|id| self.regions.contains(id));
-                visitor.leases.extend(&live);
+                for &region in &live {
+                    let last = visitor.leases.entry(region).or_default();
+                    *last = number.max(*last);
+                }
                 let grants = wire::write_regions(&live)
-                    .map(|(region, more)| (Reply::Grant { region }, more));
+                    .map(|(region, more)| (Reply::Grant { region, number }, more));
                 let revokes = wire::write_regions(&gone)
                     .map(|(region, more)| (Reply::Revoke { region }, more));
                 for (reply, more) in grants.chain(revokes) {
@@ -103,8 +116,12 @@ impl Visitors {
                     out.command(port.worker, Command::Answer { port, head, tail });
                 }
             }
-            Body::Release { region } => {
-                wire::read_regions(region, tail).for_each(|id| _ = visitor.leases.remove(&id))
+            Body::Release { region, number } => {
+                for region in wire::read_regions(region, tail) {
+                    if visitor.leases.get(&region).is_some_and(|&asked| asked < number) {
+                        visitor.leases.remove(&region);
+                    }
+                }
             }
             // Its worker had not admitted it, as when we had forgotten it, and has dropped this.
             Body::Write(_)
@@ -123,13 +140,42 @@ impl Visitors {
         }
     }
 
+    /// The answer waits until nothing of the visitor's earlier epochs can land.
     fn answer_probe(&mut self, id: u64, port: Port, lane: u8, out: &mut Outbox) {
         let Some(visitor) = self.by_instance.get_mut(&id) else { return };
+        if let Some(eviction) = &mut visitor.eviction {
+            eviction.probes.insert((port, lane));
+            return;
+        } else if self.keys.are_changing() {
+            self.held_probes.insert((id, visitor.epoch, port, lane));
+            return;
+        }
         if !bits::has(visitor.hosts, port.worker) {
             visitor.hosts |= 1 << port.worker;
             out.command(port.worker, Command::Admit { visitor: id, epoch: visitor.epoch });
         }
-        out.answer(port, self.own.reply(visitor.epoch, Reply::Answer { lane }));
+        visitor.generation = self.keys.generation;
+        // The worker knows its rail's target.
+        let answer = Reply::Answer { lane, generation: visitor.generation, target: None };
+        out.answer(port, self.own.reply(visitor.epoch, answer));
+    }
+
+    pub fn on_keys_changed(&mut self, out: &mut Outbox) {
+        self.keys.on_rail_changed();
+        if self.keys.are_changing() {
+            return;
+        }
+        for (id, epoch, port, lane) in std::mem::take(&mut self.held_probes) {
+            if self.by_instance.get(&id).is_some_and(|it| it.epoch == epoch && !it.is_cut_off) {
+                self.answer_probe(id, port, lane, out);
+            }
+        }
+    }
+
+    /// Whether no key reaches the region under a lease that was never returned. It sees to that.
+    pub fn is_out_of_reach(&mut self, region: u64, out: &mut Outbox) -> bool {
+        self.keys.protect(region, out);
+        !self.keys.are_changing()
     }
 
     /// Says whether the request is of the sender's current epoch, which it may have just begun.
@@ -156,6 +202,7 @@ impl Visitors {
                 hosts,
                 control,
                 leases,
+                generation: self.keys.generation,
                 eviction,
                 notes,
                 last_heard: now,
@@ -187,7 +234,7 @@ impl Visitors {
         }
         let eviction = visitor.eviction.get_or_insert_default();
         eviction.awaited += workers.count_ones() as usize;
-        eviction.leases.extend(std::mem::take(&mut visitor.leases));
+        eviction.leases.extend(std::mem::take(&mut visitor.leases).into_keys());
         eviction.probes.clear();
         (visitor.is_cut_off, visitor.control, visitor.hosts) = (true, None, 0);
         visitor.notes.end_epoch(&self.inbox);
@@ -213,6 +260,7 @@ impl Visitors {
     fn cut_off(&mut self, id: u64, out: &mut Outbox) {
         let Some(visitor) = self.by_instance.get(&id) else { return };
         let (ports, head) = (visitor.ports.clone(), self.own.reply(visitor.epoch, Reply::Stale));
+        self.keys.on_unreturned(visitor.generation, visitor.leases.keys().copied());
         self.end_epoch(id, None, out);
         ports.into_iter().for_each(|port| out.answer(port, head));
     }
@@ -272,7 +320,8 @@ impl Visitors {
         lessees
             .retain(|id| self.by_instance.get(id).is_some_and(|visitor| visitor.may_reach(region)));
         for id in lessees.iter().filter(|_| is_overdue) {
-            if self.by_instance.get(id).is_some_and(|visitor| visitor.leases.contains(&region)) {
+            if self.by_instance.get(id).is_some_and(|visitor| visitor.leases.contains_key(&region))
+            {
                 self.cut_off(*id, out);
             }
         }

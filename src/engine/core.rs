@@ -7,7 +7,9 @@ use super::crew::{Crew, Staff};
 use super::equip::Gpus;
 use super::hub::Hub;
 use super::placement::Locality;
+use super::registrations::Registrations;
 use super::seat::Seat;
+use super::vmm_route::Aliases;
 use super::warden::Warden;
 use super::{cores, exit, monitor};
 use crate::chores::Chores;
@@ -15,7 +17,7 @@ use crate::clock::Clock;
 use crate::control::{Control, Inbox};
 use crate::error::{Error, Result};
 use crate::rail::device::Exporter;
-use crate::rail::{self, Registrar, Role, Traits};
+use crate::rail::{self, Opened, Role, Traits};
 use crate::settings::Settings;
 use crate::sys::process::random;
 use crate::warnings::Warnings;
@@ -28,7 +30,8 @@ pub(super) struct Core {
     pub badge: Badge,
     pub settings: Settings,
     pub rails: Arc<[Traits]>,
-    pub registrars: Vec<Arc<dyn Registrar>>,
+    pub registrations: Vec<Arc<Registrations>>,
+    pub aliases: Aliases,
     pub locality: Locality,
     pub inbox: Arc<Inbox>,
     pub gpus: Gpus,
@@ -51,7 +54,9 @@ impl Core {
         let (badge, chores) = (Badge { instance: random(), secret: random() }, Chores::default());
         let opened = rail::open_rails(&settings, cores::threads(&settings), &chores)?;
         let rails: Arc<[Traits]> = opened.iter().map(|opened| opened.traits.clone()).collect();
-        let registrars = opened.iter().map(|opened| opened.registrar.clone()).collect();
+        let keep =
+            |opened: &Opened| Registrations::new(opened.registrar.clone(), opened.traits.profile);
+        let registrations = opened.iter().map(keep).map(Arc::new).collect();
         let locality = Locality::new(&settings, &rails)?;
 
         let clock = Clock::new(Instant::now(), settings.timeout);
@@ -78,7 +83,8 @@ impl Core {
             badge,
             settings,
             rails,
-            registrars,
+            registrations,
+            aliases: Aliases::default(),
             locality,
             inbox,
             gpus,

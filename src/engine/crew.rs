@@ -30,6 +30,8 @@ const CALLER_SPIN: Duration = Duration::from_millis(2);
 /// How long closing waits for notifications to leave and operations to drain, and then for
 /// endpoints to close and memory to be unpinned and freed.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
+/// How long it waits for a NIC to give up an operation, which is longer than any profile says that it takes.
+const RETRY_PATIENCE: Duration = Duration::from_secs(660);
 
 /// Whom the workers have besides callers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -223,8 +225,13 @@ impl Crew {
             return std::mem::forget(self.clone());
         }
         let _ = self.with_control(Control::cancel_everything);
-        let deadline = Instant::now() + CLOSING_PATIENCE;
-        self.drive_until(|control| !control.is_unfinished() || Instant::now() >= deadline);
+        let began = Instant::now();
+        self.drive_until(|control| {
+            // An error has to mean that nothing more lands, unless nobody is left to see it.
+            let is_owed = patience.is_none() && control.has_unsettled_rma();
+            !control.is_unfinished()
+                || began.elapsed() >= if is_owed { RETRY_PATIENCE } else { CLOSING_PATIENCE }
+        });
         self.shut_down(patience);
         self.chores.wait(CLOSING_PATIENCE);
     }

@@ -5,21 +5,16 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use super::core::{Core, relaying_workers};
+use super::depot_memory::{GpuSlots, SLOT_BYTES};
 use super::hub::HOME;
-use super::offer::Segment;
 use crate::bits;
-use crate::chores::Chores;
-use crate::device::{Chunk, Device, DeviceBuffer};
+use crate::device::Device;
 use crate::error::Result;
-use crate::memory::Memory;
 use crate::rail::Role;
 use crate::route::Depot;
 use crate::settings::GpuPath;
 use crate::sync::lock;
 use crate::worker::{Gear, GpuLauncher, StreamCopies};
-
-/// A Slingshot NIC carries this in 85 µs, which is several times what it costs to launch.
-const SLOT_BYTES: usize = 2 << 20;
 
 #[derive(Clone)]
 pub(super) struct Equipped {
@@ -29,22 +24,6 @@ pub(super) struct Equipped {
 }
 
 pub(super) type Gpus = Mutex<HashMap<Device, Arc<Mutex<Option<Equipped>>>>>;
-
-/// Freeing waits for every stream of the device, the model's included.
-struct FreedAside(Option<DeviceBuffer>, Chores);
-
-impl Drop for FreedAside {
-    fn drop(&mut self) {
-        let buffer = self.0.take();
-        self.1.start(move || drop(buffer));
-    }
-}
-
-impl std::fmt::Debug for FreedAside {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        self.0.fmt(formatter)
-    }
-}
 
 impl Core {
     /// `near` are the rails that serve the device best.
@@ -82,18 +61,14 @@ impl Core {
 
     /// Without one, small pieces are packed in host memory.
     fn open_depot(&self, device: &Device, rail: usize) -> Option<Arc<Depot>> {
-        let warn = |error: &_| {
-            self.warnings.once(format!("small pieces of GPU memory pass through the host: {error}"))
-        };
-        let buffer = DeviceBuffer::new(device, Depot::SLOTS * SLOT_BYTES).inspect_err(warn).ok()?;
-        let (base, len) = (buffer.address(), buffer.size());
-        let memory = FreedAside(Some(buffer), self.crew.chores.clone());
-        let segment = Segment::within(Chunk { base, len, vmm: false }, base, len);
-        // SAFETY: the rails have closed by the time that the core lets go of the depot. If the NIC
-        // refuses it, it refuses the application's memory too, and that is reported.
-        let (_, registrations) =
-            unsafe { self.offer(&[segment], Some(device), &[rail]) }.taken.pop()?;
+        let slots =
+            GpuSlots::new(device, &self.registrations[rail], &self.crew.chores, &self.warnings)?;
         let seat = (self.rails[rail].worker, self.rails[rail].place);
-        Some(Depot::new((rail, seat), (base, SLOT_BYTES), *registrations.first()?, memory))
+        Some(Depot::new(
+            (rail, seat),
+            SLOT_BYTES,
+            self.rails[rail].tuning.retry_window,
+            Arc::new(slots),
+        ))
     }
 }

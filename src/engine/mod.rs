@@ -4,6 +4,7 @@ mod callers;
 mod core;
 mod cores;
 mod crew;
+mod depot_memory;
 mod equip;
 mod exit;
 mod heap;
@@ -15,6 +16,7 @@ mod peer;
 mod placement;
 mod region;
 mod register;
+mod registrations;
 mod seat;
 mod spin;
 mod thread;
@@ -157,12 +159,12 @@ impl Engine {
     /// Loads another engine's metadata, or our own. Nothing is sent until there is work.
     pub fn add_peer(&self, metadata: &[u8]) -> Result<Peer> {
         let metadata = EngineMetadata::decode(metadata)?;
-        let Core { badge, rails, registrars, crew, .. } = &*self.0;
+        let Core { badge, rails, registrations, crew, .. } = &*self.0;
         let lanes = pair_rails(
             badge.instance,
             rails,
             &metadata,
-            |rail, theirs| registrars[rail].reach(theirs),
+            |rail, theirs| registrations[rail].registrar.reach(theirs),
             &network::route,
         );
         let contact = crew.with_control(|control| control.add_peer(metadata, lanes))??;

@@ -1,31 +1,12 @@
 //! Offers memory to the rails, one segment at a time.
 
 use super::core::Core;
+use super::registrations::Segment;
 use crate::bits;
-use crate::device::{Chunk, Device, DmaBuf, Runtime};
-use crate::fabric::{Access, Exposure, startup};
+use crate::device::Device;
+use crate::fabric::NIC_IS_FULL;
 use crate::rail::{Registration, Role, Traits};
 use crate::settings::GpuPath;
-
-/// The part of a region that one registration covers.
-#[derive(Clone, Copy)]
-pub(super) struct Segment {
-    pub address: usize,
-    pub len: usize,
-    /// The allocation or VMM mapping that it lies in.
-    pub chunk: Chunk,
-    /// What is added to its addresses, with wrapping, to get those that the rails are given.
-    pub shift: usize,
-    pub access: Access,
-}
-
-impl Segment {
-    /// The part of the range that lies in `chunk`.
-    pub fn within(chunk: Chunk, address: usize, len: usize) -> Self {
-        let (start, end) = (chunk.base.max(address), (chunk.base + chunk.len).min(address + len));
-        Self { address: start, len: end - start, chunk, shift: 0, access: Access::Full }
-    }
-}
 
 /// A rail, and why it did not take a region.
 pub(super) type Declined<'a> = (&'a Traits, String);
@@ -72,32 +53,20 @@ impl Core {
         device: Option<&Device>,
         rails: &[usize],
     ) -> Offer<'_> {
-        // A region of many parts must leave room on the NICs that serve the node's other processes.
-        let (mut offer, mut nics) = (Offer::default(), 0);
+        let mut offer = Offer::default();
         for &index in rails {
-            let rail = &self.rails[index];
-            if nics >= (rail.profile.registrations_per_region / segments.len()).max(1) {
-                self.warnings.once(format!(
-                    "a region of {} VMM chunks is registered only on its nearest NICs, which \
-                     limits failover; use larger chunks",
-                    segments.len()
-                ));
-                continue;
-            }
+            let is_spare = offer.taken.iter().any(|&(rail, _)| self.rails[rail].role.is_network());
             // SAFETY: the caller's promise.
-            match unsafe { self.register_on(index, segments, device) } {
-                Ok(registrations) => {
-                    nics += usize::from(rail.role.is_network());
-                    offer.taken.push((index, registrations));
-                }
-                Err(reason) => offer.refusals.push((rail, reason)),
+            match unsafe { self.register_on(index, segments, device, is_spare) } {
+                Ok(registrations) => offer.taken.push((index, registrations)),
+                Err(reason) => offer.refusals.push((&self.rails[index], reason)),
             }
         }
         offer
     }
 
     pub(super) fn take_back(&self, rail: usize, registrations: &[Registration]) {
-        registrations.iter().for_each(|done| self.registrars[rail].deregister(done.handle));
+        registrations.iter().for_each(|done| self.registrations[rail].remove(done.handle));
     }
 
     /// Registers every segment, or none.
@@ -106,6 +75,7 @@ impl Core {
         rail: usize,
         segments: &[Segment],
         device: Option<&Device>,
+        is_spare: bool,
     ) -> Result<Vec<Registration>, String> {
         let is_unknown = |segment: &Segment| {
             segment.shift == 0
@@ -118,11 +88,12 @@ impl Core {
         let mut done: Vec<Registration> = Vec::new();
         for segment in segments {
             // SAFETY: the caller's promise.
-            match unsafe { self.register_segment(rail, segment, device) } {
+            match unsafe { self.registrations[rail].add(segment, device, is_spare) } {
                 Ok(registration) => done.push(registration),
                 Err(reason) => {
                     self.take_back(rail, &done);
                     return Err(match done.len() {
+                        _ if reason.ends_with(NIC_IS_FULL) => NIC_IS_FULL.into(),
                         0 => reason,
                         count => format!("after {count} of {} parts, {reason}", segments.len()),
                     });
@@ -130,33 +101,6 @@ impl Core {
             }
         }
         Ok(done)
-    }
-
-    unsafe fn register_segment(
-        &self,
-        rail: usize,
-        segment: &Segment,
-        device: Option<&Device>,
-    ) -> Result<Registration, String> {
-        let (profile, Segment { chunk, shift, access, .. }) = (self.rails[rail].profile, *segment);
-        // With its cache off, which nothing tells us, cxi pairs an allocation's dma-buf with its
-        // start, whatever address it is given. A VMM chunk it always takes to begin there.
-        let may_export =
-            |device: &Device| device.runtime() != Runtime::Hip || !startup::rocr_exports_are_off();
-        let from_base =
-            profile.exports_allocations && (chunk.vmm || device.is_some_and(may_export));
-        let start = if from_base { chunk.base } else { segment.address };
-        let export = device
-            .filter(|_| profile.takes_dmabuf)
-            .and_then(|device| device.export_dmabuf(&chunk).ok().flatten());
-        let dmabuf = export
-            .map(|export| DmaBuf { offset: export.offset + (start - chunk.base) as u64, ..export });
-        let (address, len) = (start.wrapping_add(shift), segment.address + segment.len - start);
-        let range = Exposure { address, len, device, dmabuf: dmabuf.as_ref(), access };
-        // SAFETY: the caller's promise, and what precedes the range in its chunk is mapped too.
-        let mut registration = unsafe { self.registrars[rail].register(range) }?;
-        registration.key.origin += (segment.address - start) as u64;
-        Ok(Registration { shift, ..registration })
     }
 }
 

@@ -18,7 +18,7 @@ pub struct Region {
     pub(super) core: Arc<Core>,
     pub(super) inner: Arc<LocalRegion>,
     pub(super) path: Path,
-    pub(super) _aliases: Vec<Alias>,
+    pub(super) _aliases: Vec<Arc<Alias>>,
     pub(super) _owner: Option<Arc<dyn Memory>>,
 }
 

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use super::core::Core;
 use super::equip::Equipped;
 use super::exit;
-use super::offer::{Declined, Offer, Segment};
+use super::offer::{Declined, Offer};
+use super::registrations::Segment;
 use crate::bits;
 use crate::device::{Alias, Chunk, Device};
 use crate::error::{Error, Result};
-use crate::fabric::{Access, startup};
+use crate::fabric::{Access, NIC_IS_FULL, startup};
 use crate::rail::Role;
 use crate::route::LocalRegion;
 use crate::settings::GpuPath;
@@ -42,7 +43,7 @@ impl fmt::Display for Path {
 }
 
 /// What a registration gives. The aliases have to last until the region has been withdrawn.
-pub(super) type Enrolled = (Arc<LocalRegion>, Path, Vec<Alias>);
+pub(super) type Enrolled = (Arc<LocalRegion>, Path, Vec<Arc<Alias>>);
 
 impl Core {
     /// # Safety
@@ -89,7 +90,10 @@ impl Core {
             None => (RegionKind::ReadOnly, Vec::new()),
         };
         let access = if protection.is_writable { Access::Full } else { Access::ReadOnly };
-        let segment = |&chunk| Segment { access, ..Segment::within(chunk, address, len) };
+        // A region that has most of an allocation keeps keys of its own, which cover no more.
+        let is_shared = chunks.iter().any(|chunk| chunk.vmm || len <= chunk.len / 2);
+        let segment =
+            |&chunk| Segment { access, is_shared, ..Segment::within(chunk, address, len) };
         let segments: Vec<_> = chunks.iter().map(segment).collect();
         let mut rails = self.candidates(device.is_some(), near);
         // A provider that copies with the CPU would crash on a bad page, or lose its place in a stream.
@@ -137,7 +141,14 @@ impl Core {
             None => Path::Direct,
         };
         let refusal = |(rail, reason): &Declined| format!("{} refused it: {reason}", rail.name);
-        if region.protection != Protection::PLAIN && path != Path::Direct {
+        let is_full = |(_, reason): &Declined| reason == NIC_IS_FULL;
+        if path != Path::Direct && region.may_stage() && refusals.iter().any(is_full) {
+            self.warnings.once(format!(
+                "further memory is staged through host buffers on its way to other hosts, since \
+                 {NIC_IS_FULL}"
+            ));
+            return Ok(Path::Staged);
+        } else if region.protection != Protection::PLAIN && path != Path::Direct {
             let reason = refusals.first().map_or("a page of it could fault".into(), refusal);
             self.warnings.once(format!(
                 "memory that is read-only or mapped from a file reaches other hosts through host \
@@ -175,10 +186,16 @@ impl Core {
             self.warnings.once(format!("GPU memory {consequence}, since {reason}"));
             return Ok(path);
         }
-        refusals.iter().for_each(|refused| {
-            self.warnings
-                .once(format!("some memory has to do without a rail, since {}", refusal(refused)))
-        });
+        for refused in refusals {
+            self.warnings.once(match is_full(refused) {
+                true => format!(
+                    "further memory is on fewer NICs, which limits failover, since {NIC_IS_FULL}"
+                ),
+                false => {
+                    format!("some memory has to do without a rail, since {}", refusal(refused))
+                }
+            });
+        }
         Ok(path)
     }
 
@@ -191,11 +208,6 @@ impl Core {
         if region.may_map() {
             self.crew.exporter.withdraw(region.id);
         }
-        region.registrations().for_each(|(rail, handle)| self.registrars[rail].deregister(handle));
-        if withdrawal.is_unconfirmed {
-            let trailing =
-                bits::members(region.rails).map(|rail| self.rails[rail].profile.trailing_writes);
-            std::thread::sleep(trailing.max().unwrap_or_default());
-        }
+        region.registrations().for_each(|(rail, handle)| self.registrations[rail].remove(handle));
     }
 }

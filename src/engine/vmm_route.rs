@@ -3,15 +3,39 @@
 //! Such a provider takes a chunk at its own address only if ROCr calls that GPU memory and the
 //! drivers agree. Otherwise it is given a second mapping of the same pages, which both know.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+
 use super::core::Core;
-use super::offer::{Offer, Segment};
-use crate::device::{Alias, Device, Runtime, Stream};
+use super::offer::Offer;
+use super::registrations::Segment;
+use crate::device::{Alias, Chunk, Device, DeviceError, Runtime, Stream};
 use crate::fabric::startup;
 use crate::rail::{Registration, Sample};
+use crate::sync::lock;
 use crate::wire::RemoteKey;
 
 /// The application may be writing to the bytes that are compared.
 const COMPARISONS: usize = 3;
+
+/// One for each chunk, whatever the number of regions in it.
+#[derive(Default)]
+pub(super) struct Aliases(Mutex<HashMap<(usize, usize), Weak<Alias>>>);
+
+impl Aliases {
+    fn of(&self, device: &Device, chunk: &Chunk) -> Result<Arc<Alias>, DeviceError> {
+        let (mut known, key) = (lock(&self.0), (chunk.base, chunk.len));
+        if let Some(alias) = known.get(&key).and_then(Weak::upgrade) {
+            return Ok(alias);
+        }
+        if known.len() == known.capacity() {
+            known.retain(|_, alias| alias.strong_count() > 0);
+        }
+        let alias = Arc::new(device.alias(chunk)?);
+        known.insert(key, Arc::downgrade(&alias));
+        Ok(alias)
+    }
+}
 
 impl Core {
     /// The aliases have to outlive the registrations.
@@ -24,7 +48,7 @@ impl Core {
         segments: &[Segment],
         device: &Device,
         rails: &[usize],
-    ) -> (Offer<'_>, Vec<Alias>) {
+    ) -> (Offer<'_>, Vec<Arc<Alias>>) {
         // SAFETY: the caller's promise.
         let mut plain = unsafe { self.offer_checked(segments, device, rails) };
         if !plain.taken.is_empty() || device.runtime() != Runtime::Hip {
@@ -32,7 +56,8 @@ impl Core {
         }
         let mut segments = segments.to_vec();
         let alias = |segment: &mut Segment| {
-            let alias = device.alias(&segment.chunk).map_err(|error| error.to_string())?;
+            let alias =
+                self.aliases.of(device, &segment.chunk).map_err(|error| error.to_string())?;
             segment.shift = alias.chunk.base.wrapping_sub(segment.chunk.base);
             Ok(alias)
         };
@@ -67,8 +92,11 @@ impl Core {
         let mut offer = unsafe { self.offer(segments, Some(device), rails) };
         let Some((nearest, registrations)) = offer.taken.first() else { return offer };
         let check = |index: usize| {
+            let registration = &registrations[index];
             // SAFETY: the caller's promise.
-            unsafe { self.compare(device, &segments[index], *nearest, &registrations[index]) }
+            let compare =
+                || unsafe { self.compare(device, &segments[index], *nearest, registration) };
+            self.registrations[*nearest].check(registration.handle, compare)
         };
         if let Err(reason) = check(0).and_then(|()| check(segments.len() - 1)) {
             offer.refusals.insert(0, (&self.rails[*nearest], reason));
@@ -98,7 +126,9 @@ impl Core {
         };
         for _ in 0..COMPARISONS {
             let before = by_gpu()?;
-            let Some(by_nic) = self.registrars[rail].read_back(from, len)? else { return Ok(()) };
+            let Some(by_nic) = self.registrations[rail].registrar.read_back(from, len)? else {
+                return Ok(());
+            };
             let mut bytes = before.into_iter().zip(by_gpu()?).zip(by_nic);
             if bytes.all(|((before, after), by_nic)| before != after || by_nic == before) {
                 return Ok(());

@@ -34,11 +34,17 @@ pub(crate) fn installed_nics() -> Vec<String> {
     names
 }
 
+const PT_DISABLED: i32 = 3;
+const DROPPED: i32 = 4;
+const NO_SPACE: i32 = 16;
 const ENTRY_NOT_FOUND: i32 = 18;
 
 /// `FI_PROTO_CXI_RNR`, and `FI_OPT_CXI_SET_RNR_MAX_RETRY_TIME`.
-pub(super) const RNR: Rnr =
-    Rnr { protocol: 29, not_ready: ENTRY_NOT_FOUND, retry_time: -(0xccc << 16) + 9 };
+pub(super) const RNR: Rnr = Rnr {
+    protocol: 29,
+    not_ready: &[PT_DISABLED, DROPPED, NO_SPACE, ENTRY_NOT_FOUND],
+    retry_time: -(0xccc << 16) + 9,
+};
 
 const fn refusal(code: i32, meaning: &'static str) -> ErrorCode {
     ErrorCode { code, is_refusal: true, meaning }
@@ -52,7 +58,7 @@ const fn loss(code: i32, meaning: &'static str) -> ErrorCode {
 /// `FI_EIO` to libfabric. One that is not here counts as a loss.
 pub(super) const RETURN_CODES: &[ErrorCode] = &[
     loss(2, "UNDELIVERABLE, the peer's NIC cannot be reached"),
-    loss(3, "PT_DISABLED, the peer takes no more messages"),
+    loss(PT_DISABLED, "PT_DISABLED, the peer takes no more messages"),
     refusal(5, "PERM_VIOLATION, the key does not allow that"),
     refusal(6, "OP_VIOLATION, the key does not allow that operation"),
     refusal(8, "NO_MATCH, the peer has no buffer for it"),
@@ -79,22 +85,31 @@ pub(crate) struct Credentials {
 /// The service that every NIC has from the start, where a site leaves it enabled.
 const DEFAULT_SERVICE: u32 = 1;
 
+#[repr(C)]
+struct NicAttributes {
+    version: u32,
+    address: u32,
+    service: u32,
+    vni: u32,
+}
+
+fn nic_attributes(info: &Info) -> Option<&NicAttributes> {
+    // SAFETY: each pointer is null or to a record of `info`, and every version of the provider's
+    // own begins as `NicAttributes` does.
+    let nic = unsafe { (*info.raw()).nic.as_ref()?.prov_attr.cast::<NicAttributes>().as_ref()? };
+    (nic.version > 0).then_some(nic)
+}
+
+/// The NIC's address on the fabric.
+pub(crate) fn nic_address(info: &Info) -> Option<u32> {
+    nic_attributes(info).map(|nic| nic.address)
+}
+
 impl Credentials {
     /// What the provider would choose by itself, from the services that admit this user.
     pub fn default_of(info: &Info) -> Option<Self> {
-        #[repr(C)]
-        struct NicAttributes {
-            version: u32,
-            _address: u32,
-            service: u32,
-            vni: u32,
-        }
-        // SAFETY: each pointer is null or to a record of `info`, and every version of the provider's
-        // own begins as `NicAttributes` does.
-        let nic =
-            unsafe { (*info.raw()).nic.as_ref()?.prov_attr.cast::<NicAttributes>().as_ref()? };
-        (nic.version > 0 && nic.service > 0)
-            .then_some(Self { service: nic.service, vni: nic.vni as u16 })
+        let nic = nic_attributes(info).filter(|nic| nic.service > 0)?;
+        Some(Self { service: nic.service, vni: nic.vni as u16 })
     }
 
     /// The launcher's credentials for `nic`, or else `default`. `None` means that it has no service.

@@ -5,6 +5,9 @@ use std::ptr::{self, NonNull};
 
 use crate::sys::libfabric::{Libfabric, fid};
 
+pub(crate) const NIC_IS_FULL: &str =
+    "the NIC's limit on registrations is reached; use fewer and larger allocations or VMM chunks";
+
 /// A libfabric call that failed.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{call} failed: {}", describe(*.code))]
@@ -25,9 +28,7 @@ impl FabricError {
             libc::ENOSYS => {
                 "this libfabric was built without support for that GPU runtime, or cannot load it"
             }
-            libc::ENOSPC => {
-                "the NIC's limit on registrations is reached; use fewer and larger regions or VMM chunks"
-            }
+            libc::ENOSPC => NIC_IS_FULL,
             libc::ENOMEM | libc::EPERM => {
                 "the limit on locked memory may be reached; raise `ulimit -l`"
             }

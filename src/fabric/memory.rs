@@ -31,7 +31,19 @@ pub(crate) enum Access {
     Private,
     /// Nobody writes it.
     ReadOnly,
+    /// Both of those.
+    PrivateReadOnly,
     Full,
+}
+
+impl Access {
+    /// The same, for our own operations alone.
+    pub fn private(self) -> Self {
+        match self {
+            Self::ReadOnly | Self::PrivateReadOnly => Self::PrivateReadOnly,
+            Self::Private | Self::Full => Self::Private,
+        }
+    }
 }
 
 pub(crate) struct MemoryRegion {
@@ -56,19 +68,24 @@ impl MemoryRegion {
         let taken = |result: &Result<Self>| {
             result.as_ref().is_err_and(|error| error.code == FI_ENOKEY as i32)
         };
+        let key_bits = 8 * domain.info.domain_attr().mr_key_size.clamp(1, 8);
+        let key = || FIRST_KEY + random() % ((u64::MAX >> (64 - key_bits)) - FIRST_KEY);
         // SAFETY: the caller's promise.
-        let mut attempts =
-            std::iter::repeat_with(|| unsafe { Self::with_random_key(domain, endpoint, range) })
-                .take(16);
+        let attempt = || unsafe { Self::with_key(domain, endpoint, range, key()) };
+        let mut attempts = std::iter::repeat_with(attempt).take(16);
         attempts
             .find(|result| !taken(result))
             .unwrap_or(Err(FabricError { call: "fi_mr_regattr", code: FI_ENOKEY as i32 }))
     }
 
-    unsafe fn with_random_key(
+    /// # Safety
+    ///
+    /// As for `register`.
+    pub unsafe fn with_key(
         domain: &Arc<Domain>,
         endpoint: Option<&Arc<Endpoint>>,
         range: Exposure,
+        key: u64,
     ) -> Result<Self> {
         let info = &domain.info;
         let iov = libc::iovec { iov_base: range.address as *mut _, iov_len: range.len };
@@ -81,11 +98,10 @@ impl MemoryRegion {
                     base_addr: range.address.wrapping_sub(export.offset as usize) as *mut _,
                 }
             });
-        let key_bits = 8 * info.domain_attr().mr_key_size.clamp(1, 8);
-        let largest_key = u64::MAX >> (64 - key_bits);
         let access = match range.access {
             Access::Private => FI_RECV | FI_READ,
             Access::ReadOnly => FI_REMOTE_READ,
+            Access::PrivateReadOnly => 0,
             Access::Full => FI_RECV | FI_READ | FI_REMOTE_READ | FI_REMOTE_WRITE,
         };
 
@@ -95,7 +111,7 @@ impl MemoryRegion {
             dmabuf.as_ref().map_or(&raw const iov, |dmabuf| ptr::from_ref(dmabuf).cast());
         record.iov_count = 1;
         record.access = (FI_SEND | FI_WRITE | access).into();
-        record.requested_key = FIRST_KEY + random() % (largest_key - FIRST_KEY);
+        record.requested_key = key;
         if let Some(device) = range.device {
             record.iface = match device.runtime() {
                 Runtime::Hip => FI_HMEM_ROCR,

@@ -31,7 +31,7 @@ pub(crate) mod unlisted;
 
 pub(crate) use domain::{AddressVector, Domain};
 pub(crate) use endpoint::{Context, Endpoint, MAX_IOV, Request, Verb};
-pub(crate) use handle::FabricError;
+pub(crate) use handle::{FabricError, NIC_IS_FULL};
 pub(crate) use info::Info;
 pub(crate) use listener::Listener;
 pub(crate) use memory::{Access, Exposure, MemoryRegion};

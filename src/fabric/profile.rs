@@ -35,7 +35,7 @@ pub(crate) struct Tuning {
     /// Staging buffers for sending and for receiving, which all peers share.
     pub send_buffers: usize,
     pub receive_buffers: usize,
-    /// How long the NIC may go on retrying a write whose endpoint has been closed.
+    /// How long the NIC may go on retrying RMA whose endpoint has been closed.
     pub retry_window: Duration,
 }
 
@@ -45,8 +45,8 @@ pub(crate) struct Tuning {
 pub(crate) struct Rnr {
     /// Its number in `fi_ep_attr`.
     pub protocol: u32,
-    /// The provider's own error code for such a refusal.
-    pub not_ready: i32,
+    /// The provider's own error codes for a message that the receiver's endpoint did not take.
+    pub not_ready: &'static [i32],
     /// The endpoint's value for how long the provider itself tries again, in microseconds.
     pub retry_time: i32,
 }
@@ -92,10 +92,13 @@ pub(crate) struct Profile {
     pub exports_allocations: bool,
     /// The NIC itself fails RMA that hangs, and gets this long for that before its endpoint is closed.
     pub closing_wait: Option<Duration>,
-    /// The registrations that one region may take over all NICs, unless one NIC alone needs more.
-    pub registrations_per_region: usize,
-    /// How long a write that was arriving can go on landing once its key is closed.
-    pub trailing_writes: Duration,
+    /// The list entries that a job has on a NIC, for all its processes. Each registration for peers
+    /// takes one, and so does each receive.
+    pub list_entries: Option<usize>,
+    /// Closing a key does not stop RMA that has begun to arrive, and closing its endpoint does.
+    /// So registrations have an endpoint to themselves, which is replaced, with every key, to cut off
+    /// an initiator that has not said that it is done.
+    pub changes_keys: bool,
     /// It caches registrations with their keys, which then outlive their regions, unless told not to.
     pub caches_keys: bool,
     /// An endpoint that may receive takes more of the NIC than one that may not.
@@ -130,8 +133,8 @@ const OTHER: Profile = Profile {
     ignores_descriptors: false,
     exports_allocations: false,
     closing_wait: None,
-    registrations_per_region: usize::MAX,
-    trailing_writes: Duration::ZERO,
+    list_entries: None,
+    changes_keys: false,
     caches_keys: false,
     costly_receivers: false,
     reads_from: 0,
@@ -222,7 +225,6 @@ pub(crate) const SHM: Profile = Profile {
 const NETWORKS: &[Profile] = &[
     Profile {
         name: "cxi",
-        one_sided: true,
         stops_writes: true,
         provider_keys: false,
         // The flow control of its usual protocol aborts, or stays shut, if a sender has gone.
@@ -232,10 +234,10 @@ const NETWORKS: &[Profile] = &[
         exports_allocations: true,
         // Long enough for the first retry. The last one is half a minute away.
         closing_wait: Some(Duration::from_millis(1500)),
-        // Each holds one of the 16,384 list entries that a job has on a NIC, for all its processes.
-        registrations_per_region: 2048,
-        // The driver looks for such a write by the wrong number. One operation takes 40 µs.
-        trailing_writes: Duration::from_millis(10),
+        // What Slurm allows.
+        list_entries: Some(16_384),
+        // The driver looks for such an operation by the wrong number.
+        changes_keys: true,
         costly_receivers: true,
         error_codes: cxi::RETURN_CODES,
         installed_nics: cxi::installed_nics,

@@ -8,6 +8,7 @@ mod choice;
 pub(crate) mod device;
 mod host;
 pub(crate) mod interfaces;
+mod list_entries;
 mod network;
 mod nic;
 mod registry;
@@ -23,6 +24,7 @@ use std::time::{Duration, Instant};
 pub(crate) use buffer::Arena;
 pub(crate) use buffer::Parcel;
 pub(crate) use choice::{is_missed, slingshot_fallback};
+pub(crate) use list_entries::ListEntries;
 pub(crate) use nic::prepare_nic;
 pub(crate) use select::open_rails;
 use slingrail_topology::PciAddress;
@@ -31,7 +33,7 @@ pub(crate) use staffing::Threads;
 use crate::addresses::Interface;
 use crate::fabric::{Exposure, Profile, Tuning};
 use crate::plan::{Group, Operation, Piece, Span};
-use crate::wire::{RailAddress, RemoteKey};
+use crate::wire::{RailAddress, RemoteKey, RmaTarget};
 
 slotmap::new_key_type! {
     /// Never reused, so a closed link's id is harmless.
@@ -187,7 +189,7 @@ pub(crate) enum Cause {
     Rejected,
     /// The link was closed, at either end.
     Aborted,
-    /// The same, for a write that the NIC still had in hand.
+    /// The same, for RMA that the NIC still had in hand, and may retry.
     Abandoned,
 }
 
@@ -208,12 +210,14 @@ impl Fault {
 }
 
 pub(crate) enum Event {
-    /// The operation will touch local memory no more.
+    /// The operation will touch memory no more, unless it was abandoned.
     Completed { token: Token, result: Result<(), Fault> },
     /// The buffer has to be recycled. The link leads back to the sender.
     Received { link: LinkId, buffer: Parcel },
     /// Messages may have been lost, so the link has to be closed. Inbound links have no owner.
     Broken { link: LinkId, owner: Option<u64>, fault: Fault },
+    /// Nothing lands under its old keys any more.
+    KeysChanged,
 }
 
 pub(crate) enum NoBuffer {
@@ -235,6 +239,11 @@ pub(crate) trait Registrar: Send + Sync {
     /// Reads up to a sample of one of our registrations as a peer would. `None` says nothing.
     fn read_back(&self, _from: RemoteKey, _len: usize) -> Result<Option<Sample>, String> {
         Ok(None)
+    }
+
+    /// Our share of the NIC's list entries, if those are scarce. Registering does not take from it.
+    fn list_entries(&self) -> Option<&ListEntries> {
+        None
     }
 
     fn reach(&self, _address: &RailAddress) -> Reach {
@@ -259,6 +268,17 @@ pub(crate) trait Rail: Send {
     ///
     /// The local pieces stay registered until the operation has reported.
     unsafe fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted;
+
+    /// Where peers find its registrations now, if it can change their keys.
+    fn rma_target(&self) -> Option<RmaTarget> {
+        None
+    }
+
+    /// Says where the link's RMA goes from now on.
+    fn set_rma_target(&mut self, _link: LinkId, _target: RmaTarget) {}
+
+    /// Starts to move its registrations to another target. It is not asked again until it has.
+    fn change_keys(&mut self) {}
 
     /// Room for a message of `len` bytes, which has to be sent or recycled.
     fn reserve(&mut self, link: LinkId, len: usize) -> Result<Parcel, NoBuffer>;

@@ -165,10 +165,8 @@ impl Contact {
         if goes_by_messages {
             return only((Mode::Packed, packed));
         }
-        let trails = !profile.trailing_writes.is_zero() && operation == Operation::Write;
-        let leased = !profile.one_sided || trails;
         Ok(Ways {
-            usual: (Mode::Direct { leased }, route),
+            usual: (Mode::Direct { leased: !profile.one_sided }, route),
             packed,
             pack_below: if may_stage { tuning.pack_below as u64 } else { 0 },
             pack_from_pieces: tuning.pack_from_pieces,

@@ -9,7 +9,7 @@ mod pairing;
 mod region;
 
 pub(crate) use contact::{Contact, Mode, Route};
-pub(crate) use depot::{Depot, DepotSlot, Side, Vacancy};
+pub(crate) use depot::{Depot, DepotMemory, DepotSlot, OnRenewed, Side, Vacancy};
 pub(crate) use job::{Heft, Job, JobBuilder, Leg, Stretch};
 pub(crate) use mapped::{MappedStretch, Resident};
 pub use meter::Estimate;

@@ -103,7 +103,7 @@ fn decode<M: Metadata + PartialEq + std::fmt::Debug>(input: &[u8]) -> Option<M> 
 /// Loads an engine's metadata, and starts transfers with that peer.
 pub fn engine_metadata(input: &[u8]) {
     let Some(mut metadata) = decode::<EngineMetadata>(input) else { return };
-    let mut bench = Bench::new(Medium::OneSided);
+    let mut bench = Bench::new(Medium::Slingshot);
     // Otherwise hardly any input would name a provider that we have.
     for rail in metadata.rails.iter_mut().filter(|rail| rail.provider.is_empty()) {
         rail.provider = bench.processes[0].metadata.rails[0].provider.clone();
@@ -116,7 +116,7 @@ pub fn engine_metadata(input: &[u8]) {
 /// Loads a region's metadata, and starts transfers with that region.
 pub fn region_metadata(input: &[u8]) {
     let Some(metadata) = decode::<RegionMetadata>(input) else { return };
-    let mut bench = Bench::new(Medium::OneSided);
+    let mut bench = Bench::new(Medium::Slingshot);
     let (peer, _) = bench.exported(1);
     bench.post(0, peer, &Arc::new(metadata.into()));
     bench.finish();

@@ -5,6 +5,7 @@
 
 #![cfg_attr(fuzzing, allow(dead_code))]
 
+mod depot;
 pub mod fuzz;
 mod gpu;
 mod memory;
@@ -22,6 +23,8 @@ mod tests;
 use std::time::Duration;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a NIC that retries writes by itself goes on with that.
+const RETRY_WINDOW: Duration = Duration::from_secs(2);
 
 const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)

@@ -312,7 +312,13 @@ impl Oracle {
         let reused = vec![REUSED; bytes.len()];
         local.fill(&reused, heap);
         local.settled = Some(reused);
-        remote.settled = (result.is_ok() && !local.is_freed()).then_some(bytes);
+        // What a target's own worker has in hand can land after an error, and what a NIC has cannot.
+        let is_by_nic = job.contact.rail(0).profile.changes_keys
+            && job.legs.iter().all(|leg| !leg.mode.is_relayed());
+        remote.settled = match result {
+            Ok(()) => (!local.is_freed()).then_some(bytes),
+            Err(_) => (is_by_nic && !remote.is_freed()).then(|| heap.load(&remote.pieces)),
+        };
         let count = self.notes.len();
         if let Some(note) = note.map(|note| &mut self.notes[note]) {
             note.ended_before = count;

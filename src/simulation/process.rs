@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::TIMEOUT;
+use super::depot::{SLOT_BYTES, SimulatedSlots};
 use super::gpu::{SimulatedGpu, Unmappable};
 use super::network::{Network, open_rail};
 use crate::bits;
@@ -23,8 +24,6 @@ use crate::wire::{Badge, EngineMetadata, RegionKind};
 use crate::worker::{Gear, Worker};
 
 pub(super) const ROOMY_INBOX: usize = 64 << 20;
-
-const SLOT_BYTES: usize = 400;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -45,8 +44,10 @@ pub(super) struct Process {
     network: Rc<RefCell<Network>>,
     born: Instant,
     regions: u64,
-    /// Opened for the first GPU memory that the NICs take. Each has its registration's handle.
-    depots: Option<Vec<(Arc<Depot>, usize)>>,
+    /// The rail and handle of each registration that has outlived its region, as shared ones do.
+    shared: Vec<(usize, usize)>,
+    /// Opened for the first GPU memory that the NICs take.
+    depots: Option<Vec<(Arc<Depot>, Arc<SimulatedSlots>)>>,
 }
 
 impl Process {
@@ -103,6 +104,7 @@ impl Process {
             network: network.clone(),
             born,
             regions: 0,
+            shared: Vec::new(),
             depots: None,
         }
     }
@@ -168,7 +170,12 @@ impl Process {
     pub fn try_deregister(&mut self, region: &LocalRegion, withdrawal: &mut Withdrawal) -> bool {
         let is_still = self.control.is_withdrawn(withdrawal);
         let registrations = region.registrations().filter(|_| is_still);
-        registrations.for_each(|(rail, handle)| self.registrars[rail].deregister(handle));
+        match region.is_gpu() && self.rails[0].profile.changes_keys {
+            true => self.shared.extend(registrations),
+            false => {
+                registrations.for_each(|(rail, handle)| self.registrars[rail].deregister(handle))
+            }
+        }
         is_still
     }
 
@@ -184,15 +191,19 @@ impl Process {
         self.control.close();
     }
 
-    fn open_depots(&self) -> Vec<(Arc<Depot>, usize)> {
+    fn open_depots(&self) -> Vec<(Arc<Depot>, Arc<SimulatedSlots>)> {
         let open = |(rail, traits): (usize, &Traits)| {
-            let (slot_bytes, len) = (SLOT_BYTES, Depot::SLOTS * SLOT_BYTES);
-            let address = self.network.borrow().heap.allocate(len);
-            let range = Exposure { address, len, device: None, dmabuf: None, access: Access::Full };
-            // SAFETY: the heap outlives every process.
-            let registration = unsafe { self.registrars[rail].register(range) }.unwrap();
-            let seat = (traits.worker, traits.place);
-            (Depot::new((rail, seat), (address, slot_bytes), registration, ()), registration.handle)
+            let heap = self.network.borrow().heap.clone();
+            let slots = Arc::new(SimulatedSlots::new(self.registrars[rail].clone(), heap));
+            (
+                Depot::new(
+                    (rail, (traits.worker, traits.place)),
+                    SLOT_BYTES,
+                    traits.tuning.retry_window,
+                    slots.clone(),
+                ),
+                slots,
+            )
         };
         self.rails
             .iter()
@@ -208,9 +219,9 @@ impl Process {
     }
 
     #[cfg(test)]
-    pub fn close_depots(&self) {
-        let depots = self.depots.iter().flatten();
-        depots.for_each(|(depot, handle)| self.registrars[depot.rail].deregister(*handle));
+    pub fn close_what_is_shared(&self) {
+        self.shared.iter().for_each(|&(rail, handle)| self.registrars[rail].deregister(handle));
+        self.depots.iter().flatten().for_each(|(_, slots)| slots.close());
     }
 
     /// Registers new memory. `near` is a set of NICs.

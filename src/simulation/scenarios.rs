@@ -11,7 +11,7 @@ use super::{TIMEOUT, millis};
 use crate::error::Error;
 use crate::plan::{Operation, Piece};
 use crate::route::{Contact, Job};
-use crate::wire::seal_note;
+use crate::wire::{Body, Reply, seal_note};
 
 /// The initiator has the first `rails` NICs, and the target the others.
 struct Couple {
@@ -77,7 +77,7 @@ impl Couple {
 
 #[test]
 fn a_target_is_reached_although_a_nic_on_each_side_is_silent() {
-    let mut pair = Couple::new(Medium::OneSided, 4);
+    let mut pair = Couple::new(Medium::Slingshot, 4);
     [0, 4].into_iter().for_each(|nic| pair.set(nic, Some(Outage::Silent)));
     let job = pair.write();
     pair.run(TIMEOUT / 3);
@@ -86,7 +86,7 @@ fn a_target_is_reached_although_a_nic_on_each_side_is_silent() {
 
 #[test]
 fn notifications_leave_a_silent_nic() {
-    let mut pair = Couple::new(Medium::OneSided, 2);
+    let mut pair = Couple::new(Medium::Slingshot, 2);
     pair.set(0, Some(Outage::Silent));
     pair.notify();
     pair.run(TIMEOUT / 2);
@@ -95,7 +95,7 @@ fn notifications_leave_a_silent_nic() {
 
 #[test]
 fn a_window_of_notifications_goes_on_after_its_receipts_were_lost() {
-    let mut pair = Couple::new(Medium::OneSided, 1);
+    let mut pair = Couple::new(Medium::Slingshot, 1);
     pair.write();
     pair.run(millis(300));
     pair.target_runs = false;
@@ -125,7 +125,7 @@ fn the_silence_before_a_cancel_does_not_count_against_a_later_transfer() {
 
 #[test]
 fn a_rail_that_returns_is_taken_back() {
-    for kind in [Medium::Connected, Medium::OneSided, Medium::Leased] {
+    for kind in [Medium::Connected, Medium::Slingshot, Medium::Leased] {
         let mut pair = Couple::new(kind, 2);
         let bytes_after = |pair: &mut Couple, outage, transfers| {
             pair.set(0, outage);
@@ -144,7 +144,7 @@ fn a_rail_that_returns_is_taken_back() {
 
 #[test]
 fn a_silent_peer_is_given_up_when_the_timeout_is_over() {
-    for (kind, rails) in [(Medium::Connected, 1), (Medium::Connected, 3), (Medium::OneSided, 3)] {
+    for (kind, rails) in [(Medium::Connected, 1), (Medium::Connected, 3), (Medium::Slingshot, 3)] {
         let mut pair = Couple::new(kind, rails);
         pair.write();
         pair.run(millis(300));
@@ -160,7 +160,7 @@ fn a_silent_peer_is_given_up_when_the_timeout_is_over() {
 #[test]
 fn a_staged_write_that_was_cancelled_never_lands_on_a_later_one() {
     for is_suspended in [false, true] {
-        let mut pair = Couple::new(Medium::OneSided, 2);
+        let mut pair = Couple::new(Medium::Slingshot, 2);
         let remote = pair.target.register(vec![64], 1, Kind::Host);
         let (heap, exported) = (pair.network.borrow().heap.clone(), pair.target.export(&remote));
         let write = |pair: &mut Couple, byte, staged| {
@@ -208,7 +208,8 @@ fn a_transfer_for_which_the_rail_never_has_room_ends_although_the_peer_answers()
 
 #[test]
 fn small_and_middling_transfers_pass_any_number_of_large_ones() {
-    for (kind, streams) in [(Medium::Connected, 3), (Medium::Connected, 1), (Medium::OneSided, 1)] {
+    for (kind, streams) in [(Medium::Connected, 3), (Medium::Connected, 1), (Medium::Slingshot, 1)]
+    {
         for staged in [false, true] {
             let mut pair = Couple::with_streams(kind, 1, streams);
             let large: Vec<_> = (0..40).map(|_| pair.write_bytes(40_000, staged)).collect();
@@ -223,7 +224,7 @@ fn small_and_middling_transfers_pass_any_number_of_large_ones() {
 
 #[test]
 fn large_transfers_take_turns() {
-    let mut pair = Couple::new(Medium::OneSided, 1);
+    let mut pair = Couple::new(Medium::Slingshot, 1);
     let longer = pair.write_bytes(400_000, false);
     pair.run(millis(100));
     let shorter = pair.write_bytes(20_000, false);
@@ -270,9 +271,47 @@ fn a_transfer_succeeds_although_another_worker_sees_the_peer_leave_first() {
 
 #[test]
 fn a_staged_transfer_leaves_a_silent_nic() {
-    let mut pair = Couple::new(Medium::OneSided, 2);
+    let mut pair = Couple::new(Medium::Slingshot, 2);
     pair.set(0, Some(Outage::Silent));
     let job = pair.write_bytes(64, true);
     pair.run(TIMEOUT / 2);
     assert!(matches!(job.outcome(), Some(Ok(()))), "{:?}", job.outcome());
+}
+
+#[test]
+fn no_key_that_a_peer_was_given_reaches_the_bytes_of_another() {
+    let network = Rc::new(RefCell::new(Network::new(Medium::Slingshot, 13, 1, 0)));
+    let start =
+        |nic: usize| Process::start(&network, nic..nic + 1, nic as u64 + 1, false, ROOMY_INBOX);
+    let (mut target, mut readers): (_, Vec<_>) = (start(0), (1..13).map(start).collect());
+    let (heap, mut given) = (network.borrow().heap.clone(), Vec::new());
+    // More readers than slots. The later ones read less, so that they would leave earlier bytes.
+    for turn in 0..2 * readers.len() {
+        let (number, len) = (turn % readers.len(), 80 - 2 * turn as u64);
+        let (reader, own) = (&mut readers[number], number as u8 + 1);
+        let [local, remote] =
+            [&mut *reader, &mut target].map(|it| it.register(vec![1000], 1, Kind::Gpu));
+        heap.store(&[(remote.address as usize, 1000)], &[own; 1000]);
+        let contact = reader.add_peer(target.metadata.clone()).unwrap();
+        let pieces = (0..4).map(|at| Piece { local: 100 * at, remote: 200 * at, len });
+        let job =
+            plan(&contact, Operation::Read, (&local, &target.export(&remote)), pieces).unwrap();
+        reader.post(&job, None);
+        network.borrow_mut().tap = Some(Vec::new());
+        while job.is_running() {
+            network.borrow_mut().advance(millis(10));
+            reader.turn();
+            target.turn();
+        }
+        assert!(matches!(job.outcome(), Some(Ok(()))), "{:?}", job.outcome());
+        let network = network.borrow();
+        given.extend(network.tap.iter().flatten().filter_map(|(_, _, head)| match head.body {
+            Body::Reply(Reply::Gathered { at, .. }) => Some((own, at.key)),
+            _ => None,
+        }));
+        assert_eq!(given.len(), turn + 1, "it should have gone through the depots");
+        for &(own, key) in &given {
+            assert!(network.readable(0, key).iter().all(|byte| [0, own].contains(byte)));
+        }
+    }
 }

@@ -11,7 +11,7 @@ use fastrand::Rng;
 use super::model::{Life, ModelRegion, ModelSide, Occurrences, Oracle};
 use super::network::{Defect, Medium, Network, Outage};
 use super::process::{Kind, Process, ROOMY_INBOX};
-use super::{TIMEOUT, millis};
+use super::{RETRY_WINDOW, TIMEOUT, millis};
 use crate::control::Withdrawal;
 use crate::plan::{Operation, Piece};
 use crate::route::{Contact, Job, JobBuilder};
@@ -98,7 +98,7 @@ impl World {
         let hosts: Vec<_> = (0..2 + seed % 2).map(host).collect();
         let mut network = Network::new(kind, nics, rng.choice([1, 3]).unwrap(), rng.u64(..));
         (network.defect, network.depth) = (defect, rng.choice([2, 6, 64]).unwrap());
-        network.reorders = matches!(kind, Medium::OneSided | Medium::Leased) && rng.bool();
+        network.reorders = matches!(kind, Medium::Slingshot | Medium::Leased) && rng.bool();
         let mut world = Self {
             hosts,
             model: Oracle::new(network.heap.clone()),
@@ -242,8 +242,10 @@ impl World {
     }
 
     fn block(&mut self, host: usize, call: Call) {
+        let retries = self.network.borrow().kind == Medium::Slingshot;
+        let limit = CALL_LIMIT + if retries { RETRY_WINDOW } else { Duration::ZERO };
         let Application { life, calls, .. } = self.application(host);
-        calls.push((call, life.awake.get() + CALL_LIMIT));
+        calls.push((call, life.awake.get() + limit));
     }
 
     fn deregister(&mut self, host: usize, region: Rc<ModelRegion>) {
@@ -452,7 +454,8 @@ impl World {
             }
         }
         let is_finished = closes_by.is_some() && !process.control.is_unfinished();
-        if is_finished || closes_by.is_some_and(|deadline| life.awake.get() >= deadline) {
+        let is_overdue = closes_by.is_some_and(|deadline| life.awake.get() >= deadline);
+        if is_finished || (is_overdue && !process.control.has_unsettled_rma()) {
             let Application { process, life, .. } = application.take().unwrap();
             process.close();
             model.observe(&life);
@@ -519,9 +522,11 @@ impl World {
         let holds_slot = |application: &Application| application.process.holds_slot();
         self.run_while(|world| world.applications().any(holds_slot) && world.model.now < until);
         assert!(!self.applications().any(holds_slot), "a slot in a depot leaked");
-        self.applications().for_each(|application| application.process.close_depots());
-        let settlements = self.network.borrow().settlements;
+        self.applications().for_each(|application| application.process.close_what_is_shared());
+        let Network { settlements, abandoned, key_changes, .. } = *self.network.borrow();
         self.model.count("settlements", settlements);
+        self.model.count("abandoned operations", abandoned);
+        self.model.count("key changes", key_changes);
         assert_eq!(self.network.borrow().held(), [0; 3], "links, registrations or buffers leaked");
         self.model.check_outcome();
         std::mem::take(&mut self.model.tally)

@@ -45,8 +45,11 @@ fn on_connections() {
 }
 
 #[test]
-fn on_one_sided_datagrams() {
-    run(Medium::OneSided, &["retries", "failovers", "settlements"]);
+fn on_datagrams_that_are_retried() {
+    run(
+        Medium::Slingshot,
+        &["retries", "failovers", "settlements", "abandoned operations", "key changes"],
+    );
 }
 
 #[test]
@@ -70,7 +73,8 @@ fn a_seed_always_gives_the_same_schedule() {
 #[test]
 fn the_model_notices_a_rail_that_breaks_its_contract() {
     for (kind, defect, complaint) in [
-        (Medium::OneSided, Defect::CompletesUndelivered, "done but not delivered"),
+        (Medium::Slingshot, Defect::CompletesUndelivered, "done but not delivered"),
+        (Medium::Slingshot, Defect::RetriesUnderOldKeys, "moved"),
         (Medium::Connected, Defect::MovesAfterClose, "moved"),
         (Medium::Connected, Defect::NeverReportsAfterClose, "hangs"),
     ] {

@@ -34,15 +34,19 @@ pub(crate) enum Body {
     /// Asks whether a lane works.
     Probe {
         lane: u8,
+        /// The sender's NIC may yet retry RMA under the keys of this generation.
+        abandoned: Option<Generation>,
     },
     /// Asks for leave to reach a region by RMA. Here and in the other words on leases, the tail
-    /// lists further regions.
+    /// lists further regions, and `number` counts them in an epoch, since they can pass each other.
     Lease {
         region: u64,
+        number: u32,
     },
-    /// Says that nothing more will reach a revoked region.
+    /// Says that nothing more will reach a region.
     Release {
         region: u64,
+        number: u32,
     },
     /// The tail is a table of rows and then their bytes.
     Write(Relay),
@@ -65,9 +69,13 @@ pub(crate) enum Body {
 pub(crate) enum Reply {
     Answer {
         lane: u8,
+        generation: Generation,
+        target: Option<RmaTarget>,
     },
     Grant {
         region: u64,
+        /// That of the request.
+        number: u32,
     },
     /// The region is gone, or is going.
     Revoke {
@@ -93,6 +101,18 @@ pub(crate) enum Reply {
     Fetched {
         operation: u64,
     },
+}
+
+/// How often an engine has changed its keys.
+pub(crate) type Generation = u32;
+
+/// Where a rail's registrations are in one generation, if it can change its keys.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct RmaTarget {
+    /// The endpoint's name, padded with zeroes.
+    pub endpoint: [u8; 16],
+    /// Each key in metadata is combined with this by exclusive or.
+    pub mask: u32,
 }
 
 /// Names the bytes that a target is asked to copy.
@@ -242,16 +262,26 @@ pub(crate) fn read_regions(first: u64, tail: &[u8]) -> impl Iterator<Item = u64>
     [first].into_iter().chain(tail.as_chunks().0.iter().map(|&id| u64::from_le_bytes(id)))
 }
 
-pub(crate) const KEY_BYTES: usize = 16;
-
-/// What follows an offer's table.
-pub(crate) fn write_key(RemoteKey { key, origin }: RemoteKey) -> [u8; KEY_BYTES] {
-    (u128::from(origin) << 64 | u128::from(key)).to_le_bytes()
+/// Where the bytes of an offer are. It follows the table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Source {
+    pub at: RemoteKey,
+    pub target: Option<RmaTarget>,
 }
 
-pub(crate) fn read_key(bytes: &[u8]) -> Option<RemoteKey> {
-    let both = u128::from_le_bytes(bytes.try_into().ok()?);
-    Some(RemoteKey { key: both as u64, origin: (both >> 64) as u64 }).filter(RemoteKey::is_sound)
+impl Source {
+    pub const BYTES: usize = 48;
+
+    pub fn encode(&self) -> [u8; Self::BYTES] {
+        let mut bytes = [0; Self::BYTES];
+        // A test shows that the largest fits.
+        let _ = postcard::to_slice(self, &mut bytes);
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        postcard::from_bytes(bytes).ok().filter(|source: &Self| source.at.is_sound())
+    }
 }
 
 /// A note is a message, its sender's name, and the name's length in two bytes.

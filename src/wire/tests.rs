@@ -49,9 +49,10 @@ fn decode_record<M: Metadata>(record: &[u8]) -> Result<M, WireError> {
 fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
     let at = Position { note: wide, offset: narrow };
     let relay = Relay { operation: wide, region: wide, segment: narrow, rows: narrow };
+    let target = Some(RmaTarget { endpoint: [narrow as u8; 16], mask: narrow });
     let replies = [
-        Reply::Answer { lane: narrow as u8 },
-        Reply::Grant { region: wide },
+        Reply::Answer { lane: narrow as u8, generation: narrow, target },
+        Reply::Grant { region: wide, number: narrow },
         Reply::Revoke { region: wide },
         Reply::Relayed { operation: wide, refusal: Some(Refusal::Overloaded) },
         Reply::Receipt(Receipt {
@@ -65,9 +66,9 @@ fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
         Reply::Fetched { operation: wide },
     ];
     let requests = [
-        Body::Probe { lane: narrow as u8 },
-        Body::Lease { region: wide },
-        Body::Release { region: wide },
+        Body::Probe { lane: narrow as u8, abandoned: Some(narrow) },
+        Body::Lease { region: wide, number: narrow },
+        Body::Release { region: wide, number: narrow },
         Body::Write(relay),
         Body::Read(relay),
         Body::Note(Fragment { at, total: narrow, held: narrow, attempt: narrow }),
@@ -88,6 +89,9 @@ fn round_trips(wide: u64, narrow: u32) -> bool {
 #[test]
 fn the_largest_heads_fit() {
     assert!(round_trips(u64::MAX, u32::MAX));
+    let target = Some(RmaTarget { endpoint: [u8::MAX; 16], mask: u32::MAX });
+    let source = Source { at: RemoteKey { key: u64::MAX, origin: (1 << 62) - 1 }, target };
+    assert_eq!(Source::decode(&source.encode()), Some(source));
 }
 
 /// A change here breaks peers of the last release, and needs a new version.
@@ -112,17 +116,17 @@ fn version_4_keeps_its_bytes() {
         [[4].as_slice(), &1u64.to_le_bytes(), &2u64.to_le_bytes(), &3u64.to_le_bytes()].concat()
     );
     let bodies: [&[u8]; 18] = [
-        &[0, 8],
-        &[1, 9],
-        &[2, 9],
+        &[0, 8, 1, 8],
+        &[1, 9, 8],
+        &[2, 9, 8],
         &[3, 9, 9, 8, 8],
         &[4, 9, 9, 8, 8],
         &[5, 9, 8, 8, 8, 8],
         &[7, 9, 9, 8, 8],
         &[8, 9, 9, 8, 8],
         &[9, 9],
-        &[6, 0, 8],
-        &[6, 1, 9],
+        &[&[6, 0, 8, 8, 1][..], &[8; 17]].concat(),
+        &[6, 1, 9, 8],
         &[6, 2, 9],
         &[6, 3, 9, 1, 4],
         &[6, 4, 9, 8, 9, 1, 1, 8],

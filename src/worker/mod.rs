@@ -103,9 +103,19 @@ impl Worker {
             Command::Move { on, slice } => outgoing.accept(on, slice),
             Command::Halt(slice) => outgoing.halt(slice),
             Command::Send { on, body, tail } => outgoing.send(on, body, tail, ports),
-            Command::Remind(opening) => outgoing.remind(opening, ports),
+            Command::Remind { on, probe } => outgoing.remind(on, probe, ports),
+            Command::SetRmaTarget { on, target } => {
+                if let Some(port) = outgoing.port_of(on) {
+                    ports.rail(port).set_rma_target(port.link, target);
+                }
+            }
             Command::Gauge(opening) => outgoing.gauge(opening, ports),
-            Command::Answer { port, head, tail } => ports.tell(port, head, tail),
+            Command::Answer { port, mut head, tail } => {
+                if let Body::Reply(Reply::Answer { target, .. }) = &mut head.body {
+                    *target = ports.rail(port).rma_target();
+                }
+                ports.tell(port, head, tail)
+            }
             Command::Admit { visitor, epoch } => serving.admit(visitor, epoch, self.clock.now),
             Command::Evict { visitor, ports: its } => {
                 its.into_iter().for_each(|port| ports.close(port));
@@ -113,6 +123,7 @@ impl Worker {
             }
             Command::Expose(region) => drop(serving.regions.insert(region.id, region)),
             Command::Hide(region) => drop(serving.regions.remove(&region)),
+            Command::ChangeKeys(place) => ports.rails[place].change_keys(),
         }
     }
 
@@ -134,7 +145,7 @@ impl Worker {
         }
         // Each half has its own budget, so that neither starves the other.
         active |= serving.answer_reads(budget, clock.now, ports, staging);
-        active |= serving.start_transits(ports, staging);
+        active |= serving.start_transits(clock.now, ports, staging);
         active |= outgoing.post(budget, *clock, ports, staging);
         ports.flush();
         serving.report(*clock, staging, reports);
@@ -146,7 +157,7 @@ impl Worker {
     fn on_event(&mut self, place: usize, event: Event) {
         match event {
             Event::Completed { token, result } if token & FETCH != 0 => {
-                self.serving.on_fetched(token, result.is_ok(), &mut self.ports)
+                self.serving.on_fetched(token, result, &mut self.ports)
             }
             Event::Completed { token, result } => {
                 self.outgoing.on_completed(token, result, &mut self.ports)
@@ -165,6 +176,7 @@ impl Worker {
                 self.ports.close(port);
                 self.reports.push(Report::Left(port));
             }
+            Event::KeysChanged => self.reports.push(Report::KeysChanged),
         }
     }
 

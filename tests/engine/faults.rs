@@ -26,12 +26,14 @@ rig::tests![
     endless_eagain_ends_at_the_deadline,
     endless_eagain_on_one_nic_fails_over,
     a_failed_operation_fails_one_transfer,
+    a_passing_fault_of_the_network_fails_no_transfer,
     lost_acknowledgements_repeat_no_notification,
+    a_paused_peer_gets_its_notifications_however_late,
     a_gpu_whose_nic_fails_uses_the_others { SIM_CXI_CLOSE_WAIT_MS = "3000" },
     a_target_whose_nic_fails_is_reached_by_the_others,
     a_nic_that_is_down_from_the_start_is_reported,
     packed_pieces_fail_over,
-    a_target_that_never_polls_fails_over,
+    a_target_with_one_thread_fails_over,
     a_link_that_dies_under_unread_notifications_is_left { SIM_CXI_ERROR_DELAY_MS = "600000" },
     notifications_survive_the_loss_of_each_rail,
     with_every_link_down_the_peer_is_lost_and_comes_back,
@@ -109,7 +111,7 @@ fn a_suspended_peer_spares_the_others() {
     let doomed = way.prepare(Read, &here, &scattered(10_000, 256));
     doomed.post(Some(b"never")).unwrap();
     keep_busy(&healthy, &doomed);
-    assert_lost(&doomed);
+    assert!(matches!(doomed.wait(), Err(Error::Stalled { .. })), "its NIC answers");
 
     let bytes = here.fill();
     remote.resume();
@@ -132,7 +134,6 @@ fn suspended_peers_do_not_keep_the_buffers() {
     }
     let healthy = Pair::new(&a, &b, (Host, Host), 8 * MIB);
     eventually("buffers were free", || healthy.way.run(Write, &here, &pieces).is_ok());
-    assert!(endpoints_replaced() > 0);
     sleepers.iter().for_each(Remote::resume);
     for remote in &sleepers {
         eventually("it woke", || remote.way_from(&a).run(Read, &here, &pieces).is_ok());
@@ -193,6 +194,36 @@ fn a_failed_operation_fails_one_transfer() {
     }
     pair.way.peer.notify(b"only this").unwrap();
     assert_eq!(collect(&b, 1), [b"only this"]);
+}
+
+fn a_passing_fault_of_the_network_fails_no_transfer() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    let pair = Pair::new(&a, &b, (Gpu(0), Gpu(4)), 8 * MIB);
+    pair.check_both_ways(&pair.whole());
+    // CANCELED, CONN_CLOSED, RESOURCE_BUSY and UNCOR_TRNSNT, all of which are FI_EIO.
+    for (code, is_delivered) in [(54, false), (54, true), (53, false), (60, false), (10, true)] {
+        for operation in [Write, Read] {
+            let before = pair.way.peer.counters().retries;
+            sim::fail_transmits(1, code, is_delivered);
+            pair.check(operation, &pair.whole());
+            assert!(pair.way.peer.counters().retries > before);
+            pair.check(operation, &pair.whole());
+        }
+    }
+}
+
+fn a_paused_peer_gets_its_notifications_however_late() {
+    let (a, mut remote) = (engine("a", &[("timeout", "500ms")]), Remote::start(MIB));
+    let (way, here) = (remote.way_from(&a), Area::new(&a, Host, MIB));
+    remote.suspend();
+    let notes: Vec<_> = (0..200).map(|index| vec![index; usize::from(index) * 100]).collect();
+    notes.iter().for_each(|note| way.peer.notify(note).unwrap());
+    for _ in 0..3 {
+        assert_refused(way.run(Read, &here, &[(0, 0, MIB)]), &["no progress", "suspended"]);
+    }
+    remote.resume();
+    assert!(remote.collect(notes.len()) == notes);
+    way.round_trip(&here);
 }
 
 fn lost_acknowledgements_repeat_no_notification() {
@@ -281,7 +312,7 @@ fn packed_pieces_fail_over() {
     fail_over(&pair, &b, 2, Read, &scattered(5000, 1000));
 }
 
-fn a_target_that_never_polls_fails_over() {
+fn a_target_with_one_thread_fails_over() {
     let (a, b) = (engine("a", &[]), single_threaded("b"));
     let pair = Pair::new(&a, &b, (Gpu(0), Gpu(4)), 8 * MIB);
     fail_over(&pair, &b, 0, Write, &pair.whole());
@@ -309,12 +340,7 @@ fn a_link_that_dies_under_unread_notifications_is_left() {
     );
     sim::set_link((0..4).max_by_key(|&nic| sent[nic as usize]).unwrap(), false);
     remote.resume();
-    let mut arrived = Vec::new();
-    eventually("they arrived", || {
-        arrived.extend(remote.notifications());
-        arrived.len() >= notes.len()
-    });
-    assert!(arrived == notes && way.peer.counters().failovers > 0);
+    assert!(remote.collect(notes.len()) == notes && way.peer.counters().failovers > 0);
 }
 
 fn notifications_survive_the_loss_of_each_rail() {

@@ -5,13 +5,16 @@
 //! `scripts/with-sim cxi`.
 
 mod api;
+mod crowd;
 mod faults;
 mod gpu;
+mod late_bytes;
 mod lifetimes;
 mod mapping;
 mod memory;
 mod nics;
 mod order;
+mod registrations;
 mod rig;
 mod rocm;
 mod slingshot;
@@ -22,17 +25,23 @@ use std::process::ExitCode;
 use rig::Needs;
 
 fn main() -> ExitCode {
-    rig::main(&[
-        (Needs::Cxi, faults::TESTS),
-        (Needs::Cxi, memory::TESTS),
-        (Needs::Cxi, nics::TESTS),
-        (Needs::Cxi, slingshot::TESTS),
-        (Needs::Rocm, gpu::TESTS),
-        (Needs::Rocm, mapping::TESTS),
-        (Needs::Rocm, order::TESTS),
-        (Needs::Rocm, rocm::TESTS),
-        (Needs::Nothing, api::TESTS),
-        (Needs::Nothing, lifetimes::TESTS),
-        (Needs::Nothing, stalls::TESTS),
-    ])
+    rig::main(
+        &[
+            (Needs::Cxi, crowd::TESTS),
+            (Needs::Cxi, faults::TESTS),
+            (Needs::Cxi, late_bytes::TESTS),
+            (Needs::Cxi, registrations::TESTS),
+            (Needs::Cxi, memory::TESTS),
+            (Needs::Cxi, nics::TESTS),
+            (Needs::Cxi, slingshot::TESTS),
+            (Needs::Rocm, gpu::TESTS),
+            (Needs::Rocm, mapping::TESTS),
+            (Needs::Rocm, order::TESTS),
+            (Needs::Rocm, rocm::TESTS),
+            (Needs::Nothing, api::TESTS),
+            (Needs::Nothing, lifetimes::TESTS),
+            (Needs::Nothing, stalls::TESTS),
+        ],
+        &[crowd::PEERS, registrations::RANK],
+    )
 }

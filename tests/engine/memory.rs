@@ -23,7 +23,7 @@ rig::tests![
     small_pieces_are_packed,
     small_pieces_between_gpus_never_touch_the_host,
     gpu_path_direct_packs_nothing,
-    a_target_that_never_polls_is_read_and_written,
+    a_target_with_one_thread_is_read_and_written,
     refused_vmm_memory_is_staged { SIM_CXI_REFUSE_VMM = "1" },
     refused_vmm_memory_is_an_error_when_staging_is_forbidden { SIM_CXI_REFUSE_VMM = "1" },
     a_range_may_start_and_end_inside_its_memory,
@@ -32,14 +32,14 @@ rig::tests![
         FI_HMEM_ROCR_USE_DMABUF = "1"
     },
     remapped_memory_is_reached_anew,
-    a_region_may_have_4096_chunks,
+    a_region_may_have_8192_chunks,
     too_many_chunks_name_the_limit { SIM_CXI_LIST_ENTRIES = "1000" },
     holes_and_missing_grants_leak_nothing,
     a_region_over_4_gib_is_one_registration,
 ];
 
-/// The reads with which the registration of a VMM region is checked.
-const CHECKS: u64 = 2;
+/// The reads with which the registration of a VMM region of one chunk is checked.
+const CHECKS: u64 = 1;
 
 pub fn engines() -> (Engine, Engine) {
     (engine("a", &[]), engine("b", &[]))
@@ -60,6 +60,9 @@ fn every_kind_of_memory_moves_by_rma() {
     let (a, b) = engines();
     introduce(&a, &[0, 3]);
     introduce(&b, &[5, 6]);
+    // The depots' slots get their keys as they are first used.
+    let depots = [(Gpu(0), Gpu(5)), (Gpu(3), Gpu(6))];
+    depots.into_iter().for_each(|kinds| Pair::new(&a, &b, kinds, 4 * MIB).check_every_shape());
     let idle = held().0;
     for from in [Host, Gpu(0), Vmm(3)] {
         for to in [Host, Gpu(5), Vmm(6)] {
@@ -127,7 +130,7 @@ fn gpu_path_direct_packs_nothing() {
     assert_eq!(sim::counters(ALL).rma_ops_out, 3000 + 2 * CHECKS);
 }
 
-fn a_target_that_never_polls_is_read_and_written() {
+fn a_target_with_one_thread_is_read_and_written() {
     let (a, b) = (engine("a", &[]), single_threaded("b"));
     for kinds in [(Host, Host), (Gpu(0), Gpu(7))] {
         let pair = Pair::new(&a, &b, kinds, 3 * MIB);
@@ -191,7 +194,7 @@ fn a_range_may_start_and_end_inside_its_memory() {
 
 fn inner_ranges_are_right_with_the_cache_off() {
     move_inner_ranges(engines(), Path::Staged);
-    assert_eq!(warnings("FI_MR_CACHE_MAX_COUNT"), 1);
+    assert_eq!(sim::counters(ALL).rules_broken, 0);
 }
 
 fn remapped_memory_is_reached_anew() {
@@ -212,30 +215,30 @@ fn many_chunks(count: usize) -> (Buffer, usize) {
     (Buffer::mapping(&vec![chunk.clone(); count]), chunk.size())
 }
 
-fn a_region_may_have_4096_chunks() {
+fn a_region_may_have_8192_chunks() {
     let (a, b) = engines();
     introduce(&a, &[0]);
-    introduce(&b, &[4]);
-    let ((buffer, chunk), idle) = (many_chunks(4096), sim::by_nic(|nic| nic.live_mrs));
+    drop(Area::new(&b, Vmm(4), KIB));
+    let ((buffer, chunk), idle) = (many_chunks(8192), sim::by_nic(|nic| nic.list_entries));
     let there = Area::of(&b, buffer);
     assert_eq!(there.region.path(), Path::Direct);
-    // On all four NICs, the regions of eight such processes would not fit.
-    assert_eq!(sim::by_nic(|nic| nic.live_mrs), [idle[0], idle[1], idle[2] + 4096, idle[3]]);
+    // It would take the room that the other NICs' own GPUs need.
+    assert_eq!(sim::by_nic(|nic| nic.list_entries), [idle[0], idle[1], idle[2] + 8192, idle[3]]);
     assert_eq!(warnings("limits failover"), 1);
 
     let (way, here) = (Way::new(&a, &b, &there), Area::new(&a, Gpu(0), 64 * KIB));
-    let (bytes, across_last_seam) = (here.fill(), 4095 * chunk - 10 * KIB);
+    let (bytes, across_last_seam) = (here.fill(), 8191 * chunk - 10 * KIB);
     way.run(Write, &here, &[(0, across_last_seam, 64 * KIB)]).unwrap();
     assert_same(&there.buffer.read(across_last_seam, 64 * KIB), &bytes);
     drop((there, here));
-    assert_eq!(sim::by_nic(|nic| nic.live_mrs), idle);
+    assert_eq!(sim::by_nic(|nic| nic.list_entries), idle);
 }
 
 fn too_many_chunks_name_the_limit() {
     let (strict, lenient) = (engine("a", &[("gpu_path", "direct")]), engine("b", &[]));
     introduce(&lenient, &[4]);
     let ((buffer, _), before) = (many_chunks(4096), held());
-    assert_refused(buffer.register(&strict), &["of 4096 parts", "limit on registrations"]);
+    assert_refused(buffer.register(&strict), &["limit on registrations", "larger"]);
     assert_eq!(buffer.register(&lenient).unwrap().path(), Path::Staged);
     assert_eq!((warnings("limit on registrations"), held()), (1, before));
 }
@@ -261,9 +264,9 @@ fn holes_and_missing_grants_leak_nothing() {
 fn a_region_over_4_gib_is_one_registration() {
     let (a, b) = engines();
     for kind in [Host, Gpu(6)] {
-        let (here, idle) = (Area::new(&a, Host, 3 * MIB), sim::counters(0).live_mrs);
+        let (here, idle) = (Area::new(&a, Host, 3 * MIB), sim::counters(0).list_entries);
         let there = Area::new(&b, kind, 4 * GIB + 4 * MIB);
-        assert_eq!(sim::counters(0).live_mrs, idle + 1);
+        assert_eq!(sim::counters(0).list_entries, idle + 1);
         let way = Way::new(&a, &b, &there);
         for offset in [GIB - MIB - 1, 4 * GIB - 5] {
             let (bytes, pieces) = (here.fill(), [(0, offset, 3 * MIB)]);

@@ -17,7 +17,7 @@ rig::tests![
     nics_picks_by_name_or_bus_id,
     peers_may_have_other_nic_counts,
     eight_engines_fit_on_a_node,
-    too_many_endpoints_name_the_limit { SIM_CXI_ENDPOINTS = "3" },
+    too_many_endpoints_name_the_limit { SIM_CXI_ENDPOINTS = "4" },
     the_jobs_vni_is_preferred,
     a_peer_on_another_vni_names_the_cure,
     a_missing_service_names_the_cure { SLINGSHOT_VNIS = "", SLINGSHOT_SVC_IDS = "" },
@@ -126,15 +126,15 @@ fn eight_engines_fit_on_a_node() {
         let pair = Pair::new(&engines[from], &engines[to], (Gpu(from as u32), Host), 8192);
         pair.check(Write, &pair.whole());
     }
-    // The figures in docs/slingshot.md: 2 endpoints and at most 16 receives for each engine.
-    assert_eq!(sim::by_nic(|nic| nic.endpoints), [16; 4]);
-    assert!(sim::by_nic(|nic| nic.list_entries).iter().all(|&held| held <= 8 * (2 * 4 + 16)));
+    // The figures in docs/slingshot.md: 3 endpoints, 80 receives and up to 8 slots of a depot for each engine.
+    assert_eq!(sim::by_nic(|nic| nic.endpoints), [24; 4]);
+    assert!(sim::by_nic(|nic| nic.list_entries).iter().all(|&held| held <= 8 * (3 + 80 + 8)));
 }
 
 fn too_many_endpoints_name_the_limit() {
     let _first = engine("a", &[]);
     assert_refused(Engine::new("b", Settings::default()), &["used up its endpoints", "`nics`"]);
-    assert_eq!(sim::by_nic(|nic| nic.endpoints), [2; 4]);
+    assert_eq!(sim::by_nic(|nic| nic.endpoints), [3; 4]);
 }
 
 fn the_jobs_vni_is_preferred() {

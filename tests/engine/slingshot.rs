@@ -1,7 +1,6 @@
 //! Where Slingshot's provider, driver and NIC are less kind than libfabric's manual.
 
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::env;
 
 use slingrail::Operation::{Read, Write};
 use slingrail::{Engine, Path, Settings};
@@ -15,10 +14,6 @@ use crate::rig::{
 };
 
 rig::tests![
-    a_late_retry_never_lands_on_what_was_reported_done {
-        SIM_CXI_CLOSE_WAIT_MS = "3000",
-        SIM_CXI_ERROR_DELAY_MS = "30000"
-    },
     no_mix_of_settings_gives_wrong_bytes_or_a_crash,
     these_settings_work_or_name_their_cure,
     a_default_monitor_that_is_denied_is_replaced,
@@ -28,30 +23,15 @@ rig::tests![
     vmm_memory_is_direct_and_leaves_nothing_behind,
     a_users_choice_of_dmabuf_stands { FI_HMEM_ROCR_USE_DMABUF = "1", SIM_ROCM_VERSION = "6.4" },
     a_route_to_the_wrong_pages_is_found_out { SIM_CXI_VMM = "misplaced" },
-    only_one_endpoint_of_each_nic_has_overflow_buffers,
+    only_one_endpoint_of_each_nic_receives,
     the_traffic_class_reaches_every_endpoint,
     a_traffic_class_that_nobody_vouches_for_is_warned_of { SLINGSHOT_TCS = "" },
     a_dead_key_is_called_that,
     only_peers_on_other_nodes_take_the_nics { SLINGRAIL_PROVIDER = "cxi" },
-    a_message_that_is_lost_as_it_arrives_is_reported,
+    a_message_whose_link_dies_on_the_way_is_sent_again,
     a_profile_sets_the_sizes,
     an_endpoint_that_will_not_close_holds_up_no_drop { SIM_CXI_CLOSE_WAIT_MS = "600000", SIM_CXI_ERROR_DELAY_MS = "600000" },
 ];
-
-fn a_late_retry_never_lands_on_what_was_reported_done() {
-    let (a, b) = engines();
-    let pair = Pair::new(&a, &b, (Gpu(0), Gpu(2)), MIB);
-    pair.check(Write, &pair.whole());
-    sim::set_link(0, false);
-    let failed_at = Instant::now();
-    pair.check(Write, &pair.whole());
-    pair.check(Write, &pair.whole());
-    sim::set_link(0, true);
-    let done = pair.here.bytes();
-    thread::sleep(Duration::from_secs(30).saturating_sub(failed_at.elapsed()));
-    assert_same(&pair.there.bytes(), &done);
-    assert_eq!(warnings("may yet send"), 1);
-}
 
 fn no_mix_of_settings_gives_wrong_bytes_or_a_crash() {
     let caches = [
@@ -110,12 +90,13 @@ fn a_default_monitor_that_is_denied_is_replaced() {
     move_inner_ranges(engines(), Path::Direct);
     // The only other one, memhooks, can deadlock with GPU memory.
     assert_eq!(env::var("FI_MR_CACHE_MONITOR").unwrap(), "disabled");
-    assert_eq!(warnings("allow userfaultfd"), 1);
+    assert_eq!(rig::unusual_warnings(), 0);
 }
 
 fn large_allocations_are_mapped_once() {
     let a = engine("a", &[("nics", "cxi0")]);
-    let depot = 32 * MIB;
+    // Its outbound half is registered as peers come.
+    let depot = 16 * MIB;
     let expected = (48 * GIB + depot) as i64;
     let buffers = [(); 3].map(|()| Buffer::new(Gpu(0), 16 * GIB));
     let wholes = buffers.clone().map(|buffer| Area::of(&a, buffer));
@@ -188,14 +169,14 @@ fn a_route_to_the_wrong_pages_is_found_out() {
     Pair::of(&a, &b, Area::new(&a, Host, 4 * MIB), there).check_every_shape();
 }
 
-fn only_one_endpoint_of_each_nic_has_overflow_buffers() {
+fn only_one_endpoint_of_each_nic_receives() {
     let _a = engine("a", &[]);
     assert_eq!(sim::own_figure(c"receiving_endpoints"), 4);
 }
 
 fn the_traffic_class_reaches_every_endpoint() {
     let (a, b) = (engine("a", &[("traffic_class", "Low_Latency")]), engine("b", &[]));
-    assert_eq!(sim::own_figure(c"low_latency_endpoints"), 8);
+    assert_eq!(sim::own_figure(c"low_latency_endpoints"), 12);
     Pair::new(&a, &b, (Host, Host), 3 * MIB).check_every_shape();
     let refusal = Engine::new("c", settings(&[("traffic_class", "bulk-data")]));
     assert_refused(refusal, &["traffic_class", "SLINGSHOT_TCS", "low_latency, best_effort"]);
@@ -223,19 +204,20 @@ fn only_peers_on_other_nodes_take_the_nics() {
 
 fn a_dead_key_is_called_that() {
     let (a, b) = (engine("a", &[]), engine("b", &[]));
-    let Pair { way, here, there } = Pair::new(&a, &b, (Host, Host), MIB);
-    drop(there);
+    let Pair { way, here, there: _there } = Pair::new(&a, &b, (Host, Host), MIB);
+    way.round_trip(&here);
+    sim::fail_transmits(1, 18, false);
     assert_refused(way.run(Read, &here, &[(0, 0, 8)]), &["ENTRY_NOT_FOUND", "no such key"]);
 }
 
-fn a_message_that_is_lost_as_it_arrives_is_reported() {
+fn a_message_whose_link_dies_on_the_way_is_sent_again() {
     let (a, b) = engines();
     let (peer, note) = (a.add_peer(&b.metadata()).unwrap(), rig::pattern(1, 4 * MIB));
     sim::set_rate(ALL, 2 * MIB);
     peer.notify(&note).unwrap();
     eventually("it began", || sim::counters(ALL).message_bytes_in > 20_000);
     sim::set_link(ALL, false);
-    eventually("it was reported", || warnings("a message was lost") > 0);
+    eventually("it was noticed", || peer.counters().failovers > 0);
     sim::set_rate(ALL, 0);
     sim::set_link(ALL, true);
     assert!(rig::collect(&b, 1) == [note]);

@@ -11,7 +11,6 @@ use crate::bits;
 use crate::control::outbox::Outbox;
 use crate::error::Error;
 use crate::mail::{Command, Slice};
-use crate::plan::Operation;
 use crate::rail::Role;
 use crate::route::{Heft, Job, Mode, Stretch};
 use crate::wire::{Body, HEAD_BYTES};
@@ -46,6 +45,9 @@ impl Session {
         if !self.notes.is_empty() {
             self.send_notes(office);
         }
+        if (self.handles == 0 || office.is_closing) && self.runs.all.is_empty() {
+            self.release_all(&mut office.outbox);
+        }
         self.open_wanted_lanes(office);
     }
 
@@ -71,7 +73,6 @@ impl Session {
         {
             let chosen = self.lanes.choose(stretch.route, self.tier(&run.job, stretch));
             let usable = chosen & self.lanes.up;
-            let holds_writes = self.is_holding_writes(office);
             let run = &mut self.runs.all[key];
             if let Some(reason) = run.rejection.take_if(|_| usable != 0) {
                 return self.fail(
@@ -83,14 +84,12 @@ impl Session {
             let lacks_lease = stretch.mode == Mode::Direct { leased: true }
                 && !self.leases.cover(&run.job, &mut run.leases);
             if let Some(lane) = lacks_lease.then(|| self.lanes.choose_control()).flatten() {
-                let (regions, out) =
-                    (self.leases.ask(&run.job, &mut run.leases), &mut office.outbox);
-                self.lanes.send_list(lane, |region| Body::Lease { region }, &regions, out);
+                let (regions, number) = self.leases.ask(&run.job, &mut run.leases);
+                let body = |region| Body::Lease { region, number };
+                self.lanes.send_list(lane, body, &regions, &mut office.outbox);
             }
             run.is_blocked = usable == 0 || lacks_lease;
-            run.is_held = holds_writes && !run.is_blocked && run.job.operation == Operation::Write;
-            let free =
-                if run.is_blocked || run.is_held { 0 } else { usable & !run.lanes_in_use().1 };
+            let free = if run.is_blocked { 0 } else { usable & !run.lanes_in_use().1 };
             let Some(lane) = bits::members(free).min_by_key(|&lane| self.lanes.states[lane].bytes)
             else {
                 return self.runs.wait(key);
@@ -132,7 +131,7 @@ impl Session {
     pub fn lend(&mut self, job: &Job, office: &mut Office) {
         let Some(key) = self.runs.key_of(job).filter(|_| job.is_solo) else { return };
         let run = &self.runs.all[key];
-        let Some((rest, stretch)) = run.peek().filter(|_| !run.is_failing && !run.is_held) else {
+        let Some((rest, stretch)) = run.peek().filter(|_| !run.is_failing) else {
             return;
         };
         let express = self.contact.express;
@@ -150,8 +149,18 @@ impl Session {
     fn release_drained_regions(&mut self, out: &mut Outbox) {
         let Some(lane) = self.lanes.choose_control() else { return };
         let jobs = self.runs.all.values().map(|run| (&*run.job, !run.dealt.is_empty()));
-        let regions = self.leases.release(jobs);
-        self.lanes.send_list(lane, |region| Body::Release { region }, &regions, out);
+        let (regions, number) = self.leases.release(jobs);
+        self.lanes.send_list(lane, |region| Body::Release { region, number }, &regions, out);
+    }
+
+    /// Spares the peer a change of keys when it deregisters, once we will not be there to be asked.
+    fn release_all(&mut self, out: &mut Outbox) {
+        if let Some(lane) =
+            self.lanes.control.filter(|&it| self.contact.rail(it).profile.changes_keys)
+        {
+            let (regions, number) = self.leases.release_all();
+            self.lanes.send_list(lane, |region| Body::Release { region, number }, &regions, out);
+        }
     }
 
     fn send_notes(&mut self, office: &mut Office) {

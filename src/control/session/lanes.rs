@@ -152,19 +152,16 @@ impl Lanes {
         self.command(lane, Command::Send { on: self.states[lane].opening, body, tail }, out);
     }
 
-    pub fn send_list(&mut self, lane: usize, body: fn(u64) -> Body, ids: &[u64], out: &mut Outbox) {
+    pub fn send_list(
+        &mut self,
+        lane: usize,
+        body: impl Fn(u64) -> Body,
+        ids: &[u64],
+        out: &mut Outbox,
+    ) {
         for (first, more) in wire::write_regions(ids) {
             self.send(lane, body(first), Excerpt::whole(more), out);
         }
-    }
-
-    pub fn probe(&mut self, lane: usize, out: &mut Outbox) {
-        self.send(lane, Body::Probe { lane: lane as u8 }, None, out);
-    }
-
-    /// Probes it again, unless it is stuck.
-    pub fn remind(&mut self, lane: usize, out: &mut Outbox) {
-        self.command(lane, Command::Remind(self.states[lane].opening), out);
     }
 
     pub fn came_up(&mut self, lane: usize) {

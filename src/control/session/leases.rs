@@ -17,11 +17,19 @@ pub(super) struct LeaseCheck {
     has_asked: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Lease {
+    /// By the request of this number.
+    Asked(u32),
+    Granted,
+}
+
 /// Those of one epoch.
 #[derive(Default)]
 pub(super) struct Leases {
-    /// By region, whether it has been granted yet.
-    granted: FxHashMap<u64, bool>,
+    by_region: FxHashMap<u64, Lease>,
+    /// That of the last request or release.
+    number: u32,
     /// How many have no answer yet.
     pub asked: usize,
     /// The regions to let go of, once no slice reaches them.
@@ -41,43 +49,61 @@ impl Leases {
     #[inline]
     pub fn cover(&self, job: &Job, check: &mut LeaseCheck) -> bool {
         let lacking = regions(job, check.legs_granted)
-            .find(|(_, region)| self.granted.get(region) != Some(&true));
+            .find(|(_, region)| self.by_region.get(region) != Some(&Lease::Granted));
         check.legs_granted = lacking.map_or(job.legs.len(), |(leg, _)| leg);
         lacking.is_none()
     }
 
-    /// The job's regions that nobody has asked for yet, which the caller then does.
-    pub fn ask(&mut self, job: &Job, check: &mut LeaseCheck) -> Vec<u64> {
+    fn next_number(&mut self) -> u32 {
+        self.number = self.number.saturating_add(1);
+        self.number
+    }
+
+    /// The job's regions that nobody has asked for yet, which the caller then does under this number.
+    pub fn ask(&mut self, job: &Job, check: &mut LeaseCheck) -> (Vec<u64>, u32) {
         let mut lacking = Vec::new();
         if std::mem::replace(&mut check.has_asked, true) {
-            return lacking;
+            return (lacking, 0);
         }
+        let number = self.next_number();
         for (_, region) in regions(job, check.legs_granted) {
-            if let Entry::Vacant(lease) = self.granted.entry(region) {
-                lease.insert(false);
+            if let Entry::Vacant(lease) = self.by_region.entry(region) {
+                lease.insert(Lease::Asked(number));
                 lacking.push(region);
             }
         }
         self.asked += lacking.len();
-        lacking
+        (lacking, number)
     }
 
-    pub fn on_grant(&mut self, region: u64) {
-        if let Some(granted) = self.granted.get_mut(&region) {
-            self.asked -= usize::from(!std::mem::replace(granted, true));
+    pub fn on_grant(&mut self, region: u64, number: u32) {
+        if let Some(lease) =
+            self.by_region.get_mut(&region).filter(|it| **it == Lease::Asked(number))
+        {
+            *lease = Lease::Granted;
+            self.asked -= 1;
         }
     }
 
     pub fn on_revoke(&mut self, region: u64) {
-        self.asked -= usize::from(self.granted.remove(&region) == Some(false));
+        self.asked -= usize::from(matches!(self.by_region.remove(&region), Some(Lease::Asked(_))));
         self.revoked.insert(region);
         self.revocations += 1;
+    }
+
+    /// No job runs.
+    pub fn release_all(&mut self) -> (Vec<u64>, u32) {
+        self.asked = 0;
+        (self.by_region.drain().map(|(region, _)| region).collect(), self.next_number())
     }
 
     /// The regions to give back now. `jobs` are the running ones, each with whether it has slices out.
     ///
     /// Each revocation costs the peer a round trip, so after a series of them all idle leases go.
-    pub fn release<'a>(&mut self, jobs: impl Iterator<Item = (&'a Job, bool)> + Clone) -> Vec<u64> {
+    pub fn release<'a>(
+        &mut self,
+        jobs: impl Iterator<Item = (&'a Job, bool)> + Clone,
+    ) -> (Vec<u64>, u32) {
         let reached = |only_moving: bool| {
             let jobs = jobs.clone().filter(move |&(_, is_moving)| is_moving || !only_moving);
             jobs.flat_map(|(job, _)| job.remotes.iter().map(|region| region.id))
@@ -85,13 +111,15 @@ impl Leases {
         let held = reached(true).filter(|region| self.revoked.contains(region)).collect();
         let revoked = std::mem::replace(&mut self.revoked, held);
         let mut released: Vec<_> = revoked.difference(&self.revoked).copied().collect();
-        if self.revocations >= REVOCATIONS_IN_A_SERIES.max(self.granted.len() / SHARE_IN_A_SERIES) {
+        if self.revocations >= REVOCATIONS_IN_A_SERIES.max(self.by_region.len() / SHARE_IN_A_SERIES)
+        {
             self.revocations = 0;
             let needed: FxHashSet<_> = reached(false).collect();
-            let idle =
-                self.granted.extract_if(|id, is_granted| *is_granted && !needed.contains(id));
+            let idle = self
+                .by_region
+                .extract_if(|id, lease| *lease == Lease::Granted && !needed.contains(id));
             released.extend(idle.map(|(region, _)| region));
         }
-        released
+        (released, self.next_number())
     }
 }

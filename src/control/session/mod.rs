@@ -1,5 +1,6 @@
 //! The initiator's half: everything that we have under way with one peer.
 
+mod abandoned;
 mod dealing;
 mod gauging;
 mod lanes;
@@ -13,10 +14,8 @@ mod watchdog;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
-use rustc_hash::FxHashMap;
-
+use self::abandoned::Abandoned;
 use self::lanes::Lanes;
 use self::leases::Leases;
 use self::notes::Notes;
@@ -32,6 +31,7 @@ use crate::mail::Command;
 use crate::route::{Contact, Job};
 use crate::status::{Latency, TransferCounts};
 use crate::warnings::Warnings;
+use crate::wire::Generation;
 
 /// What outlasts any one session, so that nothing starts again when a peer is removed and added.
 pub(super) struct Office {
@@ -42,8 +42,7 @@ pub(super) struct Office {
     /// Of those that have ended.
     pub transfers: TransferCounts,
     pub latency: Latency,
-    /// The peers at which a NIC could still land an abandoned write, and until when.
-    write_holds: FxHashMap<u64, Instant>,
+    pub is_closing: bool,
     warnings: Warnings,
     last_epoch: u64,
     notes_sent: u64,
@@ -57,7 +56,7 @@ impl Office {
             counters: vec![Counters::default(); rails],
             transfers: TransferCounts::default(),
             latency: Latency::default(),
-            write_holds: FxHashMap::default(),
+            is_closing: false,
             warnings: Warnings::default(),
             last_epoch: crate::sys::process::random() >> 1,
             notes_sent: 0,
@@ -85,6 +84,9 @@ pub(super) struct Session {
     notes: Notes,
     refusals: Refusals,
     vigil: Vigil,
+    /// That of the peer's keys, as it last answered.
+    generation: Generation,
+    abandoned: Option<Abandoned>,
 }
 
 impl Session {
@@ -102,12 +104,10 @@ impl Session {
             notes: Notes::new(office.notes_sent, limit),
             refusals: Refusals::default(),
             vigil: Vigil::default(),
+            generation: 0,
+            abandoned: None,
             contact,
         }
-    }
-
-    fn instance(&self) -> u64 {
-        self.contact.metadata.instance
     }
 
     pub fn has_work(&self) -> bool {
@@ -145,14 +145,14 @@ impl Session {
         }
         let key = self.runs.insert(Run::new(job, note, office.clock.now));
         let run = &mut self.runs.all[key];
-        (run.detour, run.cue, run.is_held) = (self.lanes.detour, cue, cue.is_some());
+        (run.detour, run.cue) = (self.lanes.detour, cue);
         self.settle(key, office);
     }
 
     /// Its run may have been cancelled meanwhile.
     pub fn on_cue(&mut self, cue: Cue, office: &mut Office) {
         if let Some((key, run)) = self.runs.all.iter_mut().find(|(_, run)| run.cue == Some(cue)) {
-            (run.cue, run.is_held, run.started) = (None, false, office.clock.now);
+            (run.cue, run.started) = (None, office.clock.now);
             self.runs.ready.push_back(key);
             self.settle(key, office);
         }

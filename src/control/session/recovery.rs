@@ -10,6 +10,7 @@ use crate::error::Error;
 use crate::mail::Opening;
 use crate::rail::{Cause, Fault};
 use crate::route::Lane;
+use crate::wire::Body;
 
 pub(super) const RELOAD: &str = "once it is back, remove it and load its new metadata";
 /// How long unlikely paths get to answer, once the likely ones have said that nobody is there.
@@ -20,8 +21,12 @@ impl Session {
     pub(super) fn open_wanted_lanes(&mut self, office: &mut Office) {
         for lane in bits::members(self.lanes.take_due(office.clock.now)) {
             self.lanes.open(lane, &mut office.outbox);
-            self.lanes.probe(lane, &mut office.outbox);
+            self.lanes.send(lane, self.probe(lane), None, &mut office.outbox);
         }
+    }
+
+    pub(super) fn probe(&self, lane: usize) -> Body {
+        Body::Probe { lane: lane as u8, abandoned: self.abandoned.map(|it| it.generation) }
     }
 
     fn describe(&self, lane: usize) -> String {
@@ -54,25 +59,6 @@ impl Session {
     pub fn on_closed(&mut self, opening: Opening) {
         self.lanes.on_closed(opening.serial);
         self.runs.have_news = true;
-    }
-
-    /// A NIC retries a write from a buffer of its own, whatever became of its endpoint. Until it has
-    /// given up, those old bytes could land on any that we write.
-    pub(super) fn hold_writes(&mut self, lane: usize, office: &mut Office) {
-        let (now, window) = (office.clock.now, self.contact.rail(lane).tuning.retry_window);
-        office.write_holds.retain(|_, until| *until > now);
-        if !window.is_zero() && office.write_holds.insert(self.instance(), now + window).is_none() {
-            tracing::warn!(
-                "writes to peer {:?} wait for {window:?}, since {} may yet send earlier ones",
-                self.contact.metadata.name,
-                self.contact.rail(lane).name
-            );
-        }
-    }
-
-    #[inline]
-    pub(super) fn is_holding_writes(&self, office: &Office) -> bool {
-        office.write_holds.get(&self.instance()).is_some_and(|&until| until > office.clock.now)
     }
 
     pub(super) fn has_alternative(&self, lane: usize) -> bool {
@@ -164,6 +150,7 @@ impl Session {
         if all_have_said || since.is_some_and(|since| now - since >= REFUSAL_GRACE) {
             let reason = self.lanes.last_fault.as_ref().map_or("", |(_, fault)| &fault.reason);
             self.lose(format!("nobody is at its address any more ({reason}); {RELOAD}"), office);
+            self.forget_abandoned(office);
         }
     }
 

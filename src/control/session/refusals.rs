@@ -65,7 +65,7 @@ impl Session {
         let Some(lane) = self.lanes.choose_control() else { return };
         if now - since.max(self.refusals.last_probe.unwrap_or(since)) >= GRACE {
             self.refusals.last_probe = Some(now);
-            self.lanes.probe(lane, &mut office.outbox);
+            self.lanes.send(lane, self.probe(lane), None, &mut office.outbox);
         }
     }
 }

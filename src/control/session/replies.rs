@@ -8,9 +8,9 @@ use super::{Office, Session};
 use crate::bits;
 use crate::counters::Counters;
 use crate::error::Error;
-use crate::mail::{Ended, Opening, Setback};
+use crate::mail::{Command, Ended, Opening, Setback};
 use crate::route::Job;
-use crate::wire::{self, Head, Position, Refusal, Reply};
+use crate::wire::{self, Generation, Head, Position, Refusal, Reply, RmaTarget};
 
 impl Session {
     #[inline]
@@ -23,7 +23,11 @@ impl Session {
         let (since, now) = (&mut self.lanes.states[opening.lane].waiting_since, office.clock.now);
         *since = (counters.operations == 0).then(|| since.unwrap_or(now));
         if since.take_if(|since| now - *since >= office.clock.timeout).is_some() {
-            self.runs.all.values().filter(|run| !run.is_held).for_each(|run| run.job.mark_stuck());
+            self.runs
+                .all
+                .values()
+                .filter(|run| !run.is_held())
+                .for_each(|run| run.job.mark_stuck());
         }
     }
 
@@ -42,9 +46,7 @@ impl Session {
     pub fn on_ended(&mut self, ended: Ended, office: &mut Office) {
         let Ended { opening, serial, run, counters, undone, has_failed, has_strays, setback } =
             ended;
-        if has_strays {
-            self.hold_writes(opening.lane, office);
-        }
+        let has_strays = has_strays && self.on_abandoned(opening.lane, office);
         self.lanes.states[opening.lane].waiting_since = None;
         match counters.operations {
             0 => self.count(opening.lane, &counters, office),
@@ -58,6 +60,7 @@ impl Session {
             (run.is_failing, run.stuck_since) = (false, None);
         }
         run.is_failing |= has_failed;
+        run.has_strays |= has_strays;
         run.replay.extend(undone.into_iter().rev());
         match setback.map(|setback| *setback) {
             Some(Setback::Rejected(reason)) => run.rejection = Some(reason),
@@ -82,9 +85,11 @@ impl Session {
         }
         self.vigil.on_reply();
         match reply {
-            Reply::Answer { lane } => self.on_answer(lane.into(), office),
-            Reply::Grant { region } => {
-                wire::read_regions(region, tail).for_each(|id| self.leases.on_grant(id));
+            Reply::Answer { lane, generation, target } => {
+                self.on_answer(lane.into(), generation, target, office)
+            }
+            Reply::Grant { region, number } => {
+                wire::read_regions(region, tail).for_each(|id| self.leases.on_grant(id, number));
                 self.runs.have_news = true;
                 self.control_progressed();
             }
@@ -104,17 +109,38 @@ impl Session {
             }
             Reply::Stale => self.reset(office),
             Reply::Stranger => {
-                self.lose(format!("another process has taken its address; {RELOAD}"), office)
+                self.lose(format!("another process has taken its address; {RELOAD}"), office);
+                self.forget_abandoned(office);
             }
             Reply::Relayed { .. } | Reply::Gathered { .. } | Reply::Fetched { .. } => {}
         }
     }
 
-    fn on_answer(&mut self, lane: usize, office: &mut Office) {
+    fn on_answer(
+        &mut self,
+        lane: usize,
+        generation: Generation,
+        target: Option<RmaTarget>,
+        office: &mut Office,
+    ) {
         self.refusals.on_answer(office.clock.now);
-        if bits::has(self.lanes.open & !self.lanes.up, lane) {
-            self.on_lane_up(lane, office);
+        if !bits::has(self.lanes.open & !self.lanes.up, lane) {
+            return;
         }
+        if generation != self.generation {
+            // The lanes that are up have the old keys.
+            if self.lanes.up != 0 {
+                return self.reset(office);
+            }
+            self.generation = generation;
+            self.runs.all.values_mut().for_each(|run| run.rejection = None);
+            self.forget_abandoned(office);
+        }
+        if let Some(target) = target {
+            let command = Command::SetRmaTarget { on: self.lanes.states[lane].opening, target };
+            self.lanes.command(lane, command, &mut office.outbox);
+        }
+        self.on_lane_up(lane, office);
     }
 
     fn control_progressed(&mut self) {

@@ -54,8 +54,8 @@ pub(super) struct Run {
     /// It last stopped for want of a lane or a lease.
     pub is_blocked: bool,
     pub cue: Option<Cue>,
-    /// It could go on, but for its cue or the hold on writes to its peer.
-    pub is_held: bool,
+    /// A NIC may yet retry one of its operations that was cut off, so it does not end.
+    pub has_strays: bool,
     /// It has given up mapping.
     pub is_unmapped: bool,
     /// Its peer's shared memory is lost, so what was planned within the host takes this way.
@@ -68,7 +68,7 @@ pub(super) struct Run {
 impl Run {
     pub fn new(job: Arc<Job>, note: Option<Vec<u8>>, started: Instant) -> Self {
         let (next, replay, dealt, leases, failure, rejection, stuck_since) = Default::default();
-        let [is_failing, is_blocked, is_held, is_unmapped, is_waiting] = [false; 5];
+        let [is_failing, is_blocked, has_strays, is_unmapped, is_waiting] = [false; 5];
         Self {
             job,
             note,
@@ -81,13 +81,18 @@ impl Run {
             rejection,
             is_failing,
             is_blocked,
-            is_held,
+            has_strays,
             is_unmapped,
             detour: None,
             cue: None,
             is_waiting,
             stuck_since,
         }
+    }
+
+    /// It could go on, but for its cue.
+    pub fn is_held(&self) -> bool {
+        self.cue.is_some()
     }
 
     #[inline]
@@ -164,7 +169,9 @@ impl Runs {
 
     #[inline]
     pub fn remove_if_over(&mut self, key: RunKey) -> Option<Run> {
-        self.all.get(key).filter(|run| run.dealt.is_empty() && !run.has_rest())?;
+        self.all
+            .get(key)
+            .filter(|run| run.dealt.is_empty() && !run.has_rest() && !run.has_strays)?;
         self.all.remove(key).inspect(|run| self.backlog -= u128::from(run.job.bytes))
     }
 

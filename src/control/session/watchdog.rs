@@ -8,6 +8,7 @@ use super::{Office, Session};
 use crate::bits;
 use crate::clock::Clock;
 use crate::error::Error;
+use crate::mail::Command;
 use crate::rail::{Cause, Fault, Gauge};
 use crate::route::Lane;
 use crate::sys::descriptors::EXHAUSTED;
@@ -56,7 +57,7 @@ impl Session {
         let owes_receipt = !self.notes.is_paused(now)
             && (!self.notes.is_empty() || !self.leases.revoked.is_empty());
         // A run that has failed or is held waits only for our own side.
-        let awaits_peer = |run: &Run| run.failure.is_none() && !run.is_held;
+        let awaits_peer = |run: &Run| run.failure.is_none() && !run.is_held();
         let is_expected = owes_receipt || self.runs.all.values().any(awaits_peer);
         self.vigil.silent_since = is_expected.then(|| self.vigil.silent_since.unwrap_or(now));
         let silence = self.vigil.silent_since.map_or(Duration::ZERO, |since| now - since);
@@ -64,6 +65,7 @@ impl Session {
             return self.lose_to_silence(office);
         }
         self.runs.have_news = true;
+        self.watch_abandoned(office);
         self.watch_lanes(office);
         self.believe_refusals(office);
         self.watch_refusals(office);
@@ -102,11 +104,12 @@ impl Session {
         let Some((since, _)) = reminder.filter(|&(_, due)| now >= due) else { return };
         *reminder = Some((since, now + patience.max(now - since)));
         for lane in bits::members(awaited) {
-            if self.lanes.states[lane].quiet_since.is_none_or(|since| now - since < patience) {
-                self.lanes.probe(lane, &mut office.outbox);
-            } else {
-                self.lanes.remind(lane, &mut office.outbox);
-            }
+            let (state, probe) = (self.lanes.states[lane], self.probe(lane));
+            let command = match state.quiet_since.is_none_or(|since| now - since < patience) {
+                true => Command::Send { on: state.opening, body: probe, tail: None },
+                false => Command::Remind { on: state.opening, probe },
+            };
+            self.lanes.command(lane, command, &mut office.outbox);
         }
     }
 
@@ -196,7 +199,8 @@ impl Session {
         let is_stuck = |run: &mut Run| {
             let is_stopped =
                 stands_still || run.is_failing || (run.is_blocked && run.dealt.is_empty());
-            run.stuck_since = (is_stopped && !run.is_held).then(|| run.stuck_since.unwrap_or(now));
+            run.stuck_since =
+                (is_stopped && !run.is_held()).then(|| run.stuck_since.unwrap_or(now));
             run.failure.is_none() && run.stuck_since.is_some_and(|since| now - since >= timeout)
         };
         self.runs.all.iter_mut().filter_map(|(key, run)| is_stuck(run).then_some(key)).collect()

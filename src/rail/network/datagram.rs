@@ -1,6 +1,6 @@
 //! Links over reliable datagrams, which is how cxi, efa and verbs are used.
 //!
-//! A stable endpoint holds the registrations and the receives. Everything leaves by a second one.
+//! A stable endpoint holds the receives. Everything leaves by a second one.
 //! RMA cannot be cancelled, so when a closed link's operations hang, that one is replaced. Closing
 //! the old one can take seconds, so it has a completion queue to itself, and is closed aside.
 
@@ -18,7 +18,7 @@ use crate::chores::{Chore, Chores};
 use crate::fabric::{AddressVector, CompletionQueue, Domain, Endpoint, FabricError, Profile};
 use crate::rail::{Cause, Fault, Gauge, LinkId, Way};
 use crate::sys::descriptors;
-use crate::wire::{MAX_PEERS, RailAddress};
+use crate::wire::{MAX_PEERS, RailAddress, RmaTarget};
 
 /// cxi documents a race in which a wake-up is lost, so its sleeps stay short.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
@@ -63,6 +63,8 @@ pub(super) struct Datagram {
     envelope: Envelope,
     /// Each link's destination, by name and by address.
     destinations: SecondaryMap<LinkId, (Vec<u8>, u64)>,
+    /// Each link's RMA targets, the current one last. An operation may still use an earlier one.
+    rma_targets: SecondaryMap<LinkId, Vec<RmaTarget>>,
     inbound: FxHashMap<Vec<u8>, LinkId>,
     /// The closed links that have yet to drain, and when they were closed.
     closing: FxHashMap<LinkId, Instant>,
@@ -88,7 +90,7 @@ impl Datagram {
         let too_long = FabricError { call: "fi_getname", code: libc::ENAMETOOLONG };
         envelope[1..].get_mut(..name.len()).ok_or(too_long)?.copy_from_slice(&name);
         envelope[0] = name.len() as u8;
-        let (destinations, inbound, closing) = Default::default();
+        let (destinations, rma_targets, inbound, closing) = Default::default();
         let mut datagram = Self {
             outbound: None,
             retired: Vec::new(),
@@ -102,6 +104,7 @@ impl Datagram {
             chores: chores.clone(),
             envelope,
             destinations,
+            rma_targets,
             inbound,
             closing,
             doorbell: None,
@@ -144,6 +147,7 @@ impl Datagram {
         if let Some((name, _)) = self.destinations.remove(link) {
             self.av.remove(&name);
         }
+        self.rma_targets.remove(link).iter().flatten().for_each(|it| self.av.remove(&it.endpoint));
     }
 
     fn forget_idle_senders(&mut self, traffic: &mut Traffic) {
@@ -306,6 +310,23 @@ impl Transport for Datagram {
             );
             self.replace_outbound(traffic);
         }
+    }
+
+    fn set_rma_target(&mut self, traffic: &mut Traffic, id: LinkId, target: RmaTarget) {
+        let (Some(link), Some(targets)) = (traffic.links.get_mut(id), self.rma_targets.entry(id))
+        else {
+            return;
+        };
+        let targets = targets.or_default();
+        if targets.last() == Some(&target) {
+            return;
+        }
+        if !link.holds_rma() {
+            targets.drain(..).for_each(|earlier| self.av.remove(&earlier.endpoint));
+        }
+        link.rma_target =
+            self.av.insert(&target.endpoint).ok().map(|address| (address, target.mask));
+        targets.extend(link.rma_target.map(|_| target));
     }
 
     fn gauge(&mut self, traffic: &mut Traffic, link: LinkId) -> Option<Gauge> {

@@ -3,6 +3,7 @@
 mod checker;
 mod connected;
 mod datagram;
+mod exposed;
 mod order;
 mod pool;
 mod regions;
@@ -13,14 +14,16 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crossbeam::channel::{self, Receiver, TryRecvError};
+
 use self::connected::Connected;
 use self::datagram::Datagram;
 use self::pool::{Envelope, SlotPool};
 use self::regions::DomainRegions;
 use self::traffic::Traffic;
 use super::{
-    Cause, Event, Fault, Gauge, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role, Token,
-    Traits, Way,
+    Cause, Event, Fault, Gauge, LinkId, ListEntries, NoBuffer, Opened, Parcel, Posted, Rail, Rma,
+    Role, Token, Traits, Way,
 };
 use crate::addresses::Interface;
 use crate::chores::Chores;
@@ -31,7 +34,7 @@ use crate::fabric::{
 use crate::plan::Operation;
 use crate::sys::network::stack;
 use crate::sys::process::random;
-use crate::wire::RailAddress;
+use crate::wire::{RailAddress, RmaTarget};
 
 /// The most operations that we keep in the provider's queue.
 const MAX_DEPTH: usize = 1024;
@@ -39,6 +42,9 @@ const MAX_DEPTH: usize = 1024;
 const DRAIN_PATIENCE: Duration = Duration::from_millis(250);
 /// How long a link may hold buffers without a completion while others have none.
 const HOARDING_PATIENCE: Duration = Duration::from_millis(250);
+const SLEEP_WHILE_KEYS_CHANGE: Duration = Duration::from_micros(200);
+/// The list entries that a rail's endpoints take themselves.
+const ENTRIES_OF_ENDPOINTS: usize = 16;
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(20);
 
 /// How links map to endpoints.
@@ -57,6 +63,7 @@ trait Transport: Send {
     fn poll(&mut self, traffic: &mut Traffic, now: Instant) -> bool;
     /// Frees what a link holds, since nothing on it completes and no owner watches it.
     fn give_up(&mut self, traffic: &mut Traffic, link: LinkId);
+    fn set_rma_target(&mut self, _: &mut Traffic, _: LinkId, _: RmaTarget) {}
     fn gauge(&mut self, _: &mut Traffic, _: LinkId) -> Option<Gauge> {
         None
     }
@@ -75,6 +82,10 @@ struct NetworkRail {
     traffic: Traffic,
     timeout: Duration,
     next_upkeep: Option<Instant>,
+    rma_target: Option<RmaTarget>,
+    /// Gives the new target, while keys change.
+    new_target: Option<Receiver<Option<RmaTarget>>>,
+    chores: Chores,
 }
 
 /// Closes the registrations when dropped, although the engine still holds them.
@@ -164,8 +175,10 @@ pub(super) fn open(
             dmabuf: None,
             access: Access::Private,
         };
+        // Receives use its descriptor until their endpoint has closed, which a bound one would precede.
+        let endpoint = Some(transport.receiver()).filter(|_| info.needs_local_registration());
         // SAFETY: the pool is dropped after the regions.
-        let region = unsafe { MemoryRegion::register(&domain, Some(transport.receiver()), range) }?;
+        let region = unsafe { MemoryRegion::register(&domain, endpoint, range) }?;
         descriptor = region.descriptor();
         pool_region = Some(region);
     }
@@ -197,7 +210,13 @@ pub(super) fn open(
         worker: 0,
         place: 0,
     };
-    let registrar = Arc::new(DomainRegions::new(&domain, transport.receiver(), profile));
+    let list_entries = profile.list_entries.map(|limit| {
+        let nic = cxi::nic_address(info).map_or_else(|| info.domain(), |it| format!("{it:x}"));
+        let entries = ListEntries::new(format!("{nic}/{}", traits.address.network), limit);
+        entries.take_anyway(traffic.receives + ENTRIES_OF_ENDPOINTS);
+        entries
+    });
+    let registrar = Arc::new(DomainRegions::new(&domain, transport.receiver(), list_entries)?);
     let rail = NetworkRail {
         transport,
         regions: Closing(registrar.clone()),
@@ -205,6 +224,9 @@ pub(super) fn open(
         traffic,
         timeout,
         next_upkeep: None,
+        rma_target: registrar.rma_target(),
+        new_target: None,
+        chores: chores.clone(),
     };
     Ok(Opened { traits, rail: Box::new(rail), registrar })
 }
@@ -214,6 +236,7 @@ impl NetworkRail {
     /// links hold all the buffers between them, it also breaks those that an owner still waits for.
     fn upkeep(&mut self, now: Instant) {
         self.next_upkeep = Some(now + UPKEEP_INTERVAL);
+        self.regions.0.poll();
         let is_starved = std::mem::take(&mut self.traffic.is_starved);
         let mut overdue = Vec::new();
         for (id, link) in self.traffic.links.iter_mut().filter(|(_, link)| link.is_busy()) {
@@ -266,6 +289,28 @@ impl Rail for NetworkRail {
         self.traffic.post(link, rma, token)
     }
 
+    fn rma_target(&self) -> Option<RmaTarget> {
+        self.rma_target
+    }
+
+    fn set_rma_target(&mut self, link: LinkId, target: RmaTarget) {
+        self.transport.set_rma_target(&mut self.traffic, link, target);
+    }
+
+    fn change_keys(&mut self) {
+        let (regions, (done, new_target)) = (self.regions.0.clone(), channel::bounded(1));
+        self.new_target = Some(new_target);
+        self.chores.start(move || {
+            if let Err(error) = regions.change_keys() {
+                let reason = error.explain_registration();
+                tracing::error!(
+                    "peers no longer reach some memory, which has to be registered anew: {reason}"
+                );
+            }
+            let _ = done.send(regions.rma_target());
+        });
+    }
+
     fn reserve(&mut self, link: LinkId, len: usize) -> Result<Parcel, NoBuffer> {
         self.traffic.reserve(link, len)
     }
@@ -293,7 +338,6 @@ impl Rail for NetworkRail {
         let may_block = self.traffic.profile.closing_wait.is_some();
         if is_free && may_block {
             self.regions.0.withdraw_all();
-            std::thread::sleep(self.traffic.profile.trailing_writes);
         }
         is_free && may_block
     }
@@ -311,6 +355,13 @@ impl Rail for NetworkRail {
         self.traffic.resend();
         if self.next_upkeep.is_none_or(|next| now >= next) {
             self.upkeep(now);
+        }
+        match self.new_target.as_ref().map(Receiver::try_recv) {
+            None | Some(Err(TryRecvError::Empty)) => {}
+            Some(target) => {
+                (self.rma_target, self.new_target) = (target.ok().flatten(), None);
+                events.push(Event::KeysChanged);
+            }
         }
         let mut arrived = std::mem::take(&mut self.traffic.arrived);
         self.traffic.order.release(now, &mut arrived);
@@ -332,6 +383,7 @@ impl Rail for NetworkRail {
             return Duration::ZERO;
         }
         let limit = self.transport.arm(descriptors).min(traffic.time_to_resend());
+        let limit = self.new_target.as_ref().map_or(limit, |_| limit.min(SLEEP_WHILE_KEYS_CHANGE));
         let is_waiting = traffic.is_backed_up() || traffic.order.is_holding();
         if is_waiting { limit.min(Duration::from_micros(200)) } else { limit }
     }

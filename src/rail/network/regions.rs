@@ -3,38 +3,63 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::checker::Checker;
-use crate::fabric::{Domain, Endpoint, Exposure, MemoryRegion, Profile};
+use super::exposed::Exposed;
+use crate::fabric::{Domain, Endpoint, Exposure, FabricError, MemoryRegion};
 use crate::rail::registry::Registry;
-use crate::rail::{Registrar, Registration, Sample};
+use crate::rail::{ListEntries, Registrar, Registration, Sample};
 use crate::sync::lock;
-use crate::sys::descriptors;
-use crate::wire::RemoteKey;
-
-/// The checker is opened when it is first needed.
-type Parents = (Mutex<Option<Checker>>, Arc<Endpoint>, Arc<Domain>);
+use crate::wire::{RemoteKey, RmaTarget};
 
 pub(super) struct DomainRegions {
-    registry: Registry<MemoryRegion, Parents>,
+    /// Where keys can change, this has the registrations for peers, and the registry only our own.
+    exposed: Mutex<Option<Exposed>>,
+    registry: Registry<MemoryRegion, (Arc<Endpoint>, Arc<Domain>)>,
+    changes_keys: bool,
+    list_entries: Option<ListEntries>,
     /// The calls under way, counted where a poll holds the provider's lock while it moves bytes.
     callers: Option<AtomicUsize>,
 }
 
 impl DomainRegions {
-    pub fn new(domain: &Arc<Domain>, receiver: &Arc<Endpoint>, profile: &Profile) -> Self {
-        Self {
-            registry: Registry::new((Mutex::default(), receiver.clone(), domain.clone())),
-            callers: profile.software.then(AtomicUsize::default),
-        }
+    pub fn new(
+        domain: &Arc<Domain>,
+        receiver: &Arc<Endpoint>,
+        list_entries: Option<ListEntries>,
+    ) -> Result<Self, FabricError> {
+        let changes_keys = domain.profile.changes_keys;
+        Ok(Self {
+            exposed: changes_keys.then(|| Exposed::open(domain)).transpose()?.into(),
+            registry: Registry::new((receiver.clone(), domain.clone())),
+            changes_keys,
+            list_entries,
+            callers: domain.profile.software.then(AtomicUsize::default),
+        })
     }
 
     pub fn close(&self) {
+        *lock(&self.exposed) = None;
         self.registry.close();
     }
 
-    /// Closes the registrations, and no endpoint.
+    /// Closes the registrations, and no endpoint on which we post.
     pub fn withdraw_all(&self) {
+        *lock(&self.exposed) = None;
         self.registry.clear();
+    }
+
+    /// It waits for a change of keys, as all but `poll` do.
+    pub fn rma_target(&self) -> Option<RmaTarget> {
+        lock(&self.exposed).as_ref()?.target()
+    }
+
+    pub fn change_keys(&self) -> Result<(), FabricError> {
+        lock(&self.exposed).as_mut().map_or(Ok(()), Exposed::change_keys)
+    }
+
+    pub fn poll(&self) {
+        if let Ok(exposed) = self.exposed.try_lock() {
+            exposed.iter().for_each(Exposed::poll);
+        }
     }
 
     /// Whether the worker should skip a poll. The provider's lock is not fair, so a busy worker
@@ -54,25 +79,36 @@ impl DomainRegions {
 
 impl Registrar for DomainRegions {
     unsafe fn register(&self, range: Exposure) -> Result<Registration, String> {
-        self.registry.while_open(|regions, (_, receiver, domain)| {
+        let access = if self.changes_keys { range.access.private() } else { range.access };
+        let mut registration = self.registry.while_open(|regions, (receiver, domain)| {
+            let range = Exposure { access, ..range };
             // SAFETY: the caller's promise.
             let register = || unsafe { MemoryRegion::register(domain, Some(receiver), range) };
             Registration::keep(self.ahead_of_the_worker(register), regions)
-        })
+        })?;
+        if access != range.access {
+            // SAFETY: the caller's promise.
+            let add = |exposed: &mut Exposed| unsafe { exposed.add(registration.handle, range) };
+            let key = match lock(&self.exposed).as_mut().map(add) {
+                Some(added) => added.map_err(|error| error.explain_registration()),
+                None => Err("the engine has been closed".into()),
+            };
+            registration.key.key =
+                key.inspect_err(|_| self.registry.remove(registration.handle))?;
+        }
+        Ok(registration)
     }
 
     fn read_back(&self, from: RemoteKey, len: usize) -> Result<Option<Sample>, String> {
-        self.registry.while_open(|_, (checker, receiver, domain)| {
-            let mut checker = lock(checker);
-            if checker.is_none() {
-                let opened = descriptors::sealing(|| Checker::new(domain, receiver));
-                *checker = opened.inspect_err(|error| tracing::debug!("no checker: {error}")).ok();
-            }
-            checker.as_mut().map_or(Ok(None), |checker| checker.read(from, len))
-        })
+        lock(&self.exposed).as_mut().map_or(Ok(None), |exposed| exposed.read_back(from, len))
     }
 
     fn deregister(&self, handle: usize) {
+        lock(&self.exposed).iter_mut().for_each(|exposed| exposed.remove(handle));
         self.ahead_of_the_worker(|| self.registry.remove(handle));
+    }
+
+    fn list_entries(&self) -> Option<&ListEntries> {
+        self.list_entries.as_ref()
     }
 }

@@ -36,6 +36,8 @@ pub(super) struct Exit {
 pub(super) struct LinkQueue {
     /// Absent until the link can be posted on.
     pub path: Option<Exit>,
+    /// Where its RMA goes, if not where its messages do, and what masks the keys there.
+    pub rma_target: Option<(u64, u32)>,
     pub owner: Option<u64>,
     envelope: Envelope,
     queue: VecDeque<usize>,
@@ -82,6 +84,8 @@ struct SlotUse {
     token: Token,
     request: Request,
     class: Class,
+    /// Where it goes, if not to its link's own address. Only RMA has that.
+    address: Option<u64>,
     /// The serial of the endpoint that has it, or zero.
     posted_on: u64,
 }
@@ -152,6 +156,7 @@ impl Traffic {
         let queue = VecDeque::new();
         self.links.insert(LinkQueue {
             path,
+            rma_target: None,
             owner,
             envelope,
             queue,
@@ -214,7 +219,7 @@ impl Traffic {
         };
         let sends = &link.sends[class as usize];
         let may_go = sends.waiting.is_empty() && sends.next_turn(class, self.now) == Some(self.now);
-        self.address(id, slot, len, class);
+        self.prepare_send(id, slot, len, class);
         if may_go {
             return self.start_send(id, slot);
         }
@@ -224,7 +229,7 @@ impl Traffic {
     }
 
     /// Makes a request of the `len` bytes in a slot.
-    fn address(&mut self, id: LinkId, slot: usize, len: usize, class: Class) {
+    fn prepare_send(&mut self, id: LinkId, slot: usize, len: usize, class: Class) {
         let envelope = self.pool.envelope(slot);
         // SAFETY: the envelope belongs to the slot, which the link holds.
         unsafe { envelope.write(self.links[id].envelope) };
@@ -303,7 +308,7 @@ impl Traffic {
             {
                 // SAFETY: we have just taken the slot, and the bytes came from one of its kind.
                 unsafe { self.pool.buffer(slot, bytes.len()) }.bytes_mut().copy_from_slice(&bytes);
-                self.address(id, slot, bytes.len(), class);
+                self.prepare_send(id, slot, bytes.len(), class);
             }
             self.start_send(id, slot);
         }
@@ -327,11 +332,12 @@ impl Traffic {
     #[inline]
     pub fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted {
         let Ok(slot) = self.take(link, SlotKind::Rma) else { return Posted::Busy };
-        self.slots[slot].token = token;
+        let (address, mask) = self.links[link].rma_target.unzip();
+        (self.slots[slot].token, self.slots[slot].address) = (token, address);
         self.slots[slot].request.set_rma(
             rma.operation.into(),
             rma.descriptor,
-            rma.remote.key,
+            rma.remote.key ^ u64::from(mask.unwrap_or(0)),
             rma.pieces(),
         );
         self.enqueue(link, slot);
@@ -386,7 +392,7 @@ impl Traffic {
             match unsafe {
                 exit.endpoint.post(
                     &self.slots[slot].request,
-                    exit.address,
+                    self.slots[slot].address.unwrap_or(exit.address),
                     self.pool.context(slot),
                     more,
                 )
@@ -478,7 +484,11 @@ impl Traffic {
 
     fn is_not_ready(&self, slot: usize, failure: &Failure) -> bool {
         self.slots[slot].request.verb == Verb::TaggedSend
-            && self.profile.rnr.as_ref().is_some_and(|rnr| failure.provider_code == rnr.not_ready)
+            && self
+                .profile
+                .rnr
+                .as_ref()
+                .is_some_and(|rnr| rnr.not_ready.contains(&failure.provider_code))
             && self.links.get(self.slots[slot].link).is_some_and(|link| !link.closing)
     }
 
@@ -566,8 +576,8 @@ impl Traffic {
         while self.reap(cq) > 0 {}
         for slot in 0..self.slots.len() {
             if self.slots[slot].posted_on == serial {
-                let is_write = self.slots[slot].request.verb == Verb::Write;
-                let cause = if is_write { Cause::Abandoned } else { Cause::Aborted };
+                let is_rma = self.pool.kind(slot) == SlotKind::Rma;
+                let cause = if is_rma { Cause::Abandoned } else { Cause::Aborted };
                 self.finish(slot, Err(Fault { cause, ..Fault::closed() }));
             }
         }

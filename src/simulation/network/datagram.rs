@@ -3,10 +3,10 @@
 
 use std::time::Duration;
 
-use super::{Arrival, Defect, LinkEnd, Medium, Network, Outage, Packet, RmaAccess};
+use super::{Arrival, Defect, LinkEnd, Medium, Network, Outage, Packet, RmaAccess, Stray};
 use crate::plan::Operation;
 use crate::rail::{Cause, Fault, LinkId};
-use crate::simulation::{TIMEOUT, millis};
+use crate::simulation::{RETRY_WINDOW, TIMEOUT, millis};
 
 /// How long the RMA of a closed link may hang before its endpoint is replaced.
 const DRAIN_PATIENCE: Duration = millis(250);
@@ -37,6 +37,9 @@ impl Network {
         for (_, access) in self.links[id].accesses.extract_if(.., is_over).collect::<Vec<_>>() {
             let result = match outage {
                 None => self.access(from, to, &access),
+                Some(Outage::Silent) if self.abandon(from, to, &access) => {
+                    Err(Fault { cause: Cause::Abandoned, ..Fault::closed() })
+                }
                 Some(_) if self.rng.bool() => {
                     self.access(from, to, &access).and(Err(unreachable()))
                 }
@@ -70,6 +73,52 @@ impl Network {
         }
     }
 
+    /// Says whether the NIC goes on with it.
+    pub(super) fn abandon(&mut self, from: LinkEnd, to: LinkEnd, access: &RmaAccess) -> bool {
+        let goes_on = self.kind == Medium::Slingshot;
+        if goes_on && access.has_begun {
+            let (owner, pieces, source) = match access.operation {
+                Operation::Write => (to, access.remote.clone(), &access.local),
+                Operation::Read => (from, access.local.clone(), &access.remote),
+            };
+            let bytes = self.heap.load(source);
+            // It is reported with the next poll, and its time counts from then.
+            let until = self.now + RETRY_WINDOW - millis(200);
+            self.strays.push(Stray { from, to, mask: access.mask, pieces, owner, bytes, until });
+            self.abandoned += 1;
+        }
+        goes_on
+    }
+
+    pub(super) fn retry_strays(&mut self) {
+        for stray in std::mem::take(&mut self.strays) {
+            let is_cancelled = self.nics[stray.to.nic].mask != stray.mask
+                && self.defect != Some(Defect::RetriesUnderOldKeys);
+            if self.now >= stray.until
+                || is_cancelled
+                || !self.is_alive(stray.to)
+                || !self.is_alive(stray.owner)
+            {
+                continue;
+            }
+            if self.outage(stray.from, stray.to).is_some() || self.rng.u8(..8) > 0 {
+                self.strays.push(stray);
+            } else {
+                self.heap.store(&stray.pieces, &stray.bytes);
+            }
+        }
+    }
+
+    pub(super) fn accepts(
+        &self,
+        nic: usize,
+        mask: u32,
+        key: u64,
+        pieces: &[(usize, usize)],
+    ) -> bool {
+        self.nics[nic].mask == mask && self.covers(nic, key, pieces)
+    }
+
     pub(super) fn land(&mut self, from: LinkEnd, nic: usize, message: Vec<u8>) {
         let known = self.nics[nic].inbound.get(&from.nic).copied().filter(|&back| {
             self.links.get(back).is_some_and(|back| {
@@ -89,7 +138,7 @@ impl Network {
         access: &RmaAccess,
     ) -> Result<(), Fault> {
         self.check_local(from.nic, access);
-        if !self.covers(to.nic, access.remote_key, &access.remote) {
+        if !self.accepts(to.nic, access.mask, access.remote_key, &access.remote) {
             return Err(Fault::new(Cause::Rejected, "no such key"));
         }
         if self.defect != Some(Defect::CompletesUndelivered) || self.rng.u8(..50) > 0 {

@@ -24,10 +24,11 @@ use crate::wire::Head;
 pub(super) enum Medium {
     /// Like tcp: the target's CPU moves the bytes, and what a closed link has sent still arrives.
     Connected,
-    /// Like cxi: the NIC moves them and checks keys, and a new process takes over the old address.
-    OneSided,
-    /// Like efa and verbs: the same, but with leases.
+    /// Like efa and verbs: the NIC moves them and checks keys, and a new process takes over the old address.
     Leased,
+    /// Like cxi: the same, and RMA that was cut off can land late, even under a key that has been
+    /// closed, until keys change.
+    Slingshot,
     /// Like the rail within a host: RMA is over when the call returns, and a death is certain.
     Host,
 }
@@ -46,6 +47,7 @@ pub(super) enum Defect {
     CompletesUndelivered,
     MovesAfterClose,
     NeverReportsAfterClose,
+    RetriesUnderOldKeys,
 }
 
 enum Arrival {
@@ -61,6 +63,8 @@ struct Jack {
     arrivals: VecDeque<Arrival>,
     /// The address and length of each registration.
     keys: FxHashMap<u64, (usize, usize)>,
+    /// What peers have to combine those keys with.
+    mask: u32,
     free_buffers: Vec<usize>,
     /// For datagrams, the link back to each NIC that has sent one.
     inbound: FxHashMap<usize, LinkId>,
@@ -78,8 +82,23 @@ struct RmaAccess {
     operation: Operation,
     local_key: u64,
     remote_key: u64,
+    mask: u32,
+    /// Its key was good as it set out.
+    has_begun: bool,
     local: Vec<(usize, usize)>,
     remote: Vec<(usize, usize)>,
+}
+
+/// An operation that its NIC retries, although its initiator has given it up.
+struct Stray {
+    from: LinkEnd,
+    to: LinkEnd,
+    mask: u32,
+    /// Where the bytes land, and whose memory that is.
+    pieces: Vec<(usize, usize)>,
+    owner: LinkEnd,
+    bytes: Vec<u8>,
+    until: Duration,
 }
 
 enum Packet {
@@ -101,6 +120,7 @@ struct Cable {
     /// The RMA that has yet to report.
     accesses: Vec<(Duration, Rc<RmaAccess>)>,
     closed_at: Option<Duration>,
+    mask: u32,
 }
 
 pub(super) struct Network {
@@ -125,6 +145,10 @@ pub(super) struct Network {
     pub tap: Option<Vec<(usize, usize, Head)>>,
     /// How often bytes have gone from one depot to another.
     pub settlements: u64,
+    /// How many operations have been left to their NICs, and how often a rail has changed its keys.
+    pub abandoned: u64,
+    pub key_changes: u64,
+    strays: Vec<Stray>,
     rng: Rng,
     nics: Vec<Jack>,
     links: SlotMap<LinkId, Cable>,
@@ -148,6 +172,9 @@ impl Network {
             is_jammed: false,
             tap: None,
             settlements: 0,
+            abandoned: 0,
+            key_changes: 0,
+            strays: Vec::new(),
             rng: Rng::with_seed(seed),
             links: SlotMap::default(),
             last_key: 0,
@@ -157,6 +184,7 @@ impl Network {
     /// Moves the clock on, and does what needs no process.
     pub fn advance(&mut self, step: Duration) {
         self.now += step;
+        self.retry_strays();
         let busy: Vec<_> = self.links.iter().filter(|(_, link)| self.needs_care(link)).collect();
         for id in busy.into_iter().map(|(id, _)| id).collect::<Vec<_>>() {
             match self.kind {
@@ -214,8 +242,8 @@ impl Network {
     }
 
     fn add_link(&mut self, from: LinkEnd, to: LinkEnd, owner: Option<u64>) -> LinkId {
-        let (other, packets, accesses, closed_at) = Default::default();
-        self.links.insert(Cable { from, to, owner, other, packets, accesses, closed_at })
+        let (other, packets, accesses, closed_at, mask) = Default::default();
+        self.links.insert(Cable { from, to, owner, other, packets, accesses, closed_at, mask })
     }
 
     fn push(&mut self, id: LinkId, packet: Packet) {
@@ -246,6 +274,12 @@ impl Network {
         self.nics[nic].keys.get(&key).is_some_and(|&(start, size)| {
             pieces.iter().all(|&(address, len)| start <= address && address + len <= start + size)
         })
+    }
+
+    /// The bytes that whoever has this key can read.
+    #[cfg(test)]
+    pub fn readable(&self, nic: usize, key: u64) -> Vec<u8> {
+        self.nics[nic].keys.get(&key).map(|&range| self.heap.load(&[range])).unwrap_or_default()
     }
 
     fn check_local(&self, nic: usize, access: &RmaAccess) {

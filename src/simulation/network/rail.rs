@@ -12,14 +12,15 @@ use crate::rail::{
     Arena, Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Registrar,
     Registration, Rma, Role, Token, Traits, Way,
 };
+use crate::simulation::RETRY_WINDOW;
 use crate::sys::pages::Pages;
-use crate::wire::{Body, Head, MIN_MESSAGE_BYTES, RailAddress, RemoteKey};
+use crate::wire::{Body, Head, MIN_MESSAGE_BYTES, RailAddress, RemoteKey, RmaTarget};
 
 pub(super) const BUFFERS: usize = 12;
 
 /// Tiny, so that a few kilobytes fill every window.
 const TUNING: Tuning = Tuning {
-    retry_window: Duration::ZERO,
+    retry_window: RETRY_WINDOW,
     operation_bytes: 400,
     stripe_bytes: 500,
     slice_bytes: 1100,
@@ -33,8 +34,9 @@ const TUNING: Tuning = Tuning {
     send_buffers: BUFFERS,
     receive_buffers: BUFFERS,
 };
-const ONE_SIDED: Profile = Profile { name: "simulated", tuning: TUNING, ..HOST };
-const LEASED: Profile = Profile { one_sided: false, ..ONE_SIDED };
+const WITHIN_HOST: Profile = Profile { name: "simulated", tuning: TUNING, ..HOST };
+const SLINGSHOT: Profile = Profile { changes_keys: true, ..LEASED };
+const LEASED: Profile = Profile { one_sided: false, ..WITHIN_HOST };
 
 struct SimulatedKeys {
     network: Rc<RefCell<Network>>,
@@ -64,7 +66,7 @@ pub(in super::super) fn open_rail(network: &Rc<RefCell<Network>>, nic: usize, us
         name: format!("nic{nic}"),
         role: match kind {
             Medium::Connected => Role::Software,
-            Medium::OneSided | Medium::Leased => Role::Hardware,
+            Medium::Slingshot | Medium::Leased => Role::Hardware,
             Medium::Host => Role::Host,
         },
         address: RailAddress {
@@ -78,7 +80,11 @@ pub(in super::super) fn open_rail(network: &Rc<RefCell<Network>>, nic: usize, us
         interface: None,
         pci: None,
         bits_per_second: None,
-        profile: if matches!(kind, Medium::OneSided | Medium::Host) { &ONE_SIDED } else { &LEASED },
+        profile: match kind {
+            Medium::Host => &WITHIN_HOST,
+            Medium::Slingshot => &SLINGSHOT,
+            Medium::Connected | Medium::Leased => &LEASED,
+        },
         takes_gpu: false,
         worker: 0,
         place: 0,
@@ -164,7 +170,7 @@ impl Rail for SimulatedRail {
         // An inbound datagram link is only a return address.
         let stays = network.links.get(link).is_none_or(|link| match network.kind {
             Medium::Connected => false,
-            Medium::OneSided | Medium::Leased => link.owner.is_none(),
+            Medium::Slingshot | Medium::Leased => link.owner.is_none(),
             Medium::Host => link.owner.is_none() && network.is_alive(link.to),
         });
         if !stays {
@@ -177,14 +183,25 @@ impl Rail for SimulatedRail {
         if network.is_jammed || network.has_room(link).is_err() {
             return Posted::Busy;
         }
-        let (local, remote): (Vec<_>, _) =
+        let (local, remote): (Vec<_>, Vec<_>) =
             rma.pieces().map(|(local, remote, len)| ((local, len), (remote as usize, len))).unzip();
         assert!(local.len() <= 4 && rma.span.bytes() as usize <= TUNING.operation_bytes);
         let (operation, local_key, remote_key) =
             (rma.operation, rma.descriptor as u64, rma.remote.key);
-        let access = Rc::new(RmaAccess { token, operation, local_key, remote_key, local, remote });
+        let (to, mask) = (network.links[link].to, network.links[link].mask);
+        let has_begun = network.is_alive(to) && network.accepts(to.nic, mask, remote_key, &remote);
+        let access = Rc::new(RmaAccess {
+            token,
+            operation,
+            local_key,
+            remote_key,
+            mask,
+            has_begun,
+            local,
+            remote,
+        });
         network.check_local(self.end.nic, &access);
-        let (to, due) = (network.links[link].to, network.due());
+        let due = network.due();
         if network.kind == Medium::Host {
             let result = match network.access(self.end, to, &access) {
                 Ok(()) => return Posted::Delivered,
@@ -199,6 +216,28 @@ impl Rail for SimulatedRail {
             network.request(link, access);
         }
         Posted::Pending
+    }
+
+    fn rma_target(&self) -> Option<RmaTarget> {
+        let network = self.network.borrow();
+        let target = RmaTarget { mask: network.nics[self.end.nic].mask, ..RmaTarget::default() };
+        (network.kind == Medium::Slingshot).then_some(target)
+    }
+
+    fn set_rma_target(&mut self, link: LinkId, target: RmaTarget) {
+        self.network
+            .borrow_mut()
+            .links
+            .get_mut(link)
+            .into_iter()
+            .for_each(|link| link.mask = target.mask);
+    }
+
+    fn change_keys(&mut self) {
+        let network = &mut *self.network.borrow_mut();
+        network.key_changes += 1;
+        network.nics[self.end.nic].mask = network.key_changes as u32;
+        network.report(self.end, Event::KeysChanged);
     }
 
     fn reserve(&mut self, link: LinkId, len: usize) -> Result<Parcel, NoBuffer> {
@@ -262,7 +301,12 @@ impl Drop for SimulatedRail {
         network.nics[self.end.nic] = Jack::default();
         let ours = network.links.iter().filter(|(_, link)| link.from == self.end);
         for link in ours.map(|(id, _)| id).collect::<Vec<_>>() {
-            network.links[link].accesses.clear();
+            let to = network.links[link].to;
+            for (_, access) in std::mem::take(&mut network.links[link].accesses) {
+                if network.outage(self.end, to) == Some(Outage::Silent) {
+                    network.abandon(self.end, to, &access);
+                }
+            }
             network.close(link);
         }
     }

@@ -24,12 +24,14 @@ impl Outgoing {
             };
         };
         let Some(&Flight { task, turn, .. }) = self.flights.get(key_of(token)) else { return };
-        match (self.tasks.get_mut(&task), fault.cause) {
-            (Some(task), Cause::Rejected) => {
+        match (self.tasks.get_mut(&task), self.stored.get(&key_of(token)), fault.cause) {
+            (_, Some(stored), Cause::Abandoned) => stored.slot.abandon(),
+            // A depot's slot may have gone to another peer, which says nothing of the region.
+            (Some(task), None, Cause::Rejected) => {
                 task.setback
                     .get_or_insert_with(|| Box::new(Setback::Rejected(fault.reason.clone())));
             }
-            (Some(task), Cause::Abandoned) => task.has_strays = true,
+            (Some(task), None, Cause::Abandoned) => task.has_strays = true,
             _ => {}
         }
         self.break_off(turn.outlet, fault);

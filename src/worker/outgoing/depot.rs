@@ -4,6 +4,7 @@
 //! gather, fetches, settles, and scatters once the target has confirmed that it kept its slot.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use slotmap::Key;
 
@@ -27,12 +28,21 @@ pub(super) struct Stored {
 }
 
 /// A slot for the leg's next message, with its size. `None` sends that through the host.
-pub(super) fn vacancy(job: &Job, leg: &Leg, outlet: &Outlet) -> Option<(Vacancy, usize)> {
+pub(super) fn vacancy(
+    job: &Job,
+    leg: &Leg,
+    outlet: &Outlet,
+    now: Instant,
+) -> Option<(Vacancy, usize)> {
     let lane = &job.contact.lanes[outlet.opening.lane];
     let depot = job.local(leg).depots.iter().find(|depot| depot.rail == lane.local)?;
-    let side = if job.operation == Operation::Write { Side::Outbound } else { Side::Inbound };
+    let side = if job.operation == Operation::Write {
+        Side::Outbound { peer: outlet.opening.peer }
+    } else {
+        Side::Inbound
+    };
     (outlet.shuns_depots == 0 && bits::has(job.remote(leg).depot_rails, lane.remote))
-        .then(|| (depot.take(side, outlet.opening.serial), depot.slot_bytes))
+        .then(|| (depot.take(side, outlet.opening.serial, now), depot.slot_bytes))
 }
 
 impl Outgoing {

@@ -150,12 +150,11 @@ impl Outgoing {
         }
     }
 
-    pub fn remind(&mut self, opening: Serial, ports: &mut Ports) {
+    pub fn remind(&mut self, opening: Serial, probe: Body, ports: &mut Ports) {
         let instance = self.instance;
         if let Some((_, outlet)) = self.outlet(opening)
             && let Some(port) = outlet.port.filter(|&port| !ports.is_busy(port))
         {
-            let probe = Body::Probe { lane: outlet.opening.lane as u8 };
             ports.tell(port, outlet.head(instance, probe), None);
         }
     }

@@ -11,7 +11,7 @@ use crate::mail::{Port, Serial};
 use crate::plan::Operation;
 use crate::rail::{Parcel, Posted, Registration, Rma, Role};
 use crate::route::{Mode, Vacancy};
-use crate::wire::{self, Body, HEAD_BYTES, KEY_BYTES, MAX_ROWS, ROW_BYTES, Relay};
+use crate::wire::{self, Body, HEAD_BYTES, MAX_ROWS, ROW_BYTES, Relay, Source};
 use crate::worker::ports::Ports;
 use crate::worker::staging::{Bale, Errand, Party, Staging};
 
@@ -88,7 +88,7 @@ impl Outgoing {
                 }
                 Some(_) if *spent >= until => return Pause::None,
                 Some(task) if task.mode.is_relayed() => {
-                    self.post_relay(serial, port, spent, ports, staging)
+                    self.post_relay(serial, port, spent, clock, ports, staging)
                 }
                 Some(task) if task.mode == Mode::Mapped => self.post_mapped(serial, spent, clock),
                 Some(_) => self.post_rma(serial, port, spent, until, ports),
@@ -171,6 +171,7 @@ impl Outgoing {
         serial: Serial,
         port: Port,
         spent: &mut u64,
+        clock: Clock,
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> Pause {
@@ -182,19 +183,20 @@ impl Outgoing {
             return Pause::Resting;
         }
         let room = job.contact.lanes[lane].message_bytes - HEAD_BYTES - wire::table_bytes(1);
-        let (slot, (budget, overhead, most_rows)) = match depot::vacancy(job, leg, outlet) {
-            Some((Vacancy::Taken(slot), bytes)) => {
-                (Some(slot), (bytes, 0, MAX_ROWS.min((room - KEY_BYTES) / ROW_BYTES)))
-            }
-            Some((Vacancy::Wait, _)) => return Pause::HeldUp,
-            Some((Vacancy::Full, _)) | None => (None, (room, ROW_BYTES, MAX_ROWS)),
-        };
+        let (slot, (budget, overhead, most_rows)) =
+            match depot::vacancy(job, leg, outlet, clock.now) {
+                Some((Vacancy::Taken(slot), bytes)) => {
+                    (Some(slot), (bytes, 0, MAX_ROWS.min((room - Source::BYTES) / ROW_BYTES)))
+                }
+                Some((Vacancy::Wait, _)) => return Pause::HeldUp,
+                Some((Vacancy::Full, _)) | None => (None, (room, ROW_BYTES, MAX_ROWS)),
+            };
         let (span, rows, rest) =
             leg.group.split(task.cursor.span, budget as u64, overhead as u64, most_rows);
         let (table_bytes, is_write) = (wire::table_bytes(rows), job.operation == Operation::Write);
         let carried = match slot {
             _ if !is_write => 0,
-            Some(_) => KEY_BYTES as u64,
+            Some(_) => Source::BYTES as u64,
             None => span.bytes(),
         };
         let Ok(mut buffer) = ports.reserve(port, table_bytes + carried as usize) else {
@@ -229,7 +231,8 @@ impl Outgoing {
         let rows = leg.group.counted_pieces(span).map(|piece| (piece.remote, piece.len as u32));
         wire::write_table(&mut tail[..table_bytes], rows);
         if let Some(slot) = slot {
-            tail[table_bytes..].copy_from_slice(&wire::write_key(slot.key())[..carried as usize]);
+            let source = Source { at: slot.key, target: ports.rail(port).rma_target() };
+            tail[table_bytes..].copy_from_slice(&source.encode()[..carried as usize]);
             self.stored.insert(key, Stored { slot, is_fetched: false });
         }
         if is_write {

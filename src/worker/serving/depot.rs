@@ -10,9 +10,9 @@ use super::{MAX_WAITING_READS, Serving, check};
 use crate::clock::Clock;
 use crate::device::{Extent, Packing};
 use crate::mail::Port;
-use crate::rail::{NoBuffer, Parcel, Posted, Token};
+use crate::rail::{Cause, Fault, NoBuffer, Parcel, Posted, Token};
 use crate::route::{Depot, DepotSlot, LocalRegion, Side, Vacancy};
-use crate::wire::{self, Body, Head, Refusal, Relay, RemoteKey, Reply};
+use crate::wire::{Body, Head, Refusal, Relay, Reply, Source};
 use crate::worker::ports::Ports;
 use crate::worker::staging::{Bale, Errand, Party, Staging};
 
@@ -41,7 +41,7 @@ struct Queued {
     pieces: Pieces,
     depot: Arc<Depot>,
     /// Where the bytes of a write are.
-    source: Option<RemoteKey>,
+    source: Option<Source>,
 }
 
 /// A slot that waits for its visitor to settle.
@@ -105,7 +105,7 @@ impl Serving {
             let region = self.regions.get(&relay.region).ok_or(Refusal::NoSuchRegion)?.clone();
             let (bytes, rest) = check(&region, relay, buffer, &mut extents)?;
             let source = match head.body {
-                Body::Offer(_) => Some(wire::read_key(rest).ok_or(Refusal::OutOfRange)?),
+                Body::Offer(_) => Some(Source::decode(rest).ok_or(Refusal::OutOfRange)?),
                 _ => None,
             };
             let depot = region.depots.iter().find(|depot| depot.seat == (port.worker, port.place));
@@ -122,11 +122,16 @@ impl Serving {
 
     /// Starts the requests for which there are slots. Says whether any went.
     #[inline]
-    pub fn start_transits(&mut self, ports: &mut Ports, staging: &mut Staging) -> bool {
+    pub fn start_transits(
+        &mut self,
+        now: Instant,
+        ports: &mut Ports,
+        staging: &mut Staging,
+    ) -> bool {
         let waiting = self.transits.queued.len();
         for _ in 0..waiting {
             let queued = self.transits.queued.pop_front();
-            let left = queued.and_then(|queued| self.start_transit(queued, ports, staging));
+            let left = queued.and_then(|queued| self.start_transit(queued, now, ports, staging));
             self.transits.queued.extend(left);
         }
         self.transits.queued.len() < waiting
@@ -136,13 +141,18 @@ impl Serving {
     fn start_transit(
         &mut self,
         queued: Queued,
+        now: Instant,
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> Option<Queued> {
         let request @ Request { port, .. } = queued.request;
-        let side = if queued.source.is_some() { Side::Inbound } else { Side::Outbound };
+        let side = if queued.source.is_some() {
+            Side::Inbound
+        } else {
+            Side::Outbound { peer: request.visitor }
+        };
         // The top bit keeps it apart from the serials under which we hold slots as an initiator.
-        let slot = match queued.depot.take(side, request.visitor | 1 << 63) {
+        let slot = match queued.depot.take(side, request.visitor | 1 << 63, now) {
             Vacancy::Taken(slot) => slot,
             Vacancy::Wait => return Some(queued),
             Vacancy::Full => {
@@ -166,7 +176,8 @@ impl Serving {
             return None;
         };
         let token = FETCH | self.transits.fetching.vacant_key() as Token;
-        let rma = slot.fetch(source, queued.pieces.bytes as u64);
+        source.target.inspect(|&target| ports.rail(port).set_rma_target(port.link, target));
+        let rma = slot.fetch(source.at, queued.pieces.bytes as u64);
         // SAFETY: the slot is kept until the read has reported, and a depot stays registered.
         let posted = unsafe { ports.rail(port).post(port.link, &rma, token) };
         if let Posted::Busy = posted {
@@ -179,16 +190,19 @@ impl Serving {
             since: None,
         });
         if let Posted::Delivered = posted {
-            self.on_fetched(token, true, ports);
+            self.on_fetched(token, Ok(()), ports);
         }
         None
     }
 
-    pub fn on_fetched(&mut self, token: Token, has_succeeded: bool, ports: &mut Ports) {
+    pub fn on_fetched(&mut self, token: Token, result: Result<(), Fault>, ports: &mut Ports) {
         let held = self.transits.fetching.try_remove((token & !FETCH) as usize);
+        if let (Some(held), Err(Fault { cause: Cause::Abandoned, .. })) = (&held, &result) {
+            held.slot.abandon();
+        }
         let is_awaited = |held: &Held| self.is_guest(held.request.visitor, held.request.epoch);
         let Some(held @ Held { request, .. }) = held.filter(is_awaited) else { return };
-        if !has_succeeded {
+        if result.is_err() {
             return self.tell(request, Some(Refusal::NoDepot), ports);
         }
         let reply = Reply::Fetched { operation: request.operation };

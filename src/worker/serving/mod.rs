@@ -295,7 +295,7 @@ impl Serving {
             let head = match bale {
                 Bale::Tail(_) => head,
                 Bale::Depot(slot) => {
-                    let at = slot.key();
+                    let at = slot.key;
                     self.transits.hold(Request { visitor, epoch, operation, port }, slot);
                     self.own.reply(epoch, Reply::Gathered { operation, at })
                 }

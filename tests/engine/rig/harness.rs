@@ -8,10 +8,11 @@ use std::sync::Mutex;
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
+use super::child::{PLAYS, Role};
 use super::remote;
 
 const RUNS_TEST: &str = "ENGINE_TEST";
-const DEADLINE_SECONDS: u32 = 120;
+const DEADLINE_SECONDS: u32 = 300;
 
 /// The simulated nodes that no test is using. Each test has its NICs' ports and limits to itself.
 static FREE_NODES: Mutex<Vec<usize>> = Mutex::new(Vec::new());
@@ -45,13 +46,18 @@ macro_rules! tests {
 }
 pub(crate) use tests;
 
-pub fn main(modules: &[(Needs, &'static [Test])]) -> ExitCode {
+pub fn main(modules: &[(Needs, &'static [Test])], roles: &[Role]) -> ExitCode {
     let tests = modules.iter().flat_map(|&(needs, tests)| tests.iter().map(move |t| (needs, t)));
     if let Ok(path) = env::var(RUNS_TEST) {
         // SAFETY: the call takes no pointer. Its signal ends a process that hangs.
         unsafe { libc::alarm(DEADLINE_SECONDS) };
         tracing_subscriber::fmt().with_max_level(tracing::Level::INFO).with_writer(|| Log).init();
-        if !remote::serve_if_asked() {
+        if let Ok(role) = env::var(PLAYS) {
+            // SAFETY: the call takes no pointer. A suspended child must not outlive a test that aborts.
+            unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
+            let roles = roles.iter().chain([&remote::ROLE]);
+            roles.filter(|(name, _)| *name == role).for_each(|(_, play)| play());
+        } else {
             tests.filter(|(_, test)| test.path == path).for_each(|(_, test)| (test.body)());
         }
         return ExitCode::SUCCESS;

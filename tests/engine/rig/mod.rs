@@ -1,5 +1,6 @@
 //! Engines, memory of each kind, and transfers that are checked byte for byte.
 
+pub mod child;
 mod harness;
 mod remote;
 pub mod sim;

@@ -87,6 +87,23 @@ pub fn fail_rma(count: u64) {
     control("sim_cxi_fail_rma", ALL, count);
 }
 
+/// Ends the next operations or messages with one of the NIC's return codes.
+pub fn fail_transmits(count: u64, code: c_int, is_delivered: bool) {
+    type Fail = unsafe extern "C" fn(c_int, c_int, u64, c_int, c_int) -> c_int;
+    let process = std::process::id() as c_int;
+    // SAFETY: that is the function's type.
+    let status = unsafe {
+        CXI.get::<Fail>(b"sim_cxi_fail_transmits").unwrap()(
+            process,
+            ALL,
+            count,
+            code,
+            is_delivered.into(),
+        )
+    };
+    assert_eq!(status, 0);
+}
+
 pub fn lose_acks(count: u64) {
     control("sim_cxi_lose_acks", ALL, count);
 }

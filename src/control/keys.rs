@@ -1,0 +1,67 @@
+//! When a target changes its keys. It does no I/O.
+//!
+//! A lease that is taken away without its holder's word can still be used, and a NIC retries RMA
+//! long after its initiator has given up. New keys stop both at once. Every other initiator then has
+//! an operation rejected, probes, and learns them from the answer, so this is done only when needed.
+
+use rustc_hash::FxHashSet;
+
+use super::outbox::Outbox;
+use crate::mail::Command;
+use crate::rail::Traits;
+use crate::wire::Generation;
+
+#[derive(Default)]
+pub(super) struct Keys {
+    /// The worker and the place of each rail that can change them.
+    rails: Vec<(usize, usize)>,
+    /// It rises as a change begins.
+    pub generation: Generation,
+    /// How many rails have yet to finish that.
+    awaited: usize,
+    /// The regions that the current keys reach under leases that were never returned.
+    unreturned: FxHashSet<u64>,
+}
+
+impl Keys {
+    pub fn new(rails: &[Traits]) -> Self {
+        let rails = rails.iter().filter(|rail| rail.profile.changes_keys);
+        Self { rails: rails.map(|rail| (rail.worker, rail.place)).collect(), ..Self::default() }
+    }
+
+    pub fn are_changing(&self) -> bool {
+        self.awaited > 0
+    }
+
+    /// Notes leases that were taken from a visitor which has the keys of `generation`.
+    pub fn on_unreturned(&mut self, generation: Generation, regions: impl Iterator<Item = u64>) {
+        if generation == self.generation && !self.rails.is_empty() {
+            self.unreturned.extend(regions);
+        }
+    }
+
+    /// Sees to it that the keys of `generation` stop working.
+    pub fn retire(&mut self, generation: Generation, out: &mut Outbox) {
+        if generation == self.generation && !self.are_changing() && !self.rails.is_empty() {
+            tracing::info!(
+                "changing the keys, to cut off a peer that has not said that it is done"
+            );
+            (self.generation, self.awaited) = (generation.wrapping_add(1), self.rails.len());
+            self.unreturned.clear();
+            self.rails
+                .iter()
+                .for_each(|&(worker, place)| out.command(worker, Command::ChangeKeys(place)));
+        }
+    }
+
+    /// The same, for the keys with which a lease that was never returned still reaches `region`.
+    pub fn protect(&mut self, region: u64, out: &mut Outbox) {
+        if self.unreturned.contains(&region) {
+            self.retire(self.generation, out);
+        }
+    }
+
+    pub fn on_rail_changed(&mut self) {
+        self.awaited -= 1;
+    }
+}

@@ -1,0 +1,109 @@
+//! A depot's slots on a GPU, and their registrations.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use super::registrations::{Registrations, Segment};
+use crate::chores::Chores;
+use crate::device::{Chunk, Device, DeviceBuffer};
+use crate::fabric::Access;
+use crate::memory::Memory;
+use crate::rail::Registration;
+use crate::route::{Depot, DepotMemory, OnRenewed};
+use crate::sync::lock;
+use crate::warnings::Warnings;
+use crate::wire::RemoteKey;
+
+/// A Slingshot NIC carries this in 85 µs, which is several times what it costs to launch.
+pub(super) const SLOT_BYTES: usize = 2 << 20;
+
+/// The rail has closed, and its registrations with it, by the time that this is dropped.
+pub(super) struct GpuSlots {
+    /// The outbound slots, and then all the inbound ones. Each of the first is an allocation, since a
+    /// key can cover what precedes it in one.
+    buffers: Vec<DeviceBuffer>,
+    /// The handle of each outbound slot's registration.
+    handles: [Mutex<Option<usize>>; Depot::SLOTS],
+    inbound_descriptor: usize,
+    rail: Arc<Registrations>,
+    chores: Chores,
+    warnings: Warnings,
+}
+
+impl GpuSlots {
+    /// `None` if the NIC refuses it. It then refuses the application's memory too, which is reported.
+    pub fn new(
+        device: &Device,
+        rail: &Arc<Registrations>,
+        chores: &Chores,
+        warnings: &Warnings,
+    ) -> Option<Self> {
+        let mut slots = Self {
+            buffers: Vec::new(),
+            handles: Default::default(),
+            inbound_descriptor: 0,
+            rail: rail.clone(),
+            chores: chores.clone(),
+            warnings: warnings.clone(),
+        };
+        for count in [1; Depot::SLOTS].into_iter().chain([Depot::SLOTS]) {
+            let buffer = DeviceBuffer::new(device, count * SLOT_BYTES);
+            slots.buffers.push(buffer.inspect_err(|error| slots.warn(error)).ok()?);
+        }
+        slots.inbound_descriptor = slots.register(Depot::SLOTS, Access::Private).ok()?.descriptor;
+        rail.registrar.list_entries().inspect(|entries| entries.take_anyway(Depot::SLOTS));
+        Some(slots)
+    }
+
+    fn warn(&self, error: &dyn fmt::Display) {
+        self.warnings.once(format!("small pieces of GPU memory pass through the host: {error}"));
+    }
+
+    fn register(&self, index: usize, access: Access) -> Result<Registration, String> {
+        let buffer = &self.buffers[index];
+        let (base, len) = (buffer.address(), buffer.size());
+        let segment =
+            Segment { access, ..Segment::within(Chunk { base, len, vmm: false }, base, len) };
+        // SAFETY: the buffer outlives the rail.
+        unsafe { self.rail.register(&segment, Some(buffer.device())) }
+    }
+
+    fn renew_now(&self, index: usize) -> Result<RemoteKey, String> {
+        let mut handle = lock(&self.handles[index]);
+        handle.take().into_iter().for_each(|handle| self.rail.registrar.deregister(handle));
+        self.buffers[index].write(0, &vec![0; SLOT_BYTES]).map_err(|error| error.to_string())?;
+        let registration = self.register(index, Access::ReadOnly)?;
+        *handle = Some(registration.handle);
+        Ok(registration.key)
+    }
+}
+
+impl DepotMemory for GpuSlots {
+    fn outbound(&self, index: usize) -> usize {
+        self.buffers[index].address()
+    }
+
+    fn inbound(&self) -> (usize, usize) {
+        (self.buffers[Depot::SLOTS].address(), self.inbound_descriptor)
+    }
+
+    fn renew(self: Arc<Self>, index: usize, then: OnRenewed) {
+        let chores = self.chores.clone();
+        chores
+            .start(move || then(self.renew_now(index).inspect_err(|error| self.warn(error)).ok()));
+    }
+}
+
+impl Drop for GpuSlots {
+    /// Freeing waits for every stream of the device, the model's included.
+    fn drop(&mut self) {
+        let buffers = std::mem::take(&mut self.buffers);
+        self.chores.start(move || drop(buffers));
+    }
+}
+
+impl fmt::Debug for GpuSlots {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.buffers.fmt(formatter)
+    }
+}
