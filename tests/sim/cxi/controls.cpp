@@ -36,6 +36,13 @@ uint64_t own_total(Total total) {
   return sum;
 }
 
+uint64_t all_overflow_buffers(uint64_t with_caps) {
+  uint64_t buffers = 0;
+  for (const auto &[ticket, endpoint] : host().endpoints)
+    if ((endpoint->rx.caps & with_caps) == with_caps) buffers += overflow_buffers(*endpoint);
+  return buffers;
+}
+
 unsigned longest_match_list() {
   unsigned longest = 0;
   for (const auto &[ticket, endpoint] : host().endpoints) longest = std::max(longest, endpoint->match_list);
@@ -92,6 +99,9 @@ int64_t sim_cxi_own_figure(const char *name) {
   if (figure == "refused_sends") return own_total(refused_sends);
   if (figure == "gpu_mappings_with_memhooks") return Mapping::with_memhooks;
   if (figure == "longest_match_list") return longest_match_list();
+  if (figure == "dropped_sends") return own_total(dropped_sends);
+  if (figure == "overflow_bytes") return all_overflow_buffers(0) * settings().overflow_buffer_size;
+  if (figure == "gpu_locked_buffers") return settings().locks_overflow_buffers ? all_overflow_buffers(FI_HMEM) : 0;
   if (figure == "polls") return host().polls;
   if (figure == "waits") return host().waits;
   if (figure == "receiving_endpoints") return endpoints([](const Endpoint &endpoint) { return endpoint.receiving(); });

@@ -52,6 +52,7 @@ void hasten_landings(Endpoint &endpoint) {
 
 void collect_all(Cq &cq) {
   for (Endpoint *endpoint : cq.endpoints) {
+    if (endpoint->ticket && !endpoint->rnr) recover(*endpoint);
     if (endpoint->tx_cq == &cq) {
       if (!endpoint->tx_events.empty() && !endpoint->landings.empty()) hasten_landings(*endpoint);
       collect(cq, *endpoint, endpoint->tx_events);
@@ -105,6 +106,7 @@ int arm(Cq &cq) {
   for (const Endpoint *endpoint : cq.endpoints) {
     if (endpoint->tx_cq == &cq && (endpoint->saturated || !endpoint->tx_events.empty())) return -FI_EAGAIN;
     if (endpoint->rx_cq == &cq && endpoint->ticket && (!endpoint->rx_events.empty() || port_at(endpoint->name).events)) return -FI_EAGAIN;
+    if (endpoint->ticket && has_flow_events(*endpoint)) return -FI_EAGAIN;
     // Nothing wakes a sleeper for a retry, which SHS 12 overlooks.
     if (!endpoint->retries.empty() && !settings().release_1_22) return -FI_EAGAIN;
   }

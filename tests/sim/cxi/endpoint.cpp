@@ -1,4 +1,5 @@
 // An endpoint's life: open, bind, enable, close.
+#include "inbox.hpp"
 #include "objects.hpp"
 
 #include <algorithm>
@@ -63,7 +64,9 @@ bool take_port(Endpoint &endpoint) {
     Ticket old = port.endpoint;
     if (held(old) || !port.endpoint.compare_exchange_strong(old, ticket)) continue;
     port.vni = endpoint.vni;
-    port.unexpected_bytes = port.events = 0;
+    port.spare_receives = port.flow = port.overflow_used = port.events = 0;
+    port.overflow_size = settings().overflow_buffers * settings().overflow_buffer_size;
+    port.list_entry_limit = settings().hardware_matching ? settings().list_entries : UINT64_MAX;
     port.event_slots = endpoint.receiving() ? event_slots(endpoint) : 0;
     port.protocol = endpoint.receiving() ? endpoint.protocol() : 0;
     clear_slots(name);
@@ -86,6 +89,7 @@ int enable_endpoint(Endpoint &endpoint) {
   if (!allows_traffic_class(endpoint.tx.tclass)) endpoint.tx.tclass = FI_TC_BEST_EFFORT;
   if (!allows_traffic_class(endpoint.tx.tclass)) return -FI_EDOMAIN;
   if (!reserve(endpoint.nic(), list_entries, own_list_entries(endpoint), settings().list_entries)) return -FI_ENOSPC;
+  if (!endpoint.rnr) open_inbox();
   if (!take_port(endpoint)) {
     adjust(endpoint.nic(), list_entries, -own_list_entries(endpoint));
     return -FI_ENOSPC;
@@ -134,15 +138,18 @@ void drop_operations(Endpoint &endpoint) {
   for (const auto &[peer, queue] : endpoint.letters)
     for (const OpPtr &op : queue) drop(op);
   for (const auto &[key, op] : endpoint.offers) drop(op);
+  for (const auto &[peer, blocked] : endpoint.flow.blocked)
+    for (const OpPtr &op : blocked.dropped) drop(op);
   for (const auto *timed : {&endpoint.failing, &endpoint.flights, &endpoint.retries})
     for (const auto &[due, op] : *timed) drop(op);
   for (const Event &event : endpoint.tx_events) drop(event.op);
 }
 
 // As txc_cleanup does, for 3 s.
-void wait_for_operations(const Endpoint &endpoint, Lock &lock) {
+void wait_for_operations(Endpoint &endpoint, Lock &lock) {
   Time end = now() + settings().close_wait_ns;
-  while ((endpoint.started || !endpoint.commands.empty()) && now() < end) {
+  while ((endpoint.started || !endpoint.commands.empty() || endpoint.flow.has_drops || !endpoint.flow.blocked.empty()) && now() < end) {
+    recover_sender(endpoint);
     lock.unlock();
     usleep(1000);
     lock.lock();
@@ -155,6 +162,7 @@ int close_endpoint(fid_t fid) {
   if (endpoint.bound_mrs) return -FI_EBUSY;
   if (endpoint.ticket) {
     wait_for_operations(endpoint, call.lock);
+    if (endpoint.flow.recovering) broken(20, endpoint.nic(), "an endpoint is closed while its receive side is in flow control");
     host().endpoints.erase(endpoint.ticket);
     host().by_port[endpoint.nic()][endpoint.name.port] = nullptr;
     unschedule(endpoint, call.lock);

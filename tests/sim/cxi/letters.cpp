@@ -1,5 +1,6 @@
 // Messages between processes. A small one travels whole in the peer's inbox. Of a large one only
 // an offer does; the receiver pulls the bytes after the match, and acknowledges.
+#include "inbox.hpp"
 #include "objects.hpp"
 
 #include <algorithm>
@@ -7,43 +8,34 @@
 namespace cxi {
 namespace {
 
-constexpr uint64_t overflow_capacity = 3 * (2 << 20);
-constexpr uint64_t written = UINT64_MAX;
 constexpr size_t send_reorder_window = 8, letters_per_turn = 32;
 constexpr Time least_retry = 50 * microsecond, longest_retry = 10 * millisecond, offer_check_period = 50 * millisecond;
 
-// False when the inbox is full. A writer that is suspended holds up only its own letter.
-bool deliver(Envelope envelope, const char *payload) {
-  Process &peer = holder(envelope.to);
-  Inbox &inbox = peer.inbox();
-  for (unsigned index = 0; index < inbox_size; index++) {
-    uint64_t writer = inbox.writers[index];
-    if (writer == written || held(writer) || !inbox.writers[index].compare_exchange_strong(writer, envelope.from)) continue;
-    envelope.sequence = ++inbox.sequence;
-    inbox.letters[index].envelope = envelope;
-    if (envelope.kind == Envelope::eager) copy_local(inbox.letters[index].payload, payload, envelope.length);
-    inbox.writers[index] = written;
-    inbox.ready |= 1ull << index;
-    peer.wake();
-    return true;
-  }
-  return false;
-}
-
-// Each of these two takes the operation, unless flow control makes it wait.
+// Each of these three takes the operation, unless a full inbox makes it wait.
 void acknowledge(Endpoint &endpoint, OpPtr &op) {
-  if (held(op->access.endpoint) && !deliver(envelope_of(endpoint, *op, Envelope::ack, op->access.key), nullptr)) return;
+  if (held(op->access.endpoint) && !put_letter(envelope_of(endpoint, *op, Envelope::ack, op->access.key), nullptr)) return;
   complete_receive(endpoint, *op->receive, op->envelope, op->buffer, op->access.length, op->code);
   op.reset();
 }
 
+void send_control_letter(Endpoint &endpoint, OpPtr &op) {
+  if (!route(endpoint, op)) return;
+  // A process that has no inbox has only RNR endpoints, which ignore it.
+  if (!holder(op->access.endpoint).inbox || put_letter(envelope_of(endpoint, *op, op->envelope.kind), nullptr)) op.reset();
+}
+
 void send_letter(Endpoint &endpoint, OpPtr &op) {
-  if (!route(endpoint, op) || port_at(op->access.target).unexpected_bytes > overflow_capacity) return;
+  if (!route(endpoint, op)) return;
   if (op->mapping && !op->mapping->allocated(op->buffer, op->access.length))
     broken(10, endpoint.nic(), "the buffer at %p was freed while its send was in flight", op->buffer);
+  if (!op->admitted && !(op->admitted = admit(endpoint, *op))) {
+    op->code = Code::disabled;
+    endpoint.flow.has_drops = true;
+    return finish(endpoint, std::move(op));
+  }
 
   if (!op->rendezvous) {
-    if (!deliver(envelope_of(endpoint, *op, Envelope::eager), op->local)) return;
+    if (!put_letter(envelope_of(endpoint, *op, Envelope::eager), op->local)) return;
     count(self(), endpoint.nic(), message_bytes_out, op->access.length);
     count(holder(op->access.endpoint), op->access.target.nic_index(), message_bytes_in, op->access.length);
     return succeed(endpoint, std::move(op));
@@ -52,7 +44,7 @@ void send_letter(Endpoint &endpoint, OpPtr &op) {
     op->offer_key = key::message | new_ticket();
     op->offered = expose(endpoint.name, endpoint.ticket, op->offer_key, op->local, op->access.length, FI_REMOTE_READ);
   }
-  if (op->offered && deliver(envelope_of(endpoint, *op, Envelope::offer, op->offer_key), nullptr)) {
+  if (op->offered && put_letter(envelope_of(endpoint, *op, Envelope::offer, op->offer_key), nullptr)) {
     uint64_t key = op->offer_key;
     endpoint.offers[key] = std::move(op);
   }
@@ -68,10 +60,11 @@ void take_ack(Endpoint &endpoint, const Envelope &ack) {
 
 Time send_to_peer(Endpoint &endpoint, std::deque<OpPtr> &queue) {
   for (size_t sent = 0; sent < letters_per_turn && !queue.empty(); sent++) {
-    // Acks are at the front, and wait for nothing.
-    bool in_order = endpoint.tx.msg_order & FI_ORDER_SAS || queue.front()->kind == Op::pull;
+    // Acks and controls are at the front, and wait for nothing.
+    bool in_order = endpoint.tx.msg_order & FI_ORDER_SAS || queue.front()->kind != Op::send;
     auto chosen = queue.begin() + (in_order ? 0 : endpoint.wire_random.below(std::min(queue.size(), send_reorder_window)));
     if ((*chosen)->kind == Op::pull) acknowledge(endpoint, *chosen);
+    else if ((*chosen)->kind == Op::control) send_control_letter(endpoint, *chosen);
     else send_letter(endpoint, *chosen);
     if (*chosen) return sent ? 0 : now() + std::clamp((now() - (*chosen)->posted) / 8, least_retry, longest_retry);
     queue.erase(chosen);
@@ -116,19 +109,13 @@ Time check_offers(Endpoint &endpoint) {
 }
 
 void empty_inbox() {
-  Inbox &inbox = self().inbox();
-  if (!inbox.ready) return;
-  std::vector<unsigned> arrived;
-  for (uint64_t ready = inbox.ready.exchange(0); ready; ready &= ready - 1) arrived.push_back(__builtin_ctzll(ready));
-  std::ranges::sort(arrived, {}, [&](unsigned index) { return inbox.letters[index].envelope.sequence; });
-  for (unsigned index : arrived) {
-    const Letter &letter = inbox.letters[index];
-    if (auto to = host().endpoints.find(letter.envelope.to); to != host().endpoints.end()) {
-      if (letter.envelope.kind == Envelope::ack) take_ack(*to->second, letter.envelope);
-      else arrive(*to->second, letter.envelope, letter.payload);
-    }
-    inbox.writers[index] = 0;
-  }
+  take_letters([](const Envelope &envelope, const char *payload) {
+    auto to = host().endpoints.find(envelope.to);
+    if (to == host().endpoints.end() || to->second->rnr) return;
+    if (envelope.kind == Envelope::ack) take_ack(*to->second, envelope);
+    else if (envelope.kind == Envelope::drops || envelope.kind == Envelope::resume) take_control(*to->second, envelope);
+    else arrive(*to->second, envelope, payload);
+  });
 }
 
 } // namespace cxi

@@ -13,6 +13,7 @@ constexpr useconds_t nap_while_helped = 200;
 
 void take_news(Endpoint &endpoint) {
   if (endpoint.rnr) take_arrivals(endpoint);
+  else if (endpoint.receiving() && has_flow_events(endpoint)) endpoint.rx_cq->fire();
   if (Time until = port_at(endpoint.name).retried_until; until && until > now()) host().next_retry = 0;
 }
 
@@ -130,7 +131,7 @@ void unschedule(Endpoint &endpoint, Lock &lock) {
 
 void help_nic(Lock &lock) {
   Host &state = host();
-  if (state.stepping || (next_turn() > now() && !self().inbox().ready)) return;
+  if (state.stepping || (next_turn() > now() && !self().has_letters)) return;
   // The NIC thread may be asleep until later than what is now due.
   if (step(lock, turns_per_poll) < state.asleep_until) self().wake();
 }

@@ -147,8 +147,8 @@ struct Receive {
 
 struct Op {
   // A pull fetches a large message once it has matched. A landing is the end of a write, which
-  // the target NIC holds after the completion unless it was asked to flush.
-  enum Kind { read, write, send, pull, landing } kind;
+  // the target NIC holds after the completion unless it was asked to flush. A control is flow control's.
+  enum Kind { read, write, send, pull, landing, control } kind;
   uint64_t flags, data, tag; // a tagged send has FI_TAGGED among its flags
   void *context;
   Access access;
@@ -164,7 +164,7 @@ struct Op {
   Code code_once_done = Code::ok; // a fault that lets the bytes arrive
   Region *offered;  // a send's buffer, until the receiver has pulled it
   uint64_t offer_key;
-  bool rendezvous, peer_missed;
+  bool rendezvous, admitted, peer_missed;
   unsigned retries; // of a send that was refused
   Time last_retry;
   bool cancelled;
@@ -186,6 +186,23 @@ struct Event {
 struct Unexpected {
   Envelope envelope;
   std::vector<char> payload;
+  bool in_software = false; // it no longer takes a list entry
+};
+
+// An endpoint's part in flow control.
+struct Flow {
+  struct Blocked {
+    std::vector<OpPtr> dropped;
+    bool told;
+  };
+  std::map<uint32_t, Blocked> blocked; // by peer
+  bool has_drops;                      // among the events
+
+  bool recovering;
+  uint64_t drops_told;
+  std::vector<Name> waiting;
+
+  std::vector<Envelope> controls; // that have come, or that could not be sent
 };
 
 // When each endpoint that has work can go on with it.
@@ -229,6 +246,7 @@ struct Endpoint : fid_ep {
   std::vector<std::shared_ptr<Receive>> slots; // RNR receives, as in `Nic::posted`
   size_t receives_posted;
   std::deque<Unexpected> unexpected;
+  Flow flow;
   std::deque<Event> tx_events, rx_events;
 
   unsigned nic() const { return domain->nic; }
@@ -343,8 +361,17 @@ void unlink_receive(Endpoint &endpoint, Receive &receive);
 void release_descriptor(Receive &receive);
 void report_cancelled(Endpoint &endpoint, Receive &receive);
 void drop_receives(Endpoint &endpoint);
+void take_over_unexpected(Endpoint &endpoint);
+uint64_t overflow_buffers(const Endpoint &endpoint);
 void arrive(Endpoint &endpoint, const Envelope &envelope, const char *payload);
 void complete_receive(Endpoint &endpoint, Receive &receive, const Envelope &envelope, const void *at, size_t length, Code code);
+
+// flow.cpp
+bool admit(const Endpoint &endpoint, const Op &op); // or else the peer's NIC has dropped the send
+void take_control(Endpoint &endpoint, const Envelope &envelope);
+void recover_sender(Endpoint &endpoint);
+void recover(Endpoint &endpoint);
+bool has_flow_events(const Endpoint &endpoint);
 
 // rnr_send.cpp
 void launch_send(Endpoint &endpoint, OpPtr op);

@@ -116,6 +116,7 @@ ssize_t post(fid_ep *fid, const Request &request) {
   auto op = std::make_unique<Op>();
   if (int error = attach_buffer(endpoint, request, *op)) return error;
   if (request.kind == Op::send) retry_sends(endpoint);
+  if (request.kind == Op::send && endpoint.flow.blocked.contains(target.id())) return -FI_EAGAIN;
   if (!has_credit(endpoint)) return -FI_EAGAIN;
   op->rendezvous = waits_for_match(endpoint, request);
   if (op->rendezvous && endpoint.rendezvous_sends == max_rendezvous_sends) return -FI_EAGAIN;

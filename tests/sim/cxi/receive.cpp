@@ -6,10 +6,6 @@
 namespace cxi {
 namespace {
 
-constexpr size_t unexpected_header_size = 64;
-
-size_t overflow_cost(const Unexpected &message) { return message.payload.size() + unexpected_header_size; }
-
 uint64_t kind_of(const Receive &receive) { return FI_RECV | (receive.flags & (FI_MSG | FI_TAGGED)); }
 
 void report(Endpoint &endpoint, Receive &receive, const fi_cq_err_entry &entry) {
@@ -50,6 +46,8 @@ void take_message(Endpoint &endpoint, std::shared_ptr<Receive> receive, const En
   if (!(receive->flags & FI_MULTI_RECV) || receive->length - receive->used < endpoint.min_multi_recv) {
     unlink_receive(endpoint, *receive);
     endpoint.receives.erase(std::ranges::find(endpoint.receives, receive));
+  } else {
+    port_at(endpoint.name).spare_receives++;
   }
   if (envelope.kind == Envelope::offer) return start_pull(endpoint, std::move(receive), envelope, at, length);
   copy_local(receive->mapping->for_nic(at), payload, length);
@@ -103,7 +101,6 @@ void arrive(Endpoint &endpoint, const Envelope &envelope, const char *payload) {
   auto receive = std::ranges::find_if(endpoint.receives, [&](const auto &posted) { return matches(*posted, envelope); });
   if (receive != endpoint.receives.end()) return take_message(endpoint, *receive, envelope, payload);
   endpoint.unexpected.push_back({envelope, {payload, payload + (envelope.kind == Envelope::eager ? envelope.length : 0)}});
-  port_at(endpoint.name).unexpected_bytes += overflow_cost(endpoint.unexpected.back());
   endpoint.rx_cq->fire();
 }
 
@@ -122,12 +119,13 @@ ssize_t post_receive(Endpoint &endpoint, std::shared_ptr<Receive> receive) {
     return 0;
   }
   endpoint.receives.push_back(receive);
+  port_at(endpoint.name).spare_receives++;
   for (auto message = endpoint.unexpected.begin(); receive->posted && message != endpoint.unexpected.end();) {
     if (!matches(*receive, message->envelope)) {
       ++message;
       continue;
     }
-    port_at(endpoint.name).unexpected_bytes -= overflow_cost(*message);
+    port_at(endpoint.name).spare_receives -= message->in_software;
     take_message(endpoint, receive, message->envelope, message->payload.data());
     message = endpoint.unexpected.erase(message);
   }
@@ -140,10 +138,26 @@ bool cancel_receive(Endpoint &endpoint, void *context) {
   if (found == endpoint.receives.end()) return false;
   Receive &receive = **found;
   unlink_receive(endpoint, receive);
+  port_at(endpoint.name).spare_receives--;
   receive.cancelled = true;
   if (!receive.filling) report_cancelled(endpoint, receive);
   endpoint.receives.erase(found);
   return true;
+}
+
+void take_over_unexpected(Endpoint &endpoint) {
+  for (auto message = endpoint.unexpected.rbegin(); message != endpoint.unexpected.rend() && !message->in_software; ++message) {
+    message->in_software = true;
+    port_at(endpoint.name).spare_receives++;
+  }
+}
+
+// A buffer that has filled is replaced, and kept until its messages have found receives.
+uint64_t overflow_buffers(const Endpoint &endpoint) {
+  if (endpoint.rnr || !endpoint.receiving()) return 0;
+  size_t held = 0;
+  for (const Unexpected &message : endpoint.unexpected) held += message.payload.size();
+  return settings().overflow_buffers + held / settings().overflow_buffer_size;
 }
 
 void drop_receives(Endpoint &endpoint) {

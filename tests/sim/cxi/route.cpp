@@ -85,6 +85,7 @@ void finish(Endpoint &endpoint, OpPtr op) {
     endpoint.letters[peer].push_front(std::move(op));
     return;
   }
+  if (op->kind == Op::control) return take_control(endpoint, envelope_of(endpoint, *op, op->envelope.kind));
   if (op->offered) revoke(*std::exchange(op->offered, nullptr));
   fi_cq_err_entry entry{};
   bool asked = op->flags & FI_COMPLETION;

@@ -39,7 +39,7 @@ Run *attach() {
 void renew(Process &process) {
   process.first_ticket = ++run().tickets * process_count;
   process.node = settings().node;
-  process.copy.region = 0;
+  process.copy.region = process.inbox = 0;
   run().cuda_requests[&process - run().processes].state = CudaRequest::idle;
   memset(static_cast<void *>(process.gauges), 0, sizeof process.gauges);
   memset(static_cast<void *>(&process.ledger), 0, sizeof process.ledger);
@@ -97,8 +97,6 @@ bool Process::running() const {
   int word = __atomic_load_n(&heartbeat.__data.__lock, __ATOMIC_ACQUIRE);
   return word && !(word & FUTEX_OWNER_DIED);
 }
-
-Inbox &Process::inbox() { return run().inboxes[this - run().processes]; }
 
 void Process::wake() {
   doorbell++;
@@ -172,15 +170,20 @@ void count(Process &process, unsigned nic, Total total, uint64_t amount) {
 
 void adjust(unsigned nic, Gauge gauge, int64_t change) { self().gauges[nic][gauge] += change; }
 
-bool reserve(unsigned nic, Gauge gauge, uint64_t amount, uint64_t limit) {
-  adjust(nic, gauge, amount);
+uint64_t in_use(unsigned node, unsigned nic, Gauge gauge) {
   uint64_t used = 0;
   for (uint64_t index = 0, end = run().processes_used; index < end; index++) {
     const Process &process = run().processes[index];
-    if (process.running() && process.node == settings().node) used += process.gauges[nic][gauge];
+    if (process.running() && process.node == node) used += process.gauges[nic][gauge];
   }
-  if (used > limit) adjust(nic, gauge, -amount);
-  return used <= limit;
+  return used;
+}
+
+bool reserve(unsigned nic, Gauge gauge, uint64_t amount, uint64_t limit) {
+  adjust(nic, gauge, amount);
+  bool fits = in_use(settings().node, nic, gauge) <= limit;
+  if (!fits) adjust(nic, gauge, -amount);
+  return fits;
 }
 
 uint64_t fault(const Process &process, unsigned nic, Fault fault) {

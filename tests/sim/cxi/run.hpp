@@ -18,7 +18,6 @@ constexpr unsigned unplugged_nic = 4;
 constexpr unsigned port_count = 511;
 constexpr unsigned region_count = 65536;
 constexpr unsigned process_count = 1024;
-constexpr unsigned inbox_size = 64;
 constexpr unsigned posted_count = 1024;
 constexpr unsigned retry_count = 2048;
 constexpr size_t eager_capacity = 4097, packet_size = 2048;
@@ -50,6 +49,7 @@ struct Name {
 enum class Code : int {
   ok = 1,
   undeliverable = 2,
+  disabled = 3,
   no_entry = 18,
   no_vni = 25,
   no_port = 26,
@@ -67,6 +67,7 @@ enum Total {
   message_bytes_in,
   rules_broken,
   refused_sends,
+  dropped_sends,
   total_count,
 };
 enum Gauge { open_domains, open_endpoints, open_mrs, list_entries, table_entries, gauge_count };
@@ -80,7 +81,7 @@ struct Ledger {
 };
 
 struct Envelope {
-  enum Kind { eager, offer, ack } kind;
+  enum Kind { eager, offer, ack, drops, resume } kind; // the last two are flow control's
   uint64_t sequence;
   Ticket from, to;
   Name source;
@@ -89,18 +90,6 @@ struct Envelope {
   uint64_t data, tag;
   bool has_data, tagged;
   Code code; // of an ack
-};
-
-struct Letter {
-  Envelope envelope;
-  char payload[eager_capacity];
-};
-
-struct Inbox {
-  Word ready; // a bit for each letter
-  Word sequence;
-  Word writers[inbox_size];
-  Letter letters[inbox_size];
 };
 
 // The copy that a process is making to or from a region. The kernel reads `address` and `length`
@@ -130,12 +119,13 @@ struct Process {
   pthread_mutex_t heartbeat; // robust; held by the NIC thread, so the kernel marks a death in it
   std::atomic<uint32_t> doorbell, asleep, cuda_doorbell;
   Word news[nic_count][(port_count + 1) / 64]; // a bit for each port that has some
+  Word inbox; // its segment's id plus 1, or 0
+  Word has_letters;
   Copy copy;
   Word gauges[nic_count][gauge_count];
   Ledger ledger;
 
   bool running() const;
-  Inbox &inbox();
   void wake();
 };
 
@@ -145,7 +135,9 @@ struct Port {
   Word protocol; // of the messages that it receives, or 0
   Word events, event_slots; // of its receive side, which only reading the CQ empties
   Word news;
-  Word unexpected_bytes;
+  Word flow; // 0, or a mark that the portal is disabled and the count of drops
+  std::atomic<int64_t> spare_receives; // less the messages that the NIC holds for want of one
+  Word overflow_used, overflow_size, list_entry_limit;
   Word slots_used, arrivals;
   Word retried_until; // packets for it are among the retries
 };
@@ -214,7 +206,6 @@ struct Run {
   Word processes_used;
   Ledger ledger;
   Process processes[process_count];
-  Inbox inboxes[process_count];
   CudaRequest cuda_requests[process_count];
   Nic nics[node_count][nic_count];
 };
@@ -243,6 +234,7 @@ bool held(Ticket ticket); // by a process that still lives
 
 void count(Process &process, unsigned nic, Total total, uint64_t amount);
 void adjust(unsigned nic, Gauge gauge, int64_t change);
+uint64_t in_use(unsigned node, unsigned nic, Gauge gauge);
 // Takes from a resource that the node's processes share on this NIC.
 bool reserve(unsigned nic, Gauge gauge, uint64_t amount, uint64_t limit);
 

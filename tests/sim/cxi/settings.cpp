@@ -79,6 +79,9 @@ Settings read_settings() {
       .retry_time_ns = number("FI_CXI_RNR_MAX_TIMEOUT_US", 500'000) * microsecond,
       .eager_limit = std::min<uint64_t>(
           number("FI_CXI_RDZV_THRESHOLD", 2048) + number("FI_CXI_RDZV_GET_MIN", 2049), eager_capacity),
+      .overflow_buffers = number("FI_CXI_OFLOW_BUF_MIN_POSTED", 3),
+      .overflow_buffer_size = std::max<uint64_t>(number("FI_CXI_OFLOW_BUF_SIZE", 12 << 20), 1),
+      .locks_overflow_buffers = !flag("FI_CXI_DISABLE_HOST_REGISTER", false),
       .optimized_mrs = flag("FI_CXI_OPTIMIZED_MRS", true),
       .key_cache = flag("FI_CXI_PROV_KEY_CACHE", true),
       .match_events = flag("FI_CXI_MR_MATCH_EVENTS", false),

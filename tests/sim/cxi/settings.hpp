@@ -24,6 +24,8 @@ struct Settings {
   uint64_t cq_size;
   uint64_t retry_time_ns;
   uint64_t eager_limit;
+  uint64_t overflow_buffers, overflow_buffer_size;
+  bool locks_overflow_buffers;
   bool optimized_mrs;
   bool key_cache;
   bool match_events;

@@ -59,6 +59,9 @@ int sim_cxi_fail_transmits(int pid, int nic, uint64_t count, int code, int deliv
  *   buffer_lookups              buffers that were mapped, or found in the MR cache
  *   longest_match_list          the most standard MRs on one endpoint, which each RMA to it walks
  *   refused_sends               its tries of FI_PROTO_CXI_RNR sends that a receiver refused
+ *   dropped_sends               its sends of the default protocol that flow control dropped
+ *   overflow_bytes              pinned for unexpected messages, as a real NIC would have them
+ *   gpu_locked_buffers          the overflow buffers that cxi would also lock through the GPU runtime
  *   polls                       calls of fi_cq_read
  *   waits                       calls of fi_trywait
  *   receiving_endpoints         those that can receive messages
