@@ -264,6 +264,21 @@ pub(crate) trait Rail: Send {
     /// Cuts the link off. Each of its operations then reports soon, whatever the peer does.
     fn close(&mut self, link: LinkId);
 
+    /// Keeps the target from carrying out the writes that wait for it, if the rail can tell it so.
+    /// The link is closed next.
+    fn withdraw_writes(&mut self, _link: LinkId) {}
+
+    /// Whether its sender has done that to a message that has arrived.
+    fn is_withdrawn(&mut self, _link: LinkId, _message: &Parcel) -> bool {
+        false
+    }
+
+    /// Where senders cannot do that: how often the rail has gone unread for so long that one may
+    /// have given a write up.
+    fn absences(&mut self) -> u32 {
+        0
+    }
+
     /// # Safety
     ///
     /// The local pieces stay registered until the operation has reported.

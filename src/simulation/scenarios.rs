@@ -194,6 +194,39 @@ fn a_staged_write_that_was_cancelled_never_lands_on_a_later_one() {
 }
 
 #[test]
+fn a_cancelled_write_never_lands_at_whatever_step_its_target_was_suspended() {
+    for (kind, steps) in
+        [Kind::Host, Kind::Gpu].into_iter().flat_map(|kind| (0..30).map(move |n| (kind, n)))
+    {
+        let mut pair = Couple::new(Medium::OneSided, 1);
+        let (local, remote) =
+            (pair.initiator.register(vec![64], 1, kind), pair.target.register(vec![64], 1, kind));
+        let heap = pair.network.borrow().heap.clone();
+        heap.store(&[(local.address as usize, 64)], &[1; 64]);
+        let target_bytes = || heap.load(&[(remote.address as usize, 64)]);
+        let pieces = [0, 16, 32, 48].map(|at| Piece { local: at, remote: at, len: 8 });
+        let regions = (&local, &pair.target.export(&remote));
+        let job = plan(&pair.contact, Operation::Write, regions, pieces).unwrap();
+        pair.initiator.post(&job, None);
+        pair.network.borrow_mut().gpus_hurry = true;
+        pair.run(millis(10 * steps));
+
+        pair.target_runs = false;
+        pair.run(millis(100));
+        pair.initiator.tick().cancel(&job, "it takes too long");
+        pair.run(millis(300));
+        assert!(!job.is_running());
+        let before = target_bytes();
+        pair.target_runs = true;
+        pair.run(millis(300));
+        assert_eq!(target_bytes(), before, "after {steps} steps");
+        if steps == 29 {
+            assert_eq!((before[0], pair.network.borrow().settlements > 0), (1, kind == Kind::Gpu));
+        }
+    }
+}
+
+#[test]
 fn a_transfer_for_which_the_rail_never_has_room_ends_although_the_peer_answers() {
     let mut pair = Couple::new(Medium::Host, 1);
     pair.network.borrow_mut().is_jammed = true;

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{SocketAddrAny, SocketType, getpeername, getsockname, sockopt};
 
 use super::descriptors::Claim;
@@ -86,9 +87,25 @@ impl Socket {
         };
     }
 
-    /// Closing it then drops what it has yet to deliver.
+    /// Closing it then drops what it has yet to deliver, and resets the connection.
     pub fn give_up(&self) {
         let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
+    }
+
+    /// The names of those that the other end has reset, and had not closed in order before that.
+    pub fn those_reset<T>(sockets: Vec<(T, &Self)>) -> Vec<T> {
+        let mut polled: Vec<_> =
+            sockets.iter().map(|&(_, socket)| PollFd::new(socket, PollFlags::empty())).collect();
+        let at_once = Some(&Default::default());
+        if polled.is_empty() || retry_on_intr(|| poll(&mut polled, at_once)) == Ok(0) {
+            return Vec::new();
+        }
+        let is_reset = |polled: &PollFd| {
+            polled.revents().contains(PollFlags::ERR)
+                && sockopt::socket_error(polled) == Ok(Err(Errno::CONNRESET))
+        };
+        let both = sockets.into_iter().zip(&polled);
+        both.filter(|(_, polled)| is_reset(polled)).map(|((name, _), _)| name).collect()
     }
 
     pub fn is_readable(&self) -> bool {

@@ -101,6 +101,12 @@ pub(crate) enum Reply {
     Fetched {
         operation: u64,
     },
+    /// A `Write` was dropped, since its sender may have given it up while the target was absent.
+    /// One that still wants it sends it again, with this count.
+    Repeat {
+        operation: u64,
+        absences: u32,
+    },
 }
 
 /// How often an engine has changed its keys.
@@ -122,6 +128,8 @@ pub(crate) struct Relay {
     pub region: u64,
     pub segment: u32,
     pub rows: u32,
+    /// How many of the target's absences the sender knows of.
+    pub absences: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

@@ -48,7 +48,8 @@ fn decode_record<M: Metadata>(record: &[u8]) -> Result<M, WireError> {
 
 fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
     let at = Position { note: wide, offset: narrow };
-    let relay = Relay { operation: wide, region: wide, segment: narrow, rows: narrow };
+    let relay =
+        Relay { operation: wide, region: wide, segment: narrow, rows: narrow, absences: narrow };
     let target = Some(RmaTarget { endpoint: [narrow as u8; 16], mask: narrow });
     let replies = [
         Reply::Answer { lane: narrow as u8, generation: narrow, target },
@@ -64,6 +65,7 @@ fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
         Reply::Stranger,
         Reply::Gathered { operation: wide, at: RemoteKey { key: wide, origin: wide } },
         Reply::Fetched { operation: wide },
+        Reply::Repeat { operation: wide, absences: narrow },
     ];
     let requests = [
         Body::Probe { lane: narrow as u8, abandoned: Some(narrow) },
@@ -115,15 +117,15 @@ fn version_4_keeps_its_bytes() {
         encoded[0][..25],
         [[4].as_slice(), &1u64.to_le_bytes(), &2u64.to_le_bytes(), &3u64.to_le_bytes()].concat()
     );
-    let bodies: [&[u8]; 18] = [
+    let bodies: [&[u8]; 19] = [
         &[0, 8, 1, 8],
         &[1, 9, 8],
         &[2, 9, 8],
-        &[3, 9, 9, 8, 8],
-        &[4, 9, 9, 8, 8],
+        &[3, 9, 9, 8, 8, 8],
+        &[4, 9, 9, 8, 8, 8],
         &[5, 9, 8, 8, 8, 8],
-        &[7, 9, 9, 8, 8],
-        &[8, 9, 9, 8, 8],
+        &[7, 9, 9, 8, 8, 8],
+        &[8, 9, 9, 8, 8, 8],
         &[9, 9],
         &[&[6, 0, 8, 8, 1][..], &[8; 17]].concat(),
         &[6, 1, 9, 8],
@@ -134,6 +136,7 @@ fn version_4_keeps_its_bytes() {
         &[6, 6],
         &[6, 7, 9, 9, 9],
         &[6, 8, 9],
+        &[6, 9, 9, 8],
     ];
     for (head, body) in encoded.iter().zip(bodies) {
         assert_eq!(head[25..][..body.len() + 1], [body, &[0]].concat());

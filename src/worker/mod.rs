@@ -194,7 +194,8 @@ impl Worker {
             Body::Reply(
                 reply @ (Reply::Relayed { operation, .. }
                 | Reply::Gathered { operation, .. }
-                | Reply::Fetched { operation }),
+                | Reply::Fetched { operation }
+                | Reply::Repeat { operation, .. }),
             ) => {
                 return outgoing.on_relayed(
                     &head,

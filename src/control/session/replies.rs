@@ -112,7 +112,10 @@ impl Session {
                 self.lose(format!("another process has taken its address; {RELOAD}"), office);
                 self.forget_abandoned(office);
             }
-            Reply::Relayed { .. } | Reply::Gathered { .. } | Reply::Fetched { .. } => {}
+            Reply::Relayed { .. }
+            | Reply::Gathered { .. }
+            | Reply::Fetched { .. }
+            | Reply::Repeat { .. } => {}
         }
     }
 

@@ -83,6 +83,8 @@ struct Pigeonhole {
     nonce: AtomicU64,
     kind: AtomicU64,
     len: AtomicU64,
+    /// The nonce of a link whose sender no longer wants its writes carried out.
+    withdrawn: AtomicU64,
 }
 
 #[repr(C)]
@@ -189,6 +191,12 @@ impl Mailbox {
         self.ring();
     }
 
+    /// Marks the messages of a link that is about to close. It needs no free slot, as a goodbye does.
+    pub fn withdraw(&self, nonce: u64) {
+        let its = self.header().slots.iter().filter(|slot| slot.nonce.load(Relaxed) == nonce);
+        its.for_each(|slot| slot.withdrawn.store(nonce, SeqCst));
+    }
+
     /// Tells the owner that something other than a message needs its attention.
     pub fn nudge(&self) {
         self.header().nudged.store(1, SeqCst);
@@ -214,6 +222,12 @@ fn header_of(arena: &Arena) -> &Header {
 /// Frees the slot of a buffer that came from a mailbox.
 pub(super) fn free(buffer: Parcel) {
     header_of(&buffer.arena).slots[buffer.slot].holder.store(0, Release);
+}
+
+/// Whether the sender of a message that came from a mailbox has withdrawn it.
+pub(super) fn is_withdrawn(buffer: &Parcel) -> bool {
+    let slot = &header_of(&buffer.arena).slots[buffer.slot];
+    slot.withdrawn.load(SeqCst) == slot.nonce.load(Relaxed)
 }
 
 /// Our own mailbox.

@@ -240,11 +240,16 @@ impl HostRail {
             Some(link) if label.kind != Purpose::Goodbye => {
                 return events.push(Event::Received { link, buffer });
             }
-            Some(link) => events.push(Event::Broken {
-                link,
-                owner: self.links[link].owner,
-                fault: Fault::new(Cause::Aborted, "the peer closed the link"),
-            }),
+            Some(link) => {
+                let (owner, reason) = (self.links[link].owner, "the peer closed the link");
+                events.push(Event::Broken {
+                    link,
+                    owner,
+                    fault: Fault::new(Cause::Aborted, reason),
+                });
+                // Polling the mover would carry out the writes that the peer has left there.
+                self.mover.detach(link);
+            }
             None => {}
         }
         mailbox::free(buffer);
@@ -314,6 +319,16 @@ impl Rail for HostRail {
                 .map(|peer| (peer, link.nonce ^ 1)),
         );
         self.say_goodbyes();
+    }
+
+    fn withdraw_writes(&mut self, link: LinkId) {
+        if let Some(HostLink { peer: Some(peer), nonce, .. }) = self.links.get(link) {
+            peer.withdraw(nonce ^ 1);
+        }
+    }
+
+    fn is_withdrawn(&mut self, _: LinkId, message: &Parcel) -> bool {
+        mailbox::is_withdrawn(message)
     }
 
     unsafe fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted {

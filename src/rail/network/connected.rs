@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use slotmap::{Key, SecondaryMap};
 
+use super::absence::Absence;
 use super::pool::{ENVELOPE_BYTES, Envelope};
 use super::traffic::{Exit, Traffic};
 use super::{Transport, arm_queue};
@@ -26,6 +27,8 @@ const EVENT_INTERVAL_WHILE_CONNECTING: Duration = Duration::from_micros(100);
 const JAM_PATIENCE: Duration = Duration::from_millis(250);
 /// How often a connection that waits for a descriptor is tried.
 const EXHAUSTED_INTERVAL: Duration = Duration::from_millis(50);
+/// After this long without a look, the connections are asked for resets before they are read.
+const ABSENCE: Duration = Duration::from_millis(20);
 
 struct End {
     endpoint: Arc<Endpoint>,
@@ -53,6 +56,7 @@ pub(super) struct Connected {
     /// While links outnumber receives: when to look for a jam, and the messages received so far.
     jam_watch: Option<(Instant, u64)>,
     is_exhausted: bool,
+    absence: Absence,
 }
 
 /// Each link has an endpoint to itself.
@@ -73,6 +77,7 @@ impl Connected {
             next_look: None,
             jam_watch: None,
             is_exhausted: false,
+            absence: Absence::of_at_least(ABSENCE),
         }
     }
 
@@ -153,6 +158,43 @@ impl Connected {
         }
     }
 
+    /// Closes a link's connection, and reads no other. Says whether it was open.
+    fn hang_up(&mut self, traffic: &mut Traffic, id: LinkId) -> bool {
+        let Some(end) = self.ends.remove(id) else { return false };
+        self.by_endpoint.remove(&end.endpoint.id());
+        self.by_nonce.remove(&end.nonce);
+        (traffic.links[id].path, traffic.links[id].closing) = (None, true);
+        let socket = end.endpoint.socket.iter();
+        socket.filter(|socket| socket.flow().is_unheard).for_each(Socket::give_up);
+        true
+    }
+
+    /// Ends the operations of a link whose connection is closed.
+    fn forget(&mut self, traffic: &mut Traffic, id: LinkId) {
+        traffic.drop_queued(id);
+        if traffic.links[id].posted > 0 {
+            traffic.abort_posted(serial_of(id), &self.cq);
+        }
+        traffic.links.remove(id);
+    }
+
+    /// An initiator resets a connection on which it leaves writes behind. The kernel would still
+    /// hand those to the provider, so this comes before any call that reads the connections.
+    #[inline]
+    fn drop_reset_links(&mut self, traffic: &mut Traffic) {
+        if !self.absence.has_ended() {
+            return;
+        }
+        let inbound = self.ends.iter().filter(|(link, _)| traffic.links[*link].owner.is_none());
+        let sockets = inbound.filter_map(|(link, end)| Some((link, end.endpoint.socket.as_ref()?)));
+        let reset = Socket::those_reset(sockets.collect());
+        for &link in &reset {
+            traffic.report(link, Fault::new(Cause::Aborted, "the peer reset the connection"));
+            self.hang_up(traffic, link);
+        }
+        reset.into_iter().for_each(|link| self.forget(traffic, link));
+    }
+
     /// Whether a connection waits that cannot be accepted. Its descriptor would wake us for ever.
     fn is_turning_away(&mut self) -> bool {
         let is_exhausted = self.listener.is_knocked_at() && descriptors::are_exhausted();
@@ -165,6 +207,7 @@ impl Connected {
     fn handle_events(&mut self, traffic: &mut Traffic) -> bool {
         let mut any = false;
         for _ in 0..64 {
+            self.drop_reset_links(traffic);
             let Some(event) = self.listener.poll() else { break };
             any = true;
             match event {
@@ -222,18 +265,19 @@ impl Transport for Connected {
     }
 
     fn close(&mut self, traffic: &mut Traffic, id: LinkId) {
-        let Some(end) = self.ends.remove(id) else { return };
-        self.by_endpoint.remove(&end.endpoint.id());
-        self.by_nonce.remove(&end.nonce);
-        (traffic.links[id].path, traffic.links[id].closing) = (None, true);
-        let socket = end.endpoint.socket.iter();
-        socket.filter(|socket| socket.flow().is_unheard).for_each(Socket::give_up);
-        drop(end);
-        traffic.drop_queued(id);
-        if traffic.links[id].posted > 0 {
-            traffic.abort_posted(serial_of(id), &self.cq);
+        self.drop_reset_links(traffic);
+        if self.hang_up(traffic, id) {
+            self.forget(traffic, id);
         }
-        traffic.links.remove(id);
+    }
+
+    fn withdraw_writes(&mut self, link: LinkId) {
+        self.ends.get(link).and_then(|end| end.endpoint.socket.as_ref()).inspect(|it| it.give_up());
+    }
+
+    fn is_withdrawn(&mut self, traffic: &mut Traffic, link: LinkId) -> bool {
+        self.drop_reset_links(traffic);
+        !self.ends.contains_key(link)
     }
 
     fn link_of(&mut self, _: &mut Traffic, envelope: &Envelope) -> Option<LinkId> {
@@ -241,6 +285,7 @@ impl Transport for Connected {
     }
 
     fn poll(&mut self, traffic: &mut Traffic, now: Instant) -> bool {
+        self.drop_reset_links(traffic);
         let due = self.next_look.is_none_or(|next| now >= next);
         if due {
             let is_connecting = traffic.links.values().any(|link| link.path.is_none());

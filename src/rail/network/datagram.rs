@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use slotmap::SecondaryMap;
 
+use super::absence::Absence;
 use super::pool::{ENVELOPE_BYTES, Envelope};
 use super::traffic::{Exit, Traffic};
 use super::{Transport, arm_queue};
@@ -21,7 +22,9 @@ use crate::sys::descriptors;
 use crate::wire::{MAX_PEERS, RailAddress, RmaTarget};
 
 /// cxi documents a race in which a wake-up is lost, so its sleeps stay short.
-const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+const LONGEST_SLEEP: Duration = Duration::from_millis(50);
+/// Longer than a sleep, and shorter than an initiator waits for a write that it has cancelled.
+const ABSENCE: Duration = Duration::from_millis(80);
 const SLEEP_WHILE_REPLACING: Duration = Duration::from_millis(1);
 /// How long healthy links' operations on a replaced endpoint may go without a completion.
 const GRACE: Duration = Duration::from_millis(250);
@@ -70,6 +73,8 @@ pub(super) struct Datagram {
     closing: FxHashMap<LinkId, Instant>,
     /// A link to ourselves, for when a run has to be ended and there is nothing else to post.
     doorbell: Option<LinkId>,
+    absence: Absence,
+    absences: u32,
 }
 
 fn name_in(envelope: &Envelope) -> Option<&[u8]> {
@@ -108,6 +113,8 @@ impl Datagram {
             inbound,
             closing,
             doorbell: None,
+            absence: Absence::of_at_least(ABSENCE),
+            absences: 0,
         };
         datagram.outbound = Some(datagram.open_outbound()?);
         Ok(datagram)
@@ -268,6 +275,11 @@ impl Transport for Datagram {
         }
     }
 
+    fn absences(&mut self) -> u32 {
+        self.absences = self.absences.saturating_add(self.absence.has_ended().into());
+        self.absences
+    }
+
     fn link_of(&mut self, traffic: &mut Traffic, envelope: &Envelope) -> Option<LinkId> {
         let name = name_in(envelope)?;
         if let Some(&link) = self.inbound.get(name) {
@@ -282,6 +294,7 @@ impl Transport for Datagram {
     }
 
     fn poll(&mut self, traffic: &mut Traffic, now: Instant) -> bool {
+        self.absences();
         let sent = self.outbound.as_ref().map_or(0, |outbound| traffic.reap(&outbound.cq));
         let mut completed = sent + traffic.reap(&self.cq) > 0;
         if !self.retired.is_empty() {

@@ -1,5 +1,6 @@
 //! A rail on one libfabric domain.
 
+mod absence;
 mod checker;
 mod connected;
 mod datagram;
@@ -59,6 +60,13 @@ trait Transport: Send {
         owner: u64,
     ) -> Result<LinkId, Fault>;
     fn close(&mut self, traffic: &mut Traffic, link: LinkId);
+    fn withdraw_writes(&mut self, _: LinkId) {}
+    fn is_withdrawn(&mut self, _: &mut Traffic, _: LinkId) -> bool {
+        false
+    }
+    fn absences(&mut self) -> u32 {
+        0
+    }
     fn link_of(&mut self, traffic: &mut Traffic, envelope: &Envelope) -> Option<LinkId>;
     fn poll(&mut self, traffic: &mut Traffic, now: Instant) -> bool;
     /// Frees what a link holds, since nothing on it completes and no owner watches it.
@@ -283,6 +291,18 @@ impl Rail for NetworkRail {
 
     fn close(&mut self, link: LinkId) {
         self.transport.close(&mut self.traffic, link);
+    }
+
+    fn withdraw_writes(&mut self, link: LinkId) {
+        self.transport.withdraw_writes(link);
+    }
+
+    fn is_withdrawn(&mut self, link: LinkId, _: &Parcel) -> bool {
+        self.transport.is_withdrawn(&mut self.traffic, link)
+    }
+
+    fn absences(&mut self) -> u32 {
+        self.transport.absences()
     }
 
     unsafe fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted {

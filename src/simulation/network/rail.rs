@@ -17,6 +17,7 @@ use crate::sys::pages::Pages;
 use crate::wire::{Body, Head, MIN_MESSAGE_BYTES, RailAddress, RemoteKey, RmaTarget};
 
 pub(super) const BUFFERS: usize = 12;
+const ABSENCE: Duration = Duration::from_millis(80);
 
 /// Tiny, so that a few kilobytes fill every window.
 const TUNING: Tuning = Tuning {
@@ -54,6 +55,8 @@ struct SimulatedRail {
     network: Rc<RefCell<Network>>,
     end: LinkEnd,
     arena: Arc<Arena>,
+    last_look: Duration,
+    absences: u32,
 }
 
 /// Gives the NIC to the process `user`.
@@ -92,8 +95,9 @@ pub(in super::super) fn open_rail(network: &Rc<RefCell<Network>>, nic: usize, us
         tuning: TUNING,
     };
     let arena = Arena::new(Pages::anonymous(BUFFERS * TUNING.message_bytes).unwrap());
+    let (end, last_look, absences) = (LinkEnd { nic, user }, Duration::ZERO, 0);
     let rail =
-        Box::new(SimulatedRail { network: network.clone(), end: LinkEnd { nic, user }, arena });
+        Box::new(SimulatedRail { network: network.clone(), end, arena, last_look, absences });
     Opened { traits, rail, registrar: Arc::new(SimulatedKeys { network: network.clone(), nic }) }
 }
 
@@ -273,7 +277,15 @@ impl Rail for SimulatedRail {
         })
     }
 
+    fn absences(&mut self) -> u32 {
+        let Network { now, kind, .. } = *self.network.borrow();
+        let is_long = now - std::mem::replace(&mut self.last_look, now) >= ABSENCE;
+        self.absences += u32::from(is_long && matches!(kind, Medium::OneSided | Medium::Leased));
+        self.absences
+    }
+
     fn poll(&mut self, _: Instant, events: &mut Vec<Event>) -> bool {
+        self.absences();
         let (network, nic) = (&mut *self.network.borrow_mut(), self.end.nic);
         let active = network.kind == Medium::Connected && network.read_connections(nic);
         while network.nics[nic].free_buffers.len() > 2 {

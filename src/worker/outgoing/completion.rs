@@ -70,7 +70,7 @@ impl Outgoing {
                 self.reports.push(Report::Moved { peer: outlet.opening.peer, run: task.run });
             }
         } else {
-            counters.retries += u64::from(!task.is_halted);
+            counters.retries += u64::from(!std::mem::take(&mut task.repeats) && !task.is_halted);
             let start = task.job.legs[leg].start;
             task.undone.push(start + span.start..start + span.end);
             task.has_failed = true;
@@ -142,6 +142,12 @@ impl Outgoing {
         match reply {
             Reply::Gathered { at, .. } => self.on_gathered(key, at),
             Reply::Fetched { .. } if is_write => self.settle(key, ports),
+            Reply::Repeat { absences, .. } => {
+                let known = &mut self.outlets[turn.outlet].absences;
+                *known = absences.max(*known);
+                self.tasks.entry(self.flights[key].task).and_modify(|task| task.repeats = true);
+                self.retire(key, false);
+            }
             Reply::Relayed { refusal: Some(Refusal::NoDepot), .. } if is_fetched.is_some() => {
                 self.outlets[turn.outlet].shuns_depots = SHUNNED_MESSAGES;
                 self.retire(key, false);

@@ -19,6 +19,7 @@ use super::launches::Launches;
 use super::ports::Ports;
 use crate::device::Extent;
 use crate::mail::{Excerpt, Opening, Port, Report, Serial, Slice};
+use crate::plan::Operation;
 use crate::rail::Fault;
 use crate::route::{Contact, Heft, Lane};
 use crate::wire::{Body, RemoteKey};
@@ -116,7 +117,17 @@ impl Outgoing {
         let Some(key) = self.by_serial.remove(&opening) else { return };
         let outlet = &mut self.outlets[key];
         outlet.is_stopped = true;
-        outlet.port.take().into_iter().for_each(|port| ports.close(port));
+        if let Some(port) = outlet.port.take() {
+            let is_writing = |task: &Task| {
+                task.turn.outlet == key
+                    && task.flights > 0
+                    && task.job.operation == Operation::Write
+            };
+            if outlet.tasks > 0 && self.tasks.values().any(is_writing) {
+                ports.rail(port).withdraw_writes(port.link);
+            }
+            ports.close(port);
+        }
         let queued: Vec<_> =
             outlet.queues.iter_mut().flat_map(|queue| queue.tasks.drain(..)).collect();
         queued.into_iter().for_each(|task| self.stop(task));

@@ -219,7 +219,8 @@ impl Outgoing {
         outlet.in_stage[Stage::Relayed as usize] += 1;
         task.cursor.advance(job, rest);
         let (region, segment) = (job.remote(leg).id, leg.group.segments.remote_segment);
-        let relay = Relay { operation: key.data().as_ffi(), region, segment, rows: rows as u32 };
+        let (operation, absences) = (key.data().as_ffi(), outlet.absences);
+        let relay = Relay { operation, region, segment, rows: rows as u32, absences };
         let body = match (is_write, &slot) {
             (true, None) => Body::Write(relay),
             (false, None) => Body::Read(relay),

@@ -61,6 +61,8 @@ pub(super) struct Outlet {
     pub is_preparing: bool,
     /// For this many more messages.
     pub shuns_depots: u8,
+    /// The target's, as far as it has told us.
+    pub absences: u32,
 }
 
 impl Outlet {
@@ -82,6 +84,7 @@ impl Outlet {
             is_pulsing,
             is_preparing: false,
             shuns_depots: 0,
+            absences: 0,
         }
     }
 
@@ -162,6 +165,8 @@ pub(super) struct Task {
     pub has_strays: bool,
     /// Nobody wants its bytes any more.
     pub is_halted: bool,
+    /// The flight that is ending goes again at the target's wish, which counts as no retry.
+    pub repeats: bool,
 }
 
 impl Task {
@@ -186,6 +191,7 @@ impl Task {
             has_failed,
             has_strays,
             is_halted,
+            repeats: false,
         }
     }
 

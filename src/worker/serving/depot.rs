@@ -52,6 +52,8 @@ struct Held {
     pieces: Option<Pieces>,
     /// The sweep sets it.
     since: Option<Instant>,
+    /// Those of the rail, when the visitor was last asked to settle a write.
+    absences: u32,
 }
 
 #[derive(Default)]
@@ -68,7 +70,7 @@ impl Transits {
     }
 
     pub fn hold(&mut self, request: Request, slot: Arc<DepotSlot>) {
-        self.held.push(Held { request, slot, pieces: None, since: None });
+        self.held.push(Held { request, slot, pieces: None, since: None, absences: 0 });
     }
 
     pub fn evict(&mut self, visitor: u64) {
@@ -188,6 +190,7 @@ impl Serving {
             slot,
             pieces: Some(queued.pieces),
             since: None,
+            absences: 0,
         });
         if let Posted::Delivered = posted {
             self.on_fetched(token, Ok(()), ports);
@@ -205,9 +208,14 @@ impl Serving {
         if result.is_err() {
             return self.tell(request, Some(Refusal::NoDepot), ports);
         }
+        self.ask_to_settle(held, ports);
+    }
+
+    fn ask_to_settle(&mut self, held @ Held { request, .. }: Held, ports: &mut Ports) {
+        let absences = ports.rail(request.port).absences();
         let reply = Reply::Fetched { operation: request.operation };
         ports.tell(request.port, self.own.reply(request.epoch, reply), None);
-        self.transits.held.push(held);
+        self.transits.held.push(Held { absences, ..held });
     }
 
     /// Gives the buffer back unless it has been used.
@@ -223,6 +231,10 @@ impl Serving {
         let request = Request { visitor: head.sender, epoch: head.epoch, operation, port };
         let place = self.transits.held.iter().position(|held| held.request == request);
         match place.map(|place| self.transits.held.swap_remove(place)) {
+            // The visitor may have given the write up since it sent this.
+            Some(held) if held.pieces.is_some() && held.absences < ports.rail(port).absences() => {
+                self.ask_to_settle(held, ports)
+            }
             Some(Held { slot, pieces: Some(pieces), .. }) => {
                 self.copy(request, (Packing::Scatter, pieces), slot, buffer, ports, staging);
                 return None;

@@ -147,6 +147,14 @@ impl Serving {
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> Option<Parcel> {
+        let absences = ports.rail(port).absences();
+        if ports.rail(port).is_withdrawn(port.link, &buffer) {
+            return Some(buffer);
+        } else if relay.absences < absences {
+            let reply = Reply::Repeat { operation: relay.operation, absences };
+            ports.tell(port, self.own.reply(head.epoch, reply), None);
+            return Some(buffer);
+        }
         let mut extents = self.spare_extents.pop().unwrap_or_default();
         let region = self.regions.get(&relay.region).ok_or(Refusal::NoSuchRegion);
         let checked =
