@@ -198,7 +198,7 @@ fn a_cancelled_write_never_lands_at_whatever_step_its_target_was_suspended() {
     for (kind, steps) in
         [Kind::Host, Kind::Gpu].into_iter().flat_map(|kind| (0..30).map(move |n| (kind, n)))
     {
-        let mut pair = Couple::new(Medium::OneSided, 1);
+        let mut pair = Couple::new(Medium::Leased, 1);
         let (local, remote) =
             (pair.initiator.register(vec![64], 1, kind), pair.target.register(vec![64], 1, kind));
         let heap = pair.network.borrow().heap.clone();

@@ -280,7 +280,7 @@ impl Rail for SimulatedRail {
     fn absences(&mut self) -> u32 {
         let Network { now, kind, .. } = *self.network.borrow();
         let is_long = now - std::mem::replace(&mut self.last_look, now) >= ABSENCE;
-        self.absences += u32::from(is_long && matches!(kind, Medium::OneSided | Medium::Leased));
+        self.absences += u32::from(is_long && !matches!(kind, Medium::Connected | Medium::Host));
         self.absences
     }
 
