@@ -77,6 +77,9 @@ pub(crate) struct Profile {
     pub provider_keys: bool,
     /// Ask for `FI_DELIVERY_COMPLETE` in the hints. Every write asks for it regardless.
     pub hint_delivery: bool,
+    /// A write completes at the target's NIC, whatever is asked. Only a read behind it shows that
+    /// its bytes have crossed PCIe.
+    pub flushes_by_read: bool,
     /// It acts on `FI_MORE`.
     pub batches: bool,
     /// The protocol to ask for, where its usual one does not survive many senders.
@@ -126,6 +129,7 @@ const OTHER: Profile = Profile {
     stops_writes: false,
     provider_keys: true,
     hint_delivery: true,
+    flushes_by_read: false,
     batches: true,
     rnr: None,
     takes_dmabuf: false,
@@ -260,6 +264,7 @@ const NETWORKS: &[Profile] = &[
         takes_dmabuf: true,
         // Core verbs does not list delivery-complete, but rxm takes it per operation.
         hint_delivery: false,
+        flushes_by_read: true,
         caches_keys: true,
         needs_switch: Some("FI_OFI_RXM_USE_SRX"),
         ..OTHER

@@ -148,6 +148,8 @@ pub(crate) struct Rma<'a> {
     pub local: usize,
     pub descriptor: usize,
     pub remote: RemoteKey,
+    /// No more of its slice goes to that remote segment.
+    pub is_last: bool,
 }
 
 impl Rma<'_> {

@@ -211,7 +211,7 @@ impl DepotSlot {
     pub fn fetch(&self, remote: RemoteKey, len: u64) -> Rma<'_> {
         let (group, descriptor) = (&self.depot.whole_slot, self.depot.memory.inbound().1);
         let (operation, span) = (Operation::Read, group.span(0..len));
-        Rma { operation, group, span, local: self.address(), descriptor, remote }
+        Rma { operation, group, span, local: self.address(), descriptor, remote, is_last: true }
     }
 }
 

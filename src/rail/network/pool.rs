@@ -73,10 +73,16 @@ impl SlotPool {
             places.extend((0..count).map(|index| (kind, end + index * stride)));
             end += count * stride;
         }
+        // The last byte is the scratch byte.
         let arena =
-            Arena::new(Pages::anonymous(end.next_multiple_of(2 << 20))?.prefer_huge_pages());
+            Arena::new(Pages::anonymous((end + 1).next_multiple_of(2 << 20))?.prefer_huge_pages());
         let contexts = places.iter().map(|_| UnsafeCell::default()).collect();
         Ok(Self { arena, message_bytes: tuning.message_bytes, places, contexts, free })
+    }
+
+    /// The address of a byte that nobody looks at.
+    pub fn scratch(&self) -> usize {
+        self.arena.pages.address() + self.arena.pages.len() - 1
     }
 
     pub fn slots(&self) -> usize {

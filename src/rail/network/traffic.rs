@@ -13,6 +13,7 @@ use super::order::Order;
 use super::pool::{ENVELOPE_BYTES, Envelope, SlotKind, SlotPool};
 use super::resend::{Class, Message, SendQueue};
 use crate::fabric::{Completion, CompletionQueue, Endpoint, Failure, Profile, Request, Verb};
+use crate::plan::Operation;
 use crate::rail::{Cause, Event, Fault, LinkId, NoBuffer, Parcel, Posted, Rma, Token};
 
 /// The most operations that share a doorbell.
@@ -86,6 +87,8 @@ struct SlotUse {
     class: Class,
     /// Where it goes, if not to its link's own address. Only RMA has that.
     address: Option<u64>,
+    /// It is a write, and a read has to follow it.
+    needs_flush: bool,
     /// The serial of the endpoint that has it, or zero.
     posted_on: u64,
 }
@@ -334,6 +337,8 @@ impl Traffic {
         let Ok(slot) = self.take(link, SlotKind::Rma) else { return Posted::Busy };
         let (address, mask) = self.links[link].rma_target.unzip();
         (self.slots[slot].token, self.slots[slot].address) = (token, address);
+        self.slots[slot].needs_flush =
+            self.profile.flushes_by_read && rma.is_last && rma.operation == Operation::Write;
         self.slots[slot].request.set_rma(
             rma.operation.into(),
             rma.descriptor,
@@ -475,11 +480,26 @@ impl Traffic {
             self.arrived.extend(self.order.complete(slot, message));
         } else if self.slots[slot].posted_on != 0 {
             match completion.result {
+                Ok(_) if self.slots[slot].needs_flush => self.read_behind(slot),
                 Ok(_) => self.finish(slot, Ok(())),
                 Err(failure) if self.is_not_ready(slot, &failure) => self.on_refused(slot),
                 Err(failure) => self.finish(slot, Err(self.fault_of(failure))),
             }
         }
+    }
+
+    /// Turns a write that has completed into a read of its first byte. On PCIe that read cannot pass
+    /// this write, nor the link's earlier ones to the same memory.
+    fn read_behind(&mut self, slot: usize) {
+        let SlotUse { link: id, request, posted_on, needs_flush, .. } = &mut self.slots[slot];
+        let Some(link) = self.links.get_mut(*id).filter(|link| !link.closing) else {
+            return self.finish(slot, Err(Fault::closed()));
+        };
+        (link.posted, link.quiet_since, self.posted) = (link.posted - 1, None, self.posted - 1);
+        let (id, byte) = (*id, (self.pool.scratch(), request.remote[0], 1));
+        request.set_rma(Verb::Read, self.descriptor, request.key, [byte].into_iter());
+        (*posted_on, *needs_flush) = (0, false);
+        self.enqueue(id, slot);
     }
 
     fn is_not_ready(&self, slot: usize, failure: &Failure) -> bool {

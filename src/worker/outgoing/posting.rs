@@ -125,6 +125,7 @@ impl Outgoing {
             local: start.wrapping_add(shift),
             descriptor,
             remote: job.remote(leg).key(segments.remote_segment, lane.remote),
+            is_last: false,
         };
         let (rail, mut rest) = (ports.rail(port), task.cursor.span);
         let (pause, delivered) = loop {
@@ -135,7 +136,7 @@ impl Outgoing {
             }
             let (span, _, after) =
                 leg.group.split(rest, traits.tuning.operation_bytes as u64, 0, traits.max_pieces);
-            rma.span = span;
+            (rma.span, rma.is_last) = (span, after.bytes() == 0);
             let key = self.flights.insert(Flight {
                 task: serial,
                 turn,
