@@ -26,6 +26,8 @@ pub(crate) struct Ask {
     pub gpu: String,
     /// The importer could not open its IPC handle.
     pub avoids_handle: bool,
+    /// The importer was told that it has the chunk already, and has no mapping of it for this GPU.
+    pub lacks_chunk: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -57,6 +59,8 @@ pub(crate) enum Form {
         offset: u64,
     },
     Descriptor,
+    /// The importer has been sent the chunk, for another region. An export can take a millisecond.
+    SentBefore,
 }
 
 pub(crate) fn encode(record: &impl Serialize) -> Vec<u8> {

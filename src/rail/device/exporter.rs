@@ -177,9 +177,11 @@ impl Exporter {
         }
         // Another GPU needs a grant for VMM memory, and those are the application's to give.
         let is_at_hand = guest.is_this_process && (!chunk.vmm || device.pci_bus_id() == ask.gpu);
-        let share = (!is_at_hand).then(|| device.share(chunk, ask.avoids_handle)).transpose()?;
+        let is_wanted = !is_at_hand && (ask.lacks_chunk || !guest.has_on_loan(chunk.base));
+        let share = is_wanted.then(|| device.share(chunk, ask.avoids_handle)).transpose()?;
         let (form, descriptor) = match share {
-            None => (Form::Address(chunk.base as u64), None),
+            None if is_at_hand => (Form::Address(chunk.base as u64), None),
+            None => (Form::SentBefore, None),
             Some(Share::Ipc(handle)) => (Form::Ipc(handle.into()), None),
             Some(Share::Fabric(handle)) => (Form::Fabric(handle.into()), None),
             Some(Share::DmaBuf(dmabuf)) => {

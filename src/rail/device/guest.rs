@@ -58,6 +58,10 @@ impl Guest {
         })
     }
 
+    pub fn has_on_loan(&self, base: usize) -> bool {
+        lock(&self.loans).chunks.contains_key(&base)
+    }
+
     /// Gives the chunk's id. While it is on loan it is registered, and so is the same memory.
     pub fn lend(&self, region: u64, base: usize) -> u64 {
         let Loans { regions, chunks, last_id, .. } = &mut *lock(&self.loans);

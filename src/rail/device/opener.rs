@@ -25,7 +25,16 @@ impl<'a> Opener<'a> {
     }
 
     pub fn open(&mut self, region: u64, place: &Place) -> Result<Opened, Obstacle> {
-        let (device, (answer, descriptor)) = (&place.1, self.ask(region, place)?);
+        self.try_open(region, place, false)
+    }
+
+    fn try_open(
+        &mut self,
+        region: u64,
+        place: &Place,
+        lacks_chunk: bool,
+    ) -> Result<Opened, Obstacle> {
+        let (device, (answer, descriptor)) = (&place.1, self.ask(region, place, lacks_chunk)?);
         let (id, len, offset, gpu, form) = match answer {
             Answer::Chunk { id, len, offset, gpu, form } => (id, len, offset as usize, gpu, form),
             Answer::NoSuchRegion => return Err(Obstacle::NoSuchRegion),
@@ -36,6 +45,9 @@ impl<'a> Opener<'a> {
         };
         let import = match self.imports.get(&(id, device.clone())).and_then(Weak::upgrade) {
             Some(import) => import,
+            None if matches!(form, Form::SentBefore) && !lacks_chunk => {
+                return self.try_open(region, place, true);
+            }
             None => {
                 let owner = reachable_owner(device, &gpu)?;
                 if let Form::Address(base) = form {
@@ -48,7 +60,7 @@ impl<'a> Opener<'a> {
                     Ok(import) => self.remember(id, device, import),
                     Err(_) if matches!(share, Share::Ipc(_)) && !self.avoids_handles => {
                         self.avoids_handles = true;
-                        return self.open(region, place);
+                        return self.try_open(region, place, true);
                     }
                     Err(error) => return Err(error.into()),
                 }
@@ -58,13 +70,19 @@ impl<'a> Opener<'a> {
         Ok((Mapping { address, needs_kernel: import.needs_kernel() }, Some(import)))
     }
 
-    fn ask(&self, region: u64, (segment, device): &Place) -> io::Result<(Answer, Option<OwnedFd>)> {
+    fn ask(
+        &self,
+        region: u64,
+        (segment, device): &Place,
+        lacks_chunk: bool,
+    ) -> io::Result<(Answer, Option<OwnedFd>)> {
         let ask = Ask {
             region,
             segment: *segment,
             runtime: device.runtime().to_string(),
             gpu: device.pci_bus_id().into(),
             avoids_handle: self.avoids_handles,
+            lacks_chunk,
         };
         self.connection.send(&sharing::encode(&ask), &[])?;
         let mut record = [0; sharing::MAX_BYTES];
