@@ -30,6 +30,12 @@ impl DeviceBuffer {
         Self::on(Stream::shared(device)?, size)
     }
 
+    /// One that both NICs and our own kernels use. An AMD GPU does not cache it.
+    pub(crate) fn for_nic(device: &Device, size: usize) -> Result<Self, DeviceError> {
+        let stream = Stream::shared(device)?;
+        Ok(Self { address: device.enter(|driver| driver.allocate_for_nic(size))?, size, stream })
+    }
+
     pub(super) fn on(stream: Stream, size: usize) -> Result<Self, DeviceError> {
         let address = match size {
             0 => 0,

@@ -106,6 +106,7 @@ impl Copier {
         }
         // SAFETY: the caller's promise, and the stream is waited for after an error.
         device.enter(|driver| unsafe {
+            driver.fence(timeline.stream().handle())?;
             let within_reach = || match packed {
                 Packed::Host(address) => driver.device_address_of_host(address).ok(),
                 Packed::Device(address) => Some(address),

@@ -42,6 +42,14 @@ pub(crate) enum CopyKind {
     WithinDevice,
 }
 
+/// How a NIC's writes become visible to work that was queued before they arrived.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum NicFlush {
+    Needless,
+    ByStream,
+    ByHost,
+}
+
 /// One launch of a kernel whose arguments are all 64 bits wide. Spare ones are ignored.
 pub(crate) struct Launch {
     pub function: usize,
@@ -90,6 +98,10 @@ pub(crate) trait Driver: Send + Sync {
     fn export_dmabuf(&self, chunk: &Chunk) -> Result<Option<DmaBuf>>;
 
     fn allocate(&self, size: usize) -> Result<usize>;
+    /// The same, for memory that both NICs and our own kernels use.
+    fn allocate_for_nic(&self, size: usize) -> Result<usize> {
+        self.allocate(size)
+    }
     unsafe fn free(&self, address: usize) -> Result<()>;
     /// Pinned, coherent memory that every device can address.
     fn allocate_host(&self, size: usize) -> Result<usize>;
@@ -106,9 +118,29 @@ pub(crate) trait Driver: Send + Sync {
     /// Fails if work on the stream has failed. Does not wait.
     unsafe fn check_stream(&self, stream: usize) -> Result<()>;
     unsafe fn is_capturing(&self, stream: usize) -> Result<bool>;
+    /// A fence at system scope. The stream's later work sees what NICs, other GPUs and other
+    /// processes have written by then, and they see what its earlier work wrote. CUDA needs none.
+    unsafe fn fence(&self, _stream: usize) -> Result<()> {
+        Ok(())
+    }
+    /// Whoever sees the value also sees what the stream's earlier work wrote.
     unsafe fn write_value(&self, stream: usize, address: usize, value: u64) -> Result<()>;
-    /// The stream waits until the word is at least `value`.
-    unsafe fn wait_value(&self, stream: usize, address: usize, value: u64) -> Result<()>;
+    /// The stream waits until the word is at least `value`. Its later work sees what was written
+    /// before that, unless the flush of a NIC's writes is left to the host.
+    unsafe fn wait_value(
+        &self,
+        stream: usize,
+        address: usize,
+        value: u64,
+        flush: NicFlush,
+    ) -> Result<()>;
+    fn nic_flush(&self, _ordinal: u32) -> Result<NicFlush> {
+        Ok(NicFlush::Needless)
+    }
+    /// Waits until the device sees what NICs have written, where that is [`NicFlush::ByHost`].
+    fn flush_nic_writes(&self) -> Result<()> {
+        Ok(())
+    }
     unsafe fn call_host(&self, stream: usize, function: HostFunction, data: usize) -> Result<()>;
     unsafe fn copy(
         &self,
@@ -162,7 +194,9 @@ pub(crate) trait Driver: Send + Sync {
     fn open_handle(&self, handle: &Handle) -> Result<usize>;
     unsafe fn close_handle(&self, address: usize) -> Result<()>;
     /// Gives a VMM handle to release.
-    fn import_physical(&self, share: &Share) -> Result<u64>;
+    fn import_physical(&self, _share: &Share) -> Result<u64> {
+        Err(DeviceError::MissingFunction { runtime: self.runtime(), call: "VMM import" })
+    }
     /// Maps all of it, as an alias.
     fn map_dmabuf(&self, _ordinal: u32, _dmabuf: &OwnedFd) -> Result<Chunk> {
         Err(DeviceError::MissingFunction { runtime: self.runtime(), call: "dma-buf import" })
@@ -233,13 +267,17 @@ pub(super) fn politely<T: Send>(
 pub(super) fn on_another_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().name("slingrail-gpu".into());
-        let thread = thread.spawn_scoped(scope, work).map_err(|error| DeviceError::Call {
-            call: "pthread_create",
-            code: error.raw_os_error().unwrap_or_default().unsigned_abs(),
-            message: error.kind().to_string(),
-        })?;
+        let thread = thread.spawn_scoped(scope, work).map_err(no_thread)?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
+}
+
+pub(super) fn no_thread(error: std::io::Error) -> DeviceError {
+    DeviceError::Call {
+        call: "pthread_create",
+        code: error.raw_os_error().unwrap_or_default().unsigned_abs(),
+        message: error.kind().to_string(),
+    }
 }
 
 /// While it lives, a device is current and calls cannot invalidate the application's stream capture.

@@ -9,6 +9,7 @@ mod copier;
 mod cuda;
 mod driver;
 mod error;
+mod flush;
 mod gpu;
 pub(crate) mod hip;
 mod host;

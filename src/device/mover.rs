@@ -178,6 +178,8 @@ impl Mover {
     ) -> Result<Ticket> {
         let (timeline, stream) = (&mut self.timeline, &self.supplies.stream);
         let queued = stream.device().enter(|driver| {
+            // SAFETY: the stream is live.
+            unsafe { driver.fence(stream.handle()) }?;
             work(driver, stream.handle())?;
             timeline.mark_with(driver)
         });

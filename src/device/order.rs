@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicU64, Ordering::Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::Release};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::task::Wake;
 
+use super::driver::NicFlush;
 use super::error::Result;
+use super::flush::Flusher;
 use super::host::HostAllocation;
 use super::{Device, Stream};
 
@@ -44,35 +46,59 @@ fn take_word(device: &Device) -> Result<Word> {
 }
 
 /// Holds a stream until it is dropped, as it is when it is woken. That makes no call into the runtime.
-pub(crate) struct Latch(Device, Word);
+pub(crate) struct Latch {
+    device: Device,
+    word: Word,
+    /// Only where the host has to flush a NIC's writes before the stream goes on.
+    flusher: Option<Arc<Flusher>>,
+    is_flushing: AtomicBool,
+}
 
 impl Wake for Latch {
-    fn wake(self: Arc<Self>) {}
+    fn wake(self: Arc<Self>) {
+        if let Some(flusher) = self.flusher.clone() {
+            self.is_flushing.store(true, Relaxed);
+            flusher.flush_before_dropping(self);
+        }
+    }
 }
 
 impl Latch {
+    pub(super) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Whether it has been woken, and waits for a call into the runtime.
+    pub fn is_flushing(&self) -> bool {
+        self.is_flushing.load(Relaxed)
+    }
+
     pub fn open(&self) {
         // SAFETY: the word is aligned, and is never freed.
-        unsafe { AtomicU64::from_ptr(self.1.on_host as *mut u64) }.store(self.1.value, Release);
+        unsafe { AtomicU64::from_ptr(self.word.on_host as *mut u64) }
+            .store(self.word.value, Release);
     }
 }
 
 impl Drop for Latch {
     fn drop(&mut self) {
         self.open();
-        spare_words().entry(self.0.clone()).or_default().push(self.1);
+        spare_words().entry(self.device.clone()).or_default().push(self.word);
     }
 }
 
 impl Stream {
     pub(crate) fn latch(&self) -> Result<Latch> {
         self.refuse_capture()?;
-        let word = take_word(self.device())?;
+        let device = self.device().clone();
+        let flush = device.enter(|driver| driver.nic_flush(device.ordinal()))?;
+        let flusher = (flush == NicFlush::ByHost).then(Flusher::shared).transpose()?;
+        let word = take_word(&device)?;
         let word = Word { value: word.value + 1, ..word };
-        let latch = Latch(self.device().clone(), word);
+        let latch = Latch { device, word, flusher, is_flushing: AtomicBool::new(false) };
         // SAFETY: the stream is live, and the word is never freed.
         self.device().enter(|driver| unsafe {
-            driver.wait_value(self.handle(), word.on_device, word.value)
+            driver.wait_value(self.handle(), word.on_device, word.value, flush)
         })?;
         Ok(latch)
     }

@@ -13,9 +13,10 @@ pub(crate) type Handle = [u8; 64];
 pub(crate) enum Share {
     /// An ordinary allocation, by the runtime's IPC handle.
     Ipc(Handle),
-    /// An ordinary allocation, where an IPC handle does not work or would keep the memory for good.
+    /// HIP's VMM chunks, and its ordinary allocations where an IPC handle does not work or would
+    /// keep the memory for good.
     DmaBuf(DmaBuf),
-    /// A VMM chunk.
+    /// A VMM chunk of CUDA.
     Descriptor(OwnedFd),
     /// A VMM chunk that was made for CUDA's fabric handles alone.
     Fabric(Handle),
@@ -43,7 +44,7 @@ impl Device {
         self.enter(|driver| driver.share(chunk, avoids_handle))
     }
 
-    /// Maps a chunk of `len` bytes for this device. It can wait for the exporter and the null stream.
+    /// Maps a chunk of `len` bytes for this device. It can wait for the exporter.
     pub(crate) fn import(&self, share: &Share, len: usize) -> Result<Import> {
         let (address, mapped) = self.enter(|driver| match share {
             Share::Ipc(handle) => Ok((driver.open_handle(handle)?, Mapped::Ipc)),
@@ -71,7 +72,7 @@ impl Device {
     }
 }
 
-/// Each chunk gets a reservation to itself, since ROCm 7.2 frees memory only with that.
+/// Each chunk gets a reservation to itself.
 ///
 /// # Safety
 ///

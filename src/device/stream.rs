@@ -137,9 +137,10 @@ impl Stream {
         &self,
         mut copies: impl Iterator<Item = (usize, usize, usize)> + Send,
     ) -> Result<()> {
-        self.device().enter(|driver| {
-            // SAFETY: the caller's promise.
-            copies.try_for_each(|(to, from, len)| unsafe {
+        // SAFETY: the caller's promise, and the stream is live.
+        self.device().enter(|driver| unsafe {
+            driver.fence(self.handle())?;
+            copies.try_for_each(|(to, from, len)| {
                 driver.copy(self.handle(), CopyKind::WithinDevice, to, from, len)
             })
         })
@@ -191,6 +192,7 @@ impl Stream {
             if driver.is_capturing(self.handle())? {
                 return Err(Self::capturing());
             }
+            driver.fence(self.handle())?;
             driver.copy(self.handle(), direction, to, from, len)?;
             driver.synchronize(self.handle())
         })

@@ -47,7 +47,7 @@ impl GpuSlots {
             warnings: warnings.clone(),
         };
         for count in [1; Depot::SLOTS].into_iter().chain([Depot::SLOTS]) {
-            let buffer = DeviceBuffer::new(device, count * SLOT_BYTES);
+            let buffer = DeviceBuffer::for_nic(device, count * SLOT_BYTES);
             slots.buffers.push(buffer.inspect_err(|error| slots.warn(error)).ok()?);
         }
         slots.inbound_descriptor = slots.register(Depot::SLOTS, Access::Private).ok()?.descriptor;

@@ -27,11 +27,13 @@ struct Hold {
 impl Hold {
     /// Says whether it still needs watching.
     fn examine(&mut self, patience: Duration, is_unattended: bool) -> bool {
-        let Some((latch, job)) = self.latch.upgrade().zip(self.job.upgrade()) else { return false };
-        let is_still = is_unattended || job.is_stuck();
+        let Some(latch) = self.latch.upgrade() else { return false };
+        // Once the job has ended, only the flush of its writes can be stuck in the runtime.
+        let job = self.job.upgrade().filter(|_| !latch.is_flushing());
+        let is_still = job.as_ref().is_none_or(|job| is_unattended || job.is_stuck());
         self.still_for = if is_still { self.still_for + ROUND } else { Duration::ZERO };
         if self.still_for >= patience {
-            job.doom(Error::StreamDeadlock);
+            job.inspect(|job| job.doom(Error::StreamDeadlock));
             latch.open();
         }
         self.still_for < patience

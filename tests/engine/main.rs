@@ -1,10 +1,11 @@
 //! Tests of the engine through its public API. `scripts/checks/engine` runs them on each provider.
 //!
 //! The modules `api`, `lifetimes` and `stalls` use the provider that `FI_PROVIDER` names, or else the
-//! same-host path. `gpu`, `mapping`, `order` and `rocm` need `scripts/with-sim`, and the others
-//! `scripts/with-sim cxi`.
+//! same-host path. `caches`, `gpu`, `mapping`, `order` and `rocm` need `scripts/with-sim`, and the
+//! others `scripts/with-sim cxi`.
 
 mod api;
+mod caches;
 mod crowd;
 mod faults;
 mod gpu;
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
             (Needs::Cxi, memory::TESTS),
             (Needs::Cxi, nics::TESTS),
             (Needs::Cxi, slingshot::TESTS),
+            (Needs::Rocm, caches::TESTS),
             (Needs::Rocm, gpu::TESTS),
             (Needs::Rocm, mapping::TESTS),
             (Needs::Rocm, order::TESTS),

@@ -1,5 +1,6 @@
 //! The device rail on the simulated ROCm. `tests/nixl/test_mapping.py` has its promises.
 
+use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
@@ -18,10 +19,19 @@ rig::tests![
     eight_gpus_stage_no_byte,
     ordinary_memory_goes_by_handle_on_rocm_6 { SIM_ROCM_VERSION = "6.4" },
     every_release_and_mode_maps,
+    each_partition_of_a_gpu_maps_for_itself { SIM_ROCM_PARTITIONS = "4" },
+    partitions_that_hip_cannot_tell_apart_take_the_next_best_path {
+        SIM_ROCM_PARTITIONS = "4", SIM_ROCM_VERSION = "6.1"
+    },
+    a_descriptor_that_rocr_keeps_is_left_open { SIM_ROCM_VERSION = "7.14" },
+    an_imports_descriptor_is_closed_once { SIM_ROCM_VERSION = "7.15" },
+    a_peers_vmm_memory_comes_back_on_rocm_6 { SIM_ROCM_VERSION = "6.4" },
+    a_chunk_is_exported_and_mapped_once_for_all_its_regions,
     the_two_sides_may_see_different_gpus { ROCR_VISIBLE_DEVICES = "2" },
     a_denied_gpu_is_reached_by_the_next_best_path { SIM_ROCM_DENIED = "3" },
     gpus_without_a_link_are_reached_by_the_next_best_path,
-    a_mapping_that_waits_for_the_model_is_not_waited_for,
+    a_mapping_that_is_stuck_is_not_waited_for,
+    a_mapping_does_not_wait_for_the_null_stream,
     a_transfer_is_one_launch_and_its_table_is_sent_once,
     random_pieces_between_many_regions_arrive,
     views_of_one_allocation_share_a_mapping_until_the_last_goes { SIM_ROCM_VERSION = "6.4" },
@@ -37,6 +47,16 @@ fn assert_all_mapped(peer: &Peer) {
     let counters = peer.counters();
     assert!(counters.bytes > 0 && counters.mapped_bytes == counters.bytes, "{counters:?}");
     assert_eq!(rig::warnings("cannot be mapped"), 0);
+}
+
+/// How often a VMM chunk has been exported.
+fn exports() -> u64 {
+    sim::rocm_counter(c"hsa_amd_vmem_retain_alloc_handle")
+}
+
+/// The chunks that are mapped, by HIP and by ROCr.
+fn imports() -> u64 {
+    sim::rocm_counter(c"live_mappings") + sim::rocm_counter(c"live_aliases")
 }
 
 /// Moves every shape to another process, which checks the bytes by itself.
@@ -99,12 +119,94 @@ fn every_release_and_mode_maps() {
         ];
         rig::run_with("engine::mapping::every_release_and_mode_maps", &variables);
     };
-    for release in ["6.2", "6.4", "7.0", "7.1", "7.2"] {
+    for release in ["6.2", "6.4", "7.0", "7.1", "7.2", "7.14"] {
         ["0", "1"].into_iter().for_each(|mode| run(release, mode, mode, "0"));
     }
     run("7.0", "0", "1", "0");
     run("7.0", "1", "0", "0");
     run("6.4", "1", "1", "1");
+}
+
+fn each_partition_of_a_gpu_maps_for_itself() {
+    let a = engine("a", &[]);
+    assert_eq!(rig::gpu(6).pci_bus_id(), "0000:d1:00.2");
+    for (near, far) in [(Gpu(3), Gpu(1)), (Gpu(6), Vmm(2)), (Vmm(1), Gpu(5))] {
+        assert_all_mapped(&check_remote(&a, near, &mut Remote::with(far, 2 * MIB, &[])).peer);
+    }
+}
+
+fn partitions_that_hip_cannot_tell_apart_take_the_next_best_path() {
+    let way = check_remote(&engine("a", &[]), Gpu(3), &mut Remote::with(Vmm(5), MIB, &[]));
+    assert_eq!((way.peer.counters().mapped_bytes, rig::warnings("ROCm 6.2")), (0, 1));
+}
+
+/// Each reader is sent the chunk anew, and ROCr closes its descriptor as the memory is freed.
+fn a_descriptor_that_rocr_keeps_is_left_open() {
+    let b = engine("b", &[]);
+    let there = Area::new(&b, Vmm(1), 2 * MIB);
+    for _ in 0..3 {
+        let a = engine("a", &[]);
+        let (way, here) = (Way::new(&a, &b, &there), Area::new(&a, Gpu(0), 2 * MIB));
+        way.round_trip(&here);
+        assert_all_mapped(&way.peer);
+    }
+    drop(there);
+    eventually("every copy was closed", || sim::rocm_counter(c"live_dmabufs") == 0);
+}
+
+/// Reads another process's VMM memory, and waits until that has been let go of.
+fn map_and_unmap_a_chunk() {
+    let (a, mut remote) = (engine("a", &[]), Remote::with(Vmm(1), MIB, &[]));
+    assert_all_mapped(&check_remote(&a, Gpu(0), &mut remote).peer);
+    eventually("it was unmapped", || imports() == 0);
+}
+
+fn an_imports_descriptor_is_closed_once() {
+    map_and_unmap_a_chunk();
+    assert_eq!(sim::rocm_counter(c"live_dmabufs"), 0);
+}
+
+fn a_peers_vmm_memory_comes_back_on_rocm_6() {
+    map_and_unmap_a_chunk();
+    assert_eq!(sim::rocm_counter(c"lost_imports"), 0);
+}
+
+fn a_chunk_is_exported_and_mapped_once_for_all_its_regions() {
+    const VIEWS: usize = 300;
+    const LEN: usize = 20 * KIB;
+    let (a, b, buffer) = (engine("a", &[]), engine("b", &[]), Buffer::new(Vmm(1), 6 * MIB));
+    let (bytes, peer) = (rig::pattern(1, VIEWS * LEN), a.add_peer(&b.metadata()).unwrap());
+    buffer.write(0, &bytes);
+    let mut views: Vec<_> =
+        (0..VIEWS).map(|at| Area::within(&b, buffer.clone(), at * LEN, LEN)).collect();
+    let remotes: Vec<_> =
+        views.iter().map(|view| peer.load_region(&view.region.metadata()).unwrap()).collect();
+    let read = |here: &Area, views: Range<usize>| {
+        let descriptor = |at: usize| Descriptor {
+            local: &here.region,
+            local_offset: at * LEN,
+            remote: &remotes[at],
+            remote_offset: 0,
+            len: LEN,
+        };
+        let transfer = peer.prepare(Read, views.map(descriptor))?;
+        transfer.post(None).and_then(|()| transfer.wait())
+    };
+    // Each of our GPUs needs a mapping of its own.
+    let before = (exports(), imports());
+    for (ordinal, chunks) in [(0, 3), (2, 6)] {
+        let here = Area::new(&a, Gpu(ordinal), VIEWS * LEN);
+        read(&here, 0..VIEWS).unwrap();
+        assert_same(&here.bytes(), &bytes);
+        assert_eq!((exports(), imports()), (before.0 + chunks, before.1 + chunks));
+    }
+    assert_all_mapped(&peer);
+
+    let here = Area::new(&a, Gpu(0), VIEWS * LEN);
+    views.pop();
+    rig::assert_refused(read(&here, VIEWS - 1..VIEWS), &["deregistered"]);
+    read(&here, 0..VIEWS - 1).unwrap();
+    assert_eq!(exports(), before.0 + 6);
 }
 
 fn the_two_sides_may_see_different_gpus() {
@@ -158,14 +260,23 @@ fn gpus_without_a_link_are_reached_by_the_next_best_path() {
     assert_eq!(far.way.peer.counters().mapped_bytes, 3 * MIB as u64);
 }
 
-fn a_mapping_that_waits_for_the_model_is_not_waited_for() {
+fn a_mapping_does_not_wait_for_the_null_stream() {
+    let (a, scratch) = (engine("a", &[]), Buffer::new(Gpu(0), 2));
+    let (remote, here) = (Remote::with(Vmm(1), 2 * MIB, &[]), Area::new(&a, Gpu(0), 2 * MIB));
+    let (way, _model) =
+        (remote.way_from(&a), sim::BusyStream::null(&rig::gpu(0), scratch.address()));
+    way.round_trip(&here);
+    assert_all_mapped(&way.peer);
+}
+
+fn a_mapping_that_is_stuck_is_not_waited_for() {
     let a = engine("a", &[("timeout", "5s")]);
     let (remote, here) = (Remote::with(Vmm(1), 2 * MIB, &[]), Area::new(&a, Gpu(0), 2 * MIB));
-    let (way, scratch) = (remote.way_from(&a), Buffer::new(Gpu(0), 2));
-    let model = sim::BusyStream::null(&rig::gpu(0), scratch.address());
+    let way = remote.way_from(&a);
+    sim::hold_call(Some(c"hsa_amd_interop_map_buffer"));
     way.round_trip(&here);
     assert_eq!((way.peer.counters().mapped_bytes, rig::warnings("has taken over")), (0, 1));
-    drop(model);
+    sim::hold_call(None);
     eventually("it was mapped", || {
         way.round_trip(&here);
         way.peer.counters().mapped_bytes > 0
@@ -232,22 +343,21 @@ fn views_of_one_allocation_share_a_mapping_until_the_last_goes() {
     let view = |at: usize| Area::within(&b, buffer.clone(), at * 5001, 4000);
     let mut pairs: Vec<_> =
         (0..20).map(|at| Pair::of(&a, &b, Area::new(&a, Gpu(0), 4000), view(at))).collect();
-    let before = sim::rocm_counter(c"live_mappings");
+    let before = imports();
     while let Some(Pair { there, way, .. }) = pairs.pop() {
         drop(there);
         pairs.iter().for_each(|pair| pair.check(Read, &pair.whole()));
-        assert!(pairs.is_empty() || sim::rocm_counter(c"live_mappings") == before + 1);
+        assert!(pairs.is_empty() || imports() == before + 1);
         std::mem::forget(way);
     }
-    eventually("it was unmapped", || sim::rocm_counter(c"live_mappings") == before);
+    eventually("it was unmapped", || imports() == before);
 }
 
 fn nothing_is_exported_until_a_peer_asks() {
     let (a, b) = (engine("a", &[]), engine("b", &[]));
     let (pair, _unused) =
         (Pair::new(&a, &b, (Gpu(0), Vmm(1)), 8 * MIB), Area::new(&b, Gpu(1), MIB));
-    let exports =
-        || [c"hsa_amd_vmem_export_shareable_handle", c"hipIpcGetMemHandle"].map(sim::rocm_counter);
+    let exports = || [exports(), sim::rocm_counter(c"hipIpcGetMemHandle")];
     let before = exports();
     pair.check_both_ways(&[(0, 3 * MIB, KIB)]);
     assert_eq!((before[1], exports()), (0, [before[0] + 1, 0]));

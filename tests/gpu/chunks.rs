@@ -189,5 +189,7 @@ fn vmm_memory_is_exported_from_rocm_7_on() -> Outcome {
     let (mapping, granule) = five_chunks()?;
     let exported = exported_bytes(mapping.device(), mapping.address() + granule + 9)?;
     assert_eq!(exported, (release >= 7).then_some(granule as u64));
+    // Closing the first export must not spoil the second.
+    assert_eq!(exported_bytes(mapping.device(), mapping.address() + granule)?, exported);
     Ok(())
 }

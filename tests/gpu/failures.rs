@@ -52,10 +52,19 @@ const TOLERATED: [&str; 4] = [
 
 /// Runs `scenario` once for each call that it makes, with that call failing. It must reach `calls`.
 fn fail_each_call(calls: &[&str], scenario: fn(&Device, &mut Made) -> Outcome) -> Outcome {
+    // An event whose release fails stays for good, so this gets a process of its own.
     let simulator = Simulator::find()?;
+    rig::in_child(&[], || fail_each_call_here(&simulator, calls, scenario))
+}
+
+fn fail_each_call_here(
+    simulator: &Simulator,
+    calls: &[&str],
+    scenario: fn(&Device, &mut Made) -> Outcome,
+) -> Outcome {
     let (device, native) = (simulator.device(1), &simulator.0);
+    let (mut live, mut failed) = (simulator.count("live"), BTreeSet::new());
     scenario(&device, &mut Made::default())?;
-    let (live, mut failed) = (simulator.count("live"), BTreeSet::new());
     // How often a wait asks after its stream depends on timing, so counting alone can skip a call.
     let names = calls.iter().map(|&call| Some(CString::new(call).unwrap()));
     for name in names.chain([None]) {
@@ -70,6 +79,8 @@ fn fail_each_call(calls: &[&str], scenario: fn(&Device, &mut Made) -> Outcome) -
                 outcome?;
                 break;
             };
+            // A fence's event is the one object that is released while calls fail.
+            live += u64::from(call == "hipEventDestroy");
             let context = format!("after failing call {nth}, {call}");
             match outcome {
                 Err(Stop::Failed(message)) => {
@@ -83,6 +94,7 @@ fn fail_each_call(calls: &[&str], scenario: fn(&Device, &mut Made) -> Outcome) -
             failed.insert(call);
         }
     }
+    assert_eq!((simulator.count("live"), native.hip_last_error()), (live, 0));
     let missed: Vec<_> = calls.iter().filter(|call| !failed.contains(*call)).collect();
     assert!(missed.is_empty(), "never failed: {missed:?}");
     Ok(())

@@ -8,6 +8,7 @@ mod chunks;
 mod copier;
 mod devices;
 mod failures;
+mod flush;
 mod manners;
 mod mapping;
 mod pool;
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
         pool::TESTS,
         window::TESTS,
         failures::TESTS,
+        flush::TESTS,
         toolchain::TESTS,
     ])
 }

@@ -16,6 +16,7 @@ pub mod sys {
     pub mod hip;
     pub mod library;
     pub mod loaded;
+    pub mod process;
     pub mod soname;
 }
 

@@ -13,7 +13,7 @@ from rig.transfers import Transfer, check_all_shapes, scattered, whole
 from rig.waiting import wait_until
 
 # ROCm's release, and what its memory is mapped by.
-SIMULATED = [("6.4", "handle"), ("7.2", "dma-buf"), ("7.0", "vmm"), ("7.2", "vmm")]
+SIMULATED = [("6.4", "handle"), ("7.2", "dma-buf"), ("6.4", "vmm"), ("7.14", "vmm")]
 REAL = [("real", "handle"), ("real", "vmm")]
 SIZE = 6 * MIB
 

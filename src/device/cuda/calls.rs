@@ -7,7 +7,8 @@ use std::ptr::null_mut;
 
 use super::{Cuda, access_flags, location};
 use crate::device::driver::{
-    Access, CopyKind, DmaBuf, Driver, HostFunction, Launch, Location, call, string_from, succeeded,
+    Access, CopyKind, DmaBuf, Driver, HostFunction, Launch, Location, NicFlush, call, string_from,
+    succeeded,
 };
 use crate::device::{Chunk, DeviceError, Handle, Result, Runtime, Share};
 use crate::sys::cuda::*;
@@ -245,9 +246,38 @@ impl Driver for Cuda {
         unsafe { call!(self.cuStreamWriteValue64_v2(stream as _, address as _, value, 0)) }
     }
 
-    unsafe fn wait_value(&self, stream: usize, address: usize, value: u64) -> Result<()> {
-        // SAFETY: the trait's contract. No flags mean "at least".
-        unsafe { call!(self.cuStreamWaitValue64_v2(stream as _, address as _, value, 0)) }
+    unsafe fn wait_value(
+        &self,
+        stream: usize,
+        address: usize,
+        value: u64,
+        flush: NicFlush,
+    ) -> Result<()> {
+        let flags = if flush == NicFlush::ByStream { CU_STREAM_WAIT_VALUE_FLUSH } else { 0 };
+        // SAFETY: the trait's contract. No other flag means "at least".
+        unsafe { call!(self.cuStreamWaitValue64_v2(stream as _, address as _, value, flags)) }
+    }
+
+    fn nic_flush(&self, ordinal: u32) -> Result<NicFlush> {
+        let ordering =
+            self.attribute(ordinal, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)?;
+        if ordering >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER {
+            return Ok(NicFlush::Needless);
+        } else if self.has(ordinal, CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES)? {
+            return Ok(NicFlush::ByStream);
+        }
+        let ways =
+            self.attribute(ordinal, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)?;
+        // A GPU that offers neither takes no writes from a NIC.
+        let is_offered = ways & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST != 0;
+        Ok(if is_offered { NicFlush::ByHost } else { NicFlush::Needless })
+    }
+
+    fn flush_nic_writes(&self) -> Result<()> {
+        let target = CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
+        let scope = CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER;
+        // SAFETY: the call takes no pointer.
+        unsafe { call!(self.cuFlushGPUDirectRDMAWrites(target, scope)) }
     }
 
     unsafe fn call_host(&self, stream: usize, function: HostFunction, data: usize) -> Result<()> {

@@ -57,11 +57,15 @@ impl Cuda {
     }
 
     fn has(&self, ordinal: u32, attribute: CUdevice_attribute) -> Result<bool> {
+        Ok(self.attribute(ordinal, attribute)? != 0)
+    }
+
+    fn attribute(&self, ordinal: u32, attribute: CUdevice_attribute) -> Result<u32> {
         let (mut value, device) = (0, self.device(ordinal)?);
         // SAFETY: the call writes only the local.
         let result = unsafe { call!(self.cuDeviceGetAttribute(&mut value, attribute, device)) };
         // An older driver does not know the attribute.
-        Ok(succeeded(result, &[CUDA_ERROR_INVALID_VALUE])? && value != 0)
+        Ok(if succeeded(result, &[CUDA_ERROR_INVALID_VALUE])? { value as u32 } else { 0 })
     }
 
     fn context(&self, ordinal: u32) -> Result<CUcontext> {

@@ -1,13 +1,14 @@
 //! Each operation of the trait, as calls into HIP.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::ptr::null_mut;
 
-use super::{Hip, ROCM_7_1, Rocr, access_flags, compile, location, properties};
+use super::{Hip, Rocr, access_flags, compile, location, properties};
 use crate::device::driver::{
-    Access, CopyKind, DmaBuf, Driver, HostFunction, Launch, Location, call, string_from, succeeded,
+    Access, CopyKind, DmaBuf, Driver, HostFunction, Launch, Location, NicFlush, call, string_from,
+    succeeded,
 };
 use crate::device::{Chunk, DeviceError, Handle, Result, Runtime, Share};
 use crate::sys::hip::{self as sys, *};
@@ -157,22 +158,26 @@ impl Driver for Hip {
     }
 
     fn export_dmabuf(&self, chunk: &Chunk) -> Result<Option<DmaBuf>> {
-        let exported = match chunk.vmm {
-            true => self.export_mapping(chunk)?,
+        Ok(match chunk.vmm {
+            true => self.export_mapping(chunk)?.map(|fd| DmaBuf { fd, offset: 0 }),
             false => self.rocr.as_ref().and_then(|rocr| rocr.export_allocation(chunk)),
-        };
-        let own = |(fd, offset)| DmaBuf {
-            // SAFETY: the descriptor was just made for us.
-            fd: unsafe { OwnedFd::from_raw_fd(fd) },
-            offset,
-        };
-        Ok(exported.filter(|&(fd, _)| fd >= 0).map(own))
+        })
     }
 
     fn allocate(&self, size: usize) -> Result<usize> {
         let mut address = null_mut();
         // SAFETY: the call writes only to the locals given.
         unsafe { call!(self.hipMalloc(&mut address, size)) }.map(|()| address as usize)
+    }
+
+    fn allocate_for_nic(&self, size: usize) -> Result<usize> {
+        let mut address = null_mut();
+        // SAFETY: the call writes only to the local given.
+        let uncached = unsafe {
+            call!(self.hipExtMallocWithFlags(&mut address, size, hipDeviceMallocUncached))
+        };
+        // Not every GPU has such memory, and the fences around our kernels make any kind right.
+        uncached.map(|()| address as usize).or_else(|_| self.allocate(size))
     }
 
     unsafe fn free(&self, address: usize) -> Result<()> {
@@ -245,14 +250,39 @@ impl Driver for Hip {
         Ok(status != hipStreamCaptureStatusNone)
     }
 
-    unsafe fn write_value(&self, stream: usize, address: usize, value: u64) -> Result<()> {
-        // SAFETY: the trait's contract.
-        unsafe { call!(self.hipStreamWriteValue64(stream as _, address as _, value, 0)) }
+    /// Kernels and small copies are fenced only within their GPU. Recording a default event is the
+    /// one call that queues a barrier at system scope; one without timing can be left out.
+    unsafe fn fence(&self, stream: usize) -> Result<()> {
+        let mut event = null_mut();
+        // SAFETY: the trait's contract. An event may be destroyed before its stream reaches it.
+        unsafe {
+            call!(self.hipEventCreate(&mut event))?;
+            let recorded = call!(self.hipEventRecord(event, stream as _));
+            recorded.and(call!(self.hipEventDestroy(event)))
+        }
     }
 
-    unsafe fn wait_value(&self, stream: usize, address: usize, value: u64) -> Result<()> {
+    unsafe fn write_value(&self, stream: usize, address: usize, value: u64) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe {
+            // After ROCm 7.2 the write has no barrier of its own before it.
+            self.fence(stream)?;
+            call!(self.hipStreamWriteValue64(stream as _, address as _, value, 0))
+        }
+    }
+
+    unsafe fn wait_value(
+        &self,
+        stream: usize,
+        address: usize,
+        value: u64,
+        _: NicFlush,
+    ) -> Result<()> {
         // SAFETY: the trait's contract. No flags mean "at least".
-        unsafe { call!(self.hipStreamWaitValue64(stream as _, address as _, value, 0, u64::MAX)) }
+        unsafe {
+            call!(self.hipStreamWaitValue64(stream as _, address as _, value, 0, u64::MAX))?;
+            self.fence(stream)
+        }
     }
 
     unsafe fn call_host(&self, stream: usize, function: HostFunction, data: usize) -> Result<()> {
@@ -333,7 +363,10 @@ impl Driver for Hip {
 
     fn share(&self, chunk: &Chunk, avoids_handle: bool) -> Result<Share> {
         if chunk.vmm {
-            return self.rocr()?.export_chunk(chunk).map(Share::Descriptor);
+            // The peer maps it through ROCr. HIP's own import never frees the memory on ROCm 6, and
+            // some later builds close the descriptor that it is given.
+            let fd = self.rocr()?.export_chunk(chunk)?;
+            return Ok(Share::DmaBuf(DmaBuf { fd, offset: 0 }));
         }
         let by_handle = || {
             let mut handle = hipIpcMemHandle_t::default();
@@ -366,20 +399,8 @@ impl Driver for Hip {
         unsafe { call!(self.hipIpcCloseMemHandle(address as _)) }
     }
 
-    fn import_physical(&self, share: &Share) -> Result<u64> {
-        let Share::Descriptor(fd) = share else {
-            return Err(DeviceError::invalid("it is no VMM memory of HIP"));
-        };
-        let (mut handle, mut fd) = (null_mut(), fd.as_raw_fd());
-        let source = if self.version >= ROCM_7_1 { fd as _ } else { (&raw mut fd).cast() };
-        let kind = hipMemHandleTypePosixFileDescriptor;
-        // SAFETY: the source is what this release takes: the descriptor, or a pointer to it.
-        unsafe { call!(self.hipMemImportFromShareableHandle(&mut handle, source, kind)) }?;
-        Ok(handle as u64)
-    }
-
     fn map_dmabuf(&self, ordinal: u32, dmabuf: &OwnedFd) -> Result<Chunk> {
-        self.rocr()?.map_dmabuf(&self.pci_bus_id(ordinal)?.to_ascii_lowercase(), dmabuf)
+        self.rocr()?.map_dmabuf(self.agent(ordinal)?, dmabuf)
     }
 
     fn supports_vmm(&self, ordinal: u32) -> Result<bool> {

@@ -2,9 +2,11 @@
 
 mod calls;
 pub(crate) mod compile;
+mod export;
 mod rocr;
 
 use std::ffi::c_int;
+use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 
 use self::rocr::Rocr;
@@ -14,6 +16,7 @@ use super::{Chunk, DeviceError, Runtime};
 use crate::sys::hip::{self as sys, *};
 use crate::sys::library::Library;
 
+const ROCM_6_2: c_int = 60_200_000;
 const ROCM_7_1: c_int = 70_100_000;
 
 pub(super) struct Hip {
@@ -121,17 +124,47 @@ impl Hip {
         Ok(value)
     }
 
-    fn export_mapping(&self, chunk: &Chunk) -> Result<Option<(c_int, u64)>> {
+    fn export_mapping(&self, chunk: &Chunk) -> Result<Option<OwnedFd>> {
         if self.api.hipMemGetHandleForAddressRange.is_none() {
             return Ok(None);
         }
-        let mut fd: c_int = -1;
-        let (handle, kind) = ((&raw mut fd).cast(), hipMemRangeHandleTypeDmaBufFd);
-        // SAFETY: this kind of handle is an `int`; the range is only looked up.
-        let result = unsafe {
-            call!(self.hipMemGetHandleForAddressRange(handle, chunk.base as _, chunk.len, kind, 0))
+        // SAFETY: this kind of handle is an `int`; the range is only looked up, and stays mapped.
+        let exported = unsafe {
+            export::owned(|| {
+                let mut fd: c_int = -1;
+                let (to, kind) = ((&raw mut fd).cast(), hipMemRangeHandleTypeDmaBufFd);
+                call!(self.hipMemGetHandleForAddressRange(
+                    to,
+                    chunk.base as _,
+                    chunk.len,
+                    kind,
+                    0
+                ))?;
+                Ok(fd)
+            })
         };
-        Ok(succeeded(result, &[hipErrorNotSupported, hipErrorInvalidValue])?.then_some((fd, 0)))
+        match exported {
+            Ok(fd) => Ok(Some(fd)),
+            Err(error) => {
+                succeeded(Err(error), &[hipErrorNotSupported, hipErrorInvalidValue]).map(|_| None)
+            }
+        }
+    }
+
+    /// ROCr's name for a device. A partition's number is the function of its PCI address.
+    fn agent(&self, ordinal: u32) -> Result<hsa::hsa_agent_t> {
+        let address = self.pci_bus_id(ordinal)?.to_ascii_lowercase();
+        let (gpus, package) = (self.rocr()?.gpus()?, address.trim_end_matches(|c| c != '.'));
+        let is_other_partition = |other: &String| other.starts_with(package) && *other != address;
+        // Those releases give every partition the function 0, and nothing else tells which it is.
+        if self.version < ROCM_6_2 && gpus.iter().any(|(other, _)| is_other_partition(other)) {
+            return Err(DeviceError::invalid(
+                "this HIP does not tell a GPU's partitions apart; use ROCm 6.2 or later",
+            ));
+        }
+        let found = gpus.into_iter().find(|(other, _)| *other == address);
+        let absent = || DeviceError::invalid(format!("ROCr has no GPU at {address}"));
+        found.map(|(_, agent)| agent).ok_or_else(absent)
     }
 }
 

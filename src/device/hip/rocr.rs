@@ -1,12 +1,13 @@
 //! ROCr, the runtime beneath HIP, through which libfabric sees GPU memory.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr::null_mut;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
-use crate::device::driver::call;
+use super::export;
+use crate::device::driver::{DmaBuf, call};
 use crate::device::{Chunk, DeviceError, Result, Runtime};
 use crate::sys::hip::hsa::*;
 
@@ -65,7 +66,7 @@ impl Rocr {
     }
 
     /// HIP's own export reports no offset.
-    pub fn export_allocation(&self, chunk: &Chunk) -> Option<(c_int, u64)> {
+    pub fn export_allocation(&self, chunk: &Chunk) -> Option<DmaBuf> {
         let (mut fd, mut offset) = (-1, 0);
         // SAFETY: the call writes only the two locals; the range is only looked up.
         unsafe {
@@ -78,10 +79,12 @@ impl Rocr {
         }
         .inspect_err(|error| tracing::debug!("no dma-buf for {:#x}: {error}", chunk.base))
         .ok()?;
-        Some((fd, offset))
+        // SAFETY: this call makes a new descriptor in every release.
+        (fd >= 0).then(|| DmaBuf { fd: unsafe { OwnedFd::from_raw_fd(fd) }, offset })
     }
 
-    fn agent_at(&self, pci_bus_id: &str) -> Result<hsa_agent_t> {
+    /// Each GPU or partition, with its PCI address.
+    pub fn gpus(&self) -> Result<Vec<(String, hsa_agent_t)>> {
         unsafe extern "C" fn collect(agent: hsa_agent_t, agents: *mut c_void) -> hsa_status_t {
             // SAFETY: it is the vector below.
             unsafe { &mut *agents.cast::<Vec<hsa_agent_t>>() }.push(agent);
@@ -90,32 +93,36 @@ impl Rocr {
         let mut agents: Vec<hsa_agent_t> = Vec::new();
         // SAFETY: the vector outlives the call.
         unsafe { call!(self.hsa_iterate_agents(Some(collect), (&raw mut agents).cast())) }?;
-        let is_there = |&agent: &hsa_agent_t| {
+        let with_address = |agent| {
             let domain = self.ask(agent, HSA_AMD_AGENT_INFO_DOMAIN).unwrap_or(0);
-            let place = self.ask(agent, HSA_AMD_AGENT_INFO_BDFID).unwrap_or(0);
-            let slot = format!("{domain:04x}:{:02x}:{:02x}.", place >> 8 & 0xff, place >> 3 & 0x1f);
-            self.is_gpu(agent) && pci_bus_id.starts_with(&slot)
+            let place = self.ask(agent, HSA_AMD_AGENT_INFO_BDFID)?;
+            let (bus, device, function) = (place >> 8 & 0xff, place >> 3 & 0x1f, place & 7);
+            Some((format!("{domain:04x}:{bus:02x}:{device:02x}.{function:x}"), agent))
         };
-        let absent = || DeviceError::invalid(format!("ROCr has no GPU at {pci_bus_id}"));
-        agents.into_iter().find(is_there).ok_or_else(absent)
+        Ok(agents
+            .into_iter()
+            .filter(|&agent| self.is_gpu(agent))
+            .filter_map(with_address)
+            .collect())
     }
 
     /// Unlike HIP, ROCr exports a VMM handle however it was created, and counts its references.
     pub fn export_chunk(&self, chunk: &Chunk) -> Result<OwnedFd> {
         let (mut handle, mut fd) = (Default::default(), -1);
-        // SAFETY: the calls write only to locals, the reference that we release is the one that we
-        // took, and the descriptor is made for us.
+        // SAFETY: the calls write only to locals, and the reference that we release is the one that
+        // we took.
         unsafe {
             call!(self.hsa_amd_vmem_retain_alloc_handle(&mut handle, chunk.base as _))?;
-            let exported = call!(self.hsa_amd_vmem_export_shareable_handle(&mut fd, handle, 0));
-            let fd = exported.map(|()| OwnedFd::from_raw_fd(fd));
-            call!(self.hsa_amd_vmem_handle_release(handle)).and(fd)
+            let exported = export::owned(|| {
+                call!(self.hsa_amd_vmem_export_shareable_handle(&mut fd, handle, 0)).map(|()| fd)
+            });
+            call!(self.hsa_amd_vmem_handle_release(handle)).and(exported)
         }
     }
 
     /// Maps a dma-buf for one GPU, at addresses of its own.
-    pub fn map_dmabuf(&self, pci_bus_id: &str, fd: &OwnedFd) -> Result<Chunk> {
-        let (mut agent, mut base, mut len) = (self.agent_at(pci_bus_id)?, null_mut(), 0);
+    pub fn map_dmabuf(&self, mut agent: hsa_agent_t, fd: &OwnedFd) -> Result<Chunk> {
+        let (mut base, mut len) = (null_mut(), 0);
         let (no_size, no_metadata) = (null_mut(), null_mut());
         // SAFETY: the call writes only to the locals given.
         unsafe {

@@ -5,6 +5,7 @@ pub const hipStreamNonBlocking: u32 = 1;
 pub const hipHostMallocPortable: u32 = 1;
 pub const hipHostMallocMapped: u32 = 2;
 pub const hipHostMallocCoherent: u32 = 1073741824;
+pub const hipDeviceMallocUncached: u32 = 3;
 pub const hipHostRegisterPortable: u32 = 1;
 pub const hipHostRegisterMapped: u32 = 2;
 pub const hipMemoryTypeDevice: hipMemoryType = 2;
@@ -96,6 +97,12 @@ pub struct ihipModuleSymbol_t {
     _unused: [u8; 0],
 }
 pub type hipFunction_t = *mut ihipModuleSymbol_t;
+#[repr(C)]
+#[derive(Debug)]
+pub struct ihipEvent_t {
+    _unused: [u8; 0],
+}
+pub type hipEvent_t = *mut ihipEvent_t;
 pub const hipMemAccessFlagsProtNone: hipMemAccessFlags = 0;
 pub const hipMemAccessFlagsProtRead: hipMemAccessFlags = 1;
 pub const hipMemAccessFlagsProtReadWrite: hipMemAccessFlags = 3;
@@ -117,7 +124,6 @@ impl Default for hipMemAccessDesc {
 }
 pub const hipMemAllocationTypePinned: hipMemAllocationType = 1;
 pub type hipMemAllocationType = ::core::ffi::c_uint;
-pub const hipMemHandleTypePosixFileDescriptor: hipMemAllocationHandleType = 1;
 pub type hipMemAllocationHandleType = ::core::ffi::c_uint;
 pub type hipHostFn_t =
     ::core::option::Option<unsafe extern "C" fn(userData: *mut ::core::ffi::c_void)>;
@@ -228,11 +234,19 @@ crate::sys::library::functions! {
         value: u64,
         flags: ::core::ffi::c_uint,
     ) -> hipError_t;
+    pub fn hipEventCreate(event: *mut hipEvent_t) -> hipError_t;
+    pub fn hipEventRecord(event: hipEvent_t, stream: hipStream_t) -> hipError_t;
+    pub fn hipEventDestroy(event: hipEvent_t) -> hipError_t;
     pub fn hipPointerGetAttributes(
         attributes: *mut hipPointerAttribute_t,
         ptr: *const ::core::ffi::c_void,
     ) -> hipError_t;
     pub fn hipMalloc(ptr: *mut *mut ::core::ffi::c_void, size: usize) -> hipError_t;
+    pub fn hipExtMallocWithFlags(
+        ptr: *mut *mut ::core::ffi::c_void,
+        sizeBytes: usize,
+        flags: ::core::ffi::c_uint,
+    ) -> hipError_t;
     pub fn hipHostMalloc(
         ptr: *mut *mut ::core::ffi::c_void,
         size: usize,
@@ -336,11 +350,6 @@ crate::sys::library::functions! {
         granularity: *mut usize,
         prop: *const hipMemAllocationProp,
         option: hipMemAllocationGranularity_flags,
-    ) -> hipError_t;
-    pub fn hipMemImportFromShareableHandle(
-        handle: *mut hipMemGenericAllocationHandle_t,
-        osHandle: *mut ::core::ffi::c_void,
-        shHandleType: hipMemAllocationHandleType,
     ) -> hipError_t;
     pub fn hipMemMap(
         ptr: *mut ::core::ffi::c_void,

@@ -160,6 +160,46 @@ pub fn fail_next(call: &CStr) {
     hip!(sim_rocm_fail_call(call.as_ptr() => *const c_char, 1 => u64, 719 => c_int) -> ());
 }
 
+/// Calls of that function wait, until `None` is given.
+pub fn hold_call(call: Option<&CStr>) {
+    let name = call.map_or(std::ptr::null(), CStr::as_ptr);
+    hip!(sim_rocm_hold_call(name => *const c_char) -> ());
+}
+
+/// Lends `work` the GPU memory itself, past every cache.
+fn as_a_nic<T>(address: usize, len: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
+    let alias = hip!(sim_rocm_dma_map(address => usize, len => usize) -> *mut u8);
+    assert!(!alias.is_null());
+    // SAFETY: the alias has that length until it is unmapped.
+    let result = work(unsafe { std::slice::from_raw_parts_mut(alias, len) });
+    hip!(sim_rocm_dma_unmap(alias => *mut u8, len => usize) -> ());
+    result
+}
+
+pub fn write_as_a_nic(address: usize, bytes: &[u8]) {
+    as_a_nic(address, bytes.len(), |memory| memory.copy_from_slice(bytes));
+}
+
+pub fn read_as_a_nic(address: usize, len: usize) -> Vec<u8> {
+    as_a_nic(address, len, |memory| memory.to_vec())
+}
+
+/// Queues a copy as an application would.
+pub fn copy_without_a_fence(stream: &Stream, to: usize, from: usize, len: usize) {
+    let (any_kind, stream) = (4, stream.as_raw());
+    let status = hip!(hipMemcpyAsync(
+        to => usize, from => usize, len => usize, any_kind => c_int, stream => *mut c_void
+    ) -> c_int);
+    assert_eq!(status, 0);
+}
+
+/// Has a GPU read the memory, and leaves that in its cache.
+pub fn load_into_cache(device: &Device, address: usize, len: usize) {
+    // A copy to memory that is not pinned has ended when the call returns.
+    let (stream, mut bytes) = (Stream::new(device).unwrap(), vec![0u8; len]);
+    copy_without_a_fence(&stream, bytes.as_mut_ptr() as usize, address, len);
+}
+
 /// While held, no stream starts any work.
 pub fn hold_streams(held: bool) {
     hip!(sim_rocm_hold_streams(held.into() => c_int) -> ());

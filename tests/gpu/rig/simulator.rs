@@ -23,9 +23,10 @@ impl Simulator {
         }
     }
 
+    /// Its major number.
     pub fn release(&self) -> u32 {
         let release = std::env::var("SIM_ROCM_VERSION").expect("with-sim sets it");
-        release.parse().expect("with-sim checks it")
+        release.split('.').next().and_then(|major| major.parse().ok()).expect("with-sim checks it")
     }
 
     pub fn device(&self, ordinal: u32) -> Device {

@@ -15,6 +15,7 @@ extern "C" {
  *   hip_calls              calls of any HIP function that sim_rocm_fail_call(NULL, ...) can fail
  *   hip_bytes, hsa_bytes   bytes that finished copies have moved
  *   captures_invalidated   calls that broke the capture of sim_rocm_set_capturing
+ *   lost_imports           imported VMM handles whose memory HIP will never free
  *   live_allocations (device, pinned, managed), live_registrations, live_handles,
  *   live_reservations, live_mappings, live_streams, live_events, live_modules, live_dmabufs,
  *   live_dma_maps, live_programs (hiprtc), live_aliases (HSA's VMM handles and interop maps),
@@ -29,6 +30,9 @@ void sim_rocm_fail_call(const char *name, uint64_t nth, int error);
  * Disarming keeps the answer. */
 int sim_rocm_fail_fired(void);
 const char *sim_rocm_failed_call(void);
+
+/* Calls of the function `name` wait at their start, until another function or NULL is named. */
+void sim_rocm_hold_call(const char *name);
 
 /* While held, no created stream, present or future, starts any work. Null streams still do. */
 void sim_rocm_hold_streams(int held);

@@ -1,5 +1,6 @@
 #include "core/calls.h"
 
+#include <condition_variable>
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
@@ -27,6 +28,13 @@ struct Failure {
   }
 };
 
+struct HeldCalls {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::string function;
+  std::atomic<bool> any{false};
+};
+
 } // namespace
 
 Counter &counter(std::string_view name) {
@@ -44,7 +52,19 @@ void arm_failure(const char *function_or_null, uint64_t nth, int error) {
   if (nth != 0) failure.fired_in = nullptr;
 }
 
+void hold_calls_of(const char *function_or_null) {
+  auto &held = immortal<HeldCalls>();
+  std::lock_guard lock(held.mutex);
+  held.function = function_or_null ? function_or_null : "";
+  held.any = function_or_null != nullptr;
+  held.changed.notify_all();
+}
+
 std::optional<int> injected_failure(const char *function) {
+  if (auto &held = immortal<HeldCalls>(); held.any) {
+    std::unique_lock lock(held.mutex);
+    held.changed.wait(lock, [&] { return held.function != function; });
+  }
   auto &failure = immortal<Failure>();
   if (failure.calls_left == 0) return {};
   std::lock_guard lock(failure.mutex);

@@ -14,7 +14,8 @@ using Counter = std::atomic<uint64_t>;
 Counter &counter(std::string_view name);
 
 void arm_failure(const char *function_or_null, uint64_t nth, int error);
-// The error that this call must return, if it is the one that was armed.
+void hold_calls_of(const char *function_or_null);
+// The error that this call must return, if it is the one that was armed. It waits while such calls are held.
 std::optional<int> injected_failure(const char *function);
 const char *failed_function();
 

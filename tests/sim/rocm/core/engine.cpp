@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/cache.h"
 #include "core/calls.h"
 
 namespace sim {
@@ -26,20 +27,34 @@ Span translate(Gpu gpu, Address address, size_t size, Access access) {
   return {block->bytes_at(address), std::min(size, block->whole_pages().end() - address), block->pages};
 }
 
+// The same, in the cache if that takes it.
+Span translate(LockedCache &cache, Gpu gpu, Address address, size_t size, Access access) {
+  Span span = translate(gpu, address, size, access);
+  if (!span.keep_alive) return span;
+  size_t offset = span.bytes - span.keep_alive->bytes;
+  LockedCache::View view = cache.view(span.keep_alive, offset);
+  span.bytes = view.bytes + (offset - view.range.base);
+  span.size = std::min(span.size, view.range.end() - offset);
+  if (view.written && access == kReadWrite) memset(view.written + (offset - view.range.base), 1, span.size);
+  return span;
+}
+
 } // namespace
 
 void gpu_copy(Gpu gpu, Address destination, Address source, size_t size) {
+  LockedCache cache(gpu);
   for (size_t done = 0; done < size;) {
-    Span from = translate(gpu, source + done, size - done, kRead);
-    Span to = translate(gpu, destination + done, from.size, kReadWrite);
+    Span from = translate(cache, gpu, source + done, size - done, kRead);
+    Span to = translate(cache, gpu, destination + done, from.size, kReadWrite);
     memmove(to.bytes, from.bytes, to.size);
     done += to.size;
   }
 }
 
 void gpu_fill(Gpu gpu, Address destination, int value, size_t size) {
+  LockedCache cache(gpu);
   for (size_t done = 0; done < size;) {
-    Span to = translate(gpu, destination + done, size - done, kReadWrite);
+    Span to = translate(cache, gpu, destination + done, size - done, kReadWrite);
     memset(to.bytes, value, to.size);
     done += to.size;
   }
@@ -62,7 +77,7 @@ void gpu_store(Gpu gpu, Address destination, uint64_t value, size_t size) {
 }
 
 void access_fault(Gpu gpu, Address address, const char *reason) {
-  fault("memory access fault by GPU 0000:%02x:00.0 on address %p: %s", pci_bus(gpu), pointer_to(address), reason);
+  fault("memory access fault by GPU 0000:%02x:00.%x on address %p: %s", pci_bus(gpu), pci_function(gpu), pointer_to(address), reason);
 }
 
 } // namespace sim

@@ -6,8 +6,10 @@
 
 namespace sim {
 
+// These two go through the GPU's cache.
 void gpu_copy(Gpu gpu, Address destination, Address source, size_t size);
 void gpu_fill(Gpu gpu, Address destination, int value, size_t size);
+// These two go past it, and order nothing in it.
 uint64_t gpu_load(Gpu gpu, Address source);
 void gpu_store(Gpu gpu, Address destination, uint64_t value, size_t size);
 

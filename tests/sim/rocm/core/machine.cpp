@@ -13,6 +13,8 @@
 namespace sim {
 namespace {
 
+constexpr unsigned kEx235aBuses[kGpuCount] = {0xc1, 0xc6, 0xc9, 0xce, 0xd1, 0xd6, 0xd9, 0xde};
+
 uint64_t number_from_environment(const char *name, uint64_t otherwise) {
   const char *text = getenv(name);
   if (!text || !*text) return otherwise;
@@ -54,13 +56,15 @@ const char *hip_visibility_list() {
 } // namespace
 
 Machine::Machine()
-    : version(7), minor(-1), integrated(number_from_environment("SIM_ROCM_INTEGRATED", 0)),
+    : version(7), minor(-1), partitions(number_from_environment("SIM_ROCM_PARTITIONS", 1)),
+      integrated(number_from_environment("SIM_ROCM_INTEGRATED", 0)),
       gpu_memory(number_from_environment("SIM_ROCM_MEMORY", 64ull << 30)),
       stream_delay_us(number_from_environment("SIM_ROCM_DELAY_US", 200)),
       hsa_gpus(visible({0, 1, 2, 3, 4, 5, 6, 7}, getenv("ROCR_VISIBLE_DEVICES"))),
       hip_gpus(visible(hsa_gpus, hip_visibility_list())) {
   if (const char *text = getenv("SIM_ROCM_VERSION")) sscanf(text, "%d.%d", &version, &minor);
   if (version < 5 || version > 8) fault("SIM_ROCM_VERSION takes a release from 5 to 8");
+  if (partitions == 0 || kGpuCount % partitions) fault("SIM_ROCM_PARTITIONS takes 1, 2, 4 or 8");
   constexpr int kUsualMinors[] = {7, 4, 1, 0};
   if (minor < 0) minor = kUsualMinors[version - 5];
   vmm_supported = version >= 6;
@@ -74,11 +78,10 @@ Machine::Machine()
 
 Machine &machine() { return immortal<Machine>(); }
 
-unsigned pci_bus(Gpu gpu) {
-  static constexpr unsigned kEx235aBuses[kGpuCount] = {0xc1, 0xc6, 0xc9, 0xce, 0xd1, 0xd6, 0xd9, 0xde};
-  return kEx235aBuses[gpu];
-}
+unsigned pci_bus(Gpu gpu) { return kEx235aBuses[gpu - pci_function(gpu)]; }
 
-uint64_t uuid(Gpu gpu) { return 0x5100000000000000 + pci_bus(gpu); }
+unsigned pci_function(Gpu gpu) { return gpu % machine().partitions; }
+
+uint64_t uuid(Gpu gpu) { return 0x5100000000000000 + kEx235aBuses[gpu]; }
 
 } // namespace sim

@@ -18,8 +18,11 @@ struct Machine {
   Machine();
 
   bool is_at_least(int major, int least_minor) const { return version != major ? version > major : minor >= least_minor; }
+  bool is_release(int major, int exact_minor) const { return version == major && minor == exact_minor; }
 
   int version, minor;
+  // How many of the GPUs are partitions of one package, as an MI300 has in CPX mode.
+  unsigned partitions;
   // An MI300A, whose CPU and GPU share their memory.
   bool integrated;
   size_t gpu_memory;
@@ -41,6 +44,8 @@ struct Machine {
 
 Machine &machine();
 unsigned pci_bus(Gpu gpu);
+// ROCm puts the partition there.
+unsigned pci_function(Gpu gpu);
 uint64_t uuid(Gpu gpu);
 
 } // namespace sim

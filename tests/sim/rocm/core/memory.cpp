@@ -57,6 +57,11 @@ size_t bytes_in_use_on_node(Gpu gpu) {
   return sum;
 }
 
+bool is_same_file(int one, int other) {
+  struct stat first, second;
+  return fstat(one, &first) == 0 && fstat(other, &second) == 0 && first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+}
+
 std::shared_ptr<Pages> map_file(int file, size_t lead, size_t size, std::optional<Gpu> gpu, bool is_charged) {
   void *bytes = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE | (gpu ? 0 : MAP_ANONYMOUS), file, lead);
   if (bytes != MAP_FAILED) return std::make_shared<Pages>(static_cast<char *>(bytes), size, gpu, file, lead, is_charged);
@@ -95,10 +100,22 @@ std::shared_ptr<Pages> Pages::import(int descriptor, size_t lead) {
 
 int Pages::export_file() const { return open(own_link(file).c_str(), O_RDWR | O_CLOEXEC); }
 
+int Pages::export_handle() {
+  if (!machine().is_release(7, 14)) return export_file();
+  if (kept_descriptor < 0 && (kept_descriptor = export_file()) >= 0) open_files++;
+  return kept_descriptor;
+}
+
+void Pages::keep_descriptor(int descriptor) { kept_descriptor = descriptor, open_files++; }
+
 size_t Pages::bytes_in_use(Gpu gpu) { return machine().node.empty() ? gpu_bytes_in_use[gpu].load() : bytes_in_use_on_node(gpu); }
 
 Pages::~Pages() {
   munmap(bytes, size);
+  if (kept_descriptor >= 0) {
+    if (!is_same_file(kept_descriptor, file)) fault("ROCr closes its descriptor %d, which its client has closed already", kept_descriptor);
+    close(kept_descriptor), open_files--;
+  }
   if (gpu) close(file), open_files--;
   if (is_charged_) gpu_bytes_in_use[*gpu] -= size;
 }

@@ -39,6 +39,10 @@ public:
 
   // A new descriptor for all of its file, or -1.
   int export_file() const;
+  // The same for a VMM handle. ROCm 7.14 gives out its own descriptor each time, and closes it with the memory.
+  int export_handle();
+  // Takes over a client's descriptor of these pages.
+  void keep_descriptor(int descriptor);
 
   char *const bytes;
   const size_t size;
@@ -46,6 +50,10 @@ public:
   // GPU memory lies in a file, after `lead` bytes: a small allocation is a part of a larger block.
   const int file;
   const size_t lead;
+  // No GPU caches it.
+  bool uncached = false;
+  // The descriptor that ROCr keeps for a VMM handle, in the releases that do.
+  int kept_descriptor = -1;
 
 private:
   const bool is_charged_;

@@ -9,6 +9,7 @@
 #include <thread>
 #include <utility>
 
+#include "core/cache.h"
 #include "core/calls.h"
 
 namespace sim {
@@ -67,6 +68,7 @@ void Queue::wait_for_all(Gpu gpu) {
       if (queue->gpu == gpu) ends.push_back({queue, queue->submitted_});
   }
   for (const Mark &end : ends) end.wait();
+  system_fence(gpu);
 }
 
 void Queue::hold_all_created(bool held) {

@@ -31,6 +31,7 @@ public:
 
   static std::shared_ptr<Queue> create(Gpu gpu, Role role, int priority = 0);
   static std::shared_ptr<Queue> null_of(Gpu gpu);
+  // Ends with a fence at system scope.
   static void wait_for_all(Gpu gpu);
   static void hold_all_created(bool held);
 

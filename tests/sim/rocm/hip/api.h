@@ -90,6 +90,8 @@ constexpr unsigned hipEventReleaseToDevice = 0x40000000;
 constexpr unsigned hipEventReleaseToSystem = 0x80000000;
 constexpr unsigned hipHostMallocCoherent = 0x40000000;
 constexpr unsigned hipHostMallocNonCoherent = 0x80000000;
+constexpr unsigned hipDeviceMallocDefault = 0;
+constexpr unsigned hipDeviceMallocUncached = 3;
 constexpr unsigned hipMemAttachGlobal = 1;
 constexpr unsigned hipMemAttachHost = 2;
 
@@ -163,6 +165,7 @@ hipError_t hipDeviceEnablePeerAccess(int peer_device, unsigned flags);
 hipError_t hipDeviceDisablePeerAccess(int peer_device);
 
 hipError_t hipMalloc(void **pointer, size_t size);
+hipError_t hipExtMallocWithFlags(void **pointer, size_t size, unsigned flags);
 hipError_t hipMallocManaged(void **pointer, size_t size, unsigned flags);
 hipError_t hipHostMalloc(void **pointer, size_t size, unsigned flags);
 hipError_t hipFree(void *pointer);

@@ -17,7 +17,7 @@ constexpr std::string_view kLiveCounters[] = {
 };
 
 bool is_counter(std::string_view name) {
-  return name.starts_with("hip") || name.starts_with("hsa_") || name == "captures_invalidated" ||
+  return name.starts_with("hip") || name.starts_with("hsa_") || name == "captures_invalidated" || name == "lost_imports" ||
          std::count(std::begin(kLiveCounters), std::end(kLiveCounters), name);
 }
 
@@ -45,6 +45,8 @@ uint64_t sim_rocm_counter(const char *name) {
 void sim_rocm_fail_call(const char *name, uint64_t nth, int error) { arm_failure(name, nth, error); }
 int sim_rocm_fail_fired() { return failed_function() != nullptr; }
 const char *sim_rocm_failed_call() { return failed_function(); }
+
+void sim_rocm_hold_call(const char *name) { hold_calls_of(name); }
 
 void sim_rocm_hold_streams(int held) { Queue::hold_all_created(held); }
 

@@ -1,6 +1,7 @@
 // Copies, fills and value writes.
 #include <unistd.h>
 
+#include "core/cache.h"
 #include "core/engine.h"
 #include "hip/call.h"
 
@@ -33,6 +34,12 @@ Operand inspect(const void *pointer, size_t size, Access access) {
 
 enum class Form { Plain, Async, WaitsForStream };
 
+// HIP picks a kernel or a copy engine by size and release, so no asynchronous form can count on a fence.
+Work fenced_unless_async(Form form, Gpu gpu, Work work) {
+  if (form == Form::Async) return work;
+  return [=] { system_fence(gpu), work(), system_fence(gpu); };
+}
+
 hipError_t copy(void *destination, const void *source, size_t size, hipMemcpyKind kind, hipStream_t stream, Form form) {
   auto queue = queue_of(stream);
   if (!queue) return hipErrorContextIsDestroyed;
@@ -44,11 +51,11 @@ hipError_t copy(void *destination, const void *source, size_t size, hipMemcpyKin
   bool from_device = kind == hipMemcpyDeviceToHost || kind == hipMemcpyDeviceToDevice;
   if ((to_device && to.pageable) || (from_device && from.pageable)) return hipErrorInvalidValue;
 
-  Work work = [=, gpu = queue->gpu] {
+  Work work = fenced_unless_async(form, queue->gpu, [=, gpu = queue->gpu] {
     static Counter &bytes = counter("hip_bytes");
     gpu_copy(gpu, address_of(destination), address_of(source), size);
     bytes += size;
-  };
+  });
   // Pageable memory makes any copy wait, and a plain copy within one GPU does not.
   bool within_one_gpu = to.gpu && to.gpu == from.gpu;
   if ((form == Form::Async && !to.pageable && !from.pageable) || (form == Form::Plain && within_one_gpu))
@@ -64,7 +71,7 @@ hipError_t fill(void *destination, int value, size_t size, hipStream_t stream, F
   if (size == 0) return hipSuccess;
   Operand to = inspect(destination, size, kReadWrite);
   if (to.error || to.pageable) return to.error ? to.error : hipErrorInvalidValue;
-  Work work = [=, gpu = queue->gpu] { gpu_fill(gpu, address_of(destination), value, size); };
+  Work work = fenced_unless_async(form, queue->gpu, [=, gpu = queue->gpu] { gpu_fill(gpu, address_of(destination), value, size); });
   // Even the plain form returns before device memory is filled.
   if (form == Form::Async || to.gpu)
     queue->submit(std::move(work));
@@ -73,6 +80,7 @@ hipError_t fill(void *destination, int value, size_t size, hipStream_t stream, F
   return hipSuccess;
 }
 
+// It releases nothing: HIP does not promise that, and stopped doing it after ROCm 7.2.
 hipError_t write_value(hipStream_t stream, void *destination, uint64_t value, size_t size) {
   auto queue = queue_of(stream);
   if (!queue) return hipErrorContextIsDestroyed;

@@ -84,7 +84,7 @@ hipError_t hipDeviceGetPCIBusId(char *text, int length, int device) {
     auto gpu = gpu_of(device);
     if (!gpu) return hipErrorInvalidDevice;
     if (!text || length < int(sizeof "0000:00:00.0")) return hipErrorInvalidValue;
-    snprintf(text, length, "0000:%02x:00.0", pci_bus(*gpu));
+    snprintf(text, length, "0000:%02x:00.%x", pci_bus(*gpu), machine().is_at_least(6, 2) ? pci_function(*gpu) : 0);
     return hipSuccess;
   });
 }

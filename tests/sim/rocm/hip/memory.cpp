@@ -35,6 +35,7 @@ hipError_t allocate(void **pointer, size_t size, Kind kind, unsigned flags) {
     release_addresses(base, addresses_for(*pages));
     return hipErrorOutOfMemory;
   }
+  pages->uncached = on_gpu && flags == hipDeviceMallocUncached;
   if (LockedTable()->stale.overlaps({base, size})) fault("%p lies on a stale entry of ROCr, which will mistake it", pointer_to(base));
   LockedTable()->blocks.emplace(base, Block{{base, size}, kind, current_gpu(), pages, flags});
   live_counter_of(kind)++;
@@ -77,6 +78,13 @@ hipMemoryType memory_type_of(const Block &block) {
 
 hipError_t hipMalloc(void **pointer, size_t size) {
   return call(__func__, kBreaksCapture, [&] { return allocate(pointer, size, Kind::Device, 0); });
+}
+
+hipError_t hipExtMallocWithFlags(void **pointer, size_t size, unsigned flags) {
+  return call(__func__, kBreaksCapture, [&] {
+    if (flags != hipDeviceMallocDefault && flags != hipDeviceMallocUncached) return hipErrorInvalidValue;
+    return allocate(pointer, size, Kind::Device, flags);
+  });
 }
 
 hipError_t hipMallocManaged(void **pointer, size_t size, unsigned flags) {

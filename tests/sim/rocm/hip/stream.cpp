@@ -1,6 +1,7 @@
 // Streams and events.
 #include <algorithm>
 
+#include "core/cache.h"
 #include "hip/call.h"
 
 using namespace sim;
@@ -19,12 +20,16 @@ struct Recording {
 
 class Event {
 public:
-  Event(Gpu gpu, bool timed) : gpu(gpu), timed(timed) {}
+  Event(Gpu gpu, bool timed, bool fences) : gpu(gpu), timed(timed), fences(fences) {}
 
   void record(Queue &queue) {
     auto time = std::make_shared<Time>();
     std::lock_guard lock(mutex_);
-    latest_ = {queue.submit([time] { *time = Time::clock::now(); }), time};
+    auto work = [time, gpu = gpu, fences = fences] {
+      if (fences) system_fence(gpu);
+      *time = Time::clock::now();
+    };
+    latest_ = {queue.submit(work), time};
   }
 
   Recording latest() {
@@ -33,7 +38,7 @@ public:
   }
 
   const Gpu gpu;
-  const bool timed;
+  const bool timed, fences;
 
 private:
   std::mutex mutex_;
@@ -54,7 +59,8 @@ hipError_t create_event(hipEvent_t *event, unsigned flags) {
   constexpr unsigned kFences = hipEventDisableSystemFence | hipEventReleaseToDevice | hipEventReleaseToSystem;
   constexpr unsigned kKnownFlags = hipEventBlockingSync | hipEventDisableTiming | kFences;
   if (!event || (flags & ~kKnownFlags) || __builtin_popcount(flags & kFences) > 1) return hipErrorInvalidValue;
-  *event = events.add(std::make_shared<Event>(current_gpu(), !(flags & hipEventDisableTiming)));
+  bool fences = !(flags & (hipEventDisableSystemFence | hipEventReleaseToDevice));
+  *event = events.add(std::make_shared<Event>(current_gpu(), !(flags & hipEventDisableTiming), fences));
   return hipSuccess;
 }
 
@@ -100,7 +106,9 @@ hipError_t hipStreamQuery(hipStream_t stream) {
     auto queue = queue_of(stream);
     if (!queue) return hipErrorContextIsDestroyed;
     if (queue->capturing) return hipErrorStreamCaptureUnsupported;
-    return queue->end().reached() ? hipSuccess : hipErrorNotReady;
+    if (!queue->end().reached()) return hipErrorNotReady;
+    system_fence(queue->gpu);
+    return hipSuccess;
   });
 }
 
@@ -110,6 +118,7 @@ hipError_t hipStreamSynchronize(hipStream_t stream) {
     if (!queue) return hipErrorContextIsDestroyed;
     if (queue->capturing) return hipErrorStreamCaptureUnsupported;
     queue->end().wait();
+    system_fence(queue->gpu);
     return hipSuccess;
   });
 }
@@ -141,7 +150,8 @@ hipError_t hipLaunchHostFunc(hipStream_t stream, hipHostFn_t function, void *use
     auto queue = queue_of(stream);
     if (!queue) return hipErrorContextIsDestroyed;
     if (!function) return hipErrorInvalidValue;
-    queue->submit([=] {
+    queue->submit([=, gpu = queue->gpu] {
+      system_fence(gpu);
       this_thread().in_host_function = true;
       function(user_data);
       this_thread().in_host_function = false;

@@ -104,6 +104,7 @@ hipError_t hipMemCreate(hipMemGenericAllocationHandle_t *key, size_t size, const
     if (handle_type != hipMemHandleTypeNone && handle_type != hipMemHandleTypePosixFileDescriptor) return hipErrorNotSupported;
     auto pages = Pages::allocate(size, gpu_at(properties->location));
     if (!pages) return hipErrorOutOfMemory;
+    pages->uncached = properties->type == hipMemAllocationTypeUncached;
     LockedTable table;
     auto handle = std::make_shared<Handle>(pages, *properties);
     handles[*key = handle->key] = handle;
@@ -245,7 +246,7 @@ hipError_t hipMemGetHandleForAddressRange(void *descriptor, void *pointer, size_
     if (!descriptor || size == 0 || type != hipMemRangeHandleTypeDmaBufFd || !block || !block->on_gpu()) return hipErrorInvalidValue;
     if (block->kind == Kind::Chunk ? block->base != address_of(pointer) : !block->whole_pages().contains(address_of(pointer), size))
       return hipErrorInvalidValue;
-    int exported = block->pages->export_file();
+    int exported = block->kind == Kind::Chunk ? block->pages->export_handle() : block->pages->export_file();
     if (exported < 0) return hipErrorOutOfMemory;
     *static_cast<int *>(descriptor) = exported;
     return hipSuccess;
@@ -259,7 +260,7 @@ hipError_t hipMemExportToShareableHandle(void *descriptor, hipMemGenericAllocati
     if (!descriptor || flags || found == handles.end() || type != hipMemHandleTypePosixFileDescriptor ||
         found->second->properties.requestedHandleType != type)
       return hipErrorInvalidValue;
-    return (*static_cast<int *>(descriptor) = found->second->pages->export_file()) < 0 ? hipErrorOutOfMemory : hipSuccess;
+    return (*static_cast<int *>(descriptor) = found->second->pages->export_handle()) < 0 ? hipErrorOutOfMemory : hipSuccess;
   });
 }
 
@@ -267,10 +268,15 @@ hipError_t hipMemExportToShareableHandle(void *descriptor, hipMemGenericAllocati
 hipError_t hipMemImportFromShareableHandle(hipMemGenericAllocationHandle_t *key, void *source, hipMemAllocationHandleType type) {
   return vmm_call(__func__, [&] {
     if (!key || !source || type != hipMemHandleTypePosixFileDescriptor) return hipErrorInvalidValue;
-    auto pages = Pages::import(machine().is_at_least(7, 1) ? int(address_of(source)) : *static_cast<int *>(source));
+    int descriptor = machine().is_at_least(7, 1) ? int(address_of(source)) : *static_cast<int *>(source);
+    auto pages = Pages::import(descriptor);
     if (!pages) return hipErrorInvalidValue;
+    // As the builds of 24 June to 11 July 2026 do, ROCr takes the descriptor for its own.
+    if (machine().is_release(7, 15)) pages->keep_descriptor(descriptor);
     hipMemAllocationProp properties{hipMemAllocationTypePinned, type, {hipMemLocationTypeDevice, this_thread().device}, nullptr, {}};
     LockedTable table;
+    // HIP loses track of an import, and never frees it. ROCm 7.2 is the first that is known to.
+    if (!machine().is_at_least(7, 2)) table->kept.emplace(0, pages), counter("lost_imports")++;
     auto handle = std::make_shared<Handle>(pages, properties);
     handles[*key = handle->key] = handle;
     return hipSuccess;

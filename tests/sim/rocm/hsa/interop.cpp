@@ -42,7 +42,7 @@ hsa_status_t hsa_amd_vmem_export_shareable_handle(int *descriptor, hsa_amd_vmem_
     LockedTable table;
     auto found = retained.find(handle.handle);
     if (found == retained.end()) return HSA_STATUS_ERROR_INVALID_ALLOCATION;
-    if ((*descriptor = found->second.pages->export_file()) < 0) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
+    if ((*descriptor = found->second.pages->export_handle()) < 0) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
     return HSA_STATUS_SUCCESS;
   });
 }

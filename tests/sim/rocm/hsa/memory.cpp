@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/cache.h"
 #include "core/engine.h"
 #include "core/queue.h"
 #include "hsa/call.h"
@@ -67,16 +68,23 @@ std::optional<Gpu> gpu_holding(const void *pointer, size_t size) {
   return block->gpu;
 }
 
+// ROCr's own copies are fenced on both sides.
+void fenced_copy(Gpu gpu, Address destination, Address source, size_t size) {
+  system_fence(gpu);
+  gpu_copy(gpu, destination, source, size);
+  system_fence(gpu);
+}
+
 void copy(void *destination, const void *source, size_t size) {
   static Counter &bytes = counter("hsa_bytes");
   auto to = gpu_holding(destination, size), from = gpu_holding(source, size);
   if (to && from && to != from) {
     // Two GPUs need no access to each other: the copy goes through the host.
     std::vector<char> bounce(size);
-    gpu_copy(*from, address_of(bounce.data()), address_of(source), size);
-    gpu_copy(*to, address_of(destination), address_of(bounce.data()), size);
+    fenced_copy(*from, address_of(bounce.data()), address_of(source), size);
+    fenced_copy(*to, address_of(destination), address_of(bounce.data()), size);
   } else if (to || from) {
-    gpu_copy(to ? *to : *from, address_of(destination), address_of(source), size);
+    fenced_copy(to ? *to : *from, address_of(destination), address_of(source), size);
   } else {
     memmove(destination, source, size);
   }

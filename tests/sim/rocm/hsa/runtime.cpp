@@ -82,7 +82,7 @@ hsa_status_t hsa_agent_get_info(hsa_agent_t agent, hsa_agent_info_t attribute, v
     auto gpu = gpu_of(agent);
     switch (int(attribute)) {
     case HSA_AGENT_INFO_DEVICE: return answer(value, gpu ? HSA_DEVICE_TYPE_GPU : HSA_DEVICE_TYPE_CPU);
-    case HSA_AMD_AGENT_INFO_BDFID: return answer<uint32_t>(value, gpu ? pci_bus(*gpu) << 8 : 0);
+    case HSA_AMD_AGENT_INFO_BDFID: return answer<uint32_t>(value, gpu ? pci_bus(*gpu) << 8 | pci_function(*gpu) : 0);
     case HSA_AMD_AGENT_INFO_DOMAIN: return answer<uint32_t>(value, 0);
     default: return HSA_STATUS_ERROR_INVALID_ARGUMENT;
     }

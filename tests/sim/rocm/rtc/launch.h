@@ -17,6 +17,8 @@ constexpr unsigned kMaxArguments = 8;
 struct Window {
   unsigned long base, end;
   bool writable;
+  // If they are cached, one byte for each, which a store sets.
+  char *written;
 };
 
 struct Launch {

@@ -32,16 +32,22 @@ static unsigned long stack_top;
 static Window windows[4];
 static unsigned oldest_window;
 
-SIM_UNCHECKED static unsigned long end_of_window(unsigned long address, bool write) {
+// Null for the kernel's own stack and variables.
+SIM_UNCHECKED static const Window *window_at(unsigned long address, bool write) {
   for (const Window &window : windows)
-    if (address >= window.base && address < window.end && (window.writable || !write)) return window.end;
-  if (address >= (unsigned long)__builtin_frame_address(0) && address < stack_top) return stack_top;
-  if (address >= (unsigned long)__ehdr_start && address < (unsigned long)_end) return (unsigned long)_end;
-  return (windows[oldest_window++ % 4] = launch->open(launch->memory, address, write)).end;
+    if (address >= window.base && address < window.end && (window.writable || !write)) return &window;
+  if (address >= (unsigned long)__builtin_frame_address(0) && address < stack_top) return nullptr;
+  if (address >= (unsigned long)__ehdr_start && address < (unsigned long)_end) return nullptr;
+  return &(windows[oldest_window++ % 4] = launch->open(launch->memory, address, write));
 }
 
 SIM_UNCHECKED static void check(unsigned long address, unsigned long size, bool write) {
-  for (unsigned long cursor = address; cursor - address < size;) cursor = end_of_window(cursor, write);
+  for (unsigned long cursor = address; cursor - address < size;) {
+    const Window *window = window_at(cursor, write);
+    if (!window) return;
+    if (!write || !window->written) cursor = window->end;
+    for (; cursor - address < size && cursor < window->end; cursor++) window->written[cursor - window->base] = 1;
+  }
 }
 
 template <class... Parameters> constexpr unsigned count_parameters(void (*)(Parameters...)) {

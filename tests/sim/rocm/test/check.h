@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "rtc/api.h"
 #include "sim_rocm.h"
 
 #define CHECK(condition) ((condition) ? void() : fail(__FILE__, __LINE__, #condition))
@@ -54,6 +55,21 @@ inline char *pinned_memory(size_t size) {
   void *pointer;
   OK(hipHostMalloc(&pointer, size, hipHostMallocCoherent));
   return static_cast<char *>(memset(pointer, 0, size));
+}
+
+inline hipFunction_t compile_kernel(const char *source, const char *name) {
+  hiprtcProgram program;
+  OK(hiprtcCreateProgram(&program, source, "", 0, nullptr, nullptr));
+  OK(hiprtcCompileProgram(program, 0, nullptr));
+  size_t size;
+  OK(hiprtcGetCodeSize(program, &size));
+  std::vector<char> code(size);
+  OK(hiprtcGetCode(program, code.data()));
+  hipModule_t module;
+  hipFunction_t function;
+  OK(hipModuleLoadData(&module, code.data()));
+  OK(hipModuleGetFunction(&function, module, name));
+  return function;
 }
 
 inline hipMemGenericAllocationHandle_t new_handle(size_t size) {

@@ -1,19 +1,8 @@
 // Kernels really run, and their memory accesses are checked.
 #include "check.h"
-#include "rtc/api.h"
 
 static void run_squares(char *out, unsigned count) {
-  hiprtcProgram program;
-  OK(hiprtcCreateProgram(&program, R"(extern "C" __global__ void squares(char *out) { out[threadIdx.x] = threadIdx.x * threadIdx.x; })", "", 0, nullptr, nullptr));
-  OK(hiprtcCompileProgram(program, 0, nullptr));
-  size_t size;
-  OK(hiprtcGetCodeSize(program, &size));
-  std::vector<char> code(size);
-  OK(hiprtcGetCode(program, code.data()));
-  hipModule_t module;
-  hipFunction_t function;
-  OK(hipModuleLoadData(&module, code.data()));
-  OK(hipModuleGetFunction(&function, module, "squares"));
+  hipFunction_t function = compile_kernel(R"(extern "C" __global__ void squares(char *out) { out[threadIdx.x] = threadIdx.x * threadIdx.x; })", "squares");
   void *arguments[] = {&out};
   OK(hipModuleLaunchKernel(function, 1, 1, 1, count, 1, 1, 0, nullptr, arguments, nullptr));
   OK(hipDeviceSynchronize());

@@ -1,4 +1,5 @@
 // Memory of one process in another. Each test runs its other process before it calls HIP itself.
+#include <fcntl.h>
 #include <signal.h>
 
 #include <functional>
@@ -120,15 +121,18 @@ TEST(a_dead_exporters_memory_stays_until_closing_has_waited_for_every_stream, 7)
   CHECK(free_bytes() == before + (4 << 20));
 }
 
-static int exported_chunk() {
+static hipMemGenericAllocationHandle_t shareable_handle() {
   hipMemAllocationProp properties = {};
   properties.type = hipMemAllocationTypePinned;
   properties.requestedHandleType = hipMemHandleTypePosixFileDescriptor;
   properties.location = {hipMemLocationTypeDevice, 0};
   hipMemGenericAllocationHandle_t handle;
-  int descriptor;
-  CHECK(hipMemExportToShareableHandle(&descriptor, new_handle(kPage), hipMemHandleTypePosixFileDescriptor, 0) == hipErrorInvalidValue);
   OK(hipMemCreate(&handle, kPage, &properties, 0));
+  return handle;
+}
+
+static int exported_chunk(hipMemGenericAllocationHandle_t handle = shareable_handle()) {
+  int descriptor;
   OK(hipMemExportToShareableHandle(&descriptor, handle, hipMemHandleTypePosixFileDescriptor, 0));
   return descriptor;
 }
@@ -136,6 +140,49 @@ static int exported_chunk() {
 static hipError_t import_from(const void *source) {
   hipMemGenericAllocationHandle_t handle;
   return hipMemImportFromShareableHandle(&handle, const_cast<void *>(source), hipMemHandleTypePosixFileDescriptor);
+}
+
+TEST(only_a_handle_that_was_made_for_it_is_exported, 7) {
+  int descriptor;
+  CHECK(hipMemExportToShareableHandle(&descriptor, new_handle(kPage), hipMemHandleTypePosixFileDescriptor, 0) == hipErrorInvalidValue);
+  auto handle = shareable_handle();
+  CHECK(exported_chunk(handle) != exported_chunk(handle));
+}
+
+DEATH_TEST(rocm_7_14_gives_out_its_own_descriptor, 7, SIGABRT, "its client has closed already") {
+  become("7.14", "0");
+  auto handle = shareable_handle();
+  int descriptor = exported_chunk(handle);
+  CHECK(exported_chunk(handle) == descriptor);
+  close(descriptor);
+  hipMemRelease(handle);
+}
+
+TEST(rocm_7_15_closes_the_descriptor_of_an_import, 7) {
+  become("7.15", "0");
+  intptr_t descriptor = exported_chunk();
+  hipMemGenericAllocationHandle_t handle;
+  OK(hipMemImportFromShareableHandle(&handle, reinterpret_cast<void *>(descriptor), hipMemHandleTypePosixFileDescriptor));
+  OK(hipMemRelease(handle));
+  CHECK(fcntl(descriptor, F_GETFD) < 0);
+}
+
+TEST(rocm_6_never_frees_an_import, 7) {
+  become("6.4", "1");
+  setenv("SIM_ROCM_NODE", std::to_string(getpid()).c_str(), 1);
+  size_t before = free_bytes();
+  hipMemGenericAllocationHandle_t own = shareable_handle(), imported;
+  int descriptor = exported_chunk(own);
+  OK(hipMemImportFromShareableHandle(&imported, &descriptor, hipMemHandleTypePosixFileDescriptor));
+  OK(hipMemRelease(imported)), OK(hipMemRelease(own)), OK(close(descriptor));
+  CHECK(free_bytes() == before - kPage && sim_rocm_counter("lost_imports") == 1);
+}
+
+TEST(a_partition_is_in_the_pci_function, 6) {
+  setenv("SIM_ROCM_PARTITIONS", "4", 1);
+  char address[16];
+  OK(hipDeviceGetPCIBusId(address, sizeof address, 7));
+  CHECK(!strcmp(address, "0000:d1:00.3"));
 }
 
 TEST(rocm_7_1_imports_a_descriptor_by_value, 7) {

@@ -1,0 +1,43 @@
+//! Flushes a NIC's writes to a GPU on a thread of its own, for a held stream that cannot do so itself.
+//!
+//! Such a stream is let go from inside the engine, which must not wait for the runtime.
+
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use super::driver::no_thread;
+use super::error::{Result, warn_if_failed};
+use super::order::Latch;
+
+/// The thread ends with the last of its holders.
+pub(super) struct Flusher(Sender<Arc<Latch>>);
+
+impl Flusher {
+    pub fn shared() -> Result<Arc<Self>> {
+        static SHARED: Mutex<Weak<Flusher>> = Mutex::new(Weak::new());
+        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(flusher) = shared.upgrade() {
+            return Ok(flusher);
+        }
+        let (sender, latches) = mpsc::channel::<Arc<Latch>>();
+        let serve = move || {
+            crate::sys::process::block_signals();
+            for latch in latches {
+                let flushed = latch.device().enter(|driver| driver.flush_nic_writes());
+                warn_if_failed("flush a NIC's writes to GPU memory", flushed);
+            }
+        };
+        std::thread::Builder::new()
+            .name("slingrail-flush".into())
+            .spawn(serve)
+            .map_err(no_thread)?;
+        let flusher = Arc::new(Self(sender));
+        *shared = Arc::downgrade(&flusher);
+        Ok(flusher)
+    }
+
+    /// Keeps the latch until what NICs have written so far is visible on its device.
+    pub fn flush_before_dropping(&self, latch: Arc<Latch>) {
+        let _ = self.0.send(latch);
+    }
+}
