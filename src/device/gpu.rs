@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::driver::{Access, DmaBuf, Driver, Location, Scope, politely};
 use super::error::{DeviceError, Result};
+use super::module::Module;
 use super::runtime::Runtime;
 
 /// A GPU that this process can see. Cheap to clone.
@@ -136,6 +137,15 @@ impl Device {
             return Err(DeviceError::NotPeers { device: self.clone(), owner: owner.clone() });
         }
         self.enter(|driver| driver.enable_peer_access(owner.ordinal()))
+    }
+
+    /// Compiles the kernels that move small pieces, which on an AMD GPU takes about a second.
+    ///
+    /// An engine does that in the background once it needs them, and meanwhile packs piece by piece.
+    /// Call this before registering the device's memory to have them from the first transfer. Where
+    /// they cannot be compiled, a warning says why.
+    pub fn compile_kernels(&self) -> Result<(), DeviceError> {
+        Module::load(self, c"move_pieces").map(drop)
     }
 
     /// Runs `work` with this device current, and leaves the thread's state as it was.

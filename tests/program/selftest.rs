@@ -19,12 +19,36 @@ ssize_t process_vm_writev(pid_t pid, const struct iovec *ours, unsigned long cou
     return syscall(SYS_process_vm_writev, pid, ours, count, theirs, their_count, flags);
 }"#;
 
+/// Has the simulated ROCm lose one launch of a kernel, and compile no sooner than a real one.
+const LOST_LAUNCH: &str = r#"
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+static void (*hold)(const char *);
+static void *compile_later(void *unused) {
+    sleep(3);
+    hold(NULL);
+    return NULL;
+}
+__attribute__((constructor)) static void lose_a_launch(void) {
+    pthread_t thread;
+    void *hip = dlopen("libamdhip64.so.7", RTLD_NOW);
+    void (*fail)(const char *, unsigned long, int) = dlsym(hip, "sim_rocm_fail_call");
+    fail("hipModuleLaunchKernel", atoi(getenv("LOST_LAUNCH")), 0);
+    hold = dlsym(hip, "sim_rocm_hold_call");
+    hold("hiprtcCompileProgram");
+    pthread_create(&thread, NULL, compile_later, NULL);
+}"#;
+
 /// For each case its rail, memory, path and carriers, which must be the same in both directions.
 fn cases(report: &Value) -> Vec<String> {
     let describe = |case: &Value| {
         let outcomes = &case["outcomes"];
         assert_eq!(column(outcomes, "direction"), ["write", "read"], "{case}");
         assert_eq!(column(outcomes, "bytes"), ["5769240", "5769240"]);
+        let rewrites = if case["memory"] == "host" { "0" } else { "32" };
+        assert_eq!(column(outcomes, "rewrites"), [rewrites; 2]);
         assert_eq!(outcomes[0]["path"], outcomes[1]["path"]);
         format!(
             "{} {} {} {}",
@@ -77,6 +101,30 @@ fn within_a_host_gpu_memory_is_mapped() {
     let report = Node::new().run("with-sim rocm -- slingrail selftest --json").succeeds().json();
     let expected = ["host direct", "gpu mapped", "vmm mapped"];
     assert_eq!(cases(&report)[..3], expected.map(|way| format!("default {way} [host]")));
+    let places = &report["cases"][1]["places"];
+    assert_ne!(places[0], places[1], "a GPU caches another's memory in a way of its own");
+}
+
+/// What its first case says when each process loses its `nth` launch of a kernel.
+fn with_a_lost_launch(nth: u32, settings: &str) -> String {
+    let node = Node::new();
+    node.library("lost.so", LOST_LAUNCH);
+    let faulty = format!("LD_PRELOAD=./lost.so LOST_LAUNCH={nth} {settings}");
+    let command = format!("with-sim rocm -- env {faulty} slingrail selftest --memory gpu --json");
+    let report = node.run(&command).fails(1, "of 2 cases failed").json();
+    column(&report["cases"], "error").swap_remove(0)
+}
+
+#[test]
+fn the_first_small_pieces_are_packed_by_the_kernel() {
+    let error = with_a_lost_launch(1, "SLINGRAIL_GPU_PATH=staged");
+    assert!(error.starts_with("write: ") && error.contains("257-byte piece"), "{error}");
+}
+
+#[test]
+fn old_bytes_after_a_rewrite_are_noticed() {
+    let error = with_a_lost_launch(30, "");
+    assert!(error.starts_with("write: rewrite "), "{error}");
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod machine;
 mod meeting;
 mod side;
 
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -23,7 +24,7 @@ pub use self::machine::Machine;
 use self::meeting::Meeting;
 pub use self::meeting::{Options, duration};
 pub use self::side::Rails;
-use self::side::{Expectation, Side};
+use self::side::{Bytes, Expectation, Side};
 use crate::failure::Failure;
 use crate::log;
 use crate::output::Output;
@@ -40,8 +41,8 @@ the nodes share no home directory, set SLINGRAIL_KEY to the same secret on both.
 enum Instruction {
     Greet { program: String },
     Open(Rails),
-    Expose { kind: MemoryKind, size: usize },
-    Fill { seed: u64 },
+    Expose { kind: MemoryKind, size: usize, taken: Option<String> },
+    Fill { seed: u64, len: usize },
     Verify(Expectation),
     Warnings,
     Wait,
@@ -154,10 +155,10 @@ fn follow(
             }
             (Instruction::Greet { .. }, Ok(side)) => channel.answer(Ok(&side.machine)),
             (Instruction::Open(rails), Ok(side)) => channel.answer(side.open(&rails)),
-            (Instruction::Expose { kind, size }, Ok(side)) => {
-                channel.answer(side.expose(kind, size))
+            (Instruction::Expose { kind, size, taken }, Ok(side)) => {
+                channel.answer(side.expose(kind, size, taken.as_deref()))
             }
-            (Instruction::Fill { seed }, Ok(side)) => channel.answer(side.fill(seed)),
+            (Instruction::Fill { seed, len }, Ok(side)) => channel.answer(side.fill(seed, len)),
             (Instruction::Verify(expected), Ok(side)) => channel.answer(side.verify(&expected)),
             (Instruction::Warnings, _) => channel.answer(Ok(log::warnings())),
             (Instruction::Wait, _) => channel.answer(Ok(())),
@@ -223,9 +224,21 @@ impl Pair {
 
     /// Registers a new buffer on each side, and says where they are.
     pub fn expose(&mut self, kinds: [MemoryKind; 2], size: usize) -> Result<[String; 2], Failure> {
-        let (_, ours) = self.side.expose(kinds[0], size)?;
+        self.expose_on(kinds, size, false)
+    }
+
+    /// The same. If `is_apart`, the peer takes another GPU than ours where it has one.
+    pub fn expose_on(
+        &mut self,
+        kinds: [MemoryKind; 2],
+        size: usize,
+        is_apart: bool,
+    ) -> Result<[String; 2], Failure> {
+        let (_, ours) = self.side.expose(kinds[0], size, None)?;
+        let taken = self.side.region()?.device().filter(|_| is_apart);
+        let taken = taken.map(|device| device.pci_bus_id().to_owned());
         let (metadata, theirs): (Vec<u8>, _) =
-            self.ask(&Instruction::Expose { kind: kinds[1], size })?;
+            self.ask(&Instruction::Expose { kind: kinds[1], size, taken })?;
         if let Some((peer, region)) = &mut self.connection {
             *region = Some(peer.load_region(&metadata)?);
         }
@@ -234,10 +247,25 @@ impl Pair {
 
     /// Fills each buffer with a pattern that it has not held before.
     pub fn fill(&mut self, direction: Direction) -> Result<(), Failure> {
+        self.fill_start(direction, usize::MAX)
+    }
+
+    /// The same for up to `len` bytes at the start of each.
+    pub fn fill_start(&mut self, direction: Direction, len: usize) -> Result<(), Failure> {
         self.seeds = [fastrand::u64(..), fastrand::u64(..)];
         let ours = usize::from(direction == Direction::Read);
-        self.side.fill(self.seeds[ours])?;
-        self.ask(&Instruction::Fill { seed: self.seeds[1 - ours] })
+        self.side.fill(self.seeds[ours], len)?;
+        self.ask(&Instruction::Fill { seed: self.seeds[1 - ours], len })
+    }
+
+    /// Fills the start of the source alone, and gives the new pattern's seed.
+    pub fn rewrite_source(&mut self, direction: Direction, len: usize) -> Result<u64, Failure> {
+        let seed = fastrand::u64(..);
+        match direction {
+            Direction::Write => self.side.fill(seed, len),
+            Direction::Read => self.ask(&Instruction::Fill { seed, len }),
+        }?;
+        Ok(seed)
     }
 
     /// `pieces` are those of a `Layout`.
@@ -270,9 +298,32 @@ impl Pair {
         notifications: &[String],
     ) -> Result<(), Failure> {
         let [source_seed, target_seed] = self.seeds;
-        let bytes = Some(side::Bytes { layouts: layouts.into(), source_seed, target_seed });
+        let bytes =
+            Bytes { layouts: layouts.into(), source_seed, target_seed, part: 0..usize::MAX };
+        self.expect(direction, bytes, notifications)
+    }
+
+    /// The same for a part of the target, to which the source went while it held that seed's pattern.
+    pub fn verify_part(
+        &mut self,
+        direction: Direction,
+        layouts: &[Layout],
+        source_seed: u64,
+        part: Range<usize>,
+    ) -> Result<(), Failure> {
+        let bytes =
+            Bytes { layouts: layouts.into(), source_seed, target_seed: self.seeds[1], part };
+        self.expect(direction, bytes, &[])
+    }
+
+    fn expect(
+        &mut self,
+        direction: Direction,
+        bytes: Bytes,
+        notifications: &[String],
+    ) -> Result<(), Failure> {
         let (ours, theirs) =
-            if direction == Direction::Read { (bytes, None) } else { (None, bytes) };
+            if direction == Direction::Read { (Some(bytes), None) } else { (None, Some(bytes)) };
         self.side.verify(&Expectation { notifications: Vec::new(), bytes: ours })?;
         self.ask(&Instruction::Verify(Expectation {
             notifications: notifications.into(),

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -43,6 +44,8 @@ pub struct Bytes {
     pub layouts: Vec<Layout>,
     pub source_seed: u64,
     pub target_seed: u64,
+    /// The part of the buffer to check, as far as it has that.
+    pub part: Range<usize>,
 }
 
 pub struct Side {
@@ -119,13 +122,25 @@ impl Side {
         Ok(self.engine.insert(Engine::new(&self.machine.host, settings)?).metadata())
     }
 
-    /// Gives the new region's metadata, and its place.
-    pub fn expose(&mut self, kind: MemoryKind, size: usize) -> Result<(Vec<u8>, String), Failure> {
+    /// Gives the new region's metadata, and its place. That is on the GPU at the PCI address `taken`
+    /// only if there is no other.
+    pub fn expose(
+        &mut self,
+        kind: MemoryKind,
+        size: usize,
+        taken: Option<&str>,
+    ) -> Result<(Vec<u8>, String), Failure> {
         self.exposed = None;
+        // Otherwise the first small pieces would be copied one by one, and the kernels go untested.
+        let device = || -> Result<_, Failure> {
+            let device = self.device(taken)?;
+            device.compile_kernels().map_err(Error::from)?;
+            Ok(device)
+        };
         let buffer = match kind {
             MemoryKind::Host => Payload::host(size),
-            MemoryKind::Gpu => Payload::gpu(self.device()?, size),
-            MemoryKind::Vmm => Payload::vmm(self.device()?, size),
+            MemoryKind::Gpu => Payload::gpu(device()?, size),
+            MemoryKind::Vmm => Payload::vmm(device()?, size),
         }?;
         let region = buffer.register(self.engine()?)?;
         let answer =
@@ -135,7 +150,7 @@ impl Side {
     }
 
     /// A GPU near the engine's first NIC, or else the first GPU.
-    fn device(&self) -> Result<&Device, Failure> {
+    fn device(&self, taken: Option<&str>) -> Result<&Device, Failure> {
         let nic = self.engine()?.rails().iter().find_map(|rail| rail.pci_bus_id);
         let near = self
             .topology
@@ -145,15 +160,17 @@ impl Side {
             .unwrap_or_default();
         let is_near =
             |device: &&Device| device.pci_bus_id().parse().is_ok_and(|gpu| near.contains(&gpu));
-        let device = self.devices.iter().find(is_near).or(self.devices.first());
+        let rank = |device: &&Device| (Some(device.pci_bus_id()) == taken, !is_near(device));
+        let device = self.devices.iter().min_by_key(rank);
         device.ok_or_else(|| {
             Failure::Missing("no GPU is visible; `slingrail doctor` says why".into())
         })
     }
 
-    pub fn fill(&self, seed: u64) -> Result<(), Failure> {
+    /// Fills up to `len` bytes at the buffer's start.
+    pub fn fill(&self, seed: u64, len: usize) -> Result<(), Failure> {
         let (region, buffer) = self.exposed()?;
-        in_parts(region.size(), |offset, part| {
+        in_parts(0..len.min(region.size()), |offset, part| {
             pattern(seed, offset, part);
             Ok(buffer.write(offset, part)?)
         })
@@ -161,12 +178,12 @@ impl Side {
 
     pub fn verify(&self, expected: &Expectation) -> Result<(), Failure> {
         self.collect(&expected.notifications)?;
-        let Some(Bytes { layouts, source_seed, target_seed }) = &expected.bytes else {
+        let Some(Bytes { layouts, source_seed, target_seed, part }) = &expected.bytes else {
             return Ok(());
         };
         let (model, (region, buffer)) =
             (Model::new(layouts, *source_seed, *target_seed), self.exposed()?);
-        in_parts(region.size(), |offset, part| {
+        in_parts(part.start..part.end.min(region.size()), |offset, part| {
             buffer.read(offset, part)?;
             model.check(offset, part).map_err(Failure::Failed)
         })
@@ -202,11 +219,11 @@ fn in_memory(text: &str) -> Result<File, Failure> {
 }
 
 fn in_parts(
-    size: usize,
+    range: Range<usize>,
     mut each: impl FnMut(usize, &mut [u8]) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let mut part = vec![0; size.min(PART_BYTES)];
-    (0..size)
+    let (mut part, end) = (vec![0; range.len().min(PART_BYTES)], range.end);
+    range
         .step_by(PART_BYTES)
-        .try_for_each(|offset| each(offset, &mut part[..PART_BYTES.min(size - offset)]))
+        .try_for_each(|offset| each(offset, &mut part[..PART_BYTES.min(end - offset)]))
 }

@@ -1,6 +1,7 @@
 //! `slingrail selftest`: moves and verifies bytes for each kind of memory, on every rail.
 
 mod report;
+mod rewrite;
 
 use std::fs;
 use std::path::PathBuf;
@@ -162,9 +163,14 @@ fn routes([ours, theirs]: &[Machine; 2]) -> Vec<(String, [Rails; 2])> {
 
 fn test(pair: &mut Pair, rails: &[Rails; 2], case: &mut Case) -> Result<(), Failure> {
     pair.open(rails)?;
-    case.places = Some(pair.expose([case.memory; 2], BUFFER_BYTES)?);
+    // A GPU caches another's memory in a way of its own, which two sides on one GPU would not show.
+    let is_apart = rails[0] == Rails::Usual && pair.machines[0].host == pair.machines[1].host;
+    case.places = Some(pair.expose_on([case.memory; 2], BUFFER_BYTES, is_apart)?);
     for direction in [Direction::Write, Direction::Read] {
-        let outcome = move_and_verify(pair, direction);
+        let outcome = move_and_verify(pair, direction).and_then(|outcome| match case.memory {
+            MemoryKind::Host => Ok(outcome),
+            _ => Ok(Outcome { rewrites: rewrite::run(pair, direction)?, ..outcome }),
+        });
         case.outcomes.push(
             outcome
                 .map_err(|failure| Failure::Failed(format!("{}: {failure}", direction.name())))?,
@@ -198,5 +204,6 @@ fn move_and_verify(pair: &mut Pair, direction: Direction) -> Result<Outcome, Fai
             .collect(),
         small_pieces_path: paths.pop().unwrap_or_default(),
         path: paths.swap_remove(0),
+        rewrites: 0,
     })
 }

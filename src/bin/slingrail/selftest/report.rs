@@ -39,6 +39,8 @@ pub struct Outcome {
     pub small_pieces_path: String,
     pub rails: Vec<String>,
     pub retries: u64,
+    /// How often the source was rewritten and moved again. Only GPU memory is.
+    pub rewrites: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -87,6 +89,12 @@ impl SelftestReport {
             }
         }
         lines.push(String::new());
+        let outcomes = self.cases.iter().flat_map(|case| &case.outcomes);
+        if let Some(rewrites @ 1..) = outcomes.map(|outcome| outcome.rewrites).max() {
+            lines.push(format!(
+                "each \"ok\" of GPU memory includes {rewrites} rewrites of its source"
+            ));
+        }
         for Skipped { memory, reason } in &self.skipped {
             lines.push(format!(
                 "{} {} memory: {reason}",
