@@ -136,8 +136,10 @@ fn each_partition_of_a_gpu_maps_for_itself() {
 }
 
 fn partitions_that_hip_cannot_tell_apart_take_the_next_best_path() {
-    let way = check_remote(&engine("a", &[]), Gpu(3), &mut Remote::with(Vmm(5), MIB, &[]));
-    assert_eq!((way.peer.counters().mapped_bytes, rig::warnings("ROCm 6.2")), (0, 1));
+    let (a, mut remote) = (engine("a", &[]), Remote::with(Vmm(5), MIB, &[]));
+    let counters = check_remote(&a, Gpu(3), &mut remote).peer.counters();
+    assert!(counters.bytes > 0 && counters.mapped_bytes == 0, "{counters:?}");
+    assert_eq!(rig::warnings("ROCm 6.2"), 1);
 }
 
 /// Each reader is sent the chunk anew, and ROCr closes its descriptor as the memory is freed.

@@ -33,6 +33,7 @@ rig::tests![
     },
     remapped_memory_is_reached_anew,
     a_region_may_have_8192_chunks,
+    the_gpu_memory_that_a_nic_packs_into_is_uncached_where_it_can_be,
     too_many_chunks_name_the_limit { SIM_CXI_LIST_ENTRIES = "1000" },
     holes_and_missing_grants_leak_nothing,
     a_region_over_4_gib_is_one_registration,
@@ -232,6 +233,17 @@ fn a_region_may_have_8192_chunks() {
     assert_same(&there.buffer.read(across_last_seam, 64 * KIB), &bytes);
     drop((there, here));
     assert_eq!(sim::by_nic(|nic| nic.list_entries), idle);
+}
+
+fn the_gpu_memory_that_a_nic_packs_into_is_uncached_where_it_can_be() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    sim::fail_next(c"hipExtMallocWithFlags");
+    let pair = Pair::new(&a, &b, (Gpu(0), Gpu(1)), MIB);
+    // The two areas, and the one allocation that was refused.
+    assert_eq!(sim::rocm_counter(c"hipMalloc"), 3);
+    assert!(sim::rocm_counter(c"hipExtMallocWithFlags") > 1);
+    pair.check_both_ways(&scattered(700, 200));
+    assert_eq!(warnings("pass through the host"), 0);
 }
 
 fn too_many_chunks_name_the_limit() {
