@@ -129,6 +129,18 @@ fn a_nic_that_libfabric_does_not_list_gets_its_true_cause() {
 }
 
 #[test]
+fn nics_whose_retry_handlers_have_stopped_are_named_for_that() {
+    let node = Node::new();
+    let doctor = |nics| {
+        Findings::from(node.run(&format!(
+            "SIM_CXI_NO_RETRY_HANDLER={nics} with-sim cxi -- env -u FI_PROVIDER slingrail doctor --json"
+        )))
+    };
+    doctor("cxi1").has("warning", "cxi1 is left out: its retry handler is not running", "cxi_rh");
+    doctor("cxi0,cxi1,cxi2,cxi3").has("problem", "its retry handler is not running", "cxi_rh");
+}
+
+#[test]
 fn memhooks_is_never_chosen_or_advised() {
     let node = Node::new();
     let doctor = |settings: &str| {
