@@ -166,8 +166,10 @@ pub(crate) enum Report {
         head: Head,
         tail: Vec<u8>,
     },
-    /// A visitor's link has broken or stalled.
+    /// A visitor's link has stalled.
     Left(Port),
+    /// A visitor's link has broken, and its worker has closed it.
+    HungUp(Port),
     /// Nothing that the visitor had started through this worker lands any more.
     Evicted {
         visitor: u64,

@@ -31,8 +31,8 @@ use crate::bits;
 use crate::clock::Clock;
 use crate::counters::Counters;
 use crate::error::{Error, Result};
-use crate::mail::{Command, Report};
-use crate::rail::Traits;
+use crate::mail::{Command, Port, Report};
+use crate::rail::{Role, Traits};
 use crate::route::{Contact, Job, Lane, LocalRegion};
 use crate::status::{EngineStatus, PeerStatus};
 use crate::wire::{Badge, Body, EngineMetadata};
@@ -77,13 +77,21 @@ impl Control {
     }
 
     pub fn take(&mut self, report: Report) {
-        let Self { sessions, visitors, office, .. } = self;
+        let Self { sessions, visitors, office, rails, .. } = self;
+        // Nothing tells the sender of datagrams that a reply to it was lost.
+        let has_datagrams = |port: Port| {
+            let is_its = |rail: &&Traits| (rail.worker, rail.place) == (port.worker, port.place);
+            rails.iter().find(is_its).is_some_and(|rail| rail.role == Role::Hardware)
+        };
         match report {
             Report::Heard { port, head, tail } => match head.body {
                 Body::Reply(reply) => sessions.on_reply(&head, reply, &tail, office),
                 _ => visitors.on_request(&head, port, &tail, office.clock.now, &mut office.outbox),
             },
-            Report::Left(port) => visitors.on_left(port, &mut office.outbox),
+            Report::HungUp(port) if !has_datagrams(port) => {
+                visitors.on_hung_up(port, &mut office.outbox)
+            }
+            Report::Left(port) | Report::HungUp(port) => visitors.on_left(port, &mut office.outbox),
             Report::Evicted { visitor } => visitors.on_evicted(visitor, &mut office.outbox),
             Report::KeysChanged => visitors.on_keys_changed(&mut office.outbox),
             Report::Progress { opening, counters } => {

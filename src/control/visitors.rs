@@ -265,6 +265,21 @@ impl Visitors {
         ports.into_iter().for_each(|port| out.answer(port, head));
     }
 
+    /// The visitor sees that too, and closes its other links. Its epoch lasts until the last one has
+    /// been read to its end, since notifications may wait there and it may never send them again.
+    pub fn on_hung_up(&mut self, port: Port, out: &mut Outbox) {
+        let Some(&id) = self.by_port.get(&port) else { return };
+        let Some(Visitor { ports, .. }) = self.by_instance.get_mut(&id) else { return };
+        if !ports.iter().any(|other| *other != port && self.by_port.get(other) == Some(&id)) {
+            return self.cut_off(id, out);
+        }
+        self.by_port.remove(&port);
+        // One stays for each worker, which has yet to evict the visitor.
+        if ports.iter().any(|other| *other != port && other.worker == port.worker) {
+            ports.retain(|other| *other != port);
+        }
+    }
+
     pub fn on_left(&mut self, port: Port, out: &mut Outbox) {
         if let Some(&id) = self.by_port.get(&port) {
             self.cut_off(id, out);

@@ -174,7 +174,7 @@ impl Worker {
             Event::Broken { link, owner: None, .. } => {
                 let port = self.ports.port(place, link);
                 self.ports.close(port);
-                self.reports.push(Report::Left(port));
+                self.reports.push(Report::HungUp(port));
             }
             Event::KeysChanged => self.reports.push(Report::KeysChanged),
         }

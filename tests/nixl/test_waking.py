@@ -94,3 +94,19 @@ def test_a_write_that_is_still_wanted_lands_whole(lab: Lab, case: str) -> None:
     transfer.verify()
     assert transfer.target.notifications(1) == [(transfer.agent.name, b"done")]
     assert not [line for line in transfer.agent.warnings() if "lane" in line]
+
+
+@pytest.mark.parametrize("case", ["tcp, direct", "tcp, packed", "host, packed"])
+def test_notifications_outlive_a_sender_that_left_writes_behind(lab: Lab, case: str) -> None:
+    way, kinds, pieces = CASES[case]
+    transfer = Transfer("WRITE", *start(lab, way, kinds, timeout="3s")(), pieces)
+    before = suspend_after(transfer)
+    notes = [b"%d" % number for number in range(8)]
+    for note in notes:
+        transfer.agent.notify(transfer.target, note)
+    transfer.post(b"never").let_it_start()
+    transfer.agent.finish()
+
+    transfer.target.resume()
+    assert [note for _, note in transfer.target.notifications(len(notes))] == notes
+    transfer.sink.assert_holds(before)
