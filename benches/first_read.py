@@ -49,7 +49,7 @@ def read(count: int, size: int, is_expandable: bool, owner: Connection) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=20_000, help="tensors")
-    parser.add_argument("--kib", type=int, nargs="+", default=[4, 64], help="sizes of a tensor")
+    parser.add_argument("--kib", type=int, nargs="+", default=[4, 1024], help="sizes of a tensor")
     options, context = parser.parse_args(), multiprocessing.get_context("spawn")
     print(f"| {options.count} tensors of | Memory | First read, s | Second, s |\n|---|---|--:|--:|")
     for kib in options.kib:

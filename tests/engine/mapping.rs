@@ -27,6 +27,7 @@ rig::tests![
     an_imports_descriptor_is_closed_once { SIM_ROCM_VERSION = "7.15" },
     a_peers_vmm_memory_comes_back_on_rocm_6 { SIM_ROCM_VERSION = "6.4" },
     a_chunk_is_exported_and_mapped_once_for_all_its_regions,
+    no_export_outlasts_its_burst_or_its_region,
     the_two_sides_may_see_different_gpus { ROCR_VISIBLE_DEVICES = "2" },
     a_denied_gpu_is_reached_by_the_next_best_path { SIM_ROCM_DENIED = "3" },
     gpus_without_a_link_are_reached_by_the_next_best_path,
@@ -209,6 +210,17 @@ fn a_chunk_is_exported_and_mapped_once_for_all_its_regions() {
     rig::assert_refused(read(&here, VIEWS - 1..VIEWS), &["deregistered"]);
     read(&here, 0..VIEWS - 1).unwrap();
     assert_eq!(exports(), before.0 + 6);
+}
+
+/// An open descriptor keeps its memory allocated.
+fn no_export_outlasts_its_burst_or_its_region() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    let [first, second] = [(); 2].map(|()| Pair::new(&a, &b, (Gpu(0), Vmm(1)), 2 * MIB));
+    first.way.run(Read, &first.here, &[(0, 0, 1)]).unwrap();
+    eventually("it was closed", || sim::rocm_counter(c"live_dmabufs") == 0);
+    second.way.run(Read, &second.here, &[(0, 0, 1)]).unwrap();
+    drop(second.there.region);
+    assert_eq!((exports(), sim::rocm_counter(c"live_dmabufs")), (2, 0));
 }
 
 fn the_two_sides_may_see_different_gpus() {

@@ -30,6 +30,14 @@ struct Offered {
     chunks: Vec<Chunk>,
 }
 
+/// The latest export's descriptor, kept open for the next export of a burst. CUDA takes 1.1 ms for one
+/// while no other is open, and otherwise 0.04 ms. It keeps its memory, so it goes with its region.
+struct LastExport {
+    region: u64,
+    made_at: Instant,
+    _descriptor: OwnedFd,
+}
+
 struct Door {
     listener: OwnedFd,
     /// Written to when the thread is to end.
@@ -43,6 +51,8 @@ pub(crate) struct Exporter {
     door: OnceLock<Option<Arc<Door>>>,
     /// Held during an export, so that the memory stays.
     regions: Mutex<FxHashMap<u64, Offered>>,
+    /// Set only while `regions` is held.
+    last_export: Mutex<Option<LastExport>>,
     guests: Mutex<Vec<Arc<Guest>>>,
     is_closed: AtomicBool,
 }
@@ -53,8 +63,8 @@ struct Visit(Connection, Option<Arc<Guest>>);
 impl Exporter {
     pub fn new(rails: &[Traits], secret: u64) -> Arc<Self> {
         let path = host::file_beside(rails.iter().map(|rail| &rail.address), SOCKET);
-        let (door, regions, guests, is_closed) = Default::default();
-        Arc::new(Self { secret, path, door, regions, guests, is_closed })
+        let (door, regions, last_export, guests, is_closed) = Default::default();
+        Arc::new(Self { secret, path, door, regions, last_export, guests, is_closed })
     }
 
     /// Says whether peers can ask for GPU memory.
@@ -87,6 +97,7 @@ impl Exporter {
     /// Returns once no peer's GPU moves anything in the region any more.
     pub fn withdraw(&self, region: u64) {
         if lock(&self.regions).remove(&region).is_some() {
+            lock(&self.last_export).take_if(|export| export.region == region);
             let guests = lock(&self.guests).clone();
             let revoked: Vec<_> =
                 guests.iter().filter_map(|guest| Some((guest, guest.revoke(region)?))).collect();
@@ -99,6 +110,7 @@ impl Exporter {
         self.is_closed.store(true, SeqCst);
         // No export is under way after this.
         drop(lock(&self.regions));
+        lock(&self.last_export).take();
         let guests = lock(&self.guests).clone();
         let revoked: Vec<_> = guests.iter().map(|guest| (guest, guest.revoke_all())).collect();
         revoked.into_iter().for_each(|(guest, revocation)| guest.outwait(revocation));
@@ -116,9 +128,14 @@ impl Exporter {
             for Visit(Connection { socket, process }, _) in &visits {
                 watched.extend([socket.as_fd(), process.as_ref().unwrap_or(&door.bell).as_fd()]);
             }
+            let mut last_export = lock(&self.last_export);
+            last_export.take_if(|export| export.made_at.elapsed() >= RETRY);
+            let keeps_export = last_export.is_some();
+            drop(last_export);
             let mut guests = lock(&self.guests);
             guests.retain(|guest| !guest.has_gone());
-            let is_due = is_full || guests.iter().any(|guest| guest.left_at.get().is_some());
+            let is_due =
+                is_full || keeps_export || guests.iter().any(|guest| guest.left_at.get().is_some());
             drop(guests);
             let ready = local_socket::ready(&watched, if is_due { RETRY } else { Duration::MAX });
             if ready[0] {
@@ -189,6 +206,10 @@ impl Exporter {
             }
             Some(Share::Descriptor(descriptor)) => (Form::Descriptor, Some(descriptor)),
         };
+        if let Some(Ok(_descriptor)) = descriptor.as_ref().map(OwnedFd::try_clone) {
+            let export = LastExport { region: ask.region, made_at: Instant::now(), _descriptor };
+            *lock(&self.last_export) = Some(export);
+        }
         let answer = Answer::Chunk {
             id: guest.lend(ask.region, chunk.base),
             len: chunk.len as u64,
