@@ -160,6 +160,13 @@ impl Device {
         })
     }
 
+    /// Runs a call into libfabric, which asks CUDA about memory in the thread's current context.
+    pub(crate) fn with_context<T>(&self, work: impl FnOnce() -> T) -> T {
+        let is_cuda = self.runtime() == Runtime::Cuda;
+        let _scope = is_cuda.then(|| Scope::enter(self.0.driver, self.ordinal()));
+        work()
+    }
+
     /// The whole chunks under a range, in order. All are on this device, readable and writable.
     pub(crate) fn chunks(&self, address: usize, len: usize) -> Result<Vec<Chunk>> {
         let end = address.checked_add(len).ok_or_else(|| {

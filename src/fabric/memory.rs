@@ -125,11 +125,15 @@ impl MemoryRegion {
 
         let parent = domain.handle.raw();
         // SAFETY: the attributes point at values that outlive the call; the rest is the caller's.
-        let handle = unsafe {
+        let open = || unsafe {
             Handle::open("fi_mr_regattr", |out| {
                 call!((*parent).mr, regattr(parent.cast(), record, flags, out))
-            })?
+            })
         };
+        let handle = match range.device {
+            Some(device) => device.with_context(open),
+            None => open(),
+        }?;
         let endpoint = endpoint.filter(|_| info.has_mr_mode(FI_MR_ENDPOINT));
         if let Some(endpoint) = endpoint {
             handle.bind("fi_mr_bind", &endpoint.handle, 0)?;
