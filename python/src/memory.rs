@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::panic::catch_unwind;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use slingrail::vmm::{Allocation, Allocator, Buffer, Mapping, Reservation, Stream};
@@ -75,8 +75,14 @@ impl Arena {
         py.detach(|| {
             let mut mapping = lock(&self.0);
             if let Some(lacking @ 1..) = size.checked_sub(mapping.size()) {
-                let slice = Allocation::new(mapping.device(), lacking)?;
-                mapping.extend(Arc::new(slice))?;
+                // Each slice is a registration on every NIC, so small steps are taken together.
+                let ample = mapping.size() / 16;
+                let mut extend = |len| {
+                    Allocation::new(mapping.device(), len).and_then(|it| mapping.extend(it.into()))
+                };
+                if ample <= lacking || extend(ample).is_err() {
+                    extend(lacking)?;
+                }
             }
             Ok(mapping.address())
         })

@@ -19,6 +19,11 @@ pytestmark = pytest.mark.skipif(
 MIB = 1 << 20
 
 
+def loaded_hip():
+    rows = Path("/proc/self/maps").read_text().splitlines()
+    return ctypes.CDLL(next(row.split()[-1] for row in rows if "libamdhip64" in row))
+
+
 class OnGpu:
     """Bytes at an address, as a library on ROCm would export them."""
 
@@ -59,6 +64,17 @@ def test_an_arena_grows_under_its_registration(engines):
     large.close()
 
 
+def test_an_arena_that_grows_often_takes_few_slices_and_still_reaches_its_limit():
+    arena, slices = _native.Arena((True, 3), 400 * MIB), set()
+    hip, word = loaded_hip(), ctypes.c_size_t
+    for size in range(2 * MIB, 401 * MIB, 2 * MIB):
+        base, length, last = word(), word(), word(arena.grow(size) + size - 1)
+        assert not hip.hipMemGetAddressRange(ctypes.byref(base), ctypes.byref(length), last)
+        assert base.value + length.value - last.value <= size // 16 + 2 * MIB
+        slices.add(base.value)
+    assert 16 < len(slices) < 70
+
+
 def test_the_allocator_gives_memory_that_transfers_take(engines):
     a, b = engines
     word = ctypes.c_size_t
@@ -85,13 +101,7 @@ def test_streams_that_block_the_copies_which_they_wait_for_are_let_go(monkeypatc
         sys.modules, "torch", SimpleNamespace(version=SimpleNamespace(hip="7"), Tensor=())
     )
     arena = _native.Arena((True, 0), 2 * MIB)
-    hip = ctypes.CDLL(
-        next(
-            row.split()[-1]
-            for row in Path("/proc/self/maps").read_text().splitlines()
-            if "libamdhip64" in row
-        )
-    )
+    hip = loaded_hip()
     # They take all four hardware queues of the priority that our copies have.
     handles = [ctypes.c_void_p() for _ in range(4)]
     with slingrail.Engine("a", provider="tcp", timeout="1s") as engine:
