@@ -37,7 +37,8 @@ use crate::route::{Contact, Job, Lane, LocalRegion};
 use crate::status::{EngineStatus, PeerStatus};
 use crate::wire::{Badge, Body, EngineMetadata};
 
-const WATCH_INTERVAL: Duration = Duration::from_millis(5);
+pub(crate) const WATCH_INTERVAL: Duration = Duration::from_millis(5);
+const LONGEST_WATCH_INTERVAL: Duration = Duration::from_millis(200);
 /// Added to that for each peer and transfer, so that watching takes a fixed share of the time.
 const WATCH_INTERVAL_EACH: Duration = Duration::from_micros(1);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
@@ -56,6 +57,8 @@ pub(crate) struct Control {
     visitors: Visitors,
     office: Office,
     rails: Arc<[Traits]>,
+    /// When a call or a report last set something going.
+    last_news: Instant,
     next_watch: Instant,
     next_sweep: Instant,
 }
@@ -67,6 +70,7 @@ impl Control {
             visitors: Visitors::new(own, inbox, &rails),
             office: Office::new(clock, rails.len()),
             rails,
+            last_news: clock.now,
             next_watch: clock.now,
             next_sweep: clock.now,
         }
@@ -99,7 +103,9 @@ impl Control {
                     .with(opening.peer, |session| session.on_progress(opening, &counters, office));
             }
             Report::Gauged { opening, gauge } => {
-                sessions.with(opening.peer, |session| session.on_gauged(opening, gauge));
+                if let Some(session) = sessions.get(opening.peer) {
+                    session.on_gauged(opening, gauge, office.clock.now);
+                }
             }
             Report::Moved { peer, run } => {
                 sessions.with(peer, |session| session.on_moved(run));
@@ -120,6 +126,9 @@ impl Control {
     pub fn advance(&mut self) -> impl Iterator<Item = (usize, Command)> {
         let Self { sessions, visitors, office, .. } = self;
         let now = office.clock.now;
+        if sessions.have_news() {
+            self.last_news = now;
+        }
         if now >= self.next_watch {
             let mut weight = 0;
             sessions.with_working(|session| {
@@ -137,7 +146,14 @@ impl Control {
         office.outbox.drain()
     }
 
-    /// Whether there are deadlines to keep.
+    /// For how long its deadlines can wait, if it has any. That grows while nothing happens, so that
+    /// an engine whose peer is paused takes next to no CPU.
+    pub fn period(&self) -> Option<Duration> {
+        let Clock { now, timeout, .. } = self.office.clock;
+        let longest = LONGEST_WATCH_INTERVAL.min(timeout / 50);
+        self.has_work().then(|| ((now - self.last_news) / 8).min(longest).max(WATCH_INTERVAL))
+    }
+
     pub fn has_work(&self) -> bool {
         self.sessions.working().next().is_some()
     }

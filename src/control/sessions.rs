@@ -65,6 +65,16 @@ impl Sessions {
         self.working.iter().filter_map(|id| self.by_instance.get(id))
     }
 
+    /// Whether something has happened to one since they were last driven.
+    pub fn have_news(&self) -> bool {
+        !self.scheduled.is_empty()
+    }
+
+    /// A session, for what only its deadlines look at.
+    pub fn get(&mut self, id: u64) -> Option<&mut Session> {
+        self.by_instance.get_mut(&id)
+    }
+
     /// A session, which is then driven.
     #[inline]
     pub fn schedule(&mut self, id: u64) -> Option<&mut Session> {

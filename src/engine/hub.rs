@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::seat::{Effort, Seat};
 use crate::bits;
-use crate::control::{Control, Cue};
+use crate::control::{Control, Cue, WATCH_INTERVAL};
 use crate::error::{Error, Result};
 use crate::handover::Desk;
 use crate::mail::Report;
@@ -18,11 +18,10 @@ use crate::route::Job;
 
 /// The seat of worker 0, whose thread also keeps the control plane's deadlines.
 pub(super) const HOME: usize = 0;
-/// How often the control plane is run without news, with and without work.
-const BUSY_PERIOD: Duration = Duration::from_millis(5);
+/// How often the control plane is run without news, while it has no work.
 const IDLE_PERIOD: Duration = Duration::from_secs(1);
 
-/// In a [`Mailed`], says that the control plane has begun to have deadlines.
+/// In a [`Mailed`], says that the control plane has begun to have close deadlines.
 const HAS_DEADLINES: usize = 63;
 
 /// News for the control plane.
@@ -109,8 +108,8 @@ impl Hub {
             mailed.0 |= u64::from(!command.can_wait()) << worker;
             self.seats[worker].leave(command);
         }
-        let is_busy = control.has_work();
-        let period = if is_busy { BUSY_PERIOD } else { IDLE_PERIOD };
+        let period = control.period().unwrap_or(IDLE_PERIOD);
+        let is_busy = period == WATCH_INTERVAL;
         self.due.store(self.stamp(now + period), Relaxed);
         if is_busy != self.is_busy.load(Relaxed) {
             self.is_busy.store(is_busy, Relaxed);

@@ -85,7 +85,7 @@ impl Slots {
     }
 
     /// The free slot that others miss least, unless `peer` has a key coming already.
-    fn to_renew(&mut self, peer: u64, free: &[usize], now: Instant) -> Option<usize> {
+    fn slot_to_renew(&mut self, peer: u64, free: &[usize], now: Instant) -> Option<usize> {
         if self.keys.iter().any(|key| matches!(*key, Key::Coming { peer: its } if its == peer)) {
             return None;
         }
@@ -169,7 +169,7 @@ impl Depot {
             (_, Side::Outbound { peer }) => match slots.keyed_for(peer, &free, now) {
                 Some(found) => found,
                 None => {
-                    if let Some(index) = slots.to_renew(peer, &free, now) {
+                    if let Some(index) = slots.slot_to_renew(peer, &free, now) {
                         slots.keys[index] = Key::Coming { peer };
                         drop(slots);
                         self.renew(index, peer);

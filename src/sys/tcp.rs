@@ -23,6 +23,8 @@ pub(crate) struct Flow {
     pub bytes: u64,
     /// It repeats something that the other host has not acknowledged.
     pub is_unheard: bool,
+    /// Its probes go unanswered, as when there is no route to send anything by.
+    pub is_probing_in_vain: bool,
     /// Nothing is on its way out.
     pub is_drained: bool,
     pub since_last_data: Duration,
@@ -34,6 +36,7 @@ pub(crate) struct Flow {
 struct TcpInfo {
     _states: [u8; 2],
     retransmits: u8,
+    probes: u8,
     _to_unacked: [u32; 5],
     unacked: u32,
     _to_last_data: [u32; 6],
@@ -124,6 +127,7 @@ impl Socket {
         Flow {
             bytes: info.bytes_acked + info.bytes_received,
             is_unheard: info.retransmits > 0 && info.unacked > 0,
+            is_probing_in_vain: info.probes > 1,
             is_drained: info.unacked == 0 && info.notsent_bytes == 0,
             since_last_data: Duration::from_millis(info.last_data_recv_ms.into()),
         }

@@ -44,6 +44,8 @@ fn note(peer: usize, number: u32) -> Vec<u8> {
 }
 
 fn be_peers() {
+    // SAFETY: the call takes no pointer. On a real machine the target has cores to itself.
+    unsafe { libc::nice(19) };
     let first: usize = child::requests().next().unwrap();
     let start = |peer: usize| {
         let mut settings: Settings = rig::settings(&[("timeout", "10s")]);

@@ -194,7 +194,8 @@ fn growing_registers_only_the_new_pages() {
     };
     let regions: Vec<Region> = (0..1000).map(grow).collect();
     assert_eq!(entries(), idle.map(|entries| entries + 1000));
-    assert_eq!(sim::own_figure(c"gpu_bytes_mapped") - mapped, 4 * mapping.size() as i64);
+    // Each of the four NICs maps it for this engine's own operations, and for its peers'.
+    assert_eq!(sim::own_figure(c"gpu_bytes_mapped") - mapped, 2 * 4 * mapping.size() as i64);
     for region in [&regions[0], &regions[31], &regions[999]] {
         let (way, last) =
             (Way::load(&a, &b.metadata(), &region.metadata()), region.size() - 64 * KIB);

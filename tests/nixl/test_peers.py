@@ -39,13 +39,13 @@ def test_a_killed_peer_is_a_disconnect_and_can_return_under_its_name(lab, path, 
     check_one(*host_buffers(initiator, lab.agent("target", lab.hosts[1]), MIB))
 
 
-def test_a_suspended_peer_is_a_disconnect_and_its_metadata_can_be_loaded_again(lab, path):
+def test_a_suspended_peer_is_slow_and_its_metadata_can_be_loaded_again(lab, path):
     initiator, target = lab.pair(path, timeout=f"{SHORT_TIMEOUT}s")
     local, remote = host_buffers(initiator, target, MIB)
     check_one(local, remote)
     target.suspend()
     transfer, start = needing_the_target("READ", local, remote), time.monotonic()
-    with pytest.raises(NixlError, match="RemoteDisconnect"):
+    with pytest.raises(NixlError, match="Backend"):
         transfer.post(b"never").wait()
     assert SHORT_TIMEOUT <= time.monotonic() - start < 3 * SHORT_TIMEOUT
 

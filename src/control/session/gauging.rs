@@ -21,9 +21,12 @@ pub(super) struct Readings {
 }
 
 impl Session {
-    pub fn on_gauged(&mut self, opening: Opening, gauge: Gauge) {
+    pub fn on_gauged(&mut self, opening: Opening, gauge: Gauge, now: Instant) {
         if !self.lanes.is_current(opening) {
             return;
+        }
+        if gauge.is_acknowledged && self.contact.lanes[opening.lane].way.is_none() {
+            self.vigil.acknowledged_at = Some(now);
         }
         let before = self.lanes.states[opening.lane].readings.last.replace(gauge);
         if bits::has(self.lanes.up, opening.lane)

@@ -31,6 +31,8 @@ pub(super) struct Vigil {
     silent_since: Option<Instant>,
     /// Some lane has got on since the last look.
     has_progressed: bool,
+    /// When a NIC last answered for the peer on a datagram lane. Lanes forget that as they fail over.
+    pub acknowledged_at: Option<Instant>,
     /// Since when a reply has been awaited, and when to probe next.
     pub reminder: Option<(Instant, Instant)>,
 }
@@ -120,7 +122,9 @@ impl Session {
             !self.contact.lanes[lane].role.is_network()
                 || last.is_some_and(|gauge| gauge.is_acknowledged)
         };
-        let is_host_up = bits::members(self.lanes.open).any(is_acknowledged);
+        let is_recent = |at| office.clock.now - at < office.clock.timeout / 2;
+        let is_host_up = self.vigil.acknowledged_at.is_some_and(is_recent)
+            || bits::members(self.lanes.open).any(is_acknowledged);
         let last = fault.map(|fault| format!(" ({})", fault.reason)).unwrap_or_default();
         let rest = match fault {
             Some(Fault { cause: Cause::Exhausted, .. }) if !is_host_up => {
@@ -183,7 +187,10 @@ impl Session {
                 };
                 self.on_lane_failed(lane, fault, office);
             } else if is_suspect {
-                if self.would_be_missed(lane) {
+                // A lane that delivers the probe is sound, and its peer is slow.
+                let is_sound =
+                    self.lanes.states[lane].readings.last.is_some_and(|it| it.is_acknowledged);
+                if self.would_be_missed(lane) && !(is_sound && way.is_none()) {
                     self.report_failover(lane, "its probe has no answer", office);
                 }
                 // Its probe goes on.

@@ -307,12 +307,14 @@ impl Transport for Connected {
     }
 
     fn gauge(&mut self, traffic: &mut Traffic, link: LinkId) -> Option<Gauge> {
-        let Flow { bytes, is_unheard, is_drained, .. } = self.ends.get(link)?.flow()?;
+        let Flow { bytes, is_unheard, is_probing_in_vain, is_drained, .. } =
+            self.ends.get(link)?.flow()?;
         // A flow that has been forgotten on the way shows only once something is sent on it.
         if is_drained && traffic.links[link].path.is_some() {
             let _ = traffic.send_filler(link, 0);
         }
-        Some(Gauge { bytes, is_unheard, is_acknowledged: bytes > 0 && !is_unheard })
+        let is_acknowledged = bytes > 0 && !is_unheard && !is_probing_in_vain;
+        Some(Gauge { bytes, is_unheard, is_acknowledged })
     }
 
     fn has_moved(&mut self, link: LinkId) -> bool {

@@ -4,6 +4,7 @@
 //! RMA cannot be cancelled, so when a closed link's operations hang, that one is replaced. Closing
 //! the old one can take seconds, so it has a completion queue to itself, and is closed aside.
 
+use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,9 +22,12 @@ use crate::rail::{Cause, Fault, Gauge, LinkId, Way};
 use crate::sys::descriptors;
 use crate::wire::{MAX_PEERS, RailAddress, RmaTarget};
 
-/// cxi documents a race in which a wake-up is lost, so its sleeps stay short.
-const LONGEST_SLEEP: Duration = Duration::from_millis(50);
-/// Longer than a sleep, and shorter than an initiator waits for a write that it has cancelled.
+/// cxi documents a race in which a wake-up is lost, so sleeps grow only as the rail stays idle.
+const SLEEPS: RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(1);
+/// A long sleep counts as an absence, which costs the next write that comes as a message a round
+/// trip. So sleeps stay short for this long after one.
+const WRITES_EXPECTED_FOR: Duration = Duration::from_secs(60);
+/// Longer than a short sleep, and shorter than an initiator waits for a write that it has cancelled.
 const ABSENCE: Duration = Duration::from_millis(80);
 const SLEEP_WHILE_REPLACING: Duration = Duration::from_millis(1);
 /// How long healthy links' operations on a replaced endpoint may go without a completion.
@@ -75,6 +79,10 @@ pub(super) struct Datagram {
     doorbell: Option<LinkId>,
     absence: Absence,
     absences: u32,
+    now: Instant,
+    last_completion: Instant,
+    /// When a write last came as a message.
+    last_write: Option<Instant>,
 }
 
 fn name_in(envelope: &Envelope) -> Option<&[u8]> {
@@ -96,6 +104,7 @@ impl Datagram {
         envelope[1..].get_mut(..name.len()).ok_or(too_long)?.copy_from_slice(&name);
         envelope[0] = name.len() as u8;
         let (destinations, rma_targets, inbound, closing) = Default::default();
+        let now = Instant::now();
         let mut datagram = Self {
             outbound: None,
             retired: Vec::new(),
@@ -115,6 +124,9 @@ impl Datagram {
             doorbell: None,
             absence: Absence::of_at_least(ABSENCE),
             absences: 0,
+            now,
+            last_completion: now,
+            last_write: None,
         };
         datagram.outbound = Some(datagram.open_outbound()?);
         Ok(datagram)
@@ -231,6 +243,20 @@ impl Datagram {
         completed
     }
 
+    fn count_absence(&mut self) {
+        self.absences = self.absences.saturating_add(self.absence.has_ended().into());
+    }
+
+    fn longest_sleep(&self) -> Duration {
+        if !self.retired.is_empty() {
+            SLEEP_WHILE_REPLACING
+        } else if self.last_write.is_some_and(|last| self.now - last < WRITES_EXPECTED_FOR) {
+            *SLEEPS.start()
+        } else {
+            ((self.now - self.last_completion) * 2).clamp(*SLEEPS.start(), *SLEEPS.end())
+        }
+    }
+
     fn end_run(&mut self, traffic: &mut Traffic) {
         if self.doorbell.is_none() {
             let name = self.name().to_vec();
@@ -276,7 +302,8 @@ impl Transport for Datagram {
     }
 
     fn absences(&mut self) -> u32 {
-        self.absences = self.absences.saturating_add(self.absence.has_ended().into());
+        self.count_absence();
+        self.last_write = Some(self.now);
         self.absences
     }
 
@@ -294,7 +321,7 @@ impl Transport for Datagram {
     }
 
     fn poll(&mut self, traffic: &mut Traffic, now: Instant) -> bool {
-        self.absences();
+        self.count_absence();
         let sent = self.outbound.as_ref().map_or(0, |outbound| traffic.reap(&outbound.cq));
         let mut completed = sent + traffic.reap(&self.cq) > 0;
         if !self.retired.is_empty() {
@@ -310,6 +337,10 @@ impl Transport for Datagram {
             let drained: Vec<_> =
                 self.closing.extract_if(|link, _| traffic.links[*link].posted == 0).collect();
             drained.into_iter().for_each(|(link, _)| self.forget(traffic, link));
+        }
+        self.now = now;
+        if completed {
+            self.last_completion = now;
         }
         completed
     }
@@ -348,7 +379,7 @@ impl Transport for Datagram {
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration {
-        let longest = if self.retired.is_empty() { LONGEST_SLEEP } else { SLEEP_WHILE_REPLACING };
+        let longest = self.longest_sleep();
         let queues = self.outbound.iter().map(|outbound| &outbound.cq).chain([&self.cq]);
         queues.map(|cq| arm_queue(cq, descriptors)).fold(longest, Duration::min)
     }

@@ -3,9 +3,11 @@
 //! Each link queues what it is given, so one that the provider keeps refusing holds up no other.
 //! A link takes a slot only while it holds fewer than are free, so a stalled one starves no other.
 
+mod refused;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use slotmap::SlotMap;
 
@@ -20,8 +22,6 @@ use crate::rail::{Cause, Event, Fault, LinkId, NoBuffer, Parcel, Posted, Rma, To
 const RUN_LENGTH: usize = 32;
 /// A link that has this many messages waiting for its receiver takes no more.
 const MAX_WAITING: usize = 128;
-/// How soon a message that found no slot is tried again.
-const WAIT_FOR_SLOT: Duration = Duration::from_micros(200);
 
 /// Its envelope names no link, so it is dropped where it arrives.
 static FILLER: [u8; 64 << 10] = [0; 64 << 10];
@@ -255,72 +255,6 @@ impl Traffic {
         }
     }
 
-    fn set_aside(&mut self, slot: usize) -> Message {
-        if self.pool.kind(slot) != SlotKind::Small {
-            return Message::Slot(slot);
-        }
-        let len = self.slots[slot].request.len[0] - ENVELOPE_BYTES;
-        // SAFETY: the slot holds that message, and no operation has it.
-        let bytes = unsafe { self.pool.buffer(slot, len) }.bytes().into();
-        self.release(slot);
-        Message::Copied(bytes)
-    }
-
-    fn schedule_resend(&mut self, id: LinkId, class: Class) {
-        let Some(link) = self.links.get_mut(id) else { return };
-        let sends = &link.sends[class as usize];
-        if let Some(turn) = sends.next_turn(class, self.now).filter(|_| !sends.waiting.is_empty()) {
-            self.next_resend = Some(self.next_resend.map_or(turn, |next| next.min(turn)));
-            if !std::mem::replace(&mut link.is_resending, true) {
-                self.resending.push(id);
-            }
-        }
-    }
-
-    /// Sends the waiting messages whose turn has come.
-    #[inline]
-    pub fn resend(&mut self) {
-        if self.next_resend.take_if(|next| *next <= self.now).is_none() {
-            return;
-        }
-        let mut lacks_slot = false;
-        for id in std::mem::take(&mut self.resending) {
-            let Some(link) = self.links.get_mut(id) else { continue };
-            link.is_resending = false;
-            for class in Class::ALL {
-                lacks_slot |= self.resend_on(id, class).is_err();
-                self.schedule_resend(id, class);
-            }
-        }
-        if lacks_slot {
-            self.next_resend = Some(self.now + WAIT_FOR_SLOT);
-        }
-    }
-
-    fn resend_on(&mut self, id: LinkId, class: Class) -> Result<(), NoBuffer> {
-        loop {
-            let sends = &self.links[id].sends[class as usize];
-            let is_due = sends.next_turn(class, self.now).is_some_and(|turn| turn <= self.now);
-            let slot = match sends.waiting.front().filter(|_| is_due) {
-                Some(&Message::Slot(slot)) => slot,
-                Some(Message::Copied(_)) => self.take(id, SlotKind::Small)?,
-                None => return Ok(()),
-            };
-            if let Some(Message::Copied(bytes)) =
-                self.links[id].sends[class as usize].waiting.pop_front()
-            {
-                // SAFETY: we have just taken the slot, and the bytes came from one of its kind.
-                unsafe { self.pool.buffer(slot, bytes.len()) }.bytes_mut().copy_from_slice(&bytes);
-                self.prepare_send(id, slot, bytes.len(), class);
-            }
-            self.start_send(id, slot);
-        }
-    }
-
-    pub fn time_to_resend(&self) -> Duration {
-        self.next_resend.map_or(Duration::MAX, |next| next - self.now)
-    }
-
     /// Sends about `len` bytes that mean nothing. The provider needs no registration for them.
     pub fn send_filler(&mut self, id: LinkId, len: usize) -> Result<(), NoBuffer> {
         let slot = self.take(id, SlotKind::Small)?;
@@ -500,29 +434,6 @@ impl Traffic {
         request.set_rma(Verb::Read, self.descriptor, request.key, [byte].into_iter());
         (*posted_on, *needs_flush) = (0, false);
         self.enqueue(id, slot);
-    }
-
-    fn is_not_ready(&self, slot: usize, failure: &Failure) -> bool {
-        self.slots[slot].request.verb == Verb::TaggedSend
-            && self
-                .profile
-                .rnr
-                .as_ref()
-                .is_some_and(|rnr| rnr.not_ready.contains(&failure.provider_code))
-            && self.links.get(self.slots[slot].link).is_some_and(|link| !link.closing)
-    }
-
-    /// The peer's endpoint is there, but has no receive for the message.
-    fn on_refused(&mut self, slot: usize) {
-        let SlotUse { link: id, class, .. } = self.slots[slot];
-        self.slots[slot].posted_on = 0;
-        self.posted -= 1;
-        let message = self.set_aside(slot);
-        let link = &mut self.links[id];
-        link.posted -= 1;
-        link.acknowledgements.0 += 1;
-        link.sends[class as usize].on_refused(message, self.now, fastrand::f32());
-        self.schedule_resend(id, class);
     }
 
     /// Its sender finds out too, and sends it again.
