@@ -24,6 +24,8 @@ rig::tests![
     a_users_choice_of_dmabuf_stands { FI_HMEM_ROCR_USE_DMABUF = "1", SIM_ROCM_VERSION = "6.4" },
     a_route_to_the_wrong_pages_is_found_out { SIM_CXI_VMM = "misplaced" },
     only_one_endpoint_of_each_nic_receives,
+    no_overflow_buffer_is_pinned,
+    each_peer_that_reads_small_pieces_gets_a_key_of_its_own,
     the_traffic_class_reaches_every_endpoint,
     a_traffic_class_that_nobody_vouches_for_is_warned_of { SLINGSHOT_TCS = "" },
     a_dead_key_is_called_that,
@@ -172,6 +174,24 @@ fn a_route_to_the_wrong_pages_is_found_out() {
 fn only_one_endpoint_of_each_nic_receives() {
     let _a = engine("a", &[]);
     assert_eq!(sim::own_figure(c"receiving_endpoints"), 4);
+}
+
+fn no_overflow_buffer_is_pinned() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    Pair::new(&a, &b, (Gpu(0), Gpu(2)), 3 * MIB).check_every_shape();
+    assert_eq!([c"overflow_bytes", c"gpu_locked_buffers"].map(sim::own_figure), [0, 0]);
+}
+
+fn each_peer_that_reads_small_pieces_gets_a_key_of_its_own() {
+    let target = engine("target", &[]);
+    let pairs = [(); 3].map(|()| {
+        let peer = engine("peer", &[]);
+        (Pair::new(&peer, &target, (Gpu(0), Gpu(2)), MIB), peer)
+    });
+    for (pair, _) in &pairs {
+        let read = || pair.check(Read, &rig::scattered(1024, 256));
+        assert_eq!(sim::rise(|nic| nic.list_entries, read).iter().sum::<u64>(), 1);
+    }
 }
 
 fn the_traffic_class_reaches_every_endpoint() {
