@@ -86,8 +86,7 @@ def test_local_memory_is_left_alone_after_a_timeout(start):
         Transfer("WRITE", ours, theirs, whole(MIB) + scattered(SIZE, 1021)).post(b"never"),
     ]
     for transfer in transfers:
-        # At the first error an older NIXL drops the peer, and so answers for the other itself.
-        with pytest.raises(NixlError, match="RemoteDisconnect|NotFound"):
+        with pytest.raises(NixlError, match="Backend"):
             transfer.wait()
     reuse, marks = marking(sink)
     initiator.in_one_go(reuse, marking(ours)[0])

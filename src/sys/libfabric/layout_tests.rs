@@ -41,7 +41,8 @@ fn releases() -> Vec<std::path::PathBuf> {
 /// Gives the compiler's complaints.
 fn check(prefix: &Path, facts: &[String]) -> Result<(), String> {
     let mut source = String::from("#include <stddef.h>\n");
-    for header in ["fabric", "fi_cm", "fi_domain", "fi_endpoint", "fi_errno", "fi_rma"] {
+    for header in ["fabric", "fi_cm", "fi_domain", "fi_endpoint", "fi_errno", "fi_rma", "fi_tagged"]
+    {
         let path = prefix.join(format!("include/rdma/{header}.h"));
         writeln!(source, "#include {path:?}").unwrap();
     }
