@@ -1,6 +1,6 @@
 //! A target with a thousand peers, on the simulated cxi. It takes every node, so it runs alone.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 use slingrail::Operation::Read;
@@ -132,8 +132,15 @@ fn a_target_of_a_thousand_peers_is_paused_loses_a_third_and_is_restarted() {
     assert_all(&mut processes, Request::Read(1 + BURST), Outcome::Stalled);
     target.resume();
     let (survivors, last) = (processes.len() * PEERS_OF_A_PROCESS, 2 + BURST);
+    let mut notes = Vec::new();
+    let mut missing = HashSet::<_>::from_iter((0..survivors).map(|peer| note(peer, BURST)));
+    while !missing.is_empty() {
+        let new = target.collect(1);
+        new.iter().for_each(|note| _ = missing.remove(note));
+        notes.extend(new);
+    }
     assert_all(&mut processes, Request::Read(last), Outcome::Done);
-    let mut arrived = by_peer(target.notifications());
+    let mut arrived = by_peer([notes, target.notifications()].concat());
     for peer in 0..everyone {
         let numbers = arrived.remove(&peer).unwrap_or_default();
         assert!(numbers.is_sorted_by(|a, b| a < b), "peer {peer}: {numbers:?}");
