@@ -71,8 +71,7 @@ pub enum Error {
     PeerLost { peer: String, reason: String },
 
     #[error(
-        "a transfer with peer {peer:?} made no progress for {timeout:?}, although the peer \
-         answers ({reason}); check the links, or raise `timeout`"
+        "a transfer with peer {peer:?} made no progress for {timeout:?}: {reason}, or raise `timeout`"
     )]
     Stalled { peer: String, timeout: Duration, reason: String },
 

@@ -278,9 +278,9 @@ impl Control {
             .with_working(|session| session.fail_runs(|_| true, &Error::Closed, &mut self.office));
     }
 
-    /// Whether a NIC could still land some bytes of a transfer after we have closed.
-    pub fn has_unsettled_rma(&self) -> bool {
-        self.sessions.working().any(Session::has_unsettled_rma)
+    /// Whether a NIC or a peer's GPU could still land some bytes of a transfer after we have closed.
+    pub fn can_land_late(&self) -> bool {
+        self.sessions.working().any(Session::can_land_late)
     }
 
     /// Whether closing now would cut off an operation or lose a notification.

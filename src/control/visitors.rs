@@ -145,7 +145,7 @@ impl Visitors {
         let Some(visitor) = self.by_instance.get_mut(&id) else { return };
         if let Some(eviction) = &mut visitor.eviction {
             eviction.probes.insert((port, lane));
-            return;
+            return out.answer(port, self.own.reply(visitor.epoch, Reply::Busy));
         } else if self.keys.are_changing() {
             self.held_probes.insert((id, visitor.epoch, port, lane));
             return;

@@ -228,7 +228,7 @@ impl Crew {
         let began = Instant::now();
         self.drive_until(|control| {
             // An error has to mean that nothing more lands, unless nobody is left to see it.
-            let is_owed = patience.is_none() && control.has_unsettled_rma();
+            let is_owed = patience.is_none() && control.can_land_late();
             !control.is_unfinished()
                 || began.elapsed() >= if is_owed { RETRY_PATIENCE } else { CLOSING_PATIENCE }
         });

@@ -31,7 +31,9 @@ fn open_all(settings: &Settings, threads: Threads, chores: &Chores) -> Result<Ve
     let library = startup::libfabric().map_err(|reason| Error::Library(reason.into()))?;
     let choice = Choice::of(settings);
     if choice.networks.is_empty() && settings.same_host == Some(false) {
-        return Err(Error::NoProvider("none is named, and `same_host` is off".into()));
+        return Err(Error::NoProvider(
+            "no network is named, and `same_host` is off; unset SLINGRAIL_SAME_HOST".into(),
+        ));
     }
     let nics = match open_network(library, &choice.networks, settings, chores) {
         Ok(nics) => nics,
@@ -143,7 +145,8 @@ fn open_network(
         let mut down = Info::unlisted_nics(&domains, profile);
         down.retain(|nic| is_missed(nic, settings));
         if domains.is_empty() {
-            passed_over.push(format!("{provider} offers no domain"));
+            let cause = down.first().map(|nic| format!(" ({nic}: {})", unlisted::explain(nic)));
+            passed_over.push(format!("{provider} offers no domain{}", cause.unwrap_or_default()));
             continue;
         }
         let wanted = match profile.connected {

@@ -455,7 +455,7 @@ impl World {
         }
         let is_finished = closes_by.is_some() && !process.control.is_unfinished();
         let is_overdue = closes_by.is_some_and(|deadline| life.awake.get() >= deadline);
-        if is_finished || (is_overdue && !process.control.has_unsettled_rma()) {
+        if is_finished || (is_overdue && !process.control.can_land_late()) {
             let Application { process, life, .. } = application.take().unwrap();
             process.close();
             model.observe(&life);

@@ -107,6 +107,8 @@ pub(crate) enum Reply {
         operation: u64,
         absences: u32,
     },
+    /// The answer to a probe waits, since copies of an earlier epoch may still run.
+    Busy,
 }
 
 /// How often an engine has changed its keys.

@@ -66,6 +66,7 @@ fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
         Reply::Gathered { operation: wide, at: RemoteKey { key: wide, origin: wide } },
         Reply::Fetched { operation: wide },
         Reply::Repeat { operation: wide, absences: narrow },
+        Reply::Busy,
     ];
     let requests = [
         Body::Probe { lane: narrow as u8, abandoned: Some(narrow) },

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use slingrail::Operation::{Read, Write};
-use slingrail::Path;
+use slingrail::{Path, Transfer};
 
 use crate::rig::Kind::{Gpu, Host, Vmm};
 use crate::rig::{self, Area, KIB, MIB, Pair, Remote, engine, eventually, sim};
@@ -17,6 +17,8 @@ rig::tests![
     gpu_memory_is_staged_on_request,
     an_engine_goes_on_when_its_neighbours_close,
     a_late_copy_never_lands_after_a_release,
+    a_write_fails_only_once_the_targets_gpu_cannot_copy_it,
+    a_release_waits_for_the_targets_gpu,
     a_late_copy_never_lands_after_a_deregistration,
     a_busy_gpu_holds_up_no_other_peer,
 ];
@@ -94,6 +96,27 @@ fn a_late_copy_never_lands_after_a_deregistration() {
     sim::hold_streams(true);
     let _late = pair.way.start(Write, &pair.here, None);
     outlasts_a_held_copy(|| drop(pair.there.region));
+}
+
+/// Starts a write that the target's GPU does not get to copy.
+fn with_a_held_write(timeout: &str, then: impl FnOnce(Transfer)) {
+    let (a, b) = (engine("a", &[("timeout", timeout)]), engine("b", IMPATIENT));
+    let pair = Pair::new(&a, &b, (Host, Gpu(0)), 64 * KIB);
+    pair.check(Write, &pair.whole());
+    sim::hold_streams(true);
+    then(pair.way.start(Write, &pair.here, None));
+    pair.check(Write, &pair.whole());
+}
+
+fn a_write_fails_only_once_the_targets_gpu_cannot_copy_it() {
+    with_a_held_write("2s", |late| {
+        thread::sleep(Duration::from_secs(3));
+        outlasts_a_held_copy(|| rig::assert_refused(late.wait(), &["its GPU finishes no copy"]));
+    });
+}
+
+fn a_release_waits_for_the_targets_gpu() {
+    with_a_held_write("10s", |late| outlasts_a_held_copy(|| drop(late)));
 }
 
 fn a_busy_gpu_holds_up_no_other_peer() {

@@ -6,6 +6,7 @@
 
 use std::time::Instant;
 
+use super::runs::Run;
 use super::{Office, Session};
 use crate::wire::Generation;
 
@@ -57,9 +58,14 @@ impl Session {
         }
     }
 
-    pub fn has_unsettled_rma(&self) -> bool {
-        let mut slices =
-            self.runs.all.values().flat_map(|run| &run.dealt).filter(|it| !it.is_relayed);
-        self.abandoned.is_some() || slices.any(|it| self.contact.rail(it.lane).profile.changes_keys)
+    pub fn can_land_late(&self) -> bool {
+        let can_land_late = |run: &Run| {
+            run.has_copies
+                || run.dealt.iter().any(|it| match it.is_relayed {
+                    true => run.writes_to_gpu(),
+                    false => self.contact.rail(it.lane).profile.changes_keys,
+                })
+        };
+        self.abandoned.is_some() || self.runs.all.values().any(can_land_late)
     }
 }

@@ -1,6 +1,7 @@
 //! The initiator's half: everything that we have under way with one peer.
 
 mod abandoned;
+mod copies;
 mod dealing;
 mod gauging;
 mod lanes;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use self::abandoned::Abandoned;
+use self::copies::Copies;
 use self::lanes::Lanes;
 use self::leases::Leases;
 use self::notes::Notes;
@@ -87,6 +89,7 @@ pub(super) struct Session {
     /// That of the peer's keys, as it last answered.
     generation: Generation,
     abandoned: Option<Abandoned>,
+    copies: Option<Copies>,
 }
 
 impl Session {
@@ -106,6 +109,7 @@ impl Session {
             vigil: Vigil::default(),
             generation: 0,
             abandoned: None,
+            copies: None,
             contact,
         }
     }

@@ -100,7 +100,11 @@ impl Session {
             // It was down from the start, or the peer noticed before we did.
             false => fault.cause == Cause::Unreachable && self.would_be_missed(lane),
         };
-        if is_failover && self.has_alternative(lane) {
+        // A lane that delivers is sound, and its peer is slow.
+        let is_sound = way.is_none()
+            && fault.cause == Cause::Aborted
+            && self.lanes.states[lane].readings.last.is_some_and(|it| it.is_acknowledged);
+        if is_failover && !is_sound && self.has_alternative(lane) {
             self.report_failover(lane, &fault.reason, office);
         } else {
             tracing::debug!("lane from {} failed: {}", self.describe(lane), fault.reason);

@@ -55,18 +55,25 @@ impl Session {
         let key = KeyData::from_ffi(run).into();
         let Some(run) = self.runs.all.get_mut(key) else { return };
         let Some(place) = run.dealt.iter().position(|dealt| dealt.serial == serial) else { return };
-        self.lanes.unload(run.dealt.swap_remove(place));
+        let dealt = run.dealt.swap_remove(place);
+        let is_cut_off = !undone.is_empty() && !self.lanes.is_current(opening);
+        let has_copies = is_cut_off && dealt.is_relayed && run.writes_to_gpu();
+        self.lanes.unload(dealt);
         if undone.is_empty() {
             (run.is_failing, run.stuck_since) = (false, None);
         }
         run.is_failing |= has_failed;
         run.has_strays |= has_strays;
+        run.has_copies |= has_copies;
         run.replay.extend(undone.into_iter().rev());
         match setback.map(|setback| *setback) {
             Some(Setback::Rejected(reason)) => run.rejection = Some(reason),
             Some(Setback::Unmapped) => run.is_unmapped = true,
             Some(Setback::Fatal(error)) => self.fail(key, error, office),
             None => {}
+        }
+        if has_copies {
+            self.on_write_cut_off(office.clock.now);
         }
         self.runs.ready.push_back(key);
         self.settle(key, office);
@@ -107,6 +114,7 @@ impl Session {
                 self.notes.on_receipt(receipt, office.clock.now, full);
                 self.control_progressed();
             }
+            Reply::Busy => self.on_busy(office),
             Reply::Stale => self.reset(office),
             Reply::Stranger => {
                 self.lose(format!("another process has taken its address; {RELOAD}"), office);
@@ -127,6 +135,7 @@ impl Session {
         office: &mut Office,
     ) {
         self.refusals.on_answer(office.clock.now);
+        self.forget_copies(office);
         if !bits::has(self.lanes.open & !self.lanes.up, lane) {
             return;
         }

@@ -56,6 +56,8 @@ pub(super) struct Run {
     pub cue: Option<Cue>,
     /// A NIC may yet retry one of its operations that was cut off, so it does not end.
     pub has_strays: bool,
+    /// The target's GPU may yet copy bytes of it that were cut off, so it does not end.
+    pub has_copies: bool,
     /// It has given up mapping.
     pub is_unmapped: bool,
     /// Its peer's shared memory is lost, so what was planned within the host takes this way.
@@ -68,7 +70,7 @@ pub(super) struct Run {
 impl Run {
     pub fn new(job: Arc<Job>, note: Option<Vec<u8>>, started: Instant) -> Self {
         let (next, replay, dealt, leases, failure, rejection, stuck_since) = Default::default();
-        let [is_failing, is_blocked, has_strays, is_unmapped, is_waiting] = [false; 5];
+        let [is_failing, is_blocked, has_strays, has_copies, is_unmapped, is_waiting] = [false; 6];
         Self {
             job,
             note,
@@ -82,6 +84,7 @@ impl Run {
             is_failing,
             is_blocked,
             has_strays,
+            has_copies,
             is_unmapped,
             detour: None,
             cue: None,
@@ -169,9 +172,9 @@ impl Runs {
 
     #[inline]
     pub fn remove_if_over(&mut self, key: RunKey) -> Option<Run> {
-        self.all
-            .get(key)
-            .filter(|run| run.dealt.is_empty() && !run.has_rest() && !run.has_strays)?;
+        self.all.get(key).filter(|run| {
+            run.dealt.is_empty() && !run.has_rest() && !run.has_strays && !run.has_copies
+        })?;
         self.all.remove(key).inspect(|run| self.backlog -= u128::from(run.job.bytes))
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::copies::GPU_IS_STUCK;
 use super::lanes::Lanes;
 use super::runs::{Run, RunKey};
 use super::{Office, Session};
@@ -68,6 +69,7 @@ impl Session {
         }
         self.runs.have_news = true;
         self.watch_abandoned(office);
+        self.watch_copies(office);
         self.watch_lanes(office);
         self.believe_refusals(office);
         self.watch_refusals(office);
@@ -86,8 +88,11 @@ impl Session {
             if silence >= timeout / 2 {
                 return self.lose_to_silence(office);
             }
-            let reason = (self.lanes.last_fault.as_ref().map(|(_, fault)| fault.reason.clone()))
-                .unwrap_or_else(|| "no lane that suits its memory works or has room".into());
+            let reason = match &self.lanes.last_fault {
+                _ if self.is_target_busy() => GPU_IS_STUCK.into(),
+                Some((_, fault)) => format!("the peer answers, but {}; check the links", fault.reason),
+                None => "the peer answers, but no lane that suits its memory works or has room; check the links".into(),
+            };
             self.fail(key, Error::Stalled { peer: self.contact.name(), timeout, reason }, office);
         }
     }
@@ -139,7 +144,7 @@ impl Session {
                 )
             }
             _ if is_host_up => {
-                let reason = "only its host does; see whether its process is suspended, stuck or \
+                let reason = "only its host answers; see whether its process is suspended, stuck or \
                               out of descriptors";
                 let (peer, timeout) = (self.contact.name(), office.clock.timeout);
                 return self

@@ -1,0 +1,106 @@
+//! Writes that were cut off while the target's GPU may have had their bytes to copy.
+//!
+//! Such a copy cannot be stopped. The target answers a probe of the new epoch only once it has ended,
+//! and says `Busy` meanwhile. A transfer that has failed does not end while it goes on saying so.
+
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use super::runs::Run;
+use super::{Office, Session};
+use crate::bits;
+use crate::error::Error;
+use crate::mail::Command;
+use crate::plan::Operation;
+use crate::wire::RegionKind;
+
+/// How long a target has for its first word, and how often it is asked again.
+const PROBE_INTERVAL: Duration = Duration::from_millis(100);
+/// A target that has said `Busy` may then be silent for as long as it had been busy, within these.
+const PATIENCE: RangeInclusive<Duration> = Duration::from_millis(300)..=Duration::from_secs(5);
+
+pub(super) const GPU_IS_STUCK: &str = "its GPU finishes no copy; see what it runs";
+
+#[derive(Clone, Copy)]
+pub(super) struct Copies {
+    /// A target that is silent until then is suspended or gone, and its GPU has long been done.
+    until: Instant,
+    /// Since when the target is busy, and when to probe it next.
+    busy: Option<(Instant, Instant)>,
+}
+
+impl Run {
+    pub(super) fn writes_to_gpu(&self) -> bool {
+        self.job.operation == Operation::Write
+            && self.job.remotes.iter().any(|it| matches!(it.kind, RegionKind::Gpu { .. }))
+    }
+}
+
+impl Session {
+    pub(super) fn on_write_cut_off(&mut self, now: Instant) {
+        let until = now + PROBE_INTERVAL;
+        let copies = self.copies.get_or_insert(Copies { until, busy: None });
+        copies.until = copies.until.max(until);
+    }
+
+    pub(super) fn on_busy(&mut self, office: &Office) {
+        let Some(copies) = &mut self.copies else { return };
+        let now = office.clock.now;
+        let (since, _) = *copies.busy.get_or_insert((now, now + PROBE_INTERVAL));
+        copies.until = now + (now - since).clamp(*PATIENCE.start(), *PATIENCE.end());
+        // The lanes are not at fault.
+        for lane in bits::members(self.lanes.open & !self.lanes.up) {
+            self.lanes.states[lane].quiet_since = None;
+        }
+    }
+
+    pub(super) fn is_target_busy(&self) -> bool {
+        self.copies.is_some_and(|copies| copies.busy.is_some())
+    }
+
+    /// Those that ran out of time before the target said why.
+    fn blame_the_gpu(&mut self) {
+        for run in self.runs.all.values_mut().filter(|run| run.has_copies) {
+            if let Some((Error::Stalled { reason, .. }, _)) = &mut run.failure {
+                *reason = GPU_IS_STUCK.into();
+            }
+        }
+    }
+
+    /// The target has answered, so none of them runs any more.
+    pub(super) fn forget_copies(&mut self, office: &mut Office) {
+        if self.copies.take().is_some() {
+            self.stop_waiting_for_copies(|_| true, office);
+        }
+    }
+
+    pub(super) fn watch_copies(&mut self, office: &mut Office) {
+        let (Some(copies), now) = (&mut self.copies, office.clock.now) else { return };
+        if now >= copies.until {
+            copies.busy = None;
+            return self.stop_waiting_for_copies(|run| run.failure.is_some(), office);
+        }
+        if let Some((_, due)) = copies.busy.as_mut().filter(|(_, due)| now >= *due) {
+            *due = now + PROBE_INTERVAL;
+            self.blame_the_gpu();
+            if let Some(lane) = bits::members(self.lanes.open).next() {
+                let (on, body) = (self.lanes.states[lane].opening, self.probe(lane));
+                self.lanes.command(
+                    lane,
+                    Command::Send { on, body, tail: None },
+                    &mut office.outbox,
+                );
+            }
+        }
+        // That has a lane probed.
+        self.lanes.choose_control();
+    }
+
+    fn stop_waiting_for_copies(&mut self, test: impl Fn(&Run) -> bool, office: &mut Office) {
+        let runs = self.runs.all.iter_mut().filter(|(_, run)| test(run));
+        let waiting =
+            runs.filter_map(|(key, run)| std::mem::take(&mut run.has_copies).then_some(key));
+        let keys: Vec<_> = waiting.collect();
+        keys.into_iter().for_each(|key| self.settle(key, office));
+    }
+}
