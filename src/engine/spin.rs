@@ -41,6 +41,13 @@ impl Spin {
         (self.last_active, self.woken) = (now, now);
     }
 
+    /// Nothing has ended a sleep that began at `asleep`, so the traffic is not dense.
+    pub fn on_time_up(&mut self, asleep: Instant, now: Instant) {
+        if now - asleep >= WASTED_SLEEP {
+            self.earned = SHORTEST;
+        }
+    }
+
     /// For how long nothing has happened.
     pub fn idle(&self, now: Instant) -> Duration {
         now - self.last_active
@@ -77,6 +84,18 @@ mod tests {
             }
         }
         (sleeps, f64::from(awake) / 1e5)
+    }
+
+    #[test]
+    fn false_alarms_between_whole_sleeps_earn_no_long_spin() {
+        let mut now = Instant::now();
+        let mut spin = Spin::new(now);
+        for _ in 0..20 {
+            spin.on_traffic(now, now);
+            assert!(spin.over(now + WASTED_SLEEP).is_some());
+            spin.on_time_up(now, now + LONGEST);
+            now += LONGEST;
+        }
     }
 
     #[test]

@@ -46,7 +46,7 @@ pub(super) fn run(hub: &Hub, number: usize, may_spin: bool, is_closing: &AtomicB
         match seat.sleep(&mut descriptors, limit) {
             WokenBy::Descriptor => spin.on_traffic(now, Instant::now()),
             WokenBy::Waker => spin.on_active(Instant::now()),
-            WokenBy::Limit => {}
+            WokenBy::Limit => spin.on_time_up(now, Instant::now()),
         }
     }
 }
