@@ -60,7 +60,8 @@ pub(super) struct Visitors {
     own: Badge,
     inbox: Arc<Inbox>,
     workers: u64,
-    regions: FxHashSet<u64>,
+    /// Each with whether it is read-only.
+    regions: FxHashMap<u64, bool>,
     keys: Keys,
     /// The probes that wait for new keys, each with its visitor, epoch and lane.
     held_probes: FxHashSet<(u64, u64, Port, u8)>,
@@ -102,13 +103,20 @@ impl Visitors {
             Body::Lease { region, number } => {
                 visitor.control = Some(port);
                 let (live, gone): (Vec<_>, Vec<_>) =
-                    wire::read_regions(region, tail).partition(|id| self.regions.contains(id));
+                    wire::read_regions(region, tail).partition(|id| self.regions.contains_key(id));
                 for &region in &live {
                     let last = visitor.leases.entry(region).or_default();
                     *last = number.max(*last);
                 }
-                let grants = wire::write_regions(&live)
-                    .map(|(region, more)| (Reply::Grant { region, number }, more));
+                let (read_only, writable): (Vec<_>, Vec<_>) =
+                    live.iter().partition(|id| self.regions.get(id) == Some(&true));
+                let grants = [(&writable, false), (&read_only, true)].into_iter().flat_map(
+                    |(list, is_read_only)| {
+                        wire::write_regions(list).map(move |(region, more)| {
+                            (Reply::Grant { region, number, is_read_only }, more)
+                        })
+                    },
+                );
                 let revokes = wire::write_regions(&gone)
                     .map(|(region, more)| (Reply::Revoke { region }, more));
                 for (reply, more) in grants.chain(revokes) {
@@ -306,7 +314,7 @@ impl Visitors {
     }
 
     pub fn expose(&mut self, region: &Arc<LocalRegion>, out: &mut Outbox) {
-        self.regions.insert(region.id);
+        self.regions.insert(region.id, region.is_read_only);
         bits::members(self.workers)
             .for_each(|worker| out.command(worker, Command::Expose(region.clone())));
     }

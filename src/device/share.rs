@@ -28,6 +28,8 @@ pub(crate) enum Share {
 pub(crate) struct Import {
     device: Device,
     pub address: usize,
+    /// The GPU faults on a write.
+    pub is_read_only: bool,
     mapped: Mapped,
 }
 
@@ -44,8 +46,9 @@ impl Device {
         self.enter(|driver| driver.share(chunk, avoids_handle))
     }
 
-    /// Maps a chunk of `len` bytes for this device. It can wait for the exporter.
-    pub(crate) fn import(&self, share: &Share, len: usize) -> Result<Import> {
+    /// Maps a chunk of `len` bytes for this device, read-only if that is asked for and the runtime
+    /// can do it. It can wait for the exporter.
+    pub(crate) fn import(&self, share: &Share, len: usize, read_only: bool) -> Result<Import> {
         let (address, mapped) = self.enter(|driver| match share {
             Share::Ipc(handle) => Ok((driver.open_handle(handle)?, Mapped::Ipc)),
             Share::DmaBuf(dmabuf) => {
@@ -62,11 +65,18 @@ impl Device {
                 }
             }
         })?;
-        let import = Import { device: self.clone(), address, mapped };
+        let mut import = Import { device: self.clone(), address, is_read_only: false, mapped };
         if let Mapped::Vmm { len } = import.mapped {
-            let grant = [(self.ordinal(), Access::ReadWrite)];
-            // SAFETY: the range has just been mapped.
-            self.enter(|driver| unsafe { driver.set_access(address, len, &grant) })?;
+            let grant = |access| {
+                // SAFETY: the range has just been mapped.
+                self.enter(|driver| unsafe {
+                    driver.set_access(address, len, &[(self.ordinal(), access)])
+                })
+            };
+            import.is_read_only = read_only && grant(Access::Read).is_ok();
+            if !import.is_read_only {
+                grant(Access::ReadWrite)?;
+            }
         }
         Ok(import)
     }

@@ -41,6 +41,7 @@ use crate::control::Notification;
 use crate::counters::Counters;
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::fabric::Access;
 use crate::memory::Memory;
 use crate::rail::Traits;
 use crate::route::pair_rails;
@@ -105,7 +106,7 @@ impl Engine {
     }
 
     /// What a peer passes to [`add_peer`](Self::add_peer). It never changes, and it is a secret:
-    /// whoever has it and a region's metadata can read and write that region.
+    /// whoever has it and a region's metadata can read that region, and write it unless it is read-only.
     pub fn metadata(&self) -> Vec<u8> {
         let Core { name, badge, settings, rails, .. } = &*self.0;
         let metadata = EngineMetadata {
@@ -126,9 +127,19 @@ impl Engine {
         Ok(region)
     }
 
+    /// Registers memory that no transfer may write: peers can read it, and we can write from it.
+    ///
+    /// This process may still change it. Another region of the same memory has its own rights.
+    pub fn register_read_only(&self, memory: Arc<impl Memory>) -> Result<Region> {
+        // SAFETY: `Memory` promises that the range stays while the region holds the `Arc`.
+        let mut region = unsafe { self.register_raw_read_only(memory.address(), memory.size()) }?;
+        region._owner = Some(memory);
+        Ok(region)
+    }
+
     /// Registers memory that something else owns. The address tells whether it is on a GPU.
     ///
-    /// It may be empty, read-only, or overlap other regions. A transfer that a page forbids fails.
+    /// It may be empty, have read-only pages, or overlap other regions. A transfer that a page forbids fails.
     ///
     /// # Safety
     ///
@@ -137,7 +148,20 @@ impl Engine {
     pub unsafe fn register_raw(&self, address: usize, size: usize) -> Result<Region> {
         let device = if size == 0 { None } else { Device::of(address)? };
         // SAFETY: the caller's promise.
-        unsafe { self.register_located(address, size, device) }
+        unsafe { self.register_located(address, size, device, Access::Full) }
+    }
+
+    /// As [`register_raw`](Self::register_raw), with the rights of
+    /// [`register_read_only`](Self::register_read_only).
+    ///
+    /// # Safety
+    ///
+    /// Until the region is dropped, the range must stay mapped to the same pages with the same
+    /// protection, and no mutable Rust reference may point into it.
+    pub unsafe fn register_raw_read_only(&self, address: usize, size: usize) -> Result<Region> {
+        let device = if size == 0 { None } else { Device::of(address)? };
+        // SAFETY: the caller's promise, and nothing writes through this region.
+        unsafe { self.register_located(address, size, device, Access::ReadOnly) }
     }
 
     /// # Safety
@@ -148,9 +172,10 @@ impl Engine {
         address: usize,
         size: usize,
         device: Option<Device>,
+        access: Access,
     ) -> Result<Region> {
         // SAFETY: the caller's promise, and the region withdraws it when dropped.
-        let (inner, path, _aliases) = unsafe { self.0.register(address, size, device) }?;
+        let (inner, path, _aliases) = unsafe { self.0.register(address, size, device, access) }?;
         let region = Region { core: self.0.clone(), inner, path, _aliases, _owner: None };
         tracing::info!("registered {region:?}");
         Ok(region)

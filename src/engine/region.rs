@@ -43,6 +43,11 @@ impl Region {
         self.inner.device.as_ref()
     }
 
+    /// Whether it was registered so that no transfer may write it.
+    pub fn is_read_only(&self) -> bool {
+        self.inner.is_read_only
+    }
+
     /// How its bytes reach the network.
     pub fn path(&self) -> Path {
         self.path
@@ -58,9 +63,10 @@ impl Drop for Region {
 impl fmt::Debug for Region {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let place = self.device().map_or("host memory".into(), Device::to_string);
+        let rights = if self.is_read_only() { "read-only " } else { "" };
         write!(
             formatter,
-            "{} bytes of {place} at {:#x}, {}",
+            "{} {rights}bytes of {place} at {:#x}, {}",
             self.size(),
             self.address(),
             self.path
@@ -89,6 +95,11 @@ impl RemoteRegion {
     /// Whether it is GPU memory.
     pub fn is_gpu(&self) -> bool {
         self.inner.is_gpu()
+    }
+
+    /// Whether its owner registered it so that no transfer may write it.
+    pub fn is_read_only(&self) -> bool {
+        self.inner.is_read_only
     }
 }
 

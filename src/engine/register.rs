@@ -46,6 +46,8 @@ impl fmt::Display for Path {
 pub(super) type Enrolled = (Arc<LocalRegion>, Path, Vec<Arc<Alias>>);
 
 impl Core {
+    /// `access` is `Full` or `ReadOnly`.
+    ///
     /// # Safety
     ///
     /// The range stays mapped until it has been withdrawn, and peers may change it until then.
@@ -54,6 +56,7 @@ impl Core {
         address: usize,
         len: usize,
         device: Option<Device>,
+        access: Access,
     ) -> Result<Enrolled> {
         if (address == 0 && len > 0) || address.checked_add(len).is_none_or(|end| end >= 1 << 62) {
             return Err(Error::InvalidArgument(format!(
@@ -62,7 +65,8 @@ impl Core {
         }
         if len == 0 {
             let empty = LocalRegion::new(address, RegionKind::Host, Vec::new(), 0, None);
-            return self.crew.with_control(|_| (Arc::new(empty), Path::Direct, Vec::new()));
+            let empty = Arc::new(empty.with_access(access));
+            return self.crew.with_control(|_| (empty, Path::Direct, Vec::new()));
         }
         let chunks = match &device {
             Some(device) => device.chunks(address, len)?,
@@ -87,13 +91,16 @@ impl Core {
                 (RegionKind::Gpu { may_stage, may_map: maps }, depots)
             }
             None if protection.is_writable => (RegionKind::Host, Vec::new()),
-            None => (RegionKind::ReadOnly, Vec::new()),
+            None => (RegionKind::WriteProtected, Vec::new()),
         };
-        let access = if protection.is_writable { Access::Full } else { Access::ReadOnly };
         // A region that has most of an allocation keeps keys of its own, which cover no more.
         let is_shared = chunks.iter().any(|chunk| chunk.vmm || len <= chunk.len / 2);
-        let segment =
-            |&chunk| Segment { access, is_shared, ..Segment::within(chunk, address, len) };
+        let segment = |&chunk| Segment {
+            access,
+            is_shared,
+            is_writable: protection.is_writable,
+            ..Segment::within(chunk, address, len)
+        };
         let segments: Vec<_> = chunks.iter().map(segment).collect();
         let mut rails = self.candidates(device.is_some(), near);
         // A provider that copies with the CPU would crash on a bad page, or lose its place in a stream.
@@ -116,11 +123,13 @@ impl Core {
         let region = LocalRegion::new(address, kind, seams, near, device);
         let region = Arc::new(LocalRegion {
             protection,
-            ..region.with_registrations(&taken).with_depots(depots)
+            ..region.with_registrations(&taken).with_depots(depots).with_access(access)
         });
         if let Some(device) = region.device.as_ref().filter(|_| region.may_map()) {
             // SAFETY: the caller's promise.
-            unsafe { self.crew.exporter.offer(region.id, device, address, chunks) };
+            unsafe {
+                self.crew.exporter.offer(region.id, device, address, chunks, region.is_read_only)
+            };
         }
         let added = self.judge(&region, &refusals).and_then(|path| {
             self.crew.with_control(|control| control.add_region(&region)).map(|()| path)

@@ -19,6 +19,8 @@ pub(super) struct Segment {
     /// What is added to its addresses, with wrapping, to get those that the rails are given.
     pub shift: usize,
     pub access: Access,
+    /// All its pages are. Otherwise a NIC can pin it only for reading.
+    pub is_writable: bool,
     /// Where keys can change, one registration of its whole chunk serves it and all others like it.
     pub is_shared: bool,
 }
@@ -33,13 +35,14 @@ impl Segment {
             chunk,
             shift: 0,
             access: Access::Full,
+            is_writable: true,
             is_shared: false,
         }
     }
 }
 
-/// A chunk, and the shift with which it is registered.
-type ChunkKey = (usize, usize, usize);
+/// A chunk, and the shift and the access with which it is registered.
+type ChunkKey = (usize, usize, usize, Access);
 
 struct Shared {
     chunk: ChunkKey,
@@ -88,8 +91,8 @@ impl Registrations {
         if !(segment.is_shared && self.profile.changes_keys) {
             return counted(segment);
         }
-        let Segment { chunk: Chunk { base, len, .. }, shift, .. } = *segment;
-        let (table, chunk) = (&mut *lock(&self.shared), (base, len, shift));
+        let Segment { chunk: Chunk { base, len, .. }, shift, access, .. } = *segment;
+        let (table, chunk) = (&mut *lock(&self.shared), (base, len, shift, access));
         let known = table.handles.get(&chunk).and_then(|handle| table.by_handle.get_mut(handle));
         let mut registration = match known {
             Some(shared) => {
@@ -154,6 +157,9 @@ impl Registrations {
         device: Option<&Device>,
     ) -> Result<Registration, String> {
         let (profile, Segment { chunk, shift, access, .. }) = (self.profile, *segment);
+        // The kernel's copy goes by each page, so it may write those that can be.
+        let access =
+            if segment.is_writable || profile.software { access } else { Access::ReadOnly };
         // With its cache off, which nothing tells us, cxi pairs an allocation's dma-buf with its
         // start, whatever address it is given. A VMM chunk it always takes to begin there.
         let may_export =

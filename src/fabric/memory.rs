@@ -25,7 +25,7 @@ pub(crate) struct Exposure<'a> {
     pub access: Access,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Access {
     /// Peers cannot reach it.
     Private,

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::status::{Rejection, Status};
 use super::{host, log};
 use crate::device::{Device, DeviceError, Runtime};
+use crate::fabric::Access;
 use crate::sync::lock;
 use crate::{Descriptor, Engine, Error, Operation, Peer, Region, RemoteRegion, Settings, Transfer};
 
@@ -104,7 +105,8 @@ impl Backend {
             _ => {}
         }
         // SAFETY: the caller's promise.
-        let region = Arc::new(unsafe { self.engine.register_located(address, len, device) }?);
+        let region =
+            Arc::new(unsafe { self.engine.register_located(address, len, device, Access::Full) }?);
         lock(&self.regions).insert((address, len), Arc::downgrade(&region));
         Ok(region)
     }

@@ -122,12 +122,32 @@ impl Contact {
         bits::members(set).fold(0, |found, lane| found | u64::from(test(&self.lanes[lane])) << lane)
     }
 
+    fn check_writable(
+        &self,
+        local: &LocalRegion,
+        remote: &PeerRegion,
+        operation: Operation,
+    ) -> Result<()> {
+        let (action, address) = match operation {
+            Operation::Read if local.is_read_only => ("read into our region".into(), local.address),
+            Operation::Write if remote.is_read_only => {
+                (format!("write to the region of peer {:?}", self.metadata.name), remote.address)
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::InvalidArgument(format!(
+            "cannot {action} at {address:#x}, which is registered read-only; check the direction, \
+             or register that memory as writable too"
+        )))
+    }
+
     pub fn ways(
         &self,
         local: &LocalRegion,
         remote: &PeerRegion,
         operation: Operation,
     ) -> Result<Ways> {
+        self.check_writable(local, remote, operation)?;
         let has_gpu = local.is_gpu() || remote.is_gpu();
         let direct = !self.reserve
             & set_of(&self.lanes, |lane| {
@@ -157,7 +177,7 @@ impl Contact {
         let sink = if operation == Operation::Write { remote.kind } else { local.kind };
         let goes_by_messages = match operation {
             // A NIC may not write it, but the kernel knows which of its pages can be.
-            _ if sink == RegionKind::ReadOnly && role.is_network() && may_stage => true,
+            _ if sink == RegionKind::WriteProtected && role.is_network() && may_stage => true,
             Operation::Read => !can_read,
             // A deregistration can stop a message, whatever the provider.
             Operation::Write => !profile.stops_writes && may_stage,

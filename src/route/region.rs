@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use super::depot::Depot;
 use crate::bits;
 use crate::device::{Device, Extent};
+use crate::fabric::Access;
 use crate::handover::Gate;
 use crate::plan::Seams;
 use crate::rail::Registration;
@@ -17,6 +18,8 @@ pub(crate) struct Registered<K> {
     pub id: u64,
     pub address: u64,
     pub kind: RegionKind,
+    /// No transfer may write it.
+    pub is_read_only: bool,
     pub seams: Seams,
     /// The rails that serve it best.
     pub near: u64,
@@ -63,7 +66,8 @@ impl From<RegionMetadata> for PeerRegion {
     fn from(metadata: RegionMetadata) -> Self {
         let RegionMetadata { id, address, kind, near, rails, depots, seams, keys, .. } = metadata;
         let (seams, unmappable) = (Seams(seams.into()), OnceLock::new());
-        Self { id, address, kind, seams, near, rails, keys, depot_rails: depots, unmappable }
+        let (is_read_only, depot_rails) = (metadata.is_read_only, depots);
+        Self { id, address, kind, is_read_only, seams, near, rails, keys, depot_rails, unmappable }
     }
 }
 
@@ -99,6 +103,7 @@ impl LocalRegion {
             id,
             address: address as u64,
             kind,
+            is_read_only: false,
             seams,
             near,
             rails: 0,
@@ -113,6 +118,11 @@ impl LocalRegion {
             protection: Protection::PLAIN,
             gate: Gate::default(),
         }
+    }
+
+    pub fn with_access(mut self, access: Access) -> Self {
+        self.region.is_read_only = access == Access::ReadOnly;
+        self
     }
 
     pub fn with_depots(mut self, depots: Vec<Arc<Depot>>) -> Self {
@@ -137,7 +147,7 @@ impl LocalRegion {
     }
 
     pub fn metadata(&self, instance: u64) -> RegionMetadata {
-        let Registered { id, address, kind, near, rails, .. } = self.region;
+        let Registered { id, address, kind, is_read_only, near, rails, .. } = self.region;
         let keys = self.keys.iter().map(|registration| registration.key).collect();
         RegionMetadata {
             instance,
@@ -149,6 +159,7 @@ impl LocalRegion {
             depots: self.depot_rails,
             seams: self.seams.0.to_vec(),
             keys,
+            is_read_only,
         }
     }
 }

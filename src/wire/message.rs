@@ -76,6 +76,8 @@ pub(crate) enum Reply {
         region: u64,
         /// That of the request.
         number: u32,
+        /// Their keys refuse a write too, but not every provider reports that.
+        is_read_only: bool,
     },
     /// The region is gone, or is going.
     Revoke {
@@ -154,6 +156,8 @@ pub(crate) enum Refusal {
         "some of that memory cannot be written there: it is read-only, or its file has no room"
     )]
     Unwritable,
+    #[error("the region is registered read-only there; load its current metadata")]
+    ReadOnly,
 }
 
 /// A place in the stream of notifications from one engine to another.

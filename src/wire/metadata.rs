@@ -117,6 +117,8 @@ pub(crate) struct RegionMetadata {
     pub seams: Vec<u64>,
     /// For each segment in turn, one key for each of `rails`.
     pub keys: Vec<RemoteKey>,
+    /// It lets an initiator refuse a write early. The owner does not rely on that.
+    pub is_read_only: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -129,7 +131,7 @@ pub(crate) enum RegionKind {
         may_map: bool,
     },
     /// Host memory of which some cannot be written.
-    ReadOnly,
+    WriteProtected,
 }
 
 /// How one rail reaches one segment.

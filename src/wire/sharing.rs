@@ -40,6 +40,8 @@ pub(crate) enum Answer {
         offset: u64,
         gpu: String,
         form: Form,
+        /// The region's, whatever the importer's metadata says.
+        is_read_only: bool,
     },
     NoSuchRegion,
     Refused {

@@ -37,6 +37,7 @@ fn region() -> RegionMetadata {
         depots: 7,
         seams: vec![10, 30],
         keys,
+        is_read_only: true,
     }
 }
 
@@ -53,7 +54,7 @@ fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
     let target = Some(RmaTarget { endpoint: [narrow as u8; 16], mask: narrow });
     let replies = [
         Reply::Answer { lane: narrow as u8, generation: narrow, target },
-        Reply::Grant { region: wide, number: narrow },
+        Reply::Grant { region: wide, number: narrow, is_read_only: true },
         Reply::Revoke { region: wide },
         Reply::Relayed { operation: wide, refusal: Some(Refusal::Overloaded) },
         Reply::Receipt(Receipt {
@@ -108,7 +109,7 @@ fn version_4_keeps_its_bytes() {
     );
     assert_eq!(
         without_crc(region().encode()),
-        b"SLRr\x04\x01\x02\x80\x20\x01\x01\x00\x02\x02\x07\x02\x0a\x1e\x02\x05\x00\x06\x09"
+        b"SLRr\x04\x01\x02\x80\x20\x01\x01\x00\x02\x02\x07\x02\x0a\x1e\x02\x05\x00\x06\x09\x01"
     );
     let encoded: Vec<_> = bodies(9, 8)
         .into_iter()
@@ -129,7 +130,7 @@ fn version_4_keeps_its_bytes() {
         &[8, 9, 9, 8, 8, 8],
         &[9, 9],
         &[&[6, 0, 8, 8, 1][..], &[8; 17]].concat(),
-        &[6, 1, 9, 8],
+        &[6, 1, 9, 8, 1],
         &[6, 2, 9],
         &[6, 3, 9, 1, 4],
         &[6, 4, 9, 8, 9, 1, 1, 8],

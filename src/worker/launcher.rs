@@ -77,10 +77,7 @@ impl GpuLauncher {
 
     fn meet(&self, obstacle: Obstacle, job: &Job, leg: &Leg) -> Launched {
         match obstacle {
-            Obstacle::NoSuchRegion => Launched::Failed(Error::Refused {
-                peer: job.contact.name(),
-                reason: Refusal::NoSuchRegion.to_string(),
-            }),
+            Obstacle::NoSuchRegion => refused(job, Refusal::NoSuchRegion),
             Obstacle::NoAnswer => Launched::Declined("the peer's engine cannot be reached".into()),
             Obstacle::Declined { reason, is_lasting } => {
                 let declined = self.decline(&reason);
@@ -113,6 +110,11 @@ impl GpuLauncher {
                 return Err(Launched::Declined(reason.clone()));
             }
             let mapping = match look_up(leg) {
+                Lookup::Mapped(mapping)
+                    if mapping.is_read_only && job.operation == Operation::Write =>
+                {
+                    return Err(refused(job, Refusal::ReadOnly));
+                }
                 Lookup::Mapped(mapping) => mapping,
                 Lookup::Failed(obstacle) => return Err(self.meet(obstacle, job, leg)),
                 Lookup::Pending => {
@@ -242,6 +244,10 @@ impl GpuLauncher {
         tickets.push_back(ticket.map_err(|error| Launched::Failed(error.into()))?);
         Ok(end)
     }
+}
+
+fn refused(job: &Job, refusal: Refusal) -> Launched {
+    Launched::Failed(Error::Refused { peer: job.contact.name(), reason: refusal.to_string() })
 }
 
 fn local_address(job: &Job, leg: &Leg) -> usize {

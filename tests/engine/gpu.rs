@@ -8,6 +8,7 @@ use std::time::Duration;
 use slingrail::Operation::{Read, Write};
 use slingrail::{Path, Transfer};
 
+use crate::read_only;
 use crate::rig::Kind::{Gpu, Host, Vmm};
 use crate::rig::{self, Area, KIB, MIB, Pair, Remote, engine, eventually, sim};
 
@@ -15,6 +16,7 @@ rig::tests![
     gpu_memory_moves_between_engines,
     vmm_memory_moves_between_engines,
     gpu_memory_is_staged_on_request,
+    read_only_gpu_memory_is_never_written,
     an_engine_goes_on_when_its_neighbours_close,
     a_late_copy_never_lands_after_a_release,
     a_write_fails_only_once_the_targets_gpu_cannot_copy_it,
@@ -38,6 +40,13 @@ fn vmm_memory_moves_between_engines() {
     let (a, b) = (engine("a", &[]), engine("b", &[]));
     for kinds in [(Vmm(1), Vmm(6)), (Gpu(1), Vmm(1))] {
         Pair::new(&a, &b, kinds, 6 * MIB).check_every_shape();
+    }
+}
+
+fn read_only_gpu_memory_is_never_written() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    for kinds in [(Gpu(0), Gpu(5)), (Gpu(0), Vmm(5)), (Host, Gpu(5))] {
+        read_only::check_each_keeps_its_rights(&a, &b, kinds);
     }
 }
 

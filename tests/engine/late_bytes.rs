@@ -7,7 +7,8 @@ use slingrail::Operation::{Read, Write};
 use slingrail::{Engine, Error, Operation, Transfer};
 
 use crate::memory::engines;
-use crate::rig::Kind::{Gpu, Host};
+use crate::read_only;
+use crate::rig::Kind::{Gpu, Host, Vmm};
 use crate::rig::sim::{self, ALL};
 use crate::rig::{self, Area, KIB, MIB, Pair, Remote, assert_same, engine, eventually, warnings};
 
@@ -20,6 +21,7 @@ rig::tests![
     nothing_of_a_writer_that_cannot_be_heard_lands_after_a_deregistration { SIM_CXI_ERROR_DELAY_MS = "8000" },
     a_late_retry_never_lands_on_what_was_reported_done { SIM_CXI_ERROR_DELAY_MS = "8000" },
     a_read_never_returns_what_was_written_after_a_deregistration,
+    a_read_only_key_stays_so_when_keys_change,
     other_peers_go_on_while_keys_change,
     a_peer_that_has_left_costs_no_change_of_keys,
 ];
@@ -168,6 +170,19 @@ fn other_peers_go_on_while_keys_change() {
     });
     pairs.iter().for_each(Pair::check_every_shape);
     assert_eq!(key_changes(), 4);
+}
+
+fn a_read_only_key_stays_so_when_keys_change() {
+    let (a, b) = engines();
+    read_only::check_keys(&a, &b, Vmm(5), || ());
+    read_only::check_keys(&a, &b, Gpu(5), || {
+        let (mut writer, there) = (Remote::start(64 * KIB), Area::new(&b, Host, 64 * KIB));
+        writer.repeat(Write, &b, &there);
+        eventually("it began", || there.buffer.read(0, 1) == [Remote::WRITTEN]);
+        writer.suspend();
+        drop(there);
+        assert_eq!(key_changes(), 1);
+    });
 }
 
 fn a_peer_that_has_left_costs_no_change_of_keys() {

@@ -1,6 +1,6 @@
 //! Tests of the engine through its public API. `scripts/checks/engine` runs them on each provider.
 //!
-//! The modules `api`, `lifetimes` and `stalls` use the provider that `FI_PROVIDER` names, or else the
+//! The modules `api`, `lifetimes`, `read_only` and `stalls` use the provider that `FI_PROVIDER` names, or else the
 //! same-host path. `caches`, `gpu`, `mapping`, `order` and `rocm` need `scripts/with-sim`, and the
 //! others `scripts/with-sim cxi`.
 
@@ -15,6 +15,7 @@ mod mapping;
 mod memory;
 mod nics;
 mod order;
+mod read_only;
 mod registrations;
 mod rig;
 mod rocm;
@@ -42,6 +43,7 @@ fn main() -> ExitCode {
             (Needs::Rocm, rocm::TESTS),
             (Needs::Nothing, api::TESTS),
             (Needs::Nothing, lifetimes::TESTS),
+            (Needs::Nothing, read_only::TESTS),
             (Needs::Nothing, stalls::TESTS),
         ],
         &[crowd::PEERS, registrations::RANK],

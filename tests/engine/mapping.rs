@@ -9,6 +9,7 @@ use std::time::Duration;
 use slingrail::Operation::{Read, Write};
 use slingrail::{Descriptor, Engine, Peer};
 
+use crate::read_only;
 use crate::rig::Kind::{self, Gpu, Vmm};
 use crate::rig::{
     self, Area, Buffer, KIB, MIB, Pair, Remote, Way, assert_same, engine, eventually, scattered,
@@ -41,6 +42,7 @@ rig::tests![
     a_deregistration_waits_for_a_peers_late_launch,
     a_failed_launch_fails_its_transfer_and_holds_nobody_up,
     a_removed_peers_memory_is_unmapped,
+    another_process_maps_a_read_only_region_and_does_not_write_it,
 ];
 
 #[track_caller]
@@ -436,4 +438,24 @@ fn a_removed_peers_memory_is_unmapped() {
         assert_all_mapped(&check_remote(&a, Gpu(0), &mut remote).peer);
     }
     eventually("its descriptors were closed", || descriptors() <= before);
+}
+
+fn another_process_maps_a_read_only_region_and_does_not_write_it() {
+    let a = engine("a", &[]);
+    for far in [Gpu(3), Vmm(3)] {
+        let (mut remote, here) = (Remote::with(far, MIB, &[]), Area::new(&a, Gpu(0), MIB));
+        let (writable, bytes) = (remote.way_from(&a), here.fill());
+        writable.start(Write, &here, None).wait().unwrap();
+        let claimed = read_only::claimed_writable(remote.register_read_only());
+        let way = Way::load(&a, &remote.metadata[0], &claimed);
+        // The first write finds no mapping of the region, and the second that of the read.
+        for _ in 0..2 {
+            here.fill();
+            rig::assert_refused(way.start(Write, &here, None).wait(), &["read-only"]);
+            way.start(Read, &here, None).wait().unwrap();
+            assert_same(&here.bytes(), &bytes);
+        }
+        writable.round_trip(&here);
+        assert_all_mapped(&way.peer);
+    }
 }

@@ -74,15 +74,20 @@ impl Session {
             let chosen = self.lanes.choose(stretch.route, self.tier(&run.job, stretch));
             let usable = chosen & self.lanes.up;
             let run = &mut self.runs.all[key];
-            if let Some(reason) = run.rejection.take_if(|_| usable != 0) {
-                return self.fail(
-                    key,
-                    Error::Refused { peer: self.contact.name(), reason },
-                    office,
-                );
-            }
-            let lacks_lease = stretch.mode == Mode::Direct { leased: true }
-                && !self.leases.cover(&run.job, &mut run.leases);
+            let is_covered = match (run.rejection.take_if(|_| usable != 0), stretch.mode) {
+                (Some(reason), _) => Err(reason),
+                (None, Mode::Direct { leased: true }) => {
+                    self.leases.cover(&run.job, &mut run.leases).map_err(|it| it.to_string())
+                }
+                (None, _) => Ok(true),
+            };
+            let lacks_lease = match is_covered {
+                Ok(is_covered) => !is_covered,
+                Err(reason) => {
+                    let error = Error::Refused { peer: self.contact.name(), reason };
+                    return self.fail(key, error, office);
+                }
+            };
             if let Some(lane) = lacks_lease.then(|| self.lanes.choose_control()).flatten() {
                 let (regions, number) = self.leases.ask(&run.job, &mut run.leases);
                 let body = |region| Body::Lease { region, number };

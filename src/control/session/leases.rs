@@ -4,7 +4,9 @@ use std::collections::hash_map::Entry;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::plan::Operation;
 use crate::route::{Job, Mode};
+use crate::wire::Refusal;
 
 /// A peer that has revoked this many leases, and this share of them, is taken to revoke the rest too.
 const REVOCATIONS_IN_A_SERIES: usize = 8;
@@ -21,7 +23,9 @@ pub(super) struct LeaseCheck {
 enum Lease {
     /// By the request of this number.
     Asked(u32),
-    Granted,
+    Granted {
+        is_read_only: bool,
+    },
 }
 
 /// Those of one epoch.
@@ -45,13 +49,23 @@ fn regions(job: &Job, first_leg: usize) -> impl Iterator<Item = (usize, u64)> {
 }
 
 impl Leases {
-    /// Whether the job has all that it needs.
+    /// Whether the job has all that it needs. It is refused if it would write a read-only region.
     #[inline]
-    pub fn cover(&self, job: &Job, check: &mut LeaseCheck) -> bool {
-        let lacking = regions(job, check.legs_granted)
-            .find(|(_, region)| self.by_region.get(region) != Some(&Lease::Granted));
-        check.legs_granted = lacking.map_or(job.legs.len(), |(leg, _)| leg);
-        lacking.is_none()
+    pub fn cover(&self, job: &Job, check: &mut LeaseCheck) -> Result<bool, Refusal> {
+        for (leg, region) in regions(job, check.legs_granted) {
+            check.legs_granted = leg;
+            match self.by_region.get(&region) {
+                Some(Lease::Granted { is_read_only: true })
+                    if job.operation == Operation::Write =>
+                {
+                    return Err(Refusal::ReadOnly);
+                }
+                Some(Lease::Granted { .. }) => {}
+                _ => return Ok(false),
+            }
+        }
+        check.legs_granted = job.legs.len();
+        Ok(true)
     }
 
     fn next_number(&mut self) -> u32 {
@@ -76,11 +90,11 @@ impl Leases {
         (lacking, number)
     }
 
-    pub fn on_grant(&mut self, region: u64, number: u32) {
+    pub fn on_grant(&mut self, region: u64, number: u32, is_read_only: bool) {
         if let Some(lease) =
             self.by_region.get_mut(&region).filter(|it| **it == Lease::Asked(number))
         {
-            *lease = Lease::Granted;
+            *lease = Lease::Granted { is_read_only };
             self.asked -= 1;
         }
     }
@@ -115,9 +129,9 @@ impl Leases {
         {
             self.revocations = 0;
             let needed: FxHashSet<_> = reached(false).collect();
-            let idle = self
-                .by_region
-                .extract_if(|id, lease| *lease == Lease::Granted && !needed.contains(id));
+            let idle = self.by_region.extract_if(|id, lease| {
+                matches!(lease, Lease::Granted { .. }) && !needed.contains(id)
+            });
             released.extend(idle.map(|(region, _)| region));
         }
         (released, self.next_number())

@@ -95,8 +95,9 @@ impl Session {
             Reply::Answer { lane, generation, target } => {
                 self.on_answer(lane.into(), generation, target, office)
             }
-            Reply::Grant { region, number } => {
-                wire::read_regions(region, tail).for_each(|id| self.leases.on_grant(id, number));
+            Reply::Grant { region, number, is_read_only } => {
+                wire::read_regions(region, tail)
+                    .for_each(|id| self.leases.on_grant(id, number, is_read_only));
                 self.runs.have_news = true;
                 self.control_progressed();
             }

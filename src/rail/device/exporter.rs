@@ -28,6 +28,7 @@ struct Offered {
     address: usize,
     /// One for each segment.
     chunks: Vec<Chunk>,
+    is_read_only: bool,
 }
 
 /// The latest export's descriptor, kept open for the next export of a burst. CUDA takes 1.1 ms for one
@@ -90,8 +91,16 @@ impl Exporter {
     /// # Safety
     ///
     /// The chunks stay allocated until the region has been withdrawn, or the exporter closed.
-    pub unsafe fn offer(&self, region: u64, device: &Device, address: usize, chunks: Vec<Chunk>) {
-        lock(&self.regions).insert(region, Offered { device: device.clone(), address, chunks });
+    pub unsafe fn offer(
+        &self,
+        region: u64,
+        device: &Device,
+        address: usize,
+        chunks: Vec<Chunk>,
+        is_read_only: bool,
+    ) {
+        lock(&self.regions)
+            .insert(region, Offered { device: device.clone(), address, chunks, is_read_only });
     }
 
     /// Returns once no peer's GPU moves anything in the region any more.
@@ -184,7 +193,7 @@ impl Exporter {
     fn answer(&self, ask: &Ask, guest: &Guest) -> Result<(Answer, Option<OwnedFd>), DeviceError> {
         let regions = lock(&self.regions);
         let region = regions.get(&ask.region).filter(|_| !self.is_closed.load(SeqCst));
-        let Some((Offered { device, address, .. }, chunk)) =
+        let Some((Offered { device, address, is_read_only, .. }, chunk)) =
             region.and_then(|region| Some((region, region.chunks.get(ask.segment as usize)?)))
         else {
             return Ok((Answer::NoSuchRegion, None));
@@ -216,6 +225,7 @@ impl Exporter {
             offset: address.saturating_sub(chunk.base) as u64,
             gpu: device.pci_bus_id().into(),
             form,
+            is_read_only: *is_read_only,
         };
         Ok((answer, descriptor))
     }

@@ -64,6 +64,8 @@ impl From<DeviceError> for Obstacle {
 pub(crate) struct Mapping {
     pub address: usize,
     pub needs_kernel: bool,
+    /// The exporter has lent it only to be read.
+    pub is_read_only: bool,
 }
 
 pub(crate) enum Lookup {

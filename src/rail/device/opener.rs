@@ -13,8 +13,8 @@ use crate::wire::sharing::{self, Answer, Ask, Form};
 
 pub(super) struct Opener<'a> {
     connection: &'a Connection,
-    /// By the exporter's id for the chunk, and our GPU.
-    imports: FxHashMap<(u64, Device), Weak<Import>>,
+    /// By the exporter's id for the chunk, our GPU, and whether that can only read it.
+    imports: FxHashMap<(u64, Device, bool), Weak<Import>>,
     /// The exporter's IPC handles have been of no use to us.
     avoids_handles: bool,
 }
@@ -35,15 +35,18 @@ impl<'a> Opener<'a> {
         lacks_chunk: bool,
     ) -> Result<Opened, Obstacle> {
         let (device, (answer, descriptor)) = (&place.1, self.ask(region, place, lacks_chunk)?);
-        let (id, len, offset, gpu, form) = match answer {
-            Answer::Chunk { id, len, offset, gpu, form } => (id, len, offset as usize, gpu, form),
+        let (id, len, offset, gpu, form, is_read_only) = match answer {
+            Answer::Chunk { id, len, offset, gpu, form, is_read_only } => {
+                (id, len, offset as usize, gpu, form, is_read_only)
+            }
             Answer::NoSuchRegion => return Err(Obstacle::NoSuchRegion),
             Answer::Refused { reason, is_lasting } => {
                 let reason = format!("it cannot export it: {reason}");
                 return Err(Obstacle::Declined { reason, is_lasting });
             }
         };
-        let import = match self.imports.get(&(id, device.clone())).and_then(Weak::upgrade) {
+        let known = |is_read_only| self.imports.get(&(id, device.clone(), is_read_only))?.upgrade();
+        let import = match known(is_read_only).or_else(|| known(false)) {
             Some(import) => import,
             None if matches!(form, Form::SentBefore) && !lacks_chunk => {
                 return self.try_open(region, place, true);
@@ -53,10 +56,10 @@ impl<'a> Opener<'a> {
                 if let Form::Address(base) = form {
                     owner.map(|owner| device.enable_peer_access(&owner)).transpose()?;
                     let address = (base as usize).wrapping_add(offset);
-                    return Ok((Mapping { address, needs_kernel: false }, None));
+                    return Ok((Mapping { address, needs_kernel: false, is_read_only }, None));
                 }
                 let share = share_of(form, descriptor)?;
-                match device.import(&share, len as usize) {
+                match device.import(&share, len as usize, is_read_only) {
                     Ok(import) => self.remember(id, device, import),
                     Err(_) if matches!(share, Share::Ipc(_)) && !self.avoids_handles => {
                         self.avoids_handles = true;
@@ -67,7 +70,7 @@ impl<'a> Opener<'a> {
             }
         };
         let address = import.address.wrapping_add(offset);
-        Ok((Mapping { address, needs_kernel: import.needs_kernel() }, Some(import)))
+        Ok((Mapping { address, needs_kernel: import.needs_kernel(), is_read_only }, Some(import)))
     }
 
     fn ask(
@@ -96,7 +99,7 @@ impl<'a> Opener<'a> {
             self.imports.reserve(self.imports.len());
         }
         let import = Arc::new(import);
-        self.imports.insert((id, device.clone()), Arc::downgrade(&import));
+        self.imports.insert((id, device.clone(), import.is_read_only), Arc::downgrade(&import));
         import
     }
 }

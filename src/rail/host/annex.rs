@@ -13,7 +13,8 @@ use std::time::{Duration, Instant};
 
 use super::mailbox::{Address, Mailbox, MailboxLayout};
 use super::presence::{self, Presence};
-use crate::fabric::{Exposure, HOST};
+use crate::fabric::{Access, Exposure, HOST};
+use crate::plan::Operation;
 use crate::rail::registry::Registry;
 use crate::rail::{Reach, Registrar, Registration};
 use crate::sync::lock;
@@ -26,6 +27,8 @@ pub(super) const MAX_PIECES: usize = 512;
 const MAX_REGIONS: usize = 16_384;
 /// In place of a visit's key while the target empties its list. No key has its top bit clear.
 const STRUCK: u64 = 1;
+/// Set in a key that allows writes. With this bit changed, a key is no longer the live one.
+const WRITABLE: u64 = 1 << 62;
 /// Longer than nearly every copy takes.
 const USUAL_COPY: Duration = Duration::from_millis(2);
 const WORTH_A_WARNING: Duration = Duration::from_secs(1);
@@ -75,6 +78,10 @@ impl Annex {
 
     pub fn is_live(&self, key: u64) -> bool {
         key != 0 && self.live[key as usize % MAX_REGIONS].load(SeqCst) == key
+    }
+
+    pub fn allows(&self, key: u64, operation: Operation) -> bool {
+        self.is_live(key) && (operation == Operation::Read || key & WRITABLE != 0)
     }
 
     pub fn check_owner(&self) -> io::Result<libc::pid_t> {
@@ -225,6 +232,7 @@ impl Registrar for Keys {
             let word = (Annex::of(own).live.get(place))
                 .ok_or_else(|| format!("the same-host path takes at most {MAX_REGIONS} regions"))?;
             let key = (random() | 1 << 63) / MAX_REGIONS as u64 * MAX_REGIONS as u64 + place as u64;
+            let key = if range.access == Access::Full { key | WRITABLE } else { key & !WRITABLE };
             word.store(key, SeqCst);
             Ok(Registration {
                 shift: 0,

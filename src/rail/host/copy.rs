@@ -10,6 +10,7 @@ use super::annex::{Annex, Keys, MAX_PIECES, Visit};
 use super::mailbox::Mailbox;
 use crate::plan::Operation;
 use crate::rail::{Cause, Event, Fault, LinkId, Posted, Rma, Token};
+use crate::wire::Refusal;
 
 /// Far too short for a process to end and its pid to be given to another.
 const CHECK_LIFETIME: Duration = Duration::from_micros(200);
@@ -73,11 +74,12 @@ impl KernelCopy {
         let (local, remote) = (self.local.as_ptr().cast(), visit.pieces.as_ptr().cast());
         // SAFETY: the caller's promise. The kernel reads both lists once, as the call begins.
         let copy = || unsafe { call(pid, local, count, remote, count, 0) };
-        match target.is_live(rma.remote.key).then(copy) {
+        match target.allows(rma.remote.key, rma.operation).then(copy) {
             Some(bytes) if bytes as u64 == rma.span.bytes() => Ok(()),
             _ if !target.is_live(rma.remote.key) => {
-                Err(Fault::new(Cause::Rejected, crate::wire::Refusal::NoSuchRegion))
+                Err(Fault::new(Cause::Rejected, Refusal::NoSuchRegion))
             }
+            None => Err(Fault::new(Cause::Rejected, Refusal::ReadOnly)),
             _ => {
                 self.checked = None;
                 self.pid_of(peer)?;

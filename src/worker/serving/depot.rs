@@ -105,10 +105,12 @@ impl Serving {
         let mut extents = self.spare_extents.pop().unwrap_or_default();
         let queue = || {
             let region = self.regions.get(&relay.region).ok_or(Refusal::NoSuchRegion)?.clone();
-            let (bytes, rest) = check(&region, relay, buffer, &mut extents)?;
-            let source = match head.body {
-                Body::Offer(_) => Some(Source::decode(rest).ok_or(Refusal::OutOfRange)?),
-                _ => None,
+            let is_write = matches!(head.body, Body::Offer(_));
+            let packing = if is_write { Packing::Scatter } else { Packing::Gather };
+            let (bytes, rest) = check(&region, relay, packing, buffer, &mut extents)?;
+            let source = match is_write {
+                true => Some(Source::decode(rest).ok_or(Refusal::OutOfRange)?),
+                false => None,
             };
             let depot = region.depots.iter().find(|depot| depot.seat == (port.worker, port.place));
             let has_room = self.transits.queued.len() < MAX_WAITING_READS;

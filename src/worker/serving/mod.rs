@@ -38,10 +38,13 @@ struct PendingRead {
 fn check<'a>(
     region: &LocalRegion,
     relay: Relay,
+    packing: Packing,
     message: &'a Parcel,
     extents: &mut Vec<Extent>,
 ) -> Result<(usize, &'a [u8]), Refusal> {
-    if !region.may_stage() {
+    if region.is_read_only && packing == Packing::Scatter {
+        return Err(Refusal::ReadOnly);
+    } else if !region.may_stage() {
         return Err(Refusal::StagingForbidden);
     }
     let segment = region.segment(relay.segment).ok_or(Refusal::OutOfRange)?;
@@ -157,13 +160,14 @@ impl Serving {
         }
         let mut extents = self.spare_extents.pop().unwrap_or_default();
         let region = self.regions.get(&relay.region).ok_or(Refusal::NoSuchRegion);
-        let checked =
-            region.and_then(|region| match check(region, relay, &buffer, &mut extents)? {
+        let checked = region.and_then(|region| {
+            match check(region, relay, Packing::Scatter, &buffer, &mut extents)? {
                 (total, given) if total != given.len() => Err(Refusal::OutOfRange),
                 (total, _) => {
                     region.gate.enter().then_some((region, total)).ok_or(Refusal::NoSuchRegion)
                 }
-            });
+            }
+        });
         let (region, total) = match checked {
             Ok(checked) => checked,
             Err(refusal) => {
@@ -196,7 +200,9 @@ impl Serving {
         guest.last_active = now;
         let mut extents = self.spare_extents.pop().unwrap_or_default();
         let region = self.regions.get(&relay.region).ok_or(Refusal::NoSuchRegion);
-        let refusal = match region.and_then(|region| check(region, relay, buffer, &mut extents)) {
+        let checked =
+            region.and_then(|region| check(region, relay, Packing::Gather, buffer, &mut extents));
+        let refusal = match checked {
             Ok(_) if guest.reads.len() >= MAX_WAITING_READS => Refusal::Overloaded,
             Ok((bytes, _)) if HEAD_BYTES + bytes <= self.message_bytes[port.place] => {
                 if !std::mem::replace(&mut guest.is_reading, true) {

@@ -196,6 +196,13 @@ impl Area {
         Self { region, buffer }
     }
 
+    /// The same, so that no transfer may write it.
+    pub fn read_only(engine: &Engine, buffer: Buffer, offset: usize, len: usize) -> Self {
+        // SAFETY: the region is dropped before the buffer.
+        let region = unsafe { engine.register_raw_read_only(buffer.address() + offset, len) };
+        Self { region: region.unwrap(), buffer }
+    }
+
     fn offset(&self) -> usize {
         self.region.address() - self.buffer.address()
     }

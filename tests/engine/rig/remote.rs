@@ -16,6 +16,7 @@ type Blobs = Vec<Vec<u8>>;
 enum Request {
     Notifications,
     Bytes,
+    RegisterReadOnly,
     /// Moves its bytes to or from this engine's region, again and again, and answers at once.
     Repeat {
         writes: bool,
@@ -32,11 +33,16 @@ fn serve() {
     let skipped = if matches!(kind, Kind::Host) { 0 } else { 4099 };
     let area = Area::within(&engine, Buffer::new(kind, skipped + size), skipped, size);
     child::answer([engine.metadata(), area.region.metadata()]);
-    let mut running = Vec::new();
+    let (mut running, mut twins) = (Vec::new(), Vec::new());
     for request in child::requests() {
         match request {
             Request::Bytes => {
                 io::stdout().write_all(&area.bytes()).and(io::stdout().flush()).unwrap()
+            }
+            Request::RegisterReadOnly => {
+                let twin = Area::read_only(&engine, area.buffer.clone(), skipped, size);
+                child::answer(twin.region.metadata());
+                twins.push(twin);
             }
             Request::Notifications => child::answer(Blobs::from_iter(
                 engine.notifications().into_iter().map(|it| it.message),
@@ -78,6 +84,11 @@ impl Remote {
 
     pub fn way_from(&self, engine: &Engine) -> Way {
         Way::load(engine, &self.metadata[0], &self.metadata[1])
+    }
+
+    /// Gives the metadata of a second region of its memory.
+    pub fn register_read_only(&mut self) -> Vec<u8> {
+        self.child.ask(&Request::RegisterReadOnly)
     }
 
     pub fn notifications(&mut self) -> Blobs {
