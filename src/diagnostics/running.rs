@@ -6,24 +6,44 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::status::EngineStatus;
-use crate::sys::status_socket;
+use crate::sys::{descriptors, status_socket};
 
 const PATIENCE: Duration = Duration::from_secs(1);
-/// So many are asked at once, and share their patience.
+/// So many are asked at once, if there are descriptors for them, and share their patience.
 const BATCH: usize = 128;
 
 /// Asks each engine of this user in this network namespace how it stands, in order of process.
 pub fn running_engines() -> Result<Vec<EngineStatus>> {
-    let ids =
-        Vec::from_iter(status_socket::list().map_err(Error::system("list the local sockets"))?);
-    let mut engines = Vec::new();
-    for batch in ids.chunks(BATCH) {
-        let streams: Vec<_> = batch.iter().flat_map(|&id| status_socket::connect(id)).collect();
-        let deadline = Instant::now() + PATIENCE;
-        engines.extend(streams.into_iter().filter_map(|stream| listen_to(stream, deadline)));
+    let ids = status_socket::list().map_err(Error::system("list the local sockets"))?;
+    let (mut engines, mut batch) = (Vec::new(), Vec::new());
+    for id in ids {
+        let mut stream = status_socket::connect(id);
+        if batch.len() == BATCH || stream.as_ref().is_err_and(is_exhaustion) {
+            engines.extend(listen_to_all(std::mem::take(&mut batch)));
+            stream = stream.or_else(|_| status_socket::connect(id));
+        }
+        match stream {
+            Ok(stream) => batch.push(stream),
+            Err(error) if is_exhaustion(&error) => {
+                let reason = descriptors::EXHAUSTED.into();
+                return Err(Error::System { action: "ask an engine for its status", reason });
+            }
+            // It has just closed.
+            Err(_) => {}
+        }
     }
+    engines.extend(listen_to_all(batch));
     engines.sort_by_key(|engine| (engine.pid, engine.number));
     Ok(engines)
+}
+
+fn is_exhaustion(error: &io::Error) -> bool {
+    error.raw_os_error().is_some_and(descriptors::is_exhaustion)
+}
+
+fn listen_to_all(streams: Vec<UnixStream>) -> impl Iterator<Item = EngineStatus> {
+    let deadline = Instant::now() + PATIENCE;
+    streams.into_iter().filter_map(move |stream| listen_to(stream, deadline))
 }
 
 /// `None` if it has just closed.

@@ -6,6 +6,7 @@ mod frame;
 mod info;
 mod install;
 mod meeting;
+mod metrics;
 mod node;
 mod selftest;
 mod slingshot;
