@@ -8,7 +8,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::sync::lock;
-use crate::sys::process;
+use crate::sys::threads;
 
 #[derive(Default)]
 struct Roster {
@@ -57,9 +57,8 @@ impl Chores {
         let is_done = Arc::new(AtomicBool::new(false));
         *lock(&self.0.running) += 1;
         let ending = Ending(Chore { roster: self.0.clone(), is_done: is_done.clone() });
-        std::thread::Builder::new().name("slingrail-chore".into()).spawn(move || {
+        threads::spawn("chore", move || {
             let _ending = ending;
-            process::block_signals();
             work();
         })?;
         Ok(Chore { roster: self.0.clone(), is_done })

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use super::error::Result;
 use super::{Chunk, DeviceError, Handle, Runtime, Share};
+use crate::sys::{signals, threads};
 
 /// What a device may do with mapped memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -223,7 +224,10 @@ pub(crate) trait Driver: Send + Sync {
 macro_rules! call {
     ($driver:ident.$name:ident($($argument:expr),* $(,)?)) => {
         match $driver.api.$name {
-            Some(function) => $driver.check(stringify!($name), function($($argument),*)),
+            Some(function) => {
+                let name = stringify!($name);
+                $driver.check(name, $crate::device::driver::make_call(name, || function($($argument),*)))
+            }
             None => Err($crate::device::DeviceError::MissingFunction {
                 runtime: $driver.runtime(),
                 call: stringify!($name),
@@ -232,6 +236,34 @@ macro_rules! call {
     };
 }
 pub(super) use call;
+
+#[inline(always)]
+pub(super) fn make_call<T>(name: &str, call: impl FnOnce() -> T) -> T {
+    if may_start_threads(name) { signals::blocked(call) } else { call() }
+}
+
+/// The runtimes start threads at first need, in calls of many kinds. Those named here start none,
+/// and are either too frequent to pay for a change of the signal mask or may wait for long.
+#[inline(always)]
+fn may_start_threads(call: &str) -> bool {
+    !matches!(
+        call,
+        "cuCtxPopCurrent_v2"
+            | "cuCtxPushCurrent_v2"
+            | "cuPointerGetAttributes"
+            | "cuStreamIsCapturing"
+            | "cuStreamQuery"
+            | "cuStreamSynchronize"
+            | "cuThreadExchangeStreamCaptureMode"
+            | "hipGetDevice"
+            | "hipPointerGetAttributes"
+            | "hipSetDevice"
+            | "hipStreamIsCapturing"
+            | "hipStreamQuery"
+            | "hipStreamSynchronize"
+            | "hipThreadExchangeStreamCaptureMode"
+    )
+}
 
 /// Whether a call succeeded, where failing with one of `expected` is an answer and no error.
 pub(super) fn succeeded(result: Result<()>, expected: &[u32]) -> Result<bool> {
@@ -265,11 +297,7 @@ pub(super) fn politely<T: Send>(
 }
 
 pub(super) fn on_another_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().name("slingrail-gpu".into());
-        let thread = thread.spawn_scoped(scope, work).map_err(no_thread)?;
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+    threads::run("gpu", work).map_err(no_thread)?
 }
 
 pub(super) fn no_thread(error: std::io::Error) -> DeviceError {
@@ -302,4 +330,28 @@ impl Drop for Scope<'_> {
         let mode = self.driver.exchange_capture_mode(Some(self.capture_mode));
         super::warn_if_failed("restore the thread's GPU state", device.and(mode.map(drop)));
     }
+}
+
+#[test]
+#[allow(non_snake_case, reason = "the names are the vendors'")]
+fn signals_are_blocked_in_a_call_that_may_start_threads_and_not_in_a_wait() {
+    struct Api {
+        cuInit: Option<fn(i32) -> bool>,
+        cuStreamSynchronize: Option<fn(i32) -> bool>,
+    }
+    struct Fake {
+        api: Api,
+    }
+    impl Fake {
+        fn check(&self, _: &str, status: bool) -> Result<bool> {
+            Ok(status)
+        }
+        fn runtime(&self) -> Runtime {
+            Runtime::Cuda
+        }
+    }
+    let probe: Option<fn(i32) -> bool> = Some(signals::is_blocked);
+    let fake = Fake { api: Api { cuInit: probe, cuStreamSynchronize: probe } };
+    assert_eq!(call!(fake.cuInit(libc::SIGTERM)), Ok(true));
+    assert_eq!(call!(fake.cuStreamSynchronize(libc::SIGTERM)), Ok(false));
 }

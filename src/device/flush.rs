@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use super::driver::no_thread;
 use super::error::{Result, warn_if_failed};
 use super::order::Latch;
+use crate::sys::threads;
 
 /// The thread ends with the last of its holders.
 pub(super) struct Flusher(Sender<Arc<Latch>>);
@@ -21,16 +22,12 @@ impl Flusher {
         }
         let (sender, latches) = mpsc::channel::<Arc<Latch>>();
         let serve = move || {
-            crate::sys::process::block_signals();
             for latch in latches {
                 let flushed = latch.device().enter(|driver| driver.flush_nic_writes());
                 warn_if_failed("flush a NIC's writes to GPU memory", flushed);
             }
         };
-        std::thread::Builder::new()
-            .name("slingrail-flush".into())
-            .spawn(serve)
-            .map_err(no_thread)?;
+        threads::spawn("flush", serve).map_err(no_thread)?;
         let flusher = Arc::new(Self(sender));
         *shared = Arc::downgrade(&flusher);
         Ok(flusher)

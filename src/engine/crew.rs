@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::rail::device::{Exporter, Importer};
 use crate::route::{Heft, Job};
 use crate::sync::lock;
-use crate::sys::process;
+use crate::sys::{affinity, threads};
 
 const INLINE_PIECES: usize = 8;
 /// A transfer's post, and then its notification's, each perhaps after a lane's opening.
@@ -90,19 +90,16 @@ impl Crew {
 
     fn start_thread(self: &Arc<Self>, seat: usize, cpus: Vec<usize>) -> Result<()> {
         let crew = self.clone();
-        let thread =
-            std::thread::Builder::new().name(format!("slingrail-{seat}")).spawn(move || {
-                process::block_signals();
-                process::prefer_cpus(&cpus);
-                let run =
-                    || thread::run(&crew.hub, seat, crew.staff != Staff::One, &crew.is_closing);
-                if catch_unwind(AssertUnwindSafe(run)).is_err() {
-                    tracing::error!(
-                        "a worker's thread failed, so the engine is closing; please report this"
-                    );
-                    crew.chores.clone().start(move || crew.shut_down(None));
-                }
-            });
+        let thread = threads::spawn(&seat.to_string(), move || {
+            affinity::prefer(&cpus);
+            let run = || thread::run(&crew.hub, seat, crew.staff != Staff::One, &crew.is_closing);
+            if catch_unwind(AssertUnwindSafe(run)).is_err() {
+                tracing::error!(
+                    "a worker's thread failed, so the engine is closing; please report this"
+                );
+                crew.chores.clone().start(move || crew.shut_down(None));
+            }
+        });
         lock(&self.threads).push(thread.map_err(Error::system("start a worker's thread"))?);
         Ok(())
     }

@@ -46,7 +46,7 @@ use crate::memory::Memory;
 use crate::rail::Traits;
 use crate::route::pair_rails;
 use crate::settings::Settings;
-use crate::sys::network;
+use crate::sys::{affinity, network};
 use crate::wire::{EngineMetadata, MAX_NAME_BYTES, Metadata};
 
 /// One of an engine's ways out, and what it has carried.
@@ -92,7 +92,9 @@ impl Engine {
     /// Opens a rail on each usable NIC. Peers see `name` as the sender of our notifications.
     pub fn new(name: &str, settings: Settings) -> Result<Self> {
         Error::check_limit("the length of an engine's name", MAX_NAME_BYTES, name.len())?;
-        let engine = Self(Arc::new(Core::open(name, settings.with_environment()?)?));
+        let settings = settings.with_environment()?;
+        // The number of threads follows from the CPUs, and the providers' threads inherit them.
+        let engine = Self(Arc::new(affinity::of_process(|| Core::open(name, settings))?));
         let describe = |rail: &RailInfo| format!("{} ({})", rail.name, rail.provider);
         let names: Vec<_> = engine.rails().iter().map(describe).collect();
         let threads = engine.0.crew.hub.seats.len();

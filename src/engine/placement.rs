@@ -7,7 +7,7 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::rail::Traits;
 use crate::settings::Settings;
-use crate::sys::process;
+use crate::sys::{process, signals};
 
 pub(super) struct Locality {
     topology: Option<Topology>,
@@ -23,11 +23,11 @@ impl Locality {
         nics.dedup();
         let topology = match &settings.topology {
             Some(path) => Some(
-                Topology::from_xml_file(path)
+                signals::blocked(|| Topology::from_xml_file(path))
                     .map_err(|error| Error::Topology(error.to_string()))?,
             ),
             None if nics.is_empty() => None,
-            None => Topology::discover()
+            None => signals::blocked(Topology::discover)
                 .inspect_err(|error| tracing::warn!("all NICs will serve all memory: {error}"))
                 .ok(),
         };

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
-use super::handle::{FabricError, Handle, Result, check};
+use super::handle::{FabricError, Handle, Result, check, control_path};
 use super::info::Info;
 use super::profile::Profile;
 use crate::sync::lock;
@@ -95,12 +95,12 @@ impl AddressVector {
         }
         let (av, padded, mut address) = (self.handle.raw(), padded(name)?, 0);
         // SAFETY: one name, padded to the longest there is, gives one address.
-        let status = unsafe {
+        let status = control_path(|| unsafe {
             call!(
                 (*av).ops,
                 insert(av, padded.as_ptr().cast(), 1, &mut address, 0, ptr::null_mut())
             )
-        };
+        });
         if check("fi_av_insert", status)? != 1 {
             return Err(FabricError { call: "fi_av_insert", code: libc::EADDRNOTAVAIL });
         }
@@ -116,7 +116,7 @@ impl AddressVector {
         if *users == 0 {
             let av = self.handle.raw();
             // SAFETY: the address is in the vector.
-            unsafe { call!((*av).ops, remove(av, address, 1, 0)) };
+            control_path(|| unsafe { call!((*av).ops, remove(av, address, 1, 0)) });
             entries.remove(name);
         }
     }

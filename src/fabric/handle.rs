@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
 
 use crate::sys::libfabric::{Libfabric, fid};
+use crate::sys::signals;
 
 pub(crate) const NIC_IS_FULL: &str =
     "the NIC's limit on registrations is reached; use fewer and larger allocations or VMM chunks";
@@ -45,6 +46,11 @@ pub(super) fn check(call: &'static str, status: isize) -> Result<usize> {
     usize::try_from(status).map_err(|_| FabricError { call, code: -status as i32 })
 }
 
+/// Makes a call that is not on the data path. A provider may start threads in any of those.
+pub(super) fn control_path<T>(call: impl FnOnce() -> T) -> T {
+    signals::blocked(call)
+}
+
 pub(super) fn describe(code: i32) -> String {
     // SAFETY: `fi_strerror` gives a static string for any code.
     let known = Libfabric::get().map(|library| unsafe { text((library.strerror)(code)) });
@@ -79,7 +85,7 @@ impl<T> Handle<T> {
         open: impl FnOnce(*mut *mut T) -> isize,
     ) -> Result<Self> {
         let mut object = ptr::null_mut();
-        check(call, open(&mut object))?;
+        check(call, control_path(|| open(&mut object)))?;
         NonNull::new(object).map(Self).ok_or(FabricError { call, code: libc::EFAULT })
     }
 
@@ -94,8 +100,8 @@ impl<T> Handle<T> {
     /// The caller keeps `other` open for as long as this object is.
     pub fn bind<U>(&self, call: &'static str, other: &Handle<U>, flags: u64) -> Result<()> {
         // SAFETY: both objects are open.
-        check(call, unsafe { call!((*self.fid()).ops, bind(self.fid(), other.fid(), flags)) })
-            .map(drop)
+        let bind = || unsafe { call!((*self.fid()).ops, bind(self.fid(), other.fid(), flags)) };
+        check(call, control_path(bind)).map(drop)
     }
 
     /// # Safety
@@ -108,22 +114,22 @@ impl<T> Handle<T> {
         argument: *mut c_void,
     ) -> Result<()> {
         // SAFETY: the object is open, and the rest is the caller's promise.
-        check(call, unsafe { call!((*self.fid()).ops, control(self.fid(), command, argument)) })
-            .map(drop)
+        let run = || unsafe { call!((*self.fid()).ops, control(self.fid(), command, argument)) };
+        check(call, control_path(run)).map(drop)
     }
 
     /// Closes an object that the provider may still hold, after it failed to open a child.
     pub fn abandon(self) {
         let this = std::mem::ManuallyDrop::new(self);
         // SAFETY: the object is open, and is not closed again.
-        unsafe { call!((*this.fid()).ops, close(this.fid())) };
+        control_path(|| unsafe { call!((*this.fid()).ops, close(this.fid())) });
     }
 }
 
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
         // SAFETY: the object is open, and its children have closed, since they held it.
-        let status = unsafe { call!((*self.fid()).ops, close(self.fid())) };
+        let status = control_path(|| unsafe { call!((*self.fid()).ops, close(self.fid())) });
         if let Err(error) = check("fi_close", status) {
             tracing::warn!("closing a {}: {error}", std::any::type_name::<T>());
         }

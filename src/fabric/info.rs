@@ -10,7 +10,8 @@ use slingrail_topology::PciAddress;
 use super::handle::{FabricError, Result, check, text};
 use super::profile::Profile;
 use crate::sys::libfabric::*;
-use crate::sys::process::{keeping_signal_handlers, set_default};
+use crate::sys::process::set_default;
+use crate::sys::signals::keeping_signal_handlers;
 
 /// Sends arrive in the order sent. A macro in the headers that the generator does not evaluate.
 const FI_ORDER_SAS: u64 = 1 << 8;

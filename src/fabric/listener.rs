@@ -8,7 +8,7 @@ use rustix::net::SocketAddrAny;
 
 use super::domain::Domain;
 use super::endpoint::{Endpoint, Parent, name_of};
-use super::handle::{FabricError, Handle, Result, check};
+use super::handle::{FabricError, Handle, Result, check, control_path};
 use super::info::{Info, socket_address};
 use super::queue::{CompletionQueue, Connection, EventQueue};
 use crate::sys::libfabric::*;
@@ -52,7 +52,7 @@ impl Listener {
                 call!((*fabric).ops, passive_ep(fabric, info.raw(), out, ptr::null_mut()))
             })?;
             handle.bind("fi_pep_bind", &self.requests.handle, 0)?;
-            check("fi_listen", call!((*handle.raw()).cm, listen(handle.raw())))?;
+            check("fi_listen", control_path(|| call!((*handle.raw()).cm, listen(handle.raw()))))?;
             (name_of(&handle, (*handle.raw()).cm)?, handle)
         };
         let name = socket_address(&name)
@@ -80,9 +80,10 @@ impl Listener {
         let mut endpoint = self.connection(&self.domain.info.with_socket(from)?)?;
         let (ep, name) = (endpoint.handle.raw(), SocketAddrAny::from(to));
         // SAFETY: the name is a whole socket address, and it and the data are copied.
-        check("fi_connect", unsafe {
+        let status = control_path(|| unsafe {
             call!((*ep).cm, connect(ep, name.as_ptr().cast(), data.as_ptr().cast(), data.len()))
-        })?;
+        });
+        check("fi_connect", status)?;
         let local = socket_address(&endpoint.name()?);
         endpoint.socket = local.and_then(|local| Socket::find(local, Some(to), true));
         Ok(endpoint)
@@ -95,7 +96,8 @@ impl Listener {
         let (ep, local) = (endpoint.handle.raw(), socket_address(&endpoint.name()?));
         endpoint.socket = local.and_then(|local| Socket::find(local, request.caller(), false));
         // SAFETY: the endpoint was made from a connection request.
-        check("fi_accept", unsafe { call!((*ep).cm, accept(ep, ptr::null(), 0)) })?;
+        let status = control_path(|| unsafe { call!((*ep).cm, accept(ep, ptr::null(), 0)) });
+        check("fi_accept", status)?;
         Ok(endpoint)
     }
 

@@ -8,7 +8,7 @@ use std::ptr;
 use super::handle::{FabricError, Result, check, text};
 use super::info::Info;
 use crate::sys::libfabric::*;
-use crate::sys::process::keeping_signal_handlers;
+use crate::sys::signals::keeping_signal_handlers;
 
 const FI_PROV_ATTR_ONLY: u64 = 1 << 54;
 /// `FI_MR_BASIC` and `FI_MR_SCALABLE`, which cannot be combined with the other modes.

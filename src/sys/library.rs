@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
+use super::signals;
+
 /// Turns the body of an `extern` block into `Functions`, a table in which any entry may be missing.
 macro_rules! functions {
     ($(pub fn $name:ident($($argument:ident: $type:ty),* $(,)?) -> $result:ty;)*) => {
@@ -61,15 +63,25 @@ impl Family {
 
     /// The path of a member that the process has loaded. Touches no file.
     pub fn loaded_path(&self) -> Option<PathBuf> {
+        self.search(1).pop()
+    }
+
+    /// The same, for all members.
+    pub fn loaded_paths(&self) -> Vec<PathBuf> {
+        self.search(usize::MAX)
+    }
+
+    fn search(&self, wanted: usize) -> Vec<PathBuf> {
         let mut search = Search {
             stem: self.stem,
             loads: self.absent_at.load(Ordering::Relaxed),
             started: false,
-            found: None,
+            wanted,
+            found: Vec::new(),
         };
         // SAFETY: `visit` takes its last argument for a `Search`, which outlives the call.
         unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-        if search.found.is_none() {
+        if search.found.is_empty() {
             self.absent_at.store(search.loads, Ordering::Relaxed);
         }
         search.found
@@ -100,7 +112,7 @@ impl Family {
         for name in self.loaded_path().map_or(candidates, |path| vec![path]) {
             let flags = RTLD_NOW | RTLD_LOCAL | libc::RTLD_NODELETE;
             // SAFETY: the vendors' libraries are made to be loaded at any time.
-            match unsafe { unix::Library::open(Some(&name), flags) } {
+            match signals::blocked(|| unsafe { unix::Library::open(Some(&name), flags) }) {
                 Ok(handle) => {
                     let path = self.loaded_path().unwrap_or(name);
                     return Ok(Library { handle, path });
@@ -122,11 +134,12 @@ struct Search {
     stem: &'static str,
     loads: u64,
     started: bool,
-    found: Option<PathBuf>,
+    wanted: usize,
+    found: Vec<PathBuf>,
 }
 
 unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
-    // SAFETY: the loader passes a valid record, and the `Search` that `loaded_path` gave it.
+    // SAFETY: the loader passes a valid record, and the `Search` that `search` gave it.
     let (info, search) = unsafe { (&*info, &mut *search.cast::<Search>()) };
     if !search.started && search.loads == info.dlpi_adds {
         return 1;
@@ -139,9 +152,9 @@ unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, search: *mut
     let name = unsafe { CStr::from_ptr(info.dlpi_name) };
     let path = Path::new(OsStr::from_bytes(name.to_bytes()));
     if is_member(search.stem, path) {
-        search.found = Some(path.to_owned());
+        search.found.push(path.to_owned());
     }
-    search.found.is_some().into()
+    (search.found.len() == search.wanted).into()
 }
 
 /// Accepts `stem.so`, `stem.so.6` and the `stem-0123abcd.so.6` of a repaired wheel.

@@ -22,3 +22,20 @@ pub(crate) fn loaded_libraries() -> Vec<PathBuf> {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
     maps.lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
 }
+
+/// Runs a closure as the library is loaded, before any thread can have called it.
+macro_rules! at_load {
+    ($work:expr) => {
+        const _: () = {
+            extern "C" fn run() {
+                let work: fn() = $work;
+                work()
+            }
+            // SAFETY: the loader calls each entry of this section, with arguments that it may ignore.
+            #[unsafe(link_section = ".init_array")]
+            #[used]
+            static ENTRY: extern "C" fn() = run;
+        };
+    };
+}
+pub(super) use at_load;

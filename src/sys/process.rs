@@ -1,49 +1,7 @@
-//! The few things that we ask of the host process and the kernel's scheduler.
-
-use std::sync::{Mutex, PoisonError};
-use std::{mem, ptr};
+//! The few things that we ask of the host process and the kernel.
 
 use rustix::io::Errno;
 use rustix::mm::{MsyncFlags, msync};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-
-/// Runs `foreign` and then puts back the handlers of the signals that providers like to take.
-pub(crate) fn keeping_signal_handlers<T>(foreign: impl FnOnce() -> T) -> T {
-    use libc::{SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
-    // Overlapping calls would save each other's intruders as the application's handlers.
-    static ALONE: Mutex<()> = Mutex::new(());
-    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
-    let handler_of = |signal| {
-        // SAFETY: all zeroes is a valid `sigaction`, and a null action only reads the current one.
-        unsafe {
-            let mut action: libc::sigaction = mem::zeroed();
-            libc::sigaction(signal, ptr::null(), &mut action);
-            action
-        }
-    };
-    let saved = [SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM].map(|s| (s, handler_of(s)));
-    let result = foreign();
-    for (signal, action) in saved {
-        if handler_of(signal).sa_sigaction != action.sa_sigaction {
-            // SAFETY: this action was installed for this signal a moment ago.
-            unsafe { libc::sigaction(signal, &action, ptr::null_mut()) };
-        }
-    }
-    result
-}
-
-/// Leaves asynchronous signals to the application's own threads.
-pub(crate) fn block_signals() {
-    // SAFETY: the set is initialised by `sigfillset`, and only this thread's mask changes.
-    unsafe {
-        let mut set: libc::sigset_t = mem::zeroed();
-        libc::sigfillset(&mut set);
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGPROF] {
-            libc::sigdelset(&mut set, fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, &set, ptr::null_mut());
-    }
-}
 
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: glibc runs the handler no later than when our library is unloaded.
@@ -54,18 +12,6 @@ pub(crate) fn at_exit(handler: extern "C" fn()) {
 pub(crate) fn online_cpus() -> usize {
     // SAFETY: it only reads a number.
     usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(usize::MAX)
-}
-
-/// Narrows this thread's affinity to `cpus`, unless that would leave it fewer than two.
-pub(crate) fn prefer_cpus(cpus: &[usize]) {
-    let Ok(given) = sched_getaffinity(None) else { return };
-    let mut chosen = CpuSet::new();
-    let allowed = cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU && given.is_set(cpu));
-    allowed.for_each(|&cpu| chosen.set(cpu));
-    // On a single CPU the thread could not dodge an application thread that spins there.
-    if chosen.count() > 1 {
-        let _ = sched_setaffinity(None, &chosen);
-    }
 }
 
 /// The NUMA node that the memory at `address` was bound to, if to exactly one.

@@ -1,8 +1,8 @@
 //! Tests of the engine through its public API. `scripts/checks/engine` runs them on each provider.
 //!
-//! The modules `api`, `lifetimes`, `read_only` and `stalls` use the provider that `FI_PROVIDER` names, or else the
-//! same-host path. `caches`, `gpu`, `mapping`, `order` and `rocm` need `scripts/with-sim`, and the
-//! others `scripts/with-sim cxi`.
+//! The modules `api`, `lifetimes`, `openmp`, `read_only`, `signals` and `stalls` use the provider that
+//! `FI_PROVIDER` names, or else the same-host path. `caches`, `gpu`, `mapping`, `order` and `rocm` need
+//! `scripts/with-sim`, and the others `scripts/with-sim cxi`.
 
 mod api;
 mod caches;
@@ -14,11 +14,13 @@ mod lifetimes;
 mod mapping;
 mod memory;
 mod nics;
+mod openmp;
 mod order;
 mod read_only;
 mod registrations;
 mod rig;
 mod rocm;
+mod signals;
 mod slingshot;
 mod stalls;
 
@@ -44,8 +46,10 @@ fn main() -> ExitCode {
             (Needs::Nothing, api::TESTS),
             (Needs::Nothing, lifetimes::TESTS),
             (Needs::Nothing, read_only::TESTS),
+            (Needs::Nothing, openmp::TESTS),
+            (Needs::Nothing, signals::TESTS),
             (Needs::Nothing, stalls::TESTS),
         ],
-        &[crowd::PEERS, registrations::RANK],
+        &[crowd::PEERS, openmp::BOUND, registrations::RANK],
     )
 }

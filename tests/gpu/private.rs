@@ -12,12 +12,16 @@ pub mod memory {
 
 #[path = "../../src/sys"]
 pub mod sys {
+    pub mod affinity;
     pub mod cuda;
     pub mod hip;
     pub mod library;
     pub mod loaded;
+    pub mod openmp;
     pub mod process;
+    pub mod signals;
     pub mod soname;
+    pub mod threads;
 }
 
 /// The same GPU, as this copy knows it.

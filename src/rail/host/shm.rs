@@ -25,7 +25,8 @@ use crate::rail::{
     Cause, Event, Fault, LinkId, Posted, Reach, Registrar, Registration, Rma, Token,
 };
 use crate::sync::lock;
-use crate::sys::process::{self, keeping_signal_handlers};
+use crate::sys::process;
+use crate::sys::signals::keeping_signal_handlers;
 use crate::wire::RailAddress;
 
 /// The most operations in flight on a link.

@@ -20,7 +20,7 @@ use std::sync::OnceLock;
 
 pub(crate) use bindings::*;
 
-use super::process::keeping_signal_handlers;
+use super::signals::keeping_signal_handlers;
 
 /// Since libfabric 1.20, so absent from the generated bindings.
 pub(crate) const FI_MR_DMABUF: u64 = 1 << 40;

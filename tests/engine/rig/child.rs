@@ -6,7 +6,7 @@ use std::process::{ChildStdout, Command, Stdio};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(super) const PLAYS: &str = "ENGINE_TEST_ROLE";
+pub const PLAYS: &str = "ENGINE_TEST_ROLE";
 
 /// A part's name, and what plays it.
 pub type Role = (&'static str, fn());
