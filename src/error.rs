@@ -99,7 +99,7 @@ pub enum Error {
     #[error("the transfer has not been posted")]
     NotPosted,
 
-    #[error("the engine has been closed")]
+    #[error("the engine has been closed, or this is a forked child, which has to open its own")]
     Closed,
 }
 

@@ -11,6 +11,7 @@ use toml::Spanned;
 
 use crate::error::{Error, Result};
 use crate::fabric::Tuning;
+use crate::sys::logging;
 
 const VERSION: u64 = 1;
 const MAX_BYTES: u64 = 64 << 10;
@@ -100,12 +101,12 @@ impl TuningFile {
         let (theirs, ours) = (self.hardware.as_ref(), hardware(nics));
         let is_for_provider = self.provider.eq_ignore_ascii_case(provider);
         if !is_for_provider {
-            tracing::warn!(
+            logging::warn!(
                 "the profile is ignored, since it is for {:?} and this engine uses {provider}; run `slingrail tune` here",
                 self.provider
             );
         } else if let Some(theirs) = theirs.filter(|&theirs| *theirs != ours) {
-            tracing::warn!(
+            logging::warn!(
                 "the profile was measured on other hardware ({theirs:?}, and this is {ours:?}); run `slingrail tune` here"
             );
         }

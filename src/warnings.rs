@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use crate::sync::lock;
+use crate::sys::logging;
 
 /// Those of one engine. Clones are the same set.
 #[derive(Clone, Default)]
@@ -13,7 +14,7 @@ impl Warnings {
     pub fn once(&self, warning: String) {
         let mut given = lock(&self.0);
         if given.len() < 64 && given.insert(warning.clone()) {
-            tracing::warn!("{warning}");
+            logging::warn!("{warning}");
         }
     }
 }

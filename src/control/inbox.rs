@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::settings::Overflow;
 use crate::status::NotificationCounts;
 use crate::sync::lock;
+use crate::sys::logging;
 
 /// A message from a peer.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -83,7 +84,7 @@ impl Inbox {
             && let Some((_, cost)) = waiting.notifications.pop_front()
         {
             if waiting.dropped == 0 {
-                tracing::warn!(
+                logging::warn!(
                     "nobody collects the notifications, so from now on the oldest are dropped, as \
                      `notification_overflow` asks; `slingrail top` counts them"
                 );

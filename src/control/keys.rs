@@ -9,6 +9,7 @@ use rustc_hash::FxHashSet;
 use super::outbox::Outbox;
 use crate::mail::Command;
 use crate::rail::Traits;
+use crate::sys::logging;
 use crate::wire::Generation;
 
 #[derive(Default)]
@@ -43,7 +44,7 @@ impl Keys {
     /// Sees to it that the keys of `generation` stop working.
     pub fn retire(&mut self, generation: Generation, out: &mut Outbox) {
         if generation == self.generation && !self.are_changing() && !self.rails.is_empty() {
-            tracing::info!(
+            logging::info!(
                 "changing the keys, to cut off a peer that has not said that it is done"
             );
             (self.generation, self.awaited) = (generation.wrapping_add(1), self.rails.len());

@@ -7,6 +7,7 @@ use super::driver::{CopyKind, Driver};
 use super::error::{Result, warn_if_failed};
 use super::kernel::{Extent, Kernel, Packing};
 use super::{Device, Stream, Ticket, Timeline};
+use crate::sys::logging;
 
 /// The kernel gains nothing on this many pieces.
 const FEW_PIECES: usize = 4;
@@ -61,7 +62,7 @@ impl Copier {
         move || match Kernel::load(&device) {
             Ok(kernel) => *loaded.lock().unwrap_or_else(PoisonError::into_inner) = kernel,
             Err(error) => {
-                tracing::warn!("small pieces of GPU memory are copied one by one: {error}")
+                logging::warn!("small pieces of GPU memory are copied one by one: {error}")
             }
         }
     }
@@ -183,7 +184,7 @@ unsafe fn copy_each(
 impl Drop for Copier {
     fn drop(&mut self) {
         if let Err(error) = self.wait(Timeline::PATIENCE) {
-            tracing::warn!("leaking a copier's buffers, which may still be in use: {error}");
+            logging::warn!("leaking a copier's buffers, which may still be in use: {error}");
             std::mem::forget(self.kernel.take());
         }
     }

@@ -293,6 +293,7 @@ pub(super) fn politely<T: Send>(
     driver: &dyn Driver,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
+    driver.runtime().check_not_inherited()?;
     if driver.has_pending_error() { on_another_thread(work) } else { work() }
 }
 

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{Device, Runtime};
+use crate::sys::logging;
 
 pub(crate) type Result<T, E = DeviceError> = std::result::Result<T, E>;
 
@@ -22,6 +23,13 @@ pub enum DeviceError {
     /// A runtime's library is absent or cannot be used.
     #[error("{runtime} is not available: {reason}; {}", runtime.how_to_install())]
     Unavailable { runtime: Runtime, reason: String },
+
+    /// The runtime was in use when this process was forked, which neither vendor's survives.
+    #[error(
+        "{runtime} cannot be used in a process that was forked after its parent had used it; start \
+         the process with `spawn` or `exec`, or fork before the first use of a GPU"
+    )]
+    Forked { runtime: Runtime },
 
     /// The HIP library is of a release whose constants may mean something else.
     #[error("{} is ROCm {major}, which is not supported; use ROCm 6 or 7", library.display())]
@@ -106,7 +114,8 @@ impl DeviceError {
 
 /// Reports a failure to release something, where there is no caller to return it to.
 pub(crate) fn warn_if_failed(action: &str, result: Result<()>) {
-    if let Err(error) = result {
-        tracing::warn!("could not {action}: {error}");
+    // What a forked child has inherited is still its parent's.
+    if let Some(error) = result.err().filter(|it| !matches!(it, DeviceError::Forked { .. })) {
+        logging::warn!("could not {action}: {error}");
     }
 }

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use super::driver::no_thread;
 use super::error::{Result, warn_if_failed};
 use super::order::Latch;
+use crate::sys::fork::PerProcess;
 use crate::sys::threads;
 
 /// The thread ends with the last of its holders.
@@ -15,8 +16,8 @@ pub(super) struct Flusher(Sender<Arc<Latch>>);
 
 impl Flusher {
     pub fn shared() -> Result<Arc<Self>> {
-        static SHARED: Mutex<Weak<Flusher>> = Mutex::new(Weak::new());
-        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        static SHARED: PerProcess<Mutex<Weak<Flusher>>> = PerProcess::new();
+        let mut shared = SHARED.get().lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(flusher) = shared.upgrade() {
             return Ok(flusher);
         }

@@ -8,6 +8,7 @@ use super::driver::{Access, DmaBuf, Driver, Location, Scope, politely};
 use super::error::{DeviceError, Result};
 use super::module::Module;
 use super::runtime::Runtime;
+use crate::sys::{fork, logging};
 
 /// A GPU that this process can see. Cheap to clone.
 ///
@@ -64,7 +65,7 @@ impl Device {
         }
         match failure {
             Some(error) if devices.is_empty() => return Err(error),
-            Some(error) => tracing::warn!("some GPUs may be missing: {error}"),
+            Some(error) => logging::warn!("some GPUs may be missing: {error}"),
             None => {}
         }
         Ok(devices)
@@ -85,7 +86,12 @@ impl Device {
     /// Managed memory is refused with [`DeviceError::Managed`]. Its pages migrate, so it is
     /// neither kind of memory to a NIC.
     pub fn of(address: usize) -> Result<Option<Self>, DeviceError> {
-        for runtime in Runtime::ALL.into_iter().filter(|runtime| runtime.is_loaded()) {
+        // A forked child has none of its parent's GPU memory.
+        let may_own =
+            |runtime: &Runtime| runtime.is_loaded() && runtime.check_not_inherited().is_ok();
+        for runtime in Runtime::ALL.into_iter().filter(may_own) {
+            // Until it is used, a child would ask it too.
+            let _delay = (!runtime.is_used()).then(fork::delay);
             let driver = runtime.load()?;
             let device = politely(driver, || match driver.locate(address)? {
                 Location::Elsewhere => Ok(None),
@@ -100,6 +106,7 @@ impl Device {
     }
 
     fn identify(driver: &'static dyn Driver, ordinal: u32) -> Result<Self> {
+        driver.runtime().mark_used();
         let pci_bus_id = driver.pci_bus_id(ordinal)?.to_ascii_lowercase();
         Ok(Self(Arc::new(Identity { driver, ordinal, pci_bus_id })))
     }

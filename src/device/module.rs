@@ -5,6 +5,7 @@ use std::sync::Once;
 
 use super::Device;
 use super::error::{Result, warn_if_failed};
+use crate::sys::{fork, logging};
 
 /// The threads that share one piece. The kernels have this built in.
 pub(super) const LANES: usize = 32;
@@ -30,8 +31,9 @@ impl Module {
             let mut module = match loaded {
                 Ok(raw) => Self { device: device.clone(), raw, function: 0 },
                 Err(reason) => {
+                    let _delay = fork::delay();
                     WARNING.call_once(|| {
-                        tracing::warn!(
+                        logging::warn!(
                             "small pieces of GPU memory are copied one by one, which is slow: \
                              {reason}; {}",
                             device.runtime().how_to_get_a_compiler()

@@ -10,6 +10,7 @@ use super::host::HostAllocation;
 use super::module::{LANES, Module, THREADS_PER_BLOCK};
 use super::table::{Slabs, Table};
 use super::{Stream, Ticket, Timeline};
+use crate::sys::logging;
 
 const UPLOADS: usize = 4;
 const UPLOAD_WORDS: usize = 64 << 10;
@@ -31,7 +32,7 @@ impl Supplies {
     pub fn load_kernel(&self) {
         self.kernel.get_or_init(|| {
             Module::load(self.stream.device(), c"move_legs").unwrap_or_else(|error| {
-                tracing::warn!("small pieces of GPU memory are copied one by one: {error}");
+                logging::warn!("small pieces of GPU memory are copied one by one: {error}");
                 None
             })
         });
@@ -204,7 +205,7 @@ impl Mover {
 impl Drop for Mover {
     fn drop(&mut self) {
         if let Err(error) = self.timeline.wait(self.timeline.latest(), Timeline::PATIENCE) {
-            tracing::warn!("leaking a mover's buffers, which may still be in use: {error}");
+            logging::warn!("leaking a mover's buffers, which may still be in use: {error}");
             std::mem::forget((self.supplies.clone(), std::mem::take(&mut self.uploads)));
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::Release};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Wake;
 
 use super::driver::NicFlush;
@@ -11,6 +11,7 @@ use super::error::Result;
 use super::flush::Flusher;
 use super::host::HostAllocation;
 use super::{Device, Stream};
+use crate::sys::fork::PerProcess;
 
 const WORDS_IN_A_PAGE: usize = 512;
 
@@ -24,8 +25,8 @@ struct Word {
 }
 
 fn spare_words() -> MutexGuard<'static, HashMap<Device, Vec<Word>>> {
-    static SPARE: LazyLock<Mutex<HashMap<Device, Vec<Word>>>> = LazyLock::new(Mutex::default);
-    SPARE.lock().unwrap_or_else(PoisonError::into_inner)
+    static SPARE: PerProcess<Mutex<HashMap<Device, Vec<Word>>>> = PerProcess::new();
+    SPARE.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn take_word(device: &Device) -> Result<Word> {

@@ -3,15 +3,18 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::cuda::Cuda;
 use super::driver::{Driver, politely};
 use super::error::{DeviceError, Result};
 use super::hip::Hip;
-use crate::sys;
+use crate::sys::{self, fork};
 
 static HIP: OnceLock<Hip> = OnceLock::new();
 static CUDA: OnceLock<Cuda> = OnceLock::new();
+/// For each runtime, the generation of the process that first found a device of it.
+static FIRST_USE: [AtomicU64; 2] = [const { AtomicU64::new(u64::MAX) }; 2];
 
 /// A GPU vendor's runtime. It is loaded when needed; nothing links against it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -67,7 +70,24 @@ impl Runtime {
         self.is_loaded() && self.load().and_then(ask).unwrap_or(false)
     }
 
+    pub(super) fn mark_used(self) {
+        FIRST_USE[self as usize].fetch_min(fork::generation(), Relaxed);
+    }
+
+    pub(super) fn is_used(self) -> bool {
+        FIRST_USE[self as usize].load(Relaxed) != u64::MAX
+    }
+
+    /// Fails in the forked child of a process that has used it, where any call could hang.
+    pub(crate) fn check_not_inherited(self) -> Result<()> {
+        match FIRST_USE[self as usize].load(Relaxed) < fork::generation() {
+            true => Err(DeviceError::Forked { runtime: self }),
+            false => Ok(()),
+        }
+    }
+
     pub(super) fn load(self) -> Result<&'static dyn Driver> {
+        self.check_not_inherited()?;
         match self {
             Self::Hip => keep(&HIP, Hip::load),
             Self::Cuda => keep(&CUDA, Cuda::load),
@@ -104,6 +124,7 @@ fn keep<D: Driver>(
     if let Some(driver) = slot.get() {
         return Ok(driver);
     }
+    let _delay = fork::delay();
     let driver = load()?;
     Ok(slot.get_or_init(|| driver))
 }

@@ -7,6 +7,7 @@ use super::Device;
 use super::driver::CopyKind;
 use super::error::{DeviceError, Result, warn_if_failed};
 use crate::memory::Memory;
+use crate::sys::fork::PerProcess;
 
 /// A HIP or CUDA stream. Clones are the same stream.
 #[derive(Clone, Debug)]
@@ -34,8 +35,9 @@ impl Stream {
     /// queues, and with more streams at work it puts one behind a stream that waits for us.
     pub(crate) fn for_copier(device: &Device) -> Result<Self> {
         const STREAMS: usize = 3;
-        static POOL: Mutex<Vec<(Device, Weak<RawStream>)>> = Mutex::new(Vec::new());
-        let pool = || POOL.lock().unwrap_or_else(PoisonError::into_inner);
+        type Pool = Vec<(Device, Weak<RawStream>)>;
+        static POOL: PerProcess<Mutex<Pool>> = PerProcess::new();
+        let pool = || POOL.get().lock().unwrap_or_else(PoisonError::into_inner);
         let least_used = {
             let mut pool = pool();
             pool.retain(|(_, stream)| stream.strong_count() > 0);
@@ -69,8 +71,8 @@ impl Stream {
 
     /// The stream that all buffers of a device share for their `read` and `write`.
     pub(crate) fn shared(device: &Device) -> Result<Self> {
-        static SHARED: Mutex<Vec<Weak<RawStream>>> = Mutex::new(Vec::new());
-        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        static SHARED: PerProcess<Mutex<Vec<Weak<RawStream>>>> = PerProcess::new();
+        let mut shared = SHARED.get().lock().unwrap_or_else(PoisonError::into_inner);
         shared.retain(|stream| stream.strong_count() > 0);
         let mut live = shared.iter().filter_map(Weak::upgrade);
         if let Some(handle) = live.find(|handle| handle.device == *device) {

@@ -154,6 +154,10 @@ impl Timeline {
 
     /// Waits for everything on the stream, marked or not.
     pub fn drain(&mut self) -> Result<()> {
+        // A forked child has queued nothing, and may not have the counter's page.
+        if self.stream().device().runtime().check_not_inherited().is_err() {
+            return Ok(());
+        }
         self.stream.refuse_capture()?;
         let ticket = self.mark()?;
         self.wait(ticket, Self::PATIENCE)

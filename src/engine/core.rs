@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::rail::device::Exporter;
 use crate::rail::{self, Opened, Role, Traits};
 use crate::settings::Settings;
+use crate::sys::fork;
 use crate::sys::process::random;
 use crate::warnings::Warnings;
 use crate::wire::{self, Badge, MAX_NOTIFICATION_BYTES};
@@ -51,6 +52,14 @@ pub(super) fn relaying_workers(rails: &[Traits]) -> u64 {
 
 impl Core {
     pub fn open(name: &str, settings: Settings) -> Result<Self> {
+        if fork::was_forced() {
+            let reason = format!(
+                "this process was forked while a thread had been inside libfabric or the log for {:?}, \
+                 so their locks may be held; start it with `spawn` or `exec`",
+                fork::TIMEOUT
+            );
+            return Err(Error::System { action: "open an engine", reason });
+        }
         let (badge, chores) = (Badge { instance: random(), secret: random() }, Chores::default());
         let opened = rail::open_rails(&settings, cores::threads(&settings), &chores)?;
         let rails: Arc<[Traits]> = opened.iter().map(|opened| opened.traits.clone()).collect();
@@ -92,6 +101,22 @@ impl Core {
             warden,
             rocr_mismatch: OnceLock::new(),
         })
+    }
+
+    /// Fails in a forked child, where any of the engine's locks may be held for good.
+    #[inline]
+    pub fn check_not_inherited(&self) -> Result<()> {
+        if self.crew.hub.is_inherited() { Err(Error::Closed) } else { Ok(()) }
+    }
+
+    /// For a handle that is dropped. In a forked child it leaks the engine and the handle's `part`,
+    /// whose files, sockets and registrations are the parent's, and says so.
+    pub fn leak_if_inherited<T>(self: &Arc<Self>, part: &Arc<T>) -> bool {
+        let is_inherited = self.crew.hub.is_inherited();
+        if is_inherited {
+            std::mem::forget((self.clone(), part.clone()));
+        }
+        is_inherited
     }
 
     pub fn seal(&self, message: &[u8]) -> Result<Vec<u8>> {

@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::rail::device::{Exporter, Importer};
 use crate::route::{Heft, Job};
 use crate::sync::lock;
-use crate::sys::{affinity, threads};
+use crate::sys::{affinity, logging, threads};
 
 const INLINE_PIECES: usize = 8;
 /// A transfer's post, and then its notification's, each perhaps after a lane's opening.
@@ -94,7 +94,7 @@ impl Crew {
             affinity::prefer(&cpus);
             let run = || thread::run(&crew.hub, seat, crew.staff != Staff::One, &crew.is_closing);
             if catch_unwind(AssertUnwindSafe(run)).is_err() {
-                tracing::error!(
+                logging::error!(
                     "a worker's thread failed, so the engine is closing; please report this"
                 );
                 crew.chores.clone().start(move || crew.shut_down(None));
@@ -179,6 +179,9 @@ impl Crew {
     ///
     /// A quick job that the caller `awaits` is about to end, so it gets a few more turns.
     pub fn poll(&self, awaits: Option<&Arc<Job>>) -> bool {
+        if self.hub.is_inherited() {
+            return false;
+        }
         let began = Instant::now();
         let seats = self.attend_to(awaits.map_or(1 << HOME, |job| self.seats_for(job)), began);
         let mut mailed = seats;

@@ -64,6 +64,7 @@ impl Heap {
 
     /// Takes `size` bytes of unspecified content, at an offset that is a multiple of 256.
     pub fn take(&self, size: usize) -> Result<Slot> {
+        self.region().core.check_not_inherited()?;
         let taken = lock(&self.0.free).allocate_range(size.div_ceil(ALIGNMENT).max(1));
         let full = |error: range_alloc::RangeAllocationError<usize>| Error::HeapFull {
             asked: size,
@@ -93,7 +94,9 @@ unsafe impl Memory for Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        lock(&self.heap.0.free).free_range(self.units.clone());
+        if self.heap.region().core.check_not_inherited().is_ok() {
+            lock(&self.heap.0.free).free_range(self.units.clone());
+        }
     }
 }
 

@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::handover::Desk;
 use crate::mail::Report;
 use crate::route::Job;
+use crate::sys::fork;
 
 /// The seat of worker 0, whose thread also keeps the control plane's deadlines.
 pub(super) const HOME: usize = 0;
@@ -55,7 +56,7 @@ pub(super) struct Hub {
     is_busy: AtomicBool,
     /// News has been left by someone who does not run it.
     has_memo: AtomicBool,
-    process: u32,
+    generation: u64,
 }
 
 impl Hub {
@@ -68,13 +69,13 @@ impl Hub {
             due,
             is_busy,
             has_memo: AtomicBool::new(false),
-            process: std::process::id(),
+            generation: fork::generation(),
         }
     }
 
     /// Whether this is a forked child's copy, whose rails, files and threads are still the parent's.
     pub fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.generation != fork::generation()
     }
 
     /// Brings the control plane up to date, lets `work` at it, and delivers its commands.

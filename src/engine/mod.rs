@@ -46,7 +46,7 @@ use crate::memory::Memory;
 use crate::rail::Traits;
 use crate::route::pair_rails;
 use crate::settings::Settings;
-use crate::sys::{affinity, network};
+use crate::sys::{affinity, logging, network};
 use crate::wire::{EngineMetadata, MAX_NAME_BYTES, Metadata};
 
 /// One of an engine's ways out, and what it has carried.
@@ -85,7 +85,7 @@ fn describe_rails(rails: &[Traits], counters: Vec<Counters>) -> Vec<RailInfo> {
 /// Moves memory between this process and its peers. It can be shared between threads.
 ///
 /// Dropping it cancels all transfers and closes the rails. Handles that outlive it are harmless,
-/// and report [`Error::Closed`].
+/// and report [`Error::Closed`]. So do the handles that a forked child inherits.
 pub struct Engine(Arc<Core>);
 
 impl Engine {
@@ -98,8 +98,12 @@ impl Engine {
         let describe = |rail: &RailInfo| format!("{} ({})", rail.name, rail.provider);
         let names: Vec<_> = engine.rails().iter().map(describe).collect();
         let threads = engine.0.crew.hub.seats.len();
-        tracing::info!("engine {name:?} has {threads} threads and the rails {}", names.join(", "));
+        logging::info!("engine {name:?} has {threads} threads and the rails {}", names.join(", "));
         Ok(engine)
+    }
+
+    pub(crate) fn check_not_inherited(&self) -> Result<()> {
+        self.0.check_not_inherited()
     }
 
     /// Its name.
@@ -148,6 +152,7 @@ impl Engine {
     /// Until the region is dropped, the range must stay mapped to the same pages with the same
     /// protection, and no Rust reference may point into it.
     pub unsafe fn register_raw(&self, address: usize, size: usize) -> Result<Region> {
+        self.check_not_inherited()?;
         let device = if size == 0 { None } else { Device::of(address)? };
         // SAFETY: the caller's promise.
         unsafe { self.register_located(address, size, device, Access::Full) }
@@ -161,6 +166,7 @@ impl Engine {
     /// Until the region is dropped, the range must stay mapped to the same pages with the same
     /// protection, and no mutable Rust reference may point into it.
     pub unsafe fn register_raw_read_only(&self, address: usize, size: usize) -> Result<Region> {
+        self.check_not_inherited()?;
         let device = if size == 0 { None } else { Device::of(address)? };
         // SAFETY: the caller's promise, and nothing writes through this region.
         unsafe { self.register_located(address, size, device, Access::ReadOnly) }
@@ -179,12 +185,13 @@ impl Engine {
         // SAFETY: the caller's promise, and the region withdraws it when dropped.
         let (inner, path, _aliases) = unsafe { self.0.register(address, size, device, access) }?;
         let region = Region { core: self.0.clone(), inner, path, _aliases, _owner: None };
-        tracing::info!("registered {region:?}");
+        logging::info!("registered {region:?}");
         Ok(region)
     }
 
     /// Loads another engine's metadata, or our own. Nothing is sent until there is work.
     pub fn add_peer(&self, metadata: &[u8]) -> Result<Peer> {
+        self.check_not_inherited()?;
         let metadata = EngineMetadata::decode(metadata)?;
         let Core { badge, rails, registrations, crew, .. } = &*self.0;
         let lanes = pair_rails(
@@ -201,12 +208,15 @@ impl Engine {
             .collect();
         rails.sort_unstable();
         rails.dedup();
-        tracing::info!("peer {:?} is reached by {}", contact.metadata.name, rails.join(", "));
+        logging::info!("peer {:?} is reached by {}", contact.metadata.name, rails.join(", "));
         Ok(Peer { core: self.0.clone(), contact })
     }
 
     /// Takes the notifications that have arrived, each sender's in order. It does not wait.
     pub fn notifications(&self) -> Vec<Notification> {
+        if self.check_not_inherited().is_err() {
+            return Vec::new();
+        }
         self.0.crew.poll(None);
         let (notifications, has_news) = self.0.inbox.collect();
         if has_news {
@@ -230,7 +240,7 @@ impl Engine {
     pub fn log_counters(&self) {
         self.rails()
             .iter()
-            .for_each(|rail| tracing::info!("rail {}: {:?}", rail.name, rail.counters));
+            .for_each(|rail| logging::info!("rail {}: {:?}", rail.name, rail.counters));
         let peers = self.0.crew.with_control(|control| {
             control
                 .peer_counters()
@@ -240,13 +250,15 @@ impl Engine {
         peers
             .iter()
             .flatten()
-            .for_each(|(name, counters)| tracing::info!("peer {name:?}: {counters:?}"));
+            .for_each(|(name, counters)| logging::info!("peer {name:?}: {counters:?}"));
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.0.crew.close(None);
+        if !self.0.leak_if_inherited(&self.0.crew) {
+            self.0.crew.close(None);
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use crate::rail::Traits;
 use crate::status::{EngineStatus, RailStatus};
 use crate::sync::lock;
 use crate::sys::descriptors::Claim;
-use crate::sys::{process, status_socket};
+use crate::sys::{fork, logging, process, status_socket};
 
 /// For a reader to take an answer, and before a connection that could not be accepted is tried again.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -54,6 +54,7 @@ pub(super) fn start(crew: &Arc<Crew>, name: &str, rails: &Arc<[Traits]>, inbox: 
         })
     };
     let open = || -> io::Result<Monitor> {
+        let _until_claimed = fork::delay();
         let listener = status_socket::listen(process::random())?;
         listener.set_nonblocking(true)?;
         let door = Arc::new((Claim::new(listener.as_raw_fd()), listener));
@@ -61,7 +62,7 @@ pub(super) fn start(crew: &Arc<Crew>, name: &str, rails: &Arc<[Traits]>, inbox: 
         crew.chores.spawn(move || serve(&served.1, status)).map(|_| Monitor(door))
     };
     *lock(&crew.monitor) = open()
-        .inspect_err(|error| tracing::warn!("`slingrail top` will not see this engine: {error}"))
+        .inspect_err(|error| logging::warn!("`slingrail top` will not see this engine: {error}"))
         .ok();
 }
 

@@ -76,6 +76,7 @@ impl Peer {
 
     /// Loads what [`Region::metadata`] gave the peer.
     pub fn load_region(&self, metadata: &[u8]) -> Result<RemoteRegion> {
+        self.core.check_not_inherited()?;
         let metadata = RegionMetadata::decode(metadata)?;
         if metadata.instance != self.contact.metadata.instance {
             let name = self.name();
@@ -104,6 +105,7 @@ impl Peer {
         expected: usize,
     ) -> Result<Transfer> {
         check_count(expected)?;
+        self.core.check_not_inherited()?;
         let mut builder = JobBuilder::new(&self.contact, operation, expected);
         let (mut descriptors, mut total) = (descriptors.fuse().enumerate(), 0usize);
         let mut next = descriptors.next();
@@ -151,6 +153,7 @@ impl Peer {
         operation: Operation,
         repeats: impl IntoIterator<Item = Repeat<'a>>,
     ) -> Result<Transfer> {
+        self.core.check_not_inherited()?;
         let mut builder = JobBuilder::new(&self.contact, operation, 0);
         let (mut count, mut total) = (0, 0usize);
         for (index, repeat) in repeats.into_iter().enumerate() {
@@ -197,6 +200,7 @@ impl Peer {
     /// [`Error::NotificationsFull`] while the peer has no room, and [`Error::PeerLost`] once after
     /// earlier ones could not be delivered. This one has then not been sent.
     pub fn notify(&self, message: &[u8]) -> Result<()> {
+        self.core.check_not_inherited()?;
         let note = self.core.seal(message)?;
         self.core.crew.send(note.len(), |control| control.notify(&self.contact, note))?
     }
@@ -232,6 +236,9 @@ fn outside(index: usize, descriptor: &Descriptor) -> Error {
 
 impl Drop for Peer {
     fn drop(&mut self) {
+        if self.core.leak_if_inherited(&self.contact) {
+            return;
+        }
         let crew = &self.core.crew;
         let was_last = crew.with_control(|control| control.remove_peer(&self.contact));
         crew.drive_until(|control| !control.is_in_use(&self.contact));

@@ -7,7 +7,7 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::rail::Traits;
 use crate::settings::Settings;
-use crate::sys::{process, signals};
+use crate::sys::{fork, logging, process, signals};
 
 pub(super) struct Locality {
     topology: Option<Topology>,
@@ -21,6 +21,8 @@ impl Locality {
         let rails: Vec<_> = rails.iter().map(|rail| rail.pci).collect();
         let mut nics: Vec<_> = rails.iter().flatten().copied().collect();
         nics.dedup();
+        // hwloc has a lock for the whole process.
+        let delay = fork::delay();
         let topology = match &settings.topology {
             Some(path) => Some(
                 signals::blocked(|| Topology::from_xml_file(path))
@@ -28,11 +30,12 @@ impl Locality {
             ),
             None if nics.is_empty() => None,
             None => signals::blocked(Topology::discover)
-                .inspect_err(|error| tracing::warn!("all NICs will serve all memory: {error}"))
+                .inspect_err(|error| logging::warn!("all NICs will serve all memory: {error}"))
                 .ok(),
         };
+        drop(delay);
         for warning in topology.iter().flat_map(Topology::warnings).filter(|_| nics.len() > 1) {
-            tracing::warn!("{warning}");
+            logging::warn!("{warning}");
         }
         Ok(Self { topology, rails, nics })
     }

@@ -56,7 +56,9 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.core.withdraw(&self.inner);
+        if !self.core.leak_if_inherited(&self.inner) {
+            self.core.withdraw(&self.inner);
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::bits;
 use crate::control::Cue;
 use crate::device::Stream;
 use crate::error::Result;
-use crate::route::{Estimate, Job};
+use crate::route::{Estimate, Job, Meter};
 
 /// A planned transfer. Dropping it cancels it.
 ///
@@ -28,6 +28,7 @@ impl Transfer {
     ///
     /// The peer gets `notification` after all the bytes have been delivered, and never otherwise.
     pub fn post(&self, notification: Option<&[u8]>) -> Result<()> {
+        self.core.check_not_inherited()?;
         let note = notification.map(|message| self.core.seal(message)).transpose()?;
         self.job.begin()?;
         self.core.crew.post(&self.job, note);
@@ -38,6 +39,7 @@ impl Transfer {
     /// `timeout` counts from then.
     pub fn post_after(&self, stream: &Stream, notification: Option<&[u8]>) -> Result<()> {
         static CUES: AtomicU64 = AtomicU64::new(0);
+        self.core.check_not_inherited()?;
         let note = notification.map(|message| self.core.seal(message)).transpose()?;
         let cue =
             Cue { peer: self.job.contact.metadata.instance, number: CUES.fetch_add(1, Relaxed) };
@@ -69,6 +71,7 @@ impl Transfer {
 
     /// How it stands, without driving the engine.
     pub(crate) fn status(&self) -> Poll<Result<()>> {
+        self.core.check_not_inherited()?;
         self.job.outcome().map_or(Poll::Pending, Poll::Ready)
     }
 
@@ -93,6 +96,7 @@ impl Transfer {
 
     /// The same, but it gives up waiting after `patience`. The transfer then goes on.
     pub fn wait_for(&self, patience: Duration) -> Poll<Result<()>> {
+        self.core.check_not_inherited()?;
         let (began, mut last_active) = (Instant::now(), Instant::now());
         while self.job.is_running() && began.elapsed() < patience {
             pause(self.core.crew.poll(Some(&self.job)), &mut last_active);
@@ -103,6 +107,7 @@ impl Transfer {
     /// How it stands, for asynchronous code. If it is pending, `waker`
     /// is woken at its end, from inside the engine, which it must not call.
     pub fn poll_with(&self, waker: &Waker) -> Poll<Result<()>> {
+        self.core.check_not_inherited()?;
         loop {
             if self.job.wake_at_end(waker) {
                 return Poll::Pending;
@@ -138,13 +143,18 @@ impl Transfer {
         let speed = bits::members(rails)
             .map(|rail| self.core.rails[rail].bits_per_second)
             .sum::<Option<u64>>();
-        contact.meter.estimate(*bytes, *pieces, speed.filter(|&speed| speed > 0))
+        // In a forked child, the peer's meter may be locked.
+        let unused = Meter::default();
+        let meter = if self.core.crew.hub.is_inherited() { &unused } else { &contact.meter };
+        meter.estimate(*bytes, *pieces, speed.filter(|&speed| speed > 0))
     }
 }
 
 impl Drop for Transfer {
     fn drop(&mut self) {
-        self.cancel();
+        if !self.core.leak_if_inherited(&self.job) {
+            self.cancel();
+        }
     }
 }
 

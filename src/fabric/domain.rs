@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::handle::{FabricError, Handle, Result, check, control_path};
 use super::info::Info;
+use super::inherited_monitor;
 use super::profile::Profile;
 use crate::sync::lock;
 use crate::sys::libfabric::*;
@@ -33,10 +34,13 @@ impl Domain {
                 (info.library.fabric)(&mut attributes.record, out, none) as isize
             })?;
             let parent = fabric.raw();
-            let opened = Handle::open("fi_domain", |out| {
-                call!((*parent).ops, domain(parent, raw, out, none))
-            });
-            match opened {
+            let open = || {
+                Handle::open("fi_domain", |out| {
+                    call!((*parent).ops, domain(parent, raw, out, none))
+                })
+            };
+            let may_cache = profile.exports_allocations || profile.caches_keys;
+            match if may_cache { inherited_monitor::guarding(open) } else { open() } {
                 Ok(handle) => Ok(Arc::new(Self { handle, fabric, info, profile })),
                 Err(error) => {
                     fabric.abandon();

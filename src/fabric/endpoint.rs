@@ -8,6 +8,7 @@ use super::domain::{AddressVector, Domain, MAX_NAME};
 use super::handle::{Handle, Result, check};
 use super::info::Info;
 use super::queue::CompletionQueue;
+use crate::sys::fork::{self, Delay};
 use crate::sys::libfabric::*;
 use crate::sys::tcp::Socket;
 
@@ -64,7 +65,15 @@ pub(crate) struct Endpoint {
     /// That of a connection, if it was found. It goes before the handle closes it.
     pub socket: Option<Socket>,
     pub(super) handle: Handle<fid_ep>,
+    /// Keeps a child from getting the socket between the end of its claim and its closing.
+    closing: Option<Delay>,
     _parents: Vec<Parent>,
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.closing = Some(fork::delay());
+    }
 }
 
 impl Endpoint {
@@ -82,7 +91,7 @@ impl Endpoint {
             })?
         };
         parents.extend([cq.clone() as Parent, domain.clone()]);
-        let endpoint = Self { socket: None, handle, _parents: parents };
+        let endpoint = Self { socket: None, handle, closing: None, _parents: parents };
         endpoint.handle.bind("fi_ep_bind", &cq.handle, (FI_TRANSMIT | FI_RECV).into())?;
         Ok(endpoint)
     }
@@ -138,7 +147,7 @@ impl Endpoint {
         };
         // Only a receive that is cancelled reports there by this binding.
         handle.bind("fi_ep_bind", &cq.handle, FI_RECV.into())?;
-        Ok(Self { socket: None, handle, _parents: vec![cq.clone(), domain.clone()] })
+        Ok(Self { socket: None, handle, closing: None, _parents: vec![cq.clone(), domain.clone()] })
     }
 
     pub fn id(&self) -> usize {

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
 
 use crate::sys::libfabric::{Libfabric, fid};
-use crate::sys::signals;
+use crate::sys::{fork, logging, signals};
 
 pub(crate) const NIC_IS_FULL: &str =
     "the NIC's limit on registrations is reached; use fewer and larger allocations or VMM chunks";
@@ -46,9 +46,10 @@ pub(super) fn check(call: &'static str, status: isize) -> Result<usize> {
     usize::try_from(status).map_err(|_| FabricError { call, code: -status as i32 })
 }
 
-/// Makes a call that is not on the data path. A provider may start threads in any of those.
+/// Makes a call that is not on the data path. In any of those a provider may start threads, or take
+/// a lock of the whole process.
 pub(super) fn control_path<T>(call: impl FnOnce() -> T) -> T {
-    signals::blocked(call)
+    fork::delayed(|| signals::blocked(call))
 }
 
 pub(super) fn describe(code: i32) -> String {
@@ -131,7 +132,7 @@ impl<T> Drop for Handle<T> {
         // SAFETY: the object is open, and its children have closed, since they held it.
         let status = control_path(|| unsafe { call!((*self.fid()).ops, close(self.fid())) });
         if let Err(error) = check("fi_close", status) {
-            tracing::warn!("closing a {}: {error}", std::any::type_name::<T>());
+            logging::warn!("closing a {}: {error}", std::any::type_name::<T>());
         }
     }
 }

@@ -10,6 +10,7 @@ use slingrail_topology::PciAddress;
 use super::handle::{FabricError, Result, check, text};
 use super::profile::Profile;
 use crate::sys::libfabric::*;
+use crate::sys::logging;
 use crate::sys::process::set_default;
 use crate::sys::signals::keeping_signal_handlers;
 
@@ -32,7 +33,7 @@ impl Info {
     pub fn domains(library: &'static Libfabric, provider: &str, profile: &Profile) -> Vec<Self> {
         let query = |gpu| {
             let found = Self::query(library, provider, profile, gpu);
-            found.inspect_err(|error| tracing::warn!("{provider}: {error}")).unwrap_or_default()
+            found.inspect_err(|error| logging::warn!("{provider}: {error}")).unwrap_or_default()
         };
         let mut found = if profile.connected { Vec::new() } else { query(true) };
         if found.is_empty() {

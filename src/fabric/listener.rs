@@ -11,6 +11,7 @@ use super::endpoint::{Endpoint, Parent, name_of};
 use super::handle::{FabricError, Handle, Result, check, control_path};
 use super::info::{Info, socket_address};
 use super::queue::{CompletionQueue, Connection, EventQueue};
+use crate::sys::fork;
 use crate::sys::libfabric::*;
 use crate::sys::tcp::Socket;
 
@@ -23,6 +24,13 @@ pub(crate) struct Listener {
     pub requests: Arc<EventQueue>,
     cq: Arc<CompletionQueue>,
     domain: Arc<Domain>,
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // A child must not get a socket between the end of its claim and its closing.
+        fork::delayed(|| self.doors.clear());
+    }
 }
 
 impl Listener {
@@ -45,6 +53,7 @@ impl Listener {
 
     /// Listens at one more address. Gives that with its port.
     pub fn listen(&mut self, at: SocketAddr) -> Result<SocketAddr> {
+        let _until_claimed = fork::delay();
         let (fabric, info) = (self.domain.fabric.raw(), self.domain.info.with_socket(at)?);
         // SAFETY: the fabric and the queue are open, and we keep them so. The table is the handle's.
         let (name, handle) = unsafe {
@@ -77,6 +86,7 @@ impl Listener {
 
     /// Starts to connect. The outcome is an event.
     pub fn connect(&self, from: SocketAddr, to: SocketAddr, data: &[u8]) -> Result<Endpoint> {
+        let _until_claimed = fork::delay();
         let mut endpoint = self.connection(&self.domain.info.with_socket(from)?)?;
         let (ep, name) = (endpoint.handle.raw(), SocketAddrAny::from(to));
         // SAFETY: the name is a whole socket address, and it and the data are copied.
@@ -90,6 +100,7 @@ impl Listener {
     }
 
     pub fn accept(&self, request: Info) -> Result<Endpoint> {
+        let _until_claimed = fork::delay();
         // SAFETY: the description is ours alone. The provider leaves the shared context out of it.
         unsafe { (*(*request.raw()).ep_attr).rx_ctx_cnt = usize::MAX };
         let mut endpoint = self.connection(&request)?;

@@ -19,6 +19,7 @@ mod domain;
 mod endpoint;
 mod handle;
 mod info;
+mod inherited_monitor;
 mod listener;
 pub(crate) mod listing;
 mod memory;

@@ -8,10 +8,10 @@ use std::sync::OnceLock;
 use super::{cxi, listing};
 use crate::device::Runtime;
 use crate::sys::libfabric::Libfabric;
-use crate::sys::{hip, process};
+use crate::sys::{fork, hip, process};
 
 const VARIABLE: &str = "FI_MR_CACHE_MONITOR";
-const KDREG2: &str = "/dev/kdreg2";
+pub(super) const KDREG2: &str = "/dev/kdreg2";
 
 /// What a libfabric was built with. Its release does not tell, since HPE's 1.22 has much of 2.0.
 #[derive(Clone, Copy)]
@@ -24,6 +24,7 @@ struct Build {
 impl Build {
     fn of(library: &Libfabric) -> Self {
         static BUILD: OnceLock<Build> = OnceLock::new();
+        let _delay = fork::delay();
         *BUILD.get_or_init(|| {
             let contents = listing::library_path(library).and_then(|path| fs::read(path).ok());
             let contents = contents.unwrap_or_default();

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::{cxi, monitor};
 use crate::sys::libfabric::Libfabric;
 use crate::sys::library::Family;
-use crate::sys::{hip, process};
+use crate::sys::{fork, hip, process};
 
 const DMABUF: &str = "FI_HMEM_ROCR_USE_DMABUF";
 
@@ -27,7 +27,7 @@ pub(crate) fn inherited(name: &str) -> Option<String> {
 
 /// The process's libfabric, or why there is none.
 pub(crate) fn libfabric() -> Result<&'static Libfabric, &'static str> {
-    STARTED_WITHOUT_DMABUF.get_or_init(prepare);
+    fork::delayed(|| STARTED_WITHOUT_DMABUF.get_or_init(prepare));
     Libfabric::get()
 }
 

@@ -10,6 +10,7 @@ use super::{host, log};
 use crate::device::{Device, DeviceError, Runtime};
 use crate::fabric::Access;
 use crate::sync::lock;
+use crate::sys::logging;
 use crate::{Descriptor, Engine, Error, Operation, Peer, Region, RemoteRegion, Settings, Transfer};
 
 pub(super) type Result<T> = std::result::Result<T, Rejection>;
@@ -46,7 +47,7 @@ impl Backend {
             match settings.set(&String::from_utf8_lossy(name), &String::from_utf8_lossy(value)) {
                 // Clients pass other backends' parameters, above all when we answer to such a name.
                 Err(error @ Error::UnknownSetting(_)) => {
-                    tracing::warn!("ignoring a parameter: {error}")
+                    logging::warn!("ignoring a parameter: {error}")
                 }
                 result => result?,
             }
@@ -76,6 +77,7 @@ impl Backend {
         stated_device: u64,
         is_vram: bool,
     ) -> Result<Arc<Region>> {
+        self.engine.check_not_inherited()?;
         if let Some(region) = lock(&self.regions).get(&(address, len)).and_then(Weak::upgrade) {
             return Ok(region);
         }
@@ -98,7 +100,7 @@ impl Backend {
             {
                 let stated =
                     if is_vram { format!("VRAM of device {stated_device}") } else { "DRAM".into() };
-                tracing::warn!(
+                logging::warn!(
                     "{address:#x} was offered as {stated}, but is on {device}; the pointer decides, here and from now on"
                 );
             }
@@ -113,12 +115,15 @@ impl Backend {
 
     /// The memory stays registered until this has been done for each registration.
     pub fn deregister(&self, region: Arc<Region>) {
-        if let Some(last) = Arc::into_inner(region) {
+        if let Some(last) = Arc::into_inner(region)
+            && self.engine.check_not_inherited().is_ok()
+        {
             lock(&self.regions).remove(&(last.address(), last.size()));
         }
     }
 
     pub fn peer(&self, agent: &[u8]) -> Result<Arc<Peer>> {
+        self.engine.check_not_inherited()?;
         let peer = self.peers.read().unwrap_or_else(PoisonError::into_inner).get(agent).cloned();
         peer.ok_or_else(|| {
             Rejection(
@@ -147,9 +152,9 @@ impl Backend {
     }
 
     pub fn remove_peer(&self, agent: &[u8]) {
-        if agent != self.engine.name().as_bytes() {
+        if agent != self.engine.name().as_bytes() && self.engine.check_not_inherited().is_ok() {
             let removed = self.peers.write().unwrap_or_else(PoisonError::into_inner).remove(agent);
-            removed.inspect(|peer| tracing::info!("removing {peer:?}: {:?}", peer.counters()));
+            removed.inspect(|peer| logging::info!("removing {peer:?}: {:?}", peer.counters()));
         }
     }
 

@@ -15,6 +15,7 @@ use std::task::Poll;
 use super::backend::{Backend, CDescriptor, Result};
 use super::status::{Rejection, Status};
 use super::{host, log};
+use crate::sys::logging;
 use crate::{Operation, Region, RemoteRegion, Transfer, settings};
 
 #[repr(C)]
@@ -65,7 +66,7 @@ fn guard_status(action: &str, work: impl FnOnce() -> Result<Status>) -> Status {
     };
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked).unwrap_or_else(
         |Rejection(status, reason)| {
-            tracing::error!("{action}: {reason}");
+            logging::error!("{action}: {reason}");
             status
         },
     )

@@ -9,7 +9,7 @@ use elf::ElfStream;
 use elf::endian::AnyEndian;
 use elf::symbol::Symbol;
 
-use crate::sys::loaded;
+use crate::sys::{fork, loaded, logging};
 
 /// The oldest and newest releases whose layouts the tests have run against.
 const TESTED: [(u32, u32); 2] = [(1, 0), (1, 5)];
@@ -26,7 +26,7 @@ pub(super) fn backend_name() -> &'static CStr {
             .and_then(|name| name.to_str()?.strip_prefix("libplugin_")?.strip_suffix(".so"));
         name.and_then(|name| CString::new(name).ok()).unwrap_or(c"SLINGRAIL".into())
     });
-    &NAME
+    fork::delayed(|| NAME.as_c_str())
 }
 
 /// The API version has stayed 1 while layouts changed. So the evidence is the release, and the size
@@ -67,7 +67,7 @@ pub(super) fn check_release() -> Result<(), String> {
         ))
     } else {
         if is_newer {
-            tracing::warn!(
+            logging::warn!(
                 "this is {this}, and slingrail was tested up to {}; its plugin interface looks the same",
                 name(newest)
             );

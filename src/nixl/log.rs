@@ -7,12 +7,15 @@ use tracing_subscriber::filter::dynamic_filter_fn;
 use tracing_subscriber::layer::SubscriberExt;
 
 use crate::sync::lock;
+use crate::sys::fork;
 
 /// The process has one log, so the latest engine's setting holds for all.
 static LEVEL: Mutex<LevelFilter> = Mutex::new(LevelFilter::WARN);
 
 pub(super) fn start() {
-    let is_wanted = dynamic_filter_fn(|metadata, _| *metadata.level() <= *lock(&LEVEL));
+    let _delay = fork::delay();
+    let is_wanted =
+        dynamic_filter_fn(|metadata, _| fork::delayed(|| *metadata.level() <= *lock(&LEVEL)));
     let log =
         tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(LevelFilter::TRACE);
     // It fails only if this has run before.
@@ -22,5 +25,5 @@ pub(super) fn start() {
 }
 
 pub(super) fn set_level(level: LevelFilter) {
-    *lock(&LEVEL) = level;
+    fork::delayed(|| *lock(&LEVEL) = level);
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use crate::chores::{Chore, Chores};
 use crate::device::{Device, Pinned, Runtime};
 use crate::sync::lock;
+use crate::sys::logging;
 use crate::sys::pages::Pages;
 
 /// The fields drop in this order, so that the pages are unpinned before they are unmapped.
@@ -53,7 +54,7 @@ impl Pins {
         // SAFETY: the pages outlive the pin, and a copy holds a buffer, which holds the arena.
         match unsafe { device.pin(self.pages.address(), self.pages.len()) } {
             Ok(pin) => lock(&self.held).push(pin),
-            Err(error) => tracing::warn!("staging buffers stay unpinned, which is slower: {error}"),
+            Err(error) => logging::warn!("staging buffers stay unpinned, which is slower: {error}"),
         }
     }
 }

@@ -2,11 +2,12 @@
 
 use crate::addresses::{self, Address, Interface, Usage};
 use crate::fabric::{Info, cxi};
+use crate::sys::logging;
 use crate::sys::network::outward_addresses;
 
 fn listed() -> Vec<Address> {
     let all = if_addrs::get_if_addrs()
-        .inspect_err(|error| tracing::warn!("cannot list this host's addresses: {error}"));
+        .inspect_err(|error| logging::warn!("cannot list this host's addresses: {error}"));
     let describe = |found: if_addrs::Interface| Address {
         index: found.index.unwrap_or(0),
         ip: found.ip(),

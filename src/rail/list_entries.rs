@@ -6,25 +6,28 @@
 //! ends with the process, and reaches all who can use the NIC, since they share its network namespace.
 
 use std::collections::BTreeMap;
+use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use crate::sync::lock;
+use crate::sys::descriptors::Claim;
+use crate::sys::fork::{self, PerProcess};
 
 const BLOCK: usize = 128;
 /// How long it is believed that no block is free.
 const FULL_FOR: Duration = Duration::from_millis(100);
 
 /// Those of this process, by NIC.
-static ACCOUNTS: Mutex<BTreeMap<String, Weak<Mutex<Account>>>> = Mutex::new(BTreeMap::new());
+static ACCOUNTS: PerProcess<Mutex<BTreeMap<String, Weak<Mutex<Account>>>>> = PerProcess::new();
 
 struct Account {
     nic: String,
     /// How many blocks there are for all processes.
     blocks: usize,
-    held: BTreeMap<usize, UnixDatagram>,
+    held: BTreeMap<usize, (Claim, UnixDatagram)>,
     used: usize,
     /// When none was last found, for a nearest NIC and for a spare one.
     full_at: [Option<Instant>; 2],
@@ -39,7 +42,8 @@ impl Account {
         }
         let bind = |block| {
             let name = SocketAddr::from_abstract_name(format!("slingrail/{}/{block}", self.nic));
-            Some((block, UnixDatagram::bind_addr(&name.ok()?).ok()?))
+            let (_delay, socket) = (fork::delay(), UnixDatagram::bind_addr(&name.ok()?).ok()?);
+            Some((block, (Claim::new(socket.as_raw_fd()), socket)))
         };
         let claimed =
             (0..if is_spare { self.blocks / 2 } else { self.blocks }).rev().find_map(bind);
@@ -59,7 +63,7 @@ impl Account {
     fn give(&mut self, count: usize) {
         self.used -= count;
         while self.held.len() > self.used.div_ceil(BLOCK) {
-            self.held.pop_first();
+            fork::delayed(|| drop(self.held.pop_first()));
             self.full_at = [None; 2];
         }
     }
@@ -75,7 +79,7 @@ impl ListEntries {
     /// `nic` names the NIC in every process, and a job has `limit` entries there. A quarter of them is
     /// left to MPI and RCCL, and to the receives of engines that start when the rest is taken.
     pub fn new(nic: String, limit: usize) -> Self {
-        let mut accounts = lock(&ACCOUNTS);
+        let mut accounts = lock(ACCOUNTS.get());
         let account = accounts.get(&nic).and_then(Weak::upgrade).unwrap_or_else(|| {
             let (blocks, (held, used, full_at)) = (limit / 4 * 3 / BLOCK, Default::default());
             Arc::new(Mutex::new(Account { nic: nic.clone(), blocks, held, used, full_at }))
@@ -121,7 +125,7 @@ mod tests {
     fn processes<const N: usize>() -> [ListEntries; N] {
         let nic = crate::sys::process::random().to_string();
         [(); N].map(|()| {
-            lock(&ACCOUNTS).remove(&nic);
+            lock(ACCOUNTS.get()).remove(&nic);
             ListEntries::new(nic.clone(), 16 * BLOCK)
         })
     }

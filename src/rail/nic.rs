@@ -8,8 +8,8 @@ use crate::chores::Chores;
 use crate::fabric::cxi::{self, Credentials};
 use crate::fabric::{Info, Profile, monitor, traffic_class};
 use crate::settings::Settings;
-use crate::sys::descriptors;
 use crate::sys::libfabric::Libfabric;
+use crate::sys::{descriptors, fork, logging};
 
 /// A NIC's first rail, and what opens more.
 pub(super) struct FirstStream {
@@ -20,14 +20,14 @@ pub(super) struct FirstStream {
 pub(super) fn warn_of_settings(profile: &Profile, settings: &Settings) {
     static ONCE: std::sync::Once = std::sync::Once::new();
     if let Some(drawback) = monitor::drawback().filter(|_| profile.exports_allocations) {
-        ONCE.call_once(|| tracing::warn!("{drawback}"));
+        fork::delayed(|| ONCE.call_once(|| logging::warn!("{drawback}")));
     }
     let class = settings.traffic_class.filter(|_| profile.virtual_networks);
     if let Some(doubt) = class.and_then(|class| traffic_class::doubt(class, &cxi::environment)) {
-        tracing::warn!("{doubt}");
+        logging::warn!("{doubt}");
     }
     if let Some(name) = profile.needs_switch.filter(|name| cxi::is_off(&cxi::environment, name)) {
-        tracing::warn!("with {name} off, libfabric can crash as a connection ends; unset it");
+        logging::warn!("with {name} off, libfabric can crash as a connection ends; unset it");
     }
 }
 

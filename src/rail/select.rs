@@ -11,8 +11,8 @@ use crate::chores::Chores;
 use crate::error::{Error, Result};
 use crate::fabric::{Info, Profile, cxi, startup, unlisted};
 use crate::settings::Settings;
-use crate::sys::descriptors;
 use crate::sys::libfabric::Libfabric;
+use crate::sys::{descriptors, logging};
 use crate::tuning_file::TuningFile;
 
 const MAX_HARDWARE_RAILS: usize = 32;
@@ -40,14 +40,14 @@ fn open_all(settings: &Settings, threads: Threads, chores: &Chores) -> Result<Ve
         Err(error) if choice.needs_network => return Err(error),
         Err(Error::NoProvider(_)) if choice.networks.is_empty() && choice.same_host => Vec::new(),
         Err(error @ Error::NoProvider(_)) if choice.same_host && settings.nics.is_empty() => {
-            tracing::warn!("only peers on this host can be reached: {error}");
+            logging::warn!("only peers on this host can be reached: {error}");
             Vec::new()
         }
         Err(error) => return Err(error),
     };
     let provider = nics.first().map(|nic| nic.opened.traits.address.provider.as_str());
     if let Some(fallback) = slingshot_fallback(settings, provider) {
-        tracing::warn!("{fallback}");
+        logging::warn!("{fallback}");
     }
     let measured =
         measured.filter(|file| provider.is_some_and(|name| file.suits(name, nics.len())));
@@ -86,7 +86,7 @@ fn open_all(settings: &Settings, threads: Threads, chores: &Chores) -> Result<Ve
             }
             Err(error) if rails.rails.is_empty() => return Err(error),
             Err(error) => {
-                tracing::warn!("peers on this host are reached through the network: {error}")
+                logging::warn!("peers on this host are reached through the network: {error}")
             }
         }
     }
@@ -117,7 +117,7 @@ impl Assignment<'_> {
                 Ok(opened) => opened,
                 Err(reason) => {
                     let wanted = workers.len();
-                    return tracing::warn!(
+                    return logging::warn!(
                         "{name} has {count} streams in place of {wanted}, which is slower: {reason}"
                     );
                 }
@@ -171,7 +171,7 @@ fn open_network(
         {
             return Err(error.clone());
         }
-        failures.iter().for_each(|error| tracing::warn!("skipping {error}"));
+        failures.iter().for_each(|error| logging::warn!("skipping {error}"));
         if !rails.is_empty() {
             warn_of_settings(profile, settings);
             return Ok(rails);
@@ -211,7 +211,7 @@ fn wanted(
     // A NIC that was asked for by name stays, so that its failure to open is reported.
     if nics.is_empty() && domains.iter().any(|info| !info.link_is_down()) {
         for down in domains.extract_if(.., |info| info.link_is_down()) {
-            tracing::info!("skipping {}: its link is down", down.domain());
+            logging::info!("skipping {}: its link is down", down.domain());
         }
     }
     Some(domains.into_iter().take(MAX_HARDWARE_RAILS).map(|info| (info, None)).collect())

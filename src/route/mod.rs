@@ -13,5 +13,6 @@ pub(crate) use depot::{Depot, DepotMemory, DepotSlot, OnRenewed, Side, Vacancy};
 pub(crate) use job::{Heft, Job, JobBuilder, Leg, Stretch};
 pub(crate) use mapped::{MappedStretch, Resident};
 pub use meter::Estimate;
+pub(crate) use meter::Meter;
 pub(crate) use pairing::{Lane, pair_rails};
 pub(crate) use region::{LocalRegion, PeerRegion};

@@ -3,9 +3,8 @@
 //! libfabric opens its own without `O_CLOEXEC`, and does not say which they are. An orphan that held
 //! a dead server's sockets would keep its peers waiting.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::Once;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
@@ -22,6 +21,11 @@ static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
 fn bit_of(descriptor: RawFd) -> Option<(&'static AtomicU64, u64)> {
     Some((CLAIMED.get(descriptor as usize / 64)?, 1 << (descriptor % 64)))
 }
+
+super::loaded::at_load!(|| {
+    // SAFETY: the handler makes only calls that a forked child may, and goes with our library.
+    unsafe { libc::pthread_atfork(None, None, Some(close_claimed)) };
+});
 
 extern "C" fn close_claimed() {
     for (index, word) in CLAIMED.iter().enumerate().take(WORDS_IN_USE.load(SeqCst)) {
@@ -42,9 +46,6 @@ pub(crate) struct Claim(RawFd);
 
 impl Claim {
     pub fn new(descriptor: RawFd) -> Self {
-        static HANDLER: Once = Once::new();
-        // SAFETY: the handler makes only calls that a forked child may, and goes with our library.
-        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_claimed)) });
         close_on_exec(descriptor);
         WORDS_IN_USE.fetch_max(descriptor as usize / 64 + 1, SeqCst);
         bit_of(descriptor).inspect(|(word, bit)| _ = word.fetch_or(*bit, SeqCst));
@@ -89,6 +90,29 @@ pub(crate) fn is_exhaustion(code: i32) -> bool {
 fn open_ones() -> impl Iterator<Item = RawFd> {
     let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// A file's device and inode.
+pub(crate) type Identity = (u64, u64);
+
+/// Those that are open to one of `names`, as `/proc` gives them.
+pub(crate) fn named(names: &[&str]) -> BTreeMap<RawFd, Identity> {
+    let identify = |descriptor| {
+        let link = format!("/proc/self/fd/{descriptor}");
+        std::fs::read_link(&link)
+            .ok()
+            .filter(|to| names.iter().any(|name| to.as_os_str() == *name))?;
+        rustix::fs::stat(link).ok().map(|status| (descriptor, (status.st_dev, status.st_ino)))
+    };
+    open_ones().filter_map(identify).collect()
+}
+
+/// Puts `/dev/null` in the place of a descriptor that its owner will go on using.
+pub(crate) fn disable(descriptor: RawFd) {
+    if let Ok(null) = std::fs::File::open("/dev/null") {
+        // SAFETY: the number stays open, for its owner to close.
+        unsafe { libc::dup3(null.as_raw_fd(), descriptor, libc::O_CLOEXEC) };
+    }
 }
 
 /// Leaves out files and pipes, which libfabric does not keep and another thread may mean to pass on.

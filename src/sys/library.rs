@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
-use super::signals;
+use super::{fork, logging, signals};
 
 /// Turns the body of an `extern` block into `Functions`, a table in which any entry may be missing.
 macro_rules! functions {
@@ -79,6 +79,8 @@ impl Family {
             wanted,
             found: Vec::new(),
         };
+        // A child would find the loader's list locked.
+        let _delay = fork::delay();
         // SAFETY: `visit` takes its last argument for a `Search`, which outlives the call.
         unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
         if search.found.is_empty() {
@@ -89,11 +91,11 @@ impl Family {
 
     /// Lets code that opens `stem.so` find the loaded member, where it would find none or another.
     pub fn answer_to_bare_name(&self) {
-        let name = format!("{}.so", self.stem);
+        let (_delay, name) = (fork::delay(), format!("{}.so", self.stem));
         if let Some(Err(error)) =
             self.loaded_path().map(|path| super::soname::add_name(&path, &name))
         {
-            tracing::debug!("{name} is left to the loader's search: {error}");
+            logging::debug!("{name} is left to the loader's search: {error}");
         }
     }
 
@@ -108,7 +110,7 @@ impl Family {
     /// A second copy of a runtime would know nothing of the application's memory, so a loaded
     /// member is never passed over.
     pub fn open(&self, candidates: Vec<PathBuf>) -> Result<Library, String> {
-        let mut failures = Vec::new();
+        let (_delay, mut failures) = (fork::delay(), Vec::new());
         for name in self.loaded_path().map_or(candidates, |path| vec![path]) {
             let flags = RTLD_NOW | RTLD_LOCAL | libc::RTLD_NODELETE;
             // SAFETY: the vendors' libraries are made to be loaded at any time.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Instant;
 
+use super::fork::PerProcess;
 use crate::sync::lock;
 
 /// Reading the list of mappings takes at most one part in this many of the time.
@@ -78,8 +79,8 @@ fn unusual_pages() -> Option<u64> {
 /// The range is mapped. Where the kernel does not say how, it is taken to be plain.
 pub(crate) fn protection(address: usize, len: usize) -> Protection {
     // A list has to serve many registrations in a row, since it takes milliseconds to read.
-    static RECENT: Mutex<Option<(Mappings, u64, Instant)>> = Mutex::new(None);
-    let (mut recent, began) = (lock(&RECENT), Instant::now());
+    static RECENT: PerProcess<Mutex<Option<(Mappings, u64, Instant)>>> = PerProcess::new();
+    let (mut recent, began) = (lock(RECENT.get()), Instant::now());
     let Some(pages) = unusual_pages() else { return Protection::PLAIN };
     let current = recent.as_ref().filter(|(_, then, until)| *then == pages && began < *until);
     current.and_then(|(list, ..)| list.protection(address..address + len)).unwrap_or_else(|| {

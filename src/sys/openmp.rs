@@ -7,7 +7,7 @@ use std::path::Path;
 use libloading::os::unix::{Library, RTLD_LAZY};
 
 use super::library::Family;
-use super::threads;
+use super::{fork, threads};
 
 /// GNU's, LLVM's and Intel's.
 static RUNTIMES: [Family; 3] =
@@ -30,6 +30,7 @@ pub(super) fn bindings() -> Vec<Binding> {
 
 fn ask(path: &Path) -> Option<Binding> {
     type CountThreads = unsafe extern "C" fn(*const c_void) -> c_int;
+    let _delay = fork::delay();
     // SAFETY: it is loaded already, so none of its code runs.
     let library = unsafe { Library::open(Some(path), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()?;
     // SAFETY: that is the signature in LLVM's and Intel's runtimes, and GNU's has no such function.

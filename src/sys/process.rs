@@ -1,7 +1,13 @@
 //! The few things that we ask of the host process and the kernel.
 
+use std::ffi::CString;
+use std::sync::OnceLock;
+
 use rustix::io::Errno;
 use rustix::mm::{MsyncFlags, msync};
+
+use super::fork::{self, PerProcess};
+use super::logging;
 
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: glibc runs the handler no later than when our library is unloaded.
@@ -49,18 +55,27 @@ pub(crate) fn random() -> u64 {
 
 /// Tells this process from all others, whatever their namespaces, and from a child that it forks.
 pub(crate) fn mark() -> u64 {
-    static MARK: std::sync::LazyLock<u64> = std::sync::LazyLock::new(random);
-    *MARK ^ u64::from(std::process::id())
+    static MARK: PerProcess<OnceLock<u64>> = PerProcess::new();
+    *MARK.get().get_or_init(random)
 }
 
 /// Gives a variable a value unless it has one. Says whether it did.
 pub(crate) fn set_default(name: &str, value: &str) -> bool {
+    let _delay = fork::delay();
     let is_unset = std::env::var_os(name).is_none();
     if is_unset {
-        tracing::info!("setting {name}={value}");
+        logging::info!("setting {name}={value}");
         // SAFETY: libfabric has no other switch. Its providers set variables in the same way as
         // they start, so a process that uses it has to allow for this at that moment.
-        unsafe { std::env::set_var(name, value) };
+        unsafe {
+            match (CString::new(name), CString::new(value)) {
+                // The standard library would wait for a thread of the parent that was reading one.
+                (Ok(name), Ok(value)) if fork::generation() > 0 => {
+                    libc::setenv(name.as_ptr(), value.as_ptr(), 0);
+                }
+                _ => std::env::set_var(name, value),
+            }
+        }
     }
     is_unset
 }

@@ -5,6 +5,8 @@ use std::{mem, ptr};
 
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGINT, SIGSEGV, SIGSYS, SIGTERM, SIGTRAP};
 
+use super::fork;
+
 /// A thread raises these itself, and blocking one would only bypass its handler.
 const SYNCHRONOUS: [i32; 6] = [SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
 
@@ -32,9 +34,11 @@ pub(crate) fn blocked<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Runs `foreign` as [`blocked`] does, and then puts back the handlers that providers like to take.
+/// A fork waits for it.
 pub(crate) fn keeping_signal_handlers<T>(foreign: impl FnOnce() -> T) -> T {
     // Overlapping calls would save each other's intruders as the application's handlers.
     static ALONE: Mutex<()> = Mutex::new(());
+    let _delay = fork::delay();
     let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
     let saved = [SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM].map(|s| (s, handler_of(s)));
     blocked(|| {

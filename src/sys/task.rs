@@ -1,11 +1,18 @@
 //! Threads as the kernel sees them, ours and other processes'.
 
+use std::cell::Cell;
 use std::fs;
 use std::io::ErrorKind;
 
+use super::fork;
+
 pub(crate) fn current() -> u32 {
-    thread_local!(static ID: u32 = rustix::thread::gettid().as_raw_nonzero().get() as u32);
-    ID.with(|id| *id)
+    // With its generation, since the thread that forks has another id in the child.
+    thread_local!(static ID: Cell<(u64, u32)> = const { Cell::new((u64::MAX, 0)) });
+    if ID.get().0 != fork::generation() {
+        ID.set((fork::generation(), rustix::thread::gettid().as_raw_nonzero().get() as u32));
+    }
+    ID.get().1
 }
 
 /// Whether the thread is known to be stopped, frozen or gone, and so inside no system call.
@@ -31,6 +38,12 @@ mod tests {
     use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
     use super::*;
+
+    #[test]
+    fn the_thread_that_forks_has_another_id_in_the_child() {
+        current();
+        assert!(fork::tests::holds_in_child(|| current() == std::process::id()));
+    }
 
     #[test]
     fn a_thread_is_halted_when_stopped_or_gone_and_not_when_asleep() {

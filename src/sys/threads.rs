@@ -3,9 +3,11 @@
 //! A thread inherits its signal mask and its CPUs. So the caller's are changed while it starts, and
 //! the thread has the right ones from its first instruction.
 
+use std::cell::Cell;
 use std::io;
 use std::thread::{self, Builder, JoinHandle};
 
+use super::fork::Counted;
 use super::{affinity, signals};
 
 type Body<'a, T> = Box<dyn FnOnce() -> T + Send + 'a>;
@@ -15,12 +17,21 @@ fn start<'a, T, H>(
     work: impl FnOnce() -> T + Send + 'a,
     launch: impl FnOnce(Builder, Body<'a, T>) -> io::Result<H>,
 ) -> io::Result<H> {
-    let body = Box::new(|| {
-        affinity::settle();
-        work()
-    });
-    let builder = Builder::new().name(format!("slingrail-{name}"));
-    affinity::of_process(|| signals::blocked(|| launch(builder, body)))
+    // The standard library takes a lock as a thread starts and as it ends, and so may a subscriber.
+    thread_local!(static ENDING: Cell<Option<Counted>> = const { Cell::new(None) });
+    affinity::of_process(|| {
+        let starting = Counted::new();
+        let body = Box::new(|| {
+            // Used first, it is destroyed last.
+            ENDING.set(None);
+            drop(starting);
+            affinity::settle();
+            let result = work();
+            ENDING.set(Some(Counted::new()));
+            result
+        });
+        signals::blocked(|| launch(Builder::new().name(format!("slingrail-{name}")), body))
+    })
 }
 
 pub(crate) fn spawn(

@@ -1,12 +1,13 @@
 //! Whether a buffer is cheaper to copy or to remap.
 
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Allocation, Allocator, Reservation};
 use crate::device::{Device, Result, Stream};
 use crate::memory::Memory;
+use crate::sys::fork::PerProcess;
 
 /// The size of the trial, and so the largest automatic cutoff: a shadow doubles a buffer's memory.
 const TRIAL_BYTES: usize = 32 << 20;
@@ -26,12 +27,12 @@ pub enum Cutoff {
 
 impl Cutoff {
     pub(super) fn bytes(self, allocator: &Allocator) -> Result<usize> {
-        static MEASURED: LazyLock<Mutex<HashMap<Device, usize>>> = LazyLock::new(Mutex::default);
+        static MEASURED: PerProcess<Mutex<HashMap<Device, usize>>> = PerProcess::new();
         match self {
             Self::Off => Ok(0),
             Self::Bytes(bytes) => Ok(bytes),
             Self::Automatic => {
-                let mut measured = crate::sync::lock(&MEASURED);
+                let mut measured = crate::sync::lock(MEASURED.get());
                 if let Some(&bytes) = measured.get(allocator.device()) {
                     return Ok(bytes);
                 }

@@ -8,6 +8,7 @@ use crossbeam::queue::SegQueue;
 use super::{Allocator, Mapping};
 use crate::device::{Device, DeviceError, Result, Stream, Ticket, Timeline};
 use crate::memory::Memory;
+use crate::sys::logging;
 
 /// How much physical memory a [`Pool`] may hold.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -113,12 +114,12 @@ impl Pool {
 
     /// The physical bytes that it holds, in live and pending blocks.
     pub fn used(&self) -> usize {
-        self.0.ledger().used
+        self.0.checked_ledger().map_or(0, |ledger| ledger.used)
     }
 
     /// The physical bytes of pending blocks.
     pub fn pending(&self) -> usize {
-        self.0.ledger().pending_bytes()
+        self.0.checked_ledger().map_or(0, |ledger| ledger.pending_bytes())
     }
 
     /// Allocates `size` bytes of unspecified content. An empty block has address 0.
@@ -130,6 +131,7 @@ impl Pool {
     /// [`DeviceError::OverBudget`] if live blocks leave no room; [`DeviceError::TimedOut`] if the
     /// stream does not get on.
     pub fn allocate(&self, size: usize) -> Result<Block, DeviceError> {
+        self.device().runtime().check_not_inherited()?;
         let mapping = (size > 0).then(|| self.0.take(size)).transpose()?;
         Ok(Block { mapping, size, pool: self.0.clone() })
     }
@@ -141,16 +143,21 @@ impl Pool {
         let block = block.into();
         let home = block.pool.clone();
         drop(block);
-        home.ledger().mark()
+        home.checked_ledger()?.mark()
     }
 
     /// Gives the pending blocks that the stream has passed back to the device. Never waits.
     pub fn reclaim(&self) -> Result<(), DeviceError> {
-        self.0.ledger().reclaim()
+        self.0.checked_ledger()?.reclaim()
     }
 }
 
 impl Shared {
+    /// In a forked child it may be locked for good.
+    fn checked_ledger(&self) -> Result<MutexGuard<'_, Ledger>> {
+        self.stream.device().runtime().check_not_inherited().map(|()| self.ledger())
+    }
+
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
         let mut ledger = crate::sync::lock(&self.ledger);
         let dropped = std::iter::from_fn(|| self.dropped.pop());
@@ -239,7 +246,7 @@ impl Drop for Shared {
         if !ledger.pending.is_empty()
             && let Err(error) = ledger.timeline.drain()
         {
-            tracing::warn!("leaking a pool's blocks, which may still be in use: {error}");
+            logging::warn!("leaking a pool's blocks, which may still be in use: {error}");
             std::mem::forget(std::mem::take(&mut ledger.pending));
         }
     }

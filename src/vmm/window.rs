@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::{Allocation, Allocator, Buffer, Cutoff, Mapping, Reservation};
 use crate::device::{DeviceError, Result, Stream, Ticket, Timeline};
 use crate::memory::Memory;
+use crate::sys::logging;
 
 /// Slots at fixed addresses, such as a captured graph needs, that show different buffers over time.
 ///
@@ -170,7 +171,7 @@ unsafe impl Memory for Window {
 impl Drop for Window {
     fn drop(&mut self) {
         if let Err(error) = self.timeline.drain() {
-            tracing::warn!("leaking a window's memory, which may still be in use: {error}");
+            logging::warn!("leaking a window's memory, which may still be in use: {error}");
             let buffers = (std::mem::take(&mut self.bound), std::mem::take(&mut self.retired));
             std::mem::forget((self.mapping.take(), buffers));
         }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::clock::Clock;
+use crate::sys::logging;
 
 /// A GPU's copy has no descriptor to sleep on, and is usually over within this.
 const USUAL: Duration = Duration::from_millis(2);
@@ -18,7 +19,7 @@ impl Lull {
         if clock.now - *self.since.get_or_insert(clock.now) >= clock.timeout
             && !std::mem::replace(&mut self.has_warned, true)
         {
-            tracing::warn!(
+            logging::warn!(
                 "a GPU has finished no copy for {:?}; a copy cannot be stopped, so its transfer, and \
                  whatever releases that or its memory, waits for the GPU",
                 clock.timeout

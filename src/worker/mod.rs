@@ -26,6 +26,7 @@ use self::staging::{Party, Staging};
 use crate::clock::Clock;
 use crate::mail::{Command, Port, Report};
 use crate::rail::{Event, Opened, Parcel, Rail};
+use crate::sys::logging;
 use crate::wire::{Badge, Body, HEAD_BYTES, Head, Reply};
 
 /// What a worker needs for one GPU.
@@ -186,7 +187,7 @@ impl Worker {
         let head = match Head::decode(buffer.bytes()) {
             Ok((head, _)) => head,
             Err(error) => {
-                tracing::debug!("ignoring a message: {error}");
+                logging::debug!("ignoring a message: {error}");
                 return Some(buffer);
             }
         };

@@ -1,13 +1,14 @@
 //! Tests of the engine through its public API. `scripts/checks/engine` runs them on each provider.
 //!
 //! The modules `api`, `lifetimes`, `openmp`, `read_only`, `signals` and `stalls` use the provider that
-//! `FI_PROVIDER` names, or else the same-host path. `caches`, `gpu`, `mapping`, `order` and `rocm` need
+//! `FI_PROVIDER` names, or else the same-host path. `caches`, `forks`, `gpu`, `mapping`, `order` and `rocm` need
 //! `scripts/with-sim`, and the others `scripts/with-sim cxi`.
 
 mod api;
 mod caches;
 mod crowd;
 mod faults;
+mod forks;
 mod gpu;
 mod late_bytes;
 mod lifetimes;
@@ -39,6 +40,7 @@ fn main() -> ExitCode {
             (Needs::Cxi, nics::TESTS),
             (Needs::Cxi, slingshot::TESTS),
             (Needs::Rocm, caches::TESTS),
+            (Needs::Rocm, forks::TESTS),
             (Needs::Rocm, gpu::TESTS),
             (Needs::Rocm, mapping::TESTS),
             (Needs::Rocm, order::TESTS),

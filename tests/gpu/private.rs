@@ -1,7 +1,7 @@
 //! A second copy of the crate's device layer, to reach the calls that only the engine may make.
 //!
 //! The including crate's root must import `device`, `memory` and `sys`.
-#![allow(dead_code, unused_imports, reason = "only a part is used")]
+#![allow(dead_code, unused_imports, unused_macros, reason = "only a part is used")]
 
 #[path = "../../src/device/mod.rs"]
 pub mod device;
@@ -14,9 +14,11 @@ pub mod memory {
 pub mod sys {
     pub mod affinity;
     pub mod cuda;
+    pub mod fork;
     pub mod hip;
     pub mod library;
     pub mod loaded;
+    pub mod logging;
     pub mod openmp;
     pub mod process;
     pub mod signals;

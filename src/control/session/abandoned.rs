@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use super::runs::Run;
 use super::{Office, Session};
+use crate::sys::logging;
 use crate::wire::Generation;
 
 #[derive(Clone, Copy)]
@@ -25,7 +26,7 @@ impl Session {
         if rail.profile.changes_keys
             && self.abandoned.replace(Abandoned { generation, until }).is_none()
         {
-            tracing::warn!(
+            logging::warn!(
                 "{} may yet retry operations with peer {:?} that were cut off, so their transfers wait until \
                  it answers, or for {:?}",
                 rail.name,

@@ -32,6 +32,7 @@ use crate::error::{Error, Result};
 use crate::mail::Command;
 use crate::route::{Contact, Job};
 use crate::status::{Latency, TransferCounts};
+use crate::sys::logging;
 use crate::warnings::Warnings;
 use crate::wire::Generation;
 
@@ -274,7 +275,7 @@ impl Session {
         self.refusals.end(|_| true);
         if !self.notes.is_empty() {
             let (name, count) = (self.contact.name(), self.notes.len());
-            tracing::warn!("peer {name:?} has not confirmed {count} notifications");
+            logging::warn!("peer {name:?} has not confirmed {count} notifications");
         }
         self.notes.abandon(error);
     }

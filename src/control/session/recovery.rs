@@ -10,6 +10,7 @@ use crate::error::Error;
 use crate::mail::Opening;
 use crate::rail::{Cause, Fault};
 use crate::route::Lane;
+use crate::sys::logging;
 use crate::wire::Body;
 
 pub(super) const RELOAD: &str = "once it is back, remove it and load its new metadata";
@@ -37,7 +38,7 @@ impl Session {
     }
 
     pub(super) fn on_lane_up(&mut self, lane: usize, office: &Office) {
-        tracing::debug!("lane from {} is up", self.describe(lane));
+        logging::debug!("lane from {} is up", self.describe(lane));
         if self.lanes.detour.is_some() {
             office.warnings.once(
                 "peers on this host are now reached through the network, which is slower, since \
@@ -73,7 +74,7 @@ impl Session {
     }
 
     pub(super) fn report_failover(&mut self, lane: usize, reason: &str, office: &mut Office) {
-        tracing::warn!(
+        logging::warn!(
             "lane from {} failed, so the others take over: {reason}",
             self.describe(lane)
         );
@@ -107,7 +108,7 @@ impl Session {
         if is_failover && !is_sound && self.has_alternative(lane) {
             self.report_failover(lane, &fault.reason, office);
         } else {
-            tracing::debug!("lane from {} failed: {}", self.describe(lane), fault.reason);
+            logging::debug!("lane from {} failed: {}", self.describe(lane), fault.reason);
         }
         self.lanes.fail(lane, office.clock.now);
         let standing = if bits::has(self.lanes.proven, lane) { Standing::OnLink } else { standing };
@@ -204,7 +205,7 @@ impl Session {
         }
         let dropped = self.notes.abandon(&error);
         if dropped > 0 {
-            tracing::warn!("{dropped} notifications may not have arrived: {error}");
+            logging::warn!("{dropped} notifications may not have arrived: {error}");
             self.undelivered = Some(error);
         }
         self.start_afresh(office);

@@ -10,6 +10,7 @@ use super::export;
 use crate::device::driver::{DmaBuf, call};
 use crate::device::{Chunk, DeviceError, Result, Runtime};
 use crate::sys::hip::hsa::*;
+use crate::sys::logging;
 
 pub(super) struct Rocr {
     api: Functions,
@@ -77,7 +78,7 @@ impl Rocr {
                 &mut offset
             ))
         }
-        .inspect_err(|error| tracing::debug!("no dma-buf for {:#x}: {error}", chunk.base))
+        .inspect_err(|error| logging::debug!("no dma-buf for {:#x}: {error}", chunk.base))
         .ok()?;
         // SAFETY: this call makes a new descriptor in every release.
         (fd >= 0).then(|| DmaBuf { fd: unsafe { OwnedFd::from_raw_fd(fd) }, offset })

@@ -17,7 +17,7 @@ use crate::rail::{Traits, host};
 use crate::sync::lock;
 use crate::sys::files::Unlink;
 use crate::sys::local_socket::{self, Connection};
-use crate::sys::process;
+use crate::sys::{logging, process};
 use crate::wire::sharing::{self, Answer, Ask, Form, Hello};
 
 /// How often the thread looks at what no descriptor announces.
@@ -79,7 +79,7 @@ impl Exporter {
             chores.spawn(move || exporter.serve(&its_door, file)).map(|_| door)
         };
         let warn = |error: &io::Error| {
-            tracing::warn!(
+            logging::warn!(
                 "peers on this host cannot map our GPU memory, which is slower: cannot listen at {}: \
                  {error}",
                 path.display()

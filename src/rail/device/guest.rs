@@ -11,6 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::pact::{Board, Claims, Pact, wait_until};
 use crate::sync::lock;
+use crate::sys::logging;
 
 /// A dead process's launches end, or are thrown away by the driver, well within this.
 const AFTERLIFE: Duration = Duration::from_secs(1);
@@ -109,7 +110,7 @@ impl Guest {
         let mut has_warned = false;
         wait_until(|waited| {
             if waited >= WORTH_A_WARNING && !std::mem::replace(&mut has_warned, true) {
-                tracing::warn!(
+                logging::warn!(
                     "a deregistration waits for the GPU of a peer on this host, whose copy cannot be \
                      stopped; if that peer is suspended, resume or end it"
                 );

@@ -19,7 +19,7 @@ use crate::rail::registry::Registry;
 use crate::rail::{Reach, Registrar, Registration};
 use crate::sync::lock;
 use crate::sys::process::{namespace, random};
-use crate::sys::{network, task};
+use crate::sys::{logging, network, task};
 use crate::warnings::Warnings;
 use crate::wire::{RailAddress, RemoteKey};
 
@@ -165,7 +165,7 @@ impl Visit {
                 return;
             }
             if waited > WORTH_A_WARNING && !std::mem::replace(&mut has_warned, true) {
-                tracing::warn!(
+                logging::warn!(
                     "a deregistration waits for thread {thread} of a peer on this host, whose copy \
                      waits for a page and cannot be stopped"
                 );

@@ -16,7 +16,7 @@ use crate::rail::buffer::{Arena, Parcel};
 use crate::sys::descriptors::Claim;
 use crate::sys::files::Unlink;
 use crate::sys::pages::Pages;
-use crate::sys::{files, process};
+use crate::sys::{files, fork, process};
 use crate::wire::RailAddress;
 
 const HEADER_BYTES: usize = 8192;
@@ -246,8 +246,8 @@ impl OwnMailbox {
         let file = options().create_new(true).open(&main)?;
         let files = [Unlink(bell.clone()), Unlink(main.clone())];
         // Opened apart, since a forked child's mapping would hold the lock too.
-        let lock = options().open(main)?;
-        let lock = (Claim::new(lock.as_raw_fd()), lock);
+        let open = || options().open(main).map(|lock| (Claim::new(lock.as_raw_fd()), lock));
+        let lock = fork::delayed(open)?;
         files::lock(&lock.1)?;
         files::allocate(&file, layout.len())?;
         files::make_pipe(&bell)?;

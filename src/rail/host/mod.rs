@@ -27,7 +27,7 @@ use crate::error::{Error, Result};
 use crate::fabric::{HOST, Info, Profile, SHM};
 use crate::sys::libfabric::Libfabric;
 use crate::sys::process::random;
-use crate::sys::{descriptors, network};
+use crate::sys::{descriptors, logging, network};
 use crate::wire::RailAddress;
 
 /// How often we look whether the processes at the other ends still run.
@@ -117,7 +117,7 @@ fn open_copier() -> io::Result<Opened> {
 pub(super) fn open_shm(library: &'static Libfabric) -> Option<Opened> {
     let info = Info::query(library, SHM.name, &SHM, true).ok()?.into_iter().next()?;
     let inbox = OwnMailbox::create(Shm::LAYOUT)
-        .inspect_err(|error| tracing::warn!("skipping the shm provider: {error}"))
+        .inspect_err(|error| logging::warn!("skipping the shm provider: {error}"))
         .ok()?;
     let traits = Traits {
         role: Role::HostGpu,
@@ -128,8 +128,8 @@ pub(super) fn open_shm(library: &'static Libfabric) -> Option<Opened> {
     };
     let shm = Shm::new(info, &inbox.mailbox).inspect_err(|error| match error.code {
         // A libfabric with GPU support says this on a host without a GPU.
-        libc::ENOSYS => tracing::debug!("skipping the shm provider: {error}"),
-        _ => tracing::warn!("skipping the shm provider: {error}"),
+        libc::ENOSYS => logging::debug!("skipping the shm provider: {error}"),
+        _ => logging::warn!("skipping the shm provider: {error}"),
     });
     let shm = shm.ok()?;
     let registrar = shm.regions.clone();
@@ -378,7 +378,7 @@ impl Rail for HostRail {
         collected.drain(..).for_each(|(_, label, buffer)| self.accept(label, buffer, events));
         self.collected = collected;
         if !was_exhausted && !self.deferred.is_empty() {
-            tracing::warn!("a peer on this host has to wait, since {}", descriptors::EXHAUSTED);
+            logging::warn!("a peer on this host has to wait, since {}", descriptors::EXHAUSTED);
         }
         let broken = |(link, fault)| Event::Broken { link, owner: self.links[link].owner, fault };
         events.extend(dead.into_iter().map(broken));

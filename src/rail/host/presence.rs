@@ -7,12 +7,13 @@ use std::fs::{self, OpenOptions};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
+use crate::sys::fork::PerProcess;
 use crate::sys::{files, process};
 
 pub(super) const DIRECTORY: &str = "/dev/shm";
@@ -28,9 +29,10 @@ pub(super) enum Presence {
 }
 
 pub(super) fn new_id() -> u64 {
-    static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| process::random().into());
+    static NEXT: PerProcess<OnceLock<AtomicU64>> = PerProcess::new();
+    let next = NEXT.get().get_or_init(|| process::random().into());
     let namespace = u64::from(process::namespace("pid") as u16);
-    (NEXT.fetch_add(1, Relaxed) << 16 | namespace) << PID_BITS | u64::from(std::process::id())
+    (next.fetch_add(1, Relaxed) << 16 | namespace) << PID_BITS | u64::from(std::process::id())
 }
 
 pub(super) fn shares_pids(id: u64) -> bool {

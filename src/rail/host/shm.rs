@@ -25,8 +25,9 @@ use crate::rail::{
     Cause, Event, Fault, LinkId, Posted, Reach, Registrar, Registration, Rma, Token,
 };
 use crate::sync::lock;
-use crate::sys::process;
+use crate::sys::fork::{self, PerProcess};
 use crate::sys::signals::keeping_signal_handlers;
+use crate::sys::{logging, process};
 use crate::wire::RailAddress;
 
 /// The most operations in flight on a link.
@@ -126,8 +127,8 @@ impl Shm {
     pub const LAYOUT: MailboxLayout = MailboxLayout { large_bytes: 0, annex_bytes: 8 };
 
     pub fn new(info: Info, own: &Arc<Mailbox>) -> Result<Self, FabricError> {
-        static PROVIDER: Mutex<Weak<Mutex<SharedDomain>>> = Mutex::new(Weak::new());
-        let mut shared = lock(&PROVIDER);
+        static PROVIDER: PerProcess<Mutex<Weak<Mutex<SharedDomain>>>> = PerProcess::new();
+        let mut shared = lock(PROVIDER.get());
         let provider = match shared.upgrade() {
             Some(provider) => provider,
             None => Arc::new(Mutex::new(SharedDomain {
@@ -166,7 +167,7 @@ impl Mover for Shm {
                 if within_process { own_name.clone() } else { name(peer.address.id, nonce ^ 1) };
             let mut provider = lock(&self.provider);
             let end = ShmEnd::open(&provider.domain, &own_name, other_name).map_err(|error| {
-                tracing::warn!("cannot open an shm endpoint: {error}; check the room in /dev/shm");
+                logging::warn!("cannot open an shm endpoint: {error}; check the room in /dev/shm");
                 Fault::new(Cause::Unreachable, error)
             })?;
             provider.ends.insert(nonce, end);
@@ -202,6 +203,7 @@ impl Mover for Shm {
         else {
             return Posted::Busy;
         };
+        let _delay = fork::delay();
         let mut request = Request::default();
         request.set_rma(rma.operation.into(), rma.descriptor, rma.remote.key, rma.pieces());
         // SAFETY: the caller's promise, and the context is not reused until it has completed.
@@ -226,6 +228,8 @@ impl Mover for Shm {
             return false;
         }
         let (provider, mut eager) = (lock(&self.provider), false);
+        // Even on its data path, shm can lock the list of all endpoints.
+        let _delay = fork::delay();
         for link in self.links.values_mut() {
             let Some(end) = provider.ends.get(&link.nonce).filter(|_| !link.borrowed) else {
                 continue;

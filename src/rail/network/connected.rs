@@ -14,9 +14,9 @@ use super::{Transport, arm_queue};
 use crate::addresses::Interface;
 use crate::fabric::{CompletionQueue, Connection, Endpoint, FabricError, Info, Listener};
 use crate::rail::{Cause, Fault, Gauge, LinkId, Way};
-use crate::sys::descriptors;
 use crate::sys::process::random;
 use crate::sys::tcp::{Flow, Socket};
+use crate::sys::{descriptors, logging};
 use crate::wire::{Door, RailAddress};
 
 /// How often connection events are looked for while the rail is being polled without a pause. Each
@@ -89,7 +89,7 @@ impl Connected {
                 match self.listener.listen(address.socket(address.ip, 0)) {
                     Ok(at) => doors.push(Door { at, is_standby }),
                     Err(error) => {
-                        tracing::info!("cannot listen at {}: {error}", address.ip);
+                        logging::info!("cannot listen at {}: {error}", address.ip);
                         failure = Some(error);
                     }
                 }
@@ -125,7 +125,7 @@ impl Connected {
         };
         match self.listener.accept(request) {
             Ok(endpoint) => drop(self.add(traffic, endpoint, terms, None)),
-            Err(error) => tracing::debug!("cannot accept a connection: {error}"),
+            Err(error) => logging::debug!("cannot accept a connection: {error}"),
         }
     }
 
@@ -199,7 +199,7 @@ impl Connected {
     fn is_turning_away(&mut self) -> bool {
         let is_exhausted = self.listener.is_knocked_at() && descriptors::are_exhausted();
         if !std::mem::replace(&mut self.is_exhausted, is_exhausted) && is_exhausted {
-            tracing::warn!("a peer's connection has to wait, since {}", descriptors::EXHAUSTED);
+            logging::warn!("a peer's connection has to wait, since {}", descriptors::EXHAUSTED);
         }
         is_exhausted
     }

@@ -19,7 +19,7 @@ use super::{Transport, arm_queue};
 use crate::chores::{Chore, Chores};
 use crate::fabric::{AddressVector, CompletionQueue, Domain, Endpoint, FabricError, Profile};
 use crate::rail::{Cause, Fault, Gauge, LinkId, Way};
-use crate::sys::descriptors;
+use crate::sys::{descriptors, logging};
 use crate::wire::{MAX_PEERS, RailAddress, RmaTarget};
 
 /// cxi documents a race in which a wake-up is lost, so sleeps grow only as the rail stays idle.
@@ -204,7 +204,7 @@ impl Datagram {
         // then finds nobody, where it would find a later message under the same number.
         let nic = self.domain.info.domain();
         self.outbound = (self.open_outbound())
-            .inspect_err(|error| tracing::warn!("cannot reopen an endpoint on {nic}: {error}"))
+            .inspect_err(|error| logging::warn!("cannot reopen an endpoint on {nic}: {error}"))
             .ok();
         for (link, &(_, address)) in &self.destinations {
             traffic.links[link].path =
@@ -348,7 +348,7 @@ impl Transport for Datagram {
     fn give_up(&mut self, traffic: &mut Traffic, link: LinkId) {
         traffic.drop_queued(link);
         if self.has_to_cut(traffic, link) || self.outbound.is_none() {
-            tracing::info!(
+            logging::info!(
                 "replacing an endpoint on {}, to stop operations that hang",
                 self.domain.info.domain()
             );

@@ -14,8 +14,8 @@ use crate::fabric::{
     Access, AddressVector, CompletionQueue, Domain, Endpoint, Exposure, FabricError, MemoryRegion,
 };
 use crate::rail::Sample;
-use crate::sys::descriptors;
 use crate::sys::process::random;
+use crate::sys::{descriptors, logging};
 use crate::wire::{RemoteKey, RmaTarget};
 
 /// It is set in every key and in no mask, so that no key is one of the low ones that cxi treats apart.
@@ -130,7 +130,7 @@ impl Exposed {
         let Ok(Bound { checker, endpoint, target, .. }) = &mut self.bound else { return Ok(None) };
         if checker.is_none() {
             let opened = descriptors::sealing(|| Checker::new(&self.domain, endpoint));
-            *checker = opened.inspect_err(|error| tracing::debug!("no checker: {error}")).ok();
+            *checker = opened.inspect_err(|error| logging::debug!("no checker: {error}")).ok();
         }
         let from = RemoteKey { key: from.key ^ u64::from(target.mask), ..from };
         checker.as_mut().map_or(Ok(None), |checker| checker.read(from, len))

@@ -33,6 +33,7 @@ use crate::fabric::{
     Profile, Verb, cxi,
 };
 use crate::plan::Operation;
+use crate::sys::logging;
 use crate::sys::network::stack;
 use crate::sys::process::random;
 use crate::wire::{RailAddress, RmaTarget};
@@ -142,7 +143,7 @@ pub(super) fn open(
     let info = &domain.info;
     if profile.ignores_descriptors {
         cxi::trust_descriptors(&domain).unwrap_or_else(|error| {
-            tracing::warn!("each operation will look its buffer up, which is slower: {error}")
+            logging::warn!("each operation will look its buffer up, which is slower: {error}")
         });
     }
     let mut tuning = profile.tuning;
@@ -195,7 +196,7 @@ pub(super) fn open(
 
     let provider = &address.provider;
     if !profile.stops_writes {
-        tracing::warn!(
+        logging::warn!(
             "writes on {} go through host buffers, since {provider} is not known to stop one that is \
              arriving; reads are direct, and so is GPU memory with gpu_path=direct",
             info.domain()
@@ -323,7 +324,7 @@ impl Rail for NetworkRail {
         self.chores.start(move || {
             if let Err(error) = regions.change_keys() {
                 let reason = error.explain_registration();
-                tracing::error!(
+                logging::error!(
                     "peers no longer reach some memory, which has to be registered anew: {reason}"
                 );
             }

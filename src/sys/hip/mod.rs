@@ -52,7 +52,7 @@ pub fn open_rtc(hip: &Path, major: i32) -> Result<Library, String> {
     let names = [&format!("libhiprtc.so.{major}"), "libhiprtc.so"];
     // hiprtc 6 opens HIP by that name to find its target.
     static NAMED: std::sync::Once = std::sync::Once::new();
-    NAMED.call_once(|| HIP.answer_to_bare_name());
+    super::fork::delayed(|| NAMED.call_once(|| HIP.answer_to_bare_name()));
     let beside = names.map(|name| hip.with_file_name(name));
     RTC.open(beside.into_iter().chain(places(&names)).collect())
 }

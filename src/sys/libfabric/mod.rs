@@ -20,6 +20,7 @@ use std::sync::OnceLock;
 
 pub(crate) use bindings::*;
 
+use super::fork;
 use super::signals::keeping_signal_handlers;
 
 /// Since libfabric 1.20, so absent from the generated bindings.
@@ -87,7 +88,7 @@ impl Libfabric {
     /// The process's libfabric, or why there is none.
     pub fn get() -> Result<&'static Self, &'static str> {
         static LOADED: OnceLock<Result<Libfabric, String>> = OnceLock::new();
-        LOADED.get_or_init(Self::load).as_ref().map_err(String::as_str)
+        fork::delayed(|| LOADED.get_or_init(Self::load)).as_ref().map_err(String::as_str)
     }
 
     pub fn api_version(&self) -> u32 {

@@ -18,6 +18,7 @@ use crate::error::Error;
 use crate::mail::{Port, Report};
 use crate::rail::{NoBuffer, Parcel};
 use crate::route::LocalRegion;
+use crate::sys::logging;
 use crate::wire::{self, Badge, HEAD_BYTES, Head, Refusal, Relay, Reply};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -297,7 +298,7 @@ impl Serving {
         region.gate.leave();
         let refusal = error.map(|error| match (error, packing) {
             (Error::Device(error), _) => {
-                tracing::error!("cannot serve a staged transfer: {error}");
+                logging::error!("cannot serve a staged transfer: {error}");
                 Refusal::CopyFailed
             }
             (_, Packing::Gather) => Refusal::Unreadable,

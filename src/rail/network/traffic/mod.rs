@@ -17,6 +17,7 @@ use super::resend::{Class, Message, SendQueue};
 use crate::fabric::{Completion, CompletionQueue, Endpoint, Failure, Profile, Request, Verb};
 use crate::plan::Operation;
 use crate::rail::{Cause, Event, Fault, LinkId, NoBuffer, Parcel, Posted, Rma, Token};
+use crate::sys::logging;
 
 /// The most operations that share a doorbell.
 const RUN_LENGTH: usize = 32;
@@ -441,9 +442,9 @@ impl Traffic {
     fn note_lost_message(&mut self, code: i32, reason: &str) {
         let is_closing = self.fault(code, String::new()).cause == Cause::Aborted;
         if is_closing || std::mem::replace(&mut self.has_warned, true) {
-            tracing::debug!("a message was lost as it arrived: {reason}");
+            logging::debug!("a message was lost as it arrived: {reason}");
         } else {
-            tracing::warn!(
+            logging::warn!(
                 "a message was lost as it arrived, and its sender will repeat it: {reason}"
             );
         }

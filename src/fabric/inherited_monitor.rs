@@ -1,0 +1,51 @@
+//! Keeps a forked child from using its parent's memory monitor.
+//!
+//! libfabric has one for all domains, and takes it to be running in a child. But its descriptor
+//! watches the parent's memory, so the child's cache would keep registrations of pages that are gone.
+//! Once the descriptor refuses every range, libfabric registers without caching.
+
+use std::collections::BTreeMap;
+use std::os::fd::RawFd;
+use std::sync::Mutex;
+
+use crate::sync::lock;
+use crate::sys::descriptors::{self, Identity};
+use crate::sys::fork;
+
+const MONITORS: [&str; 2] = ["anon_inode:[userfaultfd]", super::monitor::KDREG2];
+
+/// Each with the generation that opened it. It is locked only while forks are delayed.
+static KNOWN: Mutex<BTreeMap<RawFd, (Identity, u64)>> = Mutex::new(BTreeMap::new());
+
+/// Runs `open`, which opens a domain with a registration cache, and may start the monitor.
+pub(super) fn guarding<T>(open: impl FnOnce() -> T) -> T {
+    guarding_any_of(&MONITORS, open)
+}
+
+fn guarding_any_of<T>(names: &[&str], open: impl FnOnce() -> T) -> T {
+    let _delay = fork::delay();
+    let before = descriptors::named(names);
+    lock(&KNOWN).retain(|descriptor, (identity, generation)| {
+        let is_open = before.get(descriptor) == Some(identity);
+        if is_open && *generation != fork::generation() {
+            descriptors::disable(*descriptor);
+        }
+        is_open && *generation == fork::generation()
+    });
+    let opened = open();
+    let new = descriptors::named(names).into_iter().filter(|(it, _)| !before.contains_key(it));
+    lock(&KNOWN).extend(new.map(|(it, identity)| (it, (identity, fork::generation()))));
+    opened
+}
+
+#[test]
+fn only_a_child_loses_the_monitor_and_only_the_one_that_a_domain_opened() {
+    use std::fs::File;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let path = file.path().canonicalize().unwrap();
+    let names = [path.to_str().unwrap()];
+    let monitor = guarding_any_of(&names, || File::open(&path).unwrap());
+    let works = |file: &File| guarding_any_of(&names, || file.metadata().unwrap().is_file());
+    assert!(fork::tests::holds_in_child(|| !works(&monitor) && works(file.as_file())));
+    assert!(works(&monitor));
+}
