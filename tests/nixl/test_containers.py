@@ -5,7 +5,7 @@ import os
 import pytest
 from rig import process
 from rig.agent import NixlError
-from rig.memory import MIB, on_host
+from rig.memory import MIB, on_gpu, on_host
 from rig.transfers import Transfer, check_all_shapes, check_one, host_buffers, whole
 from rig.waiting import wait_until
 
@@ -105,3 +105,24 @@ def test_a_file_system_that_fills_up_later(lab):
     assert_both_ways_work(late, early[0])
     check_one(on_host(late, MIB).register(), on_host(late, MIB).register())
     assert_one_warning(late, "make it larger")
+
+
+@pytest.mark.parametrize("is_linked", [True, False])
+def test_a_full_file_system_kills_nobody_inside_the_shm_provider(lab, is_linked):
+    lab.simulate("rocm")
+    initiator, target = lab.pair(
+        "host", provider="shm", threads="1", timeout="60s" if is_linked else "1s"
+    )
+    local, remote = on_host(initiator, 8 * MIB).register(), on_gpu(target, 8 * MIB).register()
+    initiator.meet(target)
+    host = lab.hosts[0]
+    host.run("mount -o remount,size=64m /dev/shm")
+    if is_linked:
+        Transfer("WRITE", local, remote, [(0, 0, 1)]).check()
+    host.run("cat /dev/zero >/dev/shm/filler 2>/dev/null || true")
+    if is_linked:
+        check_one(local, remote)
+    else:
+        with pytest.raises(NixlError):
+            check_one(local, remote)
+        assert "room in /dev/shm" in initiator.log()

@@ -6,6 +6,7 @@
 //! link within it is a single endpoint that talks to itself.
 
 use std::cell::UnsafeCell;
+use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
@@ -14,7 +15,7 @@ use rustc_hash::FxHashMap;
 use slotmap::SecondaryMap;
 
 use super::Mover;
-use super::mailbox::{Mailbox, MailboxLayout};
+use super::mailbox::{self, Mailbox, MailboxLayout};
 use super::presence;
 use crate::fabric::{
     AddressVector, CompletionQueue, Context, Domain, Endpoint, Exposure, FabricError, Info,
@@ -27,11 +28,14 @@ use crate::rail::{
 use crate::sync::lock;
 use crate::sys::fork::{self, PerProcess};
 use crate::sys::signals::keeping_signal_handlers;
-use crate::sys::{logging, process};
+use crate::sys::{files, process};
+use crate::warnings::Warnings;
 use crate::wire::RailAddress;
 
 /// The most operations in flight on a link.
 const DEPTH: usize = 16;
+/// The size of an endpoint's file in libfabric 2.1.
+const FILE_BYTES: u64 = 16 << 20;
 /// Progress within an operation shows in no completion, so we keep polling for this long.
 const EAGERNESS: Duration = Duration::from_millis(50);
 
@@ -73,7 +77,11 @@ impl Registrar for ShmRegions {
 }
 
 fn name(mailbox: u64, nonce: u64) -> Vec<u8> {
-    presence::file_name(mailbox, &format!("-{nonce:016x}\0")).into_bytes()
+    presence::file_name(mailbox, &(suffix(nonce) + "\0")).into_bytes()
+}
+
+fn suffix(nonce: u64) -> String {
+    format!("-{nonce:016x}")
 }
 
 impl ShmEnd {
@@ -86,6 +94,23 @@ impl ShmEnd {
         let info = domain.info.with_source(own_name)?;
         let endpoint = keeping_signal_handlers(|| Endpoint::datagram(domain, &info, &cq, &av))?;
         Ok(Self { endpoint, cq, av, other_name, other: None, contexts: Box::default() })
+    }
+
+    /// The provider's file is sparse, so both ends would crash on it once `/dev/shm` is full.
+    fn open_reserved(
+        domain: &Arc<Domain>,
+        mailbox: u64,
+        nonce: u64,
+        other_name: Vec<u8>,
+    ) -> io::Result<Self> {
+        // Opening already touches some of its pages.
+        if mailbox::room()? < FILE_BYTES {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        let end =
+            Self::open(domain, &name(mailbox, nonce), other_name).map_err(io::Error::other)?;
+        let file = presence::options().open(presence::path(mailbox, &suffix(nonce)))?;
+        files::allocate(&file, file.metadata()?.len() as usize).map(|()| end)
     }
 
     /// Looked up late, since the other end is made only when our first message arrives.
@@ -115,6 +140,7 @@ pub(super) struct Shm {
     links: SecondaryMap<LinkId, ShmLink>,
     pub regions: Arc<ShmRegions>,
     events: Vec<Event>,
+    warnings: Warnings,
 }
 
 /// Holds the mark of the mailbox's process.
@@ -145,6 +171,7 @@ impl Shm {
             links: SecondaryMap::new(),
             regions,
             events: Vec::new(),
+            warnings: Warnings::default(),
         })
     }
 }
@@ -162,14 +189,21 @@ impl Mover for Shm {
         if borrowed {
             nonce ^= 1;
         } else {
-            let own_name = name(self.own.address.id, nonce);
-            let other_name =
-                if within_process { own_name.clone() } else { name(peer.address.id, nonce ^ 1) };
+            let other_name = if within_process {
+                name(self.own.address.id, nonce)
+            } else {
+                name(peer.address.id, nonce ^ 1)
+            };
             let mut provider = lock(&self.provider);
-            let end = ShmEnd::open(&provider.domain, &own_name, other_name).map_err(|error| {
-                logging::warn!("cannot open an shm endpoint: {error}; check the room in /dev/shm");
-                Fault::new(Cause::Unreachable, error)
-            })?;
+            let end =
+                ShmEnd::open_reserved(&provider.domain, self.own.address.id, nonce, other_name)
+                    .map_err(|error| {
+                        let reason = format!(
+                            "cannot open an shm endpoint: {error}; check the room in /dev/shm"
+                        );
+                        self.warnings.once(reason.clone());
+                        Fault::new(Cause::Unreachable, reason)
+                    })?;
             provider.ends.insert(nonce, end);
         }
         let operations = [None; DEPTH];
