@@ -104,7 +104,9 @@ impl Core {
         let segments: Vec<_> = chunks.iter().map(segment).collect();
         let mut rails = self.candidates(device.is_some(), near);
         // A provider that copies with the CPU would crash on a bad page, or lose its place in a stream.
-        let is_wary = |&rail: &usize| matches!(self.rails[rail].role, Role::Hardware | Role::Host);
+        let is_wary = |&rail: &usize| {
+            self.rails[rail].role == Role::Host || self.rails[rail].profile.inline_bytes.is_some()
+        };
         rails.retain(|rail| protection == Protection::PLAIN || is_wary(rail));
         let needs_route = chunks.iter().any(|chunk| chunk.vmm)
             && rails.iter().any(|&rail| self.rails[rail].profile.exports_allocations);
@@ -158,10 +160,12 @@ impl Core {
             ));
             return Ok(Path::Staged);
         } else if region.protection != Protection::PLAIN && path != Path::Direct {
-            let reason = refusals.first().map_or("a page of it could fault".into(), refusal);
+            let reason = refusals
+                .first()
+                .map_or("the provider would crash on a page that cannot be had".into(), refusal);
             self.warnings.once(format!(
-                "memory that is read-only or mapped from a file reaches other hosts through host \
-                 buffers, since {reason}"
+                "memory that is mapped from a file, /dev/shm included, or has huge or protected pages \
+                 reaches other hosts through host buffers, since {reason}"
             ));
             return Ok(Path::Staged);
         } else if region.device.is_none() {

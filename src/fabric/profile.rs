@@ -67,6 +67,9 @@ pub(crate) struct Profile {
     pub connected: bool,
     /// The CPU moves the bytes, so posting is work and the same-host path is always better.
     pub software: bool,
+    /// A NIC moves every byte of RMA, in pages that registering has pinned, except that the CPU reads
+    /// writes of up to this size. Otherwise the provider may copy any, and crash on a bad page.
+    pub inline_bytes: Option<u64>,
     /// A target takes no part in RMA, and its keys are checked, unguessable and die with their
     /// region. Without that, an initiator needs the target's leave for each region.
     pub one_sided: bool,
@@ -125,6 +128,7 @@ const OTHER: Profile = Profile {
     name: "",
     connected: false,
     software: false,
+    inline_bytes: None,
     one_sided: false,
     stops_writes: false,
     provider_keys: true,
@@ -229,6 +233,8 @@ pub(crate) const SHM: Profile = Profile {
 const NETWORKS: &[Profile] = &[
     Profile {
         name: "cxi",
+        // It sends writes inline only to the low keys, which we never use.
+        inline_bytes: Some(0),
         stops_writes: true,
         provider_keys: false,
         // The flow control of its usual protocol aborts, or stays shut, if a sender has gone.
@@ -260,6 +266,8 @@ const NETWORKS: &[Profile] = &[
     },
     Profile {
         name: "verbs",
+        // More than any device takes.
+        inline_bytes: Some(1024),
         stops_writes: true,
         takes_dmabuf: true,
         // Core verbs does not list delivery-complete, but rxm takes it per operation.

@@ -2,6 +2,7 @@
 
 pub mod affinity;
 mod cache;
+pub mod checked_copy;
 pub mod cuda;
 pub mod descriptors;
 pub mod files;

@@ -136,6 +136,21 @@ pub(crate) struct Relay {
     pub absences: u32,
 }
 
+macro_rules! bad_page {
+    ($protection:literal) => {
+        concat!(
+            "it is ",
+            $protection,
+            ", its file was cut short, or no room is left for it; check the \
+             file's size, and the room in /dev/shm or among the huge pages"
+        )
+    };
+}
+
+/// Why the kernel may refuse to copy a page.
+pub(crate) const UNREADABLE_PAGE: &str = bad_page!("protected");
+pub(crate) const UNWRITABLE_PAGE: &str = bad_page!("read-only or protected");
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub(crate) enum Refusal {
     #[error("the region has been deregistered there; load its current metadata")]
@@ -144,17 +159,15 @@ pub(crate) enum Refusal {
     OutOfRange,
     #[error("it has gpu_path=direct, which forbids staging")]
     StagingForbidden,
-    #[error("a GPU copy failed there; its log has the reason")]
+    #[error("a copy failed there; its log has the reason")]
     CopyFailed,
     #[error("too many requests wait there")]
     Overloaded,
     #[error("its depot cannot take part")]
     NoDepot,
-    #[error("some of that memory cannot be read there: it is protected, or its file was cut short")]
+    #[error("some of that memory cannot be read there: {UNREADABLE_PAGE}")]
     Unreadable,
-    #[error(
-        "some of that memory cannot be written there: it is read-only, or its file has no room"
-    )]
+    #[error("some of that memory cannot be written there: {UNWRITABLE_PAGE}")]
     Unwritable,
     #[error("the region is registered read-only there; load its current metadata")]
     ReadOnly,

@@ -13,8 +13,10 @@ use crate::error::Error;
 use crate::mail::Port;
 use crate::rail::{Parcel, Token};
 use crate::route::{DepotSlot, LocalRegion};
-use crate::sys::maps::{self, Protection};
+use crate::sys::checked_copy::{self, CheckedCopier};
+use crate::sys::maps::Protection;
 use crate::sys::scatter;
+use crate::wire::{UNREADABLE_PAGE, UNWRITABLE_PAGE};
 
 /// Whose copy it is.
 #[derive(Clone)]
@@ -136,11 +138,22 @@ impl GpuQueue {
     }
 }
 
+/// The error for a page of our own that cannot be had.
+pub(super) fn bad_page(packing: Packing) -> Error {
+    Error::InvalidArgument(match packing {
+        Packing::Gather => format!("some of the local memory cannot be read: {UNREADABLE_PAGE}"),
+        Packing::Scatter => {
+            format!("some of the local memory cannot be written: {UNWRITABLE_PAGE}")
+        }
+    })
+}
+
 /// # Safety
 ///
 /// As for [`Staging::copy`].
 #[inline]
 unsafe fn copy_on_host(
+    checked: &mut CheckedCopier,
     packing: Packing,
     protection: Protection,
     extents: &[Extent],
@@ -149,22 +162,13 @@ unsafe fn copy_on_host(
     let pieces = extents.iter().map(|extent| (extent.address, extent.len));
     let gathers = packing == Packing::Gather;
     if protection != Protection::PLAIN {
-        let is_allowed = if gathers { protection.is_readable } else { protection.is_writable };
         // SAFETY: the caller's promise.
-        match unsafe { maps::copy_carefully(pieces.clone(), packed, gathers) } {
-            Ok(()) => return Ok(()),
-            // A sandbox forbids the call, so the mappings' word has to do.
-            Err(error) if error.raw_os_error() != Some(libc::EFAULT) && is_allowed => {}
-            Err(_) => {
-                let fault = match gathers {
-                    true => "read: it is protected, or its file was cut short",
-                    false => "written: it is read-only, or its file has no room",
-                };
-                return Err(Error::InvalidArgument(format!(
-                    "some of the local memory cannot be {fault}"
-                )));
+        return unsafe { checked.copy(pieces, packed, gathers) }.map_err(|error| {
+            match checked_copy::is_bad_page(&error) {
+                true => bad_page(packing),
+                false => Error::system("copy memory that is mapped from a file")(error),
             }
-        }
+        });
     }
     // SAFETY: the caller's promise.
     unsafe {
@@ -176,6 +180,7 @@ unsafe fn copy_on_host(
 #[derive(Default)]
 pub(super) struct Staging {
     gpus: Vec<GpuQueue>,
+    checked: CheckedCopier,
 }
 
 impl Staging {
@@ -200,8 +205,9 @@ impl Staging {
         if let (false, Bale::Tail(offset)) = (region.is_gpu(), &errand.bale) {
             let packed = &mut errand.buffer.bytes_mut()[*offset..];
             // SAFETY: the caller's promise.
-            let result =
-                unsafe { copy_on_host(errand.packing, region.protection, extents, packed) };
+            let result = unsafe {
+                copy_on_host(&mut self.checked, errand.packing, region.protection, extents, packed)
+            };
             return Some(Copied { errand, error: result.err() });
         }
         let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.copies.serves(region)) else {

@@ -8,15 +8,16 @@ use std::time::Duration;
 use slingrail::Operation::{Read, Write};
 use slingrail::{Path, Transfer};
 
-use crate::read_only;
 use crate::rig::Kind::{Gpu, Host, Vmm};
 use crate::rig::{self, Area, KIB, MIB, Pair, Remote, engine, eventually, sim};
+use crate::{bad_pages, read_only};
 
 rig::tests![
     gpu_memory_moves_between_engines,
     vmm_memory_moves_between_engines,
     gpu_memory_is_staged_on_request,
     read_only_gpu_memory_is_never_written,
+    bad_pages_at_the_other_end_are_an_error,
     an_engine_goes_on_when_its_neighbours_close,
     a_late_copy_never_lands_after_a_release,
     a_write_fails_only_once_the_targets_gpu_cannot_copy_it,
@@ -48,6 +49,10 @@ fn read_only_gpu_memory_is_never_written() {
     for kinds in [(Gpu(0), Gpu(5)), (Gpu(0), Vmm(5)), (Host, Gpu(5))] {
         read_only::check_each_keeps_its_rights(&a, &b, kinds);
     }
+}
+
+fn bad_pages_at_the_other_end_are_an_error() {
+    bad_pages::check_cut_short(&tempfile::tempfile_in("/dev/shm").unwrap(), Gpu(2));
 }
 
 fn gpu_memory_is_staged_on_request() {

@@ -1,10 +1,11 @@
 //! Tests of the engine through its public API. `scripts/checks/engine` runs them on each provider.
 //!
-//! The modules `api`, `lifetimes`, `openmp`, `read_only`, `signals` and `stalls` use the provider that
-//! `FI_PROVIDER` names, or else the same-host path. `caches`, `forks`, `gpu`, `mapping`, `order` and `rocm` need
-//! `scripts/with-sim`, and the others `scripts/with-sim cxi`.
+//! The modules `api`, `bad_pages`, `lifetimes`, `openmp`, `read_only`, `signals` and `stalls` use
+//! the provider that `FI_PROVIDER` names, or else the same-host path. `caches`, `forks`, `gpu`,
+//! `mapping`, `order` and `rocm` need `scripts/with-sim`, and the others `scripts/with-sim cxi`.
 
 mod api;
+mod bad_pages;
 mod caches;
 mod crowd;
 mod faults;
@@ -46,6 +47,7 @@ fn main() -> ExitCode {
             (Needs::Rocm, order::TESTS),
             (Needs::Rocm, rocm::TESTS),
             (Needs::Nothing, api::TESTS),
+            (Needs::Nothing, bad_pages::TESTS),
             (Needs::Nothing, lifetimes::TESTS),
             (Needs::Nothing, read_only::TESTS),
             (Needs::Nothing, openmp::TESTS),

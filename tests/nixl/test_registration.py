@@ -98,6 +98,28 @@ def test_a_file_that_is_cut_short_is_an_error_where_it_ends(lab, path, flags):
     check_one(local, dataclasses.replace(remote, total=MIB))
 
 
+@pytest.mark.parametrize("owner", ["target", "initiator"])
+def test_a_pool_in_a_full_dev_shm_is_an_error_until_there_is_room(lab, path, owner):
+    agents = lab.pair(path, threads="1")
+    local, remote = (
+        Buffer(agent, agent.run(mappings.map_pool, SIZE), SIZE, 0, "DRAM").register()
+        if agent.name == owner
+        else on_host(agent, SIZE).register()
+        for agent in agents
+    )
+    host = lab.hosts[owner == "target"]
+    host.run("mount -o remount,size=32m /dev/shm")
+    host.run("cat /dev/zero >/dev/shm/filler 2>/dev/null || true")
+    agents[0].meet(agents[1])
+    for pieces in [*SHAPES, [(5, 7, 1)]]:
+        for operation in OPERATIONS:
+            assert_fails(Transfer(operation, local, remote, pieces), "no room")
+    host.run("rm /dev/shm/filler")
+    for operation in OPERATIONS:
+        Transfer(operation, local, remote, SHAPES[1]).check()
+    check_one(local, remote)
+
+
 def test_a_guard_page_is_an_error_and_its_neighbours_are_not(lab, path):
     initiator, target = lab.pair(path)
     remote = Buffer(target, target.allocate_host(SIZE), SIZE, 0, "DRAM")

@@ -10,7 +10,7 @@ use super::annex::{Annex, Keys, MAX_PIECES, Visit};
 use super::mailbox::Mailbox;
 use crate::plan::Operation;
 use crate::rail::{Cause, Event, Fault, LinkId, Posted, Rma, Token};
-use crate::wire::Refusal;
+use crate::wire::{Refusal, UNWRITABLE_PAGE};
 
 /// Far too short for a process to end and its pid to be given to another.
 const CHECK_LIFETIME: Duration = Duration::from_micros(200);
@@ -83,8 +83,9 @@ impl KernelCopy {
             _ => {
                 self.checked = None;
                 self.pid_of(peer)?;
-                let reason = "a page of the source cannot be read, or one of the destination written: it is \
-                     read-only or protected, or its file was cut short";
+                let reason = format!(
+                    "a page of the source cannot be read, or one of the destination written: {UNWRITABLE_PAGE}"
+                );
                 Err(Fault::new(Cause::Rejected, reason))
             }
         }

@@ -11,9 +11,11 @@ use crate::mail::{Port, Serial};
 use crate::plan::Operation;
 use crate::rail::{Parcel, Posted, Registration, Rma, Role};
 use crate::route::{Mode, Vacancy};
+use crate::sys::checked_copy;
+use crate::sys::maps::Protection;
 use crate::wire::{self, Body, HEAD_BYTES, MAX_ROWS, ROW_BYTES, Relay, Source};
 use crate::worker::ports::Ports;
-use crate::worker::staging::{Bale, Errand, Party, Staging};
+use crate::worker::staging::{Bale, Errand, Party, Staging, bad_page};
 
 /// What an operation costs a turn at least, in bytes that the CPU could have moved.
 pub(super) const OPERATION_COST: u64 = 4096;
@@ -128,7 +130,10 @@ impl Outgoing {
             is_last: false,
         };
         let (rail, mut rest) = (ports.rail(port), task.cursor.span);
-        let (pause, delivered) = loop {
+        // The provider itself reads the smallest writes, and would crash on a bad page.
+        let may_fault = job.operation == Operation::Write && local.protection != Protection::PLAIN;
+        let checked_bytes = traits.profile.inline_bytes.filter(|_| may_fault).unwrap_or(0);
+        let (pause, ended) = loop {
             if rest.bytes() == 0 || *spent >= until {
                 break (Pause::None, None);
             } else if queue.bytes >= traits.tuning.window_bytes as u64 {
@@ -144,9 +149,12 @@ impl Outgoing {
                 span,
                 stage: Stage::Rma,
             });
+            let is_sound = span.bytes() > checked_bytes
+                || checked_copy::can_read(rma.pieces().map(|(local, _, len)| (local, len)));
             // SAFETY: a job's regions are not deregistered until its slices have ended.
-            let posted = unsafe { rail.post(port.link, &rma, key.data().as_ffi()) };
-            if let Posted::Busy = posted {
+            let posted =
+                is_sound.then(|| unsafe { rail.post(port.link, &rma, key.data().as_ffi()) });
+            if let Some(Posted::Busy) = posted {
                 self.flights.remove(key);
                 break (Pause::HeldUp, None);
             }
@@ -157,12 +165,16 @@ impl Outgoing {
             queue.flights += 1;
             task.flights += 1;
             outlet.in_stage[Stage::Rma as usize] += 1;
-            if let Posted::Delivered = posted {
-                break (Pause::None, Some(key));
+            if let Some(Posted::Delivered) | None = posted {
+                break (Pause::None, Some((key, is_sound)));
             }
         };
         task.cursor.advance(job, rest);
-        delivered.into_iter().for_each(|key| self.retire(key, true));
+        match ended {
+            Some((key, true)) => self.retire(key, true),
+            Some((key, false)) => self.fail(key, bad_page(Packing::Gather)),
+            None => {}
+        }
         pause
     }
 

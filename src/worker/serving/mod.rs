@@ -297,7 +297,7 @@ impl Serving {
         let Party::Target { visitor, epoch, operation, region } = party else { return };
         region.gate.leave();
         let refusal = error.map(|error| match (error, packing) {
-            (Error::Device(error), _) => {
+            (error @ (Error::Device(_) | Error::System { .. }), _) => {
                 logging::error!("cannot serve a staged transfer: {error}");
                 Refusal::CopyFailed
             }

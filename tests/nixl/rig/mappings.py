@@ -1,6 +1,7 @@
 """Host memory that is not plainly readable and writable, made by `Agent.run`."""
 
 import ctypes
+import mmap
 import tempfile
 
 
@@ -9,9 +10,20 @@ def map_file(worker, data, protection, flags):
     worker.file = tempfile.TemporaryFile(dir="/var/tmp")  # noqa: SIM115
     worker.file.write(data)
     worker.file.flush()
+    return _map(worker.file, len(data), protection, flags)
+
+
+def map_pool(worker, size):
+    """Gives the address of a file in /dev/shm that has no pages yet."""
+    worker.file = tempfile.TemporaryFile(dir="/dev/shm")  # noqa: SIM115
+    worker.file.truncate(size)
+    return _map(worker.file, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
+
+
+def _map(file, size, protection, flags):
     call = ctypes.CDLL(None).mmap
     call.restype, call.argtypes = ctypes.c_long, [ctypes.c_long] * 6
-    return call(0, len(data), protection, flags, worker.file.fileno(), 0)
+    return call(0, size, protection, flags, file.fileno(), 0)
 
 
 def cut_file(worker, size):
