@@ -7,7 +7,7 @@ use crate::device::DeviceError;
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-pub(crate) const SETTING_NAMES: &str = "provider, nics, same_host, timeout, vni, traffic_class, topology, gpu_path, threads, profile, notification_limit, notification_overflow, log";
+pub(crate) const SETTING_NAMES: &str = "provider, nics, advertise, same_host, timeout, vni, traffic_class, topology, gpu_path, threads, profile, notification_limit, notification_overflow, log";
 
 /// What went wrong. Each message names the cause and, where there is one, the cure.
 #[derive(Clone, Debug, thiserror::Error)]

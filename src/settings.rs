@@ -1,10 +1,12 @@
 //! The settings, in one table. Each is a backend parameter and an environment variable.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
+use crate::addresses::{MAX_ADVERTISED, can_be_advertised};
 use crate::error::{Error, Result};
 
 /// How GPU memory may travel.
@@ -61,6 +63,8 @@ pub struct Settings {
     pub provider: Option<String>,
     /// The NICs to use, by domain name or PCI address. Empty means all.
     pub nics: Vec<String>,
+    /// The public addresses of a host behind NAT, which tcp peers try beside its own.
+    pub advertise: Vec<IpAddr>,
     /// Whether peers on this host are reached through its memory and not the network. With `None`
     /// they are, unless tcp or another provider without RDMA NICs is named.
     pub same_host: Option<bool>,
@@ -95,6 +99,7 @@ impl Default for Settings {
         Self {
             provider: None,
             nics: Vec::new(),
+            advertise: Vec::new(),
             same_host: None,
             timeout: Duration::from_secs(10),
             vni: None,
@@ -147,6 +152,25 @@ pub(crate) const TABLE: &[Setting] = &[
                 nics.clear();
             }
             settings.nics = nics;
+            Some(())
+        },
+    },
+    Setting {
+        name: "advertise",
+        default: "none",
+        takes: "`none`, or up to 8 IP addresses at which other hosts reach this one, with commas \
+                between and no port, such as 203.0.113.7",
+        apply: |settings, value| {
+            let parse = |text: &str| {
+                let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']'));
+                let ip = bare.unwrap_or(text).parse::<IpAddr>().ok()?.to_canonical();
+                can_be_advertised(ip).then_some(ip)
+            };
+            let addresses: Vec<_> = match value.eq_ignore_ascii_case("none") {
+                true => Vec::new(),
+                false => value.split(',').map(str::trim).map(parse).collect::<Option<_>>()?,
+            };
+            settings.advertise = (addresses.len() <= MAX_ADVERTISED).then_some(addresses)?;
             Some(())
         },
     },
@@ -306,6 +330,9 @@ impl Settings {
         if !TIMEOUTS.contains(&self.timeout) {
             self.set("timeout", &self.timeout.as_secs_f64().to_string())?;
         }
+        // The field can be set directly too.
+        let advertised: Vec<_> = self.advertise.iter().map(IpAddr::to_string).collect();
+        self.set("advertise", &advertised.join(","))?;
         Ok(self)
     }
 
@@ -342,6 +369,7 @@ mod tests {
         for (name, value) in [
             (" Provider", " TCP "),
             ("nics", "CXI0 , 0000:C5:00.0,"),
+            ("advertise", " 203.0.113.7 , [2001:DB8::7], ::ffff:192.0.2.1"),
             ("timeout", " 500MS"),
             ("gpu_path", "Direct\n"),
             ("notification_limit", "1 mib"),
@@ -352,6 +380,8 @@ mod tests {
         }
         assert_eq!(settings.provider.as_deref(), Some("tcp"));
         assert_eq!(settings.nics, ["cxi0", "0000:c5:00.0"]);
+        let advertised: Vec<_> = settings.advertise.iter().map(IpAddr::to_string).collect();
+        assert_eq!(advertised, ["203.0.113.7", "2001:db8::7", "192.0.2.1"]);
         assert_eq!(settings.timeout, Duration::from_millis(500));
         assert_eq!(settings.gpu_path, GpuPath::Direct);
         assert_eq!(settings.notification_limit, 1 << 20);
@@ -364,6 +394,18 @@ mod tests {
         for (name, value) in [
             ("provider", "tcp,shm"),
             ("nics", ","),
+            ("advertise", "node7.example"),
+            ("advertise", "203.0.113.7:21000"),
+            ("advertise", "203.0.113.0/24"),
+            ("advertise", "203.0.113.7,0.0.0.0"),
+            ("advertise", "::"),
+            ("advertise", "127.0.0.1"),
+            ("advertise", "::ffff:127.0.0.1"),
+            ("advertise", "224.0.0.1"),
+            ("advertise", "255.255.255.255"),
+            ("advertise", "fe80::1"),
+            ("advertise", ","),
+            ("advertise", &["203.0.113.7"; 9].join(",")),
             ("same_host", "maybe"),
             ("timeout", "soon"),
             ("timeout", "0"),
@@ -385,5 +427,11 @@ mod tests {
         }
         assert_eq!(settings, Settings::default());
         assert!(settings.set("timout", "1s").unwrap_err().to_string().contains("timeout"));
+    }
+
+    #[test]
+    fn an_advertised_address_is_checked_when_the_field_is_set() {
+        let settings = Settings { advertise: vec![[0, 0, 0, 0].into()], ..Settings::default() };
+        assert!(settings.with_environment().unwrap_err().to_string().contains("advertise"));
     }
 }

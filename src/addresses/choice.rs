@@ -4,13 +4,13 @@
 
 use std::net::IpAddr;
 
-use super::{Address, is_scoped};
+use super::{Address, MAX_ADVERTISED, is_scoped};
 use crate::wire::MAX_DOORS;
 
 /// More sockets than this gain nothing.
 const MAX_INTERFACES: usize = 8;
 const MAX_ON_AN_INTERFACE: usize = 16;
-const MAX_STANDBY: usize = MAX_DOORS - MAX_ON_AN_INTERFACE;
+const MAX_STANDBY: usize = MAX_DOORS - MAX_ON_AN_INTERFACE - MAX_ADVERTISED;
 
 /// How the interfaces of container and VM runtimes begin.
 const PLUMBING: &[&str] = &[
@@ -45,6 +45,8 @@ pub(crate) struct Interface {
     pub addresses: Vec<Address>,
     /// Those of other interfaces, which its rails serve too.
     pub standby: Vec<Address>,
+    /// Public addresses, each with the one of ours that it most likely stands for.
+    pub advertised: Vec<(IpAddr, IpAddr)>,
     pub is_named: bool,
     /// Every address of this host.
     pub own: Vec<IpAddr>,
@@ -141,6 +143,7 @@ pub(crate) fn interfaces(all: &[Address], named: &[String], outward: &[IpAddr]) 
         name: addresses[0].interface.clone(),
         addresses: addresses.to_vec(),
         standby: std::mem::take(&mut standby),
+        advertised: Vec::new(),
         is_named: !named.is_empty(),
         own: all.iter().map(|address| address.ip).collect(),
     };

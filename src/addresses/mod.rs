@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod advertised;
 mod choice;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ mod ways;
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
+pub(crate) use self::advertised::{MAX_ADVERTISED, can_be_advertised, place_advertised};
 pub(crate) use self::choice::{Interface, Usage, interfaces, judge};
 pub(crate) use self::ways::{Router, Standing, ways};
 

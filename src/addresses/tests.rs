@@ -4,7 +4,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::wire::{Door, MAX_DOORS};
+use crate::wire::{Door, DoorKind, MAX_DOORS};
 
 /// Each is an interface and an address with its prefix.
 fn host(listed: &[(&str, &str)]) -> Vec<Address> {
@@ -28,9 +28,9 @@ fn host(listed: &[(&str, &str)]) -> Vec<Address> {
 }
 
 fn doors(interface: &Interface) -> Vec<Door> {
-    let door = |is_standby| move |it: &Address| Door { at: (it.ip, 1).into(), is_standby };
-    let standby = interface.standby.iter().map(door(true));
-    interface.addresses.iter().map(door(false)).chain(standby).collect()
+    let door = |kind| move |it: &Address| Door { at: (it.ip, 1).into(), kind };
+    let standby = interface.standby.iter().map(door(DoorKind::Standby));
+    interface.addresses.iter().map(door(DoorKind::Rail)).chain(standby).collect()
 }
 
 /// The host has routes to its subnets, and a default one from `outward`.
@@ -49,7 +49,7 @@ fn all_ways(
     for near in interfaces(ours, named, outward.as_slice()) {
         for far in interfaces(theirs, &[], &[]) {
             let ways = ways(&near, &doors(&far), false, &route).into_iter();
-            found.extend(ways.map(|(from, to, standing)| (from.ip, to, standing)));
+            found.extend(ways.map(|(from, to, standing)| (from.ip, to.at.ip(), standing)));
         }
     }
     found.sort_by_key(|&(.., standing)| standing);

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::{Address, Interface, is_scoped};
-use crate::wire::Door;
+use crate::wire::{Door, DoorKind};
 
 /// The routing table: the source of packets to an address, if they have a way, and from that source.
 pub(crate) type Router<'a> = &'a dyn Fn(Option<IpAddr>, IpAddr) -> Option<IpAddr>;
@@ -27,18 +27,23 @@ pub(crate) fn ways<'a>(
     doors: &[Door],
     is_same_stack: bool,
     route: Router,
-) -> Vec<(&'a Address, IpAddr, Standing)> {
+) -> Vec<(&'a Address, Door, Standing)> {
     let mut ways = Vec::new();
-    for &Door { at, is_standby } in doors {
-        let to = at.ip();
-        // Every host with containers has 172.17.0.1, and there it would lead to ourselves.
-        if !is_same_stack && (to.is_loopback() || ours.own.contains(&to)) {
+    for &door in doors {
+        let (to, is_standby) = (door.at.ip(), door.kind == DoorKind::Standby);
+        let is_useless = match door.kind {
+            // It may be our own, if we forward ports to a container.
+            DoorKind::Advertised => is_same_stack,
+            // Every host with containers has 172.17.0.1, and there it would lead to ourselves.
+            _ => !is_same_stack && (to.is_loopback() || ours.own.contains(&to)),
+        };
+        if is_useless {
             continue;
         }
         let on_link = ours.addresses.iter().find(|from| from.is_on_link(to));
         ways.extend(on_link.map(|from| match is_standby {
-            true => (from, to, Standing::Standby),
-            false => (from, to, Standing::OnLink),
+            true => (from, door, Standing::Standby),
+            false => (from, door, Standing::OnLink),
         }));
         if on_link.is_some() || is_scoped(to) {
             continue;
@@ -59,7 +64,7 @@ pub(crate) fn ways<'a>(
             _ if ours.is_named && !is_standby => allowed().map(|from| (from, Standing::Routed)),
             _ => allowed().map(|from| (from, Standing::Unlikely)),
         };
-        ways.extend(way.map(|(from, standing)| (from, to, standing)));
+        ways.extend(way.map(|(from, standing)| (from, door, standing)));
     }
     ways
 }

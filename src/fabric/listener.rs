@@ -1,54 +1,79 @@
-//! Passive endpoints, and the making of connections.
+//! Passive endpoints, and the connection requests that arrive at them.
 
 use std::net::SocketAddr;
+use std::os::fd::RawFd;
 use std::ptr;
 use std::sync::Arc;
 
-use rustix::net::SocketAddrAny;
-
 use super::domain::Domain;
-use super::endpoint::{Endpoint, Parent, name_of};
+use super::endpoint::name_of;
 use super::handle::{FabricError, Handle, Result, check, control_path};
 use super::info::{Info, socket_address};
-use super::queue::{CompletionQueue, Connection, EventQueue};
-use crate::sys::fork;
+use super::queue::{Connection, EventQueue};
+use crate::sys::fork::{self, Delay};
 use crate::sys::libfabric::*;
 use crate::sys::tcp::Socket;
 
-/// The passive endpoints of a domain, and the queues that all its connections share.
+/// The fields drop in this order.
+struct PassiveEndpoint {
+    socket: Option<Socket>,
+    handle: Handle<fid_pep>,
+    /// Keeps a child from getting the socket between the end of its claim and its closing.
+    closing: Option<Delay>,
+    _requests: Arc<EventQueue>,
+}
+
+impl Drop for PassiveEndpoint {
+    fn drop(&mut self) {
+        self.closing = Some(fork::delay());
+    }
+}
+
+/// An endpoint of any tcp domain can accept it. It is rejected when dropped.
+pub(crate) struct ConnectionRequest {
+    /// Absent once an endpoint has taken the connection.
+    pub(super) info: Option<Info>,
+    pub data: Vec<u8>,
+    passive: Arc<PassiveEndpoint>,
+}
+
+impl Drop for ConnectionRequest {
+    fn drop(&mut self) {
+        let (Some(info), pep) = (&self.info, self.passive.handle.raw()) else { return };
+        // SAFETY: the request has not been answered, and it alone names the connection.
+        unsafe { call!((*pep).cm, reject(pep, (*info.raw()).handle, ptr::null(), 0)) };
+    }
+}
+
 pub(crate) struct Listener {
-    doors: Vec<(Option<Socket>, Handle<fid_pep>)>,
-    pub receiver: Arc<Endpoint>,
-    pub events: Arc<EventQueue>,
-    /// Of the doors alone, so that reading it touches no connection and leaves `errno` as it is.
-    pub requests: Arc<EventQueue>,
-    cq: Arc<CompletionQueue>,
+    passive: Vec<Arc<PassiveEndpoint>>,
+    /// No connection reports here, so reading it leaves `errno` as it is.
+    requests: Arc<EventQueue>,
     domain: Arc<Domain>,
 }
 
-impl Drop for Listener {
-    fn drop(&mut self) {
-        // A child must not get a socket between the end of its claim and its closing.
-        fork::delayed(|| self.doors.clear());
-    }
-}
-
 impl Listener {
-    pub fn open(domain: &Arc<Domain>, cq: &Arc<CompletionQueue>) -> Result<Self> {
-        let (events, requests) = (EventQueue::open(domain)?, EventQueue::open(domain)?);
-        let receiver = Arc::new(Endpoint::shared_receiver(domain, cq)?);
-        let (doors, cq, domain) = (Vec::new(), cq.clone(), domain.clone());
-        Ok(Self { doors, receiver, events, requests, cq, domain })
+    pub fn open(domain: &Arc<Domain>) -> Result<Self> {
+        let requests = EventQueue::open(domain)?;
+        Ok(Self { passive: Vec::new(), requests, domain: domain.clone() })
     }
 
-    pub fn poll(&self) -> Option<Connection> {
-        self.events.poll().or_else(|| {
-            // Up to 2.1, tcp reads `errno` when a caller hangs up without a word. If that is an
-            // old `EAGAIN`, it forgets the socket, which then stays open for good.
-            // SAFETY: it is this thread's own.
-            unsafe { *libc::__errno_location() = 0 };
-            self.requests.poll()
+    pub fn poll(&self) -> Option<ConnectionRequest> {
+        // Up to 2.1, tcp reads `errno` when a caller hangs up without a word. If that is an old
+        // `EAGAIN`, it forgets the socket, which then stays open for good.
+        // SAFETY: it is this thread's own.
+        unsafe { *libc::__errno_location() = 0 };
+        let Connection::Requested { request, data } = self.requests.poll()? else { return None };
+        Some(ConnectionRequest {
+            info: Some(request),
+            data,
+            passive: self.passive.first()?.clone(),
         })
+    }
+
+    /// The descriptor that signals the next request, or `None` if one may be waiting already.
+    pub fn arm(&self) -> Option<RawFd> {
+        self.requests.arm()
     }
 
     /// Listens at one more address. Gives that with its port.
@@ -67,54 +92,13 @@ impl Listener {
         let name = socket_address(&name)
             .ok_or(FabricError { call: "fi_getname", code: libc::EAFNOSUPPORT })?;
         let socket = Socket::find(name, None, true).inspect(Socket::outlive_clients);
-        self.doors.push((socket, handle));
+        let _requests = self.requests.clone();
+        self.passive.push(Arc::new(PassiveEndpoint { socket, handle, closing: None, _requests }));
         Ok((name.ip(), name.port()).into())
     }
 
     /// Whether a connection waits to be accepted.
-    pub fn is_knocked_at(&self) -> bool {
-        self.doors.iter().flat_map(|(socket, _)| socket).any(Socket::is_readable)
-    }
-
-    fn connection(&self, info: &Info) -> Result<Endpoint> {
-        let parents = vec![self.receiver.clone() as Parent, self.events.clone()];
-        let endpoint = Endpoint::open(&self.domain, info, &self.cq, parents)?;
-        endpoint.handle.bind("fi_ep_bind", &self.events.handle, 0)?;
-        endpoint.handle.bind("fi_ep_bind", &self.receiver.handle, 0)?;
-        endpoint.enable()
-    }
-
-    /// Starts to connect. The outcome is an event.
-    pub fn connect(&self, from: SocketAddr, to: SocketAddr, data: &[u8]) -> Result<Endpoint> {
-        let _until_claimed = fork::delay();
-        let mut endpoint = self.connection(&self.domain.info.with_socket(from)?)?;
-        let (ep, name) = (endpoint.handle.raw(), SocketAddrAny::from(to));
-        // SAFETY: the name is a whole socket address, and it and the data are copied.
-        let status = control_path(|| unsafe {
-            call!((*ep).cm, connect(ep, name.as_ptr().cast(), data.as_ptr().cast(), data.len()))
-        });
-        check("fi_connect", status)?;
-        let local = socket_address(&endpoint.name()?);
-        endpoint.socket = local.and_then(|local| Socket::find(local, Some(to), true));
-        Ok(endpoint)
-    }
-
-    pub fn accept(&self, request: Info) -> Result<Endpoint> {
-        let _until_claimed = fork::delay();
-        // SAFETY: the description is ours alone. The provider leaves the shared context out of it.
-        unsafe { (*(*request.raw()).ep_attr).rx_ctx_cnt = usize::MAX };
-        let mut endpoint = self.connection(&request)?;
-        let (ep, local) = (endpoint.handle.raw(), socket_address(&endpoint.name()?));
-        endpoint.socket = local.and_then(|local| Socket::find(local, request.caller(), false));
-        // SAFETY: the endpoint was made from a connection request.
-        let status = control_path(|| unsafe { call!((*ep).cm, accept(ep, ptr::null(), 0)) });
-        check("fi_accept", status)?;
-        Ok(endpoint)
-    }
-
-    pub fn reject(&self, request: Info) {
-        let Some(pep) = self.doors.first().map(|(_, handle)| handle.raw()) else { return };
-        // SAFETY: the request has not been answered, and it alone names the connection.
-        unsafe { call!((*pep).cm, reject(pep, (*request.raw()).handle, ptr::null(), 0)) };
+    pub fn has_backlog(&self) -> bool {
+        self.passive.iter().flat_map(|passive| &passive.socket).any(Socket::is_readable)
     }
 }

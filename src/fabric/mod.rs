@@ -14,6 +14,7 @@ macro_rules! call {
     };
 }
 
+mod connector;
 pub(crate) mod cxi;
 mod domain;
 mod endpoint;
@@ -30,11 +31,12 @@ pub(crate) mod startup;
 pub(crate) mod traffic_class;
 pub(crate) mod unlisted;
 
+pub(crate) use connector::Connector;
 pub(crate) use domain::{AddressVector, Domain};
 pub(crate) use endpoint::{Context, Endpoint, MAX_IOV, Request, Verb};
 pub(crate) use handle::{FabricError, NIC_IS_FULL};
 pub(crate) use info::Info;
-pub(crate) use listener::Listener;
+pub(crate) use listener::{ConnectionRequest, Listener};
 pub(crate) use memory::{Access, Exposure, MemoryRegion};
 pub(crate) use profile::{HOST, Profile, SHM, Tuning};
 pub(crate) use queue::{Completion, CompletionQueue, Connection, Failure};

@@ -1,5 +1,7 @@
 //! This host's IP addresses, and those that the settings leave to a provider.
 
+use std::net::IpAddr;
+
 use crate::addresses::{self, Address, Interface, Usage};
 use crate::fabric::{Info, cxi};
 use crate::sys::logging;
@@ -44,7 +46,11 @@ pub(crate) fn judged(domains: &[Info], nics: &[String]) -> Vec<(Address, Usage)>
 /// Those to open, each with a description to open it by. `None` if one of `nics` has no address.
 ///
 /// libfabric lists neither tunnels nor links that have yet to come up, but it can use them.
-pub(super) fn chosen(domains: &[Info], nics: &[String]) -> Option<Vec<(Info, Option<Interface>)>> {
+pub(super) fn chosen(
+    domains: &[Info],
+    nics: &[String],
+    advertised: &[IpAddr],
+) -> Option<Vec<(Info, Option<Interface>)>> {
     let (all, named) = (listed(), named(domains, nics));
     let exists = |name: &String| all.iter().any(|it| it.interface.eq_ignore_ascii_case(name));
     named.iter().all(exists).then_some(())?;
@@ -52,5 +58,8 @@ pub(super) fn chosen(domains: &[Info], nics: &[String]) -> Option<Vec<(Info, Opt
         let own = domains.iter().find(|info| info.domain() == interface.name);
         Some((own.or(domains.last())?.try_clone().ok()?, Some(interface)))
     };
-    addresses::interfaces(&all, &named, &outward_addresses()).into_iter().map(describe).collect()
+    let outward = outward_addresses();
+    let mut interfaces = addresses::interfaces(&all, &named, &outward);
+    addresses::place_advertised(&mut interfaces, advertised, &outward);
+    interfaces.into_iter().map(describe).collect()
 }

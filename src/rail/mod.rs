@@ -25,6 +25,7 @@ pub(crate) use buffer::Arena;
 pub(crate) use buffer::Parcel;
 pub(crate) use choice::{is_missed, slingshot_fallback};
 pub(crate) use list_entries::ListEntries;
+use network::Acceptor;
 pub(crate) use nic::prepare_nic;
 pub(crate) use select::open_rails;
 use slingrail_topology::PciAddress;
@@ -98,6 +99,8 @@ pub(crate) struct Way {
     pub to: SocketAddr,
     /// It carries nothing until a packet of full size has crossed it in each direction.
     pub is_vetted: bool,
+    /// It leads to the peer's router, which translates it.
+    pub is_advertised: bool,
 }
 
 /// What the network itself says of a link.
@@ -255,6 +258,9 @@ pub(crate) trait Registrar: Send + Sync {
 
 /// What its worker does with a rail. No call waits for a peer or a device.
 pub(crate) trait Rail: Send {
+    /// Makes it the one that takes the connection requests for all the engine's tcp streams.
+    fn listen_for_all(&mut self, _acceptor: Acceptor) {}
+
     /// Starts a link, which takes messages at once. An address that has doors needs a `way`.
     fn open(
         &mut self,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Opened, network};
+use super::{Acceptor, Opened, network};
 use crate::addresses::Interface;
 use crate::chores::Chores;
 use crate::fabric::cxi::{self, Credentials};
@@ -60,6 +60,7 @@ pub(super) fn open_nic(
     library: &Libfabric,
     mut info: Info,
     interface: Option<Arc<Interface>>,
+    acceptor: &mut Acceptor,
     profile: &'static Profile,
     settings: &Settings,
     chores: &Chores,
@@ -68,8 +69,9 @@ pub(super) fn open_nic(
         Some(_) => None,
         None => prepare_nic(library, &mut info, profile, settings)?,
     };
-    let open =
-        |copy| network::open(copy, profile, network.clone(), interface, settings.timeout, chores);
+    let open = |copy| {
+        network::open(copy, profile, network.clone(), interface, acceptor, settings.timeout, chores)
+    };
     let opened = info.try_clone().and_then(open);
     opened.map(|opened| FirstStream { opened, info }).map_err(|error| match network {
         _ if descriptors::are_exhausted() => descriptors::EXHAUSTED.into(),
@@ -84,6 +86,6 @@ pub(super) fn open_nic(
             "{error}: no service may be there, or none with {vni}; {}",
             cxi::NO_SERVICE_CURE
         ),
-        _ => error.to_string(),
+        _ => network::explain_full_range(&error).unwrap_or_else(|| error.to_string()),
     })
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::choice::{Choice, is_missed, slingshot_fallback};
 use super::nic::{FirstStream, open_nic, warn_of_settings};
 use super::staffing::{Staffing, Threads};
-use super::{Opened, Role, host, interfaces, network};
+use super::{Acceptor, Opened, Role, host, interfaces, network};
 use crate::addresses::Interface;
 use crate::chores::Chores;
 use crate::error::{Error, Result};
@@ -35,7 +35,8 @@ fn open_all(settings: &Settings, threads: Threads, chores: &Chores) -> Result<Ve
             "no network is named, and `same_host` is off; unset SLINGRAIL_SAME_HOST".into(),
         ));
     }
-    let nics = match open_network(library, &choice.networks, settings, chores) {
+    let mut acceptor = Acceptor::default();
+    let nics = match open_network(library, &choice.networks, settings, &mut acceptor, chores) {
         Ok(nics) => nics,
         Err(error) if choice.needs_network => return Err(error),
         Err(Error::NoProvider(_)) if choice.networks.is_empty() && choice.same_host => Vec::new(),
@@ -63,18 +64,21 @@ fn open_all(settings: &Settings, threads: Threads, chores: &Chores) -> Result<Ve
     let mut rails = Assignment { staffing: &staffing, rails: Vec::new() };
     for (nic, FirstStream { opened, info }) in nics.into_iter().enumerate() {
         let (profile, first) = (opened.traits.profile, rails.rails.len());
-        // Addresses in reserve are not worth a socket on every stream.
-        let interface = (opened.traits.interface.as_deref())
-            .map(|first| Arc::new(Interface { standby: Vec::new(), ..first.clone() }));
+        let interface = opened.traits.interface.clone();
         rails.add(opened, &staffing.streams(nic), || {
             let another = |info| {
-                network::open(info, profile, None, interface.clone(), settings.timeout, chores)
+                let (interface, timeout) = (interface.clone(), settings.timeout);
+                network::open(info, profile, None, interface, &mut acceptor, timeout, chores)
             };
             info.try_clone().and_then(another).map_err(|error| error.to_string())
         });
         for (stream, file) in rails.rails[first..].iter_mut().zip(measured.iter().cycle()) {
             file.apply(&mut stream.traits.tuning, info.max_bytes());
         }
+    }
+    // The express worker is kept free of bulk, so it is the quickest to pass a request on.
+    if let Some(opened) = rails.rails.iter_mut().min_by_key(|opened| opened.traits.worker) {
+        opened.rail.listen_for_all(acceptor);
     }
     if choice.same_host {
         match host::open_first_copier() {
@@ -105,7 +109,7 @@ impl Assignment<'_> {
         &mut self,
         first: Opened,
         workers: &[usize],
-        another: impl Fn() -> Result<Opened, String>,
+        mut another: impl FnMut() -> Result<Opened, String>,
     ) {
         let nic = self.rails.last().map_or(0, |last| last.traits.address.nic + 1);
         let (name, mut first) = (first.traits.name.clone(), Some(first));
@@ -113,7 +117,7 @@ impl Assignment<'_> {
         let (leading, rest) = workers.split_at(1);
         let order = leading.iter().chain(rest.last()).chain(&rest[..rest.len().saturating_sub(1)]);
         for (count, &worker) in order.enumerate() {
-            let mut opened = match first.take().map_or_else(&another, Ok) {
+            let mut opened = match first.take().map_or_else(&mut another, Ok) {
                 Ok(opened) => opened,
                 Err(reason) => {
                     let wanted = workers.len();
@@ -135,6 +139,7 @@ fn open_network(
     library: &'static Libfabric,
     providers: &[String],
     settings: &Settings,
+    acceptor: &mut Acceptor,
     chores: &Chores,
 ) -> Result<Vec<FirstStream>> {
     let (mut passed_over, mut seen) = (Vec::new(), Vec::new());
@@ -150,14 +155,15 @@ fn open_network(
             continue;
         }
         let wanted = match profile.connected {
-            true => interfaces::chosen(&domains, &settings.nics),
+            true => interfaces::chosen(&domains, &settings.nics, &settings.advertise),
             false => wanted(domains, &settings.nics, &down),
         };
         let Some(wanted) = wanted else { continue };
         let (mut rails, mut failures) = (Vec::new(), Vec::new());
         for (info, interface) in wanted {
             let nic = interface.as_ref().map_or_else(|| info.domain(), |it| it.name.clone());
-            match open_nic(library, info, interface.map(Arc::new), profile, settings, chores) {
+            let interface = interface.map(Arc::new);
+            match open_nic(library, info, interface, acceptor, profile, settings, chores) {
                 Ok(rail) => rails.push(rail),
                 Err(reason) => failures.push(Error::Fabric { nic, reason }),
             }
@@ -176,7 +182,10 @@ fn open_network(
             warn_of_settings(profile, settings);
             return Ok(rails);
         }
-        passed_over.push(format!("no domain of {provider} opens"));
+        let cause = failures.first().map(|error| format!(" ({error})")).unwrap_or_default();
+        passed_over.push(format!("no domain of {provider} opens{cause}"));
+        // The domains are there, so `nics` is not at fault.
+        seen.clear();
     }
     if !settings.nics.is_empty() && !seen.is_empty() {
         let (wanted, seen) = (settings.nics.join(","), seen.join(", "));

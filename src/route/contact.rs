@@ -57,6 +57,8 @@ pub(crate) struct Contact {
     pub lanes: Vec<Lane>,
     pub express: u64,
     pub network: u64,
+    /// Those that lead to the public address of a peer behind NAT.
+    pub advertised: u64,
     /// The lanes for messages. A peer on this host is reached by its mailbox, while it has one.
     pub messages: u64,
     /// The network's lanes that are used only if it loses that.
@@ -85,6 +87,7 @@ impl Contact {
             metadata,
             express: set_of(&lanes, |lane| lane.rank.is_none()),
             network,
+            advertised: set_of(&lanes, |lane| lane.way.is_some_and(|way| way.is_advertised)),
             messages: bits::or_else(mailboxes, network),
             meter: Meter::default(),
             removed: AtomicBool::new(false),

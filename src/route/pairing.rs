@@ -3,14 +3,13 @@
 //! A *path* joins one of our NICs to one address of the peer's, and has a *lane* for each stream on it.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 
 use crate::addresses::{self, Address, Router, Standing};
 use crate::bits::set_of;
 use crate::error::{Error, Result};
 use crate::fabric::cxi;
 use crate::rail::{Reach, Role, Traits, Way};
-use crate::wire::{EngineMetadata, RailAddress};
+use crate::wire::{Door, DoorKind, EngineMetadata, RailAddress};
 
 /// So that a set of them is one word.
 const MAX_LANES: usize = 64;
@@ -56,19 +55,6 @@ impl Streams {
     fn first(&self) -> usize {
         self.bulk[0]
     }
-
-    /// Those that listen at `ip`, as the first does.
-    fn at(&self, rails: &[RailAddress], ip: IpAddr) -> Self {
-        let listens = |&rail: &usize| port_at(&rails[rail], ip).is_some();
-        Self {
-            bulk: self.bulk.iter().copied().filter(listens).collect(),
-            express: self.express.filter(listens),
-        }
-    }
-}
-
-fn port_at(rail: &RailAddress, ip: IpAddr) -> Option<u16> {
-    rail.doors.iter().find(|door| door.at.ip() == ip).map(|door| door.at.port())
 }
 
 /// `reach` tells what one of our rails could carry to one of the peer's. `own` is our instance.
@@ -79,7 +65,7 @@ pub(crate) fn pair_rails(
     reach: impl Fn(usize, &RailAddress) -> Reach,
     route: Router,
 ) -> Result<Vec<Lane>> {
-    let path = |near: &Streams, far: &Streams, way: Option<(&Address, IpAddr, Standing)>| {
+    let path = |near: &Streams, far: &Streams, way: Option<(&Address, Door, Standing)>| {
         let (ours, theirs) = (&rails[near.first()], &peer.rails[far.first()]);
         let reach = (ours.address.provider == theirs.provider)
             .then(|| reach(near.first(), theirs))
@@ -95,9 +81,10 @@ pub(crate) fn pair_rails(
             role: ours.role,
             rma: reach == Reach::Rma,
             standing: way.map_or(standing, |(.., standing)| standing),
-            way: way.map(|(from, to, _)| Way {
+            way: way.map(|(from, Door { at, kind }, _)| Way {
                 from: from.socket(from.ip, 0),
-                to: from.socket(to, port_at(&peer.rails[remote], to).unwrap_or(0)),
+                to: from.socket(at.ip(), at.port()),
+                is_advertised: kind == DoorKind::Advertised,
                 is_vetted: ours.address.stack != theirs.stack,
             }),
             message_bytes: ours.tuning.message_bytes.min(peer.rails[remote].message_bytes as usize),
@@ -124,7 +111,7 @@ pub(crate) fn pair_rails(
         let Some(interface) = &ours.interface else { return Vec::from_iter(path(near, far, None)) };
         let is_same_stack = ours.address.stack == theirs.stack;
         let ways = addresses::ways(interface, &theirs.doors, is_same_stack, route).into_iter();
-        ways.filter_map(|way| path(near, &far.at(&peer.rails, way.1), Some(way))).collect()
+        ways.filter_map(|way| path(near, far, Some(way))).collect()
     };
     let ours = Streams::of(rails.iter().map(|rail| &rail.address));
     let theirs = Streams::of(peer.rails.iter());
@@ -209,7 +196,8 @@ fn why_unreachable(rails: &[Traits], metadata: &EngineMetadata) -> String {
     if !ours.is_empty() && !theirs.is_empty() {
         return format!(
             "it listens at {theirs} and we at {ours}, and this host has no route to any of those that \
-             is not its own; add one, or name interfaces of a common network in `nics`"
+             is not its own; add one, name interfaces of a common network in `nics`, or, if it is \
+             behind NAT, give it its public address in `advertise`"
         );
     }
     let list = |mut providers: Vec<&str>| {

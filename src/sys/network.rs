@@ -1,6 +1,6 @@
 //! What the kernel knows of this host's place in the network. Nothing here sends anything.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use super::descriptors::is_exhaustion;
 use super::process::namespace;
@@ -14,6 +14,11 @@ pub(crate) fn route(from: Option<IpAddr>, to: IpAddr) -> Option<IpAddr> {
         // The table cannot be asked, so the way has to be tried.
         Err(error) => from.filter(|_| error.raw_os_error().is_some_and(is_exhaustion)),
     }
+}
+
+/// Whether the address is this host's, and ready for use.
+pub(crate) fn can_bind(at: SocketAddr) -> bool {
+    UdpSocket::bind(at).is_ok()
 }
 
 /// The source addresses of the default routes.

@@ -1,7 +1,7 @@
 //! An event descriptor that ends another thread's sleep.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -37,6 +37,15 @@ impl Waker {
         let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
     }
 
+    /// For a thread that sleeps on it among other descriptors. It is readable until it is reset.
+    pub fn descriptor(&self) -> RawFd {
+        self.event.as_raw_fd()
+    }
+
+    pub fn reset(&self) {
+        let _ = rustix::io::read(&self.event, &mut [0; 8]);
+    }
+
     /// Sleeps until woken, until one of `others` is readable, or for `limit`.
     pub fn sleep(&self, others: &[RawFd], limit: Duration) -> WokenBy {
         // SAFETY: they are only polled, and one that has been closed merely ends the sleep.
@@ -46,7 +55,7 @@ impl Waker {
             [self.event.as_fd()].into_iter().chain(others).map(watch).collect();
         let _ = rustix::event::poll(&mut watched, Timespec::try_from(limit).ok().as_ref());
         if !watched[0].revents().is_empty() {
-            let _ = rustix::io::read(&self.event, &mut [0; 8]);
+            self.reset();
             // With no CPU idle, the kernel gives us the waker's, and keeps the waker waiting for
             // milliseconds. A yield is too often ignored.
             if sched_getcpu() == self.cpu.load(Relaxed) {

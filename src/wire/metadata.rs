@@ -11,7 +11,7 @@ use super::{VERSION, WireError};
 
 /// The most rails that an engine has, so that a set of them is one word.
 pub(crate) const MAX_RAILS: usize = 64;
-pub(crate) const MAX_DOORS: usize = 48;
+pub(crate) const MAX_DOORS: usize = 56;
 pub(crate) const MAX_PEERS: usize = 65_536;
 pub(crate) const MAX_NAME_BYTES: usize = 4096;
 
@@ -77,12 +77,20 @@ pub(crate) struct RailAddress {
     pub doors: Vec<Door>,
 }
 
-/// Where a rail listens for connections.
+/// Where a rail takes connections. The streams on one interface have the same ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Door {
     pub at: SocketAddr,
+    pub kind: DoorKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum DoorKind {
+    Rail,
     /// It is to be tried when no other answers.
-    pub is_standby: bool,
+    Standby,
+    /// It is a router's, which translates it to one of the others.
+    Advertised,
 }
 
 /// The least that a rail may state as its largest message.

@@ -14,7 +14,7 @@ fn engine() -> EngineMetadata {
         nic: 5,
         express: true,
         stack: 6,
-        doors: vec![Door { at: ([10, 0, 0, 1], 9).into(), is_standby: true }],
+        doors: vec![Door { at: ([10, 0, 0, 1], 9).into(), kind: DoorKind::Standby }],
     };
     EngineMetadata {
         name: "a".into(),
@@ -261,7 +261,7 @@ proptest! {
         rails in vec((any::<(String, String, Vec<u8>, u64, u8, bool)>(), MIN_MESSAGE_BYTES..), 0..=MAX_RAILS),
     ) {
         let rail = |((provider, network, endpoint, token, nic, express), message_bytes)| {
-            let doors = vec![Door { at: (door.0, door.1).into(), is_standby: express }];
+            let doors = vec![Door { at: (door.0, door.1).into(), kind: if express { DoorKind::Advertised } else { DoorKind::Rail } }];
             RailAddress { provider, network, endpoint, token, message_bytes, nic, express, stack: !token, doors }
         };
         let rails = rails.into_iter().map(rail).collect();

@@ -69,7 +69,9 @@ impl Session {
     }
 
     pub(super) fn would_be_missed(&self, lane: usize) -> bool {
-        bits::has(self.lanes.favoured & !self.lanes.failed, lane)
+        // A peer behind NAT may be on another network with the same private addresses.
+        let expected = if self.contact.advertised == 0 { u64::MAX } else { self.lanes.proven };
+        bits::has(self.lanes.favoured & !self.lanes.failed & expected, lane)
             && self.contact.lanes[lane].standing == Standing::OnLink
     }
 
@@ -111,7 +113,12 @@ impl Session {
             logging::debug!("lane from {} failed: {}", self.describe(lane), fault.reason);
         }
         self.lanes.fail(lane, office.clock.now);
-        let standing = if bits::has(self.lanes.proven, lane) { Standing::OnLink } else { standing };
+        let is_likeliest = bits::has(self.lanes.proven | self.contact.advertised, lane);
+        let standing = match standing {
+            _ if is_likeliest => Standing::OnLink,
+            Standing::OnLink if self.contact.advertised != 0 => Standing::Routed,
+            standing => standing,
+        };
         if self.lanes.last_fault.as_ref().is_none_or(|(last, _)| standing <= *last) {
             self.lanes.last_fault = Some((standing, Fault { reason, ..fault }));
         }
@@ -136,6 +143,16 @@ impl Session {
         self.believe_refusals(office);
     }
 
+    /// What to add to an error about a tcp peer that has never been reached.
+    pub(super) fn nat_hint(&self) -> &'static str {
+        let has_addresses = self.contact.lanes.iter().any(|lane| lane.way.is_some());
+        match self.contact.advertised {
+            _ if !has_addresses || self.lanes.proven != 0 => "",
+            0 => "; if it is behind NAT, give it its public address in `advertise`",
+            _ => "; see that its `advertise` is right, and that its router forwards its port",
+        }
+    }
+
     /// A link may come back, but a host that says that nobody is there is believed.
     pub(super) fn believe_refusals(&mut self, office: &mut Office) {
         let (all, now) = (self.contact.network, office.clock.now);
@@ -147,14 +164,16 @@ impl Session {
         let on_link = self.contact.lanes_among(all, |lane| lane.standing == Standing::OnLink);
         let all_have_said =
             bits::or_else(proven, on_link) & !refused == 0 && all & !(refused | unreachable) == 0;
-        // A host's other addresses may never answer.
-        let decisive = bits::or_else(proven, self.contact.likeliest(all));
+        // A host's other addresses may never answer, and behind NAT they may be another host's.
+        let decisive = bits::or_else(proven, self.contact.likeliest(all) | self.contact.advertised);
         let has_doors = self.contact.lanes.iter().any(|lane| lane.way.is_some());
         let since = &mut self.lanes.refused_since;
         *since = (has_doors && decisive & !refused == 0).then(|| since.unwrap_or(now));
         if all_have_said || since.is_some_and(|since| now - since >= REFUSAL_GRACE) {
             let reason = self.lanes.last_fault.as_ref().map_or("", |(_, fault)| &fault.reason);
-            self.lose(format!("nobody is at its address any more ({reason}); {RELOAD}"), office);
+            let hint = self.nat_hint();
+            let reason = format!("nobody is at its address any more ({reason}); {RELOAD}{hint}");
+            self.lose(reason, office);
             self.forget_abandoned(office);
         }
     }

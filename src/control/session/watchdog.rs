@@ -152,7 +152,8 @@ impl Session {
             }
             _ => format!("{last}; check that it runs, and the links with `slingrail selftest`"),
         };
-        self.lose(format!("it has been silent for {:?}{rest}", office.clock.timeout), office);
+        let (timeout, hint) = (office.clock.timeout, self.nat_hint());
+        self.lose(format!("it has been silent for {timeout:?}{rest}{hint}"), office);
     }
 
     fn watch_lanes(&mut self, office: &mut Office) {

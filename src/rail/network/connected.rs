@@ -8,16 +8,18 @@ use rustc_hash::FxHashMap;
 use slotmap::{Key, SecondaryMap};
 
 use super::absence::Absence;
+use super::acceptor::{Acceptor, Backlog};
 use super::pool::{ENVELOPE_BYTES, Envelope};
 use super::traffic::{Exit, Traffic};
 use super::{Transport, arm_queue};
-use crate::addresses::Interface;
-use crate::fabric::{CompletionQueue, Connection, Endpoint, FabricError, Info, Listener};
+use crate::fabric::{
+    CompletionQueue, Connection, ConnectionRequest, Connector, Endpoint, FabricError,
+};
 use crate::rail::{Cause, Fault, Gauge, LinkId, Way};
 use crate::sys::process::random;
 use crate::sys::tcp::{Flow, Socket};
 use crate::sys::{descriptors, logging};
-use crate::wire::{Door, RailAddress};
+use crate::wire::RailAddress;
 
 /// How often connection events are looked for while the rail is being polled without a pause. Each
 /// look costs two system calls, so it is rarer while no connection is being made.
@@ -25,8 +27,6 @@ const EVENT_INTERVAL: Duration = Duration::from_millis(2);
 const EVENT_INTERVAL_WHILE_CONNECTING: Duration = Duration::from_micros(100);
 /// How long every receive may be held in mid-message, before the silent connections are closed.
 const JAM_PATIENCE: Duration = Duration::from_millis(250);
-/// How often a connection that waits for a descriptor is tried.
-const EXHAUSTED_INTERVAL: Duration = Duration::from_millis(50);
 /// After this long without a look, the connections are asked for resets before they are read.
 const ABSENCE: Duration = Duration::from_millis(20);
 
@@ -49,13 +49,14 @@ pub(super) struct Connected {
     ends: SecondaryMap<LinkId, End>,
     by_endpoint: FxHashMap<usize, LinkId>,
     by_nonce: FxHashMap<u64, LinkId>,
-    listener: Listener,
+    backlog: Backlog,
+    /// One stream of an engine listens for all.
+    acceptor: Option<Acceptor>,
+    connector: Connector,
     cq: Arc<CompletionQueue>,
-    token: u64,
     next_look: Option<Instant>,
     /// While links outnumber receives: when to look for a jam, and the messages received so far.
     jam_watch: Option<(Instant, u64)>,
-    is_exhausted: bool,
     absence: Absence,
 }
 
@@ -65,37 +66,20 @@ fn serial_of(link: LinkId) -> u64 {
 }
 
 impl Connected {
-    pub fn new(listener: Listener, cq: Arc<CompletionQueue>, token: u64) -> Self {
+    pub fn new(connector: Connector, cq: Arc<CompletionQueue>, backlog: Backlog) -> Self {
         let (by_endpoint, by_nonce) = Default::default();
         Self {
             ends: SecondaryMap::new(),
             by_endpoint,
             by_nonce,
-            listener,
+            backlog,
+            acceptor: None,
+            connector,
             cq,
-            token,
             next_look: None,
             jam_watch: None,
-            is_exhausted: false,
             absence: Absence::of_at_least(ABSENCE),
         }
-    }
-
-    /// An address can be refused for a while, as a new one of IPv6 is. One is enough.
-    pub fn listen(&mut self, interface: &Interface) -> Result<Vec<Door>, FabricError> {
-        let (mut doors, mut failure) = (Vec::new(), None);
-        for (addresses, is_standby) in [(&interface.addresses, false), (&interface.standby, true)] {
-            for address in addresses {
-                match self.listener.listen(address.socket(address.ip, 0)) {
-                    Ok(at) => doors.push(Door { at, is_standby }),
-                    Err(error) => {
-                        logging::info!("cannot listen at {}: {error}", address.ip);
-                        failure = Some(error);
-                    }
-                }
-            }
-        }
-        failure.filter(|_| doors.is_empty()).map_or(Ok(doors), Err)
     }
 
     fn add(
@@ -115,15 +99,15 @@ impl Connected {
         link
     }
 
-    fn answer(&mut self, traffic: &mut Traffic, request: Info, data: &[u8]) {
-        let terms = data
-            .strip_prefix(&self.token.to_le_bytes())
+    fn answer(&mut self, traffic: &mut Traffic, request: ConnectionRequest) {
+        // The token comes first, and has led the request here.
+        let terms = (request.data.get(size_of::<u64>()..))
             .and_then(<[u8]>::split_first_chunk)
             .map(|(nonce, is_vetted)| (u64::from_le_bytes(*nonce), is_vetted == [1]));
         let Some(terms) = terms.filter(|(nonce, _)| !self.by_nonce.contains_key(nonce)) else {
-            return self.listener.reject(request);
+            return;
         };
-        match self.listener.accept(request) {
+        match self.connector.accept(request) {
             Ok(endpoint) => drop(self.add(traffic, endpoint, terms, None)),
             Err(error) => logging::debug!("cannot accept a connection: {error}"),
         }
@@ -147,7 +131,7 @@ impl Connected {
     fn clear_jam(&mut self, traffic: &mut Traffic, now: Instant) {
         let last = self.jam_watch.replace((now + JAM_PATIENCE, traffic.received));
         if last.is_none_or(|(_, received)| received != traffic.received)
-            || !traffic.are_receives_taken(&self.listener.receiver, &self.cq)
+            || !traffic.are_receives_taken(&self.connector.receiver, &self.cq)
         {
             return;
         }
@@ -195,23 +179,19 @@ impl Connected {
         reset.into_iter().for_each(|link| self.forget(traffic, link));
     }
 
-    /// Whether a connection waits that cannot be accepted. Its descriptor would wake us for ever.
-    fn is_turning_away(&mut self) -> bool {
-        let is_exhausted = self.listener.is_knocked_at() && descriptors::are_exhausted();
-        if !std::mem::replace(&mut self.is_exhausted, is_exhausted) && is_exhausted {
-            logging::warn!("a peer's connection has to wait, since {}", descriptors::EXHAUSTED);
-        }
-        is_exhausted
-    }
-
     fn handle_events(&mut self, traffic: &mut Traffic) -> bool {
-        let mut any = false;
+        let mut any = self.acceptor.as_ref().is_some_and(Acceptor::poll);
         for _ in 0..64 {
             self.drop_reset_links(traffic);
-            let Some(event) = self.listener.poll() else { break };
+            let Some(event) = self.connector.events.poll() else {
+                let Some(request) = self.backlog.take() else { break };
+                self.answer(traffic, request);
+                any = true;
+                continue;
+            };
             any = true;
             match event {
-                Connection::Requested { request, data } => self.answer(traffic, request, &data),
+                Connection::Requested { .. } => {}
                 Connection::Made { endpoint } => {
                     if let Some(&link) = self.by_endpoint.get(&endpoint) {
                         self.on_made(traffic, link);
@@ -238,7 +218,11 @@ impl Connected {
 
 impl Transport for Connected {
     fn receiver(&self) -> &Arc<Endpoint> {
-        &self.listener.receiver
+        &self.connector.receiver
+    }
+
+    fn listen_for_all(&mut self, acceptor: Acceptor) {
+        self.acceptor = Some(acceptor);
     }
 
     fn open(
@@ -248,7 +232,7 @@ impl Transport for Connected {
         way: Option<Way>,
         owner: u64,
     ) -> Result<LinkId, Fault> {
-        let Way { from, to, is_vetted } =
+        let Way { from, to, is_vetted, .. } =
             way.ok_or_else(|| Fault::new(Cause::Unreachable, "it has no address"))?;
         let nonce = random();
         let data =
@@ -260,7 +244,7 @@ impl Transport for Connected {
             }
             _ => Fault::new(Cause::Unreachable, error),
         };
-        let endpoint = self.listener.connect(from, to, &data.concat()).map_err(fault)?;
+        let endpoint = self.connector.connect(from, to, &data.concat()).map_err(fault)?;
         Ok(self.add(traffic, endpoint, (nonce, is_vetted), Some(owner)))
     }
 
@@ -327,10 +311,8 @@ impl Transport for Connected {
         self.next_look = None;
         let limit = arm_queue(&self.cq, descriptors);
         let limit = self.jam_watch.map_or(limit, |_| limit.min(JAM_PATIENCE));
-        if self.is_turning_away() {
-            return limit.min(EXHAUSTED_INTERVAL);
-        }
-        let armed = [&self.listener.events, &self.listener.requests].map(|queue| queue.arm());
+        let limit = self.acceptor.as_mut().map_or(limit, |it| limit.min(it.arm(descriptors)));
+        let armed = [self.connector.events.arm(), self.backlog.arm()];
         descriptors.extend(armed.iter().flatten());
         if armed.contains(&None) { Duration::ZERO } else { limit }
     }

@@ -1,6 +1,7 @@
 //! A rail on one libfabric domain.
 
 mod absence;
+mod acceptor;
 mod checker;
 mod connected;
 mod datagram;
@@ -17,6 +18,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::{self, Receiver, TryRecvError};
 
+pub(crate) use self::acceptor::Acceptor;
+pub(super) use self::acceptor::explain_full_range;
 use self::connected::Connected;
 use self::datagram::Datagram;
 use self::pool::{Envelope, SlotPool};
@@ -29,8 +32,8 @@ use super::{
 use crate::addresses::Interface;
 use crate::chores::Chores;
 use crate::fabric::{
-    Access, CompletionQueue, Domain, Endpoint, Exposure, FabricError, Info, Listener, MemoryRegion,
-    Profile, Verb, cxi,
+    Access, CompletionQueue, Connector, Domain, Endpoint, Exposure, FabricError, Info,
+    MemoryRegion, Profile, Verb, cxi,
 };
 use crate::plan::Operation;
 use crate::sys::logging;
@@ -53,6 +56,7 @@ const UPKEEP_INTERVAL: Duration = Duration::from_millis(20);
 trait Transport: Send {
     /// Where receives are posted and registrations are bound.
     fn receiver(&self) -> &Arc<Endpoint>;
+    fn listen_for_all(&mut self, _: Acceptor) {}
     fn open(
         &mut self,
         traffic: &mut Traffic,
@@ -130,12 +134,13 @@ impl From<Operation> for Verb {
 }
 
 /// `network` names the network where the provider's own name for it says too little. A provider
-/// of connections needs an `interface`.
+/// of connections needs an `interface`, on which `acceptor` listens for it.
 pub(super) fn open(
     info: Info,
     profile: &'static Profile,
     network: Option<String>,
     interface: Option<Arc<Interface>>,
+    acceptor: &mut Acceptor,
     timeout: Duration,
     chores: &Chores,
 ) -> Result<Opened, FabricError> {
@@ -165,9 +170,10 @@ pub(super) fn open(
     };
     let transport: Box<dyn Transport> = if let Some(interface) = &interface {
         let cq = CompletionQueue::open(&domain, cq_entries)?;
-        let mut connected = Connected::new(Listener::open(&domain, &cq)?, cq, token);
-        (address.doors, address.stack) = (connected.listen(interface)?, stack());
-        Box::new(connected)
+        let connector = Connector::open(&domain, &cq)?;
+        let (doors, backlog) = acceptor.add_stream(&domain, interface, token)?;
+        (address.doors, address.stack) = (doors, stack());
+        Box::new(Connected::new(connector, cq, backlog))
     } else {
         let datagram = Datagram::new(&domain, cq_entries, chores)?;
         address.endpoint = datagram.name().to_vec();
@@ -281,6 +287,10 @@ impl Drop for NetworkRail {
 }
 
 impl Rail for NetworkRail {
+    fn listen_for_all(&mut self, acceptor: Acceptor) {
+        self.transport.listen_for_all(acceptor);
+    }
+
     fn open(
         &mut self,
         address: &RailAddress,

@@ -1,0 +1,48 @@
+//! The public addresses of an engine behind NAT, which it lists beside its own.
+
+use std::net::IpAddr;
+
+use super::{Interface, is_scoped};
+use crate::wire::{Door, DoorKind};
+
+pub(crate) const MAX_ADVERTISED: usize = 8;
+
+/// Whether another host could connect to it.
+pub(crate) fn can_be_advertised(ip: IpAddr) -> bool {
+    let is_reserved = matches!(ip, IpAddr::V4(ip) if ip.is_broadcast() || ip.octets()[0] == 0);
+    !(is_reserved || ip.is_unspecified() || ip.is_loopback() || ip.is_multicast() || is_scoped(ip))
+}
+
+/// Gives each to the interface that has it, or else to the one with the default route, by which a
+/// router's packets come. `outward` are the sources of the default routes.
+pub(crate) fn place_advertised(
+    interfaces: &mut [Interface],
+    advertised: &[IpAddr],
+    outward: &[IpAddr],
+) {
+    for &public in advertised {
+        let own = interfaces.iter().enumerate().flat_map(|(at, interface)| {
+            interface.addresses.iter().chain(&interface.standby).map(move |it| (at, it.ip))
+        });
+        let likeliest = own.min_by_key(|(_, ip)| {
+            (*ip != public, ip.is_ipv4() != public.is_ipv4(), !outward.contains(ip))
+        });
+        if let Some((at, own)) = likeliest {
+            interfaces[at].advertised.push((public, own));
+        }
+    }
+}
+
+impl Interface {
+    /// Adds its public addresses to those at which it listens. They come last, so that a peer on the
+    /// same private network keeps off the router.
+    pub fn advertise(&self, doors: &mut Vec<Door>) {
+        for &(public, own) in &self.advertised {
+            let inner = doors.iter().find(|door| door.at.ip() == own).or(doors.first());
+            let Some(port) = inner.map(|door| door.at.port()) else { return };
+            if doors.iter().all(|door| door.at.ip() != public) {
+                doors.push(Door { at: (public, port).into(), kind: DoorKind::Advertised });
+            }
+        }
+    }
+}
