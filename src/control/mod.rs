@@ -104,7 +104,7 @@ impl Control {
             }
             Report::Gauged { opening, gauge } => {
                 if let Some(session) = sessions.get(opening.peer) {
-                    session.on_gauged(opening, gauge, office.clock.now);
+                    session.on_gauged(opening, gauge, office.clock);
                 }
             }
             Report::Moved { peer, run } => {

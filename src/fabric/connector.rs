@@ -50,6 +50,7 @@ impl Connector {
         check("fi_connect", status)?;
         let local = socket_address(&endpoint.name()?);
         endpoint.socket = local.and_then(|local| Socket::find(local, Some(to), true));
+        endpoint.socket.iter().for_each(Socket::limit_backoff);
         Ok(endpoint)
     }
 

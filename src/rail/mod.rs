@@ -104,7 +104,7 @@ pub(crate) struct Way {
 }
 
 /// What the network itself says of a link.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Gauge {
     /// Those that have arrived so far, at either end.
     pub bytes: u64,
@@ -112,6 +112,12 @@ pub(crate) struct Gauge {
     pub is_unheard: bool,
     /// It does, so it is up and the peer's endpoint is open.
     pub is_acknowledged: bool,
+    /// Counts of the packets that we have sent again, and of those that arrived behind a lost one.
+    pub retransmissions: u32,
+    pub out_of_order: u32,
+    /// The smoothed round trip and the shortest, or zero before the first.
+    pub rtt: Duration,
+    pub min_rtt: Duration,
 }
 
 impl Gauge {
@@ -312,6 +318,11 @@ pub(crate) trait Rail: Send {
 
     /// Whether the link still has something that it was given.
     fn is_busy(&self, link: LinkId) -> bool;
+
+    /// Whether it tells a slow inbound link from one that takes nothing, and breaks only that.
+    fn gauges_inbound_links(&self) -> bool {
+        false
+    }
 
     /// Looks at a link on which nothing completes, if the network can be asked.
     fn gauge(&mut self, _link: LinkId) -> Option<Gauge> {

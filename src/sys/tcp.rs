@@ -15,6 +15,9 @@ const KEEPALIVE_IDLE: Duration = Duration::from_secs(10);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(3);
 const KEEPALIVE_PROBES: u32 = 3;
 const UNACKNOWLEDGED_LIMIT_MS: u32 = 19_000;
+/// Linux has it from 6.15. The value is the least that it takes.
+const TCP_RTO_MAX_MS: libc::c_int = 44;
+const LONGEST_RETRANSMISSION_MS: libc::c_int = 1000;
 
 /// What the kernel says of a connection.
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,6 +31,12 @@ pub(crate) struct Flow {
     /// Nothing is on its way out.
     pub is_drained: bool,
     pub since_last_data: Duration,
+    /// Counts of the packets that it has sent again, and of those that arrived behind a lost one.
+    pub retransmissions: u32,
+    pub out_of_order: u32,
+    /// The smoothed round trip and the shortest, or zero before the first.
+    pub rtt: Duration,
+    pub min_rtt: Duration,
 }
 
 /// The kernel's `tcp_info`, as far as we read it.
@@ -41,14 +50,26 @@ struct TcpInfo {
     unacked: u32,
     _to_last_data: [u32; 6],
     last_data_recv_ms: u32,
-    _to_bytes: [u64; 8],
+    _to_rtt: [u32; 3],
+    rtt_us: u32,
+    _to_retransmissions: [u32; 7],
+    total_retrans: u32,
+    _pacing: [u64; 2],
     bytes_acked: u64,
     bytes_received: u64,
     _segments: [u32; 2],
     notsent_bytes: u32,
+    /// All ones before the first round trip.
+    min_rtt_us: u32,
+    _to_out_of_order: [u32; 18],
+    /// Zero before Linux 5.4.
+    rcv_ooopack: u32,
 }
 
 const _: () = assert!(std::mem::offset_of!(TcpInfo, notsent_bytes) == 144);
+const _: () = assert!(std::mem::offset_of!(TcpInfo, rtt_us) == 68);
+const _: () = assert!(std::mem::offset_of!(TcpInfo, total_retrans) == 100);
+const _: () = assert!(std::mem::offset_of!(TcpInfo, rcv_ooopack) == 224);
 
 /// Someone else's socket, which has to outlive this. Its options are set as far as the kernel has them.
 pub(crate) struct Socket(Claim);
@@ -77,17 +98,27 @@ impl Socket {
             .and(sockopt::set_socket_keepalive(self, true));
     }
 
+    /// Left alone, the kernel doubles its pause after each loss, and after six losses in a row it
+    /// sends nothing for longer than the default `timeout`.
+    pub fn limit_backoff(&self) {
+        self.set_option(TCP_RTO_MAX_MS, LONGEST_RETRANSMISSION_MS);
+        // Older kernels have only this, which covers the first six tries of a few packets.
+        self.set_option(libc::TCP_THIN_LINEAR_TIMEOUTS, 1);
+    }
+
     /// For a listener, whose connections inherit it. No deadline of ours watches those.
     pub fn outlive_clients(&self) {
         self.keep_alive();
+        self.limit_backoff();
         let _ = sockopt::set_tcp_user_timeout(self, UNACKNOWLEDGED_LIMIT_MS);
         // Then a connection is accepted together with its request, and is ours to claim at once.
-        let seconds = KEEPALIVE_IDLE.as_secs() as libc::c_int;
-        // SAFETY: the option is one int.
-        unsafe {
-            let (descriptor, value) = (self.0.as_raw_fd(), (&raw const seconds).cast());
-            libc::setsockopt(descriptor, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, value, 4)
-        };
+        self.set_option(libc::TCP_DEFER_ACCEPT, KEEPALIVE_IDLE.as_secs() as libc::c_int);
+    }
+
+    fn set_option(&self, name: libc::c_int, value: libc::c_int) {
+        let (descriptor, value) = (self.0.as_raw_fd(), (&raw const value).cast());
+        // SAFETY: the kernel reads at most the one int.
+        unsafe { libc::setsockopt(descriptor, libc::IPPROTO_TCP, name, value, 4) };
     }
 
     /// Closing it then drops what it has yet to deliver, and resets the connection.
@@ -130,6 +161,10 @@ impl Socket {
             is_probing_in_vain: info.probes > 1,
             is_drained: info.unacked == 0 && info.notsent_bytes == 0,
             since_last_data: Duration::from_millis(info.last_data_recv_ms.into()),
+            retransmissions: info.total_retrans,
+            out_of_order: info.rcv_ooopack,
+            rtt: Duration::from_micros(info.rtt_us.into()),
+            min_rtt: Duration::from_micros(info.min_rtt_us.min(info.rtt_us).into()),
         }
     }
 

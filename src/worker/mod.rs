@@ -149,7 +149,7 @@ impl Worker {
         active |= serving.start_transits(clock.now, ports, staging);
         active |= outgoing.post(budget, *clock, ports, staging);
         ports.flush();
-        serving.report(*clock, staging, reports);
+        serving.report(*clock, ports, staging, reports);
         outgoing.report(clock.now, reports);
         active || staging.expects_news(clock.now) || outgoing.launches.expects_news(clock.now)
     }

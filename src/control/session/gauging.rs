@@ -2,8 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use super::runs::Run;
 use super::{Office, Session};
 use crate::bits;
+use crate::clock::Clock;
 use crate::mail::{Command, Opening};
 use crate::rail::Gauge;
 
@@ -12,53 +14,96 @@ const READINGS_IN_A_TIMEOUT: u32 = 20;
 const LONGEST_INTERVAL: Duration = Duration::from_millis(500);
 /// After this many intervals, a lane whose packets are lost is opened anew.
 const UNHEARD_INTERVALS: u32 = 4;
+/// The same on a congested path, and for a new connection, which may wait behind a full queue.
+const CONGESTED_INTERVALS: u32 = 10;
 
-/// Those of a lane, since it fell quiet.
+/// Those of a lane, since an operation last completed on it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Readings {
-    asked: u32,
+    /// Since it last got on.
+    pub asked: u32,
     pub last: Option<Gauge>,
+    /// When any byte last arrived at either end.
+    heard_at: Option<Instant>,
+}
+
+fn interval(timeout: Duration) -> Duration {
+    LONGEST_INTERVAL.min(timeout / READINGS_IN_A_TIMEOUT)
 }
 
 impl Session {
-    pub fn on_gauged(&mut self, opening: Opening, gauge: Gauge, now: Instant) {
+    pub fn on_gauged(&mut self, opening: Opening, gauge: Gauge, clock: Clock) {
+        let (lane, now) = (opening.lane, clock.now);
         if !self.lanes.is_current(opening) {
             return;
         }
-        if gauge.is_acknowledged && self.contact.lanes[opening.lane].way.is_none() {
+        if gauge.is_acknowledged && self.contact.lanes[lane].way.is_none() {
             self.vigil.acknowledged_at = Some(now);
         }
-        let before = self.lanes.states[opening.lane].readings.last.replace(gauge);
-        if bits::has(self.lanes.up, opening.lane)
-            && before.is_some_and(|before| gauge.bytes >= before.bytes + Gauge::PROGRESS_BYTES)
-        {
+        tracing::trace!("lane {lane} to peer {:?}: {gauge:?}", self.contact.metadata.name);
+        let before = self.lanes.states[lane].readings.last.replace(gauge);
+        let arrived = before.map_or(0, |before| gauge.bytes.saturating_sub(before.bytes));
+        if arrived > 0 {
+            self.lanes.states[lane].readings.heard_at = Some(now);
+            self.on_path_heard(lane, now);
+        }
+        let has_progressed = bits::has(self.lanes.up, lane) && arrived >= Gauge::PROGRESS_BYTES;
+        self.judge_path(lane, gauge, has_progressed, clock);
+        if has_progressed {
+            let holds_leases = self.lanes.control == Some(lane) && self.leases.asked > 0;
+            self.excuse_wait(lane, now, |run| {
+                (holds_leases && run.is_blocked) || run.dealt.iter().any(|dealt| dealt.lane == lane)
+            });
             self.vigil.on_progress();
-            self.lanes.progressed(opening.lane);
+            self.lanes.restart_quiet(lane, now);
         }
     }
 
-    /// Has a lane that is quiet `since` then gauged, if that is due. Says whether it is cut off.
-    pub(super) fn gauge(&mut self, lane: usize, since: Instant, office: &mut Office) -> bool {
-        let (now, timeout) = (office.clock.now, office.clock.timeout);
-        let interval = LONGEST_INTERVAL.min(timeout / READINGS_IN_A_TIMEOUT);
+    /// A lane has got on, so its quiet time does not count against the runs that wait for it.
+    pub(super) fn excuse_wait(&mut self, lane: usize, now: Instant, waits: impl Fn(&Run) -> bool) {
+        let Some(quiet) = self.lanes.states[lane].quiet_since.map(|since| now - since) else {
+            return;
+        };
+        for run in self.runs.all.values_mut().filter(|run| waits(run)) {
+            run.stuck_since = run.stuck_since.map(|since| now.min(since + quiet));
+        }
+    }
+
+    /// Has a lane that is quiet `since` then gauged, if that is due.
+    pub(super) fn gauge(&mut self, lane: usize, since: Instant, office: &mut Office) {
+        let Clock { now, timeout, .. } = office.clock;
         let state = &mut self.lanes.states[lane];
-        let is_unheard = state.readings.last.is_some_and(|gauge| gauge.is_unheard);
         if self.contact.lanes[lane].role.is_network()
-            && now - since > interval * (state.readings.asked + 1)
+            && now - since > interval(timeout) * (state.readings.asked + 1)
         {
             state.readings.asked += 1;
             let command = Command::Gauge(state.opening);
             self.lanes.command(lane, command, &mut office.outbox);
+            self.send_heartbeat(lane, office);
         }
-        let patience = UNHEARD_INTERVALS * interval;
-        // On a congested path, one connection can be crowded out by the others for a while.
+    }
+
+    /// Whether the packets of a lane that is quiet `since` then are all being lost.
+    pub(super) fn is_cut_off(&self, lane: usize, since: Instant, clock: Clock) -> bool {
+        let (Clock { now, timeout, .. }, state) = (clock, &self.lanes.states[lane]);
+        let Some(gauge) = state.readings.last else { return false };
+        let is_congested = self.is_congested(lane, clock);
+        let intervals =
+            if is_congested || gauge.bytes == 0 { CONGESTED_INTERVALS } else { UNHEARD_INTERVALS };
+        let patience = intervals * interval(timeout);
+        let is_silent =
+            |heard: Option<Instant>| now - since.max(heard.unwrap_or(since)) >= patience;
+        // One connection can be crowded out by the others for a while.
         let is_moving = |other: usize| {
             let state = &self.lanes.states[other];
             state.slices > 0 && state.quiet_since.is_none_or(|since| now - since < patience)
         };
-        is_unheard
-            && now - since >= patience
-            && (now - since >= timeout / 2
-                || !bits::members(self.contact.lanes[lane].path).any(is_moving))
+        let is_path_moving = || bits::members(self.contact.lanes[lane].path).any(is_moving);
+        if is_congested {
+            return !gauge.is_acknowledged && is_silent(state.path.heard_at) && !is_path_moving();
+        }
+        gauge.is_unheard
+            && is_silent(state.readings.heard_at)
+            && (now - since >= timeout / 2 || !is_path_moving())
     }
 }

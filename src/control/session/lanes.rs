@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::congestion::{Losses, PathState};
 use super::gauging::Readings;
 use super::runs::Dealt;
 use crate::addresses::Standing;
@@ -29,6 +30,8 @@ pub(super) struct LaneState {
     /// Since when its worker has only waited for our own GPU.
     pub waiting_since: Option<Instant>,
     pub readings: Readings,
+    pub losses: Losses,
+    pub path: PathState,
     retry_at: Option<Instant>,
     backoff: Duration,
 }
@@ -117,6 +120,10 @@ impl Lanes {
         self.control
     }
 
+    pub fn want(&mut self, lane: usize) {
+        self.wanted |= 1 << lane;
+    }
+
     /// The wanted lanes that are closed and have waited out their backoff.
     #[inline]
     pub fn take_due(&mut self, now: Instant) -> u64 {
@@ -132,10 +139,11 @@ impl Lanes {
         out.command(self.contact.rail(lane).worker, command);
     }
 
-    pub fn open(&mut self, lane: usize, out: &mut Outbox) {
+    pub fn open(&mut self, lane: usize, now: Instant, out: &mut Outbox) {
         let opening =
             Opening { peer: self.contact.metadata.instance, lane, serial: out.next_serial() };
         (self.states[lane].opening, self.states[lane].quiet_since) = (opening.serial, None);
+        self.states[lane].losses = Losses::since(now);
         self.open |= 1 << lane;
         self.command(
             lane,
@@ -197,6 +205,12 @@ impl Lanes {
         (self.states[lane].quiet_since, self.states[lane].backoff) = (None, Duration::ZERO);
     }
 
+    /// The same where nothing has completed. Its last reading stays, for the next to be held against.
+    pub fn restart_quiet(&mut self, lane: usize, now: Instant) {
+        let state = &mut self.states[lane];
+        (state.quiet_since, state.readings.asked, state.backoff) = (Some(now), 0, Duration::ZERO);
+    }
+
     /// Work no longer waits for it.
     pub fn shun(&mut self, lane: usize) {
         self.failed |= self.contact.lanes[lane].path;
@@ -215,8 +229,8 @@ impl Lanes {
     }
 
     pub fn close(&mut self, lane: usize, out: &mut Outbox) {
-        let LaneState { opening, slices, retry_at, backoff, .. } = self.states[lane];
-        self.states[lane] = LaneState { retry_at, backoff, ..LaneState::default() };
+        let LaneState { opening, slices, retry_at, backoff, path, .. } = self.states[lane];
+        self.states[lane] = LaneState { retry_at, backoff, path, ..LaneState::default() };
         for set in [&mut self.open, &mut self.up] {
             *set &= !(1 << lane);
         }

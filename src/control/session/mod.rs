@@ -1,6 +1,7 @@
 //! The initiator's half: everything that we have under way with one peer.
 
 mod abandoned;
+mod congestion;
 mod copies;
 mod dealing;
 mod gauging;

@@ -21,7 +21,7 @@ impl Session {
     #[inline]
     pub(super) fn open_wanted_lanes(&mut self, office: &mut Office) {
         for lane in bits::members(self.lanes.take_due(office.clock.now)) {
-            self.lanes.open(lane, &mut office.outbox);
+            self.lanes.open(lane, office.clock.now, &mut office.outbox);
             self.lanes.send(lane, self.probe(lane), None, &mut office.outbox);
         }
     }
@@ -47,6 +47,10 @@ impl Session {
                     .into(),
             );
         }
+        // The first connection on a path is progress. Later ones could follow each other for ever.
+        if self.contact.lanes[lane].way.is_some() && !bits::has(self.lanes.proven, lane) {
+            self.excuse_wait(lane, office.clock.now, |run| run.is_blocked);
+        }
         self.lanes.came_up(lane);
         self.runs.have_news = true;
     }
@@ -65,13 +69,18 @@ impl Session {
     pub(super) fn has_alternative(&self, lane: usize) -> bool {
         let others = self.contact.network & !self.contact.lanes[lane].path;
         let likely = self.contact.lanes_among(others, |lane| lane.standing <= Standing::Routed);
-        bits::has(self.contact.network, lane) && likely | others & self.lanes.proven != 0
+        let alternatives = likely & self.expected() | others & self.lanes.proven;
+        bits::has(self.contact.network, lane) && alternatives != 0
+    }
+
+    /// The lanes whose standing is believed. Behind NAT, a peer may be on another network that has
+    /// the same private addresses.
+    fn expected(&self) -> u64 {
+        if self.contact.advertised == 0 { u64::MAX } else { self.lanes.proven }
     }
 
     pub(super) fn would_be_missed(&self, lane: usize) -> bool {
-        // A peer behind NAT may be on another network with the same private addresses.
-        let expected = if self.contact.advertised == 0 { u64::MAX } else { self.lanes.proven };
-        bits::has(self.lanes.favoured & !self.lanes.failed & expected, lane)
+        bits::has(self.lanes.favoured & !self.lanes.failed & self.expected(), lane)
             && self.contact.lanes[lane].standing == Standing::OnLink
     }
 

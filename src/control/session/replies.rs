@@ -19,6 +19,9 @@ impl Session {
         self.vigil.on_progress();
         if self.lanes.is_current(opening) {
             self.lanes.progressed(opening.lane);
+            if self.lanes.states[opening.lane].losses.are_pending() && counters.operations > 0 {
+                self.on_recovered(opening.lane, office.clock.now);
+            }
         }
         let (since, now) = (&mut self.lanes.states[opening.lane].waiting_since, office.clock.now);
         *since = (counters.operations == 0).then(|| since.unwrap_or(now));
@@ -113,6 +116,13 @@ impl Session {
             Reply::Receipt(receipt) => {
                 let full = || Error::NotificationsFull(self.contact.name());
                 self.notes.on_receipt(receipt, office.clock.now, full);
+                // On a connection, a request for a lease waits behind the notifications.
+                if self.leases.asked > 0
+                    && let Some(lane) = self.lanes.control
+                    && self.contact.lanes[lane].way.is_some()
+                {
+                    self.excuse_wait(lane, office.clock.now, |run| run.is_blocked);
+                }
                 self.control_progressed();
             }
             Reply::Busy => self.on_busy(office),
@@ -136,6 +146,7 @@ impl Session {
         office: &mut Office,
     ) {
         self.refusals.on_answer(office.clock.now);
+        self.on_path_heard(lane, office.clock.now);
         self.forget_copies(office);
         if !bits::has(self.lanes.open & !self.lanes.up, lane) {
             return;

@@ -25,11 +25,15 @@ const HEAD_START: Duration = Duration::from_millis(50);
 const UNHEARD: &str = "its host acknowledges nothing that we send";
 const UNHEARD_IN_BULK: &str = "its host has stopped acknowledging, as when a link is down, the MTUs \
                                on the way differ, or a firewall has forgotten the flow";
+const CONGESTED: &str = "the peer answers, but no data gets through a slow or congested network; \
+                         lessen its load, check whether the MTUs on the way differ";
 
 #[derive(Default)]
 pub(super) struct Vigil {
     /// Since when we have waited without a sign of life.
     silent_since: Option<Instant>,
+    /// Since when lost packets have stood in for such a sign.
+    excused_since: Option<Instant>,
     /// Some lane has got on since the last look.
     has_progressed: bool,
     /// When a NIC last answered for the peer on a datagram lane. Lanes forget that as they fail over.
@@ -40,11 +44,18 @@ pub(super) struct Vigil {
 
 impl Vigil {
     pub fn on_progress(&mut self) {
-        (self.silent_since, self.has_progressed) = (None, true);
+        (self.silent_since, self.excused_since, self.has_progressed) = (None, None, true);
     }
 
     pub fn on_reply(&mut self) {
-        (self.silent_since, self.reminder) = (None, None);
+        (self.silent_since, self.excused_since, self.reminder) = (None, None, None);
+    }
+
+    /// Starts the wait for a sign anew, unless that has gone on for `limit`. Says whether it did.
+    pub fn excuse_silence(&mut self, now: Instant, limit: Duration) -> bool {
+        let is_excused = now - *self.excused_since.get_or_insert(now) < limit;
+        self.silent_since = self.silent_since.filter(|_| !is_excused);
+        is_excused
     }
 }
 
@@ -84,16 +95,19 @@ impl Session {
         if self.runs.all.values().any(is_overdue) {
             self.reset(office);
         }
-        for key in self.stuck_runs(office.clock) {
+        let limit = self.stall_limit(office.clock);
+        for key in self.stuck_runs(now, limit) {
             if silence >= timeout / 2 {
                 return self.lose_to_silence(office);
             }
             let reason = match &self.lanes.last_fault {
                 _ if self.is_target_busy() => GPU_IS_STUCK.into(),
+                _ if limit > timeout => CONGESTED.into(),
                 Some((_, fault)) => format!("the peer answers, but {}; check the links", fault.reason),
                 None => "the peer answers, but no lane that suits its memory works or has room; check the links".into(),
             };
-            self.fail(key, Error::Stalled { peer: self.contact.name(), timeout, reason }, office);
+            let error = Error::Stalled { peer: self.contact.name(), timeout: limit, reason };
+            self.fail(key, error, office);
         }
     }
 
@@ -173,10 +187,12 @@ impl Session {
             if way.is_some() && self.lanes.up & path == 0 && now - since >= HEAD_START {
                 self.lanes.slow |= path;
             }
-            let is_cut_off = self.gauge(lane, since, office);
+            self.gauge(lane, since, office);
+            let (quiet, is_congested) = (now - since, self.is_congested(lane, office.clock));
             let is_suspect =
-                self.has_alternative(lane) && now - since >= timeout / FAILOVER_DIVISOR;
-            if now - since >= timeout || (is_up && is_suspect) || is_cut_off {
+                !is_congested && quiet >= timeout / FAILOVER_DIVISOR && self.has_alternative(lane);
+            let is_overdue = quiet >= if is_congested { 2 * timeout } else { timeout };
+            if is_overdue || (is_up && is_suspect) || self.is_cut_off(lane, since, office.clock) {
                 let is_on_it = |run: &&mut Run| run.dealt.iter().any(|dealt| dealt.lane == lane);
                 self.runs
                     .all
@@ -205,8 +221,8 @@ impl Session {
         }
     }
 
-    /// The runs that have been unable to go on for the whole timeout, whatever the others did.
-    fn stuck_runs(&mut self, Clock { now, timeout, .. }: Clock) -> Vec<RunKey> {
+    /// The runs that have been unable to go on for the whole `limit`, whatever the others did.
+    fn stuck_runs(&mut self, now: Instant, limit: Duration) -> Vec<RunKey> {
         // Then no run is merely waiting for its turn. The rail may have no room for them, for good.
         let stands_still = !std::mem::take(&mut self.vigil.has_progressed);
         let is_stuck = |run: &mut Run| {
@@ -214,7 +230,7 @@ impl Session {
                 stands_still || run.is_failing || (run.is_blocked && run.dealt.is_empty());
             run.stuck_since =
                 (is_stopped && !run.is_held()).then(|| run.stuck_since.unwrap_or(now));
-            run.failure.is_none() && run.stuck_since.is_some_and(|since| now - since >= timeout)
+            run.failure.is_none() && run.stuck_since.is_some_and(|since| now - since >= limit)
         };
         self.runs.all.iter_mut().filter_map(|(key, run)| is_stuck(run).then_some(key)).collect()
     }

@@ -25,7 +25,7 @@ use crate::wire::RailAddress;
 /// look costs two system calls, so it is rarer while no connection is being made.
 const EVENT_INTERVAL: Duration = Duration::from_millis(2);
 const EVENT_INTERVAL_WHILE_CONNECTING: Duration = Duration::from_micros(100);
-/// How long every receive may be held in mid-message, before the silent connections are closed.
+/// How long every receive may be held in mid-message, before room is made.
 const JAM_PATIENCE: Duration = Duration::from_millis(250);
 /// After this long without a look, the connections are asked for resets before they are read.
 const ABSENCE: Duration = Duration::from_millis(20);
@@ -125,13 +125,15 @@ impl Connected {
         }
     }
 
-    /// A sender that stalls in mid-message holds a receive, and nothing tells which senders those are.
-    /// The others lose nothing by it, since they connect again.
+    /// A sender that is slow or stalls in mid-message holds a receive, so each connection gets one.
+    /// Where they are too many for that, the silent ones are closed, and the healthy connect again.
     #[cold]
     fn clear_jam(&mut self, traffic: &mut Traffic, now: Instant) {
         let last = self.jam_watch.replace((now + JAM_PATIENCE, traffic.received));
-        if last.is_none_or(|(_, received)| received != traffic.received)
-            || !traffic.are_receives_taken(&self.connector.receiver, &self.cq)
+        let Some((_, received)) = last else { return };
+        if !traffic.are_receives_taken(&self.connector.receiver, &self.cq)
+            || traffic.overflow_receives(&self.connector.receiver)
+            || received != traffic.received
         {
             return;
         }
@@ -291,14 +293,22 @@ impl Transport for Connected {
     }
 
     fn gauge(&mut self, traffic: &mut Traffic, link: LinkId) -> Option<Gauge> {
-        let Flow { bytes, is_unheard, is_probing_in_vain, is_drained, .. } =
-            self.ends.get(link)?.flow()?;
+        let flow = self.ends.get(link)?.flow()?;
+        let Flow { bytes, is_unheard, retransmissions, out_of_order, rtt, min_rtt, .. } = flow;
         // A flow that has been forgotten on the way shows only once something is sent on it.
-        if is_drained && traffic.links[link].path.is_some() {
+        if flow.is_drained && traffic.links[link].path.is_some() {
             let _ = traffic.send_filler(link, 0);
         }
-        let is_acknowledged = bytes > 0 && !is_unheard && !is_probing_in_vain;
-        Some(Gauge { bytes, is_unheard, is_acknowledged })
+        let is_acknowledged = bytes > 0 && !is_unheard && !flow.is_probing_in_vain;
+        Some(Gauge {
+            bytes,
+            is_unheard,
+            is_acknowledged,
+            retransmissions,
+            out_of_order,
+            rtt,
+            min_rtt,
+        })
     }
 
     fn has_moved(&mut self, link: LinkId) -> bool {

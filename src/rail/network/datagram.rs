@@ -375,7 +375,7 @@ impl Transport for Datagram {
 
     fn gauge(&mut self, traffic: &mut Traffic, link: LinkId) -> Option<Gauge> {
         let is_acknowledged = traffic.links.get_mut(link)?.is_acknowledged();
-        Some(Gauge { bytes: 0, is_unheard: false, is_acknowledged })
+        Some(Gauge { is_acknowledged, ..Gauge::default() })
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration {

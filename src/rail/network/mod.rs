@@ -252,6 +252,7 @@ impl NetworkRail {
     fn upkeep(&mut self, now: Instant) {
         self.next_upkeep = Some(now + UPKEEP_INTERVAL);
         self.regions.0.poll();
+        self.traffic.trim_buffers();
         let is_starved = std::mem::take(&mut self.traffic.is_starved);
         let mut overdue = Vec::new();
         for (id, link) in self.traffic.links.iter_mut().filter(|(_, link)| link.is_busy()) {
@@ -361,6 +362,10 @@ impl Rail for NetworkRail {
 
     fn gauge(&mut self, link: LinkId) -> Option<Gauge> {
         self.transport.gauge(&mut self.traffic, link)
+    }
+
+    fn gauges_inbound_links(&self) -> bool {
+        self.traffic.profile.connected
     }
 
     fn let_go(&mut self) -> bool {

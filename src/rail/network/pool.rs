@@ -1,8 +1,12 @@
 //! A network rail's fixed slots: one for each operation that can be in flight, most with a buffer.
+//!
+//! A slow connection holds a buffer for seconds. So that the others need not wait for it, a rail of
+//! connections also has overflow slots, whose buffers are mapped only while they are in use.
 
 use std::cell::UnsafeCell;
 use std::io;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::fabric::{Context, Profile, Tuning};
 use crate::rail::buffer::{Arena, Parcel};
@@ -16,6 +20,9 @@ const SMALL_BYTES: usize = 4096;
 const SMALL_BUFFERS: usize = 128;
 /// Where nothing else holds the messages that wait. Each takes one of the NIC's list entries.
 const SMALL_RECEIVES: usize = 64;
+const OVERFLOW_SLOTS: usize = 1024;
+/// How long their buffers stay after the last was taken.
+const OVERFLOW_LIFETIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum SlotKind {
@@ -52,6 +59,11 @@ pub(super) struct SlotPool {
     contexts: Box<[UnsafeCell<Context>]>,
     /// Stacks, so that the buffers in use stay few and in the cache.
     free: [Vec<usize>; SlotKind::ALL.len()],
+    /// How many slots are fixed. The overflow slots follow them, and take any kind.
+    fixed: usize,
+    overflow: Vec<Option<Arc<Arena>>>,
+    free_overflow: Vec<usize>,
+    trim_at: Option<Instant>,
 }
 
 impl SlotPool {
@@ -76,8 +88,22 @@ impl SlotPool {
         // The last byte is the scratch byte.
         let arena =
             Arena::new(Pages::anonymous((end + 1).next_multiple_of(2 << 20))?.prefer_huge_pages());
-        let contexts = places.iter().map(|_| UnsafeCell::default()).collect();
-        Ok(Self { arena, message_bytes: tuning.message_bytes, places, contexts, free })
+        let fixed = places.len();
+        let most = fixed + if profile.connected { OVERFLOW_SLOTS } else { 0 };
+        let contexts = (0..most).map(|_| UnsafeCell::default()).collect();
+        let (overflow, free_overflow, trim_at) = Default::default();
+        let message_bytes = tuning.message_bytes;
+        Ok(Self {
+            arena,
+            message_bytes,
+            places,
+            contexts,
+            free,
+            fixed,
+            overflow,
+            free_overflow,
+            trim_at,
+        })
     }
 
     /// The address of a byte that nobody looks at.
@@ -98,7 +124,42 @@ impl SlotPool {
     }
 
     pub fn give(&mut self, slot: usize) {
-        self.free[self.places[slot].0 as usize].push(slot);
+        match slot < self.fixed {
+            true => self.free[self.places[slot].0 as usize].push(slot),
+            false => self.free_overflow.push(slot),
+        }
+    }
+
+    /// A slot beyond the fixed ones, with a buffer that is not registered. It may add to `slots`.
+    #[cold]
+    pub fn take_overflow(&mut self, kind: SlotKind, now: Instant) -> Option<usize> {
+        if self.free_overflow.is_empty() && self.slots() < self.contexts.len() {
+            self.free_overflow.push(self.slots());
+            self.places.push((kind, 0));
+            self.overflow.push(None);
+        }
+        let slot = *self.free_overflow.last()?;
+        if let unmapped @ None = &mut self.overflow[slot - self.fixed] {
+            let len = ENVELOPE_BYTES + self.message_bytes.max(SMALL_BYTES);
+            *unmapped = Some(Arena::new(Pages::anonymous(len).ok()?));
+        }
+        (self.places[slot].0, self.trim_at) = (kind, Some(now + OVERFLOW_LIFETIME));
+        self.free_overflow.pop()
+    }
+
+    /// Unmaps the buffers of the free overflow slots, once those are no longer in demand.
+    pub fn trim(&mut self, now: Instant) {
+        if self.trim_at.is_some_and(|at| now >= at) {
+            self.free_overflow.iter().for_each(|slot| self.overflow[slot - self.fixed] = None);
+            let are_some_held = self.free_overflow.len() < self.overflow.len();
+            self.trim_at = are_some_held.then_some(now + OVERFLOW_LIFETIME);
+        }
+    }
+
+    #[inline]
+    fn arena_of(&self, slot: usize) -> &Arc<Arena> {
+        let own = slot.checked_sub(self.fixed).and_then(|index| self.overflow[index].as_ref());
+        own.unwrap_or(&self.arena)
     }
 
     pub fn kind(&self, slot: usize) -> SlotKind {
@@ -120,7 +181,7 @@ impl SlotPool {
     }
 
     pub fn envelope(&self, slot: usize) -> *mut Envelope {
-        (self.arena.pages.address() + self.places[slot].1) as *mut _
+        (self.arena_of(slot).pages.address() + self.places[slot].1) as *mut _
     }
 
     /// # Safety
@@ -129,7 +190,45 @@ impl SlotPool {
     pub unsafe fn buffer(&self, slot: usize, len: usize) -> Parcel {
         // SAFETY: the caller's promise.
         unsafe {
-            Parcel::new(&self.arena, slot, self.envelope(slot) as usize + ENVELOPE_BYTES, len)
+            Parcel::new(
+                self.arena_of(slot),
+                slot,
+                self.envelope(slot) as usize + ENVELOPE_BYTES,
+                len,
+            )
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pool(provider: &str) -> SlotPool {
+        let profile = Profile::of(provider);
+        SlotPool::new(profile, &profile.tuning, 4).unwrap()
+    }
+
+    #[test]
+    fn overflow_slots_are_bounded_and_give_their_memory_back() {
+        let (mut pool, now) = (pool("tcp"), Instant::now());
+        let mut slots: Vec<_> =
+            std::iter::from_fn(|| pool.take_overflow(SlotKind::Large, now)).collect();
+        assert_eq!(slots.len(), OVERFLOW_SLOTS);
+        let (held, free) = (slots.remove(7), pool.free(SlotKind::Large));
+        slots.into_iter().for_each(|slot| pool.give(slot));
+        assert_eq!(pool.free(SlotKind::Large), free);
+
+        let envelope = pool.envelope(held);
+        pool.trim(now + OVERFLOW_LIFETIME);
+        assert_eq!((pool.overflow.iter().flatten().count(), pool.envelope(held)), (1, envelope));
+        pool.give(held);
+        pool.trim(now + 2 * OVERFLOW_LIFETIME);
+        assert_eq!(pool.overflow.iter().flatten().count(), 0);
+    }
+
+    #[test]
+    fn a_nic_that_needs_registered_buffers_has_none() {
+        assert_eq!(pool("cxi").take_overflow(SlotKind::Large, Instant::now()), None);
     }
 }

@@ -325,7 +325,13 @@ impl Serving {
 
     /// Reports the evictions that are complete, and the guests that take no replies.
     #[inline]
-    pub fn report(&mut self, clock: Clock, staging: &Staging, reports: &mut Vec<Report>) {
+    pub fn report(
+        &mut self,
+        clock: Clock,
+        ports: &Ports,
+        staging: &Staging,
+        reports: &mut Vec<Report>,
+    ) {
         if !self.leaving.is_empty() {
             let gone = self.leaving.extract_if(.., |&mut visitor| !staging.copies_for(visitor));
             reports.extend(gone.map(|visitor| Report::Evicted { visitor }));
@@ -340,7 +346,12 @@ impl Serving {
             if let Some(guest) =
                 guest.filter(|guest| clock.now - guest.last_active >= 2 * clock.timeout)
             {
-                reports.extend(guest.reads.drain(..).next().map(|read| Report::Left(read.port)));
+                let is_gauged =
+                    |read: &PendingRead| ports.rails[read.port.place].gauges_inbound_links();
+                if !guest.reads.iter().all(is_gauged) {
+                    reports
+                        .extend(guest.reads.drain(..).next().map(|read| Report::Left(read.port)));
+                }
             }
         }
     }

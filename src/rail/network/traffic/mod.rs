@@ -3,6 +3,7 @@
 //! Each link queues what it is given, so one that the provider keeps refusing holds up no other.
 //! A link takes a slot only while it holds fewer than are free, so a stalled one starves no other.
 
+mod receives;
 mod refused;
 
 use std::collections::VecDeque;
@@ -177,15 +178,33 @@ impl Traffic {
     #[inline]
     fn take(&mut self, id: LinkId, kind: SlotKind) -> Result<usize, NoBuffer> {
         let link = self.links.get_mut(id).filter(|link| !link.closing).ok_or(NoBuffer::Closed)?;
-        let held = &mut link.held[kind as usize];
-        if *held >= self.pool.free(kind) {
-            self.is_starved |= *held == 0 && kind != SlotKind::Rma;
-            return Err(NoBuffer::Busy);
-        }
-        let slot = self.pool.take(kind).ok_or(NoBuffer::Busy)?;
-        *held += 1;
+        let held = link.held[kind as usize];
+        let slot = if held < self.pool.free(kind) {
+            self.pool.take(kind)
+        } else if held == 0 && kind != SlotKind::Rma {
+            let slot = self.take_overflow(kind);
+            self.is_starved |= slot.is_none();
+            slot
+        } else {
+            None
+        };
+        let slot = slot.ok_or(NoBuffer::Busy)?;
+        self.links[id].held[kind as usize] += 1;
         self.slots[slot].link = id;
         Ok(slot)
+    }
+
+    #[cold]
+    fn take_overflow(&mut self, kind: SlotKind) -> Option<usize> {
+        // The descriptor covers only the fixed buffers.
+        let slot = (self.descriptor == 0).then(|| self.pool.take_overflow(kind, self.now))??;
+        self.slots.resize(self.pool.slots(), SlotUse::default());
+        self.slots[slot] = SlotUse::default();
+        Some(slot)
+    }
+
+    pub fn trim_buffers(&mut self) {
+        self.pool.trim(self.now);
     }
 
     #[inline]
@@ -352,39 +371,6 @@ impl Traffic {
                 }
             }
         }
-    }
-
-    /// Keeps few receives posted, but more than stalled links can tie up in mid-message. Where a
-    /// message that finds none is refused, it posts them all.
-    pub fn receive_on(&mut self, endpoint: &Endpoint) {
-        let is_tagged = self.profile.rnr.is_some();
-        while is_tagged || self.receives < 2 + self.links.len().max(2) {
-            let kinds = [SlotKind::Receive, SlotKind::SmallReceive];
-            let Some(slot) = kinds.into_iter().find_map(|kind| self.pool.take(kind)) else {
-                return;
-            };
-            let (address, len) =
-                (self.pool.envelope(slot) as usize, ENVELOPE_BYTES + self.pool.room(slot));
-            let (tag, context) =
-                (is_tagged.then(|| self.pool.kind(slot).tag()), self.pool.context(slot));
-            // SAFETY: the slot is not reused until it has completed, and the pool outlives the endpoint.
-            if unsafe { endpoint.receive(address, len, self.descriptor, tag, context) }.is_err() {
-                return self.pool.give(slot);
-            }
-            (self.receives, self.newest_receive) = (self.receives + 1, slot);
-            if !self.profile.connected && !is_tagged {
-                self.order.expect(slot);
-            }
-        }
-    }
-
-    /// Whether a message has begun in every receive. They are taken in order, and the provider
-    /// tells of a free one only by letting it be cancelled.
-    pub fn are_receives_taken(&mut self, receiver: &Endpoint, cq: &CompletionQueue) -> bool {
-        let before = self.receives;
-        receiver.cancel(self.pool.context(self.newest_receive));
-        while self.reap(cq) > 0 {}
-        before > 0 && self.receives == before
     }
 
     /// Reads one batch of completions, and gives their number.

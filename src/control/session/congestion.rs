@@ -1,0 +1,204 @@
+//! Tells a congested tcp path from a dead one.
+//!
+//! A path is congested if it loses packets and then delivers them. One connection can get nothing
+//! through it for many seconds, and a new one would fare no better. So while the peer is heard on
+//! any lane, its connections are kept and its transfers wait.
+//!
+//! A full queue can also drop every large packet and no small one, as a wrong MTU does. So transfers
+//! wait too on a path that is only slow: its round trips are long, or its bytes trickle in.
+
+use std::time::{Duration, Instant};
+
+use super::{Office, Session};
+use crate::bits;
+use crate::clock::Clock;
+use crate::mail::Command;
+use crate::rail::Gauge;
+
+/// For this many timeouts a path counts as congested or slow, and a transfer on it may stand still.
+const CONGESTED_TIMEOUTS: u32 = 6;
+/// How often in a timeout the peer is asked for a sign of life, and on how many lanes at most.
+const HEARTBEATS_IN_A_TIMEOUT: u32 = 10;
+const HEARTBEAT_LANES: usize = 2;
+/// The shortest round trip of a new connection through a long queue.
+const QUEUED_MIN_RTT: Duration = Duration::from_millis(5);
+/// The smoothed one of an older connection. Delayed acknowledgements alone make that 40 ms.
+const QUEUED_RTT: Duration = Duration::from_millis(50);
+
+/// Those of one connection.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Losses {
+    /// The last reading, however many operations have completed since.
+    counted: Option<(Gauge, Instant)>,
+    /// Packets were lost in that direction, and nothing has been seen to arrive since.
+    outbound: bool,
+    inbound: bool,
+}
+
+impl Losses {
+    pub fn since(opened: Instant) -> Self {
+        Self { counted: Some((Gauge::default(), opened)), ..Self::default() }
+    }
+
+    #[inline]
+    pub fn are_pending(&self) -> bool {
+        self.outbound || self.inbound
+    }
+
+    /// Takes a reading. Says whether the connection has recovered from a loss.
+    fn take(&mut self, gauge: Gauge, Clock { now, timeout, .. }: Clock) -> bool {
+        let counted = self.counted.replace((gauge, now)).filter(|(_, at)| now - *at <= timeout);
+        let Some((before, _)) = counted else {
+            (self.outbound, self.inbound) = (gauge.is_unheard, false);
+            return false;
+        };
+        let has_resent = gauge.is_unheard || gauge.retransmissions != before.retransmissions;
+        let arrived = gauge.bytes.saturating_sub(before.bytes);
+        // Small packets also cross a link that drops all large ones. And a loss that is new may
+        // have come after the bytes, as when the link was cut.
+        let has_recovered = (self.are_pending() && arrived >= Gauge::PROGRESS_BYTES)
+            || ((self.outbound || has_resent) && arrived > 0 && !gauge.is_unheard);
+        if has_recovered {
+            (self.outbound, self.inbound) = (gauge.is_unheard, false);
+        } else {
+            self.outbound |= has_resent;
+            self.inbound |= gauge.out_of_order != before.out_of_order;
+        }
+        has_recovered
+    }
+}
+
+/// What is known of a lane's path. It outlasts the lane's connection.
+#[derive(Clone, Copy, Default)]
+pub(super) struct PathState {
+    congested_at: Option<Instant>,
+    slow_at: Option<Instant>,
+    /// When the peer's host last acknowledged or sent something on a quiet or a spare lane.
+    pub heard_at: Option<Instant>,
+    next_heartbeat: Option<Instant>,
+}
+
+fn is_recent(at: Option<Instant>, Clock { now, timeout, .. }: Clock) -> bool {
+    at.is_some_and(|at| now - at < CONGESTED_TIMEOUTS * timeout)
+}
+
+impl Session {
+    fn update_path(&mut self, lane: usize, update: impl Fn(&mut PathState)) {
+        let path = self.contact.lanes.get(lane).map_or(0, |lane| lane.path);
+        bits::members(path).for_each(|lane| update(&mut self.lanes.states[lane].path));
+    }
+
+    pub(super) fn on_path_heard(&mut self, lane: usize, now: Instant) {
+        self.update_path(lane, |path| path.heard_at = Some(now));
+    }
+
+    /// An operation has completed on a lane that had lost packets.
+    #[cold]
+    pub(super) fn on_recovered(&mut self, lane: usize, now: Instant) {
+        let losses = &mut self.lanes.states[lane].losses;
+        (losses.outbound, losses.inbound) = (false, false);
+        self.update_path(lane, |path| path.congested_at = Some(now));
+    }
+
+    /// Takes a reading of a quiet lane, at which more than probes have arrived if it `has_progressed`.
+    pub(super) fn judge_path(
+        &mut self,
+        lane: usize,
+        gauge: Gauge,
+        has_progressed: bool,
+        clock: Clock,
+    ) {
+        if has_progressed || gauge.min_rtt >= QUEUED_MIN_RTT || gauge.rtt >= QUEUED_RTT {
+            self.update_path(lane, |path| path.slow_at = Some(clock.now));
+        }
+        let is_handshake = !bits::has(self.lanes.up, lane);
+        if !self.lanes.states[lane].losses.take(gauge, clock) {
+            return;
+        }
+        self.update_path(lane, |path| path.congested_at = Some(clock.now));
+        // The peer cannot answer what has only now reached it.
+        if is_handshake && self.vigil.excuse_silence(clock.now, CONGESTED_TIMEOUTS * clock.timeout)
+        {
+            self.lanes.restart_quiet(lane, clock.now);
+        }
+    }
+
+    pub(super) fn is_congested(&self, lane: usize, clock: Clock) -> bool {
+        is_recent(self.lanes.states[lane].path.congested_at, clock)
+    }
+
+    fn is_slow(&self, lane: usize, clock: Clock) -> bool {
+        self.is_congested(lane, clock) || is_recent(self.lanes.states[lane].path.slow_at, clock)
+    }
+
+    /// How long a transfer may go without progress while the peer answers.
+    pub(super) fn stall_limit(&self, clock: Clock) -> Duration {
+        let is_slow = (0..self.lanes.states.len()).any(|lane| self.is_slow(lane, clock));
+        clock.timeout * if is_slow { CONGESTED_TIMEOUTS } else { 1 }
+    }
+
+    /// Probes the peer beside a lane that is slow or congested, where an answer would wait behind
+    /// the data. That also tells the peer that we are still there.
+    pub(super) fn send_heartbeat(&mut self, lane: usize, office: &mut Office) {
+        let Clock { now, timeout, .. } = office.clock;
+        let next = self.lanes.states[lane].path.next_heartbeat;
+        if !self.is_slow(lane, office.clock) || next.is_some_and(|due| now < due) {
+            return;
+        }
+        let due = now + timeout / HEARTBEATS_IN_A_TIMEOUT;
+        self.update_path(lane, |path| path.next_heartbeat = Some(due));
+        let path = self.contact.lanes[lane].path;
+        let spare =
+            bits::members(path).filter(|&it| !self.is_busy(it)).fold(0, |set, it| set | 1 << it);
+        if spare & self.lanes.up == 0 && path & self.lanes.open & !self.lanes.up == 0 {
+            bits::members(spare).take(1).for_each(|lane| self.lanes.want(lane));
+        }
+        for lane in bits::members(spare & self.lanes.up).take(HEARTBEAT_LANES) {
+            let (on, probe) = (self.lanes.states[lane].opening, self.probe(lane));
+            self.lanes.command(lane, Command::Remind { on, probe }, &mut office.outbox);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each reading is the bytes, the retransmissions, the packets out of order, and whether a
+    /// retransmission is unacknowledged. They come every half second.
+    fn recovers(readings: &[(u64, u32, u32, bool)]) -> bool {
+        let mut clock = Clock::new(Instant::now(), Duration::from_secs(10));
+        let mut losses = Losses::since(clock.now);
+        readings.iter().any(|&(bytes, retransmissions, out_of_order, is_unheard)| {
+            clock.now += Duration::from_millis(500);
+            let gauge =
+                Gauge { bytes, retransmissions, out_of_order, is_unheard, ..Gauge::default() };
+            losses.take(gauge, clock)
+        })
+    }
+
+    #[test]
+    fn a_loss_and_then_a_delivery_is_congestion() {
+        assert!(recovers(&[(9000, 2, 0, true), (9000, 3, 0, true), (9080, 3, 0, false)]));
+        assert!(recovers(&[(9000, 0, 5, false), (9080, 0, 5, false), (12_000, 0, 5, false)]));
+        assert!(recovers(&[(0, 0, 0, false), (1, 1, 0, false)]));
+    }
+
+    #[test]
+    fn a_slow_link_is_not_congested() {
+        assert!(!recovers(&[(9000, 0, 0, false), (18_000, 0, 0, false)]));
+    }
+
+    #[test]
+    fn nor_is_a_link_that_was_cut() {
+        assert!(!recovers(&[(900, 0, 0, false), (9000, 1, 0, true), (9000, 2, 0, true)]));
+        assert!(!recovers(&[(0, 1, 0, true), (0, 2, 0, true)]));
+    }
+
+    #[test]
+    fn nor_is_one_that_passes_only_small_packets() {
+        assert!(!recovers(&[(900, 1, 0, true), (980, 2, 0, true), (1060, 3, 0, true)]));
+        assert!(!recovers(&[(900, 0, 1, false), (980, 0, 2, false), (1060, 0, 2, false)]));
+        assert!(!recovers(&[(90, 1, 0, true), (170, 2, 0, true)]));
+    }
+}
