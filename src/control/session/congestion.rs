@@ -15,7 +15,8 @@ use crate::clock::Clock;
 use crate::mail::Command;
 use crate::rail::Gauge;
 
-/// For this many timeouts a path counts as congested or slow, and a transfer on it may stand still.
+/// For this many timeouts a transfer may stand still on a congested or slow path. The path counts as
+/// such for one more.
 const CONGESTED_TIMEOUTS: u32 = 6;
 /// How often in a timeout the peer is asked for a sign of life, and on how many lanes at most.
 const HEARTBEATS_IN_A_TIMEOUT: u32 = 10;
@@ -79,7 +80,7 @@ pub(super) struct PathState {
 }
 
 fn is_recent(at: Option<Instant>, Clock { now, timeout, .. }: Clock) -> bool {
-    at.is_some_and(|at| now - at < CONGESTED_TIMEOUTS * timeout)
+    at.is_some_and(|at| now - at < (CONGESTED_TIMEOUTS + 1) * timeout)
 }
 
 impl Session {
@@ -137,6 +138,16 @@ impl Session {
         clock.timeout * if is_slow { CONGESTED_TIMEOUTS } else { 1 }
     }
 
+    fn spare_lanes(&self, lane: usize) -> u64 {
+        let path = bits::members(self.contact.lanes[lane].path);
+        path.filter(|&other| !self.is_busy(other)).fold(0, |set, other| set | 1 << other)
+    }
+
+    /// Whether only a new connection can show that the peer lives, as data waits on every lane.
+    pub(super) fn blocks_heartbeats(&self, lane: usize, clock: Clock) -> bool {
+        bits::has(self.lanes.up, lane) && self.is_slow(lane, clock) && self.spare_lanes(lane) == 0
+    }
+
     /// Probes the peer beside a lane that is slow or congested, where an answer would wait behind
     /// the data. That also tells the peer that we are still there.
     pub(super) fn send_heartbeat(&mut self, lane: usize, office: &mut Office) {
@@ -147,9 +158,7 @@ impl Session {
         }
         let due = now + timeout / HEARTBEATS_IN_A_TIMEOUT;
         self.update_path(lane, |path| path.next_heartbeat = Some(due));
-        let path = self.contact.lanes[lane].path;
-        let spare =
-            bits::members(path).filter(|&it| !self.is_busy(it)).fold(0, |set, it| set | 1 << it);
+        let (path, spare) = (self.contact.lanes[lane].path, self.spare_lanes(lane));
         if spare & self.lanes.up == 0 && path & self.lanes.open & !self.lanes.up == 0 {
             bits::members(spare).take(1).for_each(|lane| self.lanes.want(lane));
         }

@@ -40,7 +40,6 @@ impl Session {
         if gauge.is_acknowledged && self.contact.lanes[lane].way.is_none() {
             self.vigil.acknowledged_at = Some(now);
         }
-        tracing::trace!("lane {lane} to peer {:?}: {gauge:?}", self.contact.metadata.name);
         let before = self.lanes.states[lane].readings.last.replace(gauge);
         let arrived = before.map_or(0, |before| gauge.bytes.saturating_sub(before.bytes));
         if arrived > 0 {

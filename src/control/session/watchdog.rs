@@ -81,7 +81,7 @@ impl Session {
         self.runs.have_news = true;
         self.watch_abandoned(office);
         self.watch_copies(office);
-        self.watch_lanes(office);
+        self.watch_lanes(silence, office);
         self.believe_refusals(office);
         self.watch_refusals(office);
         self.remind(office);
@@ -170,7 +170,7 @@ impl Session {
         self.lose(format!("it has been silent for {timeout:?}{rest}{hint}"), office);
     }
 
-    fn watch_lanes(&mut self, office: &mut Office) {
+    fn watch_lanes(&mut self, silence: Duration, office: &mut Office) {
         let Clock { now, timeout, .. } = office.clock;
         for lane in bits::members(self.lanes.open) {
             let is_up = bits::has(self.lanes.up, lane);
@@ -191,7 +191,9 @@ impl Session {
             let (quiet, is_congested) = (now - since, self.is_congested(lane, office.clock));
             let is_suspect =
                 !is_congested && quiet >= timeout / FAILOVER_DIVISOR && self.has_alternative(lane);
-            let is_overdue = quiet >= if is_congested { 2 * timeout } else { timeout };
+            let is_overdue = quiet >= if is_congested { 2 * timeout } else { timeout }
+                || (quiet.min(silence) >= timeout / 2
+                    && self.blocks_heartbeats(lane, office.clock));
             if is_overdue || (is_up && is_suspect) || self.is_cut_off(lane, since, office.clock) {
                 let is_on_it = |run: &&mut Run| run.dealt.iter().any(|dealt| dealt.lane == lane);
                 self.runs

@@ -118,6 +118,8 @@ impl Acceptor {
             }
         }
         interface.advertise(&mut doors);
+        let listed: Vec<_> = doors.iter().map(|door| door.at.to_string()).collect();
+        logging::info!("peers reach {} at {}", interface.name, listed.join(", "));
         self.doors.insert(interface.name.clone(), doors.clone());
         Ok(doors)
     }

@@ -115,6 +115,20 @@ def keep_crowd_writing(worker, metadata, remote):
         agent.transfer(request)
 
 
+def move_pages_with_crowd(worker, operation, metadata, remote):
+    """Each member moves every other page of `remote`, all at once."""
+    spans, running = [(at, 4 * KIB) for at in range(0, remote[1], 8 * KIB)], []
+    for agent, ours in worker.crowd:
+        sides = [worker.descriptors(side, spans) for side in (ours, remote)]
+        peer = agent.add_remote_agent(metadata)
+        running.append((agent, agent.initialize_xfer(operation, *sides, peer)))
+    for agent, request in running:
+        agent.transfer(request)
+    for agent, request in running:
+        _finish(agent, request)
+        request.release()
+
+
 def threads(worker, peer, remote, thread_count, rounds):
     """Each thread registers memory, sends noise to its own part of `remote` and reads it back."""
     agent, share = worker.agent, remote[1] // thread_count
