@@ -1,6 +1,6 @@
 //! Which files the process was loaded from.
 
-use std::ffi::{CStr, OsStr};
+use std::ffi::{CStr, OsStr, c_void};
 use std::mem;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -21,6 +21,29 @@ pub(crate) fn own_library() -> Option<PathBuf> {
 pub(crate) fn loaded_libraries() -> Vec<PathBuf> {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
     maps.lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
+}
+
+/// Keeps `exit` from running the destructors of the library that holds `address`.
+pub(super) fn skip_destructors(address: *const c_void) {
+    const RTLD_DL_LINKMAP: i32 = 2;
+    const DT_FINI_ARRAYSZ: usize = 28;
+    // SAFETY: a link map's third word is its dynamic section, a list of tags with values that ends
+    // in a zero. That lies among the library's data, and the loader reads this value only at exit.
+    unsafe {
+        let (mut info, mut map) = (mem::zeroed(), std::ptr::null_mut());
+        if libc::dladdr1(address, &mut info, &mut map, RTLD_DL_LINKMAP) == 0 {
+            return;
+        }
+        let mut entry = map.cast::<*mut [usize; 2]>().add(2).read();
+        while ![0, DT_FINI_ARRAYSZ].contains(&(*entry)[0]) {
+            entry = entry.add(1);
+        }
+        let size = &raw mut (*entry)[1];
+        let page = size.map_addr(|at| at - at % rustix::param::page_size()).cast();
+        if (*entry)[0] != 0 && libc::mprotect(page, 1, libc::PROT_READ | libc::PROT_WRITE) == 0 {
+            size.write(0);
+        }
+    }
 }
 
 /// Runs a closure as the library is loaded, before any thread can have called it.

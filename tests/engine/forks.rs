@@ -21,6 +21,7 @@ tests! {
     a_child_opens_an_engine_while_the_parent_registers_and_transfers,
     a_child_and_its_own_child_reach_the_parent,
     a_fork_waits_for_a_line_of_the_log,
+    a_child_exits_without_a_call_to_its_parents_gpu_runtime,
     a_child_of_a_gpu_user_is_told_so_and_moves_host_memory,
 }
 
@@ -185,6 +186,14 @@ fn a_fork_waits_for_a_line_of_the_log() {
         ended.wait();
         outcome.unwrap();
     });
+}
+
+fn a_child_exits_without_a_call_to_its_parents_gpu_runtime() {
+    let _engine = engine("a", &[]);
+    // libfabric's destructor makes this call.
+    sim::hold_call(Some(c"hsa_shut_down"));
+    in_child(&mut (), |()| ());
+    sim::hold_call(None);
 }
 
 fn a_child_of_a_gpu_user_is_told_so_and_moves_host_memory() {

@@ -70,6 +70,18 @@ type GetInfo = unsafe extern "C" fn(
     *mut *mut fi_info,
 ) -> c_int;
 
+static LOADED: OnceLock<Result<Libfabric, String>> = OnceLock::new();
+
+/// In a forked child, libfabric's destructor would tear down what is the parent's. It calls the GPU
+/// runtime for that, whose locks may be held by threads that the child does not have.
+extern "C" fn spare_if_inherited() {
+    if let Some(Ok(loaded)) = LOADED.get()
+        && loaded.generation != fork::generation()
+    {
+        super::loaded::skip_destructors(loaded.getinfo as *const _);
+    }
+}
+
 pub(crate) struct Libfabric {
     pub release: u32,
     pub getinfo: GetInfo,
@@ -81,13 +93,13 @@ pub(crate) struct Libfabric {
     /// Optional, so that a release too old to have it is still refused for its age.
     pub tostr_r:
         Option<unsafe extern "C" fn(*mut c_char, usize, *const c_void, c_int) -> *mut c_char>,
+    generation: u64,
     _library: libloading::Library,
 }
 
 impl Libfabric {
     /// The process's libfabric, or why there is none.
     pub fn get() -> Result<&'static Self, &'static str> {
-        static LOADED: OnceLock<Result<Libfabric, String>> = OnceLock::new();
         fork::delayed(|| LOADED.get_or_init(Self::load)).as_ref().map_err(String::as_str)
     }
 
@@ -102,6 +114,7 @@ impl Libfabric {
             let (major, minor) = (loaded.release >> 16, loaded.release & 0xffff);
             return Err(format!("the one found is release {major}.{minor}"));
         }
+        super::process::at_exit(spare_if_inherited);
         Ok(loaded)
     }
 
@@ -118,6 +131,7 @@ impl Libfabric {
                 fabric: *library.get(b"fi_fabric")?,
                 strerror: *library.get(b"fi_strerror")?,
                 tostr_r: library.get(b"fi_tostr_r").ok().map(|function| *function),
+                generation: fork::generation(),
                 _library: library,
             })
         }
