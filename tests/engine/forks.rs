@@ -192,8 +192,9 @@ fn a_child_exits_without_a_call_to_its_parents_gpu_runtime() {
     let _engine = engine("a", &[]);
     // libfabric's destructor makes this call.
     sim::hold_call(Some(c"hsa_shut_down"));
-    in_child(&mut (), |()| ());
+    let outcome = catch_unwind(|| in_child(&mut (), |()| ()));
     sim::hold_call(None);
+    outcome.unwrap();
 }
 
 fn a_child_of_a_gpu_user_is_told_so_and_moves_host_memory() {
