@@ -123,7 +123,7 @@ impl Sessions {
             session.drive(office);
             if !session.has_work() {
                 self.working.remove(&id);
-                session.rest();
+                session.rest(office);
                 if session.handles == 0 {
                     session.reset(office);
                     self.by_secret.remove(&session.contact.metadata.secret);

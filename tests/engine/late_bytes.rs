@@ -20,6 +20,7 @@ rig::tests![
     a_failed_write_ends_as_soon_as_its_target_answers { SIM_CXI_ERROR_DELAY_MS = "8000" },
     nothing_of_a_writer_that_cannot_be_heard_lands_after_a_deregistration { SIM_CXI_ERROR_DELAY_MS = "8000" },
     a_late_retry_never_lands_on_what_was_reported_done { SIM_CXI_ERROR_DELAY_MS = "8000" },
+    probes_that_an_outage_lost_do_not_fail_a_later_transfer { SIM_CXI_ERROR_DELAY_MS = "60000" },
     a_read_never_returns_what_was_written_after_a_deregistration,
     a_read_only_key_stays_so_when_keys_change,
     other_peers_go_on_while_keys_change,
@@ -134,6 +135,18 @@ fn a_late_retry_never_lands_on_what_was_reported_done() {
     sleep(NEXT_RETRY);
     assert_same(&pair.there.bytes(), &pair.here.bytes());
     assert_eq!((warnings("may yet retry"), key_changes()), (1, 1));
+}
+
+fn probes_that_an_outage_lost_do_not_fail_a_later_transfer() {
+    let (a, b) = (engine("a", &[("timeout", "5s")]), engine("b", &[]));
+    let pair = Pair::new(&a, &b, (Host, Host), MIB);
+    sim::set_link(ALL, false);
+    let transfer = pair.way.start(Write, &pair.here, None);
+    // By then every lane has sent its probe.
+    let _ = transfer.wait_for(Duration::from_secs(4));
+    drop(transfer);
+    sim::set_link(ALL, true);
+    pair.check(Write, &pair.whole());
 }
 
 fn a_read_never_returns_what_was_written_after_a_deregistration() {

@@ -239,7 +239,7 @@ impl Session {
         self.start_afresh(office);
     }
 
-    fn start_afresh(&mut self, office: &mut Office) {
+    pub(super) fn start_afresh(&mut self, office: &mut Office) {
         self.reset(office);
         self.lanes.forget_failures();
         self.vigil = Default::default();

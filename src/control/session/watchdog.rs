@@ -61,7 +61,11 @@ impl Vigil {
 
 impl Session {
     /// Forgets how long we have waited, since there is nothing to wait for.
-    pub fn rest(&mut self) {
+    pub fn rest(&mut self, office: &mut Office) {
+        // Their probes may be lost, and later work would wait a whole timeout for them.
+        if self.lanes.up == 0 && self.lanes.open != 0 {
+            self.start_afresh(office);
+        }
         self.vigil.on_reply();
         bits::members(self.lanes.open).for_each(|lane| self.lanes.states[lane].quiet_since = None);
     }
