@@ -220,8 +220,8 @@ impl Control {
         }
     }
 
-    pub fn on_cue(&mut self, cue: Cue) {
-        self.sessions.with(cue.peer, |session| session.on_cue(cue, &mut self.office));
+    pub fn on_cue(&mut self, cue: Cue, result: Result<()>) {
+        self.sessions.with(cue.peer, |session| session.on_cue(cue, result, &mut self.office));
     }
 
     /// Gives worker 0 a slice of the job, since a caller that awaits it has nothing else to do.
@@ -237,9 +237,9 @@ impl Control {
         });
     }
 
-    pub fn notify(&mut self, contact: &Contact, note: Vec<u8>) -> Result<()> {
+    pub fn notify(&mut self, contact: &Contact, note: Vec<u8>, cue: Option<Cue>) -> Result<()> {
         self.sessions
-            .with(contact.metadata.instance, |session| session.notify(note, &mut self.office))
+            .with(contact.metadata.instance, |session| session.notify(note, cue, &mut self.office))
             .unwrap_or(Err(Error::Cancelled(Job::PEER_REMOVED)))
     }
 
@@ -281,6 +281,15 @@ impl Control {
     /// Whether a NIC or a peer's GPU could still land some bytes of a transfer after we have closed.
     pub fn can_land_late(&self) -> bool {
         self.sessions.working().any(Session::can_land_late)
+    }
+
+    /// Of the standalone notifications to all peers.
+    pub fn unconfirmed_bytes(&self) -> usize {
+        self.sessions.working().map(Session::unconfirmed_bytes).sum()
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.office.clock.timeout
     }
 
     /// Whether closing now would cut off an operation or lose a notification.

@@ -59,7 +59,24 @@ pub(crate) struct Launch {
     pub arguments: [u64; 6],
 }
 
-pub(crate) type HostFunction = unsafe extern "C" fn(*mut c_void);
+/// Work for the runtime's own thread. It is told whether the stream's earlier work succeeded.
+pub(crate) struct HostCall(pub Box<dyn FnOnce(bool) + Send>);
+
+impl HostCall {
+    /// After an error it is not known whether the call was queued, so it is then never freed.
+    pub(super) fn into_raw(self) -> *mut c_void {
+        Box::into_raw(Box::new(self)).cast()
+    }
+
+    /// # Safety
+    ///
+    /// `raw` is from `into_raw`, and is not used again.
+    pub(super) unsafe fn run(raw: *mut c_void, has_succeeded: bool) {
+        // SAFETY: the caller's promise.
+        let Self(work) = *unsafe { Box::from_raw(raw.cast::<Self>()) };
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(has_succeeded)));
+    }
+}
 
 /// A runtime's calls, with addresses and handles as integers.
 ///
@@ -117,7 +134,8 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn destroy_stream(&self, stream: usize) -> Result<()>;
     unsafe fn synchronize(&self, stream: usize) -> Result<()>;
     /// Fails if work on the stream has failed. Does not wait.
-    unsafe fn check_stream(&self, stream: usize) -> Result<()>;
+    unsafe fn is_idle(&self, stream: usize) -> Result<bool>;
+    /// The null stream counts as capturing while a stream that synchronises with it is.
     unsafe fn is_capturing(&self, stream: usize) -> Result<bool>;
     /// A fence at system scope. The stream's later work sees what NICs, other GPUs and other
     /// processes have written by then, and they see what its earlier work wrote. CUDA needs none.
@@ -142,7 +160,7 @@ pub(crate) trait Driver: Send + Sync {
     fn flush_nic_writes(&self) -> Result<()> {
         Ok(())
     }
-    unsafe fn call_host(&self, stream: usize, function: HostFunction, data: usize) -> Result<()>;
+    unsafe fn call_host(&self, stream: usize, call: HostCall) -> Result<()>;
     unsafe fn copy(
         &self,
         stream: usize,

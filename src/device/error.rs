@@ -101,6 +101,13 @@ pub enum DeviceError {
     )]
     TimedOut { device: Device, timeout: Duration },
 
+    /// The work that something had to wait for has failed.
+    #[error(
+        "work that was queued earlier on {device} has failed, so nothing was sent; look for a kernel \
+         that faults or asserts"
+    )]
+    StreamFailed { device: Device },
+
     /// An argument is not valid.
     #[error("{0}")]
     InvalidArgument(String),

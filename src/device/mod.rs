@@ -28,13 +28,13 @@ pub use driver::Access;
 pub use error::DeviceError;
 pub use gpu::Device;
 pub use runtime::{Runtime, RuntimeInfo};
-pub use stream::Stream;
+pub use stream::{Stream, StreamState};
 
 pub(crate) use error::{Result, warn_if_failed};
 pub(crate) use gpu::Chunk;
 pub(crate) use kernel::{Extent, Packing};
 pub(crate) use mover::Mover;
-pub(crate) use order::Latch;
+pub(crate) use order::{BusyStreams, Latch};
 pub(crate) use share::{Handle, Import, Share};
 pub(crate) use table::{Table, TableLeg};
 pub(crate) use timeline::{Ticket, Timeline};

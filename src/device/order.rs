@@ -1,16 +1,16 @@
 //! Orders the host's work with an application's stream, and holds no thread for it.
 
 use std::collections::HashMap;
-use std::ffi::c_void;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::Release};
+use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Wake;
 
-use super::driver::NicFlush;
-use super::error::Result;
+use super::driver::{HostCall, NicFlush};
+use super::error::{DeviceError, Result};
 use super::flush::Flusher;
 use super::host::HostAllocation;
-use super::{Device, Stream};
+use super::{Device, Stream, StreamState};
 use crate::sys::fork::PerProcess;
 
 const WORDS_IN_A_PAGE: usize = 512;
@@ -103,19 +103,44 @@ impl Stream {
         })?;
         Ok(latch)
     }
+}
 
-    /// Has the runtime's own thread do `work` once the stream has got this far. That must be quick,
-    /// and must not call the runtime.
-    pub(crate) fn call<F: FnOnce() + Send + 'static>(&self, work: F) -> Result<()> {
-        unsafe extern "C" fn run<F: FnOnce()>(work: *mut c_void) {
-            // SAFETY: it is the box made below, and the runtime calls this once.
-            let work = unsafe { Box::from_raw(work.cast::<F>()) };
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+/// Streams that had work left when they were looked at.
+pub(crate) struct BusyStreams<'a>(Vec<&'a Stream>);
+
+impl<'a> BusyStreams<'a> {
+    pub fn among(streams: &'a [Stream]) -> Result<Option<Self>> {
+        let mut busy = Vec::new();
+        for stream in streams {
+            match stream.state()? {
+                StreamState::Idle => {}
+                StreamState::Busy => busy.push(stream),
+                StreamState::Capturing => return Err(Stream::capturing()),
+            }
         }
-        self.refuse_capture()?;
-        // After an error it is not known whether the call was queued, so the box stays.
-        let work = Box::into_raw(Box::new(work)) as usize;
-        // SAFETY: the stream is live, and `run` takes that box.
-        self.device().enter(|driver| unsafe { driver.call_host(self.handle(), run::<F>, work) })
+        Ok((!busy.is_empty()).then_some(Self(busy)))
+    }
+
+    /// Calls `work` once, when all have done what is queued on them now, or one has failed. That may be
+    /// on the runtime's own thread, so it must be quick, and must not call the runtime.
+    pub fn then(self, work: impl FnOnce(Result<()>) + Send + 'static) {
+        let (work, left) = (Mutex::new(Some(work)), AtomicUsize::new(self.0.len()));
+        let arrive = Arc::new(move |result: Result<()>| {
+            if result.is_err() || left.fetch_sub(1, AcqRel) == 1 {
+                let work = work.lock().unwrap_or_else(PoisonError::into_inner).take();
+                work.into_iter().zip([result]).for_each(|(work, result)| work(result));
+            }
+        });
+        for stream in self.0 {
+            let (report, device) = (arrive.clone(), stream.device().clone());
+            let call = HostCall(Box::new(move |has_succeeded| {
+                report(has_succeeded.then_some(()).ok_or(DeviceError::StreamFailed { device }))
+            }));
+            // SAFETY: the stream is live.
+            let queued = stream.device().enter(|it| unsafe { it.call_host(stream.handle(), call) });
+            if queued.is_err() {
+                return arrive(queued);
+            }
+        }
     }
 }

@@ -13,6 +13,17 @@ use crate::sys::fork::PerProcess;
 #[derive(Clone, Debug)]
 pub struct Stream(Arc<RawStream>);
 
+/// What a stream is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StreamState {
+    /// It has done all that was queued on it.
+    Idle,
+    /// It has work left.
+    Busy,
+    /// What is queued on it is recorded into a graph, and not run.
+    Capturing,
+}
+
 #[derive(Debug)]
 struct RawStream {
     device: Device,
@@ -101,6 +112,18 @@ impl Stream {
     pub fn synchronize(&self) -> Result<(), DeviceError> {
         // SAFETY: the stream is live.
         self.device().enter(|driver| unsafe { driver.synchronize(self.handle()) })
+    }
+
+    /// Does not wait, and breaks no graph capture. It fails if the stream's work has failed.
+    pub fn state(&self) -> Result<StreamState, DeviceError> {
+        // SAFETY: the stream is live.
+        self.device().enter(|driver| unsafe {
+            // Querying a stream would invalidate its capture.
+            if driver.is_capturing(self.handle())? {
+                return Ok(StreamState::Capturing);
+            }
+            Ok(if driver.is_idle(self.handle())? { StreamState::Idle } else { StreamState::Busy })
+        })
     }
 
     /// Whether work queued now would be recorded into a graph and not run.

@@ -113,12 +113,7 @@ impl Timeline {
             return Ok(true);
         }
         if self.checked_at.elapsed() >= HEALTH_INTERVAL {
-            let stream = self.stream.handle();
-            // SAFETY: the stream is live.
-            self.stream.device().enter(|driver| unsafe {
-                // Querying a stream would invalidate its capture.
-                if driver.is_capturing(stream)? { Ok(()) } else { driver.check_stream(stream) }
-            })?;
+            self.stream.state()?;
             self.checked_at = Instant::now();
         }
         Ok(false)

@@ -13,7 +13,8 @@ use super::seat::{Effort, INLINE_BYTES};
 use super::thread::{self, LONGEST_NAP_FOR_CALLER};
 use crate::bits;
 use crate::chores::{Chore, Chores};
-use crate::control::Control;
+use crate::control::{Control, Cue};
+use crate::device::BusyStreams;
 use crate::error::{Error, Result};
 use crate::rail::device::{Exporter, Importer};
 use crate::route::{Heft, Job};
@@ -218,6 +219,28 @@ impl Crew {
         }
     }
 
+    /// Tells the control plane of `cue` once the streams have got this far.
+    pub fn cue_after(self: &Arc<Self>, streams: BusyStreams, cue: Cue) {
+        let crew = Arc::downgrade(self);
+        streams.then(move |result| {
+            if let Some(crew) = crew.upgrade() {
+                crew.hub.leave(Memo::Cue(cue, result.map_err(Error::from)));
+            }
+        });
+    }
+
+    /// Waits for the standalone notifications, for up to the timeout without progress.
+    pub fn flush(&self) {
+        let (mut least, mut since) = (usize::MAX, Instant::now());
+        self.drive_until(|control| {
+            let left = control.unconfirmed_bytes();
+            if left < least {
+                (least, since) = (left, Instant::now());
+            }
+            left == 0 || since.elapsed() >= control.timeout()
+        });
+    }
+
     /// Cancels every transfer, lets notifications leave, and closes the rails. A copy that cannot be
     /// stopped is awaited for `patience`, or for as long as it takes.
     pub fn close(self: &Arc<Self>, patience: Option<Duration>) {
@@ -225,6 +248,7 @@ impl Crew {
             return std::mem::forget(self.clone());
         }
         let _ = self.with_control(Control::cancel_everything);
+        self.flush();
         let began = Instant::now();
         self.drive_until(|control| {
             // An error has to mean that nothing more lands, unless nobody is left to see it.

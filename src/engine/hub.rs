@@ -28,7 +28,7 @@ const HAS_DEADLINES: usize = 63;
 /// News for the control plane.
 pub(super) enum Memo {
     Start(Arc<Job>, Option<Vec<u8>>, Option<Cue>),
-    Cue(Cue),
+    Cue(Cue, Result<()>),
     Lend(Arc<Job>),
     Report(Report),
     /// Time has passed.
@@ -98,7 +98,7 @@ impl Hub {
         while let Some(memo) = self.control.next_mail() {
             match memo {
                 Memo::Start(job, note, cue) => control.start(job, note, cue),
-                Memo::Cue(cue) => control.on_cue(cue),
+                Memo::Cue(cue, result) => control.on_cue(cue, result),
                 Memo::Lend(job) => control.lend(&job),
                 Memo::Report(report) => control.take(report),
                 Memo::Tick => {}
@@ -144,6 +144,11 @@ impl Hub {
         self.control.leave(memo);
         self.has_memo.store(true, SeqCst);
         self.seats[HOME].wake();
+    }
+
+    /// Worker 0 has to ask this after it has said that it will sleep, or a wake-up could be lost.
+    pub fn has_memo(&self) -> bool {
+        self.has_memo.load(SeqCst)
     }
 
     /// Waits for the control plane, which nobody holds for more than microseconds.

@@ -84,8 +84,8 @@ fn describe_rails(rails: &[Traits], counters: Vec<Counters>) -> Vec<RailInfo> {
 
 /// Moves memory between this process and its peers. It can be shared between threads.
 ///
-/// Dropping it cancels all transfers and closes the rails. Handles that outlive it are harmless,
-/// and report [`Error::Closed`]. So do the handles that a forked child inherits.
+/// Dropping it cancels all transfers, lets notifications arrive, and closes the rails. Handles that
+/// outlive it are harmless, and report [`Error::Closed`]. So do those that a forked child inherits.
 pub struct Engine(Arc<Core>);
 
 impl Engine {
@@ -109,6 +109,11 @@ impl Engine {
     /// Its name.
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    /// Its settings, with those of the environment applied.
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
     }
 
     /// What a peer passes to [`add_peer`](Self::add_peer). It never changes, and it is a secret:
@@ -223,6 +228,17 @@ impl Engine {
             let _ = self.0.crew.with_control(|_| ());
         }
         notifications
+    }
+
+    /// Waits until the peers have confirmed what [`Peer::notify`] has sent, for up to `timeout`
+    /// without progress. Dropping the engine does this too.
+    pub fn flush(&self) {
+        self.0.crew.flush();
+    }
+
+    /// Whether [`flush`](Self::flush) has nothing to wait for.
+    pub fn is_flushed(&self) -> bool {
+        self.0.crew.with_control(|control| control.unconfirmed_bytes() == 0).unwrap_or(true)
     }
 
     /// Lends the engine this thread for one bounded turn of work. It moves without that too.

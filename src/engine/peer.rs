@@ -6,7 +6,9 @@ use std::sync::Arc;
 use super::core::Core;
 use super::region::{Region, RemoteRegion};
 use super::transfer::Transfer;
+use crate::control::Cue;
 use crate::counters::Counters;
+use crate::device::{BusyStreams, Stream};
 use crate::error::{Error, Result};
 use crate::plan::{Operation, Pattern, Piece};
 use crate::route::{Contact, JobBuilder};
@@ -202,7 +204,19 @@ impl Peer {
     pub fn notify(&self, message: &[u8]) -> Result<()> {
         self.core.check_not_inherited()?;
         let note = self.core.seal(message)?;
-        self.core.crew.send(note.len(), |control| control.notify(&self.contact, note))?
+        self.core.crew.send(note.len(), |control| control.notify(&self.contact, note, None))?
+    }
+
+    /// The same, but it leaves only once `streams` have done all that has been queued on them so far.
+    /// Later notifications to this peer do not pass it.
+    pub fn notify_after(&self, streams: &[Stream], message: &[u8]) -> Result<()> {
+        self.core.check_not_inherited()?;
+        let Some(streams) = BusyStreams::among(streams)? else { return self.notify(message) };
+        let (crew, cue, note) =
+            (&self.core.crew, Cue::new(&self.contact), self.core.seal(message)?);
+        crew.with_control(|control| control.notify(&self.contact, note, Some(cue)))??;
+        crew.cue_after(streams, cue);
+        Ok(())
     }
 
     /// The totals of our transfers with it.

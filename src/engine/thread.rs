@@ -41,7 +41,11 @@ pub(super) fn run(hub: &Hub, number: usize, may_spin: bool, is_closing: &AtomicB
                 true => (idle / 8).clamp(SHORTEST_NAP, LONGEST_NAP_WITH_WORK),
                 false => LONGEST_SLEEP,
             };
-            if number == HOME { wanted.min(hub.patience(now)) } else { wanted }
+            match number {
+                HOME if hub.has_memo() => Duration::ZERO,
+                HOME => wanted.min(hub.patience(now)),
+                _ => wanted,
+            }
         };
         match seat.sleep(&mut descriptors, limit) {
             WokenBy::Descriptor => spin.on_traffic(now, Instant::now()),

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use super::crew::pause;
 use super::hub::Memo;
 use crate::bits;
 use crate::control::Cue;
-use crate::device::Stream;
+use crate::device::{BusyStreams, Stream};
 use crate::error::Result;
 use crate::route::{Estimate, Job, Meter};
 
@@ -38,17 +38,25 @@ impl Transfer {
     /// The same, but it begins only once `stream` has done all that has been queued on it so far.
     /// `timeout` counts from then.
     pub fn post_after(&self, stream: &Stream, notification: Option<&[u8]>) -> Result<()> {
-        static CUES: AtomicU64 = AtomicU64::new(0);
+        self.post_after_all(std::slice::from_ref(stream), notification)
+    }
+
+    /// The same for several streams. If one's work fails, so does the transfer, with nothing moved.
+    pub fn post_after_all(&self, streams: &[Stream], notification: Option<&[u8]>) -> Result<()> {
         self.core.check_not_inherited()?;
+        let Some(streams) = BusyStreams::among(streams)? else { return self.post(notification) };
         let note = notification.map(|message| self.core.seal(message)).transpose()?;
-        let cue =
-            Cue { peer: self.job.contact.metadata.instance, number: CUES.fetch_add(1, Relaxed) };
-        let (hub, crew) = (&self.core.crew.hub, Arc::downgrade(&self.core.crew));
+        let (crew, cue) = (&self.core.crew, Cue::new(&self.job.contact));
         self.job.begin()?;
-        hub.wake(hub.tell(Memo::Start(self.job.clone(), note, Some(cue)), Instant::now()));
-        let begin =
-            move || crew.upgrade().into_iter().for_each(|crew| crew.hub.leave(Memo::Cue(cue)));
-        Ok(stream.call(begin).inspect_err(|_| self.cancel())?)
+        crew.hub
+            .wake(crew.hub.tell(Memo::Start(self.job.clone(), note, Some(cue)), Instant::now()));
+        crew.cue_after(streams, cue);
+        Ok(())
+    }
+
+    /// Whether it has been posted, and waits for a stream before it begins.
+    pub fn is_deferred(&self) -> bool {
+        self.job.is_running() && self.job.is_deferred.load(Relaxed)
     }
 
     /// Makes what is queued on `stream` from now on wait until it has ended, and returns at once.

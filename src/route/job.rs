@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
@@ -71,6 +71,8 @@ pub(crate) struct Job {
     pub place: AtomicU64,
     /// The workers that its latest posting has given work.
     pub workers: AtomicU64,
+    /// Its latest posting has yet to begin, since it waits for a stream.
+    pub is_deferred: AtomicBool,
     state: AtomicU8,
     ending: Mutex<Ending>,
 }
@@ -249,6 +251,7 @@ impl<'a> JobBuilder<'a> {
             is_solo: true,
             place,
             workers,
+            is_deferred: AtomicBool::new(false),
             state: AtomicU8::new(UNPOSTED),
             ending,
         };

@@ -53,7 +53,10 @@ impl Couple {
     }
 
     fn notify(&mut self) {
-        self.initiator.tick().notify(&self.contact, seal_note("initiator", b"hello")).unwrap();
+        self.initiator
+            .tick()
+            .notify(&self.contact, seal_note("initiator", b"hello"), None)
+            .unwrap();
     }
 
     fn set(&mut self, nic: usize, outage: Option<Outage>) {

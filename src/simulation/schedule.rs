@@ -287,7 +287,7 @@ impl World {
         for _ in 0..self.rng.choice([1, 1, 1, 1, 1, 3, 3, 40]).unwrap() {
             let len = if self.rng.u8(..4) == 0 { self.note_len() } else { 0 };
             let Application { process, life, .. } = self.hosts[host].application.as_mut().unwrap();
-            self.model.notify([life, &to], len, |note| process.tick().notify(&contact, note));
+            self.model.notify([life, &to], len, |note| process.tick().notify(&contact, note, None));
         }
     }
 

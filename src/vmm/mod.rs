@@ -44,4 +44,4 @@ pub use pool::{Block, Budget, Pool};
 pub use reservation::Reservation;
 pub use window::Window;
 
-pub use crate::device::{Access, Stream};
+pub use crate::device::{Access, Stream, StreamState};

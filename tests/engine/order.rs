@@ -13,6 +13,7 @@ use crate::rig::{self, Buffer, KIB, Pair, assert_same, collect, engine, gpu};
 
 rig::tests![
     a_transfer_waits_for_its_stream_for_longer_than_the_timeout,
+    a_transfer_and_a_notification_wait_for_all_their_streams,
     a_stream_waits_for_each_transfer_of_a_chain,
     a_cancelled_posting_is_not_started_by_its_stream,
     a_stream_may_wait_for_an_engine_without_a_progress_thread,
@@ -38,6 +39,29 @@ fn a_transfer_waits_for_its_stream_for_longer_than_the_timeout() {
     transfers.iter().for_each(|transfer| transfer.wait().unwrap());
     assert_same(&pair.there.bytes(), &late);
     assert_eq!(collect(&b, 2), [b"late"; 2]);
+}
+
+fn a_transfer_and_a_notification_wait_for_all_their_streams() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    let pair = Pair::new(&a, &b, (Gpu(0), Host), SIZE);
+    let scratch = [0, 1].map(|at| Buffer::new(Gpu(at), SIZE));
+    let [first, second] =
+        [0, 1].map(|at| BusyStream::new(&gpu(at), scratch[at as usize].address()));
+    let (streams, peer) = ([first.0.clone(), second.0.clone()], a.add_peer(&b.metadata()).unwrap());
+    let transfer = pair.way.prepare(Write, &pair.here, &pair.whole());
+    peer.notify_after(&streams, b"first").unwrap();
+    peer.notify(b"second").unwrap();
+    transfer.post_after_all(&streams, Some(b"third")).unwrap();
+    drop(second);
+    assert!(transfer.wait_for(Duration::from_millis(100)).is_pending());
+    assert!(transfer.is_deferred() && !a.is_flushed() && b.notifications().is_empty());
+
+    let late = pair.here.fill();
+    drop(first);
+    transfer.wait().unwrap();
+    assert!(a.is_flushed());
+    assert_same(&pair.there.bytes(), &late);
+    assert_eq!(collect(&b, 3), [&b"first"[..], b"second", b"third"]);
 }
 
 fn a_stream_waits_for_each_transfer_of_a_chain() {

@@ -4,6 +4,7 @@ mod abandoned;
 mod congestion;
 mod copies;
 mod dealing;
+mod deferred;
 mod gauging;
 mod lanes;
 mod leases;
@@ -19,11 +20,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use self::abandoned::Abandoned;
 use self::copies::Copies;
+pub(crate) use self::deferred::Cue;
+use self::deferred::Deferred;
 use self::lanes::Lanes;
 use self::leases::Leases;
 use self::notes::Notes;
 use self::refusals::Refusals;
-pub(crate) use self::runs::Cue;
 use self::runs::{Run, RunKey, Runs};
 use self::watchdog::Vigil;
 use super::outbox::Outbox;
@@ -86,6 +88,7 @@ pub(super) struct Session {
     runs: Runs,
     leases: Leases,
     notes: Notes,
+    deferred: Deferred,
     refusals: Refusals,
     vigil: Vigil,
     /// That of the peer's keys, as it last answered.
@@ -107,6 +110,7 @@ impl Session {
             runs: Runs::default(),
             leases: Leases::default(),
             notes: Notes::new(office.notes_sent, limit),
+            deferred: Deferred::default(),
             refusals: Refusals::default(),
             vigil: Vigil::default(),
             generation: 0,
@@ -119,6 +123,7 @@ impl Session {
     pub fn has_work(&self) -> bool {
         !self.runs.all.is_empty()
             || !self.notes.is_empty()
+            || !self.deferred.is_empty()
             || !self.refusals.is_empty()
             || !self.leases.revoked.is_empty()
             || self.lanes.is_draining()
@@ -137,6 +142,11 @@ impl Session {
         !self.notes.is_empty()
     }
 
+    /// Of the notifications that have no transfer to report their loss.
+    pub fn unconfirmed_bytes(&self) -> usize {
+        self.notes.unconfirmed_bytes() + self.deferred.cost
+    }
+
     pub fn start(
         &mut self,
         job: Arc<Job>,
@@ -152,16 +162,12 @@ impl Session {
         let key = self.runs.insert(Run::new(job, note, office.clock.now));
         let run = &mut self.runs.all[key];
         (run.detour, run.cue) = (self.lanes.detour, cue);
-        self.settle(key, office);
-    }
-
-    /// Its run may have been cancelled meanwhile.
-    pub fn on_cue(&mut self, cue: Cue, office: &mut Office) {
-        if let Some((key, run)) = self.runs.all.iter_mut().find(|(_, run)| run.cue == Some(cue)) {
-            (run.cue, run.started) = (None, office.clock.now);
-            self.runs.ready.push_back(key);
-            self.settle(key, office);
+        run.follows_note = run.note.is_some() && !self.deferred.is_empty();
+        run.job.is_deferred.store(run.is_held(), Relaxed);
+        if run.follows_note {
+            self.deferred.push_run(key);
         }
+        self.settle(key, office);
     }
 
     pub fn transfers(&self) -> TransferCounts {
@@ -181,7 +187,7 @@ impl Session {
     }
 
     fn check_room(&self, note: &[u8], office: &Office) -> Result<()> {
-        let has_room = self.notes.has_room_for(note.len(), office.clock.now);
+        let has_room = self.notes.has_room_for(note.len() + self.deferred.cost, office.clock.now);
         has_room.then_some(()).ok_or_else(|| Error::NotificationsFull(self.contact.name()))
     }
 
@@ -193,9 +199,14 @@ impl Session {
         self.notes.push(note, job);
     }
 
-    pub fn notify(&mut self, note: Vec<u8>, office: &mut Office) -> Result<()> {
+    pub fn notify(&mut self, note: Vec<u8>, cue: Option<Cue>, office: &mut Office) -> Result<()> {
         self.undelivered.take().map_or(Ok(()), Err)?;
-        self.check_room(&note, office).map(|()| self.queue_note(note, None, office))
+        self.check_room(&note, office)?;
+        match cue.is_none() && self.deferred.is_empty() {
+            true => self.queue_note(note, None, office),
+            false => self.deferred.push_note(note, cue),
+        }
+        Ok(())
     }
 
     /// Ends the run if nothing of it is left.
@@ -274,8 +285,8 @@ impl Session {
     pub fn abandon(mut self, error: &Error) {
         self.runs.all.values().for_each(|run| run.job.finish(Err(error.clone())));
         self.refusals.end(|_| true);
-        if !self.notes.is_empty() {
-            let (name, count) = (self.contact.name(), self.notes.len());
+        let (name, count) = (self.contact.name(), self.notes.len() + self.deferred.notes());
+        if count > 0 {
             logging::warn!("peer {name:?} has not confirmed {count} notifications");
         }
         self.notes.abandon(error);

@@ -21,6 +21,8 @@ struct QueuedNote {
     bytes: Arc<Vec<u8>>,
     /// The transfer that ends when this is confirmed.
     job: Option<Arc<Job>>,
+    /// It never had one.
+    is_standalone: bool,
 }
 
 pub(super) struct Notes {
@@ -32,6 +34,7 @@ pub(super) struct Notes {
     in_flight: VecDeque<Position>,
     attempt: u32,
     queued_cost: usize,
+    standalone_cost: usize,
     limit: usize,
     room: Option<(usize, Instant)>,
     /// Set while the peer has no room for the first.
@@ -49,6 +52,7 @@ impl Notes {
             in_flight,
             attempt: 0,
             queued_cost: 0,
+            standalone_cost: 0,
             limit,
             room: None,
             retry_at: None,
@@ -66,6 +70,14 @@ impl Notes {
     /// Whether some have no transfer that would report their loss.
     pub fn has_standalone(&self) -> bool {
         self.queue.iter().any(|note| note.job.is_none())
+    }
+
+    /// How much of the standalone ones is left. It shrinks with each fragment that gets through.
+    pub fn unconfirmed_bytes(&self) -> usize {
+        let next = self.in_flight.front().unwrap_or(&self.cursor);
+        let is_begun =
+            next.note == self.first && self.queue.front().is_some_and(|it| it.is_standalone);
+        self.standalone_cost.saturating_sub(if is_begun { next.offset as usize } else { 0 })
     }
 
     pub fn awaits_receipt(&self) -> bool {
@@ -86,10 +98,12 @@ impl Notes {
     }
 
     pub fn push(&mut self, bytes: Vec<u8>, job: Option<Arc<Job>>) {
+        let is_standalone = job.is_none();
         self.queued_cost += cost(bytes.len());
+        self.standalone_cost += usize::from(is_standalone) * cost(bytes.len());
         let number = self.first + self.queue.len() as u64;
         job.iter().for_each(|job| job.place.store(number, Relaxed));
-        self.queue.push_back(QueuedNote { bytes: Arc::new(bytes), job });
+        self.queue.push_back(QueuedNote { bytes: Arc::new(bytes), job, is_standalone });
     }
 
     /// A fragment of at most `max_bytes`, which then counts as sent.
@@ -165,6 +179,7 @@ impl Notes {
         let Some(note) = self.queue.pop_front() else { return false };
         self.first += 1;
         self.queued_cost -= cost(note.bytes.len());
+        self.standalone_cost -= usize::from(note.is_standalone) * cost(note.bytes.len());
         note.job.inspect(|job| job.finish(result));
         true
     }

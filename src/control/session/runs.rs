@@ -9,6 +9,7 @@ use std::time::Instant;
 use slotmap::{Key, KeyData, SlotMap};
 use smallvec::SmallVec;
 
+use super::deferred::Cue;
 use super::leases::LeaseCheck;
 use crate::error::Error;
 use crate::mail::Serial;
@@ -16,13 +17,6 @@ use crate::route::{Job, MappedStretch, Mode, Route, Stretch};
 
 slotmap::new_key_type! {
     pub(super) struct RunKey;
-}
-
-/// Names what one run waits for before it begins.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Cue {
-    pub peer: u64,
-    pub number: u64,
 }
 
 /// A slice that a worker has.
@@ -54,6 +48,8 @@ pub(super) struct Run {
     /// It last stopped for want of a lane or a lease.
     pub is_blocked: bool,
     pub cue: Option<Cue>,
+    /// Its notification must not pass one that waits for a stream.
+    pub follows_note: bool,
     /// A NIC may yet retry one of its operations that was cut off, so it does not end.
     pub has_strays: bool,
     /// The target's GPU may yet copy bytes of it that were cut off, so it does not end.
@@ -88,26 +84,28 @@ impl Run {
             is_unmapped,
             detour: None,
             cue: None,
+            follows_note: false,
             is_waiting,
             stuck_since,
         }
     }
 
-    /// It could go on, but for its cue.
+    /// It could go on, but for a stream.
+    #[inline]
     pub fn is_held(&self) -> bool {
-        self.cue.is_some()
+        self.cue.is_some() || self.follows_note
     }
 
     #[inline]
     pub fn has_rest(&self) -> bool {
         self.failure.is_none()
-            && (self.next < self.job.bytes || !self.replay.is_empty() || self.cue.is_some())
+            && (self.next < self.job.bytes || !self.replay.is_empty() || self.is_held())
     }
 
     /// The bytes from whose start the next slice is cut.
     #[inline]
     pub fn peek(&self) -> Option<(Range<u64>, Stretch)> {
-        let start = (self.has_rest() && self.cue.is_none())
+        let start = (self.has_rest() && !self.is_held())
             .then(|| self.replay.last().map_or(self.next, |range| range.start))?;
         let maps = !self.is_unmapped && self.detour.is_none();
         let mut stretch = match self.job.mapped_at(start).filter(|_| maps) {

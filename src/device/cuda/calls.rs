@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use super::{Cuda, access_flags, location};
 use crate::device::driver::{
-    Access, CopyKind, DmaBuf, Driver, HostFunction, Launch, Location, NicFlush, call, string_from,
+    Access, CopyKind, DmaBuf, Driver, HostCall, Launch, Location, NicFlush, call, string_from,
     succeeded,
 };
 use crate::device::{Chunk, DeviceError, Handle, Result, Runtime, Share};
@@ -228,17 +228,18 @@ impl Driver for Cuda {
         unsafe { call!(self.cuStreamSynchronize(stream as _)) }
     }
 
-    unsafe fn check_stream(&self, stream: usize) -> Result<()> {
+    unsafe fn is_idle(&self, stream: usize) -> Result<bool> {
         // SAFETY: the trait's contract.
         let result = unsafe { call!(self.cuStreamQuery(stream as _)) };
-        succeeded(result, &[CUDA_ERROR_NOT_READY]).map(drop)
+        succeeded(result, &[CUDA_ERROR_NOT_READY])
     }
 
     unsafe fn is_capturing(&self, stream: usize) -> Result<bool> {
         let mut status = CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the trait's contract.
-        unsafe { call!(self.cuStreamIsCapturing(stream as _, &mut status)) }?;
-        Ok(status != CU_STREAM_CAPTURE_STATUS_NONE)
+        let result = unsafe { call!(self.cuStreamIsCapturing(stream as _, &mut status)) };
+        Ok(!succeeded(result, &[CUDA_ERROR_STREAM_CAPTURE_IMPLICIT])?
+            || status != CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
     unsafe fn write_value(&self, stream: usize, address: usize, value: u64) -> Result<()> {
@@ -280,9 +281,14 @@ impl Driver for Cuda {
         unsafe { call!(self.cuFlushGPUDirectRDMAWrites(target, scope)) }
     }
 
-    unsafe fn call_host(&self, stream: usize, function: HostFunction, data: usize) -> Result<()> {
+    /// Unlike `cuLaunchHostFunc`, this also calls back after a kernel has failed.
+    unsafe fn call_host(&self, stream: usize, call: HostCall) -> Result<()> {
+        unsafe extern "C" fn run(_: CUstream, status: CUresult, call: *mut c_void) {
+            // SAFETY: the runtime passes what it was given, once.
+            unsafe { HostCall::run(call, status == CUDA_SUCCESS) }
+        }
         // SAFETY: the trait's contract.
-        unsafe { call!(self.cuLaunchHostFunc(stream as _, Some(function), data as _)) }
+        unsafe { call!(self.cuStreamAddCallback(stream as _, Some(run), call.into_raw(), 0)) }
     }
 
     unsafe fn copy(

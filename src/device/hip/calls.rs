@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use super::{Hip, Rocr, access_flags, compile, location, properties};
 use crate::device::driver::{
-    Access, CopyKind, DmaBuf, Driver, HostFunction, Launch, Location, NicFlush, call, string_from,
+    Access, CopyKind, DmaBuf, Driver, HostCall, Launch, Location, NicFlush, call, string_from,
     succeeded,
 };
 use crate::device::{Chunk, DeviceError, Handle, Result, Runtime, Share};
@@ -237,17 +237,18 @@ impl Driver for Hip {
         unsafe { call!(self.hipStreamSynchronize(stream as _)) }
     }
 
-    unsafe fn check_stream(&self, stream: usize) -> Result<()> {
+    unsafe fn is_idle(&self, stream: usize) -> Result<bool> {
         // SAFETY: the trait's contract.
         let result = unsafe { call!(self.hipStreamQuery(stream as _)) };
-        succeeded(result, &[hipErrorNotReady]).map(drop)
+        succeeded(result, &[hipErrorNotReady])
     }
 
     unsafe fn is_capturing(&self, stream: usize) -> Result<bool> {
         let mut status = hipStreamCaptureStatusNone;
         // SAFETY: the trait's contract.
-        unsafe { call!(self.hipStreamIsCapturing(stream as _, &mut status)) }?;
-        Ok(status != hipStreamCaptureStatusNone)
+        let result = unsafe { call!(self.hipStreamIsCapturing(stream as _, &mut status)) };
+        Ok(!succeeded(result, &[hipErrorStreamCaptureImplicit])?
+            || status != hipStreamCaptureStatusNone)
     }
 
     /// Kernels and small copies are fenced only within their GPU. Recording a default event is the
@@ -285,9 +286,14 @@ impl Driver for Hip {
         }
     }
 
-    unsafe fn call_host(&self, stream: usize, function: HostFunction, data: usize) -> Result<()> {
+    /// On ROCm a kernel that fails ends the process.
+    unsafe fn call_host(&self, stream: usize, call: HostCall) -> Result<()> {
+        unsafe extern "C" fn run(call: *mut c_void) {
+            // SAFETY: the runtime passes what it was given, once.
+            unsafe { HostCall::run(call, true) }
+        }
         // SAFETY: the trait's contract.
-        unsafe { call!(self.hipLaunchHostFunc(stream as _, Some(function), data as _)) }
+        unsafe { call!(self.hipLaunchHostFunc(stream as _, Some(run), call.into_raw())) }
     }
 
     unsafe fn copy(

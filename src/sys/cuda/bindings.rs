@@ -74,8 +74,6 @@ pub type CUpointer_attribute_enum = ::core::ffi::c_uint;
 pub use self::CUpointer_attribute_enum as CUpointer_attribute;
 pub const CU_MEMORYTYPE_DEVICE: CUmemorytype_enum = 2;
 pub type CUmemorytype_enum = ::core::ffi::c_uint;
-pub type CUhostFn =
-    ::core::option::Option<unsafe extern "C" fn(userData: *mut ::core::ffi::c_void)>;
 pub const CU_STREAM_CAPTURE_STATUS_NONE: CUstreamCaptureStatus_enum = 0;
 pub type CUstreamCaptureStatus_enum = ::core::ffi::c_uint;
 pub use self::CUstreamCaptureStatus_enum as CUstreamCaptureStatus;
@@ -92,8 +90,12 @@ pub const CUDA_ERROR_NOT_FOUND: cudaError_enum = 500;
 pub const CUDA_ERROR_NOT_READY: cudaError_enum = 600;
 pub const CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED: cudaError_enum = 704;
 pub const CUDA_ERROR_NOT_SUPPORTED: cudaError_enum = 801;
+pub const CUDA_ERROR_STREAM_CAPTURE_IMPLICIT: cudaError_enum = 906;
 pub type cudaError_enum = ::core::ffi::c_uint;
 pub use self::cudaError_enum as CUresult;
+pub type CUstreamCallback = ::core::option::Option<
+    unsafe extern "C" fn(hStream: CUstream, status: CUresult, userData: *mut ::core::ffi::c_void),
+>;
 pub type CUmemGenericAllocationHandle_v1 = ::core::ffi::c_ulonglong;
 pub type CUmemGenericAllocationHandle = CUmemGenericAllocationHandle_v1;
 pub const CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR: CUmemAllocationHandleType_enum = 1;
@@ -386,6 +388,12 @@ crate::sys::library::functions! {
         flags: ::core::ffi::c_uint,
         priority: ::core::ffi::c_int,
     ) -> CUresult;
+    pub fn cuStreamAddCallback(
+        hStream: CUstream,
+        callback: CUstreamCallback,
+        userData: *mut ::core::ffi::c_void,
+        flags: ::core::ffi::c_uint,
+    ) -> CUresult;
     pub fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode) -> CUresult;
     pub fn cuStreamIsCapturing(
         hStream: CUstream,
@@ -418,11 +426,6 @@ crate::sys::library::functions! {
         hStream: CUstream,
         kernelParams: *mut *mut ::core::ffi::c_void,
         extra: *mut *mut ::core::ffi::c_void,
-    ) -> CUresult;
-    pub fn cuLaunchHostFunc(
-        hStream: CUstream,
-        fn_: CUhostFn,
-        userData: *mut ::core::ffi::c_void,
     ) -> CUresult;
     pub fn cuDeviceCanAccessPeer(
         canAccessPeer: *mut ::core::ffi::c_int,

@@ -38,6 +38,7 @@ pub const hipErrorNotFound: hipError_t = 500;
 pub const hipErrorNotReady: hipError_t = 600;
 pub const hipErrorPeerAccessAlreadyEnabled: hipError_t = 704;
 pub const hipErrorNotSupported: hipError_t = 801;
+pub const hipErrorStreamCaptureImplicit: hipError_t = 906;
 pub type hipError_t = ::core::ffi::c_uint;
 pub const hipDeviceAttributeIntegrated: hipDeviceAttribute_t = 16;
 pub const hipDeviceAttributeVirtualMemoryManagementSupported: hipDeviceAttribute_t = 89;
