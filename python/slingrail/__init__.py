@@ -15,17 +15,22 @@ from . import _native
 from ._engine import Engine, Notification
 from ._errors import (
     ArgumentError,
+    ArgumentTypeError,
     CancelledError,
     ClosedError,
     DeviceError,
     Error,
     MetadataError,
     MismatchError,
+    MovedError,
     NetworkError,
     NotificationsFullError,
+    OutOfRangeError,
     PeerLostError,
     RefusedError,
     SettingError,
+    UnknownNameError,
+    WaitTimeoutError,
 )
 from ._peer import Peer
 from ._tensors import RemoteTensors, TensorInfo, Tensors
@@ -35,6 +40,7 @@ __version__: str = _native.VERSION
 
 __all__ = [
     "ArgumentError",
+    "ArgumentTypeError",
     "CancelledError",
     "ClosedError",
     "DeviceError",
@@ -42,9 +48,11 @@ __all__ = [
     "Error",
     "MetadataError",
     "MismatchError",
+    "MovedError",
     "NetworkError",
     "Notification",
     "NotificationsFullError",
+    "OutOfRangeError",
     "Peer",
     "PeerLostError",
     "RefusedError",
@@ -53,4 +61,6 @@ __all__ = [
     "TensorInfo",
     "Tensors",
     "Transfer",
+    "UnknownNameError",
+    "WaitTimeoutError",
 ]

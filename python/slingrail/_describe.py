@@ -1,13 +1,15 @@
 """Finds out where a tensor's elements are, whichever library made it."""
 
-import array
-import ctypes
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from ctypes import POINTER, c_char_p, c_int32, c_int64, c_ssize_t, c_uint8, c_void_p, py_object
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ._errors import ArgumentError
+from . import _native, _storage, _streams
+from ._errors import ArgumentError, ArgumentTypeError, Error
+from ._streams import Framework
+
+_DEEPEST_NESTING = 100
 
 
 class Description(NamedTuple):
@@ -20,62 +22,119 @@ class Description(NamedTuple):
     # Keeps the memory.
     owner: object
     is_writable: bool = True
+    framework: Framework | None = None
+    # It is PyTorch's, and can be given other memory.
+    is_movable: bool = False
 
 
-def flatten(tensors: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(tensors: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """Names what dicts, lists and tuples hold, with dots between the levels."""
-    if isinstance(tensors, Mapping | list | tuple):
-        for key, value in tensors.items() if isinstance(tensors, Mapping) else enumerate(tensors):
-            yield from flatten(value, f"{prefix}.{key}" if prefix else str(key))
-    else:
+    if not isinstance(tensors, Mapping | list | tuple):
         yield prefix, tensors
+        return
+    if depth > _DEEPEST_NESTING:
+        raise ArgumentError(f"dicts and lists can be nested only {_DEEPEST_NESTING} deep")
+    items = tensors.items() if isinstance(tensors, Mapping) else enumerate(tensors)
+    # That marks what `state_dict` gives.
+    if isinstance(tensors, dict) and hasattr(tensors, "_metadata") and "torch" in sys.modules:
+        items = dict(zip(tensors, _storage.parameters_for(tensors.values()), strict=True)).items()
+    for key, value in items:
+        yield from flatten(value, f"{prefix}.{key}" if prefix else str(key), depth + 1)
 
 
-def describe(name: str, tensor: Any) -> Description:
-    torch = sys.modules.get("torch")
+def _is_a(tensor: object, library: str, kind: str) -> bool:
+    """We import none of the libraries."""
+    return isinstance(tensor, getattr(sys.modules.get(library), kind, ()))
+
+
+def describe(name: str, tensor: Any, guard: Callable[[str, Any], None]) -> Description:
+    """`guard` is given the PyTorch tensor that owns the memory, if there is one."""
     try:
-        if torch and isinstance(tensor, torch.Tensor):
-            return _of_torch(tensor)
+        if _is_a(tensor, "torch", "Tensor"):
+            return _of_torch(name, tensor, guard)
+        if _is_a(tensor, "jax", "Array"):
+            return _of_jax(tensor)
         try:
-            view = memoryview(tensor)
+            found = _of_numpy(tensor) if _is_a(tensor, "numpy", "ndarray") else _of_buffer(tensor)
         except (TypeError, BufferError):
             if not hasattr(tensor, "__dlpack__"):
                 raise
             return _of_dlpack(tensor)
-        return _of_buffer(view)
-    except (TypeError, ValueError, BufferError, RuntimeError) as error:
-        kind = type(tensor).__name__
-        raise ArgumentError(
-            f"{name!r}, a {kind}, cannot be registered: {error}; "
+        return _with_its_base(name, tensor, found, guard)
+    except Error:
+        raise
+    except Exception as error:
+        kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError
+        raise kind(
+            f"{name!r}, a {type(tensor).__name__}, cannot be registered: {error}; "
             "pass a dense tensor that has DLPack or the buffer protocol"
         ) from error
 
 
-def _of_torch(tensor: Any) -> Description:
+def _framework_of(tensor: Any) -> Framework | None:
+    if tensor.is_cuda:
+        return _streams.of_torch(tensor.device.index)
+    is_pinned = sys.modules["torch"].cuda.is_initialized() and tensor.is_pinned()
+    return _streams.of_pinned() if is_pinned else None
+
+
+def _of_torch(name: str, tensor: Any, guard: Callable[[str, Any], None]) -> Description:
     """DLPack would refuse parameters, and tensors on another GPU than the current one."""
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"it is on the device {tensor.device}")
     if tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
         raise ValueError("its memory alone does not hold its values")
-    if tensor.numel() and not tensor.data_ptr():
-        raise ValueError("it has no memory of its own")
     dtype, size = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
-    strides = [stride * size for stride in tensor.stride()]
-    # The storage stays even if the tensor is given other data.
+    shape, strides = tensor.shape, [stride * size for stride in tensor.stride()]
+    if tensor.numel():
+        reach = sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True))
+        end = (tensor.storage_offset() + 1) * size + reach
+        if not tensor.data_ptr() or end > tensor.untyped_storage().nbytes():
+            raise ValueError("it has no memory of its own, or has been offloaded")
+    guard(name, tensor)
+    framework = _framework_of(tensor)
     return Description(
-        tensor.data_ptr(), dtype, size, tensor.shape, strides, tensor.untyped_storage()
+        tensor.data_ptr(), dtype, size, shape, strides, tensor, framework=framework, is_movable=True
     )
 
 
-def _python_call(name: str, result: Any, *arguments: Any) -> Any:
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+def _with_its_base(
+    name: str, view: Any, found: Description, guard: Callable[[str, Any], None]
+) -> Description:
+    """The array or tensor whose memory a view shows can be resized under it."""
+    while True:
+        base = view.obj if isinstance(view, memoryview) else getattr(view, "base", None)
+        if base is None:
+            break
+        view = base
+    if _is_a(view, "torch", "Tensor"):
+        guard(name, view)
+        return found._replace(framework=_framework_of(view))
+    if _is_a(view, "numpy", "ndarray"):
+        # Even `resize(refcheck=False)` refuses an array that has a weak reference.
+        return found._replace(owner=(found.owner, weakref.ref(view)))
+    return found
 
 
-_get_buffer = _python_call("PyObject_GetBuffer", ctypes.c_int, py_object, c_void_p, ctypes.c_int)
-_release_buffer = _python_call("PyBuffer_Release", None, c_void_p)
-_capsule_pointer = _python_call("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)
+def _of_numpy(array: Any) -> Description:
+    if _is_a(array, "numpy.ma", "MaskedArray"):
+        raise ValueError("its memory alone does not hold its values")
+    if array.dtype.hasobject:
+        raise ValueError("it holds pointers")
+    try:
+        return _of_buffer(array)
+    except ValueError:
+        # The protocol has no code for types such as bfloat16 and float8.
+        return _of_buffer(array.view(f"V{array.itemsize}"))._replace(dtype=str(array.dtype))
 
-_FULL_READ_ONLY = 0x11C
+
+def _of_jax(array: Any) -> Description:
+    """JAX takes it that an array never changes, so it is ready once, and is never written."""
+    if len(array.devices()) != 1:
+        raise ValueError("it is on several devices, so register the data of its addressable_shards")
+    return _of_capsule(array.block_until_ready(), {})._replace(is_writable=False)
+
+
 _KINDS = (
     dict.fromkeys("bhilqn", "int")
     | dict.fromkeys("BHILQNc", "uint")
@@ -84,90 +143,50 @@ _KINDS = (
 _KINDS |= {"Zf": "complex", "Zd": "complex"}
 
 
-def _of_buffer(view: memoryview) -> Description:
+def _of_buffer(buffer: Any) -> Description:
+    view = memoryview(buffer)
     code = view.format.lstrip("@=<" if sys.byteorder == "little" else "@=>!")
     if code == "O" or "O:" in code or view.suboffsets:
         raise ValueError("it holds pointers")
     dtype = (
         f"{_KINDS[code]}{8 * view.itemsize}" if code in _KINDS else {"?": "bool"}.get(code, code)
     )
-    # A Py_buffer, which begins with the address.
-    record = (c_ssize_t * 16)()
-    _get_buffer(view, record, _FULL_READ_ONLY)
-    address = record[0]
-    _release_buffer(record)
-    return Description(
-        address, dtype, view.itemsize, view.shape or (), view.strides or (), view, not view.readonly
-    )
-
-
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("device", c_int32 * 2),
-        ("ndim", c_int32),
-        ("code", c_uint8),
-        ("bits", c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
+    address, shape, strides = _native.buffer_address(view), view.shape or (), view.strides or ()
+    return Description(address, dtype, view.itemsize, shape, strides, view, not view.readonly)
 
 
 # DLPack's codes for CUDA and ROCm, and for host memory, plain and pinned.
-_GPUS, _HOST = (2, 10), (1, 3, 11)
+_CUDA, _ROCM, _HOST = 2, 10, (1, 3, 11)
 _SIZED_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_NAMED_CODES = {6: "bool", 10: "float8_e4m3fn", 11: "float8_e4m3fnuz", 12: "float8_e5m2"}
-_NAMED_CODES |= {13: "float8_e5m2fnuz", 14: "float8_e8m0fnu"}
+_FLOAT8 = "e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"
+_NAMED_CODES = {6: "bool"} | {code: f"float8_{it}" for code, it in enumerate(_FLOAT8, 7)}
 
 
 def _of_dlpack(tensor: Any) -> Description:
-    device = tensor.__dlpack_device__()[0]
-    if device not in _GPUS + _HOST:
-        raise ValueError(f"it is on DLPack's device type {int(device)}")
-    # The capsule stays unconsumed, so that dropping it gives the memory back.
-    capsule = tensor.__dlpack__(**({"stream": -1} if device in _GPUS else {}))
-    found = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
-    size, spare_bits = divmod(found.bits * found.lanes, 8)
+    kind, ordinal = tensor.__dlpack_device__()
+    if kind in _HOST:
+        return _of_capsule(tensor, {})
+    if kind not in (_CUDA, _ROCM):
+        raise ValueError(f"it is on DLPack's device type {int(kind)}")
+    gpu = kind == _ROCM, ordinal
+    found = _of_capsule(tensor, {"stream": _streams.own_stream(gpu)})
+    return found._replace(framework=_streams.of_dlpack(tensor, gpu))
+
+
+def _of_capsule(tensor: Any, stream: dict[str, int]) -> Description:
+    try:
+        capsule = tensor.__dlpack__(**stream, max_version=(1, 0))
+    except TypeError:
+        # The protocol asks for this second try, for libraries from before its version 1.
+        capsule = tensor.__dlpack__(**stream)
+    found = _native.DLPack(capsule)
+    code, bits, lanes = found.dtype
+    size, spare_bits = divmod(bits * lanes, 8)
     if spare_bits:
         raise ValueError("its elements are not whole bytes")
-    dtype = (
-        _NAMED_CODES.get(found.code) or f"{_SIZED_CODES.get(found.code, found.code)}{found.bits}"
-    )
-    shape = [found.shape[axis] for axis in range(found.ndim)]
-    strides = (
-        [found.strides[axis] * size for axis in range(found.ndim)]
-        if found.strides
-        else dense_strides(shape, size)
-    )
-    address = (found.data or 0) + found.byte_offset
-    return Description(
-        address,
-        dtype + f"x{found.lanes}" * (found.lanes > 1),
-        size,
-        shape,
-        strides,
-        (capsule, tensor),
-    )
-
-
-def dense_strides(shape: Sequence[int], item_bytes: int) -> list[int]:
-    strides = [item_bytes] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * shape[axis]
-    return strides
-
-
-def page_numbers(pages: Any) -> bytes:
-    """As 64-bit integers. An array of those takes no Python object for each."""
-    try:
-        if hasattr(pages, "cpu"):
-            pages = pages.cpu().numpy()
-        if not hasattr(pages, "astype"):
-            return array.array("q", iter(pages)).tobytes()
-        if pages.ndim != 1 or (pages.size and pages.dtype.kind not in "iu"):
-            raise TypeError(f"these have the shape {pages.shape} and the type {pages.dtype}")
-        return bytes(pages.astype("=i8", copy=False).tobytes())
-    except (TypeError, OverflowError) as error:
-        raise ArgumentError(f"pages are one list or array of integers: {error}") from error
+    if found.is_copy:
+        raise ValueError("it exports only a copy of itself")
+    dtype = _NAMED_CODES.get(code) or f"{_SIZED_CODES.get(code, code)}{bits}"
+    dtype, strides = dtype + f"x{lanes}" * (lanes > 1), [it * size for it in found.strides]
+    owner, is_writable = (found, tensor), not found.is_read_only
+    return Description(found.address, dtype, size, found.shape, strides, owner, is_writable)

@@ -1,16 +1,16 @@
 """The engine."""
 
-import collections
-import math
 import time
 import weakref
 from typing import Any, NamedTuple
 
-from . import _events, _native
-from ._describe import describe, flatten
-from ._errors import ArgumentError
-from ._peer import Closing, Peer
-from ._tensors import Registration, RemoteTensors, Tensors
+from . import _arguments, _events, _native, _process
+from ._arguments import Timeout
+from ._closing import Closing, when_collected
+from ._peer import Peer
+from ._registration import Registration, Selection
+from ._streams import After
+from ._tensors import Owner, RemoteTensors, Tensors
 
 
 class Notification(NamedTuple):
@@ -20,25 +20,26 @@ class Notification(NamedTuple):
     message: bytes
 
 
-def _text(value: object) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-
-
 class Engine(Closing):
-    """Moves tensors between this process and its peers. Threads can share it; a fork cannot.
+    """Moves tensors between this process and its peers. Threads can share it; a fork opens its own.
 
     Peers see `name` as the sender of our notifications. `settings` are slingrail's, such as
-    `timeout="30s"` or `nics=["cxi0"]`, and the variables `SLINGRAIL_*` override them.
+    `timeout="30s"`, `nics=["cxi0"]` or `log=logging.INFO`, and the variables `SLINGRAIL_*` override them.
     """
 
     def __init__(self, name: str, **settings: object) -> None:
+        given = [
+            (key, _arguments.setting(key, value))
+            for key, value in settings.items()
+            if value is not None
+        ]
         _events.start(settings.get("log"))
-        given = [(key, _text(value)) for key, value in settings.items() if value is not None]
         try:
-            self._native = _native.Engine(name, given)
+            self._native = _native.Engine(_arguments.text("an engine's name", name), given)
         finally:
             _events.deliver()
-        self._close = weakref.finalize(self, self._native.close)
+        self._resource = self._open = _process.OpenEngine(self._native)
+        when_collected(self, self._open.close_soon)
         self._peers: weakref.WeakValueDictionary[bytes, Peer] = weakref.WeakValueDictionary()
         self.name: str = name
 
@@ -47,46 +48,49 @@ class Engine(Closing):
         """What a peer passes to `connect`, if it only wants to send us notifications."""
         return self._native.metadata()
 
-    def register(self, tensors: Any) -> Tensors:
+    def register(self, tensors: Any, *, read_only: bool = False, after: After = None) -> Tensors:
         """Registers a tensor, or a dict or list of them, and keeps them alive until it is closed.
 
         A tensor is anything with DLPack or the buffer protocol, in host or GPU memory. It may be
-        strided, empty, read-only or tied to another. Do not resize it meanwhile.
+        strided, empty or tied to another. If one is given other memory, the registration closes.
+
+        With `read_only`, neither a peer nor this engine writes them. It returns once the current
+        stream, or `after`, has done its work. With `after=False` no call waits on their account.
         """
-        found = [(name, describe(name, tensor)) for name, tensor in flatten(tensors)]
-        for name, count in collections.Counter(name for name, _ in found).most_common(1):
-            if count > 1:
-                raise ArgumentError(f"{count} tensors have the name {name!r}; rename some")
-        listed = [
-            (name, it.address, it.dtype, it.item_bytes, it.shape, it.strides, it.is_writable)
-            for name, it in found
-        ]
-        native = _native.Tensors(self._native, listed)
-        registered = Tensors(native, self._native, Registration(native, self, found))
+        registration = Registration(self._open.registry)
+        try:
+            native = registration.open(self._native, tensors, bool(read_only), after)
+        except BaseException:
+            registration.close()
+            raise
         _events.deliver()
-        return registered
+        owner = Owner(self, self._native, self._open, registration)
+        return Tensors(native, owner, Selection(registration, registration.members))
 
     def connect(self, metadata: bytes) -> Peer:
         """The peer with this `Engine.metadata`, which may be our own. Nothing is sent yet."""
-        metadata = bytes(memoryview(metadata))
+        metadata = _arguments.binary("metadata", metadata)
         peer = self._peers.get(metadata)
-        if peer is None or not peer._close.alive:
-            peer = self._peers[metadata] = Peer(self._native.connect(metadata), self)
+        if peer is None or not peer._resource.is_open:
+            peer = Peer(self._native.connect(metadata), self, self._open.registry)
+            self._peers[metadata] = peer
             _events.deliver()
         return peer
 
     def load(self, metadata: bytes) -> RemoteTensors:
         """The tensors with this `Tensors.metadata`. Their peer is connected, unless it has been."""
-        metadata = bytes(memoryview(metadata))
-        peer = self.connect(_native.engine_of(metadata))
-        return RemoteTensors(_native.Remote(peer._native, metadata), peer)
+        metadata = _arguments.binary("metadata", metadata)
+        peer = self.connect(engine := _native.engine_of(metadata))
+        return RemoteTensors(
+            _native.Remote(peer._native, metadata, engine in _process.engines), peer
+        )
 
-    def notifications(self, timeout: float | None = 0) -> list[Notification]:
+    def notifications(self, timeout: Timeout = 0) -> list[Notification]:
         """Takes those that have arrived, each sender's in order.
 
         If there are none, it waits for up to `timeout` seconds, or for ever if that is `None`.
         """
-        began, patience = time.monotonic(), math.inf if timeout is None else timeout
+        began, patience = time.monotonic(), _arguments.seconds(timeout)
         while not (arrived := self._native.notifications()):
             waited = time.monotonic() - began
             if waited >= patience:

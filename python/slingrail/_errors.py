@@ -17,6 +17,21 @@ class MismatchError(ArgumentError):
     """A tensor's name, shape, type or pages differ between the two sides. Nothing has moved."""
 
 
+class ArgumentTypeError(ArgumentError, TypeError):
+    """An argument is of a type that cannot be used."""
+
+
+class OutOfRangeError(ArgumentError, IndexError):
+    """An index does not fit a tensor's shape."""
+
+
+class UnknownNameError(ArgumentError, KeyError):
+    """No tensor has that name."""
+
+    # A KeyError would show its message in quotes.
+    __str__ = ArgumentError.__str__
+
+
 class MetadataError(Error, ValueError):
     """Metadata is cut short, altered, of another kind, or from another release."""
 
@@ -41,9 +56,17 @@ class NotificationsFullError(Error):
     """The peer has too many notifications that it has not collected."""
 
 
+class WaitTimeoutError(Error, TimeoutError):
+    """A wait's own time is up. The transfer goes on."""
+
+
 class CancelledError(Error):
-    """The transfer was cancelled, or its tensors or its peer were closed."""
+    """The transfer was cancelled, or was posted after its tensors or its peer were closed."""
 
 
 class ClosedError(Error):
     """The object, or its engine, has been closed."""
+
+
+class MovedError(ClosedError):
+    """A registered tensor has been given other memory, which closed its registration."""

@@ -1,28 +1,35 @@
 """Brings the engines' log lines, and the ends of awaited transfers, into Python."""
 
-import atexit
 import logging
 import os
+import signal
 import threading
 from collections.abc import Callable
 
-from . import _native
+from . import _arguments, _native
 
 logger = logging.getLogger("slingrail")
 
 # What to call when the transfer of that number has ended.
 waiters: dict[int, Callable[[], None]] = {}
 
-_LEVELS = {"off": 60, "error": 40, "warn": 30, "warning": 30, "info": 20, "debug": 10, "trace": 5}
+
+def start_thread(work: Callable[[], None]) -> None:
+    """It inherits a mask that blocks every signal, which are the application's to take."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        threading.Thread(target=work, name="slingrail", daemon=True).start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def start(level: object) -> None:
     """`level` is the setting `log`. Without that, the logger's own level counts."""
-    if number := _LEVELS.get(str(os.environ.get("SLINGRAIL_LOG") or level).strip().lower()):
+    if number := _arguments.log_level(os.environ.get("SLINGRAIL_LOG") or level):
         logger.setLevel(number)
-    descriptor = _native.open_events(min(logger.getEffectiveLevel(), 255))
+    descriptor = _native.open_events(max(0, min(logger.getEffectiveLevel(), 255)))
     if descriptor is not None:
-        threading.Thread(target=_watch, args=[descriptor], name="slingrail", daemon=True).start()
+        start_thread(lambda: _watch(descriptor))
 
 
 def _watch(descriptor: int) -> None:
@@ -30,11 +37,10 @@ def _watch(descriptor: int) -> None:
         deliver()
 
 
-@atexit.register
 def deliver() -> None:
     lines, ended = _native.take_events()
+    for level, line in lines:
+        logger.log(level, "%s", line)
     for number in ended:
         if waiter := waiters.pop(number, None):
             waiter()
-    for level, line in lines:
-        logger.log(level, "%s", line)

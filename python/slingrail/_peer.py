@@ -1,40 +1,29 @@
 """Another engine."""
 
-import weakref
-from typing import TypeVar
-
-from . import _native
-
-_Self = TypeVar("_Self", bound="Closing")
-
-
-class Closing:
-    """Closes at the end of a `with` block, when it is collected, and when Python exits."""
-
-    _close: "weakref.finalize[..., Closing]"
-
-    def close(self) -> None:
-        """Closes it. Its transfers fail, and have stopped when this returns."""
-        self._close()
-
-    def __enter__(self: _Self) -> _Self:  # noqa: PYI019 (typing.Self needs Python 3.11)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+from . import _arguments, _native
+from ._closing import Closing, Resource, when_collected
+from ._registration import Registry
+from ._streams import After, to_follow
 
 
 class Peer(Closing):
     """An engine whose metadata we have loaded. It need not have loaded ours."""
 
-    def __init__(self, native: _native.Peer, engine: object) -> None:
-        self._native, self._engine = native, engine
-        self._close = weakref.finalize(self, native.close)
+    def __init__(self, native: _native.Peer, engine: object, registry: Registry) -> None:
+        self._native, self._engine, self._registry = native, engine, registry
+        self._resource = Resource(native, registry.timeout)
+        when_collected(self, self._resource.close)
         self.name: str = native.name()
 
-    def notify(self, message: bytes) -> None:
-        """Sends up to 16 MiB, and returns without waiting for them to arrive."""
-        self._native.notify(message)
+    def notify(self, message: bytes, *, after: After = None) -> None:
+        """Sends up to 16 MiB, and returns without waiting for them to arrive.
+
+        They leave after the work that is queued on the current stream of each GPU on which the
+        engine has tensors. `after` is as for `Transfer.post`.
+        """
+        message = _arguments.binary("a notification", message)
+        self._registry.look_for_moves()
+        self._native.notify(message, *to_follow(self._registry.frameworks(), after))
 
     @property
     def counters(self) -> dict[str, int]:

@@ -1,15 +1,15 @@
 """Named tensors in registered memory, ours and a peer's."""
 
-import weakref
-from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias
 
-from . import _native
-from ._describe import page_numbers
+from . import _arguments, _native
+from ._closing import Closing, Handle, Resource, when_collected
 from ._errors import ArgumentError
-from ._peer import Closing, Peer
-from ._transfer import Stream, Transfer
+from ._peer import Peer
+from ._registration import Registration, Selection
+from ._streams import After, to_follow
+from ._transfer import Transfer
 
 Index: TypeAlias = int | slice | EllipsisType | tuple[int | slice | EllipsisType, ...]
 
@@ -25,11 +25,7 @@ def _info(native: _native.Tensors | _native.Remote) -> dict[str, TensorInfo]:
     return {name: TensorInfo(tuple(shape), dtype) for name, shape, dtype in native.list()}
 
 
-def _parts(index: Index) -> Sequence[object]:
-    return index if isinstance(index, tuple) else [index]
-
-
-class RemoteTensors:
+class RemoteTensors(Handle):
     """A peer's tensors, from `Engine.load`. They are selected and indexed as `Tensors` are."""
 
     # Indexing must not make it look like a sequence.
@@ -44,28 +40,26 @@ class RemoteTensors:
         """Each tensor's shape and type, by name."""
         return _info(self._native)
 
-    def select(self, *names: str) -> "RemoteTensors":
+    def select(self, *names: str | int) -> "RemoteTensors":
         """Only these."""
-        return RemoteTensors(self._native.select(names), self.peer)
+        return RemoteTensors(self._native.select(_arguments.names(names)), self.peer)
 
     def __getitem__(self, index: Index) -> "RemoteTensors":
         """The same part of each."""
-        return RemoteTensors(self._native.index(_parts(index)), self.peer)
+        return RemoteTensors(self._native.index(_arguments.index(index)), self.peer)
 
     def __repr__(self) -> str:
         return f"<slingrail.RemoteTensors: {len(self.info)} of {self.peer.name!r}>"
 
 
-def _close(native: _native.Tensors, _owners: object) -> None:
-    native.close()
+class Owner:
+    """All parts of a registration share it. When it is collected, the registration closes."""
 
-
-class Registration:
-    """Keeps memory alive until it has been deregistered."""
-
-    def __init__(self, native: _native.Tensors, engine: object, owners: object) -> None:
-        self.engine = engine
-        self.close: weakref.finalize[..., Any] = weakref.finalize(self, _close, native, owners)
+    def __init__(
+        self, engine: object, native: _native.Engine, opened: Resource, registration: Registration
+    ) -> None:
+        self._engine, self.native_engine, self.opened = engine, native, opened
+        when_collected(self, registration.close)
 
 
 class Tensors(Closing):
@@ -77,29 +71,35 @@ class Tensors(Closing):
 
     __iter__ = None
 
-    def __init__(
-        self, native: _native.Tensors, engine: _native.Engine, registration: Registration
-    ) -> None:
-        self._native, self._engine, self._registration = native, engine, registration
-        self._close = registration.close
+    def __init__(self, native: _native.Tensors, owner: Owner, selection: Selection) -> None:
+        self._native, self._owner, self._selection = native, owner, selection
+        self._resource = selection.registration
 
     @property
     def metadata(self) -> bytes:
-        """What a peer passes to `Engine.load`. Whoever has it can read and write this memory."""
-        return self._native.metadata(self._engine)
+        """What a peer passes to `Engine.load`, once the current stream has done its work on them.
+
+        Whoever has it can read this memory, and write it unless it is read-only. If a tensor has
+        moved, those transfers are refused.
+        """
+        self._selection.look_for_moves()
+        _native.synchronize(*to_follow(self._selection.frameworks(), None))
+        return self._native.metadata(self._owner.native_engine)
 
     @property
     def info(self) -> dict[str, TensorInfo]:
         """Each tensor's shape and type, by name."""
         return _info(self._native)
 
-    def select(self, *names: str) -> "Tensors":
+    def select(self, *names: str | int) -> "Tensors":
         """Only these."""
-        return Tensors(self._native.select(names), self._engine, self._registration)
+        chosen = _arguments.names(names)
+        selection = Selection(self._selection.registration, chosen)
+        return Tensors(self._native.select(chosen), self._owner, selection)
 
     def __getitem__(self, index: Index) -> "Tensors":
         """The same part of each, as in `cache[:, 4:8]` or `weights[..., ::2]`."""
-        return Tensors(self._native.index(_parts(index)), self._engine, self._registration)
+        return Tensors(self._native.index(_arguments.index(index)), self._owner, self._selection)
 
     def read(
         self,
@@ -109,12 +109,12 @@ class Tensors(Closing):
         *,
         axis: int = 0,
         notify: bytes | None = None,
-        after: Stream | None = None,
+        after: After = None,
         post: bool = True,
     ) -> Transfer:
         """Starts to copy the peer's tensors into these, and returns at once.
 
-        `pages` is a list or array of places along `axis`, and only those move, in every tensor.
+        `pages` is a list, array or mask of places along `axis`, and only those move, in every tensor.
         The peer's are `remote_pages`, or else the same. `notify` and `after` are as for
         `Transfer.post`, which is left to the caller if `post` is false.
         """
@@ -128,7 +128,7 @@ class Tensors(Closing):
         *,
         axis: int = 0,
         notify: bytes | None = None,
-        after: Stream | None = None,
+        after: After = None,
         post: bool = True,
     ) -> Transfer:
         """Starts to copy these into the peer's tensors. The rest is as for `read`."""
@@ -140,22 +140,25 @@ class Tensors(Closing):
         remote: RemoteTensors,
         paging: tuple[Any, Any, int],
         notify: bytes | None,
-        after: Stream | None,
+        after: After,
         post: bool,
     ) -> Transfer:
         ours, theirs, axis = paging
         if not isinstance(remote, RemoteTensors):
-            raise ArgumentError(f"a {type(remote).__name__} is not what Engine.load gives")
-        if axis < 0 or (ours is None and theirs is not None):
-            raise ArgumentError("`remote_pages` needs `pages`, and `axis` counts from 0")
+            raise _arguments.wrong_type("`remote`", "what Engine.load gives", remote)
+        if ours is None and theirs is not None:
+            raise ArgumentError("`remote_pages` needs `pages`")
         if not post and (notify is not None or after is not None):
             raise ArgumentError("with post=False, give `notify` and `after` to Transfer.post")
         pages = None
         if ours is not None:
-            numbers = page_numbers(ours)
-            pages = axis, numbers, numbers if theirs is None else page_numbers(theirs)
+            here = _arguments.pages(ours)
+            there = here if theirs is None else _arguments.pages(theirs)
+            pages = _arguments.integer("`axis`", axis), here, there
+        self._selection.registration.check(())
         native = self._native.prepare(writes, remote.peer._native, remote._native, pages)
-        transfer = Transfer(native, (self, remote))
+        resources = self._owner.opened, self._resource, remote.peer._resource
+        transfer = Transfer(native, self._selection, writes, resources, (self._owner, remote.peer))
         return transfer.post(notify, after=after) if post else transfer
 
     def __repr__(self) -> str:

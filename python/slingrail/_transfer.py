@@ -2,74 +2,65 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
-import math
-import sys
 from collections.abc import Generator
-from typing import Any, Protocol
+from typing import Any
 
-from . import _events, _native
-from ._errors import ArgumentError, CancelledError, ClosedError, Error
+from . import _arguments, _events, _native
+from ._arguments import Timeout
+from ._closing import Handle, Resource
+from ._errors import WaitTimeoutError
+from ._registration import Selection
+from ._streams import After, Stream, raw, to_follow
 
-
-class Stream(Protocol):
-    """A `torch.cuda.Stream`, on CUDA or on ROCm."""
-
-    @property
-    def cuda_stream(self) -> int: ...
-    @property
-    def device_index(self) -> int: ...
-
-
-def _raw(stream: Stream) -> tuple[tuple[bool, int], int]:
-    try:
-        is_hip = bool(sys.modules["torch"].version.hip)
-        return (is_hip, stream.device_index), stream.cuda_stream
-    except (KeyError, AttributeError):
-        raise ArgumentError(f"a {type(stream).__name__} is not a torch.cuda.Stream") from None
-
-
-# The transfers that were dropped as they ran, each with what it needs.
-_orphans: dict[_native.Transfer, object] = {}
+# What closing waits for each transfer, and the handles that it needs. They are held here, where the
+# collector cannot take them along with a `Transfer` that is still running.
+_needs: dict[_native.Transfer, tuple[tuple[Resource, ...], object]] = {}
 _numbers = itertools.count()
 
 
-def _adopt(native: _native.Transfer, needs: object) -> None:
-    def release() -> None:
-        try:
-            native.poll()
-        except (CancelledError, ClosedError):
-            pass
-        except Error as error:
-            _events.logger.warning("a transfer that nobody waited for has failed: %s", error)
-        del _orphans[native]
-
-    number = next(_numbers)
-    _orphans[native], _events.waiters[number] = needs, release
-    with contextlib.suppress(Error):
-        if not native.watch(number):
-            return
-    if _events.waiters.pop(number, None):
-        release()
+def _forget(native: _native.Transfer) -> None:
+    native.report()
+    for resource in _needs[native][0]:
+        resource.transfers.discard(native)
+    del _needs[native]
 
 
-class Transfer:
+class Transfer(Handle):
     """Made by `Tensors.read` and `Tensors.write`. Wait for it, poll it or `await` it.
 
     One that is dropped runs to its end. One that is still running at the end of its `with` block
     is cancelled. After an error any part of its bytes may have moved, but no more will.
     """
 
-    def __init__(self, native: _native.Transfer, needs: object) -> None:
-        self._native, self._needs = native, needs
+    def __init__(
+        self,
+        native: _native.Transfer,
+        selection: Selection,
+        writes: bool,
+        resources: tuple[Resource, ...],
+        handles: object,
+    ) -> None:
+        self._native, self._selection, self._writes = native, selection, writes
+        # A tensor that moves while it is being read into does not get the bytes.
+        self._has_to_check = False
+        _needs[native] = resources, handles
+        for resource in resources:
+            resource.transfers.add(native)
 
-    def post(self, notify: bytes | None = None, *, after: Stream | None = None) -> "Transfer":
+    def post(self, notify: bytes | None = None, *, after: After = None) -> "Transfer":
         """Starts it, or starts it again, at no cost for each piece. It returns at once.
 
-        The peer gets `notify` once all the bytes are delivered. With `after`, it begins when that
-        stream has done what has been queued on it so far.
+        It begins after the work that is queued on the current stream of each GPU concerned. A stream
+        as `after` takes the place of its GPU's, and with `after=False` it waits for none.
+        The peer gets `notify` once all the bytes are delivered.
         """
-        self._native.post(notify, None if after is None else _raw(after))
+        if notify is not None:
+            notify = _arguments.binary("a notification", notify)
+        self._selection.check()
+        self._native.post(notify, *to_follow(self._selection.frameworks(), after))
+        self._has_to_check = not self._writes
         return self
 
     def hold(self, stream: Stream) -> "Transfer":
@@ -79,20 +70,27 @@ class Transfer:
         Until its end, free no GPU memory and launch no kernel for the first time: that can block
         its copies, which ends in a `DeviceError` after `timeout`, or twice that.
         """
-        self._native.hold(_raw(stream))
+        self._native.hold(raw(stream))
         return self
+
+    def _confirm(self, is_done: bool) -> bool:
+        if is_done and self._has_to_check:
+            self._selection.check()
+            self._has_to_check = False
+        return is_done
 
     def done(self) -> bool:
         """Whether its bytes have been delivered. If it has failed, this raises the reason."""
-        return self._native.poll()
+        return self._confirm(self._native.poll())
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self, timeout: Timeout = None) -> None:
         """Waits until its bytes have been delivered, or raises the reason why they will not be.
 
-        After `timeout` seconds, which is a `TimeoutError`, or Ctrl-C, the transfer goes on.
+        After `timeout`, which is a `WaitTimeoutError`, or Ctrl-C, the transfer goes on.
         """
-        if not self._native.wait(math.inf if timeout is None else timeout):
-            raise TimeoutError(f"the transfer is still running after {timeout} s")
+        seconds = _arguments.seconds(timeout)
+        if not self._confirm(self._native.wait(seconds)):
+            raise WaitTimeoutError(f"the transfer is still running after {seconds} s")
 
     def __await__(self) -> Generator[Any, None, None]:
         """As `wait`. Cancelling the task that awaits it leaves the transfer running."""
@@ -106,9 +104,10 @@ class Transfer:
             while True:
                 _events.waiters[number] = wake
                 if self._native.watch(number):
+                    yield from ended.wait().__await__()
+                    ended.clear()
+                elif self.done():
                     return
-                yield from ended.wait().__await__()
-                ended.clear()
         finally:
             _events.waiters.pop(number, None)
 
@@ -128,5 +127,11 @@ class Transfer:
         self.cancel()
 
     def __del__(self) -> None:
-        if self._native.is_running():
-            _adopt(self._native, self._needs)
+        native = self._native
+        if native.is_running():
+            number = next(_numbers)
+            _events.waiters[number] = functools.partial(_forget, native)
+            if native.watch(number):
+                return
+            del _events.waiters[number]
+        _forget(native)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 import torch
 
 from . import _native
+from ._arguments import integer, wrong_type
 from ._engine import Engine
-from ._errors import ArgumentError
+from ._errors import ArgumentError, DeviceError
 from ._tensors import Tensors
 
 __all__ = ["GrowingCache", "MemoryPool"]
@@ -19,9 +21,14 @@ _allocators: list[Any] = []
 
 
 def _ordinal(device: "torch.device | str | int | None") -> int:
-    chosen = torch.device("cuda" if device is None else device)
+    try:
+        chosen = torch.device("cuda" if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(f"{device!r} names no device: {error}") from error
     if chosen.type != "cuda":
         raise ArgumentError(f"VMM memory is on a GPU, and {chosen} is none")
+    if not 0 <= (chosen.index or 0) < torch.cuda.device_count():
+        raise DeviceError(f"there is no {chosen}: PyTorch sees {torch.cuda.device_count()} GPUs")
     return int(torch.cuda.current_device() if chosen.index is None else chosen.index)
 
 
@@ -101,6 +108,18 @@ class GrowingCache:
         limit: int,
         layers: int,
     ) -> None:
+        if not isinstance(engine, Engine):
+            raise wrong_type("`engine`", "an Engine", engine)
+        if not isinstance(dtype, torch.dtype):
+            raise wrong_type("`dtype`", "a torch.dtype", dtype)
+        if not isinstance(shape, Sequence):
+            raise wrong_type("`shape`", "a sequence", shape)
+        shape = [integer("a length", it) for it in shape]
+        limit, layers = integer("`limit`", limit), integer("`layers`", layers)
+        if limit * math.prod(shape[1:]) * dtype.itemsize > sys.maxsize:
+            raise ArgumentError(
+                f"{limit} pages of shape {tuple(shape[1:])} fit in no address space"
+            )
         if min(shape, default=0) < 1 or layers < 1 or limit < shape[0]:
             raise ArgumentError(
                 f"{layers} layers of shape {tuple(shape)} cannot grow to {limit} pages"
@@ -117,6 +136,7 @@ class GrowingCache:
 
         If the GPU has no room, this raises `DeviceError` and the tensors stay as they were.
         """
+        pages = integer("`pages`", pages)
         if pages > self._limit:
             raise ArgumentError(f"{pages} pages are more than the cache's limit of {self._limit}")
         if pages <= self.pages:

@@ -1,37 +1,13 @@
-//! Engines and peers, which Python closes at a moment of its choosing.
+//! Engines and peers.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use slingrail::{Counters, Settings};
 
-use crate::errors::{Result, closed};
-use crate::lock;
-
-/// A value that calls share until it is closed. The last of them drops it, without the GIL.
-pub struct Closable<T>(Mutex<Option<Arc<T>>>, &'static str);
-
-impl<T: Send + Sync> Closable<T> {
-    /// `what` is its name in an error, with its verb.
-    pub fn new(value: T, what: &'static str) -> Self {
-        Self(Mutex::new(Some(Arc::new(value))), what)
-    }
-
-    pub fn get(&self) -> Result<Arc<T>> {
-        lock(&self.0).clone().ok_or_else(|| closed(self.1))
-    }
-
-    /// Returns once it has been dropped. Calls hold it only briefly.
-    pub fn close(&self, py: Python) {
-        py.detach(|| {
-            let mut shared = lock(&self.0).take();
-            while let Some(value) = shared {
-                shared = Arc::try_unwrap(value).err().inspect(|_| std::thread::yield_now());
-            }
-        });
-    }
-}
+use crate::closable::Closable;
+use crate::errors::Result;
+use crate::streams::{self, RawStream};
 
 fn named(counters: Counters) -> HashMap<&'static str, u64> {
     HashMap::from([
@@ -60,6 +36,19 @@ impl Engine {
 
     fn metadata(&self) -> Result<Vec<u8>> {
         Ok(self.0.get()?.metadata())
+    }
+
+    /// In seconds.
+    fn timeout(&self) -> Result<f64> {
+        Ok(self.0.get()?.settings().timeout.as_secs_f64())
+    }
+
+    fn flush(&self, py: Python) {
+        py.detach(|| self.0.get().iter().for_each(|engine| engine.flush()));
+    }
+
+    fn is_flushed(&self, py: Python) -> bool {
+        py.detach(|| self.0.get().ok().is_none_or(|engine| engine.is_flushed()))
     }
 
     fn connect(&self, py: Python, metadata: &[u8]) -> Result<Peer> {
@@ -91,8 +80,16 @@ impl Peer {
         Ok(self.0.get()?.name().into())
     }
 
-    fn notify(&self, py: Python, message: &[u8]) -> Result<()> {
-        py.detach(|| Ok(self.0.get()?.notify(message)?))
+    fn notify(
+        &self,
+        py: Python,
+        message: &[u8],
+        current: Vec<RawStream>,
+        given: Option<RawStream>,
+    ) -> Result<()> {
+        py.detach(|| {
+            Ok(self.0.get()?.notify_after(&streams::to_follow(current, given)?, message)?)
+        })
     }
 
     fn counters(&self, py: Python) -> Result<HashMap<&'static str, u64>> {

@@ -16,6 +16,10 @@ pub fn mismatch(message: String) -> Failure {
     Failure::Ours("MismatchError", message)
 }
 
+pub fn invalid(message: String) -> Failure {
+    Failure::Ours("ArgumentError", message)
+}
+
 pub fn closed(what: &str) -> Failure {
     Failure::Ours("ClosedError", format!("{what} been closed"))
 }

@@ -4,8 +4,9 @@
 
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU8};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Wake;
 
 use pyo3::prelude::*;
@@ -15,27 +16,42 @@ use tracing_subscriber::filter::dynamic_filter_fn;
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
 
+use crate::errors::{Failure, Result};
 use crate::lock;
 
 /// More wait only if Python has not run for long, and are dropped.
 const MAX_LINES: usize = 10_000;
 
 struct Queue {
-    /// With the process that made it.
-    bell: Option<(u32, OwnedFd)>,
+    signal: Option<OwnedFd>,
     lines: Vec<(u8, String)>,
     ended: Vec<u64>,
 }
 
-static QUEUE: Mutex<Queue> = Mutex::new(Queue { bell: None, lines: Vec::new(), ended: Vec::new() });
+const fn empty_queue() -> Mutex<Queue> {
+    Mutex::new(Queue { signal: None, lines: Vec::new(), ended: Vec::new() })
+}
+
+static FIRST_QUEUE: Mutex<Queue> = empty_queue();
+static QUEUE: AtomicPtr<Mutex<Queue>> = AtomicPtr::new((&raw const FIRST_QUEUE).cast_mut());
 /// The lowest level that is wanted, as `logging` numbers them.
 static THRESHOLD: AtomicU8 = AtomicU8::new(30);
 
+fn queue() -> MutexGuard<'static, Queue> {
+    // SAFETY: it points to a static or to a box that is never freed.
+    lock(unsafe { &*QUEUE.load(Acquire) })
+}
+
+/// Gives a forked child a queue of its own. The parent's may be locked for good.
+pub fn forget() {
+    QUEUE.swap(Box::into_raw(Box::new(empty_queue())), AcqRel);
+}
+
 fn push(add: impl FnOnce(&mut Queue)) {
-    let mut queue = lock(&QUEUE);
+    let mut queue = queue();
     add(&mut queue);
-    // It fails only when it has long been ringing.
-    queue.bell.iter().for_each(|(_, bell)| _ = rustix::io::write(bell, &1u64.to_ne_bytes()));
+    // It fails only when it has long been readable.
+    queue.signal.iter().for_each(|signal| _ = rustix::io::write(signal, &1u64.to_ne_bytes()));
 }
 
 /// Wakes whoever awaits the transfer of that number.
@@ -81,22 +97,24 @@ impl MakeWriter<'_> for Log {
 
 /// Sets the level. Gives the descriptor to watch, the first time in each process.
 #[pyfunction]
-pub fn open_events(threshold: u8) -> io::Result<Option<RawFd>> {
+pub fn open_events(threshold: u8) -> Result<Option<RawFd>> {
     THRESHOLD.store(threshold, Relaxed);
     let is_wanted = dynamic_filter_fn(|metadata, _| number(metadata) >= THRESHOLD.load(Relaxed));
     let log = tracing_subscriber::fmt().with_writer(Log(0)).with_max_level(Level::TRACE);
     let log = log.without_time().with_level(false).with_target(false).finish().with(is_wanted);
     // It fails only if this has run before.
     let _ = tracing::subscriber::set_global_default(log);
-    let (bell, process) = (&mut lock(&QUEUE).bell, std::process::id());
-    if bell.as_ref().is_some_and(|(owner, _)| *owner == process) {
+    let signal = &mut queue().signal;
+    if signal.is_some() {
         return Ok(None);
     }
-    Ok(Some(bell.insert((process, eventfd(0, EventfdFlags::CLOEXEC)?)).1.as_raw_fd()))
+    let failed =
+        |error| Failure::Ours("Error", format!("cannot make an event descriptor: {error}"));
+    Ok(Some(signal.insert(eventfd(0, EventfdFlags::CLOEXEC).map_err(failed)?).as_raw_fd()))
 }
 
 #[pyfunction]
 pub fn take_events() -> (Vec<(u8, String)>, Vec<u64>) {
-    let Queue { lines, ended, .. } = &mut *lock(&QUEUE);
+    let Queue { lines, ended, .. } = &mut *queue();
     (std::mem::take(lines), std::mem::take(ended))
 }

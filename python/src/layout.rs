@@ -1,12 +1,15 @@
 //! Where a tensor's elements lie in its region.
 
-use std::sync::Arc;
+use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
 
-use pyo3::exceptions::{PyIndexError, PyKeyError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyEllipsis, PySlice};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
+
+use crate::errors::{Failure, Result, invalid};
 
 /// A length, and a stride in bytes.
 pub type Dimension = (usize, isize);
@@ -49,15 +52,14 @@ impl Layout {
     }
 
     /// As NumPy indexes with integers, slices and an ellipsis.
-    pub fn index(&self, index: &[Bound<PyAny>]) -> PyResult<Self> {
+    fn index(&self, index: &[Bound<PyAny>]) -> Result<Self> {
         let is_ellipsis = |part: &Bound<PyAny>| part.is_instance_of::<PyEllipsis>();
         let given = index.iter().filter(|part| !is_ellipsis(part)).count();
         let out_of_range = || {
-            PyIndexError::new_err(format!(
-                "the index does not fit {:?}, of shape {:?}",
-                self.name,
-                self.shape()
-            ))
+            Failure::Ours(
+                "OutOfRangeError",
+                format!("the index does not fit {:?}, of shape {:?}", self.name, self.shape()),
+            )
         };
         let skipped = self.dimensions.len().checked_sub(given).filter(|_| index.len() <= given + 1);
         let (skipped, mut rest) =
@@ -70,16 +72,14 @@ impl Layout {
             }
             let (len, stride) = rest.next().ok_or_else(out_of_range)?;
             let first = if let Ok(slice) = part.cast::<PySlice>() {
-                let slice = slice.indices(len as isize)?;
+                let slice = slice
+                    .indices(len as isize)
+                    .map_err(|error| invalid(format!("a slice cannot be used: {error}")))?;
                 let step = if slice.slicelength > 1 { slice.step } else { 1 };
                 view.dimensions.push((slice.slicelength, stride.wrapping_mul(step)));
                 if slice.slicelength == 0 { 0 } else { slice.start }
             } else {
-                let at: isize = part.extract().map_err(|_| {
-                    PyTypeError::new_err(
-                        "an index is made of integers, slices and `...`; select() takes names",
-                    )
-                })?;
+                let at: isize = part.extract().map_err(|_| out_of_range())?;
                 let at = if at < 0 { at.wrapping_add(len as isize) } else { at };
                 (0..len as isize).contains(&at).then_some(at).ok_or_else(out_of_range)?
             };
@@ -90,22 +90,54 @@ impl Layout {
     }
 }
 
-pub fn select(all: &[Layout], names: &[String]) -> PyResult<Arc<[Layout]>> {
-    let by_name: rustc_hash::FxHashMap<_, _> = all.iter().map(|it| (&*it.name, it)).collect();
-    let find = |name: &String| {
-        let found = by_name.get(&**name).map(|&it| it.clone());
-        found.ok_or_else(|| PyKeyError::new_err(format!("there is no tensor {name:?}")))
-    };
-    names.iter().map(find).collect()
-}
-
-pub fn index(all: &[Layout], index: &[Bound<PyAny>]) -> PyResult<Arc<[Layout]>> {
-    all.iter().map(|it| it.index(index)).collect()
-}
-
 /// Each one's name, shape and type.
 pub type Listing = Vec<(String, Vec<usize>, String)>;
 
-pub fn list(all: &[Layout]) -> Listing {
-    all.iter().map(|it| (it.name.to_string(), it.shape(), it.dtype.to_string())).collect()
+/// A set of tensors.
+pub struct Layouts {
+    all: Vec<Layout>,
+    by_name: OnceLock<FxHashMap<Arc<str>, usize>>,
+}
+
+impl Deref for Layouts {
+    type Target = [Layout];
+
+    fn deref(&self) -> &[Layout] {
+        &self.all
+    }
+}
+
+impl Layouts {
+    pub fn new(all: Vec<Layout>) -> Arc<Self> {
+        Arc::new(Self { all, by_name: OnceLock::new() })
+    }
+
+    pub fn select(&self, names: &[String]) -> Result<Arc<Self>> {
+        let places = || self.iter().map(|it| it.name.clone()).zip(0..).collect();
+        let by_name = self.by_name.get_or_init(places);
+        let find = |name: &String| {
+            let unknown =
+                || Failure::Ours("UnknownNameError", format!("there is no tensor {name:?}"));
+            by_name.get(&**name).map(|&at| self[at].clone()).ok_or_else(unknown)
+        };
+        names.iter().map(find).collect::<Result<_>>().map(Self::new)
+    }
+
+    pub fn index(&self, index: &[Bound<PyAny>]) -> Result<Arc<Self>> {
+        self.iter().map(|it| it.index(index)).collect::<Result<_>>().map(Self::new)
+    }
+
+    pub fn list(&self) -> Listing {
+        self.iter().map(|it| (it.name.to_string(), it.shape(), it.dtype.to_string())).collect()
+    }
+
+    /// The first few names, for a message.
+    pub fn summary(&self) -> String {
+        const SHOWN: usize = 8;
+        let names: Vec<_> = self.iter().take(SHOWN).map(|it| format!("{:?}", it.name)).collect();
+        match self.len().saturating_sub(SHOWN) {
+            0 => names.join(", "),
+            more => format!("{} and {more} more", names.join(", ")),
+        }
+    }
 }

@@ -2,12 +2,18 @@
 //!
 //! Whatever can block lets go of the GIL, and no thread of an engine ever takes it.
 
+mod closable;
 mod engine;
 mod errors;
 mod events;
+mod foreign;
+mod fork;
 mod layout;
 mod memory;
+mod overlap;
+mod pages;
 mod plan;
+mod streams;
 mod tensors;
 mod transfer;
 
@@ -23,9 +29,12 @@ mod _native {
     use super::{
         engine::{Engine, Peer},
         events::{open_events, take_events},
+        foreign::{DLPack, buffer_address},
+        fork::after_fork,
         memory::{Arena, allocator_functions},
+        streams::{new_stream, synchronize},
         tensors::{Remote, Tensors, engine_of},
-        transfer::Transfer,
+        transfer::{Transfer, finish},
     };
 
     #[pymodule_export]

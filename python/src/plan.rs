@@ -1,21 +1,23 @@
 //! Turns two sets of tensors into patterns of pieces, or says which tensor does not fit.
 
 use rustc_hash::FxHashMap;
-use slingrail::{Error, Operation, Pattern};
+use slingrail::{Operation, Pattern};
 use smallvec::SmallVec;
 
-use crate::errors::{Result, mismatch};
+use crate::errors::{Result, invalid, mismatch};
 use crate::layout::Layout;
+use crate::overlap::{self, Extent, Span};
+use crate::pages::{Pages, SIDES};
 
-const SIDES: [&str; 2] = ["here", "at the peer"];
 const MAX_PIECES: usize = 16 << 20;
 /// A pattern with fewer pieces is not worth repeating within a tensor.
 const FEW_PIECES: usize = 64;
 
-/// Places along one axis, here and there.
-pub struct Pages {
-    pub axis: usize,
-    pub numbers: [Vec<i64>; 2],
+/// Where the two sides' regions are.
+pub struct Addresses<'a> {
+    /// Takes a side and one of its regions.
+    pub of: &'a dyn Fn(usize, usize) -> usize,
+    pub are_in_one_process: bool,
 }
 
 /// A length, and the strides on the two sides.
@@ -66,7 +68,8 @@ fn pair<'a>(local: &'a [Layout], remote: &'a [Layout]) -> Result<Vec<[&'a Layout
         .map_or(Ok(pairs), |it| Err(lacks("we have", it)))
 }
 
-fn check([ours, theirs]: [&Layout; 2], axis: Option<usize>) -> Result<()> {
+fn check([ours, theirs]: [&Layout; 2], pages: Option<&Pages>) -> Result<()> {
+    let axis = pages.map(|pages| pages.axis_of(ours)).transpose()?;
     let (name, count) = (&ours.name, ours.dimensions.len());
     if (&ours.dtype, ours.item_bytes) != (&theirs.dtype, theirs.item_bytes) {
         let [here, there] = [ours, theirs].map(|it| it.dtype.escape_debug());
@@ -79,18 +82,15 @@ fn check([ours, theirs]: [&Layout; 2], axis: Option<usize>) -> Result<()> {
             "{name:?} has the shape {here:?} here, and {there:?} at the peer"
         )));
     }
-    match axis.filter(|&axis| axis >= count) {
-        Some(axis) => Err(mismatch(format!("{name:?} has no axis {axis} for its pages"))),
-        None => Ok(()),
-    }
+    Ok(())
 }
 
 /// The steps other than along `axis`, widest first, with those merged that continue each other.
 fn steps([ours, theirs]: [&Layout; 2], axis: Option<usize>) -> (Steps, usize) {
     let both = ours.dimensions.iter().zip(&theirs.dimensions).enumerate();
-    let both = both.filter(|&(at, (&(len, _), _))| Some(at) != axis && len > 1);
-    let mut all: Steps =
-        both.map(|(_, (&(len, here), &(_, there)))| (len, [here, there])).collect();
+    let both = both.filter(|&(at, _)| Some(at) != axis);
+    let both = both.map(|(_, (&(len, here), &(_, there)))| (len, [here, there]));
+    let mut all: Steps = both.filter(|&(len, strides)| len > 1 && strides != [0; 2]).collect();
     all.sort_by_key(|&(_, [here, _])| here.unsigned_abs());
     let (mut merged, mut piece_bytes) = (Steps::new(), ours.item_bytes);
     for (len, strides) in all {
@@ -122,7 +122,15 @@ fn walk(mut starts: Vec<[isize; 2]>, steps: &[Step]) -> Vec<[isize; 2]> {
 }
 
 impl Form {
-    fn pattern(&self, pages: Option<&Pages>) -> (Pattern, [isize; 2]) {
+    fn new(pair: [&Layout; 2], pages: Option<&Pages>) -> Result<Self> {
+        let axis = pages.map(|pages| pages.axis_of(pair[0])).transpose()?;
+        let (steps, piece_bytes) = steps(pair, axis);
+        let page_strides = axis.map(|axis| pair.map(|it| it.dimensions[axis].1));
+        Ok(Self { piece_bytes, steps, page_strides })
+    }
+
+    /// Where each piece starts on the two sides, from the first element.
+    fn places(&self, pages: Option<&Pages>) -> Vec<[isize; 2]> {
         let starts = match pages.zip(self.page_strides) {
             Some((Pages { numbers: [ours, theirs], .. }, [here, there])) => ours
                 .iter()
@@ -131,11 +139,69 @@ impl Form {
                 .collect(),
             None => vec![[0; 2]],
         };
-        let places = walk(starts, &self.steps);
+        walk(starts, &self.steps)
+    }
+
+    fn pattern(&self, pages: Option<&Pages>) -> (Pattern, [isize; 2]) {
+        let places = self.places(pages);
         let low = [0, 1].map(|side| places.iter().map(|place| place[side]).min().unwrap_or(0));
         let piece = |[a, b]: [isize; 2]| (a.abs_diff(low[0]), b.abs_diff(low[1]), self.piece_bytes);
         (places.into_iter().map(piece).collect(), low)
     }
+}
+
+/// Refuses a transfer in which a byte gets two values, or is overwritten while it is a source.
+fn check_overlaps(
+    pairs: &[[&Layout; 2]],
+    sink: usize,
+    pages: Option<&Pages>,
+    addresses: &Addresses,
+) -> Result<()> {
+    let extents = |side: usize| -> Vec<_> {
+        let layouts = pairs.iter().map(|pair| pair[side]).enumerate();
+        layouts.map(|(at, it)| Extent::new(at, it, (addresses.of)(side, it.region))).collect()
+    };
+    let pieces = |side: usize, tensors: &[usize]| -> Result<Vec<Span>> {
+        let mut all = Vec::new();
+        for &tensor in tensors {
+            let (pair, form) = (pairs[tensor], Form::new(pairs[tensor], pages)?);
+            let first = [0, 1].map(|it| (addresses.of)(it, pair[it].region) + pair[it].offset);
+            all.extend(form.places(pages).into_iter().map(|place| {
+                let at = [0, 1].map(|it| first[it].wrapping_add_signed(place[it]));
+                let (start, shift) = (at[side], at[1].wrapping_sub(at[0]));
+                Span { start, end: start + form.piece_bytes, tensor, shift }
+            }));
+        }
+        Ok(all)
+    };
+    let (mut destinations, mut suspects, source) = (extents(sink), Vec::new(), 1 - sink);
+    overlap::find_suspects(&mut destinations, &mut suspects);
+    if let Some(tensors) = overlap::find_conflict(&mut pieces(sink, &suspects)?) {
+        let ([first, second], place) = (tensors.map(|at| &pairs[at][sink].name), SIDES[sink]);
+        return Err(invalid(match tensors[0] == tensors[1] {
+            true => format!(
+                "elements of {first:?} share memory {place}, as when it is expanded, and would get different values; make it contiguous"
+            ),
+            false => format!(
+                "{first:?} and {second:?} share memory {place}, and would get different values; select() one of them"
+            ),
+        }));
+    }
+    let spans = |extents: &[Extent]| extents.iter().map(overlap::span).collect();
+    if addresses.are_in_one_process
+        && overlap::find_common([spans(&extents(source)), spans(&destinations)]).is_some()
+    {
+        let all = Vec::from_iter(0..pairs.len());
+        let mut changed = pieces(sink, &all)?;
+        changed.retain(|piece| piece.shift != 0);
+        if let Some([from, to]) = overlap::find_common([pieces(source, &all)?, changed]) {
+            let (from, to) = (&pairs[from][source].name, &pairs[to][sink].name);
+            return Err(invalid(format!(
+                "the source {from:?} overlaps the destination {to:?}; go by way of another tensor"
+            )));
+        }
+    }
+    Ok(())
 }
 
 impl Plan {
@@ -144,12 +210,16 @@ impl Plan {
         operation: Operation,
         local: &[Layout],
         remote: &[Layout],
-        pages: Option<&Pages>,
+        mut pages: Option<Pages>,
+        addresses: &Addresses,
     ) -> Result<Self> {
-        let (pairs, axis) = (pair(local, remote)?, pages.map(|pages| pages.axis));
-        pairs.iter().try_for_each(|&pair| check(pair, axis))?;
-        pages.map_or(Ok(()), |pages| pages.check(&pairs))?;
-        let sink = usize::from(operation == Operation::Write);
+        let (pairs, sink) = (pair(local, remote)?, usize::from(operation == Operation::Write));
+        pairs.iter().try_for_each(|&pair| check(pair, pages.as_ref()))?;
+        if let Some(pages) = pages.as_mut().filter(|_| !pairs.is_empty()) {
+            pages.check(&pairs)?;
+            pages.keep_last(sink);
+        }
+        let pages = pages.as_ref();
         if let Some(pair) =
             pairs.iter().find(|pair| !pair[sink].is_writable && !pair[sink].is_empty())
         {
@@ -160,26 +230,26 @@ impl Plan {
             |pair: &[&'_ Layout; 2]| (pair[sink].region, pair[sink].offset, pair[sink].item_bytes);
         let last: FxHashMap<_, _> =
             pairs.iter().enumerate().map(|(at, pair)| (place(pair), at)).collect();
-        let mut plan = Self::default();
-        for (at, pair) in pairs.iter().enumerate().filter(|(_, pair)| !pair[0].is_empty()) {
+        let moves = |&(at, pair): &(usize, &[&Layout; 2])| {
             let winner = last[&place(pair)];
-            if winner == at || pairs[winner][sink].dimensions != pair[sink].dimensions {
-                plan.add(*pair, pages)?;
-            }
-        }
-        Ok(plan)
+            !pair.iter().any(|it| it.is_empty())
+                && (winner == at || pairs[winner][sink].dimensions != pair[sink].dimensions)
+        };
+        let moving: Vec<_> = pairs.iter().enumerate().filter(moves).map(|(_, &it)| it).collect();
+        let mut plan = Self::default();
+        moving.iter().try_for_each(|&pair| plan.add(pair, pages))?;
+        check_overlaps(&moving, sink, pages, addresses).map(|()| plan)
     }
 
     fn add(&mut self, pair: [&Layout; 2], pages: Option<&Pages>) -> Result<()> {
-        let (all, piece_bytes) = steps(pair, pages.map(|pages| pages.axis));
-        let page_strides = pages.map(|pages| pair.map(|it| it.dimensions[pages.axis].1));
+        let Form { piece_bytes, steps: all, page_strides } = Form::new(pair, pages)?;
         let page_count = pages.map_or(1, |pages| pages.numbers[0].len());
         self.pieces = self.pieces.saturating_add(count(&all).saturating_mul(page_count));
         if self.pieces > MAX_PIECES {
-            return Err(Error::InvalidArgument(format!(
+            return Err(invalid(format!(
                 "with {:?} the transfer has over {MAX_PIECES} pieces; split it, or lay that tensor out alike on both sides",
                 pair[0].name
-            )).into());
+            )));
         } else if page_count == 0 {
             return Ok(());
         }
@@ -200,28 +270,6 @@ impl Plan {
             regions: pair.map(|it| it.region),
             offsets: [0, 1].map(|side| pair[side].offset.wrapping_add_signed(start[side])),
         }));
-        Ok(())
-    }
-}
-
-impl Pages {
-    fn check(&self, pairs: &[[&Layout; 2]]) -> Result<()> {
-        let [here, there] = [0, 1].map(|side| self.numbers[side].len());
-        if here != there {
-            return Err(mismatch(format!("there are {here} pages here, and {there} at the peer")));
-        }
-        for (side, place) in SIDES.into_iter().enumerate() {
-            let Some(worst) = self.numbers[side].iter().max_by_key(|&&page| page as u64) else {
-                continue;
-            };
-            let len = |pair: &[&Layout; 2]| pair[side].dimensions[self.axis].0;
-            if let Some(pair) = pairs.iter().find(|pair| *worst as u64 >= len(pair) as u64) {
-                let (name, len) = (&pair[side].name, len(pair));
-                return Err(mismatch(format!(
-                    "{name:?} has {len} pages {place}, so there is no page {worst}"
-                )));
-            }
-        }
         Ok(())
     }
 }

@@ -1,16 +1,18 @@
 //! Named tensors in registered memory, ours and a peer's.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use serde::{Deserialize, Serialize};
 use slingrail::{Error, Operation, Region, RemoteRegion, Repeat};
 
-use crate::engine::{Closable, Engine, Peer};
+use crate::closable::Closable;
+use crate::engine::{Engine, Peer};
 use crate::errors::{Failure, Result};
-use crate::layout::{self, Layout, Listing};
-use crate::plan::{Pages, Placement, Plan};
+use crate::layout::{Layout, Layouts, Listing};
+use crate::pages::Pages;
+use crate::plan::{Addresses, Placement, Plan};
 use crate::transfer::Transfer;
 
 const MAGIC: &[u8] = b"SLRt";
@@ -56,14 +58,42 @@ pub fn engine_of(blob: &[u8]) -> Result<Vec<u8>> {
 /// A name, an address, a type, an element's size, a shape, strides in bytes, and whether it is writable.
 type Description = (String, usize, String, usize, Vec<usize>, Vec<isize>, bool);
 
+struct Regions {
+    open: Closable<Vec<Region>>,
+    /// Each one's, if it is to outlast them.
+    kept_metadata: OnceLock<Vec<Vec<u8>>>,
+}
+
+impl Regions {
+    fn metadata(&self, places: &[usize]) -> Result<Vec<Vec<u8>>> {
+        match (self.open.get(), self.kept_metadata.get()) {
+            (Ok(open), _) => Ok(places.iter().map(|&at| open[at].metadata()).collect()),
+            (Err(_), Some(kept)) => Ok(places.iter().map(|&at| kept[at].clone()).collect()),
+            (Err(closed), None) => Err(closed),
+        }
+    }
+}
+
 #[pyclass(frozen)]
 pub struct Tensors {
-    regions: Arc<Closable<Vec<Region>>>,
-    layouts: Arc<[Layout]>,
+    regions: Arc<Regions>,
+    layouts: Arc<Layouts>,
+}
+
+/// The page numbers of one side as 64-bit integers, and the length of the mask that gave them.
+type Numbers<'py> = (Bound<'py, PyBytes>, Option<usize>);
+
+/// Memory to register.
+struct Range {
+    start: usize,
+    end: usize,
+    /// That of its first tensor.
+    name: Arc<str>,
+    is_writable: bool,
 }
 
 /// Gives each its region and its offset there, in place of its address. Overlapping ones share a region.
-fn share_regions(layouts: &mut [Layout]) -> Result<Vec<(usize, usize, Arc<str>)>> {
+fn share_regions(layouts: &mut [Layout]) -> Result<Vec<Range>> {
     let mut spans = Vec::new();
     for (at, layout) in layouts.iter().enumerate() {
         let absurd = || {
@@ -73,15 +103,19 @@ fn share_regions(layouts: &mut [Layout]) -> Result<Vec<(usize, usize, Arc<str>)>
             .push((if layout.is_empty() { (0, 0) } else { layout.span().ok_or_else(absurd)? }, at));
     }
     spans.sort_unstable();
-    let mut regions: Vec<(usize, usize, Arc<str>)> = Vec::new();
+    let mut regions: Vec<Range> = Vec::new();
     for ((start, end), at) in spans {
         let layout = &mut layouts[at];
+        let is_writable = layout.is_writable;
         match regions.last_mut() {
-            Some((_, last, _)) if start < *last || end == 0 => *last = end.max(*last),
-            _ => regions.push((start, end, layout.name.clone())),
+            Some(last) if start < last.end || end == 0 => {
+                last.end = end.max(last.end);
+                last.is_writable |= is_writable;
+            }
+            _ => regions.push(Range { start, end, name: layout.name.clone(), is_writable }),
         }
         layout.region = regions.len() - 1;
-        layout.offset = if end == 0 { 0 } else { layout.offset - regions[layout.region].0 };
+        layout.offset = if end == 0 { 0 } else { layout.offset - regions[layout.region].start };
     }
     Ok(regions)
 }
@@ -105,29 +139,40 @@ impl Tensors {
         let spans = share_regions(&mut layouts)?;
         let regions = py.detach(|| {
             let engine = engine.0.get()?;
-            let register = |(start, end, name): (usize, usize, Arc<str>)| {
+            let register = |Range { start, end, name, is_writable }| {
                 // SAFETY: the caller's promise.
-                let region = unsafe { engine.register_raw(start, end - start) };
+                let region = unsafe {
+                    match is_writable {
+                        true => engine.register_raw(start, end - start),
+                        false => engine.register_raw_read_only(start, end - start),
+                    }
+                };
                 region.map_err(|error| Failure::from(error).about(&name))
             };
             spans.into_iter().map(register).collect::<Result<Vec<_>>>()
         })?;
-        Ok(Self {
-            regions: Arc::new(Closable::new(regions, "the tensors have")),
-            layouts: layouts.into(),
-        })
+        let open = Closable::new(regions, "the tensors have");
+        let regions = Arc::new(Regions { open, kept_metadata: OnceLock::new() });
+        Ok(Self { regions, layouts: Layouts::new(layouts) })
+    }
+
+    /// Lets `metadata` work after `close`. The engine refuses the peers that use it.
+    fn keep_metadata(&self) {
+        if let Ok(open) = self.regions.open.get() {
+            let _ = self.regions.kept_metadata.set(open.iter().map(Region::metadata).collect());
+        }
     }
 
     /// It has the keys of only those regions in which its tensors lie.
     fn metadata(&self, engine: &Engine) -> Result<Vec<u8>> {
-        let (all, mut layouts) = (self.regions.get()?, self.layouts.to_vec());
+        let mut layouts = self.layouts.to_vec();
         let mut used: Vec<_> = layouts.iter().map(|layout| layout.region).collect();
         used.sort_unstable();
         used.dedup();
         layouts
             .iter_mut()
             .for_each(|it| it.region = used.partition_point(|&other| other < it.region));
-        let regions = used.iter().map(|&region| all[region].metadata()).collect();
+        let regions = self.regions.metadata(&used)?;
         let export = Export { engine: engine.0.get()?.metadata(), regions, layouts };
         // Writing plain records to a vector cannot fail.
         let mut blob =
@@ -137,41 +182,43 @@ impl Tensors {
     }
 
     fn list(&self) -> Listing {
-        layout::list(&self.layouts)
+        self.layouts.list()
     }
 
-    fn select(&self, names: Vec<String>) -> PyResult<Self> {
-        Ok(Self { regions: self.regions.clone(), layouts: layout::select(&self.layouts, &names)? })
+    fn select(&self, names: Vec<String>) -> Result<Self> {
+        Ok(Self { regions: self.regions.clone(), layouts: self.layouts.select(&names)? })
     }
 
-    fn index(&self, index: Vec<Bound<PyAny>>) -> PyResult<Self> {
-        Ok(Self { regions: self.regions.clone(), layouts: layout::index(&self.layouts, &index)? })
+    fn index(&self, index: Vec<Bound<PyAny>>) -> Result<Self> {
+        Ok(Self { regions: self.regions.clone(), layouts: self.layouts.index(&index)? })
     }
 
-    /// `pages` is an axis, and the page numbers of each side as 64-bit integers.
+    /// `pages` begins with their axis.
     fn prepare(
         &self,
         py: Python,
         writes: bool,
         peer: &Peer,
         remote: &Remote,
-        pages: Option<(usize, Bound<PyBytes>, Bound<PyBytes>)>,
+        pages: Option<(isize, Numbers, Numbers)>,
     ) -> Result<Transfer> {
         let numbers = |bytes: Bound<PyBytes>| {
-            bytes
-                .as_bytes()
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&number| i64::from_ne_bytes(number))
-                .collect()
+            bytes.as_bytes().as_chunks().0.iter().map(|&it| i64::from_ne_bytes(it)).collect()
         };
-        let pages =
-            pages.map(|(axis, ours, theirs)| Pages { axis, numbers: [ours, theirs].map(numbers) });
+        let pages = pages.map(|(axis, (ours, our_mask), (theirs, their_mask))| Pages {
+            axis,
+            numbers: [ours, theirs].map(numbers),
+            masks: [our_mask, their_mask],
+        });
         let operation = if writes { Operation::Write } else { Operation::Read };
         py.detach(|| {
-            let plan = Plan::new(operation, &self.layouts, &remote.layouts, pages.as_ref())?;
-            let regions = self.regions.get()?;
+            let regions = self.regions.open.get()?;
+            let of = &|side, region: usize| match side {
+                0 => regions[region].address(),
+                _ => remote.regions[region].address(),
+            };
+            let addresses = Addresses { of, are_in_one_process: remote.is_in_this_process };
+            let plan = Plan::new(operation, &self.layouts, &remote.layouts, pages, &addresses)?;
             let repeats =
                 plan.placements.iter().map(|&Placement { pattern, regions: places, offsets }| {
                     Repeat {
@@ -182,25 +229,27 @@ impl Tensors {
                         pattern: &plan.patterns[pattern],
                     }
                 });
-            Ok(Transfer(peer.0.get()?.prepare_repeated(operation, repeats)?))
+            let transfer = peer.0.get()?.prepare_repeated(operation, repeats)?;
+            Ok(Transfer::new(transfer, remote.layouts.clone()))
         })
     }
 
     fn close(&self, py: Python) {
-        self.regions.close(py);
+        self.regions.open.close(py);
     }
 }
 
 #[pyclass(frozen)]
 pub struct Remote {
     regions: Arc<[RemoteRegion]>,
-    layouts: Arc<[Layout]>,
+    layouts: Arc<Layouts>,
+    is_in_this_process: bool,
 }
 
 #[pymethods]
 impl Remote {
     #[new]
-    fn new(peer: &Peer, blob: &[u8]) -> Result<Self> {
+    fn new(peer: &Peer, blob: &[u8], is_in_this_process: bool) -> Result<Self> {
         let Export { regions, layouts, .. } =
             postcard::from_bytes(unwrap(blob)?).map_err(|_| damaged())?;
         let peer = peer.0.get()?;
@@ -216,18 +265,18 @@ impl Remote {
                     .is_some_and(|(region, (_, end))| it.is_empty() || end <= region.size())
         };
         layouts.iter().all(is_inside).then_some(()).ok_or_else(damaged)?;
-        Ok(Self { regions, layouts: layouts.into() })
+        Ok(Self { regions, layouts: Layouts::new(layouts), is_in_this_process })
     }
 
     fn list(&self) -> Listing {
-        layout::list(&self.layouts)
+        self.layouts.list()
     }
 
-    fn select(&self, names: Vec<String>) -> PyResult<Self> {
-        Ok(Self { regions: self.regions.clone(), layouts: layout::select(&self.layouts, &names)? })
+    fn select(&self, names: Vec<String>) -> Result<Self> {
+        Ok(Self { regions: self.regions.clone(), layouts: self.layouts.select(&names)?, ..*self })
     }
 
-    fn index(&self, index: Vec<Bound<PyAny>>) -> PyResult<Self> {
-        Ok(Self { regions: self.regions.clone(), layouts: layout::index(&self.layouts, &index)? })
+    fn index(&self, index: Vec<Bound<PyAny>>) -> Result<Self> {
+        Ok(Self { regions: self.regions.clone(), layouts: self.layouts.index(&index)?, ..*self })
     }
 }

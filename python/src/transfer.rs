@@ -1,33 +1,55 @@
 //! Posting a transfer, and the ways of waiting for it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use slingrail::vmm::Stream;
+use slingrail::Error;
 
-use crate::errors::Result;
+use crate::errors::{Failure, Result};
 use crate::events::Ending;
-use crate::memory::{Gpu, device};
+use crate::fork::ProcessLocal;
+use crate::layout::Layouts;
+use crate::streams::{self, RawStream};
 
 /// How often a wait lets Python handle its signals.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// A GPU, and the handle of one of its streams.
-type RawStream = (Gpu, usize);
-
-fn borrow((gpu, handle): RawStream) -> Result<Stream> {
-    // SAFETY: the caller holds the stream's Python object, and nothing keeps it past the call.
-    Ok(unsafe { Stream::from_raw(&device(gpu)?, handle as *mut _) })
-}
-
-fn is_done(poll: Poll<slingrail::Result<()>>) -> Result<bool> {
-    Ok(poll?.is_ready())
+fn duration(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)
 }
 
 #[pyclass(frozen)]
-pub struct Transfer(pub slingrail::Transfer);
+pub struct Transfer {
+    inner: ProcessLocal<slingrail::Transfer>,
+    /// The peer's tensors.
+    remote: Arc<Layouts>,
+    postings: AtomicU64,
+    /// Nobody has been told how its latest posting ended.
+    is_unreported: AtomicBool,
+}
+
+impl Transfer {
+    pub fn new(inner: slingrail::Transfer, remote: Arc<Layouts>) -> Self {
+        let (postings, is_unreported) = Default::default();
+        Self { inner: ProcessLocal::new(inner), remote, postings, is_unreported }
+    }
+
+    fn is_done(&self, poll: Poll<slingrail::Result<()>>) -> Result<bool> {
+        let Poll::Ready(result) = poll else { return Ok(false) };
+        self.is_unreported.store(false, Relaxed);
+        result.map(|()| true).map_err(|error| match error {
+            Error::Refused { .. } => {
+                let cause = "a peer's log says if one has moved";
+                let names = self.remote.summary();
+                Failure::Ours("RefusedError", format!("{error} (it was for {names}; {cause})"))
+            }
+            error => error.into(),
+        })
+    }
+}
 
 #[pymethods]
 impl Transfer {
@@ -35,33 +57,35 @@ impl Transfer {
         &self,
         py: Python,
         notification: Option<&[u8]>,
-        after: Option<RawStream>,
+        current: Vec<RawStream>,
+        given: Option<RawStream>,
     ) -> Result<()> {
-        py.detach(|| match after {
-            Some(stream) => Ok(self.0.post_after(&borrow(stream)?, notification)?),
-            None => Ok(self.0.post(notification)?),
+        let inner = self.inner.get()?;
+        self.report();
+        py.detach(|| {
+            inner.post_after_all(&streams::to_follow(current, given)?, notification)?;
+            self.postings.fetch_add(1, Relaxed);
+            self.is_unreported.store(true, Relaxed);
+            Ok(())
         })
     }
 
     fn hold(&self, py: Python, stream: RawStream) -> Result<()> {
-        py.detach(|| Ok(self.0.hold(&borrow(stream)?)?))
+        py.detach(|| Ok(self.inner.get()?.hold(&streams::borrow(stream)?)?))
     }
 
     fn poll(&self, py: Python) -> Result<bool> {
-        is_done(py.detach(|| self.0.poll()))
-    }
-
-    fn is_running(&self) -> bool {
-        self.0.wait_for(Duration::ZERO).is_pending()
+        let inner = self.inner.get()?;
+        self.is_done(py.detach(|| inner.poll()))
     }
 
     /// Says whether it ended in time.
     fn wait(&self, py: Python, seconds: f64) -> Result<bool> {
-        let patience = Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX);
-        let began = Instant::now();
+        let (inner, timeout, began) = (self.inner.get()?, duration(seconds), Instant::now());
         loop {
-            let left = patience.saturating_sub(began.elapsed());
-            let has_ended = is_done(py.detach(|| self.0.wait_for(left.min(SIGNAL_INTERVAL))))?;
+            let left = timeout.saturating_sub(began.elapsed());
+            let has_ended =
+                self.is_done(py.detach(|| inner.wait_for(left.min(SIGNAL_INTERVAL))))?;
             if has_ended || left <= SIGNAL_INTERVAL {
                 return Ok(has_ended);
             }
@@ -69,16 +93,62 @@ impl Transfer {
         }
     }
 
-    /// Says whether it is done. If not, `number` is among the events once it has ended.
-    fn watch(&self, number: u64) -> Result<bool> {
-        is_done(self.0.poll_with(&Arc::new(Ending(number)).into()))
+    fn is_running(&self) -> bool {
+        self.inner.get().is_ok_and(|inner| inner.wait_for(Duration::ZERO).is_pending())
+    }
+
+    /// Says whether it is running. If so, `number` is among the events once it has ended.
+    fn watch(&self, number: u64) -> bool {
+        let waker = Arc::new(Ending(number)).into();
+        self.inner.get().is_ok_and(|inner| inner.poll_with(&waker).is_pending())
+    }
+
+    /// Logs its failure, unless somebody has been told of it.
+    fn report(&self) {
+        let Some(inner) = self.inner.get().ok().filter(|_| self.is_unreported.load(Relaxed)) else {
+            return;
+        };
+        if let Poll::Ready(result) = inner.wait_for(Duration::ZERO)
+            && self.is_unreported.swap(false, Relaxed)
+            && let Err(error) = result
+        {
+            tracing::warn!("a transfer that nobody waited for has failed: {error}");
+        }
     }
 
     fn cancel(&self, py: Python) {
-        py.detach(|| self.0.cancel());
+        self.report();
+        self.is_unreported.store(false, Relaxed);
+        if let Ok(inner) = self.inner.get() {
+            py.detach(|| inner.cancel());
+        }
     }
 
-    fn size(&self) -> usize {
-        self.0.size()
+    fn size(&self) -> Result<usize> {
+        Ok(self.inner.get()?.size())
+    }
+}
+
+/// Waits for the postings that are running to end. Those that wait for a stream are left once
+/// nothing has moved for `timeout` seconds.
+#[pyfunction]
+pub fn finish(py: Python, transfers: Vec<PyRef<Transfer>>, timeout: f64) -> PyResult<()> {
+    let postings: Vec<_> = transfers.iter().map(|it| it.postings.load(Relaxed)).collect();
+    let mut left: Vec<_> = transfers.iter().zip(postings).collect();
+    let mut last_progress = Instant::now();
+    loop {
+        let count = left.len();
+        left.retain(|(it, posting)| it.is_running() && it.postings.load(Relaxed) == *posting);
+        let running = || left.iter().filter_map(|(it, _)| it.inner.get().ok());
+        let begun = running().rfind(|it| !it.is_deferred());
+        if begun.is_some() || left.len() < count {
+            last_progress = Instant::now();
+        }
+        let is_worth_waiting = |_: &_| last_progress.elapsed() < duration(timeout);
+        let Some(next) = begun.or(running().next_back().filter(is_worth_waiting)) else {
+            return Ok(());
+        };
+        let _ = py.detach(|| next.wait_for(SIGNAL_INTERVAL));
+        py.check_signals()?;
     }
 }

@@ -3,6 +3,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,14 @@ import slingrail
 
 
 def pytest_addoption(parser):
-    parser.addoption("--real-gpu", action="store_true", help="run test_real_gpu.py")
+    parser.addoption("--real-gpu", action="store_true", help="run test_real_gpu*.py")
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 @pytest.fixture(params=["shm", "tcp"])
@@ -39,16 +47,26 @@ class Target:
     SCRIPT = """
 import pickle, sys, slingrail
 engine = slingrail.Engine(sys.argv[1], provider="tcp")
-tensors = engine.register(bytearray([7]) * (1 << 20))
-pickle.dump(tensors.metadata, sys.stdout.buffer)
-sys.stdout.flush()
-sys.stdin.read()
+tensors = engine.register(data := bytearray([7]) * (1 << 20))
+answer = tensors.metadata
+while True:
+    pickle.dump(answer, sys.stdout.buffer)
+    sys.stdout.flush()
+    if not sys.stdin.readline():
+        break
+    answer = set(data), [it.message for it in engine.notifications()]
 """
 
     def __init__(self, name):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen([sys.executable, "-c", self.SCRIPT, name], **pipes)
         self.metadata = pickle.load(self.process.stdout)
+
+    def state(self):
+        """The values of its bytes, and the notifications that have come."""
+        self.process.stdin.write(b"\n")
+        self.process.stdin.flush()
+        return pickle.load(self.process.stdout)
 
     def suspend(self):
         self.process.send_signal(signal.SIGSTOP)

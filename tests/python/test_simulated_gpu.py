@@ -4,45 +4,19 @@ import ctypes
 import os
 import sys
 import threading
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from simulated import OnGpu, loaded_hip
 
 import slingrail
-from slingrail import _describe, _native
+from slingrail import _native
 
 pytestmark = pytest.mark.skipif(
     "SIM_ROCM_VERSION" not in os.environ, reason="needs scripts/with-sim rocm"
 )
 MIB = 1 << 20
-
-
-def loaded_hip():
-    rows = Path("/proc/self/maps").read_text().splitlines()
-    return ctypes.CDLL(next(row.split()[-1] for row in rows if "libamdhip64" in row))
-
-
-class OnGpu:
-    """Bytes at an address, as a library on ROCm would export them."""
-
-    def __init__(self, address, size):
-        self.shape = (ctypes.c_int64 * 1)(size)
-        self.record = _describe._DLTensor(address, (10, 0), 1, 1, 8, 1, self.shape, None, 0)
-        self.name = b"dltensor"
-
-    def __dlpack_device__(self):
-        return 10, 0
-
-    def __dlpack__(self, stream):
-        assert stream == -1
-        make = ctypes.PYFUNCTYPE(
-            ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
-        )
-        return make(("PyCapsule_New", ctypes.pythonapi))(
-            ctypes.addressof(self.record), self.name, None
-        )
 
 
 def test_an_arena_grows_under_its_registration(engines):

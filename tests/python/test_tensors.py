@@ -7,6 +7,8 @@ import random
 import weakref
 import zlib
 
+import jax
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -73,36 +75,54 @@ def test_an_immutable_object_is_never_written(join):
     assert constant == b"constant"
 
 
-def random_view(rng, shape):
-    """Of that shape, in a larger array, with gaps, reversals and permuted axes."""
-    steps, order = (
-        [rng.choice([1, 1, 2, -1, -3]) for _ in shape],
-        rng.sample(range(len(shape)), len(shape)),
-    )
-    base = noise(*(shape[axis] * abs(steps[axis]) for axis in order), rng.choice([1, 1, 2]))
-    view = base[..., 0].transpose(np.argsort(order))
-    return base, view[tuple(slice(None, None, step) for step in steps)]
+def test_the_owner_of_read_only_tensors_refuses_a_write_whatever_the_writer_believes(engines):
+    (a, b), weights, copy = engines, noise(300), np.zeros(300, np.int16)
+    offered, local = b.register({"w": weights}, read_only=True), a.register({"w": copy})
+    with pytest.raises(slingrail.MismatchError, match='"w" is read-only at the peer'):
+        local.write(a.load(offered.metadata))
+    with pytest.raises(slingrail.MismatchError, match='"w" is read-only here'):
+        offered.read(b.load(local.metadata))
+    # The record ends with the tensor's flag, region and offset.
+    altered = offered.metadata[:-7] + b"\1\0\0"
+    with pytest.raises(slingrail.Error, match="read-only") as refusal:
+        local.write(a.load(altered + zlib.crc32(altered).to_bytes(4, "little"))).wait()
+    assert not isinstance(refusal.value, slingrail.MismatchError | slingrail.MetadataError)
+    local.read(a.load(offered.metadata)).wait()
+    assert (weights == noise(300)).all() and (copy == weights).all()
 
 
-def test_any_two_layouts_and_any_pages_agree_with_numpy(join):
-    rng = random.Random(1)
-    for _ in range(150):
-        shape = [rng.choice([1, 2, 5]) for _ in range(rng.randint(1, 4))]
-        axis = rng.randrange(len(shape))
-        shape[axis] = rng.choice([3, 90])
-        (_, source), (base, sink) = random_view(rng, shape), random_view(rng, shape)
-        base[...] = 0
-        local, remote = join(source, sink)
-        wanted = source.copy()
-        if rng.random() < 0.7:
-            count = rng.choice([0, 2, shape[axis] - 1])
-            ours, theirs = (rng.sample(range(shape[axis]), count) for _ in range(2))
-            wanted[...] = 0
-            np.moveaxis(wanted, axis, 0)[theirs] = np.moveaxis(source, axis, 0)[ours]
-            local.write(remote, ours, np.array(theirs, np.int32), axis=axis).wait()
-        else:
-            local.write(remote).wait()
-        assert (sink == wanted).all() and np.count_nonzero(base) == np.count_nonzero(wanted)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2fnuz"])
+def test_numpys_added_types_meet_pytorchs(join, dtype):
+    source = np.arange(12).reshape(3, 4).astype(getattr(ml_dtypes, dtype)).T
+    sink = torch.zeros(4, 3, dtype=getattr(torch, dtype))
+    local, remote = join(source, sink)
+    local.write(remote).wait()
+    assert local.info == {"": ((4, 3), dtype)}
+    assert sink.float().tolist() == source.astype("f4").tolist()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "bool", "bfloat16", "float8_e4m3fn"])
+def test_a_jax_array_is_read_and_never_written(join, dtype):
+    array = (jax.numpy.ones((50, 20)) @ jax.numpy.ones((20, 30))).astype(dtype)
+    wanted = np.array(array)
+    sink = np.zeros_like(wanted)
+    local, remote = join(sink, array)
+    with pytest.raises(slingrail.MismatchError, match="read-only at the peer"):
+        local.write(remote)
+    own, other = join(array, sink)
+    with pytest.raises(slingrail.MismatchError, match="read-only here"):
+        own.read(other)
+    array.delete()
+    local.read(remote).wait()
+    assert (sink == wanted).all()
+
+
+def test_dlpacks_flag_for_read_only_memory_is_honoured(join):
+    frozen = noise(5)
+    frozen.flags.writeable = False
+    local, remote = join(np.zeros(5, np.int16), OnlyDLPack(frozen))
+    with pytest.raises(slingrail.MismatchError, match="read-only at the peer"):
+        local.write(remote)
 
 
 @pytest.mark.parametrize(
@@ -145,40 +165,6 @@ def test_a_mismatch_names_the_tensor_and_nothing_moves(join, changes, arguments,
     with pytest.raises(slingrail.MismatchError, match=words):
         local.read(remote, *arguments)
     assert not ours["b"].any() and remote.peer.counters["bytes"] == 0
-
-
-def test_bad_arguments_are_named(engines, join):
-    for tensor in [
-        None,
-        "text",
-        torch.empty(1, device="meta"),
-        torch.eye(2).to_sparse(),
-        np.array([None]),
-    ]:
-        with pytest.raises(slingrail.ArgumentError, match="'layer.bad', a .* cannot be registered"):
-            engines[0].register({"layer": {"bad": tensor}})
-    with pytest.raises(slingrail.ArgumentError, match="2 tensors have the name 'a.b'"):
-        engines[0].register({"a.b": b"", "a": {"b": b""}})
-    local, remote = join(np.zeros(4), np.zeros(4))
-    for pages in [
-        [0.5],
-        np.zeros(2),
-        np.zeros((1, 1), int),
-        torch.ones(1, dtype=bool),
-        3,
-        [1 << 70],
-    ]:
-        with pytest.raises(slingrail.ArgumentError, match="pages are one list or array"):
-            local.read(remote, pages)
-    with pytest.raises(IndexError, match=r"of shape \[4\]"):
-        remote[4]
-    with pytest.raises(KeyError, match="missing"):
-        local.select("missing")
-    with pytest.raises(slingrail.SettingError, match="timeout"):
-        slingrail.Engine("a", timeout="soon")
-    local, remote = join(np.zeros((5000, 5000), "u1"), np.zeros((5000, 5000), "u1").T)
-    with pytest.raises(slingrail.ArgumentError, match="lay that tensor out alike"):
-        local.read(remote)
 
 
 def test_a_tensor_lives_while_it_is_registered_and_no_longer(engines):

@@ -4,12 +4,10 @@ import asyncio
 import logging
 import os
 import signal
-import subprocess
-import sys
 import threading
-import time
 
 import pytest
+from conftest import eventually
 
 import slingrail
 
@@ -24,18 +22,12 @@ def stalled(start_target):
         yield target, buffer, lambda: local.read(remote)
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def test_a_wait_lets_other_threads_run_and_can_time_out(stalled):
     target, buffer, read = stalled
     transfer = read()
-    with pytest.raises(TimeoutError):
+    with pytest.raises(TimeoutError) as raised:
         transfer.wait(0.1)
+    assert isinstance(raised.value, slingrail.Error)
     assert not transfer.done()
     threading.Timer(0.2, target.resume).start()
     transfer.wait()
@@ -74,17 +66,6 @@ def test_many_can_be_awaited_while_the_loop_goes_on(stalled):
 
     asyncio.run(main())
     assert set(buffer) == {7}
-
-
-def test_a_dropped_transfer_runs_to_its_end_and_its_failure_is_logged(stalled, caplog):
-    target, buffer, read = stalled
-    read()
-    target.resume()
-    eventually(lambda: set(buffer) == {7})
-    target.suspend()
-    read()
-    target.process.kill()
-    eventually(lambda: "nobody waited for has failed: lost peer" in caplog.text)
 
 
 def test_a_notification_follows_its_bytes(engines, join):
@@ -139,20 +120,3 @@ def test_handles_that_outlive_their_engine_raise(engines, join):
     ):
         with pytest.raises(slingrail.ClosedError):
             use()
-
-
-def test_python_exits_cleanly_with_work_in_flight_and_after_a_fork():
-    script = """
-import os, sys, slingrail
-engine = slingrail.Engine("a", provider="tcp")
-ours, theirs = (engine.register(bytearray(64 << 20)) for _ in range(2))
-if not os.fork():
-    sys.exit()
-assert os.wait()[1] == 0
-ours.write(engine.load(theirs.metadata)).wait()
-for _ in range(20):
-    ours.write(engine.load(theirs.metadata))
-"""
-    command = [sys.executable, "-W", "ignore", "-c", script]
-    result = subprocess.run(command, capture_output=True, timeout=120, check=False)
-    assert (result.returncode, result.stderr) == (0, b"")

@@ -1,0 +1,77 @@
+"""The open engines of this process, and what its forks and its end mean for them."""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+
+from . import _events, _native
+from ._closing import Resource
+from ._registration import Registry
+
+
+class OpenEngine(Resource):
+    def __init__(self, native: _native.Engine) -> None:
+        super().__init__(native, native.timeout())
+        self._engine, self.metadata = native, native.metadata()
+        self.registry = Registry(self.timeout)
+        engines[self.metadata] = self
+        _finish_with_a_child(os.getpid())
+
+    def flush(self) -> None:
+        self._engine.flush()
+
+    def close_soon(self) -> None:
+        """For the collector, which must not wait for a peer."""
+        if self._engine.is_flushed():
+            self.close()
+        else:
+            # If no thread can be started, it closes at exit.
+            with contextlib.suppress(RuntimeError):
+                _events.start_thread(self.close)
+
+    def release(self) -> None:
+        for registration in list(self.registry.all):
+            registration.close()
+        engines.pop(self.metadata, None)
+
+
+# By their metadata.
+engines: dict[bytes, OpenEngine] = {}
+
+
+def _finish() -> None:
+    for engine in list(engines.values()):
+        engine.finish()
+        engine.flush()
+        for transfer in list(engine.transfers):
+            transfer.report()
+    _events.deliver()
+
+
+@atexit.register
+def _close() -> None:
+    try:
+        # One of them may be another's peer, so none closes before all have finished.
+        for engine in list(engines.values()):
+            engine.finish()
+    finally:
+        for engine in list(engines.values()):
+            engine.close(is_interrupted=True)
+        _events.deliver()
+
+
+@functools.cache
+def _finish_with_a_child(_process: int) -> None:
+    """A forked child of `multiprocessing` ends without `atexit`."""
+    if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
+        util.Finalize(None, _finish, exitpriority=0)
+
+
+def _after_fork() -> None:
+    _native.after_fork()
+    engines.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,77 @@
+//! Which pages of the two sides' tensors a transfer pairs.
+
+use rustc_hash::FxHashSet;
+
+use crate::errors::{Result, mismatch};
+use crate::layout::Layout;
+
+pub const SIDES: [&str; 2] = ["here", "at the peer"];
+
+/// Places along one axis, here and there.
+pub struct Pages {
+    /// A negative one counts from the last.
+    pub axis: isize,
+    pub numbers: [Vec<i64>; 2],
+    /// Where the numbers came from a mask, its length.
+    pub masks: [Option<usize>; 2],
+}
+
+/// Quick, and rarely says yes in error.
+fn may_repeat(numbers: &[i64]) -> bool {
+    let highest = numbers.iter().max().map_or(0, |&highest| highest as usize);
+    let mut seen = vec![0u64; (highest / 64 + 1).min(16 * numbers.len()).next_power_of_two()];
+    let mask = seen.len() - 1;
+    numbers.iter().any(|&number| {
+        let (word, bit) = (&mut seen[(number as usize / 64) & mask], 1 << (number % 64));
+        std::mem::replace(word, *word | bit) & bit != 0
+    })
+}
+
+impl Pages {
+    pub fn axis_of(&self, layout: &Layout) -> Result<usize> {
+        let count = layout.dimensions.len();
+        let axis = if self.axis < 0 {
+            count.checked_add_signed(self.axis)
+        } else {
+            Some(self.axis as usize)
+        };
+        axis.filter(|&axis| axis < count).ok_or_else(|| {
+            mismatch(format!("{:?} has no axis {} for its pages", layout.name, self.axis))
+        })
+    }
+
+    pub fn check(&self, pairs: &[[&Layout; 2]]) -> Result<()> {
+        let [here, there] = [0, 1].map(|side| self.numbers[side].len());
+        if here != there {
+            return Err(mismatch(format!("there are {here} pages here, and {there} at the peer")));
+        }
+        for (side, place) in SIDES.into_iter().enumerate() {
+            let worst = self.numbers[side].iter().max_by_key(|&&page| page as u64);
+            for layout in pairs.iter().map(|pair| pair[side]) {
+                let (name, len) = (&layout.name, layout.dimensions[self.axis_of(layout)?].0);
+                let fault = match (self.masks[side], worst) {
+                    (Some(mask), _) if mask != len => format!("and the mask has {mask}"),
+                    (_, Some(&page)) if page as u64 >= len as u64 => {
+                        format!("so there is no page {page}")
+                    }
+                    _ => continue,
+                };
+                return Err(mismatch(format!("{name:?} has {len} pages {place}, {fault}")));
+            }
+        }
+        Ok(())
+    }
+
+    /// As in NumPy, a page of `side` that is named twice gets the last value. None is negative.
+    pub fn keep_last(&mut self, side: usize) {
+        if may_repeat(&self.numbers[side]) {
+            let mut seen = FxHashSet::default();
+            let is_last: Vec<_> =
+                self.numbers[side].iter().rev().map(|&it| seen.insert(it)).collect();
+            for numbers in &mut self.numbers {
+                let mut is_last = is_last.iter().rev();
+                numbers.retain(|_| is_last.next() == Some(&true));
+            }
+        }
+    }
+}
