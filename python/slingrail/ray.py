@@ -1,12 +1,16 @@
 """A tensor transport for Ray's actors.
 
 Call `slingrail.ray.register()` before making them, and mark a method with
-`@ray.method(tensor_transport="slingrail")`. Settings come from the variables `SLINGRAIL_*`.
+`@ray.method(tensor_transport="slingrail")`. What it returns is copied at once, so that it arrives as
+it was then. With `"slingrail_no_copy"` receivers read the actor's own tensors, as they are by that
+time. Settings come from the variables `SLINGRAIL_*`.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
+import pickle
 import threading
 import weakref
 from typing import Any
@@ -22,27 +26,51 @@ from ray.experimental.rdt.tensor_transport_manager import (
 )
 
 from ._engine import Engine
-from ._errors import ArgumentError, Error
+from ._errors import Error, WaitTimeoutError
 from ._peer import Peer
 from ._tensors import Tensors
 from ._transfer import Transfer
 
 __all__ = ["register"]
 
-_NAME = "SLINGRAIL"
 # The connections to this many of the latest sources stay open.
 _KEPT_PEERS = 1000
 
 
 @functools.cache
 def register() -> None:
-    """Makes the transport known to Ray, for the actors that this process makes from now on."""
-    ray.experimental.register_tensor_transport(_NAME, ["cuda", "cpu"], _Transport, torch.Tensor)
+    """Makes the transports known to Ray, for the actors that this process makes from now on."""
+    for transport in _Transport, _NoCopyTransport:
+        # In an actor, Ray may have done it.
+        with contextlib.suppress(ValueError):
+            ray.experimental.register_tensor_transport(
+                transport.NAME, ["cuda", "cpu"], transport, torch.Tensor
+            )
+    make_actor = ray.actor.ActorClass._remote
+
+    @functools.wraps(make_actor)
+    def make_marked_actor(actor_class: Any, *arguments: Any, **options: Any) -> Any:
+        if (metadata := actor_class.__ray_metadata__).enable_tensor_transport:
+            metadata.modified_class._slingrail_transports = _RegistersWhenLoaded()
+        return make_actor(actor_class, *arguments, **options)
+
+    ray.actor.ActorClass._remote = make_marked_actor
+
+
+class _RegistersWhenLoaded:
+    """Ray tells an actor of its transports only once, but loads its class at each restart."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return register, ()
 
 
 @dataclasses.dataclass
 class _Metadata(TensorTransportMetadata):  # type: ignore[misc]
     tensors_metadata: bytes = b""
+    # Each tensor's kind of device.
+    devices: list[str] = dataclasses.field(default_factory=list)
+    # Those that are no array of elements, such as sparse ones, by their places.
+    pickled: dict[int, bytes] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -50,29 +78,57 @@ class _Fetch(FetchRequest):  # type: ignore[misc]
     transfer: Transfer
     registered: Tensors
 
+    def __del__(self) -> None:
+        """Ray drops the fetches that it has given up, and then nothing may land in their targets."""
+        self.transfer.cancel()
 
-def _gpus(tensors: list[torch.Tensor]) -> set[torch.device]:
-    return {tensor.device for tensor in tensors if tensor.is_cuda}
+
+def _is_array(tensor: torch.Tensor) -> bool:
+    is_odd = tensor.is_quantized or tensor.is_meta
+    return bool(tensor.layout == torch.strided and not is_odd)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    if not _is_array(tensor):
+        return tensor.detach().clone()
+    try:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    except torch.cuda.OutOfMemoryError:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return copy.copy_(tensor.detach())
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    """Tied tensors have the same."""
+    if not _is_array(tensor):
+        return id(tensor)
+    place = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    return place, tensor.is_conj(), tensor.is_neg()
+
+
+_lock = threading.Lock()
+_opened: list[Engine] = []
+
+
+def _engine() -> Engine:
+    with _lock:
+        if not _opened:
+            _opened.append(Engine(f"ray-{ray.get_runtime_context().get_actor_id() or 'driver'}"))
+        return _opened[0]
 
 
 class _Transport(TensorTransportManager):  # type: ignore[misc]
     """The receiver reads, and sends no notification."""
 
+    NAME = "SLINGRAIL"
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._opened: Engine | None = None
-        self._offered: dict[str, Tensors] = {}
+        self._offered: dict[str, tuple[Tensors, _Metadata]] = {}
         self._fetching: weakref.WeakKeyDictionary[Transfer, str] = weakref.WeakKeyDictionary()
         self._peers: collections.OrderedDict[Peer, None] = collections.OrderedDict()
 
-    def _engine(self) -> Engine:
-        with self._lock:
-            if self._opened is None:
-                self._opened = Engine(f"ray-{ray.get_runtime_context().get_actor_id() or 'driver'}")
-            return self._opened
-
     def tensor_transport_backend(self) -> str:
-        return _NAME
+        return self.NAME
 
     @staticmethod
     def is_one_sided() -> bool:
@@ -90,20 +146,39 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
     ) -> CommunicatorMetadata:
         return CommunicatorMetadata()
 
+    def _tensors_to_offer(self, obj_id: str, returned: list[torch.Tensor]) -> list[torch.Tensor]:
+        distinct = {_identity(it): it for it in returned}
+        copies = {identity: _copy(it) for identity, it in distinct.items()}
+        offered = [copies[_identity(it)] for it in returned]
+        # The actor itself gets the object from Ray's store, and so does `_use_object_store`.
+        store = ray._private.worker.global_worker.rdt_manager.rdt_store
+        store.pop_object(obj_id)
+        store.add_object(obj_id, offered, is_primary=True)
+        return offered
+
     def extract_tensor_transport_metadata(
         self, obj_id: str, rdt_object: list[torch.Tensor]
     ) -> _Metadata:
-        kinds = {tensor.device.type for tensor in rdt_object}
-        if len(kinds) > 1:
-            raise ArgumentError("Ray needs an object's tensors all on the CPU, or all on GPUs")
-        for gpu in _gpus(rdt_object):
+        # A task that is tried again keeps its first result.
+        if known := self._offered.get(obj_id):
+            return known[1]
+        # Ray's methods need not wait for the streams that they have used.
+        for gpu in {tensor.device for tensor in rdt_object if tensor.is_cuda}:
             torch.cuda.synchronize(gpu)
-        registered = self._offered[obj_id] = self._engine().register(rdt_object)
-        return _Metadata(
-            tensors_metadata=registered.metadata,
+        offered = dict(enumerate(self._tensors_to_offer(obj_id, rdt_object)))
+        pickled = {at: pickle.dumps(it) for at, it in offered.items() if not _is_array(it)}
+        arrays = {at: it for at, it in offered.items() if at not in pickled}
+        registered = _engine().register(arrays, read_only=True)
+        devices = ["cuda" if it.is_cuda else "cpu" for it in rdt_object]
+        metadata = _Metadata(
             tensor_meta=[(it.shape, it.dtype) for it in rdt_object],
-            tensor_device=next(iter(kinds), None),
+            tensor_device=next(iter(devices), None),
+            tensors_metadata=registered.metadata,
+            devices=devices,
+            pickled=pickled,
         )
+        self._offered[obj_id] = registered, metadata
+        return metadata
 
     def fetch_multiple_tensors(
         self,
@@ -112,20 +187,21 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
         communicator_metadata: CommunicatorMetadata,
         target_buffers: list[torch.Tensor] | None = None,
     ) -> _Fetch:
-        offered, engine = tensor_transport_metadata, self._engine()
-        tensors = target_buffers or [
-            torch.empty(shape, dtype=dtype, device=offered.tensor_device)
-            for shape, dtype in offered.tensor_meta
-        ]
-        # Their memory may have been another tensor's, on which kernels still work.
-        for gpu in _gpus(tensors):
-            torch.cuda.current_stream(gpu).synchronize()
+        offered, engine, tensors = tensor_transport_metadata, _engine(), []
+        for at, (shape, dtype) in enumerate(offered.tensor_meta):
+            if at in offered.pickled:
+                tensors.append(pickle.loads(offered.pickled[at]))
+            elif target_buffers:
+                tensors.append(target_buffers[at])
+            else:
+                tensors.append(torch.empty(shape, dtype=dtype, device=offered.devices[at]))
+        arrays = {at: it for at, it in enumerate(tensors) if at not in offered.pickled}
         try:
-            registered, remote = engine.register(tensors), engine.load(offered.tensors_metadata)
+            registered, remote = engine.register(arrays), engine.load(offered.tensors_metadata)
             transfer = registered.read(remote)
         except Error as error:
             raise RayDirectTransportError(f"cannot read the object {obj_id}: {error}") from error
-        with self._lock:
+        with _lock:
             self._fetching[transfer] = obj_id
             self._peers[remote.peer] = None
             self._peers.move_to_end(remote.peer)
@@ -135,8 +211,10 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
 
     def wait_fetch_complete(self, fetch_request: _Fetch, timeout: float = -1) -> list[torch.Tensor]:
         try:
-            with fetch_request.registered:
+            with fetch_request.registered, fetch_request.transfer:
                 fetch_request.transfer.wait(None if timeout < 0 else timeout)
+        except WaitTimeoutError:
+            raise
         except Error as error:
             raise RayDirectTransportError(
                 f"cannot read the object {fetch_request.obj_id}: {error}"
@@ -160,11 +238,21 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
         raise NotImplementedError("the receiver reads, so Ray has nothing to send")
 
     def garbage_collect(self, obj_id: str, *_: Any) -> None:
-        if registered := self._offered.pop(obj_id, None):
-            registered.close()
+        if offered := self._offered.pop(obj_id, None):
+            offered[0].close()
 
     def abort_transport(self, obj_id: str, communicator_metadata: CommunicatorMetadata) -> None:
-        with self._lock:
+        with _lock:
             doomed = [transfer for transfer, its in self._fetching.items() if its == obj_id]
         for transfer in doomed:
             transfer.cancel()
+
+
+class _NoCopyTransport(_Transport):
+    NAME = "SLINGRAIL_NO_COPY"
+
+    def _tensors_to_offer(self, obj_id: str, returned: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Receivers get contiguous tensors, and a copy is the quick way to that layout."""
+        return [
+            it.resolve_conj().resolve_neg().contiguous() if _is_array(it) else it for it in returned
+        ]
