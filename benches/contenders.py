@@ -251,7 +251,7 @@ def measure(
         process.start()
     report = reports[0][0]
     ready = multiprocessing.connection.wait(
-        [report, *(it.sentinel for it in sides)], options.patience
+        [report, *(it.sentinel for it in sides)], options.time_limit
     )
     results: Figures = report.recv() if report in ready else {}
     for process, (ours, _) in zip(sides, reports, strict=True):
@@ -274,5 +274,5 @@ def parse_options(description: str, seconds: float, reads: bool) -> argparse.Nam
     parser.add_argument("--address", default="10.77.0.1", help="one of this host's, for Mooncake")
     parser.add_argument("--apart", action="store_true", help="give each side half of the CPUs")
     parser.add_argument("--seconds", type=float, default=seconds, help="for each workload")
-    parser.add_argument("--patience", type=float, default=120, help="for each library")
+    parser.add_argument("--time-limit", type=float, default=120, help="for each library")
     return parser.parse_args()

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use device::{Copier, Extent, Packed, Packing};
 use private::{device, memory, sys, twin};
-use pure::plan::{Group, Piece, Planner, Regions, Seams};
+use pure::plan::{Group, Piece, Planner, Regions, SegmentBounds};
 use pure::wire;
 use slingrail::vmm::{Allocator, Cutoff, Stream, Window};
 use slingrail::{Device, DeviceBuffer, Memory};
@@ -37,7 +37,7 @@ fn main() -> Result {
     println!("{device:?}, version {}", device.runtime().probe()?.version);
     copy_against_remap(&device)?;
     kernel_against_copies(&device)?;
-    through_a_depot(&device)
+    through_a_bounce_pool(&device)
 }
 
 /// The median of `runs`, after one that warms up.
@@ -128,7 +128,7 @@ fn kernel_against_copies(device: &Device) -> Result {
 
 /// What the two ends of a NIC do for SGLang's 1.3 million pieces of 256 B: plan, write or check each
 /// message's table, and gather into a slot or scatter from it. Each end has one thread.
-fn through_a_depot(device: &Device) -> Result {
+fn through_a_bounce_pool(device: &Device) -> Result {
     const LAYERS: usize = 160;
     const TOKENS: usize = 8192;
     const LEN: usize = 256;
@@ -146,14 +146,16 @@ fn through_a_depot(device: &Device) -> Result {
         places
     });
     let pages = || near.iter().zip(&far).take(TOKENS).map(|(&near, &far)| (near, far, LEN));
-    let (layers, seams) =
-        (|| (0..LAYERS).map(|layer| layer * LAYER), Seams([from.size() as u64].into()));
+    let (layers, segment_bounds) =
+        (|| (0..LAYERS).map(|layer| layer * LAYER), SegmentBounds([from.size() as u64].into()));
     let plan = |as_pattern: bool| {
         let (pattern, mut planner) =
             (pages().collect(), Planner::new(if as_pattern { 0 } else { LAYERS * TOKENS }));
         pure::pages::prefer_huge_pages(planner.room());
-        let regions =
-            Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
+        let regions = Regions {
+            local: planner.add_local(&segment_bounds),
+            remote: planner.add_remote(&segment_bounds),
+        };
         for origin in layers() {
             if as_pattern {
                 planner.repeat(regions, &pattern, [origin as u64; 2], u64::MAX);
@@ -205,7 +207,7 @@ fn through_a_depot(device: &Device) -> Result {
         Ok(copier.wait(Duration::from_secs(60))?)
     };
 
-    println!("\n| 1,310,720 x 256 B through a depot | GB/s |\n|---|---|");
+    println!("\n| 1,310,720 x 256 B through a bounce pool | GB/s |\n|---|---|");
     let row = |what: &str, run: &mut dyn FnMut() -> Result| -> Result {
         let rate = (LAYERS * TOKENS * LEN) as f64 / median(9, run)?.as_secs_f64() / 1e9;
         println!("| {what} | {rate:.1} |");

@@ -27,7 +27,7 @@ except ImportError:  # The wheel nixl-cu12 alone, without the package that picks
 
 BACKEND = "SLINGRAIL"
 ROUNDS = 5
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 # A cache has a row of words for each block.
 Cache = NDArray[np.uint64]
@@ -70,7 +70,7 @@ def prefill(options: argparse.Namespace, channel: Connection) -> None:
     # Any channel will do for the metadata. vLLM uses ZeroMQ.
     channel.send((agent.get_agent_metadata(), cache.ctypes.data, blocks))
 
-    notified, deadline = 0, time.monotonic() + PATIENCE_SECONDS
+    notified, deadline = 0, time.monotonic() + TIMEOUT_SECONDS
     while notified < ROUNDS and time.monotonic() < deadline:
         notified += len(agent.get_new_notifs().get("decode", []))
         time.sleep(0.01)

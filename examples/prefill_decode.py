@@ -23,7 +23,7 @@ from nixl import nixl_agent, nixl_agent_config
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 BACKEND = "SLINGRAIL"
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "A supercomputer has thousands of nodes. The network between them matters because"
 
@@ -79,7 +79,7 @@ def prefill(options: argparse.Namespace, prompt: list[int], channel: Connection)
     shapes = [tuple(tensor.shape) for tensor in tensors]
     channel.send(Offer(agent.get_agent_metadata(), descriptors, shapes, first_token))
 
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not agent.get_new_notifs():
         if time.monotonic() > deadline:
             sys.exit("decode did not pull the cache")

@@ -30,48 +30,39 @@
 //! ```
 
 mod addresses;
-mod bits;
-mod chores;
-mod clock;
 mod control;
-mod counters;
 mod device;
 pub mod diagnostics;
 mod engine;
 mod error;
 mod fabric;
 mod handover;
-mod mail;
-mod memory;
 #[cfg(feature = "plugin")]
 mod nixl;
 mod plan;
 mod rail;
+mod request;
 mod route;
 mod settings;
 #[cfg(any(test, fuzzing))]
 mod simulation;
 mod status;
-mod sync;
 mod sys;
-mod tuning_file;
 pub mod vmm;
-mod warnings;
 mod wire;
 mod worker;
 
 pub use control::Notification;
-pub use counters::Counters;
-pub use device::{Device, DeviceBuffer, DeviceError, Runtime, RuntimeInfo};
+pub use device::{Device, DeviceBuffer, DeviceError, Memory, Runtime, RuntimeInfo};
 pub use engine::{
     Descriptor, Engine, Heap, HostBuffer, Path, Peer, RailInfo, Region, RemoteRegion, Repeat, Slot,
     Transfer,
 };
 pub use error::{Error, Result};
-pub use memory::Memory;
 pub use plan::{Operation, Pattern};
 pub use route::Estimate;
 pub use settings::{GpuPath, Overflow, Settings, TrafficClass};
 #[cfg(fuzzing)]
 pub use simulation::fuzz;
 pub use slingrail_topology as topology;
+pub use status::Counters;

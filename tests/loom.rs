@@ -3,9 +3,9 @@
 #[path = "../src/handover"]
 #[allow(dead_code, reason = "the models use a part")]
 mod handover {
-    pub mod desk;
-    pub mod doorbell;
-    pub mod gate;
+    pub mod combining_lock;
+    pub mod in_flight;
+    pub mod wake_flag;
 
     mod primitives {
         use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -43,30 +43,30 @@ mod handover {
     }
 }
 
-use handover::desk::Desk;
-use handover::doorbell::Doorbell;
-use handover::gate::Gate;
+use handover::combining_lock::CombiningLock;
+use handover::in_flight::InFlightCount;
+use handover::wake_flag::WakeFlag;
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::thread;
 
-fn read_all(desk: &Desk<Vec<u8>, u8>) {
-    desk.attend(|read| read.extend(std::iter::from_fn(|| desk.next_mail())));
+fn read_all(combining_lock: &CombiningLock<Vec<u8>, u8>) {
+    combining_lock.drain(|read| read.extend(std::iter::from_fn(|| combining_lock.pop())));
 }
 
 #[test]
 fn mail_is_read_although_no_sender_waits_for_the_desk() {
     loom::model(|| {
-        let desk = Arc::new(Desk::new(Vec::new()));
-        let other = desk.clone();
+        let combining_lock = Arc::new(CombiningLock::new(Vec::new()));
+        let other = combining_lock.clone();
         let sender = thread::spawn(move || {
             other.leave(1);
             read_all(&other);
         });
-        desk.leave(2);
-        read_all(&desk);
+        combining_lock.leave(2);
+        read_all(&combining_lock);
         sender.join().unwrap();
-        let mut read = desk.sit().clone();
+        let mut read = combining_lock.lock().clone();
         read.sort_unstable();
         assert_eq!(read, [1, 2]);
     });
@@ -75,30 +75,30 @@ fn mail_is_read_although_no_sender_waits_for_the_desk() {
 #[test]
 fn mail_that_is_left_while_another_sits_is_read_as_that_one_gets_up() {
     loom::model(|| {
-        let desk = Arc::new(Desk::new(Vec::new()));
-        let other = desk.clone();
+        let combining_lock = Arc::new(CombiningLock::new(Vec::new()));
+        let other = combining_lock.clone();
         let sender = thread::spawn(move || {
             other.leave(1);
             read_all(&other);
         });
-        drop(desk.sit());
-        read_all(&desk);
+        drop(combining_lock.lock());
+        read_all(&combining_lock);
         sender.join().unwrap();
-        assert_eq!(*desk.sit(), [1]);
+        assert_eq!(*combining_lock.lock(), [1]);
     });
 }
 
 #[test]
 fn a_thread_that_sleeps_on_mail_is_woken() {
     loom::model(|| {
-        let seat = Arc::new((Desk::new(()), Doorbell::default()));
-        let other = seat.clone();
+        let slot = Arc::new((CombiningLock::new(()), WakeFlag::default()));
+        let other = slot.clone();
         let sender = thread::spawn(move || {
             other.0.leave(1u8);
-            other.1.ring()
+            other.1.needs_wake()
         });
-        seat.1.lie_down();
-        let sleeps = !seat.0.has_mail();
+        slot.1.announce_sleep();
+        let sleeps = !slot.0.has_queued();
         let is_woken = sender.join().unwrap();
         assert!(is_woken || !sleeps);
     });
@@ -106,12 +106,12 @@ fn a_thread_that_sleeps_on_mail_is_woken() {
 
 #[test]
 fn no_copy_touches_a_region_whose_gate_is_deserted() {
-    struct Region(Gate, UnsafeCell<u8>);
+    struct Region(InFlightCount, UnsafeCell<u8>);
     // SAFETY: loom fails the test on any access to the cell that the gate does not order.
     unsafe impl Sync for Region {}
 
     loom::model(|| {
-        let region = Arc::new(Region(Gate::default(), UnsafeCell::new(0)));
+        let region = Arc::new(Region(InFlightCount::default(), UnsafeCell::new(0)));
         let copy = |region: Arc<Region>| {
             thread::spawn(move || {
                 if region.0.enter() {
@@ -121,11 +121,11 @@ fn no_copy_touches_a_region_whose_gate_is_deserted() {
             })
         };
         let copies = [copy(region.clone()), copy(region.clone())];
-        region.0.shut();
-        if region.0.is_deserted() {
+        region.0.close();
+        if region.0.is_drained() {
             region.1.with_mut(|_| ());
         }
         copies.into_iter().for_each(|copy| copy.join().unwrap());
-        assert!(region.0.is_deserted() && !region.0.enter());
+        assert!(region.0.is_drained() && !region.0.enter());
     });
 }

@@ -17,7 +17,7 @@ from shapes import Form, Shape
 
 POOL_BYTES = 256 << 20
 HUGE_PAGE = 2 << 20
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 
 class Timing(NamedTuple):
@@ -130,7 +130,7 @@ class Agent:
     def call(self, method: str, *arguments: object) -> Any:
         try:
             self.pipe.send((method, arguments))
-            if self.pipe.poll(PATIENCE_SECONDS):
+            if self.pipe.poll(TIMEOUT_SECONDS):
                 return self.pipe.recv()
         except (EOFError, ConnectionError) as error:
             raise AgentError(f"it died in {method}") from error

@@ -90,10 +90,10 @@ class Engine(Closing):
 
         If there are none, it waits for up to `timeout` seconds, or for ever if that is `None`.
         """
-        began, patience = time.monotonic(), _arguments.seconds(timeout)
+        began, time_limit = time.monotonic(), _arguments.seconds(timeout)
         while not (arrived := self._native.notifications()):
             waited = time.monotonic() - began
-            if waited >= patience:
+            if waited >= time_limit:
                 break
             time.sleep(min(waited / 16, 0.001))
         return [Notification(*it) for it in arrived]

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use pyo3::prelude::*;
 use slingrail::vmm::{Stream, StreamState};
 
+use crate::device::{Gpu, device};
 use crate::errors::Result;
-use crate::memory::{Gpu, device};
 
 /// A GPU, and the handle of one of its streams.
 pub type RawStream = (Gpu, usize);

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::{Interface, is_scoped};
-use crate::wire::{Door, DoorKind};
+use crate::wire::{ListenAddress, ListenKind};
 
 pub(crate) const MAX_ADVERTISED: usize = 8;
 
@@ -36,12 +36,18 @@ pub(crate) fn place_advertised(
 impl Interface {
     /// Adds its public addresses to those at which it listens. They come last, so that a peer on the
     /// same private network keeps off the router.
-    pub fn advertise(&self, doors: &mut Vec<Door>) {
+    pub fn advertise(&self, listen_addresses: &mut Vec<ListenAddress>) {
         for &(public, own) in &self.advertised {
-            let inner = doors.iter().find(|door| door.at.ip() == own).or(doors.first());
-            let Some(port) = inner.map(|door| door.at.port()) else { return };
-            if doors.iter().all(|door| door.at.ip() != public) {
-                doors.push(Door { at: (public, port).into(), kind: DoorKind::Advertised });
+            let inner = listen_addresses
+                .iter()
+                .find(|listen_address| listen_address.at.ip() == own)
+                .or(listen_addresses.first());
+            let Some(port) = inner.map(|listen_address| listen_address.at.port()) else { return };
+            if listen_addresses.iter().all(|listen_address| listen_address.at.ip() != public) {
+                listen_addresses.push(ListenAddress {
+                    at: (public, port).into(),
+                    kind: ListenKind::Advertised,
+                });
             }
         }
     }

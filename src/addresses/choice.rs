@@ -5,12 +5,12 @@
 use std::net::IpAddr;
 
 use super::{Address, MAX_ADVERTISED, is_scoped};
-use crate::wire::MAX_DOORS;
+use crate::wire::MAX_LISTEN_ADDRESSES;
 
 /// More sockets than this gain nothing.
 const MAX_INTERFACES: usize = 8;
 const MAX_ON_AN_INTERFACE: usize = 16;
-const MAX_STANDBY: usize = MAX_DOORS - MAX_ON_AN_INTERFACE - MAX_ADVERTISED;
+const MAX_STANDBY: usize = MAX_LISTEN_ADDRESSES - MAX_ON_AN_INTERFACE - MAX_ADVERTISED;
 
 /// How the interfaces of container and VM runtimes begin.
 const PLUMBING: &[&str] = &[

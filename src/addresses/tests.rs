@@ -4,7 +4,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::wire::{Door, DoorKind, MAX_DOORS};
+use crate::wire::{ListenAddress, ListenKind, MAX_LISTEN_ADDRESSES};
 
 /// Each is an interface and an address with its prefix.
 fn host(listed: &[(&str, &str)]) -> Vec<Address> {
@@ -27,10 +27,10 @@ fn host(listed: &[(&str, &str)]) -> Vec<Address> {
         .collect()
 }
 
-fn doors(interface: &Interface) -> Vec<Door> {
-    let door = |kind| move |it: &Address| Door { at: (it.ip, 1).into(), kind };
-    let standby = interface.standby.iter().map(door(DoorKind::Standby));
-    interface.addresses.iter().map(door(DoorKind::Rail)).chain(standby).collect()
+fn listen_addresses(interface: &Interface) -> Vec<ListenAddress> {
+    let listen_address = |kind| move |it: &Address| ListenAddress { at: (it.ip, 1).into(), kind };
+    let standby = interface.standby.iter().map(listen_address(ListenKind::Standby));
+    interface.addresses.iter().map(listen_address(ListenKind::Rail)).chain(standby).collect()
 }
 
 /// The host has routes to its subnets, and a default one from `outward`.
@@ -48,7 +48,7 @@ fn all_ways(
     let mut found = Vec::new();
     for near in interfaces(ours, named, outward.as_slice()) {
         for far in interfaces(theirs, &[], &[]) {
-            let ways = ways(&near, &doors(&far), false, &route).into_iter();
+            let ways = ways(&near, &listen_addresses(&far), false, &route).into_iter();
             found.extend(ways.map(|(from, to, standing)| (from.ip, to.at.ip(), standing)));
         }
     }
@@ -128,6 +128,6 @@ proptest! {
             prop_assert!(source.is_ipv4() == destination.is_ipv4() && (!is_named || source == from));
         }
         let chosen = interfaces(&ours, &named, &[]);
-        prop_assert!((1..=8).contains(&chosen.len()) && chosen.iter().all(|it| doors(it).len() <= MAX_DOORS));
+        prop_assert!((1..=8).contains(&chosen.len()) && chosen.iter().all(|it| listen_addresses(it).len() <= MAX_LISTEN_ADDRESSES));
     }
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::{Address, Interface, is_scoped};
-use crate::wire::{Door, DoorKind};
+use crate::wire::{ListenAddress, ListenKind};
 
 /// The routing table: the source of packets to an address, if they have a way, and from that source.
 pub(crate) type Router<'a> = &'a dyn Fn(Option<IpAddr>, IpAddr) -> Option<IpAddr>;
@@ -24,16 +24,16 @@ pub(crate) enum Standing {
 /// Each with our address and the peer's. With `is_same_stack` the peer shares our interfaces.
 pub(crate) fn ways<'a>(
     ours: &'a Interface,
-    doors: &[Door],
+    listen_addresses: &[ListenAddress],
     is_same_stack: bool,
     route: Router,
-) -> Vec<(&'a Address, Door, Standing)> {
+) -> Vec<(&'a Address, ListenAddress, Standing)> {
     let mut ways = Vec::new();
-    for &door in doors {
-        let (to, is_standby) = (door.at.ip(), door.kind == DoorKind::Standby);
-        let is_useless = match door.kind {
+    for &listen_address in listen_addresses {
+        let (to, is_standby) = (listen_address.at.ip(), listen_address.kind == ListenKind::Standby);
+        let is_useless = match listen_address.kind {
             // It may be our own, if we forward ports to a container.
-            DoorKind::Advertised => is_same_stack,
+            ListenKind::Advertised => is_same_stack,
             // Every host with containers has 172.17.0.1, and there it would lead to ourselves.
             _ => !is_same_stack && (to.is_loopback() || ours.own.contains(&to)),
         };
@@ -42,8 +42,8 @@ pub(crate) fn ways<'a>(
         }
         let on_link = ours.addresses.iter().find(|from| from.is_on_link(to));
         ways.extend(on_link.map(|from| match is_standby {
-            true => (from, door, Standing::Standby),
-            false => (from, door, Standing::OnLink),
+            true => (from, listen_address, Standing::Standby),
+            false => (from, listen_address, Standing::OnLink),
         }));
         if on_link.is_some() || is_scoped(to) {
             continue;
@@ -64,7 +64,7 @@ pub(crate) fn ways<'a>(
             _ if ours.is_named && !is_standby => allowed().map(|from| (from, Standing::Routed)),
             _ => allowed().map(|from| (from, Standing::Unlikely)),
         };
-        ways.extend(way.map(|(from, standing)| (from, door, standing)));
+        ways.extend(way.map(|(from, standing)| (from, listen_address, standing)));
     }
     ways
 }

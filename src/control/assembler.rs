@@ -1,14 +1,14 @@
-//! Puts one visitor's notifications together, each once and in order. It does no I/O.
+//! Puts one remote initiator's notifications together, each once and in order. It does no I/O.
 
 use super::inbox::{Inbox, Notification, cost};
-use crate::wire::{self, Complaint, Fragment, MAX_NOTE_BYTES, Position, Receipt};
+use crate::wire::{self, Ack, Fragment, MAX_NOTE_BYTES, Nack, Position};
 
 #[derive(Default)]
 pub(super) struct Assembler {
     next: Position,
     /// The note in hand and its full size, for which the inbox holds room.
     partial: Option<(Vec<u8>, usize)>,
-    complaint: Option<(Complaint, u32)>,
+    nack: Option<(Nack, u32)>,
     /// Earlier attempts are ignored, since a sender that finds no room numbers its notes anew.
     attempt: u32,
 }
@@ -25,7 +25,7 @@ impl Assembler {
             return;
         }
         self.attempt = attempt;
-        self.complaint.take_if(|(_, earlier)| *earlier < attempt);
+        self.nack.take_if(|(_, earlier)| *earlier < attempt);
         let oldest = at.note.saturating_sub(held.into());
         if oldest > self.next.note {
             self.drop_partial(inbox);
@@ -33,12 +33,12 @@ impl Assembler {
         }
         if at != self.next {
             if at > self.next {
-                self.complaint = Some((Complaint::Gap, attempt));
+                self.nack = Some((Nack::Gap, attempt));
             }
             return;
         }
         if self.partial.is_none() && !inbox.reserve(cost(total)) {
-            self.complaint = Some((Complaint::Full, attempt));
+            self.nack = Some((Nack::Full, attempt));
             self.attempt = attempt.saturating_add(1);
             return;
         }
@@ -72,13 +72,13 @@ impl Assembler {
 
     pub fn end_epoch(&mut self, inbox: &Inbox) {
         self.drop_partial(inbox);
-        (self.complaint, self.attempt) = (None, 0);
+        (self.nack, self.attempt) = (None, 0);
     }
 
-    pub fn receipt(&mut self, inbox: &Inbox) -> Receipt {
+    pub fn ack(&mut self, inbox: &Inbox) -> Ack {
         // The sender counts the note in hand itself.
         let room = inbox.room() + self.partial.as_ref().map_or(0, |(_, total)| cost(*total));
-        Receipt { next: self.next, room: room as u64, complaint: self.complaint.take() }
+        Ack { next: self.next, room: room as u64, nack: self.nack.take() }
     }
 }
 
@@ -100,7 +100,7 @@ mod tests {
     fn a_late_fragment_of_a_numbering_that_found_no_room_is_ignored() {
         let (mut assembler, inbox) = (Assembler::default(), Inbox::new(200));
         offer(&mut assembler, &inbox, 0, 0, &[0; 300]);
-        assert_eq!(assembler.receipt(&inbox).complaint, Some((Complaint::Full, 0)));
+        assert_eq!(assembler.ack(&inbox).nack, Some((Nack::Full, 0)));
         // The sender drops that one, so what was its second note is now its first.
         offer(&mut assembler, &inbox, 0, 1, b"second");
         offer(&mut assembler, &inbox, 1, 0, b"second");
@@ -112,7 +112,7 @@ mod tests {
         let (mut assembler, inbox) = (Assembler::default(), Inbox::new(200));
         offer(&mut assembler, &inbox, 1, 0, b"dropped");
         offer(&mut assembler, &inbox, 0, 0, b"first");
-        assert_eq!(assembler.receipt(&inbox).complaint, Some((Complaint::Gap, 0)));
+        assert_eq!(assembler.ack(&inbox).nack, Some((Nack::Gap, 0)));
         assert_eq!(messages(&inbox), [b"first"]);
     }
 }

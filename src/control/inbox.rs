@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use crate::settings::Overflow;
 use crate::status::NotificationCounts;
-use crate::sync::lock;
 use crate::sys::logging;
+use crate::sys::sync::lock;
 
 /// A message from a peer.
 #[derive(Clone, Debug, PartialEq, Eq)]

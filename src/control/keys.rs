@@ -7,8 +7,8 @@
 use rustc_hash::FxHashSet;
 
 use super::outbox::Outbox;
-use crate::mail::Command;
-use crate::rail::Traits;
+use crate::rail::RailAttributes;
+use crate::request::Command;
 use crate::sys::logging;
 use crate::wire::Generation;
 
@@ -25,7 +25,7 @@ pub(super) struct Keys {
 }
 
 impl Keys {
-    pub fn new(rails: &[Traits]) -> Self {
+    pub fn new(rails: &[RailAttributes]) -> Self {
         let rails = rails.iter().filter(|rail| rail.profile.changes_keys);
         Self { rails: rails.map(|rail| (rail.worker, rail.place)).collect(), ..Self::default() }
     }
@@ -34,7 +34,7 @@ impl Keys {
         self.awaited > 0
     }
 
-    /// Notes leases that were taken from a visitor which has the keys of `generation`.
+    /// Notes leases that were taken from a remote initiator which has the keys of `generation`.
     pub fn on_unreturned(&mut self, generation: Generation, regions: impl Iterator<Item = u64>) {
         if generation == self.generation && !self.rails.is_empty() {
             self.unreturned.extend(regions);

@@ -1,6 +1,6 @@
 //! The commands that have yet to be given to the workers.
 
-use crate::mail::{Command, Port, Serial};
+use crate::request::{Command, Port, Serial};
 use crate::wire::Head;
 
 #[derive(Default)]

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::session::{Office, Session};
+use super::session::{Context, Session};
 use crate::error::{Error, Result};
-use crate::rail::Traits;
-use crate::route::{Contact, Lane};
+use crate::rail::RailAttributes;
+use crate::route::{Lane, PeerInfo};
 use crate::wire::{EngineMetadata, Head, MAX_PEERS, Reply};
 
 #[derive(Default)]
@@ -23,14 +23,14 @@ pub(super) struct Sessions {
 impl Sessions {
     pub fn add(
         &mut self,
-        rails: &Arc<[Traits]>,
+        rails: &Arc<[RailAttributes]>,
         metadata: EngineMetadata,
         lanes: Result<Vec<Lane>>,
-        office: &mut Office,
-    ) -> Result<Arc<Contact>> {
+        context: &mut Context,
+    ) -> Result<Arc<PeerInfo>> {
         let (instance, secret) = (metadata.instance, metadata.secret);
         let lanes = match self.by_instance.get(&instance) {
-            Some(known) if known.contact.metadata == metadata => known.contact.lanes.clone(),
+            Some(known) if known.peer_info.metadata == metadata => known.peer_info.lanes.clone(),
             Some(_) => {
                 return Err(Error::Metadata(
                     "it differs from what the same engine exported before; export it again".into(),
@@ -41,19 +41,19 @@ impl Sessions {
                     .and(lanes)?
             }
         };
-        let contact = Arc::new(Contact::new(rails, metadata, lanes));
+        let peer_info = Arc::new(PeerInfo::new(rails, metadata, lanes));
         let session = self
             .by_instance
             .entry(instance)
-            .or_insert_with(|| Session::new(contact.clone(), office));
+            .or_insert_with(|| Session::new(peer_info.clone(), context));
         self.by_secret.insert(secret, instance);
         session.handles += 1;
         session.undelivered = None;
-        Ok(contact)
+        Ok(peer_info)
     }
 
-    pub fn of(&self, contact: &Contact) -> Option<&Session> {
-        self.by_instance.get(&contact.metadata.instance)
+    pub fn of(&self, peer_info: &PeerInfo) -> Option<&Session> {
+        self.by_instance.get(&peer_info.metadata.instance)
     }
 
     /// Those that the application has a handle to.
@@ -106,27 +106,27 @@ impl Sessions {
         }
     }
 
-    pub fn on_reply(&mut self, head: &Head, reply: Reply, tail: &[u8], office: &mut Office) {
+    pub fn on_reply(&mut self, head: &Head, reply: Reply, tail: &[u8], context: &mut Context) {
         let id = match reply {
             Reply::Stranger => self.by_secret.get(&head.secret).copied(),
             _ => Some(head.sender),
         };
         if let Some(session) = id.and_then(|id| self.schedule(id)) {
-            session.on_reply(head, reply, tail, office);
+            session.on_reply(head, reply, tail, context);
         }
     }
 
-    pub fn drive(&mut self, office: &mut Office) {
+    pub fn drive(&mut self, context: &mut Context) {
         for id in self.scheduled.drain(..) {
             let Some(session) = self.by_instance.get_mut(&id) else { continue };
             session.is_scheduled = false;
-            session.drive(office);
+            session.drive(context);
             if !session.has_work() {
                 self.working.remove(&id);
-                session.rest(office);
+                session.rest(context);
                 if session.handles == 0 {
-                    session.reset(office);
-                    self.by_secret.remove(&session.contact.metadata.secret);
+                    session.reset(context);
+                    self.by_secret.remove(&session.peer_info.metadata.secret);
                     self.by_instance.remove(&id);
                 }
             }

@@ -2,7 +2,7 @@
 
 use super::error::{DeviceError, warn_if_failed};
 use super::{Device, Stream};
-use crate::memory::Memory;
+use crate::device::Memory;
 
 /// GPU memory from `hipMalloc` or `cuMemAlloc`, freed on drop.
 ///

@@ -183,7 +183,7 @@ unsafe fn copy_each(
 
 impl Drop for Copier {
     fn drop(&mut self) {
-        if let Err(error) = self.wait(Timeline::PATIENCE) {
+        if let Err(error) = self.wait(Timeline::TIME_LIMIT) {
             logging::warn!("leaking a copier's buffers, which may still be in use: {error}");
             std::mem::forget(self.kernel.take());
         }

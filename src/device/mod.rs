@@ -14,6 +14,7 @@ mod gpu;
 pub(crate) mod hip;
 mod host;
 mod kernel;
+mod memory;
 mod module;
 mod mover;
 mod order;
@@ -27,6 +28,7 @@ pub use buffer::DeviceBuffer;
 pub use driver::Access;
 pub use error::DeviceError;
 pub use gpu::Device;
+pub use memory::Memory;
 pub use runtime::{Runtime, RuntimeInfo};
 pub use stream::{Stream, StreamState};
 

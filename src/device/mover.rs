@@ -204,7 +204,7 @@ impl Mover {
 
 impl Drop for Mover {
     fn drop(&mut self) {
-        if let Err(error) = self.timeline.wait(self.timeline.latest(), Timeline::PATIENCE) {
+        if let Err(error) = self.timeline.wait(self.timeline.latest(), Timeline::TIME_LIMIT) {
             logging::warn!("leaking a mover's buffers, which may still be in use: {error}");
             std::mem::forget((self.supplies.clone(), std::mem::take(&mut self.uploads)));
         }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use super::Device;
 use super::driver::CopyKind;
 use super::error::{DeviceError, Result, warn_if_failed};
-use crate::memory::Memory;
+use crate::device::Memory;
 use crate::sys::fork::PerProcess;
 
 /// A HIP or CUDA stream. Clones are the same stream.
@@ -143,8 +143,8 @@ impl Stream {
         if len == 0 {
             return Ok(());
         }
-        let mut cuts = self.seams(to, len)?;
-        cuts.extend(self.seams(from, len)?);
+        let mut cuts = self.segment_bounds(to, len)?;
+        cuts.extend(self.segment_bounds(from, len)?);
         cuts.sort_unstable();
         cuts.dedup();
         let starts = std::iter::once(&0).chain(&cuts);
@@ -172,7 +172,7 @@ impl Stream {
     }
 
     /// The offsets at which a range's chunks end, the last being `len`.
-    fn seams(&self, address: usize, len: usize) -> Result<Vec<usize>> {
+    fn segment_bounds(&self, address: usize, len: usize) -> Result<Vec<usize>> {
         let owner = Device::of(address)?.filter(|owner| owner.runtime() == self.device().runtime());
         let chunks = owner.as_ref().unwrap_or(self.device()).chunks(address, len)?;
         Ok(chunks.iter().map(|chunk| len.min(chunk.base + chunk.len - address)).collect())

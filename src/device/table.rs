@@ -11,7 +11,7 @@ use range_alloc::RangeAllocator;
 
 use super::error::Result;
 use super::{DeviceBuffer, Stream};
-use crate::memory::Memory;
+use crate::device::Memory;
 
 const WORD: usize = size_of::<u64>();
 /// Room for 170,000 pieces.

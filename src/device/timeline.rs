@@ -34,7 +34,7 @@ pub(crate) struct Timeline {
 
 impl Timeline {
     /// The longest that anything waits for a stream, unless its caller says otherwise.
-    pub const PATIENCE: Duration = Duration::from_secs(10);
+    pub const TIME_LIMIT: Duration = Duration::from_secs(10);
 
     pub fn new(stream: Stream) -> Result<Self> {
         let counter = HostAllocation::new(stream.device(), size_of::<u64>())?;
@@ -155,7 +155,7 @@ impl Timeline {
         }
         self.stream.refuse_capture()?;
         let ticket = self.mark()?;
-        self.wait(ticket, Self::PATIENCE)
+        self.wait(ticket, Self::TIME_LIMIT)
     }
 }
 

@@ -5,13 +5,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::load;
+use crate::device::Memory;
 use crate::device::{Chunk, Device, DeviceBuffer, Runtime};
 use crate::error::{Error, Result};
 use crate::fabric::{
     Access, AddressVector, CompletionQueue, Domain, Endpoint, Exposure, FabricError, Info,
     MemoryRegion, Profile, startup,
 };
-use crate::memory::Memory;
 use crate::settings::Settings;
 
 const TRIAL_BYTES: usize = 2 << 20;

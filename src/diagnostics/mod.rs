@@ -103,7 +103,7 @@ pub fn slingshot_fallback(settings: &Settings, provider: Option<&str>) -> Option
 
 /// How a profile names this machine, for an engine with that many NICs.
 pub fn hardware(nics: usize) -> String {
-    crate::tuning_file::hardware(nics)
+    crate::rail::tuning_file::hardware(nics)
 }
 
 /// The service and VNI with which an engine opens a Slingshot NIC.

@@ -8,8 +8,8 @@ use crate::error::{Error, Result};
 use crate::status::EngineStatus;
 use crate::sys::{descriptors, status_socket};
 
-const PATIENCE: Duration = Duration::from_secs(1);
-/// So many are asked at once, if there are descriptors for them, and share their patience.
+const TIME_LIMIT: Duration = Duration::from_secs(1);
+/// So many are asked at once, if there are descriptors for them, and share their timeout.
 const BATCH: usize = 128;
 
 /// Asks each engine of this user in this network namespace how it stands, in order of process.
@@ -42,16 +42,16 @@ fn is_exhaustion(error: &io::Error) -> bool {
 }
 
 fn listen_to_all(streams: Vec<UnixStream>) -> impl Iterator<Item = EngineStatus> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIME_LIMIT;
     streams.into_iter().filter_map(move |stream| listen_to(stream, deadline))
 }
 
 /// `None` if it has just closed.
 fn listen_to(mut stream: UnixStream, deadline: Instant) -> Option<EngineStatus> {
     let (pid, mut answer) = (status_socket::trusted_process(&stream)?, Vec::new());
-    let patience = deadline.saturating_duration_since(Instant::now()).max(PATIENCE / 100);
+    let time_limit = deadline.saturating_duration_since(Instant::now()).max(TIME_LIMIT / 100);
     let heard: io::Result<_> =
-        stream.set_read_timeout(Some(patience)).and(stream.read_to_end(&mut answer));
+        stream.set_read_timeout(Some(time_limit)).and(stream.read_to_end(&mut answer));
     match heard {
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
             Some(EngineStatus { pid, ..EngineStatus::default() })

@@ -7,11 +7,11 @@ use slingrail_topology::PciAddress;
 
 use super::{credentials, load, providers};
 use crate::addresses::{Address, Usage};
-use crate::chores::Chores;
 use crate::error::{Error, Result};
 use crate::fabric::{Info, Profile, SHM, cxi, unlisted};
-use crate::rail::{self, Role, Threads, Traits};
+use crate::rail::{self, RailAttributes, Role, Threads};
 use crate::settings::Settings;
+use crate::sys::blocking::BlockingPool;
 use crate::sys::libfabric::Libfabric;
 
 const DEAF: &str = "nothing can listen there; FI_LOG_LEVEL=warn shows why";
@@ -96,15 +96,15 @@ pub fn survey(settings: &Settings) -> Result<Survey> {
     Ok(Survey { verdicts: names.into_iter().map(|name| judge.provider(name)).collect(), failure })
 }
 
-fn open(settings: &Settings) -> Result<Vec<Traits>> {
-    let rails = rail::open_rails(settings, Threads::One, &Chores::default())?;
-    Ok(rails.into_iter().map(|opened| opened.traits).collect())
+fn open(settings: &Settings) -> Result<Vec<RailAttributes>> {
+    let rails = rail::open_rails(settings, Threads::One, &BlockingPool::default())?;
+    Ok(rails.into_iter().map(|opened| opened.attributes).collect())
 }
 
 struct Judge<'a> {
     library: &'static Libfabric,
     settings: &'a Settings,
-    rails: Vec<Traits>,
+    rails: Vec<RailAttributes>,
     present: &'a [String],
 }
 
@@ -136,10 +136,13 @@ impl Judge<'_> {
     }
 
     fn address(&self, (Address { interface, ip, .. }, usage): (Address, Usage)) -> AddressVerdict {
-        let mut doors = self.rails.iter().flat_map(|rail| &rail.address.doors);
+        let mut listen_addresses =
+            self.rails.iter().flat_map(|rail| &rail.address.listen_addresses);
         let (passed_over, is_standby) = match usage {
             Usage::Unused(reason) => (Some(reason), false),
-            _ if !doors.any(|door| door.at.ip() == ip) => (Some(DEAF), false),
+            _ if !listen_addresses.any(|listen_address| listen_address.at.ip() == ip) => {
+                (Some(DEAF), false)
+            }
             Usage::Standby(reason) => (Some(reason), true),
             Usage::Rail => (None, false),
         };
@@ -220,7 +223,8 @@ impl Judge<'_> {
         let is_named = |nic: &String| {
             nic.eq_ignore_ascii_case(&name) || nic.parse().is_ok_and(|pci| pci_bus_id == Some(pci))
         };
-        let is_used = |rail: &Traits| rail.address.provider == provider && rail.name == name;
+        let is_used =
+            |rail: &RailAttributes| rail.address.provider == provider && rail.name == name;
         let (passed_over, is_faulty) = if self.rails.iter().any(is_used) {
             (None, false)
         } else if !nics.is_empty() && !nics.iter().any(is_named) {

@@ -3,47 +3,47 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use super::crew::{Crew, Staff};
-use super::equip::Gpus;
-use super::hub::Hub;
+use super::deadlock::DeadlockWatchdog;
+use super::gpu_resources::Gpus;
 use super::placement::Locality;
+use super::pool::{Staff, WorkerPool};
+use super::progress::ProgressEngine;
 use super::registrations::Registrations;
-use super::seat::Seat;
+use super::slot::WorkerSlot;
 use super::vmm_route::Aliases;
-use super::warden::Warden;
 use super::{cores, exit, monitor};
-use crate::chores::Chores;
-use crate::clock::Clock;
 use crate::control::{Control, Inbox};
 use crate::error::{Error, Result};
 use crate::rail::device::Exporter;
-use crate::rail::{self, Opened, Role, Traits};
+use crate::rail::{self, Opened, RailAttributes, Role};
+use crate::request::Clock;
 use crate::settings::Settings;
+use crate::sys::blocking::BlockingPool;
 use crate::sys::fork;
 use crate::sys::process::random;
-use crate::warnings::Warnings;
-use crate::wire::{self, Badge, MAX_NOTIFICATION_BYTES};
+use crate::sys::warnings::Warnings;
+use crate::wire::{self, Credentials, MAX_NOTIFICATION_BYTES};
 use crate::worker::Worker;
 
 pub(super) struct Core {
-    pub crew: Arc<Crew>,
+    pub pool: Arc<WorkerPool>,
     pub name: String,
-    pub badge: Badge,
+    pub credentials: Credentials,
     pub settings: Settings,
-    pub rails: Arc<[Traits]>,
+    pub rails: Arc<[RailAttributes]>,
     pub registrations: Vec<Arc<Registrations>>,
     pub aliases: Aliases,
     pub locality: Locality,
     pub inbox: Arc<Inbox>,
     pub gpus: Gpus,
     pub warnings: Warnings,
-    pub warden: Warden,
+    pub deadlock_watchdog: DeadlockWatchdog,
     /// Looked for once, since that reads the list of the process's mappings.
     pub rocr_mismatch: OnceLock<Option<String>>,
 }
 
 /// The workers that carry packed and staged transfers.
-pub(super) fn relaying_workers(rails: &[Traits]) -> u64 {
+pub(super) fn message_workers(rails: &[RailAttributes]) -> u64 {
     rails
         .iter()
         .filter(|rail| rail.role != Role::HostGpu)
@@ -60,36 +60,44 @@ impl Core {
             );
             return Err(Error::System { action: "open an engine", reason });
         }
-        let (badge, chores) = (Badge { instance: random(), secret: random() }, Chores::default());
-        let opened = rail::open_rails(&settings, cores::threads(&settings), &chores)?;
-        let rails: Arc<[Traits]> = opened.iter().map(|opened| opened.traits.clone()).collect();
-        let keep =
-            |opened: &Opened| Registrations::new(opened.registrar.clone(), opened.traits.profile);
+        let (credentials, blocking_pool) =
+            (Credentials { instance: random(), secret: random() }, BlockingPool::default());
+        let opened = rail::open_rails(&settings, cores::threads(&settings), &blocking_pool)?;
+        let rails: Arc<[RailAttributes]> =
+            opened.iter().map(|opened| opened.attributes.clone()).collect();
+        let keep = |opened: &Opened| {
+            Registrations::new(opened.registrar.clone(), opened.attributes.profile)
+        };
         let registrations = opened.iter().map(keep).map(Arc::new).collect();
         let locality = Locality::new(&settings, &rails)?;
 
         let clock = Clock::new(Instant::now(), settings.timeout);
-        let seats = Worker::share(opened, badge, clock).map(Seat::new).collect::<Result<_, _>>();
-        let seats = seats.map_err(Error::system("make an event descriptor"))?;
+        let slots = Worker::share(opened, credentials, clock)
+            .map(WorkerSlot::new)
+            .collect::<Result<_, _>>();
+        let slots = slots.map_err(Error::system("make an event descriptor"))?;
         let inbox = Arc::new(
             Inbox::new(settings.notification_limit).with_overflow(settings.notification_overflow),
         );
-        let hub = Hub::new(Control::new(badge, rails.clone(), inbox.clone(), clock), seats);
-        let staff = match (relaying_workers(&rails) >> 1).count_ones() {
+        let progress = ProgressEngine::new(
+            Control::new(credentials, rails.clone(), inbox.clone(), clock),
+            slots,
+        );
+        let staff = match (message_workers(&rails) >> 1).count_ones() {
             _ if !settings.progress_thread => Staff::One,
             ..=1 => Staff::Few,
             _ => Staff::Many,
         };
         let cpus = |worker| locality.cpus_near(rails.iter().filter(|rail| rail.worker == worker));
-        let exporter = Exporter::new(&rails, badge.secret);
-        let crew = Crew::start(hub, exporter, chores, staff, cpus)?;
-        exit::close_at_exit(&crew);
-        monitor::start(&crew, name, &rails, &inbox);
-        let (name, (gpus, warnings, warden)) = (name.into(), Default::default());
+        let exporter = Exporter::new(&rails, credentials.secret);
+        let pool = WorkerPool::start(progress, exporter, blocking_pool, staff, cpus)?;
+        exit::close_at_exit(&pool);
+        monitor::start(&pool, name, &rails, &inbox);
+        let (name, (gpus, warnings, deadlock_watchdog)) = (name.into(), Default::default());
         Ok(Self {
-            crew,
+            pool,
             name,
-            badge,
+            credentials,
             settings,
             rails,
             registrations,
@@ -98,7 +106,7 @@ impl Core {
             inbox,
             gpus,
             warnings,
-            warden,
+            deadlock_watchdog,
             rocr_mismatch: OnceLock::new(),
         })
     }
@@ -106,13 +114,13 @@ impl Core {
     /// Fails in a forked child, where any of the engine's locks may be held for good.
     #[inline]
     pub fn check_not_inherited(&self) -> Result<()> {
-        if self.crew.hub.is_inherited() { Err(Error::Closed) } else { Ok(()) }
+        if self.pool.progress.is_inherited() { Err(Error::Closed) } else { Ok(()) }
     }
 
     /// For a handle that is dropped. In a forked child it leaks the engine and the handle's `part`,
     /// whose files, sockets and registrations are the parent's, and says so.
     pub fn leak_if_inherited<T>(self: &Arc<Self>, part: &Arc<T>) -> bool {
-        let is_inherited = self.crew.hub.is_inherited();
+        let is_inherited = self.pool.progress.is_inherited();
         if is_inherited {
             std::mem::forget((self.clone(), part.clone()));
         }

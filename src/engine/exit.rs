@@ -6,25 +6,25 @@
 use std::sync::{Arc, Mutex, Once, Weak};
 use std::time::Duration;
 
-use super::crew::Crew;
-use crate::sync::lock;
+use super::pool::WorkerPool;
 use crate::sys::fork::{self, PerProcess};
 use crate::sys::process;
+use crate::sys::sync::lock;
 
 /// The process ends anyway, so a copy that cannot be stopped is no reason to hang.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIME_LIMIT: Duration = Duration::from_secs(10);
 
 /// Each with the id of its process, for a child that was made without running the handlers of `fork`.
-type Open = Vec<(u32, Weak<Crew>)>;
+type Open = Vec<(u32, Weak<WorkerPool>)>;
 
 static OPEN: PerProcess<Mutex<Open>> = PerProcess::new();
 
-pub(super) fn close_at_exit(crew: &Arc<Crew>) {
+pub(super) fn close_at_exit(pool: &Arc<WorkerPool>) {
     static HANDLER: Once = Once::new();
     fork::delayed(|| HANDLER.call_once(|| process::at_exit(close_all)));
     let mut open = lock(OPEN.get());
-    open.retain(|(_, crew)| crew.strong_count() > 0);
-    open.push((std::process::id(), Arc::downgrade(crew)));
+    open.retain(|(_, pool)| pool.strong_count() > 0);
+    open.push((std::process::id(), Arc::downgrade(pool)));
 }
 
 /// Handlers run in reverse order, and the GPU runtime may have added its own since ours.
@@ -36,9 +36,9 @@ pub(super) fn close_before_gpu_runtime() {
 extern "C" fn close_all() {
     let Ok(mut open) = OPEN.get().try_lock() else { return };
     open.retain(|(owner, _)| *owner == std::process::id());
-    for crew in open.drain(..).filter_map(|(_, crew)| crew.upgrade()) {
+    for pool in open.drain(..).filter_map(|(_, pool)| pool.upgrade()) {
         let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(move || {
-            crew.close(Some(PATIENCE))
+            pool.close(Some(TIME_LIMIT))
         }));
     }
 }

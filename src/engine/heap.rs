@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use range_alloc::RangeAllocator;
 
 use super::{Engine, Region};
+use crate::device::Memory;
 use crate::error::{Error, Result};
-use crate::memory::Memory;
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 /// What GPU runtimes give their own allocations.
 const ALIGNMENT: usize = 256;

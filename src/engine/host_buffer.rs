@@ -1,7 +1,7 @@
 //! Host memory that can be registered without `unsafe`.
 
+use crate::device::Memory;
 use crate::error::{Error, Result};
-use crate::memory::Memory;
 use crate::sys::pages::Pages;
 use crate::sys::racy;
 

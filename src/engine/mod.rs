@@ -1,28 +1,28 @@
 //! The public API: an engine, and handles to its regions, peers and transfers.
 
+mod bounce_memory;
 mod callers;
 mod core;
 mod cores;
-mod crew;
-mod depot_memory;
-mod equip;
+mod deadlock;
 mod exit;
+mod gpu_resources;
 mod heap;
 mod host_buffer;
-mod hub;
 mod monitor;
 mod offer;
 mod peer;
 mod placement;
+mod pool;
+mod progress;
 mod region;
 mod register;
 mod registrations;
-mod seat;
+mod slot;
 mod spin;
 mod thread;
 mod transfer;
 mod vmm_route;
-mod warden;
 
 use std::fmt;
 use std::sync::Arc;
@@ -36,16 +36,16 @@ pub use self::peer::{Descriptor, Peer, Repeat};
 pub use self::region::{Region, RemoteRegion};
 pub use self::register::Path;
 pub use self::transfer::Transfer;
-use crate::bits;
 use crate::control::Notification;
-use crate::counters::Counters;
 use crate::device::Device;
+use crate::device::Memory;
 use crate::error::{Error, Result};
 use crate::fabric::Access;
-use crate::memory::Memory;
-use crate::rail::Traits;
+use crate::rail::RailAttributes;
 use crate::route::pair_rails;
 use crate::settings::Settings;
+use crate::status::Counters;
+use crate::sys::bits;
 use crate::sys::{affinity, logging, network};
 use crate::wire::{EngineMetadata, MAX_NAME_BYTES, Metadata};
 
@@ -66,9 +66,9 @@ pub struct RailInfo {
 }
 
 /// Sums the counters of each NIC's streams.
-fn describe_rails(rails: &[Traits], counters: Vec<Counters>) -> Vec<RailInfo> {
+fn describe_rails(rails: &[RailAttributes], counters: Vec<Counters>) -> Vec<RailInfo> {
     let streams: Vec<_> = rails.iter().zip(counters).collect();
-    let describe = |streams: &[(&Traits, Counters)]| {
+    let describe = |streams: &[(&RailAttributes, Counters)]| {
         let (rail, mut counters) = streams[0];
         streams[1..].iter().for_each(|(_, more)| counters.add(more));
         RailInfo {
@@ -97,7 +97,7 @@ impl Engine {
         let engine = Self(Arc::new(affinity::of_process(|| Core::open(name, settings))?));
         let describe = |rail: &RailInfo| format!("{} ({})", rail.name, rail.provider);
         let names: Vec<_> = engine.rails().iter().map(describe).collect();
-        let threads = engine.0.crew.hub.seats.len();
+        let threads = engine.0.pool.progress.slots.len();
         logging::info!("engine {name:?} has {threads} threads and the rails {}", names.join(", "));
         Ok(engine)
     }
@@ -119,11 +119,11 @@ impl Engine {
     /// What a peer passes to [`add_peer`](Self::add_peer). It never changes, and it is a secret:
     /// whoever has it and a region's metadata can read that region, and write it unless it is read-only.
     pub fn metadata(&self) -> Vec<u8> {
-        let Core { name, badge, settings, rails, .. } = &*self.0;
+        let Core { name, credentials, settings, rails, .. } = &*self.0;
         let metadata = EngineMetadata {
             name: name.clone(),
-            instance: badge.instance,
-            secret: badge.secret,
+            instance: credentials.instance,
+            secret: credentials.secret,
             notification_limit: settings.notification_limit as u64,
             rails: rails.iter().map(|rail| rail.address.clone()).collect(),
         };
@@ -198,23 +198,23 @@ impl Engine {
     pub fn add_peer(&self, metadata: &[u8]) -> Result<Peer> {
         self.check_not_inherited()?;
         let metadata = EngineMetadata::decode(metadata)?;
-        let Core { badge, rails, registrations, crew, .. } = &*self.0;
+        let Core { credentials, rails, registrations, pool, .. } = &*self.0;
         let lanes = pair_rails(
-            badge.instance,
+            credentials.instance,
             rails,
             &metadata,
             |rail, theirs| registrations[rail].registrar.reach(theirs),
             &network::route,
         );
-        let contact = crew.with_control(|control| control.add_peer(metadata, lanes))??;
-        let mut rails: Vec<_> = (0..contact.lanes.len())
-            .filter(|&lane| !bits::has(contact.reserve, lane))
-            .map(|lane| contact.rail(lane).name.as_str())
+        let peer_info = pool.with_control(|control| control.add_peer(metadata, lanes))??;
+        let mut rails: Vec<_> = (0..peer_info.lanes.len())
+            .filter(|&lane| !bits::has(peer_info.reserve, lane))
+            .map(|lane| peer_info.rail(lane).name.as_str())
             .collect();
         rails.sort_unstable();
         rails.dedup();
-        logging::info!("peer {:?} is reached by {}", contact.metadata.name, rails.join(", "));
-        Ok(Peer { core: self.0.clone(), contact })
+        logging::info!("peer {:?} is reached by {}", peer_info.metadata.name, rails.join(", "));
+        Ok(Peer { core: self.0.clone(), peer_info })
     }
 
     /// Takes the notifications that have arrived, each sender's in order. It does not wait.
@@ -222,10 +222,10 @@ impl Engine {
         if self.check_not_inherited().is_err() {
             return Vec::new();
         }
-        self.0.crew.poll(None);
+        self.0.pool.poll(None);
         let (notifications, has_news) = self.0.inbox.collect();
         if has_news {
-            let _ = self.0.crew.with_control(|_| ());
+            let _ = self.0.pool.with_control(|_| ());
         }
         notifications
     }
@@ -233,22 +233,22 @@ impl Engine {
     /// Waits until the peers have confirmed what [`Peer::notify`] has sent, for up to `timeout`
     /// without progress. Dropping the engine does this too.
     pub fn flush(&self) {
-        self.0.crew.flush();
+        self.0.pool.flush();
     }
 
     /// Whether [`flush`](Self::flush) has nothing to wait for.
     pub fn is_flushed(&self) -> bool {
-        self.0.crew.with_control(|control| control.unconfirmed_bytes() == 0).unwrap_or(true)
+        self.0.pool.with_control(|control| control.unconfirmed_bytes() == 0).unwrap_or(true)
     }
 
     /// Lends the engine this thread for one bounded turn of work. It moves without that too.
     pub fn progress(&self) {
-        self.0.crew.poll(None);
+        self.0.pool.poll(None);
     }
 
     /// Its rails, with their counters.
     pub fn rails(&self) -> Vec<RailInfo> {
-        let counters = self.0.crew.with_control(|control| control.rail_counters().to_vec());
+        let counters = self.0.pool.with_control(|control| control.rail_counters().to_vec());
         describe_rails(&self.0.rails, counters.unwrap_or_default())
     }
 
@@ -257,10 +257,10 @@ impl Engine {
         self.rails()
             .iter()
             .for_each(|rail| logging::info!("rail {}: {:?}", rail.name, rail.counters));
-        let peers = self.0.crew.with_control(|control| {
+        let peers = self.0.pool.with_control(|control| {
             control
                 .peer_counters()
-                .map(|(contact, counters)| (contact.name(), counters))
+                .map(|(peer_info, counters)| (peer_info.name(), counters))
                 .collect::<Vec<_>>()
         });
         peers
@@ -272,8 +272,8 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        if !self.0.leak_if_inherited(&self.0.crew) {
-            self.0.crew.close(None);
+        if !self.0.leak_if_inherited(&self.0.pool) {
+            self.0.pool.close(None);
         }
     }
 }

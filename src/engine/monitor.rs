@@ -9,16 +9,16 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::crew::Crew;
+use super::pool::WorkerPool;
 use crate::control::Inbox;
-use crate::rail::Traits;
+use crate::rail::RailAttributes;
 use crate::status::{EngineStatus, RailStatus};
-use crate::sync::lock;
 use crate::sys::descriptors::Claim;
+use crate::sys::sync::lock;
 use crate::sys::{fork, logging, process, status_socket};
 
 /// For a reader to take an answer, and before a connection that could not be accepted is tried again.
-const PATIENCE: Duration = Duration::from_millis(500);
+const TIME_LIMIT: Duration = Duration::from_millis(500);
 
 /// Dropping it ends the thread.
 pub(super) struct Monitor(Arc<(Claim, UnixListener)>);
@@ -29,13 +29,18 @@ impl Drop for Monitor {
     }
 }
 
-pub(super) fn start(crew: &Arc<Crew>, name: &str, rails: &Arc<[Traits]>, inbox: &Arc<Inbox>) {
+pub(super) fn start(
+    pool: &Arc<WorkerPool>,
+    name: &str,
+    rails: &Arc<[RailAttributes]>,
+    inbox: &Arc<Inbox>,
+) {
     static ENGINES: AtomicU64 = AtomicU64::new(0);
     let (name, number) = (name.to_owned(), ENGINES.fetch_add(1, Relaxed));
-    let (weak, rails, inbox) = (Arc::downgrade(crew), rails.clone(), inbox.clone());
+    let (weak, rails, inbox) = (Arc::downgrade(pool), rails.clone(), inbox.clone());
     let status = move || {
-        let crew = weak.upgrade()?;
-        let (status, counters) = crew
+        let pool = weak.upgrade()?;
+        let (status, counters) = pool
             .with_control(|control| (control.status(), control.rail_counters().to_vec()))
             .ok()?;
         let rail = |it: crate::RailInfo| RailStatus {
@@ -57,11 +62,11 @@ pub(super) fn start(crew: &Arc<Crew>, name: &str, rails: &Arc<[Traits]>, inbox: 
         let _until_claimed = fork::delay();
         let listener = status_socket::listen(process::random())?;
         listener.set_nonblocking(true)?;
-        let door = Arc::new((Claim::new(listener.as_raw_fd()), listener));
-        let served = door.clone();
-        crew.chores.spawn(move || serve(&served.1, status)).map(|_| Monitor(door))
+        let listen_address = Arc::new((Claim::new(listener.as_raw_fd()), listener));
+        let served = listen_address.clone();
+        pool.blocking_pool.spawn(move || serve(&served.1, status)).map(|_| Monitor(listen_address))
     };
-    *lock(&crew.monitor) = open()
+    *lock(&pool.monitor) = open()
         .inspect_err(|error| logging::warn!("`slingrail top` will not see this engine: {error}"))
         .ok();
 }
@@ -77,10 +82,10 @@ fn serve(listener: &UnixListener, status: impl Fn() -> Option<EngineStatus>) {
             Ok((mut stream, _)) if status_socket::trusted_process(&stream).is_some() => {
                 let Some(status) = status() else { return };
                 let answer = serde_json::to_vec(&status).unwrap_or_default();
-                let _ = stream.set_write_timeout(Some(PATIENCE)).and(stream.write_all(&answer));
+                let _ = stream.set_write_timeout(Some(TIME_LIMIT)).and(stream.write_all(&answer));
             }
             Ok(_) => {}
-            Err(_) => std::thread::sleep(PATIENCE),
+            Err(_) => std::thread::sleep(TIME_LIMIT),
         }
     }
 }

@@ -2,14 +2,14 @@
 
 use super::core::Core;
 use super::registrations::Segment;
-use crate::bits;
 use crate::device::Device;
 use crate::fabric::NIC_IS_FULL;
-use crate::rail::{Registration, Role, Traits};
+use crate::rail::{RailAttributes, Registration, Role};
 use crate::settings::GpuPath;
+use crate::sys::bits;
 
 /// A rail, and why it did not take a region.
-pub(super) type Declined<'a> = (&'a Traits, String);
+pub(super) type Declined<'a> = (&'a RailAttributes, String);
 
 #[derive(Default)]
 pub(super) struct Offer<'a> {
@@ -30,7 +30,7 @@ impl Core {
     /// The rails that could take such memory, nearest first.
     pub(super) fn candidates(&self, is_gpu: bool, near: u64) -> Vec<usize> {
         let has_network = self.rails.iter().any(|rail| rail.role.is_network());
-        let is_wanted = |rail: &Traits| match self.settings.gpu_path {
+        let is_wanted = |rail: &RailAttributes| match self.settings.gpu_path {
             GpuPath::Staged => false,
             // shm copies through small buffers of its own, at a tenth of our staging's rate. So it
             // is used only when it, or a direct path, is asked for.

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::core::Core;
 use super::region::{Region, RemoteRegion};
 use super::transfer::Transfer;
-use crate::control::Cue;
-use crate::counters::Counters;
+use crate::control::Trigger;
 use crate::device::{BusyStreams, Stream};
 use crate::error::{Error, Result};
 use crate::plan::{Operation, Pattern, Piece};
-use crate::route::{Contact, JobBuilder};
+use crate::route::{JobBuilder, PeerInfo};
+use crate::status::Counters;
 use crate::wire::{Metadata, RegionMetadata};
 
 const MAX_DESCRIPTORS: usize = 16 << 20;
@@ -67,20 +67,20 @@ pub struct Repeat<'a> {
 /// that were sent still arrive.
 pub struct Peer {
     pub(super) core: Arc<Core>,
-    pub(super) contact: Arc<Contact>,
+    pub(super) peer_info: Arc<PeerInfo>,
 }
 
 impl Peer {
     /// The name of its engine.
     pub fn name(&self) -> &str {
-        &self.contact.metadata.name
+        &self.peer_info.metadata.name
     }
 
     /// Loads what [`Region::metadata`] gave the peer.
     pub fn load_region(&self, metadata: &[u8]) -> Result<RemoteRegion> {
         self.core.check_not_inherited()?;
         let metadata = RegionMetadata::decode(metadata)?;
-        if metadata.instance != self.contact.metadata.instance {
+        if metadata.instance != self.peer_info.metadata.instance {
             let name = self.name();
             return Err(Error::Metadata(format!(
                 "the region is not of this instance of {name:?}; export its engine and regions again"
@@ -108,7 +108,7 @@ impl Peer {
     ) -> Result<Transfer> {
         check_count(expected)?;
         self.core.check_not_inherited()?;
-        let mut builder = JobBuilder::new(&self.contact, operation, expected);
+        let mut builder = JobBuilder::new(&self.peer_info, operation, expected);
         let (mut descriptors, mut total) = (descriptors.fuse().enumerate(), 0usize);
         let mut next = descriptors.next();
         while let Some((index, first)) = next.take() {
@@ -156,7 +156,7 @@ impl Peer {
         repeats: impl IntoIterator<Item = Repeat<'a>>,
     ) -> Result<Transfer> {
         self.core.check_not_inherited()?;
-        let mut builder = JobBuilder::new(&self.contact, operation, 0);
+        let mut builder = JobBuilder::new(&self.peer_info, operation, 0);
         let (mut count, mut total) = (0, 0usize);
         for (index, repeat) in repeats.into_iter().enumerate() {
             let Repeat { local, local_offset, remote, remote_offset, pattern } = repeat;
@@ -186,7 +186,7 @@ impl Peer {
         if !Arc::ptr_eq(&local.core, &self.core) {
             return Err(Error::InvalidArgument("a local region belongs to another engine".into()));
         }
-        if remote.instance != self.contact.metadata.instance {
+        if remote.instance != self.peer_info.metadata.instance {
             return Err(Error::InvalidArgument(format!(
                 "a remote region is not one of peer {:?}",
                 self.name()
@@ -204,7 +204,7 @@ impl Peer {
     pub fn notify(&self, message: &[u8]) -> Result<()> {
         self.core.check_not_inherited()?;
         let note = self.core.seal(message)?;
-        self.core.crew.send(note.len(), |control| control.notify(&self.contact, note, None))?
+        self.core.pool.send(note.len(), |control| control.notify(&self.peer_info, note, None))?
     }
 
     /// The same, but it leaves only once `streams` have done all that has been queued on them so far.
@@ -212,18 +212,18 @@ impl Peer {
     pub fn notify_after(&self, streams: &[Stream], message: &[u8]) -> Result<()> {
         self.core.check_not_inherited()?;
         let Some(streams) = BusyStreams::among(streams)? else { return self.notify(message) };
-        let (crew, cue, note) =
-            (&self.core.crew, Cue::new(&self.contact), self.core.seal(message)?);
-        crew.with_control(|control| control.notify(&self.contact, note, Some(cue)))??;
-        crew.cue_after(streams, cue);
+        let (pool, trigger, note) =
+            (&self.core.pool, Trigger::new(&self.peer_info), self.core.seal(message)?);
+        pool.with_control(|control| control.notify(&self.peer_info, note, Some(trigger)))??;
+        pool.trigger_after(streams, trigger);
         Ok(())
     }
 
     /// The totals of our transfers with it.
     pub fn counters(&self) -> Counters {
         self.core
-            .crew
-            .with_control(|control| control.counters_of(&self.contact))
+            .pool
+            .with_control(|control| control.counters_of(&self.peer_info))
             .unwrap_or_default()
     }
 }
@@ -250,14 +250,14 @@ fn outside(index: usize, descriptor: &Descriptor) -> Error {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        if self.core.leak_if_inherited(&self.contact) {
+        if self.core.leak_if_inherited(&self.peer_info) {
             return;
         }
-        let crew = &self.core.crew;
-        let was_last = crew.with_control(|control| control.remove_peer(&self.contact));
-        crew.drive_until(|control| !control.is_in_use(&self.contact));
+        let pool = &self.core.pool;
+        let was_last = pool.with_control(|control| control.remove_peer(&self.peer_info));
+        pool.drive_until(|control| !control.is_in_use(&self.peer_info));
         if let Ok(true) = was_last {
-            crew.importer.forget(self.contact.metadata.instance);
+            pool.importer.forget(self.peer_info.metadata.instance);
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use slingrail_topology::{PciAddress, Topology};
 
-use crate::bits::set_of;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::rail::Traits;
+use crate::rail::RailAttributes;
 use crate::settings::Settings;
+use crate::sys::bits::set_of;
 use crate::sys::{fork, logging, process, signals};
 
 pub(super) struct Locality {
@@ -17,7 +17,7 @@ pub(super) struct Locality {
 }
 
 impl Locality {
-    pub fn new(settings: &Settings, rails: &[Traits]) -> Result<Self> {
+    pub fn new(settings: &Settings, rails: &[RailAttributes]) -> Result<Self> {
         let rails: Vec<_> = rails.iter().map(|rail| rail.pci).collect();
         let mut nics: Vec<_> = rails.iter().flatten().copied().collect();
         nics.dedup();
@@ -58,7 +58,7 @@ impl Locality {
         })
     }
 
-    pub fn cpus_near<'a>(&self, rails: impl Iterator<Item = &'a Traits>) -> Vec<usize> {
+    pub fn cpus_near<'a>(&self, rails: impl Iterator<Item = &'a RailAttributes>) -> Vec<usize> {
         let nics = rails.filter_map(|rail| self.topology.as_ref().zip(rail.pci));
         nics.flat_map(|(topology, nic)| topology.cpus_near(nic)).collect()
     }

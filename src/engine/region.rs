@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::core::Core;
 use super::register::Path;
+use crate::device::Memory;
 use crate::device::{Alias, Device};
-use crate::memory::Memory;
 use crate::route::{LocalRegion, PeerRegion};
 use crate::wire::Metadata;
 
@@ -25,7 +25,7 @@ pub struct Region {
 impl Region {
     /// What a peer passes to [`Peer::load_region`](crate::Peer::load_region).
     pub fn metadata(&self) -> Vec<u8> {
-        self.inner.metadata(self.core.badge.instance).encode()
+        self.inner.metadata(self.core.credentials.instance).encode()
     }
 
     /// The address of the first byte.
@@ -35,7 +35,7 @@ impl Region {
 
     /// The size in bytes.
     pub fn size(&self) -> usize {
-        self.inner.seams.len() as usize
+        self.inner.segment_bounds.len() as usize
     }
 
     /// The GPU that holds it, or `None` for host memory.
@@ -91,7 +91,7 @@ impl RemoteRegion {
 
     /// The size in bytes.
     pub fn size(&self) -> usize {
-        self.inner.seams.len() as usize
+        self.inner.segment_bounds.len() as usize
     }
 
     /// Whether it is GPU memory.

@@ -4,17 +4,17 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::core::Core;
-use super::equip::Equipped;
 use super::exit;
+use super::gpu_resources::Equipped;
 use super::offer::{Declined, Offer};
 use super::registrations::Segment;
-use crate::bits;
 use crate::device::{Alias, Chunk, Device};
 use crate::error::{Error, Result};
 use crate::fabric::{Access, NIC_IS_FULL, startup};
 use crate::rail::Role;
 use crate::route::LocalRegion;
 use crate::settings::GpuPath;
+use crate::sys::bits;
 use crate::sys::maps::{self, Protection};
 use crate::sys::process;
 use crate::wire::RegionKind;
@@ -66,7 +66,7 @@ impl Core {
         if len == 0 {
             let empty = LocalRegion::new(address, RegionKind::Host, Vec::new(), 0, None);
             let empty = Arc::new(empty.with_access(access));
-            return self.crew.with_control(|_| (empty, Path::Direct, Vec::new()));
+            return self.pool.with_control(|_| (empty, Path::Direct, Vec::new()));
         }
         let chunks = match &device {
             Some(device) => device.chunks(address, len)?,
@@ -79,16 +79,16 @@ impl Core {
                 )));
             }
         };
-        self.crew.with_control(|_| ())?;
+        self.pool.with_control(|_| ())?;
         let near = self.locality.rails_near(address, device.as_ref());
         let protection =
             if device.is_some() { Protection::PLAIN } else { maps::protection(address, len) };
-        let (kind, depots) = match &device {
+        let (kind, bounce_pools) = match &device {
             Some(device) => {
-                let Equipped { maps, depots, .. } = self.equip_for(device, near)?;
+                let Equipped { maps, bounce_pools, .. } = self.equip_for(device, near)?;
                 exit::close_before_gpu_runtime();
                 let may_stage = self.settings.gpu_path != GpuPath::Direct;
-                (RegionKind::Gpu { may_stage, may_map: maps }, depots)
+                (RegionKind::Gpu { may_stage, may_map: maps }, bounce_pools)
             }
             None if protection.is_writable => (RegionKind::Host, Vec::new()),
             None => (RegionKind::WriteProtected, Vec::new()),
@@ -118,23 +118,23 @@ impl Core {
             }
         };
         taken.sort_by_key(|(rail, _)| *rail);
-        let seams = segments
+        let segment_bounds = segments
             .iter()
             .map(|segment| (segment.address + segment.len - address) as u64)
             .collect();
-        let region = LocalRegion::new(address, kind, seams, near, device);
+        let region = LocalRegion::new(address, kind, segment_bounds, near, device);
         let region = Arc::new(LocalRegion {
             protection,
-            ..region.with_registrations(&taken).with_depots(depots).with_access(access)
+            ..region.with_registrations(&taken).with_bounce_pools(bounce_pools).with_access(access)
         });
         if let Some(device) = region.device.as_ref().filter(|_| region.may_map()) {
             // SAFETY: the caller's promise.
             unsafe {
-                self.crew.exporter.offer(region.id, device, address, chunks, region.is_read_only)
+                self.pool.exporter.offer(region.id, device, address, chunks, region.is_read_only)
             };
         }
         let added = self.judge(&region, &refusals).and_then(|path| {
-            self.crew.with_control(|control| control.add_region(&region)).map(|()| path)
+            self.pool.with_control(|control| control.add_region(&region)).map(|()| path)
         });
         added.inspect_err(|_| self.withdraw(&region)).map(|path| (region, path, aliases))
     }
@@ -214,12 +214,13 @@ impl Core {
 
     /// Returns once nothing moves in the region any more.
     pub(super) fn withdraw(&self, region: &Arc<LocalRegion>) {
-        let Ok(mut withdrawal) = self.crew.with_control(|control| control.withdraw(region)) else {
+        let Ok(mut deregistration) = self.pool.with_control(|control| control.withdraw(region))
+        else {
             return;
         };
-        self.crew.drive_until(|control| control.is_withdrawn(&mut withdrawal));
+        self.pool.drive_until(|control| control.is_withdrawn(&mut deregistration));
         if region.may_map() {
-            self.crew.exporter.withdraw(region.id);
+            self.pool.exporter.withdraw(region.id);
         }
         region.registrations().for_each(|(rail, handle)| self.registrations[rail].remove(handle));
     }

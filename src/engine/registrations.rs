@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use crate::device::{Chunk, Device, DmaBuf, Runtime};
 use crate::fabric::{Access, Exposure, NIC_IS_FULL, Profile, startup};
 use crate::rail::{Registrar, Registration};
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 /// The part of a region that one registration covers.
 #[derive(Clone, Copy)]

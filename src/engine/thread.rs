@@ -7,8 +7,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::hub::{HOME, Hub, Mailed};
-use super::seat::Effort;
+use super::progress::{HOME, ProgressEngine, WakeSet};
+use super::slot::Effort;
 use super::spin::Spin;
 use crate::sys::waker::WokenBy;
 
@@ -18,14 +18,20 @@ pub(super) const LONGEST_NAP_FOR_CALLER: Duration = Duration::from_millis(1);
 const LONGEST_NAP_WITH_WORK: Duration = Duration::from_millis(10);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
-pub(super) fn run(hub: &Hub, number: usize, may_spin: bool, is_closing: &AtomicBool) {
-    let (seat, mut spin, mut descriptors) =
-        (&hub.seats[number], Spin::new(Instant::now()), Vec::new());
+pub(super) fn run(
+    progress: &ProgressEngine,
+    number: usize,
+    may_spin: bool,
+    is_closing: &AtomicBool,
+) {
+    let (slot, mut spin, mut descriptors) =
+        (&progress.slots[number], Spin::new(Instant::now()), Vec::new());
     while !is_closing.load(Relaxed) {
         let now = Instant::now();
-        let Some(active) = (!seat.callers.are_eager(now)).then(|| turn(hub, number, now)).flatten()
+        let Some(active) =
+            (!slot.callers.are_eager(now)).then(|| turn(progress, number, now)).flatten()
         else {
-            stand_back(hub, number, now);
+            stand_back(progress, number, now);
             spin.on_active(Instant::now());
             continue;
         };
@@ -42,12 +48,12 @@ pub(super) fn run(hub: &Hub, number: usize, may_spin: bool, is_closing: &AtomicB
                 false => LONGEST_SLEEP,
             };
             match number {
-                HOME if hub.has_memo() => Duration::ZERO,
-                HOME => wanted.min(hub.patience(now)),
+                HOME if progress.has_event() => Duration::ZERO,
+                HOME => wanted.min(progress.time_limit(now)),
                 _ => wanted,
             }
         };
-        match seat.sleep(&mut descriptors, limit) {
+        match slot.sleep(&mut descriptors, limit) {
             WokenBy::Descriptor => spin.on_traffic(now, Instant::now()),
             WokenBy::Waker => spin.on_active(Instant::now()),
             WokenBy::Limit => spin.on_time_up(now, Instant::now()),
@@ -55,21 +61,22 @@ pub(super) fn run(hub: &Hub, number: usize, may_spin: bool, is_closing: &AtomicB
     }
 }
 
-fn turn(hub: &Hub, number: usize, now: Instant) -> Option<bool> {
-    let (active, Mailed(seats)) = hub.take_turn(number, Effort::Full, now)?;
-    hub.wake(Mailed(seats & !(1 << number)));
+fn turn(progress: &ProgressEngine, number: usize, now: Instant) -> Option<bool> {
+    let (active, WakeSet(slots)) = progress.take_turn(number, Effort::Full, now)?;
+    progress.wake(WakeSet(slots & !(1 << number)));
     Some(active)
 }
 
 /// Leaves the seat to a caller for a while. The longer its calls have gone on, the less likely they
 /// are to end now.
-fn stand_back(hub: &Hub, number: usize, now: Instant) {
-    let (seat, callers) = (&hub.seats[number], &hub.seats[number].callers);
+fn stand_back(progress: &ProgressEngine, number: usize, now: Instant) {
+    let (slot, callers) = (&progress.slots[number], &progress.slots[number].callers);
     let nap = callers.streak(now).unwrap_or_default() / 2;
-    seat.nap(nap.clamp(SHORTEST_NAP, LONGEST_NAP_FOR_CALLER));
+    slot.nap(nap.clamp(SHORTEST_NAP, LONGEST_NAP_FOR_CALLER));
     // A caller can be eager without ever polling, if all it does is post.
     let now = Instant::now();
-    if callers.are_eager(now) && !callers.have_driven() && turn(hub, number, now) == Some(true) {
+    if callers.are_eager(now) && !callers.have_driven() && turn(progress, number, now) == Some(true)
+    {
         callers.distrust();
     }
 }

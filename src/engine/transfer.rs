@@ -7,13 +7,13 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::core::Core;
-use super::crew::pause;
-use super::hub::Memo;
-use crate::bits;
-use crate::control::Cue;
+use super::pool::pause;
+use super::progress::ControlEvent;
+use crate::control::Trigger;
 use crate::device::{BusyStreams, Stream};
 use crate::error::Result;
 use crate::route::{Estimate, Job, Meter};
+use crate::sys::bits;
 
 /// A planned transfer. Dropping it cancels it.
 ///
@@ -31,7 +31,7 @@ impl Transfer {
         self.core.check_not_inherited()?;
         let note = notification.map(|message| self.core.seal(message)).transpose()?;
         self.job.begin()?;
-        self.core.crew.post(&self.job, note);
+        self.core.pool.post(&self.job, note);
         Ok(())
     }
 
@@ -46,11 +46,13 @@ impl Transfer {
         self.core.check_not_inherited()?;
         let Some(streams) = BusyStreams::among(streams)? else { return self.post(notification) };
         let note = notification.map(|message| self.core.seal(message)).transpose()?;
-        let (crew, cue) = (&self.core.crew, Cue::new(&self.job.contact));
+        let (pool, trigger) = (&self.core.pool, Trigger::new(&self.job.peer_info));
         self.job.begin()?;
-        crew.hub
-            .wake(crew.hub.tell(Memo::Start(self.job.clone(), note, Some(cue)), Instant::now()));
-        crew.cue_after(streams, cue);
+        pool.progress.wake(
+            pool.progress
+                .tell(ControlEvent::Start(self.job.clone(), note, Some(trigger)), Instant::now()),
+        );
+        pool.trigger_after(streams, trigger);
         Ok(())
     }
 
@@ -71,8 +73,9 @@ impl Transfer {
             return result;
         }
         // The stream goes on when the latch is dropped, as it is if the job has ended by now.
-        let (latch, Core { warden, settings, crew, .. }) = (Arc::new(stream.latch()?), &*self.core);
-        warden.watch(&self.job, &latch, settings.timeout, crew)?;
+        let (latch, Core { deadlock_watchdog, settings, pool, .. }) =
+            (Arc::new(stream.latch()?), &*self.core);
+        deadlock_watchdog.watch(&self.job, &latch, settings.timeout, pool)?;
         self.job.wake_at_end(&latch.into());
         Ok(())
     }
@@ -86,7 +89,7 @@ impl Transfer {
     /// How it stands. Success means that the bytes are in the memory that they were meant for.
     pub fn poll(&self) -> Poll<Result<()>> {
         if self.job.is_running() {
-            self.core.crew.poll(Some(&self.job));
+            self.core.pool.poll(Some(&self.job));
         }
         self.status()
     }
@@ -98,16 +101,16 @@ impl Transfer {
             if let Poll::Ready(result) = self.status() {
                 return result;
             }
-            pause(self.core.crew.poll(Some(&self.job)), &mut last_active);
+            pause(self.core.pool.poll(Some(&self.job)), &mut last_active);
         }
     }
 
-    /// The same, but it gives up waiting after `patience`. The transfer then goes on.
-    pub fn wait_for(&self, patience: Duration) -> Poll<Result<()>> {
+    /// The same, but it gives up waiting after `time_limit`. The transfer then goes on.
+    pub fn wait_for(&self, time_limit: Duration) -> Poll<Result<()>> {
         self.core.check_not_inherited()?;
         let (began, mut last_active) = (Instant::now(), Instant::now());
-        while self.job.is_running() && began.elapsed() < patience {
-            pause(self.core.crew.poll(Some(&self.job)), &mut last_active);
+        while self.job.is_running() && began.elapsed() < time_limit {
+            pause(self.core.pool.poll(Some(&self.job)), &mut last_active);
         }
         self.status()
     }
@@ -129,7 +132,7 @@ impl Transfer {
     pub fn cancel(&self) {
         if self.job.is_running() {
             // Cancelled anew on each turn, since another thread may post it again meanwhile.
-            self.core.crew.drive_until(|control| {
+            self.core.pool.drive_until(|control| {
                 control.cancel(&self.job, "its owner cancelled or released it");
                 !self.job.is_running()
             });
@@ -143,17 +146,17 @@ impl Transfer {
 
     /// How long it should take, going by the transfers with this peer so far.
     pub fn estimate(&self) -> Estimate {
-        let Job { contact, stretches, bytes, pieces, .. } = &*self.job;
+        let Job { peer_info, stretches, bytes, pieces, .. } = &*self.job;
         let lanes = stretches.iter().fold(0, |set, stretch| set | stretch.route.preferred);
         // One stream stands for its NIC.
-        let lanes = bits::members(lanes & contact.tier(1));
-        let rails = lanes.fold(0, |set, lane| set | 1 << contact.lanes[lane].local);
+        let lanes = bits::members(lanes & peer_info.tier(1));
+        let rails = lanes.fold(0, |set, lane| set | 1 << peer_info.lanes[lane].local);
         let speed = bits::members(rails)
             .map(|rail| self.core.rails[rail].bits_per_second)
             .sum::<Option<u64>>();
         // In a forked child, the peer's meter may be locked.
         let unused = Meter::default();
-        let meter = if self.core.crew.hub.is_inherited() { &unused } else { &contact.meter };
+        let meter = if self.core.pool.progress.is_inherited() { &unused } else { &peer_info.meter };
         meter.estimate(*bytes, *pieces, speed.filter(|&speed| speed > 0))
     }
 }
@@ -168,11 +171,11 @@ impl Drop for Transfer {
 
 impl fmt::Debug for Transfer {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let Job { operation, bytes, pieces, contact, .. } = &*self.job;
+        let Job { operation, bytes, pieces, peer_info, .. } = &*self.job;
         write!(
             formatter,
             "{operation:?} of {bytes} bytes in {pieces} pieces with peer {:?}",
-            contact.metadata.name
+            peer_info.metadata.name
         )
     }
 }

@@ -12,7 +12,7 @@ use super::registrations::Segment;
 use crate::device::{Alias, Chunk, Device, DeviceError, Runtime, Stream};
 use crate::fabric::startup;
 use crate::rail::{Registration, Sample};
-use crate::sync::lock;
+use crate::sys::sync::lock;
 use crate::wire::RemoteKey;
 
 /// The application may be writing to the bytes that are compared.

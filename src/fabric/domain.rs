@@ -9,8 +9,8 @@ use super::handle::{FabricError, Handle, Result, check, control_path};
 use super::info::Info;
 use super::inherited_monitor;
 use super::profile::Profile;
-use crate::sync::lock;
 use crate::sys::libfabric::*;
+use crate::sys::sync::lock;
 
 pub(crate) struct Domain {
     pub(super) handle: Handle<fid_domain>,

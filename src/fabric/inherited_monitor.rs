@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 use std::sync::Mutex;
 
-use crate::sync::lock;
 use crate::sys::descriptors::{self, Identity};
 use crate::sys::fork;
+use crate::sys::sync::lock;
 
 const MONITORS: [&str; 2] = ["anon_inode:[userfaultfd]", super::monitor::KDREG2];
 

@@ -2,13 +2,13 @@
 //!
 //! `tests/loom.rs` compiles these files with other primitives, and tries every interleaving.
 
-mod desk;
-mod doorbell;
-mod gate;
+mod combining_lock;
+mod in_flight;
+mod wake_flag;
 
-pub(crate) use desk::Desk;
-pub(crate) use doorbell::Doorbell;
-pub(crate) use gate::Gate;
+pub(crate) use combining_lock::CombiningLock;
+pub(crate) use in_flight::InFlightCount;
+pub(crate) use wake_flag::WakeFlag;
 
 mod primitives {
     pub use std::sync::atomic::{AtomicBool, AtomicUsize, fence};

@@ -9,8 +9,8 @@ use super::status::{Rejection, Status};
 use super::{host, log};
 use crate::device::{Device, DeviceError, Runtime};
 use crate::fabric::Access;
-use crate::sync::lock;
 use crate::sys::logging;
+use crate::sys::sync::lock;
 use crate::{Descriptor, Engine, Error, Operation, Peer, Region, RemoteRegion, Settings, Transfer};
 
 pub(super) type Result<T> = std::result::Result<T, Rejection>;

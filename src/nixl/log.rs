@@ -6,8 +6,8 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::dynamic_filter_fn;
 use tracing_subscriber::layer::SubscriberExt;
 
-use crate::sync::lock;
 use crate::sys::fork;
+use crate::sys::sync::lock;
 
 /// The process has one log, so the latest engine's setting holds for all.
 static LEVEL: Mutex<LevelFilter> = Mutex::new(LevelFilter::WARN);

@@ -1,6 +1,6 @@
 //! Turns descriptors into a plan: plain data that rails drain, as often as it is posted.
 //!
-//! Neighbours are merged, pieces are cut at the seams between registrations, and what is left is
+//! Neighbours are merged, pieces are cut at the segment bounds between registrations, and what is left is
 //! grouped by the segments of registrations that it joins and by whether it is small enough to pack.
 
 #![forbid(unsafe_code)]
@@ -35,9 +35,9 @@ pub enum Operation {
 
 /// Where each segment of a region ends, as ascending offsets. A segment is one registration.
 #[derive(Clone, Debug)]
-pub(crate) struct Seams(pub Arc<[u64]>);
+pub(crate) struct SegmentBounds(pub Arc<[u64]>);
 
-impl Seams {
+impl SegmentBounds {
     pub fn len(&self) -> u64 {
         self.0.last().copied().unwrap_or(0)
     }
@@ -57,7 +57,7 @@ struct Locator<'a> {
 }
 
 impl<'a> Locator<'a> {
-    fn new(Seams(ends): &'a Seams) -> Self {
+    fn new(SegmentBounds(ends): &'a SegmentBounds) -> Self {
         let usual = ends.get(1).map_or(f64::INFINITY, |second| (second - ends[0]) as f64);
         Self { ends, segments_per_byte: usual.recip() }
     }
@@ -167,13 +167,13 @@ impl<'a> Planner<'a> {
         start..start + self.room.capacity() * size_of::<Row>()
     }
 
-    pub fn add_local(&mut self, seams: &'a Seams) -> u32 {
-        self.locals.push(Locator::new(seams));
+    pub fn add_local(&mut self, segment_bounds: &'a SegmentBounds) -> u32 {
+        self.locals.push(Locator::new(segment_bounds));
         self.locals.len() as u32 - 1
     }
 
-    pub fn add_remote(&mut self, seams: &'a Seams) -> u32 {
-        self.remotes.push(Locator::new(seams));
+    pub fn add_remote(&mut self, segment_bounds: &'a SegmentBounds) -> u32 {
+        self.remotes.push(Locator::new(segment_bounds));
         self.remotes.len() as u32 - 1
     }
 
@@ -269,7 +269,7 @@ impl<'a> Planner<'a> {
         taken.is_some()
     }
 
-    /// Cuts a piece at the seams, and finds a track for each part.
+    /// Cuts a piece at the segment bounds, and finds a track for each part.
     #[inline(always)]
     fn cut(&mut self, regions: Regions, mut rest: Piece) {
         while rest.len > 0 {

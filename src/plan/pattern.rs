@@ -1,6 +1,6 @@
 //! Pieces that recur in many pairs of regions.
 
-use super::{Few, Group, Piece, Planner, Regions, Seams};
+use super::{Few, Group, Piece, Planner, Regions, SegmentBounds};
 
 /// Pieces that lie alike in many pairs of regions, as one request's pages do in every layer of a KV
 /// cache. [`Peer::prepare_repeated`](crate::Peer::prepare_repeated) plans them once for all the pairs.
@@ -33,11 +33,14 @@ impl FromIterator<(usize, usize, usize)> for Pattern {
 }
 
 impl Pattern {
-    /// Its groups between two regions without seams.
+    /// Its groups between two regions without segment bounds.
     pub(super) fn plan(&self, small_below: u64) -> Few<Group> {
-        let (seams, mut planner) = (Seams([u64::MAX].into()), Planner::new(self.pieces.len()));
-        let regions =
-            Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
+        let (segment_bounds, mut planner) =
+            (SegmentBounds([u64::MAX].into()), Planner::new(self.pieces.len()));
+        let regions = Regions {
+            local: planner.add_local(&segment_bounds),
+            remote: planner.add_remote(&segment_bounds),
+        };
         planner.extend(regions, self.pieces.iter().copied(), small_below);
         planner.finish()
     }

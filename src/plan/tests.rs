@@ -6,9 +6,9 @@ use super::*;
 
 const SIZE: u64 = 600;
 
-fn seams() -> impl Strategy<Value = Seams> {
+fn segment_bounds() -> impl Strategy<Value = SegmentBounds> {
     proptest::collection::btree_set(1..SIZE, 0..6)
-        .prop_map(|cuts| Seams(cuts.into_iter().chain([SIZE]).collect()))
+        .prop_map(|cuts| SegmentBounds(cuts.into_iter().chain([SIZE]).collect()))
 }
 
 /// Descriptors, of which about half continue the one before.
@@ -40,8 +40,8 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn operations_cover_every_byte_once_and_cross_no_seam_or_limit(
-        layouts in vec(seams(), 4),
+    fn operations_cover_every_byte_once_and_cross_no_segment_bound_or_limit(
+        layouts in vec(segment_bounds(), 4),
         descriptors in descriptors(),
         small_below in 0..100u64,
         limits in vec((13..300u64, 0..13u64, prop_oneof![1..6usize, 17..40usize]), 2),
@@ -94,7 +94,7 @@ proptest! {
 
     #[test]
     fn a_run_of_descriptors_is_planned_as_if_they_came_one_by_one(
-        (local, remote) in (seams(), seams()),
+        (local, remote) in (segment_bounds(), segment_bounds()),
         runs in vec((0..2u32, vec((0..6u64, 0..3u64, 0..3u64), 0..60)), 0..6),
         small_below in 0..6u64,
     ) {
@@ -120,7 +120,7 @@ proptest! {
 
     #[test]
     fn a_repeated_pattern_moves_what_its_pieces_would(
-        (local, remote) in (seams(), seams()),
+        (local, remote) in (segment_bounds(), segment_bounds()),
         pieces in vec((0..100usize, 0..100usize, 0..50usize), 0..20),
         origins in vec((0..SIZE - 150, 0..SIZE - 150), 0..6),
         small_below in 0..50u64,
@@ -150,9 +150,9 @@ proptest! {
     }
 
     #[test]
-    fn a_dense_range_is_cut_only_at_seams_however_it_was_described(
-        (local, remote) in (seams(), seams()),
-        descriptors in seams(),
+    fn a_dense_range_is_cut_only_at_segment_bounds_however_it_was_described(
+        (local, remote) in (segment_bounds(), segment_bounds()),
+        descriptors in segment_bounds(),
     ) {
         let mut planner = Planner::new(0);
         let regions = Regions { local: planner.add_local(&local), remote: planner.add_remote(&remote) };
@@ -168,9 +168,12 @@ proptest! {
 
 #[test]
 fn neighbours_merge_only_when_dense_on_both_sides() {
-    let seams = Seams([1000].into());
+    let segment_bounds = SegmentBounds([1000].into());
     let mut planner = Planner::new(0);
-    let regions = Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
+    let regions = Regions {
+        local: planner.add_local(&segment_bounds),
+        remote: planner.add_remote(&segment_bounds),
+    };
     for (local, remote, len) in [(0, 100, 10), (500, 500, 0), (10, 110, 10), (20, 200, 10)] {
         planner.extend(regions, [Piece { local, remote, len }], 0);
     }
@@ -187,9 +190,12 @@ fn neighbours_merge_only_when_dense_on_both_sides() {
 #[test]
 fn offsets_and_lengths_beyond_32_bits_are_kept() {
     let gib = 1u64 << 30;
-    let seams = Seams([64 * gib].into());
+    let segment_bounds = SegmentBounds([64 * gib].into());
     let mut planner = Planner::new(0);
-    let regions = Regions { local: planner.add_local(&seams), remote: planner.add_remote(&seams) };
+    let regions = Regions {
+        local: planner.add_local(&segment_bounds),
+        remote: planner.add_remote(&segment_bounds),
+    };
     planner.extend(regions, [Piece { local: 5 * gib, remote: 40 * gib, len: 20 * gib }], 0);
     let group = planner.finish().remove(0);
     let (_, _, rest) = group.split(whole(&group), 9 * gib, 0, 4);

@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::chores::{Chore, Chores};
 use crate::device::{Device, Pinned, Runtime};
-use crate::sync::lock;
+use crate::sys::blocking::{BlockingCall, BlockingPool};
 use crate::sys::logging;
 use crate::sys::pages::Pages;
+use crate::sys::sync::lock;
 
 /// The fields drop in this order, so that the pages are unpinned before they are unmapped.
 struct Pins {
@@ -17,8 +17,8 @@ struct Pins {
 /// The pins that have been asked for, and where they are undone.
 struct Pinning {
     pins: Arc<Pins>,
-    asked: Vec<(Runtime, Chore)>,
-    chores: Chores,
+    asked: Vec<(Runtime, BlockingCall)>,
+    blocking_pool: BlockingPool,
 }
 
 pub(crate) struct Arena {
@@ -33,18 +33,18 @@ impl Arena {
 
     /// Whether the device can copy to and from it without blocking, or never will. The first call
     /// has it page-locked, aside.
-    pub fn is_ready_for(&self, device: &Device, chores: &Chores) -> bool {
+    pub fn is_ready_for(&self, device: &Device, blocking_pool: &BlockingPool) -> bool {
         let mut pinning = lock(&self.pinning);
         let Pinning { pins, asked, .. } = pinning.get_or_insert_with(|| Pinning {
             pins: Arc::new(Pins { held: Mutex::default(), pages: self.pages.clone() }),
             asked: Vec::new(),
-            chores: chores.clone(),
+            blocking_pool: blocking_pool.clone(),
         });
-        if let Some((_, chore)) = asked.iter().find(|(runtime, _)| *runtime == device.runtime()) {
-            return chore.is_done();
+        if let Some((_, call)) = asked.iter().find(|(runtime, _)| *runtime == device.runtime()) {
+            return call.is_done();
         }
         let (pins, device) = (pins.clone(), device.clone());
-        asked.push((device.runtime(), chores.start(move || pins.add(&device))));
+        asked.push((device.runtime(), blocking_pool.start(move || pins.add(&device))));
         false
     }
 }
@@ -62,14 +62,14 @@ impl Pins {
 impl Drop for Arena {
     /// Unpinning waits for every stream of the device, the model's included.
     fn drop(&mut self) {
-        if let Some(Pinning { pins, chores, .. }) = lock(&self.pinning).take() {
-            chores.start(move || drop(pins));
+        if let Some(Pinning { pins, blocking_pool, .. }) = lock(&self.pinning).take() {
+            blocking_pool.start(move || drop(pins));
         }
     }
 }
 
 /// The sole right to some bytes of an arena.
-pub(crate) struct Parcel {
+pub(crate) struct MessageBuffer {
     pub arena: Arc<Arena>,
     /// Its number on its rail.
     pub slot: usize,
@@ -79,7 +79,7 @@ pub(crate) struct Parcel {
     len: usize,
 }
 
-impl Parcel {
+impl MessageBuffer {
     /// # Safety
     ///
     /// The range lies in the arena, and nothing else uses it while the buffer lives.

@@ -12,9 +12,9 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use crate::sync::lock;
 use crate::sys::descriptors::Claim;
 use crate::sys::fork::{self, PerProcess};
+use crate::sys::sync::lock;
 
 const BLOCK: usize = 128;
 /// How long it is believed that no block is free.

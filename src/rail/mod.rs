@@ -13,7 +13,8 @@ mod network;
 mod nic;
 mod registry;
 mod select;
-mod staffing;
+pub(crate) mod tuning_file;
+mod worker_layout;
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -22,14 +23,14 @@ use std::time::{Duration, Instant};
 
 #[cfg(any(test, fuzzing))]
 pub(crate) use buffer::Arena;
-pub(crate) use buffer::Parcel;
+pub(crate) use buffer::MessageBuffer;
 pub(crate) use choice::{is_missed, slingshot_fallback};
 pub(crate) use list_entries::ListEntries;
 use network::Acceptor;
 pub(crate) use nic::prepare_nic;
 pub(crate) use select::open_rails;
 use slingrail_topology::PciAddress;
-pub(crate) use staffing::Threads;
+pub(crate) use worker_layout::Threads;
 
 use crate::addresses::Interface;
 use crate::fabric::{Exposure, Profile, Tuning};
@@ -66,7 +67,7 @@ impl Role {
 
 /// What never changes about a rail.
 #[derive(Clone, Debug)]
-pub(crate) struct Traits {
+pub(crate) struct RailAttributes {
     pub name: String,
     pub role: Role,
     pub address: RailAddress,
@@ -87,7 +88,7 @@ pub(crate) struct Traits {
 }
 
 pub(crate) struct Opened {
-    pub traits: Traits,
+    pub attributes: RailAttributes,
     pub rail: Box<dyn Rail>,
     pub registrar: Arc<dyn Registrar>,
 }
@@ -105,7 +106,7 @@ pub(crate) struct Way {
 
 /// What the network itself says of a link.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Gauge {
+pub(crate) struct LinkStats {
     /// Those that have arrived so far, at either end.
     pub bytes: u64,
     /// The other host does not acknowledge what we send.
@@ -120,7 +121,7 @@ pub(crate) struct Gauge {
     pub min_rtt: Duration,
 }
 
-impl Gauge {
+impl LinkStats {
     /// More than probes and their answers add between two readings.
     pub const PROGRESS_BYTES: u64 = 1024;
 }
@@ -224,7 +225,7 @@ pub(crate) enum Event {
     /// The operation will touch memory no more, unless it was abandoned.
     Completed { token: Token, result: Result<(), Fault> },
     /// The buffer has to be recycled. The link leads back to the sender.
-    Received { link: LinkId, buffer: Parcel },
+    Received { link: LinkId, buffer: MessageBuffer },
     /// Messages may have been lost, so the link has to be closed. Inbound links have no owner.
     Broken { link: LinkId, owner: Option<u64>, fault: Fault },
     /// Nothing lands under its old keys any more.
@@ -283,7 +284,7 @@ pub(crate) trait Rail: Send {
     fn withdraw_writes(&mut self, _link: LinkId) {}
 
     /// Whether its sender has done that to a message that has arrived.
-    fn is_withdrawn(&mut self, _link: LinkId, _message: &Parcel) -> bool {
+    fn is_withdrawn(&mut self, _link: LinkId, _message: &MessageBuffer) -> bool {
         false
     }
 
@@ -310,22 +311,22 @@ pub(crate) trait Rail: Send {
     fn change_keys(&mut self) {}
 
     /// Room for a message of `len` bytes, which has to be sent or recycled.
-    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Parcel, NoBuffer>;
+    fn reserve(&mut self, link: LinkId, len: usize) -> Result<MessageBuffer, NoBuffer>;
 
-    fn send(&mut self, link: LinkId, buffer: Parcel);
+    fn send(&mut self, link: LinkId, buffer: MessageBuffer);
 
-    fn recycle(&mut self, buffer: Parcel);
+    fn recycle(&mut self, buffer: MessageBuffer);
 
     /// Whether the link still has something that it was given.
     fn is_busy(&self, link: LinkId) -> bool;
 
     /// Whether it tells a slow inbound link from one that takes nothing, and breaks only that.
-    fn gauges_inbound_links(&self) -> bool {
+    fn watches_inbound_links(&self) -> bool {
         false
     }
 
     /// Looks at a link on which nothing completes, if the network can be asked.
-    fn gauge(&mut self, _link: LinkId) -> Option<Gauge> {
+    fn link_stats(&mut self, _link: LinkId) -> Option<LinkStats> {
         None
     }
 

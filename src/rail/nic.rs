@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::{Acceptor, Opened, network};
 use crate::addresses::Interface;
-use crate::chores::Chores;
 use crate::fabric::cxi::{self, Credentials};
 use crate::fabric::{Info, Profile, monitor, traffic_class};
 use crate::settings::Settings;
+use crate::sys::blocking::BlockingPool;
 use crate::sys::libfabric::Libfabric;
 use crate::sys::{descriptors, fork, logging};
 
@@ -63,14 +63,22 @@ pub(super) fn open_nic(
     acceptor: &mut Acceptor,
     profile: &'static Profile,
     settings: &Settings,
-    chores: &Chores,
+    blocking_pool: &BlockingPool,
 ) -> Result<FirstStream, String> {
     let network = match interface {
         Some(_) => None,
         None => prepare_nic(library, &mut info, profile, settings)?,
     };
     let open = |copy| {
-        network::open(copy, profile, network.clone(), interface, acceptor, settings.timeout, chores)
+        network::open(
+            copy,
+            profile,
+            network.clone(),
+            interface,
+            acceptor,
+            settings.timeout,
+            blocking_pool,
+        )
     };
     let opened = info.try_clone().and_then(open);
     opened.map(|opened| FirstStream { opened, info }).map_err(|error| match network {

@@ -6,7 +6,7 @@ use slab::Slab;
 
 use super::Registration;
 use crate::fabric::{FabricError, MemoryRegion};
-use crate::sync::lock;
+use crate::sys::sync::lock;
 use crate::wire::RemoteKey;
 
 /// Dropping a `T` deregisters it. `P` is what registering needs, and is dropped last.

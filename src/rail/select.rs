@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use super::choice::{Choice, is_missed, slingshot_fallback};
 use super::nic::{FirstStream, open_nic, warn_of_settings};
-use super::staffing::{Staffing, Threads};
+use super::worker_layout::{Threads, WorkerLayout};
 use super::{Acceptor, Opened, Role, host, interfaces, network};
 use crate::addresses::Interface;
-use crate::chores::Chores;
 use crate::error::{Error, Result};
 use crate::fabric::{Info, Profile, cxi, startup, unlisted};
+use crate::rail::tuning_file::TuningFile;
 use crate::settings::Settings;
+use crate::sys::blocking::BlockingPool;
 use crate::sys::libfabric::Libfabric;
 use crate::sys::{descriptors, logging};
-use crate::tuning_file::TuningFile;
 
 const MAX_HARDWARE_RAILS: usize = 32;
 
@@ -21,12 +21,16 @@ const MAX_HARDWARE_RAILS: usize = 32;
 pub(crate) fn open_rails(
     settings: &Settings,
     threads: Threads,
-    chores: &Chores,
+    blocking_pool: &BlockingPool,
 ) -> Result<Vec<Opened>> {
-    descriptors::sealing(|| open_all(settings, threads, chores))
+    descriptors::sealing(|| open_all(settings, threads, blocking_pool))
 }
 
-fn open_all(settings: &Settings, threads: Threads, chores: &Chores) -> Result<Vec<Opened>> {
+fn open_all(
+    settings: &Settings,
+    threads: Threads,
+    blocking_pool: &BlockingPool,
+) -> Result<Vec<Opened>> {
     let measured = settings.profile.as_deref().map(TuningFile::load).transpose()?;
     let library = startup::libfabric().map_err(|reason| Error::Library(reason.into()))?;
     let choice = Choice::of(settings);
@@ -36,7 +40,8 @@ fn open_all(settings: &Settings, threads: Threads, chores: &Chores) -> Result<Ve
         ));
     }
     let mut acceptor = Acceptor::default();
-    let nics = match open_network(library, &choice.networks, settings, &mut acceptor, chores) {
+    let nics = match open_network(library, &choice.networks, settings, &mut acceptor, blocking_pool)
+    {
         Ok(nics) => nics,
         Err(error) if choice.needs_network => return Err(error),
         Err(Error::NoProvider(_)) if choice.networks.is_empty() && choice.same_host => Vec::new(),
@@ -46,7 +51,7 @@ fn open_all(settings: &Settings, threads: Threads, chores: &Chores) -> Result<Ve
         }
         Err(error) => return Err(error),
     };
-    let provider = nics.first().map(|nic| nic.opened.traits.address.provider.as_str());
+    let provider = nics.first().map(|nic| nic.opened.attributes.address.provider.as_str());
     if let Some(fallback) = slingshot_fallback(settings, provider) {
         logging::warn!("{fallback}");
     }
@@ -57,35 +62,36 @@ fn open_all(settings: &Settings, threads: Threads, chores: &Chores) -> Result<Ve
         _ => threads,
     };
     let hardware =
-        || nics.iter().map(|nic| &nic.opened.traits).filter(|t| t.role == Role::Hardware);
-    let nic_takes_gpu = hardware().any(|traits| traits.takes_gpu);
-    let staffing = Staffing::new(threads, nics.len(), hardware().count() > 0, choice.same_host);
+        || nics.iter().map(|nic| &nic.opened.attributes).filter(|t| t.role == Role::Hardware);
+    let nic_takes_gpu = hardware().any(|attributes| attributes.takes_gpu);
+    let worker_layout =
+        WorkerLayout::new(threads, nics.len(), hardware().count() > 0, choice.same_host);
 
-    let mut rails = Assignment { staffing: &staffing, rails: Vec::new() };
+    let mut rails = Assignment { worker_layout: &worker_layout, rails: Vec::new() };
     for (nic, FirstStream { opened, info }) in nics.into_iter().enumerate() {
-        let (profile, first) = (opened.traits.profile, rails.rails.len());
-        let interface = opened.traits.interface.clone();
-        rails.add(opened, &staffing.streams(nic), || {
+        let (profile, first) = (opened.attributes.profile, rails.rails.len());
+        let interface = opened.attributes.interface.clone();
+        rails.add(opened, &worker_layout.streams(nic), || {
             let another = |info| {
                 let (interface, timeout) = (interface.clone(), settings.timeout);
-                network::open(info, profile, None, interface, &mut acceptor, timeout, chores)
+                network::open(info, profile, None, interface, &mut acceptor, timeout, blocking_pool)
             };
             info.try_clone().and_then(another).map_err(|error| error.to_string())
         });
         for (stream, file) in rails.rails[first..].iter_mut().zip(measured.iter().cycle()) {
-            file.apply(&mut stream.traits.tuning, info.max_bytes());
+            file.apply(&mut stream.attributes.tuning, info.max_bytes());
         }
     }
     // The express worker is kept free of bulk, so it is the quickest to pass a request on.
-    if let Some(opened) = rails.rails.iter_mut().min_by_key(|opened| opened.traits.worker) {
+    if let Some(opened) = rails.rails.iter_mut().min_by_key(|opened| opened.attributes.worker) {
         opened.rail.listen_for_all(acceptor);
     }
     if choice.same_host {
         match host::open_first_copier() {
             Ok(first) => {
-                rails.add(first, &staffing.copiers(), host::open_another_copier);
+                rails.add(first, &worker_layout.copiers(), host::open_another_copier);
                 if let Some(shm) = (!nic_takes_gpu).then(|| host::open_shm(library)).flatten() {
-                    rails.add(shm, &[staffing.loner()], || Err(String::new()));
+                    rails.add(shm, &[worker_layout.loner()], || Err(String::new()));
                 }
             }
             Err(error) if rails.rails.is_empty() => return Err(error),
@@ -99,7 +105,7 @@ fn open_all(settings: &Settings, threads: Threads, chores: &Chores) -> Result<Ve
 
 /// The rails so far, each with its NIC and its worker.
 struct Assignment<'a> {
-    staffing: &'a Staffing,
+    worker_layout: &'a WorkerLayout,
     rails: Vec<Opened>,
 }
 
@@ -111,8 +117,8 @@ impl Assignment<'_> {
         workers: &[usize],
         mut another: impl FnMut() -> Result<Opened, String>,
     ) {
-        let nic = self.rails.last().map_or(0, |last| last.traits.address.nic + 1);
-        let (name, mut first) = (first.traits.name.clone(), Some(first));
+        let nic = self.rails.last().map_or(0, |last| last.attributes.address.nic + 1);
+        let (name, mut first) = (first.attributes.name.clone(), Some(first));
         // The express stream is worth more than a second one for bulk.
         let (leading, rest) = workers.split_at(1);
         let order = leading.iter().chain(rest.last()).chain(&rest[..rest.len().saturating_sub(1)]);
@@ -126,10 +132,11 @@ impl Assignment<'_> {
                     );
                 }
             };
-            let traits = &mut opened.traits;
-            traits.place = self.rails.iter().filter(|other| other.traits.worker == worker).count();
-            (traits.worker, traits.address.nic) = (worker, nic);
-            traits.address.express = self.staffing.is_express(worker);
+            let attributes = &mut opened.attributes;
+            attributes.place =
+                self.rails.iter().filter(|other| other.attributes.worker == worker).count();
+            (attributes.worker, attributes.address.nic) = (worker, nic);
+            attributes.address.express = self.worker_layout.is_express(worker);
             self.rails.push(opened);
         }
     }
@@ -140,7 +147,7 @@ fn open_network(
     providers: &[String],
     settings: &Settings,
     acceptor: &mut Acceptor,
-    chores: &Chores,
+    blocking_pool: &BlockingPool,
 ) -> Result<Vec<FirstStream>> {
     let (mut passed_over, mut seen) = (Vec::new(), Vec::new());
     for provider in providers {
@@ -163,7 +170,7 @@ fn open_network(
         for (info, interface) in wanted {
             let nic = interface.as_ref().map_or_else(|| info.domain(), |it| it.name.clone());
             let interface = interface.map(Arc::new);
-            match open_nic(library, info, interface, acceptor, profile, settings, chores) {
+            match open_nic(library, info, interface, acceptor, profile, settings, blocking_pool) {
                 Ok(rail) => rails.push(rail),
                 Err(reason) => failures.push(Error::Fabric { nic, reason }),
             }

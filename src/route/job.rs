@@ -6,28 +6,28 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use super::contact::{Contact, Mode, Route, Ways};
 use super::mapped::MappedStretch;
+use super::peer_info::{Mode, PeerInfo, Route, Ways};
 use super::region::{LocalRegion, PeerRegion};
 use crate::error::{Error, Result};
 use crate::plan::{Few, Group, Operation, Pattern, Piece, Planner, Regions, TinyMap};
 use crate::rail::Role;
-use crate::sync::lock;
 use crate::sys::pages::prefer_huge_pages;
+use crate::sys::sync::lock;
 
 const UNPOSTED: u8 = 0;
 const RUNNING: u8 = 1;
 const DONE: u8 = 2;
 const FAILED: u8 = 3;
 
-/// A middling transfer is at most this many slices.
-const MIDDLING_SLICES: u64 = 8;
+/// A medium transfer is at most this many slices.
+const MEDIUM_SLICES: u64 = 8;
 
-/// Transfers wait only behind those of their own heft.
+/// Transfers wait only behind those of their own size class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Heft {
+pub(crate) enum SizeClass {
     Small,
-    Middling,
+    Medium,
     Large,
 }
 
@@ -52,7 +52,7 @@ pub(crate) struct Stretch {
 
 #[derive(Debug)]
 pub(crate) struct Job {
-    pub contact: Arc<Contact>,
+    pub peer_info: Arc<PeerInfo>,
     pub operation: Operation,
     pub locals: Few<Arc<LocalRegion>>,
     pub remotes: Few<Arc<PeerRegion>>,
@@ -62,7 +62,7 @@ pub(crate) struct Job {
     pub mapped: Vec<MappedStretch>,
     pub bytes: u64,
     pub pieces: usize,
-    pub heft: Heft,
+    pub size_class: SizeClass,
     /// Whoever posts its operations moves none of its bytes.
     pub is_offloaded: bool,
     /// Whoever posts its operations moves all of its bytes, and the peer does nothing.
@@ -207,9 +207,9 @@ impl Job {
 
     /// Why it may not start any more, if so.
     pub fn check_is_current(&self) -> Result<()> {
-        if self.contact.removed.load(Relaxed) {
+        if self.peer_info.removed.load(Relaxed) {
             Err(Error::Cancelled(Self::PEER_REMOVED))
-        } else if self.locals.iter().any(|region| region.gate.is_shut()) {
+        } else if self.locals.iter().any(|region| region.in_flight.is_closed()) {
             Err(Error::Cancelled(Self::REGION_DEREGISTERED))
         } else {
             Ok(())
@@ -234,10 +234,10 @@ pub(crate) struct JobBuilder<'a> {
 }
 
 impl<'a> JobBuilder<'a> {
-    pub fn new(contact: &Arc<Contact>, operation: Operation, expected: usize) -> Self {
+    pub fn new(peer_info: &Arc<PeerInfo>, operation: Operation, expected: usize) -> Self {
         let (locals, remotes, legs, stretches, place, workers, ending) = Default::default();
         let job = Job {
-            contact: contact.clone(),
+            peer_info: peer_info.clone(),
             operation,
             locals,
             remotes,
@@ -246,7 +246,7 @@ impl<'a> JobBuilder<'a> {
             mapped: Vec::new(),
             bytes: 0,
             pieces: 0,
-            heft: Heft::Small,
+            size_class: SizeClass::Small,
             is_offloaded: true,
             is_solo: true,
             place,
@@ -276,17 +276,17 @@ impl<'a> JobBuilder<'a> {
         let regions = Regions {
             local: locals.get_or_insert_with(Arc::as_ptr(local) as usize, || {
                 job.locals.push(local.clone());
-                planner.add_local(&local.seams)
+                planner.add_local(&local.segment_bounds)
             }),
             remote: remotes.get_or_insert_with(Arc::as_ptr(remote) as usize, || {
                 job.remotes.push(remote.clone());
-                planner.add_remote(&remote.seams)
+                planner.add_remote(&remote.segment_bounds)
             }),
         };
         let found = match ways.get(&regions) {
             Some(found) => found,
             None => {
-                let found = job.contact.ways(local, remote, job.operation)?;
+                let found = job.peer_info.ways(local, remote, job.operation)?;
                 ways.get_or_insert_with(regions, || found)
             }
         };
@@ -329,15 +329,15 @@ impl<'a> JobBuilder<'a> {
             }
         }
         for Stretch { mode, route, .. } in &job.stretches {
-            let rail = job.contact.rail_on(*route);
-            job.is_offloaded &= !mode.is_relayed() && rail.role.offloads(job.operation);
-            job.is_solo &= !mode.is_relayed() && rail.role == Role::Host;
-            job.heft = match job.bytes {
-                bytes if bytes <= rail.tuning.small_bytes as u64 => Heft::Small,
-                bytes if bytes <= MIDDLING_SLICES * rail.tuning.slice_bytes as u64 => {
-                    Heft::Middling
+            let rail = job.peer_info.rail_on(*route);
+            job.is_offloaded &= !mode.uses_messages() && rail.role.offloads(job.operation);
+            job.is_solo &= !mode.uses_messages() && rail.role == Role::Host;
+            job.size_class = match job.bytes {
+                bytes if bytes <= rail.tuning.small_bytes as u64 => SizeClass::Small,
+                bytes if bytes <= MEDIUM_SLICES * rail.tuning.slice_bytes as u64 => {
+                    SizeClass::Medium
                 }
-                _ => Heft::Large,
+                _ => SizeClass::Large,
             };
         }
         if job.legs.first().is_some_and(|leg| leg.mapper.is_some()) {

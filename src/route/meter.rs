@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 /// Transfers below this size measure latency, and the others a rate.
 const LARGE_BYTES: u64 = 256 << 10;

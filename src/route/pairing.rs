@@ -5,11 +5,11 @@
 use std::collections::BTreeSet;
 
 use crate::addresses::{self, Address, Router, Standing};
-use crate::bits::set_of;
 use crate::error::{Error, Result};
 use crate::fabric::cxi;
-use crate::rail::{Reach, Role, Traits, Way};
-use crate::wire::{Door, DoorKind, EngineMetadata, RailAddress};
+use crate::rail::{RailAttributes, Reach, Role, Way};
+use crate::sys::bits::set_of;
+use crate::wire::{EngineMetadata, ListenAddress, ListenKind, RailAddress};
 
 /// So that a set of them is one word.
 const MAX_LANES: usize = 64;
@@ -60,12 +60,12 @@ impl Streams {
 /// `reach` tells what one of our rails could carry to one of the peer's. `own` is our instance.
 pub(crate) fn pair_rails(
     own: u64,
-    rails: &[Traits],
+    rails: &[RailAttributes],
     peer: &EngineMetadata,
     reach: impl Fn(usize, &RailAddress) -> Reach,
     route: Router,
 ) -> Result<Vec<Lane>> {
-    let path = |near: &Streams, far: &Streams, way: Option<(&Address, Door, Standing)>| {
+    let path = |near: &Streams, far: &Streams, way: Option<(&Address, ListenAddress, Standing)>| {
         let (ours, theirs) = (&rails[near.first()], &peer.rails[far.first()]);
         let reach = (ours.address.provider == theirs.provider)
             .then(|| reach(near.first(), theirs))
@@ -81,10 +81,10 @@ pub(crate) fn pair_rails(
             role: ours.role,
             rma: reach == Reach::Rma,
             standing: way.map_or(standing, |(.., standing)| standing),
-            way: way.map(|(from, Door { at, kind }, _)| Way {
+            way: way.map(|(from, ListenAddress { at, kind }, _)| Way {
                 from: from.socket(from.ip, 0),
                 to: from.socket(at.ip(), at.port()),
-                is_advertised: kind == DoorKind::Advertised,
+                is_advertised: kind == ListenKind::Advertised,
                 is_vetted: ours.address.stack != theirs.stack,
             }),
             message_bytes: ours.tuning.message_bytes.min(peer.rails[remote].message_bytes as usize),
@@ -110,7 +110,8 @@ pub(crate) fn pair_rails(
         let (ours, theirs) = (&rails[near.first()], &peer.rails[far.first()]);
         let Some(interface) = &ours.interface else { return Vec::from_iter(path(near, far, None)) };
         let is_same_stack = ours.address.stack == theirs.stack;
-        let ways = addresses::ways(interface, &theirs.doors, is_same_stack, route).into_iter();
+        let ways =
+            addresses::ways(interface, &theirs.listen_addresses, is_same_stack, route).into_iter();
         ways.filter_map(|way| path(near, far, Some(way))).collect()
     };
     let ours = Streams::of(rails.iter().map(|rail| &rail.address));
@@ -171,8 +172,8 @@ fn diagonals<T: Copy>(ours: &[T], theirs: &[T]) -> Vec<(T, T)> {
     steps.map(pair).collect()
 }
 
-fn why_unreachable(rails: &[Traits], metadata: &EngineMetadata) -> String {
-    let alike = |ours: &Traits| {
+fn why_unreachable(rails: &[RailAttributes], metadata: &EngineMetadata) -> String {
+    let alike = |ours: &RailAttributes| {
         metadata.rails.iter().find(|theirs| theirs.provider == ours.address.provider)
     };
     if let Some((ours, theirs)) = rails
@@ -187,12 +188,16 @@ fn why_unreachable(rails: &[Traits], metadata: &EngineMetadata) -> String {
             cxi::OTHER_VNI_CURE
         );
     }
-    let doors = |rails: &mut dyn Iterator<Item = &RailAddress>| {
-        let ips = rails.flat_map(|rail| &rail.doors).map(|door| door.at.ip().to_string());
+    let listen_addresses = |rails: &mut dyn Iterator<Item = &RailAddress>| {
+        let ips = rails
+            .flat_map(|rail| &rail.listen_addresses)
+            .map(|listen_address| listen_address.at.ip().to_string());
         Vec::from_iter(ips.collect::<BTreeSet<_>>()).join(", ")
     };
-    let (ours, theirs) =
-        (doors(&mut rails.iter().map(|rail| &rail.address)), doors(&mut metadata.rails.iter()));
+    let (ours, theirs) = (
+        listen_addresses(&mut rails.iter().map(|rail| &rail.address)),
+        listen_addresses(&mut metadata.rails.iter()),
+    );
     if !ours.is_empty() && !theirs.is_empty() {
         return format!(
             "it listens at {theirs} and we at {ours}, and this host has no route to any of those that \

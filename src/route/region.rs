@@ -2,13 +2,13 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::depot::Depot;
-use crate::bits;
+use super::bounce_pool::BouncePool;
 use crate::device::{Device, Extent};
 use crate::fabric::Access;
-use crate::handover::Gate;
-use crate::plan::Seams;
+use crate::handover::InFlightCount;
+use crate::plan::SegmentBounds;
 use crate::rail::Registration;
+use crate::sys::bits;
 use crate::sys::maps::Protection;
 use crate::wire::{RegionKind, RegionMetadata};
 
@@ -20,13 +20,13 @@ pub(crate) struct Registered<K> {
     pub kind: RegionKind,
     /// No transfer may write it.
     pub is_read_only: bool,
-    pub seams: Seams,
+    pub segment_bounds: SegmentBounds,
     /// The rails that serve it best.
     pub near: u64,
     pub rails: u64,
     pub keys: Vec<K>,
-    /// The rails that have a depot on its GPU.
-    pub depot_rails: u64,
+    /// The rails that have a bounce pool on its GPU.
+    pub bounce_rails: u64,
     /// Why a peer's region cannot be mapped, once that has been found to last.
     pub unmappable: OnceLock<String>,
 }
@@ -55,7 +55,7 @@ impl<K: Copy> Registered<K> {
     /// The address and length of a segment.
     #[inline]
     pub fn segment(&self, segment: u32) -> Option<Extent> {
-        let (start, end) = self.seams.bounds(segment as usize)?;
+        let (start, end) = self.segment_bounds.bounds(segment as usize)?;
         Some(Extent { address: (self.address + start) as usize, len: (end - start) as usize })
     }
 }
@@ -64,10 +64,31 @@ pub(crate) type PeerRegion = Registered<crate::wire::RemoteKey>;
 
 impl From<RegionMetadata> for PeerRegion {
     fn from(metadata: RegionMetadata) -> Self {
-        let RegionMetadata { id, address, kind, near, rails, depots, seams, keys, .. } = metadata;
-        let (seams, unmappable) = (Seams(seams.into()), OnceLock::new());
-        let (is_read_only, depot_rails) = (metadata.is_read_only, depots);
-        Self { id, address, kind, is_read_only, seams, near, rails, keys, depot_rails, unmappable }
+        let RegionMetadata {
+            id,
+            address,
+            kind,
+            near,
+            rails,
+            bounce_pools,
+            segment_bounds,
+            keys,
+            ..
+        } = metadata;
+        let (segment_bounds, unmappable) = (SegmentBounds(segment_bounds.into()), OnceLock::new());
+        let (is_read_only, bounce_rails) = (metadata.is_read_only, bounce_pools);
+        Self {
+            id,
+            address,
+            kind,
+            is_read_only,
+            segment_bounds,
+            near,
+            rails,
+            keys,
+            bounce_rails,
+            unmappable,
+        }
     }
 }
 
@@ -75,11 +96,11 @@ impl From<RegionMetadata> for PeerRegion {
 pub(crate) struct LocalRegion {
     pub region: Registered<Registration>,
     pub device: Option<Device>,
-    pub depots: Vec<Arc<Depot>>,
+    pub bounce_pools: Vec<Arc<BouncePool>>,
     /// Unless it is plain, touching it could be fatal, so the kernel does that for us.
     pub protection: Protection,
     /// Counts the copies that workers make for peers. It is shut as deregistration begins.
-    pub gate: Gate,
+    pub in_flight: InFlightCount,
 }
 
 impl std::ops::Deref for LocalRegion {
@@ -94,29 +115,30 @@ impl LocalRegion {
     pub fn new(
         address: usize,
         kind: RegionKind,
-        seams: Vec<u64>,
+        segment_bounds: Vec<u64>,
         near: u64,
         device: Option<Device>,
     ) -> Self {
-        let (id, seams) = (crate::sys::process::random(), Seams(seams.into()));
+        let (id, segment_bounds) =
+            (crate::sys::process::random(), SegmentBounds(segment_bounds.into()));
         let region = Registered {
             id,
             address: address as u64,
             kind,
             is_read_only: false,
-            seams,
+            segment_bounds,
             near,
             rails: 0,
             keys: Vec::new(),
-            depot_rails: 0,
+            bounce_rails: 0,
             unmappable: OnceLock::new(),
         };
         Self {
             region,
             device,
-            depots: Vec::new(),
+            bounce_pools: Vec::new(),
             protection: Protection::PLAIN,
-            gate: Gate::default(),
+            in_flight: InFlightCount::default(),
         }
     }
 
@@ -125,15 +147,16 @@ impl LocalRegion {
         self
     }
 
-    pub fn with_depots(mut self, depots: Vec<Arc<Depot>>) -> Self {
-        self.region.depot_rails = depots.iter().fold(0, |set, depot| set | 1 << depot.rail);
-        Self { depots, ..self }
+    pub fn with_bounce_pools(mut self, bounce_pools: Vec<Arc<BouncePool>>) -> Self {
+        self.region.bounce_rails =
+            bounce_pools.iter().fold(0, |set, bounce_pool| set | 1 << bounce_pool.rail);
+        Self { bounce_pools, ..self }
     }
 
     /// Takes, for each rail in ascending order, one registration for each segment.
     pub fn with_registrations(mut self, by_rail: &[(usize, Vec<Registration>)]) -> Self {
         self.region.rails = by_rail.iter().fold(0, |set, (rail, _)| set | 1 << rail);
-        let segments = 0..self.seams.0.len();
+        let segments = 0..self.segment_bounds.0.len();
         self.region.keys =
             segments.flat_map(|segment| by_rail.iter().map(move |(_, all)| all[segment])).collect();
         self
@@ -156,8 +179,8 @@ impl LocalRegion {
             kind,
             near,
             rails,
-            depots: self.depot_rails,
-            seams: self.seams.0.to_vec(),
+            bounce_pools: self.bounce_rails,
+            segment_bounds: self.segment_bounds.0.to_vec(),
             keys,
             is_read_only,
         }

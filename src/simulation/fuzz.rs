@@ -46,15 +46,16 @@ impl Bench {
 
     /// Posts a read and a write from `side`, each with a large piece, small ones and a note.
     fn post(&mut self, side: usize, peer: EngineMetadata, remote: &Arc<PeerRegion>) {
-        let Ok(contact) = self.processes[side].add_peer(peer) else { return };
+        let Ok(peer_info) = self.processes[side].add_peer(peer) else { return };
         let local = self.register(side);
         let small = (0..5).map(|index| Piece { local: 30 * index, remote: 40 * index, len: 20 });
-        let len = remote.seams.len().min(1500);
-        let large = Piece { local: 500, remote: remote.seams.len() - len, len };
-        let pieces =
-            small.chain([large]).filter(|piece| piece.remote + piece.len <= remote.seams.len());
+        let len = remote.segment_bounds.len().min(1500);
+        let large = Piece { local: 500, remote: remote.segment_bounds.len() - len, len };
+        let pieces = small
+            .chain([large])
+            .filter(|piece| piece.remote + piece.len <= remote.segment_bounds.len());
         for operation in [Operation::Read, Operation::Write] {
-            let Some(job) = plan(&contact, operation, (&local, remote), pieces.clone()) else {
+            let Some(job) = plan(&peer_info, operation, (&local, remote), pieces.clone()) else {
                 return;
             };
             self.processes[side].post(&job, Some(wire::seal_note("sender", &[2; 1200])));
@@ -129,8 +130,8 @@ pub fn message(input: &[u8]) {
     }
     let Ok((head, tail)) = Head::decode(input) else { return };
     assert_eq!(Head::decode(&head.encode()), Ok((head, &[][..])));
-    if let wire::Body::Read(relay) | wire::Body::Write(relay) = head.body
-        && let Some((rows, rest)) = wire::read_table(tail, relay.rows)
+    if let wire::Body::Read(active_message) | wire::Body::Write(active_message) = head.body
+        && let Some((rows, rest)) = wire::read_table(tail, active_message.rows)
     {
         assert_eq!(wire::table_bytes(rows.count()) + rest.len(), tail.len());
     }

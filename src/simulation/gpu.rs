@@ -7,9 +7,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::network::Network;
-use crate::clock::Clock;
 use crate::device::{DeviceError, Extent, Packed, Packing};
-use crate::rail::Parcel;
+use crate::rail::MessageBuffer;
+use crate::request::Clock;
 use crate::route::{Job, LocalRegion};
 use crate::worker::{GpuCopies, Launched, Launcher, stream_for};
 
@@ -41,7 +41,7 @@ impl GpuCopies for SimulatedGpu {
         true
     }
 
-    fn can_start(&self, _: Option<&Parcel>) -> bool {
+    fn can_start(&self, _: Option<&MessageBuffer>) -> bool {
         self.copies.len() < DEPTH
     }
 

@@ -5,7 +5,7 @@
 
 #![cfg_attr(fuzzing, allow(dead_code))]
 
-mod depot;
+mod bounce;
 pub mod fuzz;
 mod gpu;
 mod memory;

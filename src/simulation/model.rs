@@ -47,7 +47,7 @@ pub(super) struct ModelRegion {
 
 impl ModelRegion {
     fn range(&self) -> [(usize, usize); 1] {
-        [(self.local.address as usize, self.local.seams.len() as usize)]
+        [(self.local.address as usize, self.local.segment_bounds.len() as usize)]
     }
 }
 
@@ -66,7 +66,7 @@ impl ModelSide {
     }
 
     fn is_withdrawn(&self) -> bool {
-        self.regions.iter().any(|region| region.local.gate.is_shut())
+        self.regions.iter().any(|region| region.local.in_flight.is_closed())
     }
 
     /// `None` once the memory is no longer the transfer's.
@@ -241,7 +241,7 @@ impl Oracle {
         let source = if job.operation == Operation::Read { &*remote } else { &*local };
         source.fill(&bytes, &self.heap);
         *posting = Some(Posting {
-            is_doomed: job.contact.removed.load(Relaxed)
+            is_doomed: job.peer_info.removed.load(Relaxed)
                 || local.is_withdrawn()
                 || (remote.is_freed() && job.bytes > 0),
             bytes,
@@ -273,13 +273,13 @@ impl Oracle {
             }
             if to.has_ended.get() {
                 // What it sent before it ended can come late, and counts as a sign of life.
-                let patience =
+                let time_limit =
                     if life.troubles.borrow().is_empty() && to.troubles.borrow().is_empty() {
                         TIMEOUT * 5 / 4
                     } else {
                         TIMEOUT * 9 / 4
                     };
-                posting.deadline = posting.deadline.min(life.awake.get() + patience);
+                posting.deadline = posting.deadline.min(life.awake.get() + time_limit);
             }
             assert!(life.awake.get() < posting.deadline, "transfer {index} hangs");
         }
@@ -298,7 +298,7 @@ impl Oracle {
             }
             Err(Error::Cancelled(_)) => (
                 "cancelled",
-                is_cancelled || job.contact.removed.load(Relaxed) || local.is_withdrawn(),
+                is_cancelled || job.peer_info.removed.load(Relaxed) || local.is_withdrawn(),
             ),
             Err(Error::Refused { .. }) => ("refused", remote.is_withdrawn() || to.has_ended.get()),
             Err(Error::NotificationsFull(_)) => ("full", has_small_inbox(to)),
@@ -313,8 +313,8 @@ impl Oracle {
         local.fill(&reused, heap);
         local.settled = Some(reused);
         // What a target's own worker has in hand can land after an error, and what a NIC has cannot.
-        let is_by_nic = job.contact.rail(0).profile.changes_keys
-            && job.legs.iter().all(|leg| !leg.mode.is_relayed());
+        let is_by_nic = job.peer_info.rail(0).profile.changes_keys
+            && job.legs.iter().all(|leg| !leg.mode.uses_messages());
         remote.settled = match result {
             Ok(()) => (!local.is_freed()).then_some(bytes),
             Err(_) => (is_by_nic && !remote.is_freed()).then(|| heap.load(&remote.pieces)),

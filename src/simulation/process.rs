@@ -8,20 +8,20 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::TIMEOUT;
-use super::depot::{SLOT_BYTES, SimulatedSlots};
+use super::bounce::{SLOT_BYTES, SimulatedSlots};
 use super::gpu::{SimulatedGpu, Unmappable};
 use super::network::{Network, open_rail};
-use crate::bits;
-use crate::clock::Clock;
-use crate::control::{Control, Inbox, Withdrawal};
+use crate::control::{Control, Deregistration, Inbox};
 use crate::error::Result;
 use crate::fabric::{Access, Exposure};
-use crate::mail::Command;
 use crate::plan::{Operation, Piece};
-use crate::rail::{Reach, Registrar, Role, Traits};
-use crate::route::{Contact, Depot, Job, JobBuilder, LocalRegion, PeerRegion, pair_rails};
-use crate::wire::{Badge, EngineMetadata, RegionKind};
-use crate::worker::{Gear, Worker};
+use crate::rail::{RailAttributes, Reach, Registrar, Role};
+use crate::request::Clock;
+use crate::request::Command;
+use crate::route::{BouncePool, Job, JobBuilder, LocalRegion, PeerInfo, PeerRegion, pair_rails};
+use crate::sys::bits;
+use crate::wire::{Credentials, EngineMetadata, RegionKind};
+use crate::worker::{GpuResource, Worker};
 
 pub(super) const ROOMY_INBOX: usize = 64 << 20;
 
@@ -39,7 +39,7 @@ pub(super) struct Process {
     pub metadata: EngineMetadata,
     /// Each with the commands that it has yet to read.
     workers: Vec<(Worker, VecDeque<Command>)>,
-    rails: Arc<[Traits]>,
+    rails: Arc<[RailAttributes]>,
     registrars: Vec<Arc<dyn Registrar>>,
     network: Rc<RefCell<Network>>,
     born: Instant,
@@ -47,7 +47,7 @@ pub(super) struct Process {
     /// The rail and handle of each registration that has outlived its region, as shared ones do.
     shared: Vec<(usize, usize)>,
     /// Opened for the first GPU memory that the NICs take.
-    depots: Option<Vec<(Arc<Depot>, Arc<SimulatedSlots>)>>,
+    bounce_pools: Option<Vec<(Arc<BouncePool>, Arc<SimulatedSlots>)>>,
 }
 
 impl Process {
@@ -69,31 +69,33 @@ impl Process {
                 1 => nic - nics.start,
                 _ => [1, 0, 2][stream],
             };
-            let traits = &mut rail.traits;
-            traits.place = opened.iter().filter(|other| other.traits.worker == worker).count();
-            (traits.worker, traits.address.nic, traits.address.express) =
+            let attributes = &mut rail.attributes;
+            attributes.place =
+                opened.iter().filter(|other| other.attributes.worker == worker).count();
+            (attributes.worker, attributes.address.nic, attributes.address.express) =
                 (worker, nic as u8, stream == 1);
             opened.push(rail);
         }
-        let rails: Arc<[Traits]> = opened.iter().map(|opened| opened.traits.clone()).collect();
+        let rails: Arc<[RailAttributes]> =
+            opened.iter().map(|opened| opened.attributes.clone()).collect();
         let registrars = opened.iter().map(|opened| opened.registrar.clone()).collect();
-        let badge = Badge { instance, secret: !instance };
+        let credentials = Credentials { instance, secret: !instance };
         let metadata = EngineMetadata {
             name: format!("process {instance}"),
             instance,
-            secret: badge.secret,
+            secret: credentials.secret,
             notification_limit: inbox_bytes as u64,
-            rails: rails.iter().map(|traits| traits.address.clone()).collect(),
+            rails: rails.iter().map(|attributes| attributes.address.clone()).collect(),
         };
         let (inbox, born) = (Arc::new(Inbox::new(inbox_bytes)), Instant::now());
         let clock = Clock::new(born + network.borrow().now, TIMEOUT);
         let equip = |mut worker: Worker| {
-            worker.equip(Gear::Copies(Box::new(SimulatedGpu::new(network))));
-            worker.equip(Gear::Launcher(Box::new(Unmappable::new(network))));
+            worker.equip(GpuResource::Copies(Box::new(SimulatedGpu::new(network))));
+            worker.equip(GpuResource::Launcher(Box::new(Unmappable::new(network))));
             (worker, VecDeque::new())
         };
-        let workers = Worker::share(opened, badge, clock).map(equip).collect();
-        let control = Control::new(badge, rails.clone(), inbox.clone(), clock);
+        let workers = Worker::share(opened, credentials, clock).map(equip).collect();
+        let control = Control::new(credentials, rails.clone(), inbox.clone(), clock);
         Self {
             control,
             inbox,
@@ -105,7 +107,7 @@ impl Process {
             born,
             regions: 0,
             shared: Vec::new(),
-            depots: None,
+            bounce_pools: None,
         }
     }
 
@@ -132,7 +134,7 @@ impl Process {
             let (worker, commands) = &mut self.workers[number];
             worker.tick(self.born + self.network.borrow().now);
             active |= (listens && worker.listen()) | !commands.is_empty();
-            commands.drain(..).for_each(|command| worker.obey(command));
+            commands.drain(..).for_each(|command| worker.handle(command));
             active |= worker.act(budget);
             worker.reports().for_each(|report| self.control.take(report));
             self.deliver();
@@ -155,7 +157,7 @@ impl Process {
             || self.workers.iter().any(|(worker, _)| worker.has_work())
     }
 
-    pub fn add_peer(&mut self, metadata: EngineMetadata) -> Result<Arc<Contact>> {
+    pub fn add_peer(&mut self, metadata: EngineMetadata) -> Result<Arc<PeerInfo>> {
         let lanes = pair_rails(
             self.metadata.instance,
             &self.rails,
@@ -167,8 +169,12 @@ impl Process {
     }
 
     /// Says whether the region is now deregistered.
-    pub fn try_deregister(&mut self, region: &LocalRegion, withdrawal: &mut Withdrawal) -> bool {
-        let is_still = self.control.is_withdrawn(withdrawal);
+    pub fn try_deregister(
+        &mut self,
+        region: &LocalRegion,
+        deregistration: &mut Deregistration,
+    ) -> bool {
+        let is_still = self.control.is_withdrawn(deregistration);
         let registrations = region.registrations().filter(|_| is_still);
         match region.is_gpu() && self.rails[0].profile.changes_keys {
             true => self.shared.extend(registrations),
@@ -184,22 +190,22 @@ impl Process {
         // Closing blocks until the GPU is done, which no virtual clock would bring about.
         self.network.borrow_mut().gpus_hurry = true;
         for (mut worker, commands) in self.workers {
-            commands.into_iter().for_each(|command| worker.obey(command));
+            commands.into_iter().for_each(|command| worker.handle(command));
             worker.close();
         }
         self.network.borrow_mut().gpus_hurry = false;
         self.control.close();
     }
 
-    fn open_depots(&self) -> Vec<(Arc<Depot>, Arc<SimulatedSlots>)> {
-        let open = |(rail, traits): (usize, &Traits)| {
+    fn open_bounce_pools(&self) -> Vec<(Arc<BouncePool>, Arc<SimulatedSlots>)> {
+        let open = |(rail, attributes): (usize, &RailAttributes)| {
             let heap = self.network.borrow().heap.clone();
             let slots = Arc::new(SimulatedSlots::new(self.registrars[rail].clone(), heap));
             (
-                Depot::new(
-                    (rail, (traits.worker, traits.place)),
+                BouncePool::new(
+                    (rail, (attributes.worker, attributes.place)),
                     SLOT_BYTES,
-                    traits.tuning.retry_window,
+                    attributes.tuning.retry_window,
                     slots.clone(),
                 ),
                 slots,
@@ -215,18 +221,24 @@ impl Process {
 
     #[cfg(test)]
     pub fn holds_slot(&self) -> bool {
-        self.depots.iter().flatten().any(|(depot, _)| !depot.is_empty())
+        self.bounce_pools.iter().flatten().any(|(bounce_pool, _)| !bounce_pool.is_empty())
     }
 
     #[cfg(test)]
     pub fn close_what_is_shared(&self) {
         self.shared.iter().for_each(|&(rail, handle)| self.registrars[rail].deregister(handle));
-        self.depots.iter().flatten().for_each(|(_, slots)| slots.close());
+        self.bounce_pools.iter().flatten().for_each(|(_, slots)| slots.close());
     }
 
     /// Registers new memory. `near` is a set of NICs.
-    pub fn register(&mut self, seams: Vec<u64>, near: u64, kind: Kind) -> Arc<LocalRegion> {
-        let address = self.network.borrow().heap.allocate(seams[seams.len() - 1] as usize);
+    pub fn register(
+        &mut self,
+        segment_bounds: Vec<u64>,
+        near: u64,
+        kind: Kind,
+    ) -> Arc<LocalRegion> {
+        let address =
+            self.network.borrow().heap.allocate(segment_bounds[segment_bounds.len() - 1] as usize);
         let rails = if kind == Kind::Staged { 0 } else { self.metadata.rails.len() };
         let register_on = |rail: usize| {
             let register = |(&start, &end): (&u64, &u64)| {
@@ -236,14 +248,14 @@ impl Process {
                 // SAFETY: the heap outlives every process.
                 unsafe { self.registrars[rail].register(range) }.unwrap()
             };
-            (rail, [0].iter().chain(&seams).zip(&seams).map(register).collect())
+            (rail, [0].iter().chain(&segment_bounds).zip(&segment_bounds).map(register).collect())
         };
         let registrations: Vec<_> = (0..rails).map(register_on).collect();
-        if kind == Kind::Gpu && self.depots.is_none() {
-            self.depots = Some(self.open_depots());
+        if kind == Kind::Gpu && self.bounce_pools.is_none() {
+            self.bounce_pools = Some(self.open_bounce_pools());
         }
-        let depots = self.depots.iter().flatten().filter(|_| kind != Kind::Host);
-        let depots = depots.map(|(depot, _)| depot.clone()).collect();
+        let bounce_pools = self.bounce_pools.iter().flatten().filter(|_| kind != Kind::Host);
+        let bounce_pools = bounce_pools.map(|(bounce_pool, _)| bounce_pool.clone()).collect();
         let kind = match kind {
             Kind::Host => RegionKind::Host,
             _ => RegionKind::Gpu { may_stage: true, may_map: true },
@@ -251,9 +263,9 @@ impl Process {
         let first = self.metadata.rails[0].nic;
         let near =
             bits::set_of(&self.metadata.rails, |rail| bits::has(near, (rail.nic - first).into()));
-        let mut region = LocalRegion::new(address, kind, seams, near, None)
+        let mut region = LocalRegion::new(address, kind, segment_bounds, near, None)
             .with_registrations(&registrations)
-            .with_depots(depots);
+            .with_bounce_pools(bounce_pools);
         self.regions += 1;
         region.region.id = self.regions;
         let region = Arc::new(region);
@@ -274,12 +286,12 @@ impl Process {
 
 /// Plans a transfer between one pair of regions, unless no way joins them.
 pub(super) fn plan(
-    contact: &Arc<Contact>,
+    peer_info: &Arc<PeerInfo>,
     operation: Operation,
     (local, remote): (&Arc<LocalRegion>, &Arc<PeerRegion>),
     pieces: impl IntoIterator<Item = Piece>,
 ) -> Option<Arc<Job>> {
-    let mut builder = JobBuilder::new(contact, operation, 0);
+    let mut builder = JobBuilder::new(peer_info, operation, 0);
     let joint = builder.join(local, remote).ok()?;
     builder.extend(joint, pieces);
     Some(builder.finish())

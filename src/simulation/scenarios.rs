@@ -10,14 +10,14 @@ use super::process::{Kind, Process, ROOMY_INBOX, plan};
 use super::{TIMEOUT, millis};
 use crate::error::Error;
 use crate::plan::{Operation, Piece};
-use crate::route::{Contact, Job};
+use crate::route::{Job, PeerInfo};
 use crate::wire::{Body, Reply, seal_note};
 
 /// The initiator has the first `rails` NICs, and the target the others.
 struct Couple {
     initiator: Process,
     target: Process,
-    contact: Arc<Contact>,
+    peer_info: Arc<PeerInfo>,
     network: Rc<RefCell<Network>>,
     target_runs: bool,
 }
@@ -31,8 +31,8 @@ impl Couple {
         let network = Rc::new(RefCell::new(Network::new(kind, 2 * rails, streams, 0)));
         let mut initiator = Process::start(&network, 0..rails, 1, false, ROOMY_INBOX);
         let target = Process::start(&network, rails..2 * rails, 2, false, ROOMY_INBOX);
-        let contact = initiator.add_peer(target.metadata.clone()).unwrap();
-        Self { initiator, target, contact, network, target_runs: true }
+        let peer_info = initiator.add_peer(target.metadata.clone()).unwrap();
+        Self { initiator, target, peer_info, network, target_runs: true }
     }
 
     /// Between regions that prefer the first rail.
@@ -47,7 +47,7 @@ impl Couple {
         let remote = self.target.register(vec![len], 1, Kind::Host);
         let (regions, piece) =
             ((&local, &self.target.export(&remote)), Piece { local: 0, remote: 0, len });
-        let job = plan(&self.contact, Operation::Write, regions, [piece]).unwrap();
+        let job = plan(&self.peer_info, Operation::Write, regions, [piece]).unwrap();
         self.initiator.post(&job, None);
         job
     }
@@ -55,7 +55,7 @@ impl Couple {
     fn notify(&mut self) {
         self.initiator
             .tick()
-            .notify(&self.contact, seal_note("initiator", b"hello"), None)
+            .notify(&self.peer_info, seal_note("initiator", b"hello"), None)
             .unwrap();
     }
 
@@ -97,7 +97,7 @@ fn notifications_leave_a_silent_nic() {
 }
 
 #[test]
-fn a_window_of_notifications_goes_on_after_its_receipts_were_lost() {
+fn a_window_of_notifications_goes_on_after_its_acks_were_lost() {
     let mut pair = Couple::new(Medium::Slingshot, 1);
     pair.write();
     pair.run(millis(300));
@@ -174,7 +174,8 @@ fn a_staged_write_that_was_cancelled_never_lands_on_a_later_one() {
             );
             heap.store(&[(local.address as usize, 64)], &[byte; 64]);
             let piece = Piece { local: 0, remote: 0, len: 64 };
-            let job = plan(&pair.contact, Operation::Write, (&local, &exported), [piece]).unwrap();
+            let job =
+                plan(&pair.peer_info, Operation::Write, (&local, &exported), [piece]).unwrap();
             pair.initiator.post(&job, None);
             pair.run(millis(300));
             job
@@ -209,7 +210,7 @@ fn a_cancelled_write_never_lands_at_whatever_step_its_target_was_suspended() {
         let target_bytes = || heap.load(&[(remote.address as usize, 64)]);
         let pieces = [0, 16, 32, 48].map(|at| Piece { local: at, remote: at, len: 8 });
         let regions = (&local, &pair.target.export(&remote));
-        let job = plan(&pair.contact, Operation::Write, regions, pieces).unwrap();
+        let job = plan(&pair.peer_info, Operation::Write, regions, pieces).unwrap();
         pair.initiator.post(&job, None);
         pair.network.borrow_mut().gpus_hurry = true;
         pair.run(millis(10 * steps));
@@ -243,7 +244,7 @@ fn a_transfer_for_which_the_rail_never_has_room_ends_although_the_peer_answers()
 }
 
 #[test]
-fn small_and_middling_transfers_pass_any_number_of_large_ones() {
+fn small_and_medium_transfers_pass_any_number_of_large_ones() {
     for (kind, streams) in [(Medium::Connected, 3), (Medium::Connected, 1), (Medium::Slingshot, 1)]
     {
         for staged in [false, true] {
@@ -328,10 +329,10 @@ fn no_key_that_a_peer_was_given_reaches_the_bytes_of_another() {
         let [local, remote] =
             [&mut *reader, &mut target].map(|it| it.register(vec![1000], 1, Kind::Gpu));
         heap.store(&[(remote.address as usize, 1000)], &[own; 1000]);
-        let contact = reader.add_peer(target.metadata.clone()).unwrap();
+        let peer_info = reader.add_peer(target.metadata.clone()).unwrap();
         let pieces = (0..4).map(|at| Piece { local: 100 * at, remote: 200 * at, len });
         let job =
-            plan(&contact, Operation::Read, (&local, &target.export(&remote)), pieces).unwrap();
+            plan(&peer_info, Operation::Read, (&local, &target.export(&remote)), pieces).unwrap();
         reader.post(&job, None);
         network.borrow_mut().tap = Some(Vec::new());
         while job.is_running() {
@@ -345,7 +346,7 @@ fn no_key_that_a_peer_was_given_reaches_the_bytes_of_another() {
             Body::Reply(Reply::Gathered { at, .. }) => Some((own, at.key)),
             _ => None,
         }));
-        assert_eq!(given.len(), turn + 1, "it should have gone through the depots");
+        assert_eq!(given.len(), turn + 1, "it should have gone through the bounce pools");
         for &(own, key) in &given {
             assert!(network.readable(0, key).iter().all(|byte| [0, own].contains(byte)));
         }

@@ -12,27 +12,27 @@ use super::model::{Life, ModelRegion, ModelSide, Occurrences, Oracle};
 use super::network::{Defect, Medium, Network, Outage};
 use super::process::{Kind, Process, ROOMY_INBOX};
 use super::{RETRY_WINDOW, TIMEOUT, millis};
-use crate::control::Withdrawal;
+use crate::control::Deregistration;
 use crate::plan::{Operation, Piece};
-use crate::route::{Contact, Job, JobBuilder};
+use crate::route::{Job, JobBuilder, PeerInfo};
 
 const REGION_BYTES: u64 = 16 << 10;
 const SMALL_INBOX: usize = 8 << 10;
 /// How long a call that blocks may take, whatever the peers do.
 const CALL_LIMIT: Duration = millis(1500);
-const CLOSING_PATIENCE: Duration = millis(1000);
+const CLOSING_TIMEOUT: Duration = millis(1000);
 
 /// A call that blocks one of the application's threads.
 enum Call {
     Cancel(Arc<Job>),
-    RemovePeer(Arc<Contact>),
-    Deregister(Rc<ModelRegion>, Withdrawal),
+    RemovePeer(Arc<PeerInfo>),
+    Deregister(Rc<ModelRegion>, Deregistration),
 }
 
 struct Application {
     process: Process,
     life: Rc<Life>,
-    peers: Vec<(Arc<Contact>, Rc<Life>)>,
+    peers: Vec<(Arc<PeerInfo>, Rc<Life>)>,
     /// With their deadlines, by the time awake.
     calls: Vec<(Call, Duration)>,
     closes_by: Option<Duration>,
@@ -177,7 +177,7 @@ impl World {
                 let life = self.application(host).life.clone();
                 self.transfers_of(&life).into_iter().for_each(|index| self.model.cancel(index));
                 self.application(host).process.tick().cancel_everything();
-                self.application(host).closes_by = Some(life.awake.get() + CLOSING_PATIENCE);
+                self.application(host).closes_by = Some(life.awake.get() + CLOSING_TIMEOUT);
                 self.hosts[host].restarts = until;
             }
         }
@@ -223,19 +223,20 @@ impl World {
 
     fn regions_of(&self, life: &Rc<Life>, even_withdrawn: bool) -> Vec<Rc<ModelRegion>> {
         let suits = |region: &&Rc<ModelRegion>| {
-            let is_withdrawn = region.local.gate.is_shut();
+            let is_withdrawn = region.local.in_flight.is_closed();
             Rc::ptr_eq(&region.owner, life) && (even_withdrawn || !is_withdrawn)
         };
         self.model.regions.iter().filter(suits).cloned().collect()
     }
 
     fn register(&mut self, host: usize) {
-        let mut seams = vec![self.rng.u64(1..3000), self.rng.u64(3000..9000), REGION_BYTES];
-        seams.drain(..self.rng.usize(..3));
+        let mut segment_bounds =
+            vec![self.rng.u64(1..3000), self.rng.u64(3000..9000), REGION_BYTES];
+        segment_bounds.drain(..self.rng.usize(..3));
         let kinds = [Kind::Staged, Kind::Gpu, Kind::Gpu, Kind::Host, Kind::Host];
         let (near, kind) = (self.rng.u64(1..8), kinds[self.rng.usize(..kinds.len())]);
         let Application { process, life, .. } = self.application(host);
-        let local = process.register(seams, near, kind);
+        let local = process.register(segment_bounds, near, kind);
         let (exported, owner) = (process.export(&local), life.clone());
         let (used, is_freed) = Default::default();
         self.model.regions.push(Rc::new(ModelRegion { owner, local, exported, used, is_freed }));
@@ -250,13 +251,13 @@ impl World {
 
     fn deregister(&mut self, host: usize, region: Rc<ModelRegion>) {
         tracing::info!("deregisters region {}", region.local.id);
-        let withdrawal = self.application(host).process.tick().withdraw(&region.local);
-        self.block(host, Call::Deregister(region, withdrawal));
+        let deregistration = self.application(host).process.tick().withdraw(&region.local);
+        self.block(host, Call::Deregister(region, deregistration));
         self.model.count("deregistrations", 1);
     }
 
     /// A peer that is loaded already, or any process that has ever run, this one included.
-    fn some_peer(&mut self, host: usize) -> (Arc<Contact>, Rc<Life>) {
+    fn some_peer(&mut self, host: usize) -> (Arc<PeerInfo>, Rc<Life>) {
         let Application { process, peers, .. } = self.hosts[host].application.as_mut().unwrap();
         if peers.is_empty() || self.rng.u8(..5) == 0 {
             let life = self.rng.choice(&self.lives).unwrap().clone();
@@ -269,10 +270,10 @@ impl World {
     fn remove_peer(&mut self, host: usize) {
         let Application { process, peers, .. } = self.hosts[host].application.as_mut().unwrap();
         if let Some(index) = self.rng.choice(0..peers.len()) {
-            let (contact, _) = peers.swap_remove(index);
-            tracing::info!("removes {}", contact.name());
-            process.tick().remove_peer(&contact);
-            self.block(host, Call::RemovePeer(contact));
+            let (peer_info, _) = peers.swap_remove(index);
+            tracing::info!("removes {}", peer_info.name());
+            process.tick().remove_peer(&peer_info);
+            self.block(host, Call::RemovePeer(peer_info));
         }
     }
 
@@ -282,21 +283,22 @@ impl World {
     }
 
     fn notify(&mut self, host: usize) {
-        let (contact, to) = self.some_peer(host);
-        tracing::info!("notifies {}", contact.name());
+        let (peer_info, to) = self.some_peer(host);
+        tracing::info!("notifies {}", peer_info.name());
         for _ in 0..self.rng.choice([1, 1, 1, 1, 1, 3, 3, 40]).unwrap() {
             let len = if self.rng.u8(..4) == 0 { self.note_len() } else { 0 };
             let Application { process, life, .. } = self.hosts[host].application.as_mut().unwrap();
-            self.model.notify([life, &to], len, |note| process.tick().notify(&contact, note, None));
+            self.model
+                .notify([life, &to], len, |note| process.tick().notify(&peer_info, note, None));
         }
     }
 
     fn prepare(&mut self, host: usize) {
-        let ((contact, to), from) = (self.some_peer(host), self.application(host).life.clone());
+        let ((peer_info, to), from) = (self.some_peer(host), self.application(host).life.clone());
         let operation = self.rng.choice([Operation::Read, Operation::Write]).unwrap();
         let locals = self.regions_of(&from, false);
         let remotes = [false, true].map(|even_withdrawn| self.regions_of(&to, even_withdrawn));
-        let mut builder = JobBuilder::new(&contact, operation, 0);
+        let mut builder = JobBuilder::new(&peer_info, operation, 0);
         let mut sides = [ModelSide::default(), ModelSide::default()];
         for _ in 0..self.rng.choice([0, 1, 1, 1, 1, 1, 1, 2, 2, 3]).unwrap() {
             let is_stale = self.rng.u8(..8) == 0;
@@ -344,7 +346,7 @@ impl World {
             "posts transfer {index}: {:?} of {} bytes with {} by {:?}, and a note of {note_len:?}",
             job.operation,
             job.bytes,
-            job.contact.name(),
+            job.peer_info.name(),
             job.legs.iter().map(|leg| leg.mode).collect::<Vec<_>>()
         );
         self.application(host).process.post(&job, note);
@@ -424,17 +426,19 @@ impl World {
         calls.retain_mut(|(call, deadline)| {
             let has_returned = match call {
                 Call::Cancel(job) => !job.is_running(),
-                Call::RemovePeer(contact) => !process.control.is_in_use(contact),
-                Call::Deregister(region, withdrawal) => process
-                    .try_deregister(&region.local, withdrawal)
+                Call::RemovePeer(peer_info) => !process.control.is_in_use(peer_info),
+                Call::Deregister(region, deregistration) => process
+                    .try_deregister(&region.local, deregistration)
                     .then(|| model.free(region))
                     .is_some(),
             };
-            if let Call::RemovePeer(contact) = call
+            if let Call::RemovePeer(peer_info) = call
                 && has_returned
             {
                 let mut jobs = model.transfers.iter().map(|transfer| &transfer.job);
-                assert!(!jobs.any(|job| Arc::ptr_eq(&job.contact, contact) && job.is_running()));
+                assert!(
+                    !jobs.any(|job| Arc::ptr_eq(&job.peer_info, peer_info) && job.is_running())
+                );
             } else if let Call::Cancel(job) = call {
                 // It may have been posted again meanwhile.
                 let index = model.transfers.iter().position(|other| Arc::ptr_eq(&other.job, job));
@@ -521,7 +525,7 @@ impl World {
         assert!(!self.applications().any(holds_room), "room in an inbox leaked");
         let holds_slot = |application: &Application| application.process.holds_slot();
         self.run_while(|world| world.applications().any(holds_slot) && world.model.now < until);
-        assert!(!self.applications().any(holds_slot), "a slot in a depot leaked");
+        assert!(!self.applications().any(holds_slot), "a slot in a bounce pool leaked");
         self.applications().for_each(|application| application.process.close_what_is_shared());
         let Network { settlements, abandoned, key_changes, .. } = *self.network.borrow();
         self.model.count("settlements", settlements);

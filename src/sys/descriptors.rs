@@ -29,7 +29,7 @@ super::loaded::at_load!(|| {
 
 extern "C" fn close_claimed() {
     for (index, word) in CLAIMED.iter().enumerate().take(WORDS_IN_USE.load(SeqCst)) {
-        for bit in crate::bits::members(word.swap(0, SeqCst)) {
+        for bit in crate::sys::bits::members(word.swap(0, SeqCst)) {
             // SAFETY: a child never uses or closes what belongs to an inherited engine.
             unsafe { libc::close((64 * index + bit) as RawFd) };
         }

@@ -34,11 +34,11 @@ pub(crate) fn listen(path: &Path) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// Which of `descriptors` are readable or have been hung up, after waiting up to `patience` for one.
-pub(crate) fn ready(descriptors: &[BorrowedFd], patience: Duration) -> Vec<bool> {
+/// Which of `descriptors` are readable or have been hung up, after waiting up to `time_limit` for one.
+pub(crate) fn ready(descriptors: &[BorrowedFd], time_limit: Duration) -> Vec<bool> {
     let mut watched: Vec<_> =
         descriptors.iter().map(|&fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-    let _ = rustix::event::poll(&mut watched, Timespec::try_from(patience).ok().as_ref());
+    let _ = rustix::event::poll(&mut watched, Timespec::try_from(time_limit).ok().as_ref());
     watched.iter().map(|watched| !watched.revents().is_empty()).collect()
 }
 

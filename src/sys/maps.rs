@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::checked_copy;
 use super::fork::PerProcess;
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 /// Reading the list of mappings takes at most one part in this many of the time.
 const REUSE_FACTOR: u32 = 20;

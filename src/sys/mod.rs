@@ -1,6 +1,8 @@
 //! Raw bindings, the run-time loading of the libraries behind them, and calls into the kernel.
 
 pub mod affinity;
+pub mod bits;
+pub mod blocking;
 mod cache;
 pub mod checked_copy;
 pub mod cuda;
@@ -23,7 +25,9 @@ pub mod scatter;
 pub mod signals;
 pub(crate) mod soname;
 pub mod status_socket;
+pub mod sync;
 pub mod task;
 pub mod tcp;
 pub mod threads;
 pub mod waker;
+pub mod warnings;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::support::Support;
 use super::{Allocation, Mapping, Reservation};
+use crate::device::Memory;
 use crate::device::{Access, Device, DeviceError, Result, Stream};
-use crate::memory::Memory;
 
 /// Makes VMM buffers on one device. Cheap to clone.
 #[derive(Clone, Debug)]

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Allocation, Allocator, Reservation};
+use crate::device::Memory;
 use crate::device::{Device, Result, Stream};
-use crate::memory::Memory;
 use crate::sys::fork::PerProcess;
 
 /// The size of the trial, and so the largest automatic cutoff: a shadow doubles a buffer's memory.
@@ -32,7 +32,7 @@ impl Cutoff {
             Self::Off => Ok(0),
             Self::Bytes(bytes) => Ok(bytes),
             Self::Automatic => {
-                let mut measured = crate::sync::lock(MEASURED.get());
+                let mut measured = crate::sys::sync::lock(MEASURED.get());
                 if let Some(&bytes) = measured.get(allocator.device()) {
                     return Ok(bytes);
                 }

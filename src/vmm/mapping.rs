@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::reservation::Lease;
 use super::{Allocation, Reservation};
+use crate::device::Memory;
 use crate::device::{Access, Device, DeviceError, Result, Stream, warn_if_failed};
-use crate::memory::Memory;
 
 /// Allocations, its *slices*, mapped end to end. They are unmapped on drop.
 ///

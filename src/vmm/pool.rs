@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use crossbeam::queue::SegQueue;
 
 use super::{Allocator, Mapping};
+use crate::device::Memory;
 use crate::device::{Device, DeviceError, Result, Stream, Ticket, Timeline};
-use crate::memory::Memory;
 use crate::sys::logging;
 
 /// How much physical memory a [`Pool`] may hold.
@@ -159,7 +159,7 @@ impl Shared {
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        let mut ledger = crate::sync::lock(&self.ledger);
+        let mut ledger = crate::sys::sync::lock(&self.ledger);
         let dropped = std::iter::from_fn(|| self.dropped.pop());
         ledger.pending.extend(dropped.map(|mapping| (mapping, None)));
         ledger
@@ -176,7 +176,7 @@ impl Shared {
             let oldest = ledger.pending.front().and_then(|&(_, ticket)| ticket);
             let oldest = oldest.ok_or_else(Stream::capturing)?;
             drop(ledger);
-            Timeline::wait_until(self.stream.device(), Timeline::PATIENCE, || {
+            Timeline::wait_until(self.stream.device(), Timeline::TIME_LIMIT, || {
                 self.ledger().timeline.poll(oldest)
             })?;
         }

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::{Allocation, Allocator, Buffer, Cutoff, Mapping, Reservation};
+use crate::device::Memory;
 use crate::device::{DeviceError, Result, Stream, Ticket, Timeline};
-use crate::memory::Memory;
 use crate::sys::logging;
 
 /// Slots at fixed addresses, such as a captured graph needs, that show different buffers over time.
@@ -107,7 +107,7 @@ impl Window {
         self.timeline.stream().refuse_capture()?;
         let passed = self.timeline.mark()?;
         if self.mapping.as_ref().is_some_and(|mapping| mapping.would_unmap(&slices)) {
-            self.timeline.wait(passed, Timeline::PATIENCE)?;
+            self.timeline.wait(passed, Timeline::TIME_LIMIT)?;
         }
         self.retired.push_back((std::mem::take(&mut self.bound), passed));
         self.retired.retain(|&(_, ticket)| !self.timeline.has_passed(ticket));

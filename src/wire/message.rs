@@ -49,16 +49,16 @@ pub(crate) enum Body {
         number: u32,
     },
     /// The tail is a table of rows and then their bytes.
-    Write(Relay),
+    Write(ActiveMessage),
     /// The tail is a table of rows.
-    Read(Relay),
+    Read(ActiveMessage),
     /// The tail is part of a notification.
     Note(Fragment),
     Reply(Reply),
-    /// A write through depots. The tail is a table of rows, and then where to fetch their bytes.
-    Offer(Relay),
-    /// A read through depots. The tail is a table of rows.
-    Gather(Relay),
+    /// A write through bounce pools. The tail is a table of rows, and then where to fetch their bytes.
+    Offer(ActiveMessage),
+    /// A read through bounce pools. The tail is a table of rows.
+    Gather(ActiveMessage),
     /// The initiator has kept its slot while the target fetched from it, or is done with the target's.
     Settle {
         operation: u64,
@@ -88,18 +88,18 @@ pub(crate) enum Reply {
         operation: u64,
         refusal: Option<Refusal>,
     },
-    Receipt(Receipt),
+    Ack(Ack),
     /// The target has cut this epoch off, so the initiator has to start another.
     Stale,
     /// The secret is not the target's: the request was meant for a process that has ended.
     Stranger,
-    /// The bytes of a `Gather` wait in the target's depot. They count once `Relayed` has confirmed
+    /// The bytes of a `Gather` wait in the target's bounce pool. They count once `Relayed` has confirmed
     /// that they stayed there.
     Gathered {
         operation: u64,
         at: RemoteKey,
     },
-    /// The bytes of an `Offer` are in the target's depot, and wait for `Settle`.
+    /// The bytes of an `Offer` are in the target's bounce pool, and wait for `Settle`.
     Fetched {
         operation: u64,
     },
@@ -127,7 +127,7 @@ pub(crate) struct RmaTarget {
 
 /// Names the bytes that a target is asked to copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Relay {
+pub(crate) struct ActiveMessage {
     pub operation: u64,
     pub region: u64,
     pub segment: u32,
@@ -163,8 +163,8 @@ pub(crate) enum Refusal {
     CopyFailed,
     #[error("too many requests wait there")]
     Overloaded,
-    #[error("its depot cannot take part")]
-    NoDepot,
+    #[error("its bounce pool cannot take part")]
+    NoBouncePool,
     #[error("some of that memory cannot be read there: {UNREADABLE_PAGE}")]
     Unreadable,
     #[error("some of that memory cannot be written there: {UNWRITABLE_PAGE}")]
@@ -202,29 +202,29 @@ impl Fragment {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Receipt {
+pub(crate) struct Ack {
     /// Everything before this has arrived.
     pub next: Position,
     /// How many more bytes of notifications the target would take.
     pub room: u64,
     /// Why the fragment at `next` has to be sent again, and in which attempt that arose.
-    pub complaint: Option<(Complaint, u32)>,
+    pub nack: Option<(Nack, u32)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Complaint {
+pub(crate) enum Nack {
     Gap,
     Full,
 }
 
 /// What an engine's messages say of it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Badge {
+pub(crate) struct Credentials {
     pub instance: u64,
     pub secret: u64,
 }
 
-impl Badge {
+impl Credentials {
     pub fn reply(self, epoch: u64, reply: Reply) -> Head {
         Head { secret: self.secret, sender: self.instance, epoch, body: Body::Reply(reply) }
     }

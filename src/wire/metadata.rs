@@ -11,7 +11,7 @@ use super::{VERSION, WireError};
 
 /// The most rails that an engine has, so that a set of them is one word.
 pub(crate) const MAX_RAILS: usize = 64;
-pub(crate) const MAX_DOORS: usize = 56;
+pub(crate) const MAX_LISTEN_ADDRESSES: usize = 56;
 pub(crate) const MAX_PEERS: usize = 65_536;
 pub(crate) const MAX_NAME_BYTES: usize = 4096;
 
@@ -74,18 +74,18 @@ pub(crate) struct RailAddress {
     pub express: bool,
     /// The same for the rails that share their host's interfaces. Zero if it does not matter.
     pub stack: u64,
-    pub doors: Vec<Door>,
+    pub listen_addresses: Vec<ListenAddress>,
 }
 
 /// Where a rail takes connections. The streams on one interface have the same ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Door {
+pub(crate) struct ListenAddress {
     pub at: SocketAddr,
-    pub kind: DoorKind,
+    pub kind: ListenKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum DoorKind {
+pub(crate) enum ListenKind {
     Rail,
     /// It is to be tried when no other answers.
     Standby,
@@ -104,7 +104,7 @@ impl Metadata for EngineMetadata {
         self.name.len() <= MAX_NAME_BYTES
             && self.rails.len() <= MAX_RAILS
             && self.rails.iter().all(|rail| rail.message_bytes >= MIN_MESSAGE_BYTES)
-            && self.rails.iter().all(|rail| rail.doors.len() <= MAX_DOORS)
+            && self.rails.iter().all(|rail| rail.listen_addresses.len() <= MAX_LISTEN_ADDRESSES)
     }
 }
 
@@ -120,9 +120,9 @@ pub(crate) struct RegionMetadata {
     /// The rails on which it is registered.
     pub rails: u64,
     /// The rails on which its small pieces can be packed without leaving the GPU.
-    pub depots: u64,
+    pub bounce_pools: u64,
     /// Where each segment ends, as an offset.
-    pub seams: Vec<u64>,
+    pub segment_bounds: Vec<u64>,
     /// For each segment in turn, one key for each of `rails`.
     pub keys: Vec<RemoteKey>,
     /// It lets an initiator refuse a write early. The owner does not rely on that.
@@ -164,9 +164,9 @@ impl Metadata for RegionMetadata {
     const DESCRIPTION: &'static str = "a slingrail region's metadata";
 
     fn is_sound(&self) -> bool {
-        self.seams.iter().chain([&self.address]).all(|&number| number < ADDRESS_LIMIT)
+        self.segment_bounds.iter().chain([&self.address]).all(|&number| number < ADDRESS_LIMIT)
             && self.keys.iter().all(RemoteKey::is_sound)
-            && [0].iter().chain(&self.seams).is_sorted_by(|a, b| a < b)
-            && self.keys.len() == self.seams.len() * self.rails.count_ones() as usize
+            && [0].iter().chain(&self.segment_bounds).is_sorted_by(|a, b| a < b)
+            && self.keys.len() == self.segment_bounds.len() * self.rails.count_ones() as usize
     }
 }

@@ -8,7 +8,7 @@ use super::{VERSION, WireError};
 /// More than any record takes.
 pub(crate) const MAX_BYTES: usize = 4096;
 
-/// The first record. It comes with the importer's board, the pact, and the pipe for revocations.
+/// The first record. It comes with the importer's board, the revocation page, and the pipe for revocations.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub secret: u64,

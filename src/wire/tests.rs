@@ -14,7 +14,10 @@ fn engine() -> EngineMetadata {
         nic: 5,
         express: true,
         stack: 6,
-        doors: vec![Door { at: ([10, 0, 0, 1], 9).into(), kind: DoorKind::Standby }],
+        listen_addresses: vec![ListenAddress {
+            at: ([10, 0, 0, 1], 9).into(),
+            kind: ListenKind::Standby,
+        }],
     };
     EngineMetadata {
         name: "a".into(),
@@ -34,8 +37,8 @@ fn region() -> RegionMetadata {
         kind: RegionKind::Gpu { may_stage: true, may_map: false },
         near: 2,
         rails: 2,
-        depots: 7,
-        seams: vec![10, 30],
+        bounce_pools: 7,
+        segment_bounds: vec![10, 30],
         keys,
         is_read_only: true,
     }
@@ -49,19 +52,20 @@ fn decode_record<M: Metadata>(record: &[u8]) -> Result<M, WireError> {
 
 fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
     let at = Position { note: wide, offset: narrow };
-    let relay =
-        Relay { operation: wide, region: wide, segment: narrow, rows: narrow, absences: narrow };
+    let active_message = ActiveMessage {
+        operation: wide,
+        region: wide,
+        segment: narrow,
+        rows: narrow,
+        absences: narrow,
+    };
     let target = Some(RmaTarget { endpoint: [narrow as u8; 16], mask: narrow });
     let replies = [
         Reply::Answer { lane: narrow as u8, generation: narrow, target },
         Reply::Grant { region: wide, number: narrow, is_read_only: true },
         Reply::Revoke { region: wide },
         Reply::Relayed { operation: wide, refusal: Some(Refusal::Overloaded) },
-        Reply::Receipt(Receipt {
-            next: at,
-            room: wide,
-            complaint: Some((Complaint::Full, narrow)),
-        }),
+        Reply::Ack(Ack { next: at, room: wide, nack: Some((Nack::Full, narrow)) }),
         Reply::Stale,
         Reply::Stranger,
         Reply::Gathered { operation: wide, at: RemoteKey { key: wide, origin: wide } },
@@ -73,11 +77,11 @@ fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
         Body::Probe { lane: narrow as u8, abandoned: Some(narrow) },
         Body::Lease { region: wide, number: narrow },
         Body::Release { region: wide, number: narrow },
-        Body::Write(relay),
-        Body::Read(relay),
+        Body::Write(active_message),
+        Body::Read(active_message),
         Body::Note(Fragment { at, total: narrow, held: narrow, attempt: narrow }),
-        Body::Offer(relay),
-        Body::Gather(relay),
+        Body::Offer(active_message),
+        Body::Gather(active_message),
         Body::Settle { operation: wide },
     ];
     requests.into_iter().chain(replies.map(Body::Reply)).collect()
@@ -167,7 +171,10 @@ fn every_truncation_and_flipped_bit_of_metadata_is_noticed() {
 #[test]
 fn engines_beyond_the_limits_are_refused() {
     let rail = engine().rails.remove(0);
-    let crowded = RailAddress { doors: vec![rail.doors[0]; MAX_DOORS + 1], ..rail.clone() };
+    let crowded = RailAddress {
+        listen_addresses: vec![rail.listen_addresses[0]; MAX_LISTEN_ADDRESSES + 1],
+        ..rail.clone()
+    };
     let tiny = RailAddress { message_bytes: MIN_MESSAGE_BYTES - 1, ..rail.clone() };
     for unsound in [
         EngineMetadata { name: "a".repeat(MAX_NAME_BYTES + 1), ..engine() },
@@ -182,8 +189,8 @@ fn engines_beyond_the_limits_are_refused() {
 #[test]
 fn lengths_beyond_the_input_are_refused() {
     let huge = [0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0x7f];
-    let seams = [&[1, 2, 3, 0, 1, 1, 0][..], &huge].concat();
-    assert_eq!(decode_record::<RegionMetadata>(&seams), Err(WireError::Damaged));
+    let segment_bounds = [&[1, 2, 3, 0, 1, 1, 0][..], &huge].concat();
+    assert_eq!(decode_record::<RegionMetadata>(&segment_bounds), Err(WireError::Damaged));
     assert_eq!(decode_record::<EngineMetadata>(&huge), Err(WireError::Damaged));
     assert!(read_table(&vec![0; table_bytes(MAX_ROWS + 1)], MAX_ROWS as u32 + 1).is_none());
     assert_eq!((open_note(vec![0]), open_note(vec![b'a', 2, 0])), (None, None));
@@ -213,9 +220,9 @@ fn earlier_versions_and_this_one_refuse_each_other_by_name() {
 #[test]
 fn regions_that_contradict_themselves_are_refused() {
     for unsound in [
-        RegionMetadata { seams: vec![30, 10], ..region() },
-        RegionMetadata { seams: vec![0, 10], ..region() },
-        RegionMetadata { seams: vec![10, u64::MAX], ..region() },
+        RegionMetadata { segment_bounds: vec![30, 10], ..region() },
+        RegionMetadata { segment_bounds: vec![0, 10], ..region() },
+        RegionMetadata { segment_bounds: vec![10, u64::MAX], ..region() },
         RegionMetadata { address: u64::MAX, ..region() },
         RegionMetadata { rails: 3, ..region() },
     ] {
@@ -256,13 +263,13 @@ proptest! {
     #[test]
     fn engines_round_trip(
         name: String,
-        door: (std::net::IpAddr, u16),
+        listen_address: (std::net::IpAddr, u16),
         (instance, secret, notification_limit) in any::<(u64, u64, u64)>(),
         rails in vec((any::<(String, String, Vec<u8>, u64, u8, bool)>(), MIN_MESSAGE_BYTES..), 0..=MAX_RAILS),
     ) {
         let rail = |((provider, network, endpoint, token, nic, express), message_bytes)| {
-            let doors = vec![Door { at: (door.0, door.1).into(), kind: if express { DoorKind::Advertised } else { DoorKind::Rail } }];
-            RailAddress { provider, network, endpoint, token, message_bytes, nic, express, stack: !token, doors }
+            let listen_addresses = vec![ListenAddress { at: (listen_address.0, listen_address.1).into(), kind: if express { ListenKind::Advertised } else { ListenKind::Rail } }];
+            RailAddress { provider, network, endpoint, token, message_bytes, nic, express, stack: !token, listen_addresses }
         };
         let rails = rails.into_iter().map(rail).collect();
         let engine = EngineMetadata { name, instance, secret, notification_limit, rails };
@@ -273,11 +280,11 @@ proptest! {
     fn regions_round_trip(
         (instance, id, near, rails, key) in any::<(u64, u64, u64, u64, u64)>(),
         address in 0..1u64 << 62,
-        seams in proptest::collection::btree_set(1..1u64 << 62, 1..9),
+        segment_bounds in proptest::collection::btree_set(1..1u64 << 62, 1..9),
     ) {
         let on_each_rail = |&origin| vec![RemoteKey { key, origin }; rails.count_ones() as usize];
-        let (keys, seams) = (seams.iter().flat_map(on_each_rail).collect(), seams.into_iter().collect());
-        let region = RegionMetadata { instance, id, address, near, rails, seams, keys, ..region() };
+        let (keys, segment_bounds) = (segment_bounds.iter().flat_map(on_each_rail).collect(), segment_bounds.into_iter().collect());
+        let region = RegionMetadata { instance, id, address, near, rails, segment_bounds, keys, ..region() };
         prop_assert_eq!(RegionMetadata::decode(&region.encode()), Ok(region));
     }
 
@@ -289,8 +296,8 @@ proptest! {
         let len = record.len();
         changes.into_iter().for_each(|(at, byte)| record[at % len] = byte);
         if let Ok(region) = decode_record::<RegionMetadata>(&record) {
-            prop_assert!(region.seams.first() != Some(&0) && region.seams.is_sorted_by(|a, b| a < b));
-            prop_assert_eq!(region.keys.len(), region.seams.len() * region.rails.count_ones() as usize);
+            prop_assert!(region.segment_bounds.first() != Some(&0) && region.segment_bounds.is_sorted_by(|a, b| a < b));
+            prop_assert_eq!(region.keys.len(), region.segment_bounds.len() * region.rails.count_ones() as usize);
         }
     }
 }

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 
 use super::staging::GpuCopies;
-use crate::chores::Chores;
 use crate::device::{Copier, Device, DeviceError, Extent, Packed, Packing, Ticket};
-use crate::rail::Parcel;
+use crate::rail::MessageBuffer;
 use crate::route::LocalRegion;
+use crate::sys::blocking::BlockingPool;
 
 pub(crate) struct StreamCopies {
     /// Absent only while it is dropped.
@@ -14,12 +14,12 @@ pub(crate) struct StreamCopies {
     /// Compiling takes a second and 150 MB, so it waits for the first pieces that need it.
     lacks_kernel: bool,
     tickets: VecDeque<Ticket>,
-    chores: Chores,
+    blocking_pool: BlockingPool,
 }
 
 impl StreamCopies {
     /// It can wait for the device.
-    pub fn new(device: &Device, chores: &Chores) -> Result<Self, DeviceError> {
+    pub fn new(device: &Device, blocking_pool: &BlockingPool) -> Result<Self, DeviceError> {
         let lacks_kernel = !device.has_kernel_at_hand();
         let copier =
             if lacks_kernel { Copier::without_kernel(device) } else { Copier::new(device) };
@@ -27,7 +27,7 @@ impl StreamCopies {
             copier: Some(copier?),
             lacks_kernel,
             tickets: VecDeque::new(),
-            chores: chores.clone(),
+            blocking_pool: blocking_pool.clone(),
         })
     }
 }
@@ -37,9 +37,9 @@ impl GpuCopies for StreamCopies {
         self.copier.as_ref().map(Copier::device) == region.device.as_ref()
     }
 
-    fn can_start(&self, host: Option<&Parcel>) -> bool {
+    fn can_start(&self, host: Option<&MessageBuffer>) -> bool {
         self.copier.as_ref().is_some_and(|copier| {
-            host.is_none_or(|host| host.arena.is_ready_for(copier.device(), &self.chores))
+            host.is_none_or(|host| host.arena.is_ready_for(copier.device(), &self.blocking_pool))
                 && (self.tickets.is_empty() || copier.has_room())
         })
     }
@@ -53,7 +53,7 @@ impl GpuCopies for StreamCopies {
         let copier = self.copier.as_mut().ok_or_else(|| DeviceError::invalid("staging is off"))?;
         if self.lacks_kernel && Copier::wants_kernel(extents) {
             self.lacks_kernel = false;
-            self.chores.start(copier.kernel_loader());
+            self.blocking_pool.start(copier.kernel_loader());
         }
         // SAFETY: the caller's promise.
         let ticket = unsafe { copier.start(packing, packed, extents) };
@@ -73,6 +73,6 @@ impl Drop for StreamCopies {
     /// Freeing pinned memory waits for every stream of the device, the model's included.
     fn drop(&mut self) {
         let copier = self.copier.take();
-        self.chores.start(move || drop(copier));
+        self.blocking_pool.start(move || drop(copier));
     }
 }

@@ -6,15 +6,15 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use super::launches::{Launched, Launcher, stream_for};
-use crate::chores::Chores;
-use crate::clock::Clock;
 use crate::device::{Device, DeviceError, Mover, TableLeg, Ticket};
 use crate::error::{Error, Result};
 use crate::plan::{Operation, TinyMap};
 use crate::rail::device::{Importer, Link, Lookup, Obstacle};
+use crate::request::Clock;
 use crate::route::{Job, Leg, LocalRegion, MappedStretch, Resident};
-use crate::sync::lock;
-use crate::warnings::Warnings;
+use crate::sys::blocking::BlockingPool;
+use crate::sys::sync::lock;
+use crate::sys::warnings::Warnings;
 use crate::wire::Refusal;
 
 /// So few pieces, or pieces of this mean size, go to the copy engines.
@@ -25,7 +25,7 @@ const MOST_COPY_CALLS: usize = 256;
 /// A mapping that takes longer than this counts against the peer.
 const USUAL_MAPPING: Duration = Duration::from_millis(100);
 /// The part of the timeout after which it is not waited for.
-const PATIENCE_DIVISOR: u32 = 5;
+const TIMEOUT_DIVISOR: u32 = 5;
 
 /// Ends a launch early, with what to say instead.
 type Step<T = ()> = std::result::Result<T, Launched>;
@@ -44,7 +44,7 @@ pub(crate) struct GpuLauncher {
     /// By [`stream_for`]. Empty only while it is dropped.
     tracks: Vec<Track>,
     importer: Arc<Importer>,
-    chores: Chores,
+    blocking_pool: BlockingPool,
     warnings: Warnings,
 }
 
@@ -53,7 +53,7 @@ impl GpuLauncher {
     pub fn new(
         device: &Device,
         importer: &Arc<Importer>,
-        chores: &Chores,
+        blocking_pool: &BlockingPool,
         warnings: &Warnings,
     ) -> Result<Self> {
         let track = |_| {
@@ -64,7 +64,7 @@ impl GpuLauncher {
             device: device.clone(),
             tracks: (0..2).map(track).collect::<Result<_>>()?,
             importer: importer.clone(),
-            chores: chores.clone(),
+            blocking_pool: blocking_pool.clone(),
             warnings: warnings.clone(),
         })
     }
@@ -121,10 +121,10 @@ impl GpuLauncher {
                     if !std::mem::replace(&mut resident.has_asked, true) {
                         legs[resident.checked + 1..].iter().for_each(|leg| drop(look_up(leg)));
                     }
-                    let patience = clock.timeout / PATIENCE_DIVISOR;
+                    let time_limit = clock.timeout / TIMEOUT_DIVISOR;
                     return Err(match link.delay() {
-                        delay if delay >= patience && !job.has_to_map() => {
-                            self.decline(&format!("that has taken over {patience:?} so far"))
+                        delay if delay >= time_limit && !job.has_to_map() => {
+                            self.decline(&format!("that has taken over {time_limit:?} so far"))
                         }
                         delay if delay >= USUAL_MAPPING => Launched::Waiting,
                         _ => Launched::Preparing,
@@ -158,7 +158,9 @@ impl GpuLauncher {
             Some(false) => return Ok(false),
             None => {
                 let supplies = track.mover.supplies.clone();
-                track.kernel.call_once(|| drop(self.chores.start(move || supplies.load_kernel())));
+                track
+                    .kernel
+                    .call_once(|| drop(self.blocking_pool.start(move || supplies.load_kernel())));
                 return Err(Launched::Preparing);
             }
         }
@@ -202,7 +204,7 @@ impl GpuLauncher {
             None => {
                 let ((tell, growth), supplies) = (mpsc::channel(), track.mover.supplies.clone());
                 track.growth = Some(growth);
-                self.chores.start(move || {
+                self.blocking_pool.start(move || {
                     let spare = supplies.grow(words);
                     let _ = tell.send(spare.as_ref().map(drop).map_err(Clone::clone));
                 });
@@ -217,7 +219,7 @@ impl GpuLauncher {
     unsafe fn try_launch(&mut self, job: &Job, bytes: Range<u64>, clock: Clock) -> Step<u64> {
         let stretch = job.mapped_at(bytes.start).ok_or(Launched::Waiting)?;
         let (legs, resident) = (&job.legs[stretch.legs.clone()], &mut *lock(&stretch.resident));
-        let link = self.importer.link_to(&job.contact.metadata);
+        let link = self.importer.link_to(&job.peer_info.metadata);
         let link = link.map_err(|obstacle| self.meet(obstacle, job, &legs[0]))?;
         self.find(&link, job, legs, resident, clock)?;
         let has_table = self.ready_kernel(job, stretch, resident)?;
@@ -247,7 +249,7 @@ impl GpuLauncher {
 }
 
 fn refused(job: &Job, refusal: Refusal) -> Launched {
-    Launched::Failed(Error::Refused { peer: job.contact.name(), reason: refusal.to_string() })
+    Launched::Failed(Error::Refused { peer: job.peer_info.name(), reason: refusal.to_string() })
 }
 
 fn local_address(job: &Job, leg: &Leg) -> usize {
@@ -321,6 +323,6 @@ impl Drop for GpuLauncher {
     /// Freeing waits for every stream of the device, the model's included.
     fn drop(&mut self) {
         let tracks = std::mem::take(&mut self.tracks);
-        self.chores.start(move || drop(tracks));
+        self.blocking_pool.start(move || drop(tracks));
     }
 }

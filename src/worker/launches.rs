@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Instant;
 
-use super::lull::Lull;
-use crate::clock::Clock;
+use super::stall_timer::StallTimer;
 use crate::device::DeviceError;
 use crate::error::Error;
 use crate::rail::Token;
+use crate::request::Clock;
 use crate::route::{Job, LocalRegion};
 
 /// A transfer up to this size has a stream of its own, and so waits for no larger one.
@@ -48,7 +48,7 @@ pub(crate) trait Launcher: Send {
 struct Gpu {
     launcher: Box<dyn Launcher>,
     /// For each stream.
-    started: [(VecDeque<Token>, Lull); 2],
+    started: [(VecDeque<Token>, StallTimer); 2],
 }
 
 #[derive(Default)]
@@ -93,12 +93,14 @@ impl Launches {
         }
         for Gpu { launcher, started } in &mut self.gpus {
             let streams = started.iter_mut().enumerate();
-            for (stream, (tokens, lull)) in streams.filter(|(_, (tokens, _))| !tokens.is_empty()) {
+            for (stream, (tokens, stall_timer)) in
+                streams.filter(|(_, (tokens, _))| !tokens.is_empty())
+            {
                 let Some(result) = launcher.poll(stream) else {
-                    lull.go_on(clock);
+                    stall_timer.go_on(clock);
                     continue;
                 };
-                (*lull, self.under_way) = (Lull::default(), self.under_way - 1);
+                (*stall_timer, self.under_way) = (StallTimer::default(), self.under_way - 1);
                 return Some((tokens.pop_front()?, result));
             }
         }
@@ -112,6 +114,6 @@ impl Launches {
     /// Whether a launch will probably end soon.
     pub fn expects_news(&self, now: Instant) -> bool {
         let mut streams = self.gpus.iter().flat_map(|gpu| &gpu.started);
-        streams.any(|(tokens, lull)| !tokens.is_empty() && lull.is_short(now))
+        streams.any(|(tokens, stall_timer)| !tokens.is_empty() && stall_timer.is_short(now))
     }
 }

@@ -1,14 +1,14 @@
-//! The data plane. A worker owns some rails, and moves the slices and serves the visitors that the
+//! The data plane. A worker owns some rails, and moves the slices and serves the remote initiators that the
 //! control plane gives it. It is a state machine: any one thread at a time may run it.
 
 mod gpu;
 mod launcher;
 mod launches;
-mod lull;
 mod outgoing;
 mod ports;
 mod serving;
 mod staging;
+mod stall_timer;
 
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
@@ -23,14 +23,14 @@ use self::ports::Ports;
 use self::serving::{FETCH, Serving};
 pub(crate) use self::staging::GpuCopies;
 use self::staging::{Party, Staging};
-use crate::clock::Clock;
-use crate::mail::{Command, Port, Report};
-use crate::rail::{Event, Opened, Parcel, Rail};
+use crate::rail::{Event, MessageBuffer, Opened, Rail};
+use crate::request::Clock;
+use crate::request::{Command, Port, WorkerEvent};
 use crate::sys::logging;
-use crate::wire::{Badge, Body, HEAD_BYTES, Head, Reply};
+use crate::wire::{Body, Credentials, HEAD_BYTES, Head, Reply};
 
 /// What a worker needs for one GPU.
-pub(crate) enum Gear {
+pub(crate) enum GpuResource {
     Copies(Box<dyn GpuCopies>),
     Launcher(Box<dyn Launcher>),
 }
@@ -44,17 +44,21 @@ pub(crate) struct Worker {
     clock: Clock,
     /// For each rail, what it has reported and has yet to be dealt with.
     events: Vec<Vec<Event>>,
-    reports: Vec<Report>,
+    reports: Vec<WorkerEvent>,
 }
 
 impl Worker {
     /// Makes the workers that the rails' traits name, in order.
-    pub fn share(mut rails: Vec<Opened>, own: Badge, clock: Clock) -> impl Iterator<Item = Self> {
-        let last = rails.iter().map(|opened| opened.traits.worker).max().unwrap_or(0);
+    pub fn share(
+        mut rails: Vec<Opened>,
+        own: Credentials,
+        clock: Clock,
+    ) -> impl Iterator<Item = Self> {
+        let last = rails.iter().map(|opened| opened.attributes.worker).max().unwrap_or(0);
         (0..=last).map(move |number| {
-            let its = rails.extract_if(.., |opened| opened.traits.worker == number);
+            let its = rails.extract_if(.., |opened| opened.attributes.worker == number);
             let (message_bytes, rails): (_, Vec<_>) =
-                its.map(|opened| (opened.traits.tuning.message_bytes, opened.rail)).unzip();
+                its.map(|opened| (opened.attributes.tuning.message_bytes, opened.rail)).unzip();
             Self {
                 staging: Staging::default(),
                 events: rails.iter().map(|_| Vec::new()).collect(),
@@ -67,10 +71,10 @@ impl Worker {
         })
     }
 
-    pub fn equip(&mut self, gear: Gear) {
-        match gear {
-            Gear::Copies(copies) => self.staging.equip(copies),
-            Gear::Launcher(launcher) => self.outgoing.launches.equip(launcher),
+    pub fn equip(&mut self, resource: GpuResource) {
+        match resource {
+            GpuResource::Copies(copies) => self.staging.equip(copies),
+            GpuResource::Launcher(launcher) => self.outgoing.launches.equip(launcher),
         }
     }
 
@@ -88,14 +92,14 @@ impl Worker {
         })
     }
 
-    pub fn obey(&mut self, command: Command) {
+    pub fn handle(&mut self, command: Command) {
         let Self { outgoing, serving, ports, .. } = self;
         match command {
-            Command::Open { opening, contact, epoch } => {
-                outgoing.open(opening, contact, epoch, ports)
+            Command::Open { opening, peer_info, epoch } => {
+                outgoing.open(opening, peer_info, epoch, ports)
             }
             Command::Close(opening) => {
-                // Another worker may have seen the peer leave before we saw its last receipt.
+                // Another worker may have seen the peer leave before we saw its last acknowledgement.
                 if let Some(Port { place, .. }) = outgoing.port_of(opening) {
                     ports.rails[place].poll(self.clock.now, &mut self.events[place]);
                 }
@@ -110,17 +114,17 @@ impl Worker {
                     ports.rail(port).set_rma_target(port.link, target);
                 }
             }
-            Command::Gauge(opening) => outgoing.gauge(opening, ports),
+            Command::LinkStats(opening) => outgoing.link_stats(opening, ports),
             Command::Answer { port, mut head, tail } => {
                 if let Body::Reply(Reply::Answer { target, .. }) = &mut head.body {
                     *target = ports.rail(port).rma_target();
                 }
                 ports.tell(port, head, tail)
             }
-            Command::Admit { visitor, epoch } => serving.admit(visitor, epoch, self.clock.now),
-            Command::Evict { visitor, ports: its } => {
+            Command::Admit { initiator, epoch } => serving.admit(initiator, epoch, self.clock.now),
+            Command::Evict { initiator, ports: its } => {
                 its.into_iter().for_each(|port| ports.close(port));
-                serving.evict(visitor);
+                serving.evict(initiator);
             }
             Command::Expose(region) => drop(serving.regions.insert(region.id, region)),
             Command::Hide(region) => drop(serving.regions.remove(&region)),
@@ -139,8 +143,8 @@ impl Worker {
         let mut active = outgoing.collect_launches(*clock);
         while let Some(copied) = staging.poll(*clock) {
             active = true;
-            match copied.errand.party {
-                Party::Initiator(flight) => outgoing.on_copied(flight, copied, ports),
+            match copied.copy_request.party {
+                Party::Initiator(op) => outgoing.on_copied(op, copied, ports),
                 Party::Target { .. } => serving.on_copied(copied, ports),
             }
         }
@@ -175,14 +179,14 @@ impl Worker {
             Event::Broken { link, owner: None, .. } => {
                 let port = self.ports.port(place, link);
                 self.ports.close(port);
-                self.reports.push(Report::HungUp(port));
+                self.reports.push(WorkerEvent::Disconnected(port));
             }
-            Event::KeysChanged => self.reports.push(Report::KeysChanged),
+            Event::KeysChanged => self.reports.push(WorkerEvent::KeysChanged),
         }
     }
 
     /// Gives the buffer back unless it has been used.
-    fn on_message(&mut self, port: Port, buffer: Parcel) -> Option<Parcel> {
+    fn on_message(&mut self, port: Port, buffer: MessageBuffer) -> Option<MessageBuffer> {
         let Self { outgoing, serving, ports, staging, clock, .. } = self;
         let head = match Head::decode(buffer.bytes()) {
             Ok((head, _)) => head,
@@ -198,7 +202,7 @@ impl Worker {
                 | Reply::Fetched { operation }
                 | Reply::Repeat { operation, .. }),
             ) => {
-                return outgoing.on_relayed(
+                return outgoing.on_message_reply(
                     &head,
                     (operation, reply),
                     port,
@@ -207,15 +211,17 @@ impl Worker {
                     staging,
                 );
             }
-            Body::Write(relay) if serving.has_admitted(&head) => {
-                return serving.on_write(&head, relay, port, buffer, ports, staging);
+            Body::Write(active_message) if serving.has_admitted(&head) => {
+                return serving.on_write(&head, active_message, port, buffer, ports, staging);
             }
-            Body::Read(relay) if serving.has_admitted(&head) => {
-                serving.on_read(&head, relay, port, &buffer, clock.now, ports);
+            Body::Read(active_message) if serving.has_admitted(&head) => {
+                serving.on_read(&head, active_message, port, &buffer, clock.now, ports);
                 return Some(buffer);
             }
-            Body::Offer(relay) | Body::Gather(relay) if serving.has_admitted(&head) => {
-                serving.on_transit(&head, relay, port, &buffer, ports);
+            Body::Offer(active_message) | Body::Gather(active_message)
+                if serving.has_admitted(&head) =>
+            {
+                serving.on_transit(&head, active_message, port, &buffer, ports);
                 return Some(buffer);
             }
             Body::Settle { operation } if serving.has_admitted(&head) => {
@@ -229,11 +235,11 @@ impl Worker {
             }
             _ => Vec::new(),
         };
-        self.reports.push(Report::Heard { port, head, tail });
+        self.reports.push(WorkerEvent::Received { port, head, tail });
         Some(buffer)
     }
 
-    pub fn reports(&mut self) -> std::vec::Drain<'_, Report> {
+    pub fn reports(&mut self) -> std::vec::Drain<'_, WorkerEvent> {
         self.reports.drain(..)
     }
 

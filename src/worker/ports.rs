@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use crate::mail::{Excerpt, Port};
-use crate::rail::{LinkId, NoBuffer, Parcel, Rail};
+use crate::rail::{LinkId, MessageBuffer, NoBuffer, Rail};
+use crate::request::{Payload, Port};
 use crate::wire::{Body, HEAD_BYTES, Head};
 
 /// A link that has this many messages waiting is not being read, and gets no more.
@@ -14,7 +14,7 @@ const MAX_WAITING: usize = 1 << 16;
 pub(super) struct Ports {
     pub rails: Vec<Box<dyn Rail>>,
     worker: usize,
-    waiting: FxHashMap<Port, VecDeque<(Head, Option<Excerpt>)>>,
+    waiting: FxHashMap<Port, VecDeque<(Head, Option<Payload>)>>,
 }
 
 impl Ports {
@@ -32,17 +32,17 @@ impl Ports {
     }
 
     /// A buffer for a head and `tail` more bytes.
-    pub fn reserve(&mut self, port: Port, tail: usize) -> Result<Parcel, NoBuffer> {
+    pub fn reserve(&mut self, port: Port, tail: usize) -> Result<MessageBuffer, NoBuffer> {
         self.rail(port).reserve(port.link, HEAD_BYTES + tail)
     }
 
-    pub fn send(&mut self, port: Port, head: &Head, mut buffer: Parcel) {
+    pub fn send(&mut self, port: Port, head: &Head, mut buffer: MessageBuffer) {
         buffer.bytes_mut()[..HEAD_BYTES].copy_from_slice(&head.encode());
         self.rail(port).send(port.link, buffer);
     }
 
     /// Sends a message now, or as soon as there is a buffer.
-    pub fn tell(&mut self, port: Port, head: Head, tail: Option<Excerpt>) {
+    pub fn tell(&mut self, port: Port, head: Head, tail: Option<Payload>) {
         if self.waiting.contains_key(&port) || !self.try_tell(port, &head, tail.as_ref()) {
             let waiting = self.waiting.entry(port).or_default();
             if waiting.len() < MAX_WAITING {
@@ -51,7 +51,7 @@ impl Ports {
         }
     }
 
-    fn try_tell(&mut self, port: Port, head: &Head, tail: Option<&Excerpt>) -> bool {
+    fn try_tell(&mut self, port: Port, head: &Head, tail: Option<&Payload>) -> bool {
         let tail = tail.map_or(&[][..], |tail| &tail.note[tail.range.clone()]);
         match self.reserve(port, tail.len()) {
             Ok(mut buffer) => {

@@ -6,13 +6,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::lull::Lull;
-use crate::clock::Clock;
+use super::stall_timer::StallTimer;
 use crate::device::{DeviceError, Extent, Packed, Packing};
 use crate::error::Error;
-use crate::mail::Port;
-use crate::rail::{Parcel, Token};
-use crate::route::{DepotSlot, LocalRegion};
+use crate::rail::{MessageBuffer, Token};
+use crate::request::Clock;
+use crate::request::Port;
+use crate::route::{BounceSlot, LocalRegion};
 use crate::sys::checked_copy::{self, CheckedCopier};
 use crate::sys::maps::Protection;
 use crate::sys::scatter;
@@ -24,39 +24,39 @@ pub(super) enum Party {
     Initiator(Token),
     /// It has entered the region's gate.
     Target {
-        visitor: u64,
+        initiator: u64,
         epoch: u64,
         operation: u64,
         region: Arc<LocalRegion>,
     },
 }
 
-/// Where an errand's packed bytes lie.
-pub(super) enum Bale {
+/// Where a copy request's packed bytes lie.
+pub(super) enum PackedAt {
     /// In its buffer, from this offset to the end.
     Tail(usize),
     /// Its buffer only tells of them.
-    Depot(Arc<DepotSlot>),
+    BouncePool(Arc<BounceSlot>),
 }
 
-pub(super) struct Errand {
+pub(super) struct CopyRequest {
     pub party: Party,
     /// The buffer is to be sent after a gather, and was received before a scatter.
     pub packing: Packing,
     pub port: Port,
-    pub buffer: Parcel,
-    pub bale: Bale,
+    pub buffer: MessageBuffer,
+    pub packed_at: PackedAt,
 }
 
-impl Errand {
+impl CopyRequest {
     /// The host memory that its copy touches.
-    fn host(&self) -> Option<&Parcel> {
-        matches!(self.bale, Bale::Tail(_)).then_some(&self.buffer)
+    fn host(&self) -> Option<&MessageBuffer> {
+        matches!(self.packed_at, PackedAt::Tail(_)).then_some(&self.buffer)
     }
 }
 
 pub(super) struct Copied {
-    pub errand: Errand,
+    pub copy_request: CopyRequest,
     pub error: Option<Error>,
 }
 
@@ -64,7 +64,7 @@ pub(super) struct Copied {
 pub(crate) trait GpuCopies: Send {
     fn serves(&self, region: &LocalRegion) -> bool;
 
-    fn can_start(&self, host: Option<&Parcel>) -> bool;
+    fn can_start(&self, host: Option<&MessageBuffer>) -> bool;
 
     /// After an error nothing of it moves.
     ///
@@ -85,9 +85,9 @@ pub(crate) trait GpuCopies: Send {
 
 struct GpuQueue {
     copies: Box<dyn GpuCopies>,
-    waiting: VecDeque<(Errand, Vec<Extent>)>,
-    started: VecDeque<Errand>,
-    lull: Lull,
+    waiting: VecDeque<(CopyRequest, Vec<Extent>)>,
+    started: VecDeque<CopyRequest>,
+    stall_timer: StallTimer,
 }
 
 impl GpuQueue {
@@ -96,45 +96,53 @@ impl GpuQueue {
     /// # Safety
     ///
     /// As for [`Staging::copy`].
-    unsafe fn start(&mut self, mut errand: Errand, extents: &[Extent]) -> Option<Copied> {
-        let packed = match &errand.bale {
-            Bale::Tail(offset) => {
-                Packed::Host(errand.buffer.bytes_mut()[*offset..].as_mut_ptr() as _)
+    unsafe fn start(
+        &mut self,
+        mut copy_request: CopyRequest,
+        extents: &[Extent],
+    ) -> Option<Copied> {
+        let packed = match &copy_request.packed_at {
+            PackedAt::Tail(offset) => {
+                Packed::Host(copy_request.buffer.bytes_mut()[*offset..].as_mut_ptr() as _)
             }
-            Bale::Depot(slot) => Packed::Device(slot.address()),
+            PackedAt::BouncePool(slot) => Packed::Device(slot.address()),
         };
         // SAFETY: the caller's promise, and we hold the buffer until the copy has ended.
-        match unsafe { self.copies.start(errand.packing, extents, packed) } {
-            Ok(()) => self.started.push_back(errand),
-            Err(error) => return Some(Copied { errand, error: Some(error.into()) }),
+        match unsafe { self.copies.start(copy_request.packing, extents, packed) } {
+            Ok(()) => self.started.push_back(copy_request),
+            Err(error) => return Some(Copied { copy_request, error: Some(error.into()) }),
         }
         None
     }
 
     fn poll(&mut self, clock: Clock) -> Option<Copied> {
-        while self.waiting.front().is_some_and(|(errand, _)| self.copies.can_start(errand.host())) {
-            let (errand, extents) = self.waiting.pop_front()?;
+        while self
+            .waiting
+            .front()
+            .is_some_and(|(copy_request, _)| self.copies.can_start(copy_request.host()))
+        {
+            let (copy_request, extents) = self.waiting.pop_front()?;
             // SAFETY: what was promised for it as it was queued.
-            if let Some(failed) = unsafe { self.start(errand, &extents) } {
-                self.lull = Lull::default();
+            if let Some(failed) = unsafe { self.start(copy_request, &extents) } {
+                self.stall_timer = StallTimer::default();
                 return Some(failed);
             }
         }
         if let Some(result) = (!self.started.is_empty()).then(|| self.copies.poll()).flatten() {
-            self.lull = Lull::default();
+            self.stall_timer = StallTimer::default();
             return Some(Copied {
-                errand: self.started.pop_front()?,
+                copy_request: self.started.pop_front()?,
                 error: result.err().map(Error::from),
             });
         }
-        if self.errands().next().is_some() {
-            self.lull.go_on(clock);
+        if self.copy_requests().next().is_some() {
+            self.stall_timer.go_on(clock);
         }
         None
     }
 
-    fn errands(&self) -> impl Iterator<Item = &Errand> {
-        self.started.iter().chain(self.waiting.iter().map(|(errand, _)| errand))
+    fn copy_requests(&self) -> impl Iterator<Item = &CopyRequest> {
+        self.started.iter().chain(self.waiting.iter().map(|(copy_request, _)| copy_request))
     }
 }
 
@@ -186,7 +194,7 @@ pub(super) struct Staging {
 impl Staging {
     pub fn equip(&mut self, copies: Box<dyn GpuCopies>) {
         let (waiting, started) = Default::default();
-        self.gpus.push(GpuQueue { copies, waiting, started, lull: Lull::default() });
+        self.gpus.push(GpuQueue { copies, waiting, started, stall_timer: StallTimer::default() });
     }
 
     /// Copies between `extents` and the buffer. Gives the result if it is there at once; otherwise
@@ -198,27 +206,33 @@ impl Staging {
     /// dropped unstarted. Their total is the number of packed bytes.
     pub unsafe fn copy(
         &mut self,
-        mut errand: Errand,
+        mut copy_request: CopyRequest,
         region: &LocalRegion,
         extents: &[Extent],
     ) -> Option<Copied> {
-        if let (false, Bale::Tail(offset)) = (region.is_gpu(), &errand.bale) {
-            let packed = &mut errand.buffer.bytes_mut()[*offset..];
+        if let (false, PackedAt::Tail(offset)) = (region.is_gpu(), &copy_request.packed_at) {
+            let packed = &mut copy_request.buffer.bytes_mut()[*offset..];
             // SAFETY: the caller's promise.
             let result = unsafe {
-                copy_on_host(&mut self.checked, errand.packing, region.protection, extents, packed)
+                copy_on_host(
+                    &mut self.checked,
+                    copy_request.packing,
+                    region.protection,
+                    extents,
+                    packed,
+                )
             };
-            return Some(Copied { errand, error: result.err() });
+            return Some(Copied { copy_request, error: result.err() });
         }
         let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.copies.serves(region)) else {
             let error = Error::StagingForbidden("no other way to the peer is left".into());
-            return Some(Copied { errand, error: Some(error) });
+            return Some(Copied { copy_request, error: Some(error) });
         };
-        if gpu.waiting.is_empty() && gpu.copies.can_start(errand.host()) {
+        if gpu.waiting.is_empty() && gpu.copies.can_start(copy_request.host()) {
             // SAFETY: the caller's promise.
-            return unsafe { gpu.start(errand, extents) };
+            return unsafe { gpu.start(copy_request, extents) };
         }
-        gpu.waiting.push_back((errand, extents.to_vec()));
+        gpu.waiting.push_back((copy_request, extents.to_vec()));
         None
     }
 
@@ -228,23 +242,23 @@ impl Staging {
         self.gpus.iter_mut().find_map(|gpu| gpu.poll(clock))
     }
 
-    fn errands(&self) -> impl Iterator<Item = &Errand> {
-        self.gpus.iter().flat_map(GpuQueue::errands)
+    fn copy_requests(&self) -> impl Iterator<Item = &CopyRequest> {
+        self.gpus.iter().flat_map(GpuQueue::copy_requests)
     }
 
     pub fn is_idle(&self) -> bool {
-        self.errands().next().is_none()
+        self.copy_requests().next().is_none()
     }
 
     pub fn copies_for(&self, id: u64) -> bool {
-        self.errands()
-            .any(|errand| matches!(errand.party, Party::Target { visitor, .. } if visitor == id))
+        self.copy_requests()
+            .any(|copy_request| matches!(copy_request.party, Party::Target { initiator, .. } if initiator == id))
     }
 
     /// Whether a GPU has work, and will probably end some soon.
     pub fn expects_news(&self, now: Instant) -> bool {
-        let mut busy = self.gpus.iter().filter(|gpu| gpu.errands().next().is_some());
-        busy.any(|gpu| gpu.lull.is_short(now))
+        let mut busy = self.gpus.iter().filter(|gpu| gpu.copy_requests().next().is_some());
+        busy.any(|gpu| gpu.stall_timer.is_short(now))
     }
 
     /// Starts no more copies.

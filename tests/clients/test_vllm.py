@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 MODEL = os.environ["CLIENTS_MODEL"]
-PATIENCE = 900
+TIME_LIMIT = 900
 PROMPTS = [
     "The harbour town woke early. Fishermen hauled their nets, bakers lit their ovens, and " * 6,
     "Here is a list of the planets, in order from the sun, each with one fact about it. " * 9,
@@ -57,7 +57,7 @@ class Server:
             os.killpg(self.process.pid, signal.SIGKILL)
 
     def wait_until_up(self):
-        for _ in range(PATIENCE):
+        for _ in range(TIME_LIMIT):
             assert self.process.poll() is None, "the server has ended"
             with contextlib.suppress(OSError):
                 return urllib.request.urlopen(f"{self.url}/health", timeout=10).close()
@@ -72,11 +72,11 @@ class Server:
             json.dumps(body).encode(),
             {"Content-Type": "application/json"},
         )
-        with urllib.request.urlopen(request, timeout=PATIENCE) as answer:
+        with urllib.request.urlopen(request, timeout=TIME_LIMIT) as answer:
             return json.load(answer)
 
     def metric(self, name):
-        with urllib.request.urlopen(f"{self.url}/metrics", timeout=PATIENCE) as answer:
+        with urllib.request.urlopen(f"{self.url}/metrics", timeout=TIME_LIMIT) as answer:
             lines = answer.read().decode().splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
 

@@ -170,7 +170,7 @@ fn a_caller_that_posts_without_pause_starves_no_peer() {
     let (out, back) = (Pair::new(&a, &b, (Host, Host), KIB), Pair::new(&b, &a, (Host, Host), KIB));
     let again = out.way.start(Read, &out.here, None);
     thread::scope(|scope| {
-        let visitor = scope.spawn(|| {
+        let initiator = scope.spawn(|| {
             for _ in 0..200 {
                 let transfer = back.way.start(Write, &back.here, Some(b"confirm this"));
                 while transfer.poll().is_pending() {
@@ -180,8 +180,8 @@ fn a_caller_that_posts_without_pause_starves_no_peer() {
             }
         });
         let deadline = Instant::now() + Duration::from_secs(20);
-        while !visitor.is_finished() {
-            assert!(Instant::now() < deadline, "the visitor is still waiting");
+        while !initiator.is_finished() {
+            assert!(Instant::now() < deadline, "the remote initiator is still waiting");
             again.wait().unwrap();
             again.post(None).unwrap();
         }

@@ -46,7 +46,7 @@ pub fn engines() -> (Engine, Engine) {
     (engine("a", &[]), engine("b", &[]))
 }
 
-/// An engine keeps a depot for each GPU that it has seen.
+/// An engine keeps a bounce pool for each GPU that it has seen.
 fn introduce(engine: &Engine, gpus: &[u32]) {
     gpus.iter().for_each(|&gpu| drop(Area::new(engine, Gpu(gpu), KIB)));
 }
@@ -61,9 +61,11 @@ fn every_kind_of_memory_moves_by_rma() {
     let (a, b) = engines();
     introduce(&a, &[0, 3]);
     introduce(&b, &[5, 6]);
-    // The depots' slots get their keys as they are first used.
-    let depots = [(Gpu(0), Gpu(5)), (Gpu(3), Gpu(6))];
-    depots.into_iter().for_each(|kinds| Pair::new(&a, &b, kinds, 4 * MIB).check_every_shape());
+    // The bounce pools' slots get their keys as they are first used.
+    let bounce_pools = [(Gpu(0), Gpu(5)), (Gpu(3), Gpu(6))];
+    bounce_pools
+        .into_iter()
+        .for_each(|kinds| Pair::new(&a, &b, kinds, 4 * MIB).check_every_shape());
     let idle = held().0;
     for from in [Host, Gpu(0), Vmm(3)] {
         for to in [Host, Gpu(5), Vmm(6)] {
@@ -154,9 +156,9 @@ fn refused_vmm_memory_is_staged() {
         let carried = sim::rise(|nic| nic.rma_bytes_out, || pair.check_every_shape());
         let counters = pair.way.peer.counters();
         assert_eq!(counters.staged_bytes, counters.bytes);
-        // The NIC still takes the depots, which are ordinary GPU memory.
-        let through_depots = if matches!(kinds, (Host, _)) { 0 } else { counters.bytes };
-        assert_eq!(carried.iter().sum::<u64>(), through_depots);
+        // The NIC still takes the bounce pools, which are ordinary GPU memory.
+        let through_bounce_pools = if matches!(kinds, (Host, _)) { 0 } else { counters.bytes };
+        assert_eq!(carried.iter().sum::<u64>(), through_bounce_pools);
     }
     assert_eq!(warnings("staged through host buffers"), 2);
 }
@@ -228,9 +230,9 @@ fn a_region_may_have_8192_chunks() {
     assert_eq!(warnings("limits failover"), 1);
 
     let (way, here) = (Way::new(&a, &b, &there), Area::new(&a, Gpu(0), 64 * KIB));
-    let (bytes, across_last_seam) = (here.fill(), 8191 * chunk - 10 * KIB);
-    way.run(Write, &here, &[(0, across_last_seam, 64 * KIB)]).unwrap();
-    assert_same(&there.buffer.read(across_last_seam, 64 * KIB), &bytes);
+    let (bytes, across_last_bound) = (here.fill(), 8191 * chunk - 10 * KIB);
+    way.run(Write, &here, &[(0, across_last_bound, 64 * KIB)]).unwrap();
+    assert_same(&there.buffer.read(across_last_bound, 64 * KIB), &bytes);
     drop((there, here));
     assert_eq!(sim::by_nic(|nic| nic.list_entries), idle);
 }

@@ -126,7 +126,7 @@ fn eight_engines_fit_on_a_node() {
         let pair = Pair::new(&engines[from], &engines[to], (Gpu(from as u32), Host), 8192);
         pair.check(Write, &pair.whole());
     }
-    // The figures in docs/slingshot.md: 3 endpoints, 80 receives and up to 8 slots of a depot for each engine.
+    // The figures in docs/slingshot.md: 3 endpoints, 80 receives and up to 8 slots of a bounce pool for each engine.
     assert_eq!(sim::by_nic(|nic| nic.endpoints), [24; 4]);
     assert!(sim::by_nic(|nic| nic.list_entries).iter().all(|&held| held <= 8 * (3 + 80 + 8)));
 }

@@ -98,8 +98,8 @@ fn a_default_monitor_that_is_denied_is_replaced() {
 fn large_allocations_are_mapped_once() {
     let a = engine("a", &[("nics", "cxi0")]);
     // Its outbound half is registered as peers come.
-    let depot = 16 * MIB;
-    let expected = (48 * GIB + depot) as i64;
+    let bounce_pool = 16 * MIB;
+    let expected = (48 * GIB + bounce_pool) as i64;
     let buffers = [(); 3].map(|()| Buffer::new(Gpu(0), 16 * GIB));
     let wholes = buffers.clone().map(|buffer| Area::of(&a, buffer));
     assert_eq!(sim::own_figure(c"gpu_bytes_mapped"), expected);

@@ -11,12 +11,12 @@ use crate::rig::{
 };
 
 rig::tests![
-    small_and_middling_transfers_pass_large_ones,
+    small_and_medium_transfers_pass_large_ones,
     nothing_lands_after_a_deregistration_from_a_slow_source,
     reads_that_are_cut_off_half_way_spare_the_other_links,
 ];
 
-fn small_and_middling_transfers_pass_large_ones() {
+fn small_and_medium_transfers_pass_large_ones() {
     let (a, b) = (engine("a", &[]), engine("b", &[]));
     let pair = Pair::new(&a, &b, (Host, Host), 32 * MIB);
     // A terabyte each, so that none ends within the test.

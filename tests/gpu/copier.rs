@@ -25,7 +25,7 @@ rig::tests![
     pieces_move_when_the_kernel_does_not_load,
 ];
 
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TIME_LIMIT: Duration = Duration::from_secs(10);
 const SIZE: usize = 4 * MIB;
 
 struct Bench {
@@ -54,7 +54,7 @@ impl Bench {
         self.host.fill(0xee);
         // SAFETY: both ends outlive the copier.
         let ticket = unsafe { self.copier.gather(&pieces, self.host[16..].as_mut_ptr()) }?;
-        self.copier.wait(PATIENCE)?;
+        self.copier.wait(TIME_LIMIT)?;
         assert!(self.copier.is_done(ticket)?);
         let mut expected = vec![0xee; 16];
         for &(offset, len) in layout {
@@ -66,7 +66,7 @@ impl Bench {
         self.host.copy_from_slice(&pattern(2, SIZE));
         // SAFETY: both ends outlive the copier.
         unsafe { self.copier.scatter(self.host.as_ptr(), &pieces) }?;
-        self.copier.wait(PATIENCE)?;
+        self.copier.wait(TIME_LIMIT)?;
         let mut packed = 0;
         for &(offset, len) in layout {
             on_device[offset..][..len].copy_from_slice(&self.host[packed..][..len]);
@@ -155,7 +155,7 @@ fn calls_in_flight_do_not_disturb_each_other() -> Outcome {
             bench.copier.gather(&pieces, host)?;
         }
     }
-    bench.copier.wait(PATIENCE)?;
+    bench.copier.wait(TIME_LIMIT)?;
     assert_same_bytes(&bench.host[..expected.len()], &expected);
     Ok(())
 }
@@ -171,7 +171,7 @@ fn pieces_in_vmm_chunks_move() -> Outcome {
         copier.scatter(sent.as_ptr(), &pieces)?;
         copier.gather(&pieces, back.as_mut_ptr())?;
     }
-    copier.wait(PATIENCE)?;
+    copier.wait(TIME_LIMIT)?;
     assert_same_bytes(&back, &sent);
     assert_holds!(mapping, 2 * granule - 33, &sent[33..66]);
     Ok(())
@@ -203,7 +203,7 @@ fn a_ticket_waits_for_its_copy() -> Outcome {
     simulator.hold_streams(false);
     assert_refused(waited, "did not finish within 5ms");
     assert!(!done?);
-    bench.copier.wait(PATIENCE)?;
+    bench.copier.wait(TIME_LIMIT)?;
     assert!(bench.copier.is_done(ticket?)?);
     Ok(())
 }
@@ -216,7 +216,7 @@ fn a_failed_stream_is_reported() -> Outcome {
     simulator.fail(Some(c"hipStreamQuery"), 1, Simulator::ILLEGAL_ADDRESS);
     // SAFETY: both ends outlive the copier.
     let started = unsafe { bench.copier.gather(&pieces, bench.host.as_mut_ptr()) };
-    let waited = started.and_then(|_| bench.copier.wait(PATIENCE));
+    let waited = started.and_then(|_| bench.copier.wait(TIME_LIMIT));
     simulator.hold_streams(false);
     assert_refused(waited, "illegal memory access");
     Ok(())

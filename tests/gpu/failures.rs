@@ -9,7 +9,7 @@ use slingrail::vmm::{Access, Allocation, Allocator, Budget, Cutoff, Pool, Reserv
 use slingrail::vmm::{Stream, Window};
 use slingrail::{Device, DeviceBuffer, Memory};
 
-use crate::copier::PATIENCE;
+use crate::copier::TIME_LIMIT;
 use crate::device::{Copier, Extent};
 use crate::private::twin;
 use crate::rig::{self, Outcome, Simulator, Stop};
@@ -128,7 +128,7 @@ fn a_copier_leaks_nothing() -> Outcome {
             copier.gather(&pieces, host)?;
             copier.scatter(host, &pieces)?;
             copier.gather(&pieces[..2], host)?;
-            Ok(copier.wait(PATIENCE)?)
+            Ok(copier.wait(TIME_LIMIT)?)
         }
     })
 }

@@ -33,7 +33,7 @@ fn use_everything(device: &Device) -> Outcome {
     let _pinned = unsafe { private.pin(host.as_ptr() as usize, host.len()) }?;
     // SAFETY: both ends outlive the copier's wait.
     unsafe { copier.gather(&[Extent { address, len: 1 }; 8], host.as_mut_ptr()) }?;
-    copier.wait(crate::copier::PATIENCE)?;
+    copier.wait(crate::copier::TIME_LIMIT)?;
     assert_eq!(host, [b'b'; 8]);
 
     let stream = Stream::new(device)?;

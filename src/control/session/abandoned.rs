@@ -6,8 +6,8 @@
 
 use std::time::Instant;
 
-use super::runs::Run;
-use super::{Office, Session};
+use super::requests::Request;
+use super::{Context, Session};
 use crate::sys::logging;
 use crate::wire::Generation;
 
@@ -20,9 +20,9 @@ pub(super) struct Abandoned {
 
 impl Session {
     /// Says whether such an operation can still land.
-    pub(super) fn on_abandoned(&mut self, lane: usize, office: &Office) -> bool {
-        let rail = self.contact.rail(lane);
-        let (generation, until) = (self.generation, office.clock.now + rail.tuning.retry_window);
+    pub(super) fn on_abandoned(&mut self, lane: usize, context: &Context) -> bool {
+        let rail = self.peer_info.rail(lane);
+        let (generation, until) = (self.generation, context.clock.now + rail.tuning.retry_window);
         if rail.profile.changes_keys
             && self.abandoned.replace(Abandoned { generation, until }).is_none()
         {
@@ -30,7 +30,7 @@ impl Session {
                 "{} may yet retry operations with peer {:?} that were cut off, so their transfers wait until \
                  it answers, or for {:?}",
                 rail.name,
-                self.contact.metadata.name,
+                self.peer_info.metadata.name,
                 rail.tuning.retry_window
             );
         }
@@ -38,20 +38,21 @@ impl Session {
     }
 
     /// None of them can land any more.
-    pub(super) fn forget_abandoned(&mut self, office: &mut Office) {
+    pub(super) fn forget_abandoned(&mut self, context: &mut Context) {
         if self.abandoned.take().is_some() {
-            let runs = self.runs.all.iter_mut();
-            let waiting =
-                runs.filter_map(|(key, run)| std::mem::take(&mut run.has_strays).then_some(key));
+            let requests = self.requests.all.iter_mut();
+            let waiting = requests.filter_map(|(key, request)| {
+                std::mem::take(&mut request.has_strays).then_some(key)
+            });
             let keys: Vec<_> = waiting.collect();
-            keys.into_iter().for_each(|key| self.settle(key, office));
+            keys.into_iter().for_each(|key| self.settle(key, context));
         }
     }
 
-    pub(super) fn watch_abandoned(&mut self, office: &mut Office) {
+    pub(super) fn watch_abandoned(&mut self, context: &mut Context) {
         match self.abandoned {
-            Some(Abandoned { until, .. }) if office.clock.now >= until => {
-                self.forget_abandoned(office)
+            Some(Abandoned { until, .. }) if context.clock.now >= until => {
+                self.forget_abandoned(context)
             }
             // That has a lane probed.
             Some(_) => _ = self.lanes.choose_control(),
@@ -60,13 +61,13 @@ impl Session {
     }
 
     pub fn can_land_late(&self) -> bool {
-        let can_land_late = |run: &Run| {
-            run.has_copies
-                || run.dealt.iter().any(|it| match it.is_relayed {
-                    true => run.writes_to_gpu(),
-                    false => self.contact.rail(it.lane).profile.changes_keys,
+        let can_land_late = |request: &Request| {
+            request.has_copies
+                || request.dealt.iter().any(|it| match it.uses_messages {
+                    true => request.writes_to_gpu(),
+                    false => self.peer_info.rail(it.lane).profile.changes_keys,
                 })
         };
-        self.abandoned.is_some() || self.runs.all.values().any(can_land_late)
+        self.abandoned.is_some() || self.requests.all.values().any(can_land_late)
     }
 }

@@ -9,11 +9,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Office, Session};
-use crate::bits;
-use crate::clock::Clock;
-use crate::mail::Command;
-use crate::rail::Gauge;
+use super::{Context, Session};
+use crate::rail::LinkStats;
+use crate::request::Clock;
+use crate::request::Command;
+use crate::sys::bits;
 
 /// For this many timeouts a transfer may stand still on a congested or slow path. The path counts as
 /// such for one more.
@@ -30,7 +30,7 @@ const QUEUED_RTT: Duration = Duration::from_millis(50);
 #[derive(Clone, Copy, Default)]
 pub(super) struct Losses {
     /// The last reading, however many operations have completed since.
-    counted: Option<(Gauge, Instant)>,
+    counted: Option<(LinkStats, Instant)>,
     /// Packets were lost in that direction, and nothing has been seen to arrive since.
     outbound: bool,
     inbound: bool,
@@ -38,7 +38,7 @@ pub(super) struct Losses {
 
 impl Losses {
     pub fn since(opened: Instant) -> Self {
-        Self { counted: Some((Gauge::default(), opened)), ..Self::default() }
+        Self { counted: Some((LinkStats::default(), opened)), ..Self::default() }
     }
 
     #[inline]
@@ -47,23 +47,25 @@ impl Losses {
     }
 
     /// Takes a reading. Says whether the connection has recovered from a loss.
-    fn take(&mut self, gauge: Gauge, Clock { now, timeout, .. }: Clock) -> bool {
-        let counted = self.counted.replace((gauge, now)).filter(|(_, at)| now - *at <= timeout);
+    fn take(&mut self, link_stats: LinkStats, Clock { now, timeout, .. }: Clock) -> bool {
+        let counted =
+            self.counted.replace((link_stats, now)).filter(|(_, at)| now - *at <= timeout);
         let Some((before, _)) = counted else {
-            (self.outbound, self.inbound) = (gauge.is_unheard, false);
+            (self.outbound, self.inbound) = (link_stats.is_unheard, false);
             return false;
         };
-        let has_resent = gauge.is_unheard || gauge.retransmissions != before.retransmissions;
-        let arrived = gauge.bytes.saturating_sub(before.bytes);
+        let has_resent =
+            link_stats.is_unheard || link_stats.retransmissions != before.retransmissions;
+        let arrived = link_stats.bytes.saturating_sub(before.bytes);
         // Small packets also cross a link that drops all large ones. And a loss that is new may
         // have come after the bytes, as when the link was cut.
-        let has_recovered = (self.are_pending() && arrived >= Gauge::PROGRESS_BYTES)
-            || ((self.outbound || has_resent) && arrived > 0 && !gauge.is_unheard);
+        let has_recovered = (self.are_pending() && arrived >= LinkStats::PROGRESS_BYTES)
+            || ((self.outbound || has_resent) && arrived > 0 && !link_stats.is_unheard);
         if has_recovered {
-            (self.outbound, self.inbound) = (gauge.is_unheard, false);
+            (self.outbound, self.inbound) = (link_stats.is_unheard, false);
         } else {
             self.outbound |= has_resent;
-            self.inbound |= gauge.out_of_order != before.out_of_order;
+            self.inbound |= link_stats.out_of_order != before.out_of_order;
         }
         has_recovered
     }
@@ -85,7 +87,7 @@ fn is_recent(at: Option<Instant>, Clock { now, timeout, .. }: Clock) -> bool {
 
 impl Session {
     fn update_path(&mut self, lane: usize, update: impl Fn(&mut PathState)) {
-        let path = self.contact.lanes.get(lane).map_or(0, |lane| lane.path);
+        let path = self.peer_info.lanes.get(lane).map_or(0, |lane| lane.path);
         bits::members(path).for_each(|lane| update(&mut self.lanes.states[lane].path));
     }
 
@@ -105,20 +107,21 @@ impl Session {
     pub(super) fn judge_path(
         &mut self,
         lane: usize,
-        gauge: Gauge,
+        link_stats: LinkStats,
         has_progressed: bool,
         clock: Clock,
     ) {
-        if has_progressed || gauge.min_rtt >= QUEUED_MIN_RTT || gauge.rtt >= QUEUED_RTT {
+        if has_progressed || link_stats.min_rtt >= QUEUED_MIN_RTT || link_stats.rtt >= QUEUED_RTT {
             self.update_path(lane, |path| path.slow_at = Some(clock.now));
         }
         let is_handshake = !bits::has(self.lanes.up, lane);
-        if !self.lanes.states[lane].losses.take(gauge, clock) {
+        if !self.lanes.states[lane].losses.take(link_stats, clock) {
             return;
         }
         self.update_path(lane, |path| path.congested_at = Some(clock.now));
         // The peer cannot answer what has only now reached it.
-        if is_handshake && self.vigil.excuse_silence(clock.now, CONGESTED_TIMEOUTS * clock.timeout)
+        if is_handshake
+            && self.liveness.excuse_silence(clock.now, CONGESTED_TIMEOUTS * clock.timeout)
         {
             self.lanes.restart_quiet(lane, clock.now);
         }
@@ -139,7 +142,7 @@ impl Session {
     }
 
     fn spare_lanes(&self, lane: usize) -> u64 {
-        let path = bits::members(self.contact.lanes[lane].path);
+        let path = bits::members(self.peer_info.lanes[lane].path);
         path.filter(|&other| !self.is_busy(other)).fold(0, |set, other| set | 1 << other)
     }
 
@@ -150,21 +153,21 @@ impl Session {
 
     /// Probes the peer beside a lane that is slow or congested, where an answer would wait behind
     /// the data. That also tells the peer that we are still there.
-    pub(super) fn send_heartbeat(&mut self, lane: usize, office: &mut Office) {
-        let Clock { now, timeout, .. } = office.clock;
+    pub(super) fn send_heartbeat(&mut self, lane: usize, context: &mut Context) {
+        let Clock { now, timeout, .. } = context.clock;
         let next = self.lanes.states[lane].path.next_heartbeat;
-        if !self.is_slow(lane, office.clock) || next.is_some_and(|due| now < due) {
+        if !self.is_slow(lane, context.clock) || next.is_some_and(|due| now < due) {
             return;
         }
         let due = now + timeout / HEARTBEATS_IN_A_TIMEOUT;
         self.update_path(lane, |path| path.next_heartbeat = Some(due));
-        let (path, spare) = (self.contact.lanes[lane].path, self.spare_lanes(lane));
+        let (path, spare) = (self.peer_info.lanes[lane].path, self.spare_lanes(lane));
         if spare & self.lanes.up == 0 && path & self.lanes.open & !self.lanes.up == 0 {
             bits::members(spare).take(1).for_each(|lane| self.lanes.want(lane));
         }
         for lane in bits::members(spare & self.lanes.up).take(HEARTBEAT_LANES) {
             let (on, probe) = (self.lanes.states[lane].opening, self.probe(lane));
-            self.lanes.command(lane, Command::Remind { on, probe }, &mut office.outbox);
+            self.lanes.command(lane, Command::Remind { on, probe }, &mut context.outbox);
         }
     }
 }
@@ -180,9 +183,14 @@ mod tests {
         let mut losses = Losses::since(clock.now);
         readings.iter().any(|&(bytes, retransmissions, out_of_order, is_unheard)| {
             clock.now += Duration::from_millis(500);
-            let gauge =
-                Gauge { bytes, retransmissions, out_of_order, is_unheard, ..Gauge::default() };
-            losses.take(gauge, clock)
+            let link_stats = LinkStats {
+                bytes,
+                retransmissions,
+                out_of_order,
+                is_unheard,
+                ..LinkStats::default()
+            };
+            losses.take(link_stats, clock)
         })
     }
 

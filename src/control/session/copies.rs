@@ -6,18 +6,18 @@
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use super::runs::Run;
-use super::{Office, Session};
-use crate::bits;
+use super::requests::Request;
+use super::{Context, Session};
 use crate::error::Error;
-use crate::mail::Command;
 use crate::plan::Operation;
+use crate::request::Command;
+use crate::sys::bits;
 use crate::wire::RegionKind;
 
 /// How long a target has for its first word, and how often it is asked again.
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 /// A target that has said `Busy` may then be silent for as long as it had been busy, within these.
-const PATIENCE: RangeInclusive<Duration> = Duration::from_millis(300)..=Duration::from_secs(5);
+const TIME_LIMIT: RangeInclusive<Duration> = Duration::from_millis(300)..=Duration::from_secs(5);
 
 pub(super) const GPU_IS_STUCK: &str = "its GPU finishes no copy; see what it runs";
 
@@ -29,7 +29,7 @@ pub(super) struct Copies {
     busy: Option<(Instant, Instant)>,
 }
 
-impl Run {
+impl Request {
     pub(super) fn writes_to_gpu(&self) -> bool {
         self.job.operation == Operation::Write
             && self.job.remotes.iter().any(|it| matches!(it.kind, RegionKind::Gpu { .. }))
@@ -43,11 +43,11 @@ impl Session {
         copies.until = copies.until.max(until);
     }
 
-    pub(super) fn on_busy(&mut self, office: &Office) {
+    pub(super) fn on_busy(&mut self, context: &Context) {
         let Some(copies) = &mut self.copies else { return };
-        let now = office.clock.now;
+        let now = context.clock.now;
         let (since, _) = *copies.busy.get_or_insert((now, now + PROBE_INTERVAL));
-        copies.until = now + (now - since).clamp(*PATIENCE.start(), *PATIENCE.end());
+        copies.until = now + (now - since).clamp(*TIME_LIMIT.start(), *TIME_LIMIT.end());
         // The lanes are not at fault.
         for lane in bits::members(self.lanes.open & !self.lanes.up) {
             self.lanes.states[lane].quiet_since = None;
@@ -60,25 +60,25 @@ impl Session {
 
     /// Those that ran out of time before the target said why.
     fn blame_the_gpu(&mut self) {
-        for run in self.runs.all.values_mut().filter(|run| run.has_copies) {
-            if let Some((Error::Stalled { reason, .. }, _)) = &mut run.failure {
+        for request in self.requests.all.values_mut().filter(|request| request.has_copies) {
+            if let Some((Error::Stalled { reason, .. }, _)) = &mut request.failure {
                 *reason = GPU_IS_STUCK.into();
             }
         }
     }
 
     /// The target has answered, so none of them runs any more.
-    pub(super) fn forget_copies(&mut self, office: &mut Office) {
+    pub(super) fn forget_copies(&mut self, context: &mut Context) {
         if self.copies.take().is_some() {
-            self.stop_waiting_for_copies(|_| true, office);
+            self.stop_waiting_for_copies(|_| true, context);
         }
     }
 
-    pub(super) fn watch_copies(&mut self, office: &mut Office) {
-        let (Some(copies), now) = (&mut self.copies, office.clock.now) else { return };
+    pub(super) fn watch_copies(&mut self, context: &mut Context) {
+        let (Some(copies), now) = (&mut self.copies, context.clock.now) else { return };
         if now >= copies.until {
             copies.busy = None;
-            return self.stop_waiting_for_copies(|run| run.failure.is_some(), office);
+            return self.stop_waiting_for_copies(|request| request.failure.is_some(), context);
         }
         if let Some((_, due)) = copies.busy.as_mut().filter(|(_, due)| now >= *due) {
             *due = now + PROBE_INTERVAL;
@@ -88,7 +88,7 @@ impl Session {
                 self.lanes.command(
                     lane,
                     Command::Send { on, body, tail: None },
-                    &mut office.outbox,
+                    &mut context.outbox,
                 );
             }
         }
@@ -96,11 +96,11 @@ impl Session {
         self.lanes.choose_control();
     }
 
-    fn stop_waiting_for_copies(&mut self, test: impl Fn(&Run) -> bool, office: &mut Office) {
-        let runs = self.runs.all.iter_mut().filter(|(_, run)| test(run));
-        let waiting =
-            runs.filter_map(|(key, run)| std::mem::take(&mut run.has_copies).then_some(key));
+    fn stop_waiting_for_copies(&mut self, test: impl Fn(&Request) -> bool, context: &mut Context) {
+        let requests = self.requests.all.iter_mut().filter(|(_, request)| test(request));
+        let waiting = requests
+            .filter_map(|(key, request)| std::mem::take(&mut request.has_copies).then_some(key));
         let keys: Vec<_> = waiting.collect();
-        keys.into_iter().for_each(|key| self.settle(key, office));
+        keys.into_iter().for_each(|key| self.settle(key, context));
     }
 }

@@ -5,14 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use slotmap::Key;
 
-use super::runs::{Dealt, RunKey};
-use super::{Office, Session};
-use crate::bits;
+use super::requests::{Dealt, RequestKey};
+use super::{Context, Session};
 use crate::control::outbox::Outbox;
 use crate::error::Error;
-use crate::mail::{Command, Slice};
 use crate::rail::Role;
-use crate::route::{Heft, Job, Mode, Stretch};
+use crate::request::{Command, Slice};
+use crate::route::{Job, Mode, SizeClass, Stretch};
+use crate::sys::bits;
 use crate::wire::{Body, HEAD_BYTES};
 
 /// Workers that move bytes themselves differ in speed. So each takes its share in this many parts
@@ -23,7 +23,7 @@ const EXPRESS_LOAD: u64 = 3;
 
 /// How much of `rest` one of `width` lanes gets next.
 fn slice_bytes(job: &Job, stretch: Stretch, rest: &Range<u64>, width: u64) -> u64 {
-    let rail = job.contact.rail_on(stretch.route);
+    let rail = job.peer_info.rail_on(stretch.route);
     let share = match rail.role {
         _ if stretch.mode == Mode::Mapped => return rail.tuning.launch_bytes as u64,
         Role::Hardware => job.bytes.div_ceil(width),
@@ -35,125 +35,134 @@ fn slice_bytes(job: &Job, stretch: Stretch, rest: &Range<u64>, width: u64) -> u6
 }
 
 impl Session {
-    pub fn drive(&mut self, office: &mut Office) {
-        while let Some(key) = self.runs.next_ready() {
-            self.deal(key, office);
+    pub fn drive(&mut self, context: &mut Context) {
+        while let Some(key) = self.requests.next_ready() {
+            self.deal(key, context);
         }
         if !self.leases.revoked.is_empty() {
-            self.release_drained_regions(&mut office.outbox);
+            self.release_drained_regions(&mut context.outbox);
         }
         if !self.notes.is_empty() {
-            self.send_notes(office);
+            self.send_notes(context);
         }
-        if (self.handles == 0 || office.is_closing) && self.runs.all.is_empty() {
-            self.release_all(&mut office.outbox);
+        if (self.handles == 0 || context.is_closing) && self.requests.all.is_empty() {
+            self.release_all(&mut context.outbox);
         }
-        self.open_wanted_lanes(office);
+        self.open_wanted_lanes(context);
     }
 
     /// The lanes that suit a job's size, given how much else there is.
     fn tier(&self, job: &Job, stretch: Stretch) -> u64 {
-        let (express, tuning) = (self.contact.express, &self.contact.rail_on(stretch.route).tuning);
+        let (express, tuning) =
+            (self.peer_info.express, &self.peer_info.rail_on(stretch.route).tuning);
         let load = || bits::members(express).map(|lane| self.lanes.states[lane].bytes).sum::<u64>();
         // Counted twice, so that the larger ones leave room for the smallest.
-        if job.heft == Heft::Small
+        if job.size_class == SizeClass::Small
             && express & stretch.route.allowed != 0
             && load() + 2 * job.bytes <= (EXPRESS_LOAD + 1) * tuning.small_bytes as u64
         {
             return express;
         }
-        let backlog = u64::try_from(self.runs.backlog).unwrap_or(u64::MAX);
-        self.contact.tier(backlog / tuning.stripe_bytes as u64)
+        let backlog = u64::try_from(self.requests.backlog).unwrap_or(u64::MAX);
+        self.peer_info.tier(backlog / tuning.stripe_bytes as u64)
     }
 
     /// Gives each suitable lane up to two slices of a run, so that its worker never waits for us.
-    fn deal(&mut self, key: RunKey, office: &mut Office) {
-        while let Some((run, (rest, stretch))) =
-            self.runs.all.get(key).and_then(|run| Some((run, run.peek()?)))
+    fn deal(&mut self, key: RequestKey, context: &mut Context) {
+        while let Some((request, (rest, stretch))) =
+            self.requests.all.get(key).and_then(|request| Some((request, request.peek()?)))
         {
-            let chosen = self.lanes.choose(stretch.route, self.tier(&run.job, stretch));
+            let chosen = self.lanes.choose(stretch.route, self.tier(&request.job, stretch));
             let usable = chosen & self.lanes.up;
-            let run = &mut self.runs.all[key];
-            let is_covered = match (run.rejection.take_if(|_| usable != 0), stretch.mode) {
+            let request = &mut self.requests.all[key];
+            let is_covered = match (request.rejection.take_if(|_| usable != 0), stretch.mode) {
                 (Some(reason), _) => Err(reason),
-                (None, Mode::Direct { leased: true }) => {
-                    self.leases.cover(&run.job, &mut run.leases).map_err(|it| it.to_string())
-                }
+                (None, Mode::Direct { leased: true }) => self
+                    .leases
+                    .cover(&request.job, &mut request.leases)
+                    .map_err(|it| it.to_string()),
                 (None, _) => Ok(true),
             };
             let lacks_lease = match is_covered {
                 Ok(is_covered) => !is_covered,
                 Err(reason) => {
-                    let error = Error::Refused { peer: self.contact.name(), reason };
-                    return self.fail(key, error, office);
+                    let error = Error::Refused { peer: self.peer_info.name(), reason };
+                    return self.fail(key, error, context);
                 }
             };
             if let Some(lane) = lacks_lease.then(|| self.lanes.choose_control()).flatten() {
-                let (regions, number) = self.leases.ask(&run.job, &mut run.leases);
+                let (regions, number) = self.leases.ask(&request.job, &mut request.leases);
                 let body = |region| Body::Lease { region, number };
-                self.lanes.send_list(lane, body, &regions, &mut office.outbox);
+                self.lanes.send_list(lane, body, &regions, &mut context.outbox);
             }
-            run.is_blocked = usable == 0 || lacks_lease;
-            let free = if run.is_blocked { 0 } else { usable & !run.lanes_in_use().1 };
+            request.is_blocked = usable == 0 || lacks_lease;
+            let free = if request.is_blocked { 0 } else { usable & !request.lanes_in_use().1 };
             let Some(lane) = bits::members(free).min_by_key(|&lane| self.lanes.states[lane].bytes)
             else {
-                return self.runs.wait(key);
+                return self.requests.wait(key);
             };
-            let size = slice_bytes(&run.job, stretch, &rest, chosen.count_ones().into());
-            let bytes = run.job.first_slice(rest, size);
-            self.hand_out(key, lane, bytes, stretch.mode, &mut office.outbox);
+            let size = slice_bytes(&request.job, stretch, &rest, chosen.count_ones().into());
+            let bytes = request.job.first_slice(rest, size);
+            self.hand_out(key, lane, bytes, stretch.mode, &mut context.outbox);
         }
     }
 
     fn hand_out(
         &mut self,
-        key: RunKey,
+        key: RequestKey,
         lane: usize,
         bytes: Range<u64>,
         mode: Mode,
         out: &mut Outbox,
     ) {
-        let (run, serial, on) =
-            (&mut self.runs.all[key], out.next_serial(), self.lanes.states[lane].opening);
+        let (request, serial, on) =
+            (&mut self.requests.all[key], out.next_serial(), self.lanes.states[lane].opening);
         let dealt = Dealt {
             serial,
             lane,
             opening: on,
             bytes: if mode == Mode::Mapped { 0 } else { bytes.end - bytes.start },
-            is_relayed: mode.is_relayed(),
+            uses_messages: mode.uses_messages(),
         };
-        run.advance(bytes.end);
-        run.dealt.push(dealt);
+        request.advance(bytes.end);
+        request.dealt.push(dealt);
         self.lanes.load(dealt);
-        let (job, worker) = (run.job.clone(), self.contact.rail(lane).worker);
+        let (job, worker) = (request.job.clone(), self.peer_info.rail(lane).worker);
         job.workers.store(job.workers.load(Relaxed) | 1 << worker, Relaxed);
-        let slice =
-            Slice { serial, run: key.data().as_ffi(), job, bytes, mode, is_retry: run.is_failing };
+        let slice = Slice {
+            serial,
+            request: key.data().as_ffi(),
+            job,
+            bytes,
+            mode,
+            is_retry: request.is_failing,
+        };
         out.command(worker, Command::Move { on, slice });
     }
 
     /// Puts one slice of a solo job on an express lane, unless that has work already.
-    pub fn lend(&mut self, job: &Job, office: &mut Office) {
-        let Some(key) = self.runs.key_of(job).filter(|_| job.is_solo) else { return };
-        let run = &self.runs.all[key];
-        let Some((rest, stretch)) = run.peek().filter(|_| !run.is_failing) else {
+    pub fn lend(&mut self, job: &Job, context: &mut Context) {
+        let Some(key) = self.requests.key_of(job).filter(|_| job.is_solo) else { return };
+        let request = &self.requests.all[key];
+        let Some((rest, stretch)) = request.peek().filter(|_| !request.is_failing) else {
             return;
         };
-        let express = self.contact.express;
+        let express = self.peer_info.express;
         let usable = self.lanes.choose(stretch.route, express) & express & self.lanes.up;
         if let Some(lane) = bits::members(usable).find(|&lane| self.lanes.states[lane].slices == 0)
         {
             // One operation, so that the caller is soon back and small transfers hardly wait.
-            let longest = self.contact.rail(lane).tuning.operation_bytes as u64;
+            let longest = self.peer_info.rail(lane).tuning.operation_bytes as u64;
             let bytes =
                 job.first_slice(rest.clone(), slice_bytes(job, stretch, &rest, 1).min(longest));
-            self.hand_out(key, lane, bytes, stretch.mode, &mut office.outbox);
+            self.hand_out(key, lane, bytes, stretch.mode, &mut context.outbox);
         }
     }
 
     fn release_drained_regions(&mut self, out: &mut Outbox) {
         let Some(lane) = self.lanes.choose_control() else { return };
-        let jobs = self.runs.all.values().map(|run| (&*run.job, !run.dealt.is_empty()));
+        let jobs =
+            self.requests.all.values().map(|request| (&*request.job, !request.dealt.is_empty()));
         let (regions, number) = self.leases.release(jobs);
         self.lanes.send_list(lane, |region| Body::Release { region, number }, &regions, out);
     }
@@ -161,19 +170,19 @@ impl Session {
     /// Spares the peer a change of keys when it deregisters, once we will not be there to be asked.
     fn release_all(&mut self, out: &mut Outbox) {
         if let Some(lane) =
-            self.lanes.control.filter(|&it| self.contact.rail(it).profile.changes_keys)
+            self.lanes.control.filter(|&it| self.peer_info.rail(it).profile.changes_keys)
         {
             let (regions, number) = self.leases.release_all();
             self.lanes.send_list(lane, |region| Body::Release { region, number }, &regions, out);
         }
     }
 
-    fn send_notes(&mut self, office: &mut Office) {
-        let now = office.clock.now;
+    fn send_notes(&mut self, context: &mut Context) {
+        let now = context.clock.now;
         if let Some(lane) = self.lanes.choose_control() {
-            let max_bytes = self.contact.lanes[lane].message_bytes - HEAD_BYTES;
-            while let Some((fragment, excerpt)) = self.notes.next_fragment(max_bytes, now) {
-                self.lanes.send(lane, Body::Note(fragment), Some(excerpt), &mut office.outbox);
+            let max_bytes = self.peer_info.lanes[lane].message_bytes - HEAD_BYTES;
+            while let Some((fragment, payload)) = self.notes.next_fragment(max_bytes, now) {
+                self.lanes.send(lane, Body::Note(fragment), Some(payload), &mut context.outbox);
             }
         }
     }

@@ -5,31 +5,31 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::runs::RunKey;
-use super::{Office, Session};
+use super::requests::RequestKey;
+use super::{Context, Session};
 use crate::control::inbox::cost;
 use crate::error::Result;
-use crate::route::Contact;
+use crate::route::PeerInfo;
 use crate::sys::logging;
 
 /// Names the point in the streams that one transfer or notification waits for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Cue {
+pub(crate) struct Trigger {
     pub peer: u64,
     number: u64,
 }
 
-impl Cue {
-    pub fn new(contact: &Contact) -> Self {
+impl Trigger {
+    pub fn new(peer_info: &PeerInfo) -> Self {
         static NUMBERS: AtomicU64 = AtomicU64::new(0);
-        Self { peer: contact.metadata.instance, number: NUMBERS.fetch_add(1, Relaxed) }
+        Self { peer: peer_info.metadata.instance, number: NUMBERS.fetch_add(1, Relaxed) }
     }
 }
 
 enum Entry {
-    Note(Vec<u8>, Option<Cue>),
+    Note(Vec<u8>, Option<Trigger>),
     /// A transfer that carries a notification.
-    Run(RunKey),
+    Request(RequestKey),
 }
 
 /// The first is a notification whose streams have yet to get there.
@@ -49,62 +49,68 @@ impl Deferred {
         self.queue.iter().filter(|entry| matches!(entry, Entry::Note(..))).count()
     }
 
-    pub fn push_note(&mut self, note: Vec<u8>, cue: Option<Cue>) {
+    pub fn push_note(&mut self, note: Vec<u8>, trigger: Option<Trigger>) {
         self.cost += cost(note.len());
-        self.queue.push_back(Entry::Note(note, cue));
+        self.queue.push_back(Entry::Note(note, trigger));
     }
 
-    pub fn push_run(&mut self, key: RunKey) {
-        self.queue.push_back(Entry::Run(key));
+    pub fn push_run(&mut self, key: RequestKey) {
+        self.queue.push_back(Entry::Request(key));
     }
 }
 
 impl Session {
     /// Its run may have been cancelled meanwhile.
-    pub fn on_cue(&mut self, cue: Cue, result: Result<()>, office: &mut Office) {
-        let is_its = |entry: &Entry| matches!(entry, Entry::Note(_, its) if *its == Some(cue));
+    pub fn on_trigger(&mut self, trigger: Trigger, result: Result<()>, context: &mut Context) {
+        let is_its = |entry: &Entry| matches!(entry, Entry::Note(_, its) if *its == Some(trigger));
         if let Some(place) = self.deferred.queue.iter().position(is_its) {
-            if let Entry::Note(note, cue) = &mut self.deferred.queue[place] {
-                *cue = None;
+            if let Entry::Note(note, trigger) = &mut self.deferred.queue[place] {
+                *trigger = None;
                 if let Err(error) = result {
-                    logging::warn!("peer {:?} was not notified: {error}", self.contact.name());
+                    logging::warn!("peer {:?} was not notified: {error}", self.peer_info.name());
                     self.deferred.cost -= cost(note.len());
                     self.deferred.queue.remove(place);
                     self.undelivered = Some(error);
                 }
             }
-            self.release_deferred(office);
-        } else if let Some((key, run)) = self.runs.all.iter_mut().find(|it| it.1.cue == Some(cue)) {
-            run.cue = None;
+            self.release_deferred(context);
+        } else if let Some((key, request)) =
+            self.requests.all.iter_mut().find(|it| it.1.trigger == Some(trigger))
+        {
+            request.trigger = None;
             match result {
-                Ok(()) => self.resume(key, office),
-                Err(error) => self.fail(key, error, office),
+                Ok(()) => self.resume(key, context),
+                Err(error) => self.fail(key, error, context),
             }
         }
     }
 
-    fn release_deferred(&mut self, office: &mut Office) {
+    fn release_deferred(&mut self, context: &mut Context) {
         while let Some(entry) = self.deferred.queue.pop_front() {
             match entry {
                 Entry::Note(_, Some(_)) => return self.deferred.queue.push_front(entry),
                 Entry::Note(note, None) => {
                     self.deferred.cost -= cost(note.len());
-                    self.queue_note(note, None, office);
+                    self.queue_note(note, None, context);
                 }
-                Entry::Run(key) => {
-                    self.runs.all.get_mut(key).into_iter().for_each(|run| run.follows_note = false);
-                    self.resume(key, office);
+                Entry::Request(key) => {
+                    self.requests
+                        .all
+                        .get_mut(key)
+                        .into_iter()
+                        .for_each(|request| request.follows_note = false);
+                    self.resume(key, context);
                 }
             }
         }
     }
 
-    fn resume(&mut self, key: RunKey, office: &mut Office) {
-        if let Some(run) = self.runs.all.get_mut(key).filter(|run| !run.is_held()) {
-            run.started = office.clock.now;
-            run.job.is_deferred.store(false, Relaxed);
-            self.runs.ready.push_back(key);
-            self.settle(key, office);
+    fn resume(&mut self, key: RequestKey, context: &mut Context) {
+        if let Some(request) = self.requests.all.get_mut(key).filter(|request| !request.is_held()) {
+            request.started = context.clock.now;
+            request.job.is_deferred.store(false, Relaxed);
+            self.requests.ready.push_back(key);
+            self.settle(key, context);
         }
     }
 }

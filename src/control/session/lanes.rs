@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::congestion::{Losses, PathState};
-use super::gauging::Readings;
-use super::runs::Dealt;
+use super::link_stats::Readings;
+use super::requests::Dealt;
 use crate::addresses::Standing;
-use crate::bits::{self, or_else};
 use crate::control::outbox::Outbox;
-use crate::mail::{Command, Excerpt, Opening, Serial};
 use crate::rail::Fault;
-use crate::route::{Contact, Route};
+use crate::request::{Command, Opening, Payload, Serial};
+use crate::route::{PeerInfo, Route};
+use crate::sys::bits::{self, or_else};
 use crate::wire::{self, Body};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(2);
@@ -24,7 +24,7 @@ pub(super) struct LaneState {
     /// What its worker has in hand.
     pub bytes: u64,
     pub slices: usize,
-    pub relays: usize,
+    pub message_slices: usize,
     /// Since when it has had work and no progress. The watchdog sets it.
     pub quiet_since: Option<Instant>,
     /// Since when its worker has only waited for our own GPU.
@@ -38,7 +38,7 @@ pub(super) struct LaneState {
 
 /// A lane is closed, then open while it is probed, and then up.
 pub(super) struct Lanes {
-    contact: Arc<Contact>,
+    peer_info: Arc<PeerInfo>,
     pub epoch: u64,
     pub states: Vec<LaneState>,
     pub open: u64,
@@ -69,12 +69,12 @@ pub(super) struct Lanes {
 }
 
 impl Lanes {
-    pub fn new(contact: Arc<Contact>, epoch: u64) -> Self {
+    pub fn new(peer_info: Arc<PeerInfo>, epoch: u64) -> Self {
         let [open, up, failed, shaky, wanted, favoured, refused, unreachable] = [0; 8];
         let (states, (control, draining, last_fault)) =
-            (vec![LaneState::default(); contact.lanes.len()], Default::default());
+            (vec![LaneState::default(); peer_info.lanes.len()], Default::default());
         Self {
-            contact,
+            peer_info,
             epoch,
             states,
             open,
@@ -109,12 +109,12 @@ impl Lanes {
     pub fn choose_control(&mut self) -> Option<usize> {
         if self.control.is_none() {
             // One path is enough, and one that is on its way up will do.
-            let allowed = self.detour.map_or(self.contact.messages, |route| route.allowed);
+            let allowed = self.detour.map_or(self.peer_info.messages, |route| route.allowed);
             let coming = allowed & (self.open | self.wanted) & !self.failed;
             let first =
                 bits::members(or_else(allowed & self.up, or_else(coming, allowed))).next()?;
-            let route = Route { preferred: self.contact.lanes[first].path, allowed };
-            let chosen = self.choose(route, or_else(self.contact.express, u64::MAX));
+            let route = Route { preferred: self.peer_info.lanes[first].path, allowed };
+            let chosen = self.choose(route, or_else(self.peer_info.express, u64::MAX));
             self.control = bits::members(chosen & self.up).next();
         }
         self.control
@@ -136,18 +136,18 @@ impl Lanes {
 
     #[inline]
     pub fn command(&self, lane: usize, command: Command, out: &mut Outbox) {
-        out.command(self.contact.rail(lane).worker, command);
+        out.command(self.peer_info.rail(lane).worker, command);
     }
 
     pub fn open(&mut self, lane: usize, now: Instant, out: &mut Outbox) {
         let opening =
-            Opening { peer: self.contact.metadata.instance, lane, serial: out.next_serial() };
+            Opening { peer: self.peer_info.metadata.instance, lane, serial: out.next_serial() };
         (self.states[lane].opening, self.states[lane].quiet_since) = (opening.serial, None);
         self.states[lane].losses = Losses::since(now);
         self.open |= 1 << lane;
         self.command(
             lane,
-            Command::Open { opening, contact: self.contact.clone(), epoch: self.epoch },
+            Command::Open { opening, peer_info: self.peer_info.clone(), epoch: self.epoch },
             out,
         );
     }
@@ -156,7 +156,7 @@ impl Lanes {
         self.states.get(opening.lane).is_some_and(|state| state.opening == opening.serial)
     }
 
-    pub fn send(&mut self, lane: usize, body: Body, tail: Option<Excerpt>, out: &mut Outbox) {
+    pub fn send(&mut self, lane: usize, body: Body, tail: Option<Payload>, out: &mut Outbox) {
         self.command(lane, Command::Send { on: self.states[lane].opening, body, tail }, out);
     }
 
@@ -168,7 +168,7 @@ impl Lanes {
         out: &mut Outbox,
     ) {
         for (first, more) in wire::write_regions(ids) {
-            self.send(lane, body(first), Excerpt::whole(more), out);
+            self.send(lane, body(first), Payload::whole(more), out);
         }
     }
 
@@ -176,9 +176,9 @@ impl Lanes {
         self.states[lane].quiet_since = None;
         self.up |= 1 << lane;
         self.shaky &= !(1 << lane);
-        self.proven |= self.contact.lanes[lane].path;
+        self.proven |= self.peer_info.lanes[lane].path;
         for set in [&mut self.failed, &mut self.slow, &mut self.refused, &mut self.unreachable] {
-            *set &= !self.contact.lanes[lane].path;
+            *set &= !self.peer_info.lanes[lane].path;
         }
     }
 
@@ -187,7 +187,7 @@ impl Lanes {
         let state = &mut self.states[dealt.lane];
         state.bytes += dealt.bytes;
         state.slices += 1;
-        state.relays += usize::from(dealt.is_relayed);
+        state.message_slices += usize::from(dealt.uses_messages);
     }
 
     #[inline]
@@ -196,7 +196,7 @@ impl Lanes {
         if state.opening == dealt.opening {
             state.bytes -= dealt.bytes;
             state.slices -= 1;
-            state.relays -= usize::from(dealt.is_relayed);
+            state.message_slices -= usize::from(dealt.uses_messages);
         }
     }
 
@@ -213,7 +213,7 @@ impl Lanes {
 
     /// Work no longer waits for it.
     pub fn shun(&mut self, lane: usize) {
-        self.failed |= self.contact.lanes[lane].path;
+        self.failed |= self.peer_info.lanes[lane].path;
         self.shaky |= 1 << lane;
     }
 
@@ -234,7 +234,7 @@ impl Lanes {
         for set in [&mut self.open, &mut self.up] {
             *set &= !(1 << lane);
         }
-        // The control lane may still hold a receipt.
+        // The control lane may still hold an acknowledgement.
         if self.control.take_if(|control| *control == lane).is_some() || slices > 0 {
             self.draining.push(opening);
         }

@@ -5,14 +5,14 @@ mod congestion;
 mod copies;
 mod dealing;
 mod deferred;
-mod gauging;
 mod lanes;
 mod leases;
+mod link_stats;
 mod notes;
 mod recovery;
 mod refusals;
 mod replies;
-mod runs;
+mod requests;
 mod watchdog;
 
 use std::sync::Arc;
@@ -20,27 +20,27 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use self::abandoned::Abandoned;
 use self::copies::Copies;
-pub(crate) use self::deferred::Cue;
 use self::deferred::Deferred;
+pub(crate) use self::deferred::Trigger;
 use self::lanes::Lanes;
 use self::leases::Leases;
 use self::notes::Notes;
 use self::refusals::Refusals;
-use self::runs::{Run, RunKey, Runs};
-use self::watchdog::Vigil;
+use self::requests::{Request, RequestKey, Requests};
+use self::watchdog::Liveness;
 use super::outbox::Outbox;
-use crate::clock::Clock;
-use crate::counters::Counters;
 use crate::error::{Error, Result};
-use crate::mail::Command;
-use crate::route::{Contact, Job};
+use crate::request::Clock;
+use crate::request::Command;
+use crate::route::{Job, PeerInfo};
+use crate::status::Counters;
 use crate::status::{Latency, TransferCounts};
 use crate::sys::logging;
-use crate::warnings::Warnings;
+use crate::sys::warnings::Warnings;
 use crate::wire::Generation;
 
 /// What outlasts any one session, so that nothing starts again when a peer is removed and added.
-pub(super) struct Office {
+pub(super) struct Context {
     pub clock: Clock,
     pub outbox: Outbox,
     /// For each rail.
@@ -54,7 +54,7 @@ pub(super) struct Office {
     notes_sent: u64,
 }
 
-impl Office {
+impl Context {
     pub fn new(clock: Clock, rails: usize) -> Self {
         Self {
             clock,
@@ -76,7 +76,7 @@ impl Office {
 }
 
 pub(super) struct Session {
-    pub contact: Arc<Contact>,
+    pub peer_info: Arc<PeerInfo>,
     /// How many of the application's handles name it. At none it stays only to finish.
     pub handles: usize,
     pub is_scheduled: bool,
@@ -85,12 +85,12 @@ pub(super) struct Session {
     pub undelivered: Option<Error>,
     ended: TransferCounts,
     lanes: Lanes,
-    runs: Runs,
+    requests: Requests,
     leases: Leases,
     notes: Notes,
     deferred: Deferred,
     refusals: Refusals,
-    vigil: Vigil,
+    liveness: Liveness,
     /// That of the peer's keys, as it last answered.
     generation: Generation,
     abandoned: Option<Abandoned>,
@@ -98,30 +98,30 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn new(contact: Arc<Contact>, office: &mut Office) -> Self {
-        let limit = usize::try_from(contact.metadata.notification_limit).unwrap_or(usize::MAX);
+    pub fn new(peer_info: Arc<PeerInfo>, context: &mut Context) -> Self {
+        let limit = usize::try_from(peer_info.metadata.notification_limit).unwrap_or(usize::MAX);
         Self {
             handles: 0,
             is_scheduled: false,
             counters: Counters::default(),
             undelivered: None,
             ended: TransferCounts::default(),
-            lanes: Lanes::new(contact.clone(), office.next_epoch()),
-            runs: Runs::default(),
+            lanes: Lanes::new(peer_info.clone(), context.next_epoch()),
+            requests: Requests::default(),
             leases: Leases::default(),
-            notes: Notes::new(office.notes_sent, limit),
+            notes: Notes::new(context.notes_sent, limit),
             deferred: Deferred::default(),
             refusals: Refusals::default(),
-            vigil: Vigil::default(),
+            liveness: Liveness::default(),
             generation: 0,
             abandoned: None,
             copies: None,
-            contact,
+            peer_info,
         }
     }
 
     pub fn has_work(&self) -> bool {
-        !self.runs.all.is_empty()
+        !self.requests.all.is_empty()
             || !self.notes.is_empty()
             || !self.deferred.is_empty()
             || !self.refusals.is_empty()
@@ -131,11 +131,11 @@ impl Session {
 
     /// How much a look at its deadlines has to go through.
     pub fn weight(&self) -> usize {
-        1 + self.runs.all.len()
+        1 + self.requests.all.len()
     }
 
-    pub fn has_run(&self, test: impl Fn(&Job) -> bool) -> bool {
-        self.runs.all.values().any(|run| test(&run.job))
+    pub fn has_request(&self, test: impl Fn(&Job) -> bool) -> bool {
+        self.requests.all.values().any(|request| test(&request.job))
     }
 
     pub fn owes_notes(&self) -> bool {
@@ -151,33 +151,33 @@ impl Session {
         &mut self,
         job: Arc<Job>,
         note: Option<Vec<u8>>,
-        cue: Option<Cue>,
-        office: &mut Office,
+        trigger: Option<Trigger>,
+        context: &mut Context,
     ) {
-        let has_room = || note.as_ref().map_or(Ok(()), |note| self.check_room(note, office));
+        let has_room = || note.as_ref().map_or(Ok(()), |note| self.check_room(note, context));
         if let Err(error) = job.check_is_current().and_then(|()| has_room()) {
-            self.count_end(Some(&error), office);
+            self.count_end(Some(&error), context);
             return job.finish(Err(error));
         }
-        let key = self.runs.insert(Run::new(job, note, office.clock.now));
-        let run = &mut self.runs.all[key];
-        (run.detour, run.cue) = (self.lanes.detour, cue);
-        run.follows_note = run.note.is_some() && !self.deferred.is_empty();
-        run.job.is_deferred.store(run.is_held(), Relaxed);
-        if run.follows_note {
+        let key = self.requests.insert(Request::new(job, note, context.clock.now));
+        let request = &mut self.requests.all[key];
+        (request.detour, request.trigger) = (self.lanes.detour, trigger);
+        request.follows_note = request.note.is_some() && !self.deferred.is_empty();
+        request.job.is_deferred.store(request.is_held(), Relaxed);
+        if request.follows_note {
             self.deferred.push_run(key);
         }
-        self.settle(key, office);
+        self.settle(key, context);
     }
 
     pub fn transfers(&self) -> TransferCounts {
-        let running_bytes = self.runs.backlog.try_into().unwrap_or(u64::MAX);
-        TransferCounts { running: self.runs.all.len() as u64, running_bytes, ..self.ended }
+        let running_bytes = self.requests.backlog.try_into().unwrap_or(u64::MAX);
+        TransferCounts { running: self.requests.all.len() as u64, running_bytes, ..self.ended }
     }
 
     #[inline]
-    fn count_end(&mut self, error: Option<&Error>, office: &mut Office) {
-        for counts in [&mut self.ended, &mut office.transfers] {
+    fn count_end(&mut self, error: Option<&Error>, context: &mut Context) {
+        for counts in [&mut self.ended, &mut context.transfers] {
             match error {
                 None => counts.done += 1,
                 Some(Error::Cancelled(_) | Error::Closed) => counts.cancelled += 1,
@@ -186,106 +186,124 @@ impl Session {
         }
     }
 
-    fn check_room(&self, note: &[u8], office: &Office) -> Result<()> {
-        let has_room = self.notes.has_room_for(note.len() + self.deferred.cost, office.clock.now);
-        has_room.then_some(()).ok_or_else(|| Error::NotificationsFull(self.contact.name()))
+    fn check_room(&self, note: &[u8], context: &Context) -> Result<()> {
+        let has_room = self.notes.has_room_for(note.len() + self.deferred.cost, context.clock.now);
+        has_room.then_some(()).ok_or_else(|| Error::NotificationsFull(self.peer_info.name()))
     }
 
-    fn queue_note(&mut self, note: Vec<u8>, job: Option<Arc<Job>>, office: &mut Office) {
-        office.notes_sent += 1;
+    fn queue_note(&mut self, note: Vec<u8>, job: Option<Arc<Job>>, context: &mut Context) {
+        context.notes_sent += 1;
         if let Some((job, lane)) = job.as_ref().zip(self.lanes.control) {
-            job.workers.fetch_or(1 << self.contact.rail(lane).worker, Relaxed);
+            job.workers.fetch_or(1 << self.peer_info.rail(lane).worker, Relaxed);
         }
         self.notes.push(note, job);
     }
 
-    pub fn notify(&mut self, note: Vec<u8>, cue: Option<Cue>, office: &mut Office) -> Result<()> {
+    pub fn notify(
+        &mut self,
+        note: Vec<u8>,
+        trigger: Option<Trigger>,
+        context: &mut Context,
+    ) -> Result<()> {
         self.undelivered.take().map_or(Ok(()), Err)?;
-        self.check_room(&note, office)?;
-        match cue.is_none() && self.deferred.is_empty() {
-            true => self.queue_note(note, None, office),
-            false => self.deferred.push_note(note, cue),
+        self.check_room(&note, context)?;
+        match trigger.is_none() && self.deferred.is_empty() {
+            true => self.queue_note(note, None, context),
+            false => self.deferred.push_note(note, trigger),
         }
         Ok(())
     }
 
     /// Ends the run if nothing of it is left.
     #[inline]
-    fn settle(&mut self, key: RunKey, office: &mut Office) {
-        let Some(Run { job, note, failure, started, .. }) = self.runs.remove_if_over(key) else {
+    fn settle(&mut self, key: RequestKey, context: &mut Context) {
+        let Some(Request { job, note, failure, started, .. }) = self.requests.remove_if_over(key)
+        else {
             return;
         };
-        self.count_end(failure.as_ref().map(|(error, _)| error), office);
+        self.count_end(failure.as_ref().map(|(error, _)| error), context);
         if let Some((error, _)) = failure {
             return match error {
                 Error::Refused { .. } if job.check_is_current().is_ok() => {
-                    self.refusals.push(job, error, office.clock.now)
+                    self.refusals.push(job, error, context.clock.now)
                 }
                 _ => job.finish(Err(error)),
             };
         }
-        let took = office.clock.now - started;
-        office.latency.record(took);
-        job.contact.meter.record(job.bytes, job.pieces, took);
+        let took = context.clock.now - started;
+        context.latency.record(took);
+        job.peer_info.meter.record(job.bytes, job.pieces, took);
         match note {
-            Some(note) => self.queue_note(note, Some(job), office),
+            Some(note) => self.queue_note(note, Some(job), context),
             None => job.finish(Ok(())),
         }
     }
 
     /// Starts nothing more of the run, which ends with `error` once it has drained.
-    fn fail(&mut self, key: RunKey, error: Error, office: &mut Office) {
-        let Some(run) = self.runs.all.get_mut(key).filter(|run| run.failure.is_none()) else {
+    fn fail(&mut self, key: RequestKey, error: Error, context: &mut Context) {
+        let Some(request) =
+            self.requests.all.get_mut(key).filter(|request| request.failure.is_none())
+        else {
             return;
         };
-        run.failure = Some((error, office.clock.now));
-        run.job.mark_stuck();
-        for dealt in &run.dealt {
-            office
+        request.failure = Some((error, context.clock.now));
+        request.job.mark_stuck();
+        for dealt in &request.dealt {
+            context
                 .outbox
-                .command(self.contact.rail(dealt.lane).worker, Command::Halt(dealt.serial));
+                .command(self.peer_info.rail(dealt.lane).worker, Command::Halt(dealt.serial));
         }
-        self.settle(key, office);
+        self.settle(key, context);
     }
 
     /// Fails the transfers that pass `test` and still move data.
-    pub fn fail_runs(&mut self, test: impl Fn(&Job) -> bool, error: &Error, office: &mut Office) {
-        let failing =
-            self.runs.all.iter().filter(|(_, run)| run.failure.is_none() && test(&run.job));
+    pub fn fail_requests(
+        &mut self,
+        test: impl Fn(&Job) -> bool,
+        error: &Error,
+        context: &mut Context,
+    ) {
+        let failing = self
+            .requests
+            .all
+            .iter()
+            .filter(|(_, request)| request.failure.is_none() && test(&request.job));
         let keys: Vec<_> = failing.map(|(key, _)| key).collect();
-        keys.into_iter().for_each(|key| self.fail(key, error.clone(), office));
+        keys.into_iter().for_each(|key| self.fail(key, error.clone(), context));
         if matches!(error, Error::Cancelled(_) | Error::Closed) {
             self.refusals.end(test);
         }
     }
 
-    pub fn cancel(&mut self, job: &Job, error: Error, office: &mut Office) {
+    pub fn cancel(&mut self, job: &Job, error: Error, context: &mut Context) {
         self.refusals.end(|refused| std::ptr::eq(refused, job));
-        match self.runs.key_of(job) {
-            Some(key) => match &mut self.runs.all[key].failure {
+        match self.requests.key_of(job) {
+            Some(key) => match &mut self.requests.all[key].failure {
                 // Nobody waits to hear whether the peer stays.
                 Some((refusal @ Error::Refused { .. }, _)) => *refusal = error,
-                _ => self.fail(key, error, office),
+                _ => self.fail(key, error, context),
             },
             None => self.notes.detach(job, error),
         }
     }
 
     /// Drops one handle, and cancels its transfers, even those that only await their notification.
-    pub fn remove(&mut self, contact: &Arc<Contact>, office: &mut Office) {
-        contact.removed.store(true, Relaxed);
+    pub fn remove(&mut self, peer_info: &Arc<PeerInfo>, context: &mut Context) {
+        peer_info.removed.store(true, Relaxed);
         self.handles -= 1;
-        let (is_its, error) =
-            (|job: &Job| Arc::ptr_eq(&job.contact, contact), Error::Cancelled(Job::PEER_REMOVED));
-        self.fail_runs(is_its, &error, office);
+        let (is_its, error) = (
+            |job: &Job| Arc::ptr_eq(&job.peer_info, peer_info),
+            Error::Cancelled(Job::PEER_REMOVED),
+        );
+        self.fail_requests(is_its, &error, context);
         self.notes.detach_all(is_its, &error);
     }
 
     /// Ends every transfer at once. The rails have gone, so nothing moves any more.
     pub fn abandon(mut self, error: &Error) {
-        self.runs.all.values().for_each(|run| run.job.finish(Err(error.clone())));
+        self.requests.all.values().for_each(|request| request.job.finish(Err(error.clone())));
         self.refusals.end(|_| true);
-        let (name, count) = (self.contact.name(), self.notes.len() + self.deferred.notes());
+        let (name, count) = (self.peer_info.name(), self.notes.len() + self.deferred.notes());
         if count > 0 {
             logging::warn!("peer {name:?} has not confirmed {count} notifications");
         }

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use crate::control::inbox::cost;
 use crate::error::Error;
-use crate::mail::Excerpt;
+use crate::request::Payload;
 use crate::route::Job;
-use crate::wire::{Complaint, Fragment, Position, Receipt};
+use crate::wire::{Ack, Fragment, Nack, Position};
 
 const WINDOW_FRAGMENTS: usize = 32;
 /// How long the peer's word on its room is believed.
@@ -80,7 +80,7 @@ impl Notes {
         self.standalone_cost.saturating_sub(if is_begun { next.offset as usize } else { 0 })
     }
 
-    pub fn awaits_receipt(&self) -> bool {
+    pub fn awaits_ack(&self) -> bool {
         !self.in_flight.is_empty()
     }
 
@@ -107,7 +107,7 @@ impl Notes {
     }
 
     /// A fragment of at most `max_bytes`, which then counts as sent.
-    pub fn next_fragment(&mut self, max_bytes: usize, now: Instant) -> Option<(Fragment, Excerpt)> {
+    pub fn next_fragment(&mut self, max_bytes: usize, now: Instant) -> Option<(Fragment, Payload)> {
         let held = self.cursor.note - self.first;
         let may_send = match self.retry_at {
             Some(at) => now >= at && self.in_flight.is_empty(),
@@ -124,7 +124,7 @@ impl Notes {
         };
         self.cursor = fragment.end(range.len());
         self.in_flight.push_back(self.cursor);
-        Some((fragment, Excerpt { note: bytes.clone(), range }))
+        Some((fragment, Payload { note: bytes.clone(), range }))
     }
 
     pub fn rewind(&mut self) {
@@ -145,12 +145,12 @@ impl Notes {
         self.cursor = self.cursor.max(Position { note: self.first, offset: 0 });
     }
 
-    pub fn on_receipt(&mut self, receipt: Receipt, now: Instant, full: impl Fn() -> Error) {
-        self.room = Some((usize::try_from(receipt.room).unwrap_or(usize::MAX), now));
-        self.confirm(receipt.next);
-        match receipt.complaint.filter(|&(_, attempt)| attempt == self.attempt) {
-            Some((Complaint::Gap, _)) => self.rewind(),
-            Some((Complaint::Full, _)) => {
+    pub fn on_ack(&mut self, ack: Ack, now: Instant, full: impl Fn() -> Error) {
+        self.room = Some((usize::try_from(ack.room).unwrap_or(usize::MAX), now));
+        self.confirm(ack.next);
+        match ack.nack.filter(|&(_, attempt)| attempt == self.attempt) {
+            Some((Nack::Gap, _)) => self.rewind(),
+            Some((Nack::Full, _)) => {
                 // None of the queue has been taken, so its notes can be numbered anew.
                 for note in std::mem::take(&mut self.queue) {
                     match note.job {
@@ -167,7 +167,7 @@ impl Notes {
             None if self
                 .queue
                 .front()
-                .is_some_and(|note| cost(note.bytes.len()) as u64 <= receipt.room) =>
+                .is_some_and(|note| cost(note.bytes.len()) as u64 <= ack.room) =>
             {
                 self.retry_at = None
             }

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::{Office, Session};
+use super::{Context, Session};
 use crate::addresses::Standing;
-use crate::bits;
-use crate::counters::Counters;
 use crate::error::Error;
-use crate::mail::Opening;
 use crate::rail::{Cause, Fault};
+use crate::request::Opening;
 use crate::route::Lane;
+use crate::status::Counters;
+use crate::sys::bits;
 use crate::sys::logging;
 use crate::wire::Body;
 
@@ -19,10 +19,10 @@ const REFUSAL_GRACE: Duration = Duration::from_millis(300);
 
 impl Session {
     #[inline]
-    pub(super) fn open_wanted_lanes(&mut self, office: &mut Office) {
-        for lane in bits::members(self.lanes.take_due(office.clock.now)) {
-            self.lanes.open(lane, office.clock.now, &mut office.outbox);
-            self.lanes.send(lane, self.probe(lane), None, &mut office.outbox);
+    pub(super) fn open_wanted_lanes(&mut self, context: &mut Context) {
+        for lane in bits::members(self.lanes.take_due(context.clock.now)) {
+            self.lanes.open(lane, context.clock.now, &mut context.outbox);
+            self.lanes.send(lane, self.probe(lane), None, &mut context.outbox);
         }
     }
 
@@ -31,16 +31,16 @@ impl Session {
     }
 
     fn describe(&self, lane: usize) -> String {
-        let (ours, lane) = (&self.contact.rail(lane).name, &self.contact.lanes[lane]);
+        let (ours, lane) = (&self.peer_info.rail(lane).name, &self.peer_info.lanes[lane]);
         let theirs =
             lane.way.map_or(format!("rail {}", lane.remote), |way| way.to.ip().to_string());
-        format!("{ours} to {theirs} of peer {:?}", self.contact.metadata.name)
+        format!("{ours} to {theirs} of peer {:?}", self.peer_info.metadata.name)
     }
 
-    pub(super) fn on_lane_up(&mut self, lane: usize, office: &Office) {
+    pub(super) fn on_lane_up(&mut self, lane: usize, context: &Context) {
         logging::debug!("lane from {} is up", self.describe(lane));
         if self.lanes.detour.is_some() {
-            office.warnings.once(
+            context.warnings.once(
                 "peers on this host are now reached through the network, which is slower, since \
                  engines' files have been removed from /dev/shm; if a logout did that, set \
                  RemoveIPC=no in logind.conf"
@@ -48,63 +48,63 @@ impl Session {
             );
         }
         // The first connection on a path is progress. Later ones could follow each other for ever.
-        if self.contact.lanes[lane].way.is_some() && !bits::has(self.lanes.proven, lane) {
-            self.excuse_wait(lane, office.clock.now, |run| run.is_blocked);
+        if self.peer_info.lanes[lane].way.is_some() && !bits::has(self.lanes.proven, lane) {
+            self.excuse_wait(lane, context.clock.now, |request| request.is_blocked);
         }
         self.lanes.came_up(lane);
-        self.runs.have_news = true;
+        self.requests.have_news = true;
     }
 
-    pub fn on_broken(&mut self, opening: Opening, fault: Fault, office: &mut Office) {
+    pub fn on_broken(&mut self, opening: Opening, fault: Fault, context: &mut Context) {
         if self.lanes.is_current(opening) {
-            self.on_lane_failed(opening.lane, fault, office);
+            self.on_lane_failed(opening.lane, fault, context);
         }
     }
 
     pub fn on_closed(&mut self, opening: Opening) {
         self.lanes.on_closed(opening.serial);
-        self.runs.have_news = true;
+        self.requests.have_news = true;
     }
 
     pub(super) fn has_alternative(&self, lane: usize) -> bool {
-        let others = self.contact.network & !self.contact.lanes[lane].path;
-        let likely = self.contact.lanes_among(others, |lane| lane.standing <= Standing::Routed);
+        let others = self.peer_info.network & !self.peer_info.lanes[lane].path;
+        let likely = self.peer_info.lanes_among(others, |lane| lane.standing <= Standing::Routed);
         let alternatives = likely & self.expected() | others & self.lanes.proven;
-        bits::has(self.contact.network, lane) && alternatives != 0
+        bits::has(self.peer_info.network, lane) && alternatives != 0
     }
 
     /// The lanes whose standing is believed. Behind NAT, a peer may be on another network that has
     /// the same private addresses.
     fn expected(&self) -> u64 {
-        if self.contact.advertised == 0 { u64::MAX } else { self.lanes.proven }
+        if self.peer_info.advertised == 0 { u64::MAX } else { self.lanes.proven }
     }
 
     pub(super) fn would_be_missed(&self, lane: usize) -> bool {
         bits::has(self.lanes.favoured & !self.lanes.failed & self.expected(), lane)
-            && self.contact.lanes[lane].standing == Standing::OnLink
+            && self.peer_info.lanes[lane].standing == Standing::OnLink
     }
 
-    pub(super) fn report_failover(&mut self, lane: usize, reason: &str, office: &mut Office) {
+    pub(super) fn report_failover(&mut self, lane: usize, reason: &str, context: &mut Context) {
         logging::warn!(
             "lane from {} failed, so the others take over: {reason}",
             self.describe(lane)
         );
-        self.count(lane, &Counters { failovers: 1, ..Counters::default() }, office);
+        self.count(lane, &Counters { failovers: 1, ..Counters::default() }, context);
     }
 
     /// Whether the lane has something under way.
     pub(super) fn is_busy(&self, lane: usize) -> bool {
-        let awaits_reply = || self.leases.asked > 0 || self.notes.awaits_receipt();
+        let awaits_reply = || self.leases.asked > 0 || self.notes.awaits_ack();
         self.lanes.states[lane].slices > 0
             || bits::has(self.lanes.open & !self.lanes.up, lane)
             || (self.lanes.control == Some(lane) && awaits_reply())
     }
 
-    pub(super) fn on_lane_failed(&mut self, lane: usize, fault: Fault, office: &mut Office) {
+    pub(super) fn on_lane_failed(&mut self, lane: usize, fault: Fault, context: &mut Context) {
         let (Lane { path, standing, way, .. }, was_up) =
-            (self.contact.lanes[lane], bits::has(self.lanes.up, lane));
+            (self.peer_info.lanes[lane], bits::has(self.lanes.up, lane));
         let to = way.map(|way| format!(" to {}", way.to.ip())).unwrap_or_default();
-        let reason = format!("{}{to}: {}", self.contact.rail(lane).name, fault.reason);
+        let reason = format!("{}{to}: {}", self.peer_info.rail(lane).name, fault.reason);
         let is_failover = match was_up {
             true => {
                 bits::members(path).any(|lane| self.is_busy(lane)) && fault.cause != Cause::Rejected
@@ -117,45 +117,45 @@ impl Session {
             && fault.cause == Cause::Aborted
             && self.lanes.states[lane].readings.last.is_some_and(|it| it.is_acknowledged);
         if is_failover && !is_sound && self.has_alternative(lane) {
-            self.report_failover(lane, &fault.reason, office);
+            self.report_failover(lane, &fault.reason, context);
         } else {
             logging::debug!("lane from {} failed: {}", self.describe(lane), fault.reason);
         }
-        self.lanes.fail(lane, office.clock.now);
-        let is_likeliest = bits::has(self.lanes.proven | self.contact.advertised, lane);
+        self.lanes.fail(lane, context.clock.now);
+        let is_likeliest = bits::has(self.lanes.proven | self.peer_info.advertised, lane);
         let standing = match standing {
             _ if is_likeliest => Standing::OnLink,
-            Standing::OnLink if self.contact.advertised != 0 => Standing::Routed,
+            Standing::OnLink if self.peer_info.advertised != 0 => Standing::Routed,
             standing => standing,
         };
         if self.lanes.last_fault.as_ref().is_none_or(|(last, _)| standing <= *last) {
             self.lanes.last_fault = Some((standing, Fault { reason, ..fault }));
         }
-        self.runs.have_news = true;
-        // The peer's last receipt may wait on another lane. The next probe finds it gone again.
-        let may_be_confirmed = self.notes.awaits_receipt() && self.lanes.control != Some(lane);
+        self.requests.have_news = true;
+        // The peer's last acknowledgement may wait on another lane. The next probe finds it gone again.
+        let may_be_confirmed = self.notes.awaits_ack() && self.lanes.control != Some(lane);
         if fault.cause == Cause::Gone && !may_be_confirmed {
-            return self.lose(format!("{}; {RELOAD}", fault.reason), office);
+            return self.lose(format!("{}; {RELOAD}", fault.reason), context);
         }
         if fault.cause == Cause::Displaced {
-            return self.take_detour(fault.reason, office);
+            return self.take_detour(fault.reason, context);
         }
         if was_up || fault.cause == Cause::Gone {
-            return self.reset(office);
+            return self.reset(context);
         }
-        self.lanes.close(lane, &mut office.outbox);
+        self.lanes.close(lane, &mut context.outbox);
         match fault.cause {
             Cause::Refused | Cause::Rejected => self.lanes.refused |= path,
             Cause::Unreachable => self.lanes.unreachable |= path,
             _ => {}
         }
-        self.believe_refusals(office);
+        self.believe_refusals(context);
     }
 
     /// What to add to an error about a tcp peer that has never been reached.
     pub(super) fn nat_hint(&self) -> &'static str {
-        let has_addresses = self.contact.lanes.iter().any(|lane| lane.way.is_some());
-        match self.contact.advertised {
+        let has_addresses = self.peer_info.lanes.iter().any(|lane| lane.way.is_some());
+        match self.peer_info.advertised {
             _ if !has_addresses || self.lanes.proven != 0 => "",
             0 => "; if it is behind NAT, give it its public address in `advertise`",
             _ => "; see that its `advertise` is right, and that its router forwards its port",
@@ -163,71 +163,72 @@ impl Session {
     }
 
     /// A link may come back, but a host that says that nobody is there is believed.
-    pub(super) fn believe_refusals(&mut self, office: &mut Office) {
-        let (all, now) = (self.contact.network, office.clock.now);
+    pub(super) fn believe_refusals(&mut self, context: &mut Context) {
+        let (all, now) = (self.peer_info.network, context.clock.now);
         let (refused, unreachable) = (self.lanes.refused & all, self.lanes.unreachable);
         if self.lanes.up != 0 || refused == 0 {
             return self.lanes.refused_since = None;
         }
-        let proven = self.lanes.proven & self.contact.lanes_among(all, |lane| lane.way.is_some());
-        let on_link = self.contact.lanes_among(all, |lane| lane.standing == Standing::OnLink);
+        let proven = self.lanes.proven & self.peer_info.lanes_among(all, |lane| lane.way.is_some());
+        let on_link = self.peer_info.lanes_among(all, |lane| lane.standing == Standing::OnLink);
         let all_have_said =
             bits::or_else(proven, on_link) & !refused == 0 && all & !(refused | unreachable) == 0;
         // A host's other addresses may never answer, and behind NAT they may be another host's.
-        let decisive = bits::or_else(proven, self.contact.likeliest(all) | self.contact.advertised);
-        let has_doors = self.contact.lanes.iter().any(|lane| lane.way.is_some());
+        let decisive =
+            bits::or_else(proven, self.peer_info.likeliest(all) | self.peer_info.advertised);
+        let has_listen_addresses = self.peer_info.lanes.iter().any(|lane| lane.way.is_some());
         let since = &mut self.lanes.refused_since;
-        *since = (has_doors && decisive & !refused == 0).then(|| since.unwrap_or(now));
+        *since = (has_listen_addresses && decisive & !refused == 0).then(|| since.unwrap_or(now));
         if all_have_said || since.is_some_and(|since| now - since >= REFUSAL_GRACE) {
             let reason = self.lanes.last_fault.as_ref().map_or("", |(_, fault)| &fault.reason);
             let hint = self.nat_hint();
             let reason = format!("nobody is at its address any more ({reason}); {RELOAD}{hint}");
-            self.lose(reason, office);
-            self.forget_abandoned(office);
+            self.lose(reason, context);
+            self.forget_abandoned(context);
         }
     }
 
     /// Turns to the network, since a peer on this host can no longer be reached through shared memory.
-    fn take_detour(&mut self, reason: String, office: &mut Office) {
-        if self.contact.network == 0 {
+    fn take_detour(&mut self, reason: String, context: &mut Context) {
+        if self.peer_info.network == 0 {
             let cure = "start both engines anew, or give them a network to fall back on";
-            return self.lose(format!("{reason}; {cure}"), office);
+            return self.lose(format!("{reason}; {cure}"), context);
         }
-        let detour = Some(self.contact.detour());
-        self.runs.all.values_mut().for_each(|run| run.detour = detour);
+        let detour = Some(self.peer_info.detour());
+        self.requests.all.values_mut().for_each(|request| request.detour = detour);
         self.lanes.detour = detour;
-        self.reset(office);
+        self.reset(context);
     }
 
     /// Closes every lane and starts a new epoch. What was in flight is replayed in it.
-    pub fn reset(&mut self, office: &mut Office) {
-        bits::members(self.lanes.open).for_each(|lane| self.lanes.close(lane, &mut office.outbox));
+    pub fn reset(&mut self, context: &mut Context) {
+        bits::members(self.lanes.open).for_each(|lane| self.lanes.close(lane, &mut context.outbox));
         (self.lanes.epoch, self.lanes.refused, self.lanes.unreachable) =
-            (office.next_epoch(), 0, 0);
+            (context.next_epoch(), 0, 0);
         (self.leases, self.lanes.refused_since) = Default::default();
-        self.runs.all.values_mut().for_each(|run| run.leases = Default::default());
-        self.runs.have_news = true;
+        self.requests.all.values_mut().for_each(|request| request.leases = Default::default());
+        self.requests.have_news = true;
         self.notes.rewind();
-        self.vigil.reminder = None;
+        self.liveness.reminder = None;
     }
 
     /// Fails all that is under way. Later work starts afresh.
-    pub(super) fn lose(&mut self, reason: String, office: &mut Office) {
-        self.give_up(Error::PeerLost { peer: self.contact.name(), reason }, office);
+    pub(super) fn lose(&mut self, reason: String, context: &mut Context) {
+        self.give_up(Error::PeerLost { peer: self.peer_info.name(), reason }, context);
     }
 
     /// Fails the transfers with a peer that is only slow. Standalone notifications go on waiting.
-    pub(super) fn outwait(&mut self, error: Error, office: &mut Office) {
+    pub(super) fn outwait(&mut self, error: Error, context: &mut Context) {
         if self.handles == 0 || !self.notes.has_standalone() {
-            return self.give_up(error, office);
+            return self.give_up(error, context);
         }
-        self.fail_runs(|_| true, &error, office);
+        self.fail_requests(|_| true, &error, context);
         self.notes.detach_all(|_| true, &error);
-        self.start_afresh(office);
+        self.start_afresh(context);
     }
 
-    pub(super) fn give_up(&mut self, error: Error, office: &mut Office) {
-        self.fail_runs(|_| true, &error, office);
+    pub(super) fn give_up(&mut self, error: Error, context: &mut Context) {
+        self.fail_requests(|_| true, &error, context);
         if matches!(error, Error::PeerLost { .. }) {
             self.refusals.on_lost(&error);
         }
@@ -236,12 +237,12 @@ impl Session {
             logging::warn!("{dropped} notifications may not have arrived: {error}");
             self.undelivered = Some(error);
         }
-        self.start_afresh(office);
+        self.start_afresh(context);
     }
 
-    pub(super) fn start_afresh(&mut self, office: &mut Office) {
-        self.reset(office);
+    pub(super) fn start_afresh(&mut self, context: &mut Context) {
+        self.reset(context);
         self.lanes.forget_failures();
-        self.vigil = Default::default();
+        self.liveness = Default::default();
     }
 }

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Office, Session};
+use super::{Context, Session};
 use crate::error::Error;
 use crate::route::Job;
 
@@ -57,15 +57,15 @@ impl Refusals {
 }
 
 impl Session {
-    pub(super) fn watch_refusals(&mut self, office: &mut Office) {
-        let now = office.clock.now;
-        self.refusals.end_older_than(LONGEST_WAIT.min(office.clock.timeout), now);
+    pub(super) fn watch_refusals(&mut self, context: &mut Context) {
+        let now = context.clock.now;
+        self.refusals.end_older_than(LONGEST_WAIT.min(context.clock.timeout), now);
         let Some(&(.., since)) = self.refusals.waiting.front() else { return };
         // This also opens a lane if there is none, which shows whether anybody is there.
         let Some(lane) = self.lanes.choose_control() else { return };
         if now - since.max(self.refusals.last_probe.unwrap_or(since)) >= GRACE {
             self.refusals.last_probe = Some(now);
-            self.lanes.send(lane, self.probe(lane), None, &mut office.outbox);
+            self.lanes.send(lane, self.probe(lane), None, &mut context.outbox);
         }
     }
 }

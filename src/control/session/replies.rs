@@ -4,132 +4,142 @@ use rustc_hash::FxHashSet;
 use slotmap::KeyData;
 
 use super::recovery::RELOAD;
-use super::{Office, Session};
-use crate::bits;
-use crate::counters::Counters;
+use super::{Context, Session};
 use crate::error::Error;
-use crate::mail::{Command, Ended, Opening, Setback};
+use crate::request::{Command, Ended, Opening, SliceError};
 use crate::route::Job;
+use crate::status::Counters;
+use crate::sys::bits;
 use crate::wire::{self, Generation, Head, Position, Refusal, Reply, RmaTarget};
 
 impl Session {
     #[inline]
-    pub fn on_progress(&mut self, opening: Opening, counters: &Counters, office: &mut Office) {
-        self.count(opening.lane, counters, office);
-        self.vigil.on_progress();
+    pub fn on_progress(&mut self, opening: Opening, counters: &Counters, context: &mut Context) {
+        self.count(opening.lane, counters, context);
+        self.liveness.on_progress();
         if self.lanes.is_current(opening) {
             self.lanes.progressed(opening.lane);
             if self.lanes.states[opening.lane].losses.are_pending() && counters.operations > 0 {
-                self.on_recovered(opening.lane, office.clock.now);
+                self.on_recovered(opening.lane, context.clock.now);
             }
         }
-        let (since, now) = (&mut self.lanes.states[opening.lane].waiting_since, office.clock.now);
+        let (since, now) = (&mut self.lanes.states[opening.lane].waiting_since, context.clock.now);
         *since = (counters.operations == 0).then(|| since.unwrap_or(now));
-        if since.take_if(|since| now - *since >= office.clock.timeout).is_some() {
-            self.runs
+        if since.take_if(|since| now - *since >= context.clock.timeout).is_some() {
+            self.requests
                 .all
                 .values()
-                .filter(|run| !run.is_held())
-                .for_each(|run| run.job.mark_stuck());
+                .filter(|request| !request.is_held())
+                .for_each(|request| request.job.mark_stuck());
         }
     }
 
     #[inline]
-    pub(super) fn count(&mut self, lane: usize, counters: &Counters, office: &mut Office) {
+    pub(super) fn count(&mut self, lane: usize, counters: &Counters, context: &mut Context) {
         self.counters.add(counters);
-        office.counters[self.contact.lanes[lane].local].add(counters);
+        context.counters[self.peer_info.lanes[lane].local].add(counters);
     }
 
-    pub fn on_moved(&mut self, run: u64) {
-        if let Some(run) = self.runs.all.get_mut(KeyData::from_ffi(run).into()) {
-            (run.is_failing, run.stuck_since) = (false, None);
+    pub fn on_moved(&mut self, request: u64) {
+        if let Some(request) = self.requests.all.get_mut(KeyData::from_ffi(request).into()) {
+            (request.is_failing, request.stuck_since) = (false, None);
         }
     }
 
-    pub fn on_ended(&mut self, ended: Ended, office: &mut Office) {
-        let Ended { opening, serial, run, counters, undone, has_failed, has_strays, setback } =
-            ended;
-        let has_strays = has_strays && self.on_abandoned(opening.lane, office);
+    pub fn on_ended(&mut self, ended: Ended, context: &mut Context) {
+        let Ended {
+            opening,
+            serial,
+            request,
+            counters,
+            undone,
+            has_failed,
+            has_strays,
+            error_kind,
+        } = ended;
+        let has_strays = has_strays && self.on_abandoned(opening.lane, context);
         self.lanes.states[opening.lane].waiting_since = None;
         match counters.operations {
-            0 => self.count(opening.lane, &counters, office),
-            _ => self.on_progress(opening, &counters, office),
+            0 => self.count(opening.lane, &counters, context),
+            _ => self.on_progress(opening, &counters, context),
         }
-        let key = KeyData::from_ffi(run).into();
-        let Some(run) = self.runs.all.get_mut(key) else { return };
-        let Some(place) = run.dealt.iter().position(|dealt| dealt.serial == serial) else { return };
-        let dealt = run.dealt.swap_remove(place);
+        let key = KeyData::from_ffi(request).into();
+        let Some(request) = self.requests.all.get_mut(key) else { return };
+        let Some(place) = request.dealt.iter().position(|dealt| dealt.serial == serial) else {
+            return;
+        };
+        let dealt = request.dealt.swap_remove(place);
         let is_cut_off = !undone.is_empty() && !self.lanes.is_current(opening);
-        let has_copies = is_cut_off && dealt.is_relayed && run.writes_to_gpu();
+        let has_copies = is_cut_off && dealt.uses_messages && request.writes_to_gpu();
         self.lanes.unload(dealt);
         if undone.is_empty() {
-            (run.is_failing, run.stuck_since) = (false, None);
+            (request.is_failing, request.stuck_since) = (false, None);
         }
-        run.is_failing |= has_failed;
-        run.has_strays |= has_strays;
-        run.has_copies |= has_copies;
-        run.replay.extend(undone.into_iter().rev());
-        match setback.map(|setback| *setback) {
-            Some(Setback::Rejected(reason)) => run.rejection = Some(reason),
-            Some(Setback::Unmapped) => run.is_unmapped = true,
-            Some(Setback::Fatal(error)) => self.fail(key, error, office),
+        request.is_failing |= has_failed;
+        request.has_strays |= has_strays;
+        request.has_copies |= has_copies;
+        request.replay.extend(undone.into_iter().rev());
+        match error_kind.map(|error_kind| *error_kind) {
+            Some(SliceError::Rejected(reason)) => request.rejection = Some(reason),
+            Some(SliceError::Unmapped) => request.is_unmapped = true,
+            Some(SliceError::Fatal(error)) => self.fail(key, error, context),
             None => {}
         }
         if has_copies {
-            self.on_write_cut_off(office.clock.now);
+            self.on_write_cut_off(context.clock.now);
         }
-        self.runs.ready.push_back(key);
-        self.settle(key, office);
+        self.requests.ready.push_back(key);
+        self.settle(key, context);
     }
 
-    pub fn on_reply(&mut self, head: &Head, reply: Reply, tail: &[u8], office: &mut Office) {
-        if head.secret != self.contact.metadata.secret {
+    pub fn on_reply(&mut self, head: &Head, reply: Reply, tail: &[u8], context: &mut Context) {
+        if head.secret != self.peer_info.metadata.secret {
             return;
         }
         if head.epoch != self.lanes.epoch {
             // A peer that leaves on our notification breaks the other lanes as it confirms it.
-            if let Reply::Receipt(receipt) = reply {
-                self.notes.confirm(Position { offset: 0, ..receipt.next });
+            if let Reply::Ack(ack) = reply {
+                self.notes.confirm(Position { offset: 0, ..ack.next });
             }
             return;
         }
-        self.vigil.on_reply();
+        self.liveness.on_reply();
         match reply {
             Reply::Answer { lane, generation, target } => {
-                self.on_answer(lane.into(), generation, target, office)
+                self.on_answer(lane.into(), generation, target, context)
             }
             Reply::Grant { region, number, is_read_only } => {
                 wire::read_regions(region, tail)
                     .for_each(|id| self.leases.on_grant(id, number, is_read_only));
-                self.runs.have_news = true;
+                self.requests.have_news = true;
                 self.control_progressed();
             }
             Reply::Revoke { region } => {
                 let gone: FxHashSet<_> = wire::read_regions(region, tail).collect();
                 gone.iter().for_each(|&id| self.leases.on_revoke(id));
                 let reason = Refusal::NoSuchRegion.to_string();
-                let error = Error::Refused { peer: self.contact.name(), reason };
+                let error = Error::Refused { peer: self.peer_info.name(), reason };
                 let is_hit = |job: &Job| job.remotes.iter().any(|it| gone.contains(&it.id));
-                self.fail_runs(is_hit, &error, office);
+                self.fail_requests(is_hit, &error, context);
                 self.control_progressed();
             }
-            Reply::Receipt(receipt) => {
-                let full = || Error::NotificationsFull(self.contact.name());
-                self.notes.on_receipt(receipt, office.clock.now, full);
+            Reply::Ack(ack) => {
+                let full = || Error::NotificationsFull(self.peer_info.name());
+                self.notes.on_ack(ack, context.clock.now, full);
                 // On a connection, a request for a lease waits behind the notifications.
                 if self.leases.asked > 0
                     && let Some(lane) = self.lanes.control
-                    && self.contact.lanes[lane].way.is_some()
+                    && self.peer_info.lanes[lane].way.is_some()
                 {
-                    self.excuse_wait(lane, office.clock.now, |run| run.is_blocked);
+                    self.excuse_wait(lane, context.clock.now, |request| request.is_blocked);
                 }
                 self.control_progressed();
             }
-            Reply::Busy => self.on_busy(office),
-            Reply::Stale => self.reset(office),
+            Reply::Busy => self.on_busy(context),
+            Reply::Stale => self.reset(context),
             Reply::Stranger => {
-                self.lose(format!("another process has taken its address; {RELOAD}"), office);
-                self.forget_abandoned(office);
+                self.lose(format!("another process has taken its address; {RELOAD}"), context);
+                self.forget_abandoned(context);
             }
             Reply::Relayed { .. }
             | Reply::Gathered { .. }
@@ -143,32 +153,32 @@ impl Session {
         lane: usize,
         generation: Generation,
         target: Option<RmaTarget>,
-        office: &mut Office,
+        context: &mut Context,
     ) {
-        self.refusals.on_answer(office.clock.now);
-        self.on_path_heard(lane, office.clock.now);
-        self.forget_copies(office);
+        self.refusals.on_answer(context.clock.now);
+        self.on_path_heard(lane, context.clock.now);
+        self.forget_copies(context);
         if !bits::has(self.lanes.open & !self.lanes.up, lane) {
             return;
         }
         if generation != self.generation {
             // The lanes that are up have the old keys.
             if self.lanes.up != 0 {
-                return self.reset(office);
+                return self.reset(context);
             }
             self.generation = generation;
-            self.runs.all.values_mut().for_each(|run| run.rejection = None);
-            self.forget_abandoned(office);
+            self.requests.all.values_mut().for_each(|request| request.rejection = None);
+            self.forget_abandoned(context);
         }
         if let Some(target) = target {
             let command = Command::SetRmaTarget { on: self.lanes.states[lane].opening, target };
-            self.lanes.command(lane, command, &mut office.outbox);
+            self.lanes.command(lane, command, &mut context.outbox);
         }
-        self.on_lane_up(lane, office);
+        self.on_lane_up(lane, context);
     }
 
     fn control_progressed(&mut self) {
-        // A lane that also carries data is judged by that, or receipts could hide its stall.
+        // A lane that also carries data is judged by that, or acknowledgements could hide its stall.
         if let Some(lane) = self.lanes.control.filter(|&lane| self.lanes.states[lane].slices == 0) {
             self.lanes.progressed(lane);
         }

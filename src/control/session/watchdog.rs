@@ -4,18 +4,18 @@ use std::time::{Duration, Instant};
 
 use super::copies::GPU_IS_STUCK;
 use super::lanes::Lanes;
-use super::runs::{Run, RunKey};
-use super::{Office, Session};
-use crate::bits;
-use crate::clock::Clock;
+use super::requests::{Request, RequestKey};
+use super::{Context, Session};
 use crate::error::Error;
-use crate::mail::Command;
-use crate::rail::{Cause, Fault, Gauge};
+use crate::rail::{Cause, Fault, LinkStats};
+use crate::request::Clock;
+use crate::request::Command;
 use crate::route::Lane;
+use crate::sys::bits;
 use crate::sys::descriptors::EXHAUSTED;
 
 /// How long a failed or cancelled run may take to drain before its peer's links are cut.
-const DRAIN_PATIENCE: Duration = Duration::from_millis(100);
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
 /// The part of the timeout after which a lane is given up, if there is another.
 const FAILOVER_DIVISOR: u32 = 5;
 /// The part of the timeout after which a peer that owes a reply is first asked for a sign.
@@ -29,7 +29,7 @@ const CONGESTED: &str = "the peer answers, but no data gets through a slow or co
                          lessen its load, check whether the MTUs on the way differ";
 
 #[derive(Default)]
-pub(super) struct Vigil {
+pub(super) struct Liveness {
     /// Since when we have waited without a sign of life.
     silent_since: Option<Instant>,
     /// Since when lost packets have stood in for such a sign.
@@ -42,7 +42,7 @@ pub(super) struct Vigil {
     pub reminder: Option<(Instant, Instant)>,
 }
 
-impl Vigil {
+impl Liveness {
     pub fn on_progress(&mut self) {
         (self.silent_since, self.excused_since, self.has_progressed) = (None, None, true);
     }
@@ -61,48 +61,48 @@ impl Vigil {
 
 impl Session {
     /// Forgets how long we have waited, since there is nothing to wait for.
-    pub fn rest(&mut self, office: &mut Office) {
+    pub fn rest(&mut self, context: &mut Context) {
         // Their probes may be lost, and later work would wait a whole timeout for them.
         if self.lanes.up == 0 && self.lanes.open != 0 {
-            self.start_afresh(office);
+            self.start_afresh(context);
         }
-        self.vigil.on_reply();
+        self.liveness.on_reply();
         bits::members(self.lanes.open).for_each(|lane| self.lanes.states[lane].quiet_since = None);
     }
 
-    pub fn watch(&mut self, office: &mut Office) {
-        let Clock { now, timeout, .. } = office.clock;
-        let owes_receipt = !self.notes.is_paused(now)
+    pub fn watch(&mut self, context: &mut Context) {
+        let Clock { now, timeout, .. } = context.clock;
+        let owes_ack = !self.notes.is_paused(now)
             && (!self.notes.is_empty() || !self.leases.revoked.is_empty());
         // A run that has failed or is held waits only for our own side.
-        let awaits_peer = |run: &Run| run.failure.is_none() && !run.is_held();
-        let is_expected = owes_receipt || self.runs.all.values().any(awaits_peer);
-        self.vigil.silent_since = is_expected.then(|| self.vigil.silent_since.unwrap_or(now));
-        let silence = self.vigil.silent_since.map_or(Duration::ZERO, |since| now - since);
+        let awaits_peer = |request: &Request| request.failure.is_none() && !request.is_held();
+        let is_expected = owes_ack || self.requests.all.values().any(awaits_peer);
+        self.liveness.silent_since = is_expected.then(|| self.liveness.silent_since.unwrap_or(now));
+        let silence = self.liveness.silent_since.map_or(Duration::ZERO, |since| now - since);
         if silence >= timeout {
-            return self.lose_to_silence(office);
+            return self.lose_to_silence(context);
         }
-        self.runs.have_news = true;
-        self.watch_abandoned(office);
-        self.watch_copies(office);
-        self.watch_lanes(silence, office);
-        self.believe_refusals(office);
-        self.watch_refusals(office);
-        self.remind(office);
-        let is_overdue = |run: &Run| {
-            run.failure.as_ref().is_some_and(|(_, since)| now - *since >= DRAIN_PATIENCE)
-                && run
+        self.requests.have_news = true;
+        self.watch_abandoned(context);
+        self.watch_copies(context);
+        self.watch_lanes(silence, context);
+        self.believe_refusals(context);
+        self.watch_refusals(context);
+        self.remind(context);
+        let is_overdue = |request: &Request| {
+            request.failure.as_ref().is_some_and(|(_, since)| now - *since >= DRAIN_TIMEOUT)
+                && request
                     .dealt
                     .iter()
                     .any(|dealt| self.lanes.states[dealt.lane].opening == dealt.opening)
         };
-        if self.runs.all.values().any(is_overdue) {
-            self.reset(office);
+        if self.requests.all.values().any(is_overdue) {
+            self.reset(context);
         }
-        let limit = self.stall_limit(office.clock);
-        for key in self.stuck_runs(now, limit) {
+        let limit = self.stall_limit(context.clock);
+        for key in self.stuck_requests(now, limit) {
             if silence >= timeout / 2 {
-                return self.lose_to_silence(office);
+                return self.lose_to_silence(context);
             }
             let reason = match &self.lanes.last_fault {
                 _ if self.is_target_busy() => GPU_IS_STUCK.into(),
@@ -110,49 +110,49 @@ impl Session {
                 Some((_, fault)) => format!("the peer answers, but {}; check the links", fault.reason),
                 None => "the peer answers, but no lane that suits its memory works or has room; check the links".into(),
             };
-            let error = Error::Stalled { peer: self.contact.name(), timeout: limit, reason };
-            self.fail(key, error, office);
+            let error = Error::Stalled { peer: self.peer_info.name(), timeout: limit, reason };
+            self.fail(key, error, context);
         }
     }
 
     /// A target whose reply was lost ends the epoch, and the message that says so can be lost too.
     /// It says so again to any request, so we probe, ever more rarely, while a reply is awaited.
-    fn remind(&mut self, office: &mut Office) {
+    fn remind(&mut self, context: &mut Context) {
         let Lanes { states, open, up, control, .. } = &self.lanes;
-        let control = control.filter(|_| self.leases.asked > 0 || self.notes.awaits_receipt());
-        let relaying = bits::set_of(states, |state| state.relays > 0);
-        let awaited =
-            self.contact.network & (open & !up | relaying | control.map_or(0, |lane| 1 << lane));
-        let (now, patience) = (office.clock.now, office.clock.timeout / REMINDER_DIVISOR);
-        let reminder = &mut self.vigil.reminder;
-        *reminder = (awaited != 0).then(|| reminder.unwrap_or((now, now + patience)));
+        let control = control.filter(|_| self.leases.asked > 0 || self.notes.awaits_ack());
+        let with_messages = bits::set_of(states, |state| state.message_slices > 0);
+        let awaited = self.peer_info.network
+            & (open & !up | with_messages | control.map_or(0, |lane| 1 << lane));
+        let (now, time_limit) = (context.clock.now, context.clock.timeout / REMINDER_DIVISOR);
+        let reminder = &mut self.liveness.reminder;
+        *reminder = (awaited != 0).then(|| reminder.unwrap_or((now, now + time_limit)));
         let Some((since, _)) = reminder.filter(|&(_, due)| now >= due) else { return };
-        *reminder = Some((since, now + patience.max(now - since)));
+        *reminder = Some((since, now + time_limit.max(now - since)));
         for lane in bits::members(awaited) {
             let (state, probe) = (self.lanes.states[lane], self.probe(lane));
-            let command = match state.quiet_since.is_none_or(|since| now - since < patience) {
+            let command = match state.quiet_since.is_none_or(|since| now - since < time_limit) {
                 true => Command::Send { on: state.opening, body: probe, tail: None },
                 false => Command::Remind { on: state.opening, probe },
             };
-            self.lanes.command(lane, command, &mut office.outbox);
+            self.lanes.command(lane, command, &mut context.outbox);
         }
     }
 
-    fn lose_to_silence(&mut self, office: &mut Office) {
+    fn lose_to_silence(&mut self, context: &mut Context) {
         let fault = self.lanes.last_fault.as_ref().map(|(_, fault)| fault);
         let is_acknowledged = |lane: usize| {
             let last = self.lanes.states[lane].readings.last;
-            !self.contact.lanes[lane].role.is_network()
-                || last.is_some_and(|gauge| gauge.is_acknowledged)
+            !self.peer_info.lanes[lane].role.is_network()
+                || last.is_some_and(|link_stats| link_stats.is_acknowledged)
         };
-        let is_recent = |at| office.clock.now - at < office.clock.timeout / 2;
-        let is_host_up = self.vigil.acknowledged_at.is_some_and(is_recent)
+        let is_recent = |at| context.clock.now - at < context.clock.timeout / 2;
+        let is_host_up = self.liveness.acknowledged_at.is_some_and(is_recent)
             || bits::members(self.lanes.open).any(is_acknowledged);
         let last = fault.map(|fault| format!(" ({})", fault.reason)).unwrap_or_default();
         let rest = match fault {
             Some(Fault { cause: Cause::Exhausted, .. }) if !is_host_up => {
                 let reason = EXHAUSTED.into();
-                return self.give_up(Error::System { action: "reach a peer", reason }, office);
+                return self.give_up(Error::System { action: "reach a peer", reason }, context);
             }
             Some(Fault { cause: Cause::Unreachable, .. })
                 if !is_host_up || last.contains(UNHEARD_IN_BULK) =>
@@ -164,18 +164,18 @@ impl Session {
             _ if is_host_up => {
                 let reason = "only its host answers; see whether its process is suspended, stuck or \
                               out of descriptors";
-                let (peer, timeout) = (self.contact.name(), office.clock.timeout);
+                let (peer, timeout) = (self.peer_info.name(), context.clock.timeout);
                 return self
-                    .outwait(Error::Stalled { peer, timeout, reason: reason.into() }, office);
+                    .outwait(Error::Stalled { peer, timeout, reason: reason.into() }, context);
             }
             _ => format!("{last}; check that it runs, and the links with `slingrail selftest`"),
         };
-        let (timeout, hint) = (office.clock.timeout, self.nat_hint());
-        self.lose(format!("it has been silent for {timeout:?}{rest}{hint}"), office);
+        let (timeout, hint) = (context.clock.timeout, self.nat_hint());
+        self.lose(format!("it has been silent for {timeout:?}{rest}{hint}"), context);
     }
 
-    fn watch_lanes(&mut self, silence: Duration, office: &mut Office) {
-        let Clock { now, timeout, .. } = office.clock;
+    fn watch_lanes(&mut self, silence: Duration, context: &mut Context) {
+        let Clock { now, timeout, .. } = context.clock;
         for lane in bits::members(self.lanes.open) {
             let is_up = bits::has(self.lanes.up, lane);
             if !bits::has(self.lanes.open, lane) || (is_up && !self.is_busy(lane)) {
@@ -183,7 +183,7 @@ impl Session {
                 continue;
             }
             let (state, Lane { path, way, .. }) =
-                (&mut self.lanes.states[lane], self.contact.lanes[lane]);
+                (&mut self.lanes.states[lane], self.peer_info.lanes[lane]);
             if state.quiet_since.is_none() {
                 state.readings = Default::default();
             }
@@ -191,35 +191,36 @@ impl Session {
             if way.is_some() && self.lanes.up & path == 0 && now - since >= HEAD_START {
                 self.lanes.slow |= path;
             }
-            self.gauge(lane, since, office);
-            let (quiet, is_congested) = (now - since, self.is_congested(lane, office.clock));
+            self.link_stats(lane, since, context);
+            let (quiet, is_congested) = (now - since, self.is_congested(lane, context.clock));
             let is_suspect =
                 !is_congested && quiet >= timeout / FAILOVER_DIVISOR && self.has_alternative(lane);
             let is_overdue = quiet >= if is_congested { 2 * timeout } else { timeout }
                 || (quiet.min(silence) >= timeout / 2
-                    && self.blocks_heartbeats(lane, office.clock));
-            if is_overdue || (is_up && is_suspect) || self.is_cut_off(lane, since, office.clock) {
-                let is_on_it = |run: &&mut Run| run.dealt.iter().any(|dealt| dealt.lane == lane);
-                self.runs
+                    && self.blocks_heartbeats(lane, context.clock));
+            if is_overdue || (is_up && is_suspect) || self.is_cut_off(lane, since, context.clock) {
+                let is_on_it =
+                    |request: &&mut Request| request.dealt.iter().any(|dealt| dealt.lane == lane);
+                self.requests
                     .all
                     .values_mut()
                     .filter(is_on_it)
-                    .for_each(|run| _ = run.stuck_since.get_or_insert(since));
+                    .for_each(|request| _ = request.stuck_since.get_or_insert(since));
                 let fault = match self.lanes.states[lane].readings.last.filter(|it| it.is_unheard) {
-                    Some(Gauge { bytes: 0, .. }) => Fault::new(Cause::Unreachable, UNHEARD),
+                    Some(LinkStats { bytes: 0, .. }) => Fault::new(Cause::Unreachable, UNHEARD),
                     Some(_) => Fault::new(Cause::Unreachable, UNHEARD_IN_BULK),
                     None => Fault::new(
                         Cause::Aborted,
                         format!("nothing completed for {:.1?}", now - since),
                     ),
                 };
-                self.on_lane_failed(lane, fault, office);
+                self.on_lane_failed(lane, fault, context);
             } else if is_suspect {
                 // A lane that delivers the probe is sound, and its peer is slow.
                 let is_sound =
                     self.lanes.states[lane].readings.last.is_some_and(|it| it.is_acknowledged);
                 if self.would_be_missed(lane) && !(is_sound && way.is_none()) {
-                    self.report_failover(lane, "its probe has no answer", office);
+                    self.report_failover(lane, "its probe has no answer", context);
                 }
                 // Its probe goes on.
                 self.lanes.shun(lane);
@@ -228,16 +229,22 @@ impl Session {
     }
 
     /// The runs that have been unable to go on for the whole `limit`, whatever the others did.
-    fn stuck_runs(&mut self, now: Instant, limit: Duration) -> Vec<RunKey> {
+    fn stuck_requests(&mut self, now: Instant, limit: Duration) -> Vec<RequestKey> {
         // Then no run is merely waiting for its turn. The rail may have no room for them, for good.
-        let stands_still = !std::mem::take(&mut self.vigil.has_progressed);
-        let is_stuck = |run: &mut Run| {
-            let is_stopped =
-                stands_still || run.is_failing || (run.is_blocked && run.dealt.is_empty());
-            run.stuck_since =
-                (is_stopped && !run.is_held()).then(|| run.stuck_since.unwrap_or(now));
-            run.failure.is_none() && run.stuck_since.is_some_and(|since| now - since >= limit)
+        let stands_still = !std::mem::take(&mut self.liveness.has_progressed);
+        let is_stuck = |request: &mut Request| {
+            let is_stopped = stands_still
+                || request.is_failing
+                || (request.is_blocked && request.dealt.is_empty());
+            request.stuck_since =
+                (is_stopped && !request.is_held()).then(|| request.stuck_since.unwrap_or(now));
+            request.failure.is_none()
+                && request.stuck_since.is_some_and(|since| now - since >= limit)
         };
-        self.runs.all.iter_mut().filter_map(|(key, run)| is_stuck(run).then_some(key)).collect()
+        self.requests
+            .all
+            .iter_mut()
+            .filter_map(|(key, request)| is_stuck(request).then_some(key))
+            .collect()
     }
 }

@@ -10,13 +10,13 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::SOCKET;
-use super::guest::Guest;
-use crate::chores::Chores;
+use super::initiator::RemoteInitiator;
 use crate::device::{Chunk, Device, DeviceError, Share};
-use crate::rail::{Traits, host};
-use crate::sync::lock;
+use crate::rail::{RailAttributes, host};
+use crate::sys::blocking::BlockingPool;
 use crate::sys::files::Unlink;
 use crate::sys::local_socket::{self, Connection};
+use crate::sys::sync::lock;
 use crate::sys::{logging, process};
 use crate::wire::sharing::{self, Answer, Ask, Form, Hello};
 
@@ -39,7 +39,7 @@ struct LastExport {
     _descriptor: OwnedFd,
 }
 
-struct Door {
+struct ListenAddress {
     listener: OwnedFd,
     /// Written to when the thread is to end.
     bell: OwnedFd,
@@ -49,34 +49,37 @@ pub(crate) struct Exporter {
     secret: u64,
     path: Option<std::path::PathBuf>,
     /// Opened for the first region.
-    door: OnceLock<Option<Arc<Door>>>,
+    listen_address: OnceLock<Option<Arc<ListenAddress>>>,
     /// Held during an export, so that the memory stays.
     regions: Mutex<FxHashMap<u64, Offered>>,
     /// Set only while `regions` is held.
     last_export: Mutex<Option<LastExport>>,
-    guests: Mutex<Vec<Arc<Guest>>>,
+    initiators: Mutex<Vec<Arc<RemoteInitiator>>>,
     is_closed: AtomicBool,
 }
 
 /// A connection, and its importer once that has said hello.
-struct Visit(Connection, Option<Arc<Guest>>);
+struct Visit(Connection, Option<Arc<RemoteInitiator>>);
 
 impl Exporter {
-    pub fn new(rails: &[Traits], secret: u64) -> Arc<Self> {
+    pub fn new(rails: &[RailAttributes], secret: u64) -> Arc<Self> {
         let path = host::file_beside(rails.iter().map(|rail| &rail.address), SOCKET);
-        let (door, regions, last_export, guests, is_closed) = Default::default();
-        Arc::new(Self { secret, path, door, regions, last_export, guests, is_closed })
+        let (listen_address, regions, last_export, initiators, is_closed) = Default::default();
+        Arc::new(Self { secret, path, listen_address, regions, last_export, initiators, is_closed })
     }
 
     /// Says whether peers can ask for GPU memory.
-    pub fn open(self: &Arc<Self>, chores: &Chores) -> bool {
+    pub fn open(self: &Arc<Self>, blocking_pool: &BlockingPool) -> bool {
         let Some(path) = &self.path else { return false };
         let open = || -> io::Result<_> {
             let file = Unlink(path.clone());
             let bell = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)?;
-            let door = Arc::new(Door { listener: local_socket::listen(path)?, bell });
-            let (exporter, its_door) = (self.clone(), door.clone());
-            chores.spawn(move || exporter.serve(&its_door, file)).map(|_| door)
+            let listen_address =
+                Arc::new(ListenAddress { listener: local_socket::listen(path)?, bell });
+            let (exporter, its_listen_address) = (self.clone(), listen_address.clone());
+            blocking_pool
+                .spawn(move || exporter.serve(&its_listen_address, file))
+                .map(|_| listen_address)
         };
         let warn = |error: &io::Error| {
             logging::warn!(
@@ -85,7 +88,7 @@ impl Exporter {
                 path.display()
             );
         };
-        self.door.get_or_init(|| open().inspect_err(warn).ok()).is_some()
+        self.listen_address.get_or_init(|| open().inspect_err(warn).ok()).is_some()
     }
 
     /// # Safety
@@ -107,10 +110,12 @@ impl Exporter {
     pub fn withdraw(&self, region: u64) {
         if lock(&self.regions).remove(&region).is_some() {
             lock(&self.last_export).take_if(|export| export.region == region);
-            let guests = lock(&self.guests).clone();
-            let revoked: Vec<_> =
-                guests.iter().filter_map(|guest| Some((guest, guest.revoke(region)?))).collect();
-            revoked.into_iter().for_each(|(guest, revocation)| guest.outwait(revocation));
+            let initiators = lock(&self.initiators).clone();
+            let revoked: Vec<_> = initiators
+                .iter()
+                .filter_map(|initiator| Some((initiator, initiator.revoke(region)?)))
+                .collect();
+            revoked.into_iter().for_each(|(initiator, revocation)| initiator.outwait(revocation));
         }
     }
 
@@ -120,32 +125,37 @@ impl Exporter {
         // No export is under way after this.
         drop(lock(&self.regions));
         lock(&self.last_export).take();
-        let guests = lock(&self.guests).clone();
-        let revoked: Vec<_> = guests.iter().map(|guest| (guest, guest.revoke_all())).collect();
-        revoked.into_iter().for_each(|(guest, revocation)| guest.outwait(revocation));
-        if let Some(door) = self.door.get_or_init(|| None) {
-            let _ = rustix::io::write(&door.bell, &1u64.to_ne_bytes());
+        let initiators = lock(&self.initiators).clone();
+        let revoked: Vec<_> =
+            initiators.iter().map(|initiator| (initiator, initiator.revoke_all())).collect();
+        revoked.into_iter().for_each(|(initiator, revocation)| initiator.outwait(revocation));
+        if let Some(listen_address) = self.listen_address.get_or_init(|| None) {
+            let _ = rustix::io::write(&listen_address.bell, &1u64.to_ne_bytes());
         }
     }
 
-    fn serve(&self, door: &Door, _file: Unlink) {
+    fn serve(&self, listen_address: &ListenAddress, _file: Unlink) {
         let (mut visits, mut is_full) = (Vec::<Visit>::new(), false);
         loop {
             // Without a descriptor to spare, the listener would stay readable.
-            let listener = if is_full { &door.bell } else { &door.listener };
-            let mut watched = vec![door.bell.as_fd(), listener.as_fd()];
+            let listener = if is_full { &listen_address.bell } else { &listen_address.listener };
+            let mut watched = vec![listen_address.bell.as_fd(), listener.as_fd()];
             for Visit(Connection { socket, process }, _) in &visits {
-                watched.extend([socket.as_fd(), process.as_ref().unwrap_or(&door.bell).as_fd()]);
+                watched.extend([
+                    socket.as_fd(),
+                    process.as_ref().unwrap_or(&listen_address.bell).as_fd(),
+                ]);
             }
             let mut last_export = lock(&self.last_export);
             last_export.take_if(|export| export.made_at.elapsed() >= RETRY);
             let keeps_export = last_export.is_some();
             drop(last_export);
-            let mut guests = lock(&self.guests);
-            guests.retain(|guest| !guest.has_gone());
-            let is_due =
-                is_full || keeps_export || guests.iter().any(|guest| guest.left_at.get().is_some());
-            drop(guests);
+            let mut initiators = lock(&self.initiators);
+            initiators.retain(|initiator| !initiator.has_gone());
+            let is_due = is_full
+                || keeps_export
+                || initiators.iter().any(|initiator| initiator.left_at.get().is_some());
+            drop(initiators);
             let ready = local_socket::ready(&watched, if is_due { RETRY } else { Duration::MAX });
             if ready[0] {
                 return;
@@ -157,30 +167,31 @@ impl Exporter {
                     Some([true, _]) => self.hear(visit).is_ok(),
                     _ => true,
                 };
-                if let Some(guest) = visit.1.as_ref().filter(|_| !goes_on) {
-                    guest.left_at.get_or_init(Instant::now);
+                if let Some(initiator) = visit.1.as_ref().filter(|_| !goes_on) {
+                    initiator.left_at.get_or_init(Instant::now);
                 }
                 goes_on
             });
-            let accepted = ready[1].then(|| Connection::accept(&door.listener));
+            let accepted = ready[1].then(|| Connection::accept(&listen_address.listener));
             is_full = matches!(accepted, Some(Err(_)));
             visits.extend(accepted.and_then(Result::ok).map(|connection| Visit(connection, None)));
         }
     }
 
-    fn hear(&self, Visit(connection, guest): &mut Visit) -> io::Result<()> {
+    fn hear(&self, Visit(connection, initiator): &mut Visit) -> io::Result<()> {
         let mut record = [0; sharing::MAX_BYTES];
         let (len, descriptors) = connection.receive(&mut record)?;
-        let Some(guest) = guest else {
+        let Some(initiator) = initiator else {
             let hello: Hello = sharing::decode(&record[..len]).map_err(io::Error::other)?;
             let descriptors = descriptors.try_into().ok().filter(|_| hello.secret == self.secret);
             let descriptors = descriptors.ok_or(ErrorKind::PermissionDenied)?;
-            let new = Arc::new(Guest::new(descriptors, hello.process == process::mark())?);
-            lock(&self.guests).push(guest.insert(new).clone());
+            let new =
+                Arc::new(RemoteInitiator::new(descriptors, hello.process == process::mark())?);
+            lock(&self.initiators).push(initiator.insert(new).clone());
             return Ok(());
         };
         let ask = sharing::decode(&record[..len]).map_err(io::Error::other)?;
-        let (answer, descriptor) = self.answer(&ask, guest).unwrap_or_else(|error| {
+        let (answer, descriptor) = self.answer(&ask, initiator).unwrap_or_else(|error| {
             let is_lasting = !matches!(error, DeviceError::OutOfMemory { .. });
             (Answer::Refused { reason: error.to_string(), is_lasting }, None)
         });
@@ -190,7 +201,11 @@ impl Exporter {
         Ok(())
     }
 
-    fn answer(&self, ask: &Ask, guest: &Guest) -> Result<(Answer, Option<OwnedFd>), DeviceError> {
+    fn answer(
+        &self,
+        ask: &Ask,
+        initiator: &RemoteInitiator,
+    ) -> Result<(Answer, Option<OwnedFd>), DeviceError> {
         let regions = lock(&self.regions);
         let region = regions.get(&ask.region).filter(|_| !self.is_closed.load(SeqCst));
         let Some((Offered { device, address, is_read_only, .. }, chunk)) =
@@ -202,8 +217,9 @@ impl Exporter {
             return Err(DeviceError::invalid(format!("it is memory of {}", device.runtime())));
         }
         // Another GPU needs a grant for VMM memory, and those are the application's to give.
-        let is_at_hand = guest.is_this_process && (!chunk.vmm || device.pci_bus_id() == ask.gpu);
-        let is_wanted = !is_at_hand && (ask.lacks_chunk || !guest.has_on_loan(chunk.base));
+        let is_at_hand =
+            initiator.is_this_process && (!chunk.vmm || device.pci_bus_id() == ask.gpu);
+        let is_wanted = !is_at_hand && (ask.lacks_chunk || !initiator.has_on_loan(chunk.base));
         let share = is_wanted.then(|| device.share(chunk, ask.avoids_handle)).transpose()?;
         let (form, descriptor) = match share {
             None if is_at_hand => (Form::Address(chunk.base as u64), None),
@@ -220,7 +236,7 @@ impl Exporter {
             *lock(&self.last_export) = Some(export);
         }
         let answer = Answer::Chunk {
-            id: guest.lend(ask.region, chunk.base),
+            id: initiator.lend(ask.region, chunk.base),
             len: chunk.len as u64,
             offset: address.saturating_sub(chunk.base) as u64,
             gpu: device.pci_bus_id().into(),

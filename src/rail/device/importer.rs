@@ -8,34 +8,34 @@ use rustc_hash::FxHashMap;
 
 use super::SOCKET;
 use super::link::{Link, Obstacle};
-use super::pact::{Board, MAX_STREAMS};
-use crate::chores::Chores;
+use super::pages::{FencePage, MAX_STREAMS};
 use crate::device::{Device, Mover, Stream, Timeline};
 use crate::error::{Error, Result};
 use crate::rail::host;
-use crate::sync::lock;
+use crate::sys::blocking::BlockingPool;
+use crate::sys::sync::lock;
 use crate::wire::EngineMetadata;
 
 pub(crate) struct Importer {
     /// Made for the first stream.
-    board: Mutex<Option<Arc<Board>>>,
+    fence_page: Mutex<Option<Arc<FencePage>>>,
     streams: AtomicUsize,
     /// By the peer's instance.
     links: Mutex<FxHashMap<u64, Arc<Link>>>,
-    chores: Chores,
+    blocking_pool: BlockingPool,
 }
 
 impl Importer {
-    pub fn new(chores: &Chores) -> Arc<Self> {
-        let (board, streams, links) = Default::default();
-        Arc::new(Self { board, streams, links, chores: chores.clone() })
+    pub fn new(blocking_pool: &BlockingPool) -> Arc<Self> {
+        let (fence_page, streams, links) = Default::default();
+        Arc::new(Self { fence_page, streams, links, blocking_pool: blocking_pool.clone() })
     }
 
-    fn board(&self) -> std::io::Result<Arc<Board>> {
-        let mut board = lock(&self.board);
-        match &*board {
-            Some(board) => Ok(board.clone()),
-            None => Ok(board.insert(Arc::new(Board::create()?)).clone()),
+    fn fence_page(&self) -> std::io::Result<Arc<FencePage>> {
+        let mut fence_page = lock(&self.fence_page);
+        match &*fence_page {
+            Some(fence_page) => Ok(fence_page.clone()),
+            None => Ok(fence_page.insert(Arc::new(FencePage::create()?)).clone()),
         }
     }
 
@@ -43,10 +43,10 @@ impl Importer {
     pub fn mover(&self, device: &Device) -> Result<(Mover, usize)> {
         let number = self.streams.fetch_add(1, Relaxed);
         Error::check_limit("the number of an engine's GPU streams", MAX_STREAMS, number + 1)?;
-        let board = self.board().map_err(Error::system("make a shared page"))?;
-        let (stream, counter) = (Stream::urgent(device)?, board.counter(number, device)?);
+        let fence_page = self.fence_page().map_err(Error::system("make a shared page"))?;
+        let (stream, counter) = (Stream::urgent(device)?, fence_page.counter(number, device)?);
         // SAFETY: the word is this stream's alone, and the board keeps it pinned.
-        let timeline = unsafe { Timeline::counting_at(stream, counter, board) }?;
+        let timeline = unsafe { Timeline::counting_at(stream, counter, fence_page) }?;
         Ok((Mover::new(timeline)?, number))
     }
 
@@ -60,7 +60,7 @@ impl Importer {
             return Err(obstacle);
         }
         let path = host::file_beside(peer.rails.iter(), SOCKET).unwrap_or_default();
-        let link = Link::start(path, peer.secret, self.board()?, &self.chores)?;
+        let link = Link::start(path, peer.secret, self.fence_page()?, &self.blocking_pool)?;
         links.insert(peer.instance, link.clone());
         Ok(link)
     }
@@ -74,10 +74,10 @@ impl Importer {
     pub fn close(&self) {
         let links = std::mem::take(&mut *lock(&self.links));
         links.values().for_each(|link| link.end(None));
-        let board = lock(&self.board).take();
-        if board.is_some() {
+        let fence_page = lock(&self.fence_page).take();
+        if fence_page.is_some() {
             // Unpinning waits for every stream.
-            self.chores.start(move || drop(board));
+            self.blocking_pool.start(move || drop(fence_page));
         }
     }
 }

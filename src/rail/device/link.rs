@@ -17,12 +17,12 @@ use rustc_hash::FxHashMap;
 use rustix::pipe::PipeFlags;
 
 use super::opener::Opener;
-use super::pact::{Board, Pact, wait_until};
-use crate::chores::Chores;
+use super::pages::{FencePage, RevocationPage, wait_until};
 use crate::device::{Device, DeviceError, Import, Ticket};
-use crate::sync::lock;
+use crate::sys::blocking::BlockingPool;
 use crate::sys::local_socket::Connection;
 use crate::sys::process;
+use crate::sys::sync::lock;
 use crate::wire::sharing::{self, Hello};
 
 /// Why memory is not mapped.
@@ -96,8 +96,8 @@ struct Ledger {
 pub(crate) struct Link {
     /// Tells it from every other.
     id: u64,
-    pact: Pact,
-    board: Arc<Board>,
+    revocation_page: RevocationPage,
+    fence_page: Arc<FencePage>,
     /// How many revocations the ledger reflects.
     heard: AtomicU64,
     /// Absent once the link has ended, which ends two of the threads.
@@ -117,10 +117,10 @@ impl Link {
     pub(super) fn start(
         path: PathBuf,
         secret: u64,
-        board: Arc<Board>,
-        chores: &Chores,
+        fence_page: Arc<FencePage>,
+        blocking_pool: &BlockingPool,
     ) -> io::Result<Arc<Self>> {
-        let (pact, pact_file) = Pact::create()?;
+        let (revocation_page, revocation_file) = RevocationPage::create()?;
         let ((asks, asked), (unmappings, to_unmap)) = (mpsc::channel(), mpsc::channel());
         let ledger = Mutex::new(Some(Ledger {
             regions: FxHashMap::default(),
@@ -132,8 +132,8 @@ impl Link {
         let id = process::random();
         let link = Arc::new(Self {
             id,
-            pact,
-            board,
+            revocation_page,
+            fence_page,
             heard,
             ledger,
             has_ended,
@@ -141,13 +141,14 @@ impl Link {
             connection,
             busy_since,
         });
-        let (unmapper, opener, more) = (link.clone(), link.clone(), chores.clone());
-        let open = move || match opener.connect(path, secret, &pact_file, &more) {
+        let (unmapper, opener, more) = (link.clone(), link.clone(), blocking_pool.clone());
+        let open = move || match opener.connect(path, secret, &revocation_file, &more) {
             Ok(connection) => opener.open_all(Opener::new(connection), &asked),
             Err(error) => opener.end(Some(error.into())),
         };
-        let started =
-            chores.spawn(move || unmapper.unmap_all(&to_unmap)).and_then(|_| chores.spawn(open));
+        let started = blocking_pool
+            .spawn(move || unmapper.unmap_all(&to_unmap))
+            .and_then(|_| blocking_pool.spawn(open));
         started.inspect_err(|_| link.end(None)).map(|_| link)
     }
 
@@ -159,7 +160,7 @@ impl Link {
     /// Says whether the launch that is to get `ticket` on a stream may go ahead. If so, it has to.
     #[must_use]
     pub fn claim(&self, stream: usize, ticket: Ticket, (id, heard): (u64, u64)) -> bool {
-        id == self.id && self.pact.claim(stream, ticket.0, heard)
+        id == self.id && self.revocation_page.claim(stream, ticket.0, heard)
     }
 
     pub fn look_up(&self, region: u64, segment: u32, device: &Device) -> Lookup {
@@ -203,7 +204,7 @@ impl Link {
         failure.map(|failure| self.failure.set(failure));
         let Some(Ledger { regions, unmappings, .. }) = lock(&self.ledger).take() else { return };
         // One that the ledger never reflects.
-        self.pact.revoked().fetch_add(1, SeqCst);
+        self.revocation_page.revoked().fetch_add(1, SeqCst);
         self.has_ended.store(true, SeqCst);
         let _ = unmappings.send((regions.into_values().flat_map(imports_of).collect(), u64::MAX));
     }
@@ -212,21 +213,24 @@ impl Link {
         self: &Arc<Self>,
         path: PathBuf,
         secret: u64,
-        pact: &File,
-        chores: &Chores,
+        revocation_page: &File,
+        blocking_pool: &BlockingPool,
     ) -> io::Result<&Connection> {
         *lock(&self.busy_since) = Some(Instant::now());
         let (pipe, far_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let connection = Connection::to(&path)?;
         let connection = self.connection.get_or_init(|| connection);
         let hello = sharing::encode(&Hello { secret, process: process::mark() });
-        connection.send(&hello, &[self.board.file.as_fd(), pact.as_fd(), far_end.as_fd()])?;
+        connection.send(
+            &hello,
+            &[self.fence_page.file.as_fd(), revocation_page.as_fd(), far_end.as_fd()],
+        )?;
         // The unmapper may have ended without a connection to hang up.
         if self.has_ended() {
             return Err(ErrorKind::UnexpectedEof.into());
         }
         let link = self.clone();
-        chores.spawn(move || link.watch(pipe)).map(|_| connection)
+        blocking_pool.spawn(move || link.watch(pipe)).map(|_| connection)
     }
 
     fn open_all(&self, mut opener: Opener, asks: &Receiver<(u64, Place)>) {
@@ -274,10 +278,10 @@ impl Link {
 
     fn unmap_all(&self, unmappings: &Receiver<Unmapping>) {
         for (imports, heard) in unmappings {
-            let mut claims = self.pact.claims();
-            wait_until(|_| self.pact.is_settled(&mut claims, &self.board));
+            let mut claims = self.revocation_page.claims();
+            wait_until(|_| self.revocation_page.is_settled(&mut claims, &self.fence_page));
             drop(imports);
-            self.pact.unmapped().store(heard, SeqCst);
+            self.revocation_page.unmapped().store(heard, SeqCst);
         }
         self.connection.get().inspect(|connection| connection.hang_up());
     }

@@ -9,11 +9,11 @@
 //! too. That takes nothing from the importer's threads, which may be suspended.
 
 mod exporter;
-mod guest;
 mod importer;
+mod initiator;
 mod link;
 mod opener;
-mod pact;
+mod pages;
 
 pub(crate) use exporter::Exporter;
 pub(crate) use importer::Importer;

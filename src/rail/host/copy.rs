@@ -6,8 +6,8 @@ use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use super::Mover;
-use super::annex::{Annex, Keys, MAX_PIECES, Visit};
 use super::mailbox::Mailbox;
+use super::rkey_table::{Keys, MAX_PIECES, RkeyTable, Visit};
 use crate::plan::Operation;
 use crate::rail::{Cause, Event, Fault, LinkId, Posted, Rma, Token};
 use crate::wire::{Refusal, UNWRITABLE_PAGE};
@@ -34,7 +34,7 @@ impl KernelCopy {
             local: Box::new([[0; 2]; MAX_PIECES]),
             checked: None,
             failures: Vec::new(),
-            _proof: Annex::of(own).sign(),
+            _proof: RkeyTable::of(own).sign(),
         }
     }
 
@@ -48,7 +48,7 @@ impl KernelCopy {
         }
         let gone =
             |error| Fault::new(Cause::Gone, format!("its process cannot be reached: {error}"));
-        let pid = Annex::of(target).check_owner().map_err(gone)?;
+        let pid = RkeyTable::of(target).check_owner().map_err(gone)?;
         self.checked = Some((id, pid, now));
         Ok(pid)
     }
@@ -57,7 +57,7 @@ impl KernelCopy {
     ///
     /// The local pieces are registered memory.
     unsafe fn copy(&mut self, peer: &Mailbox, visit: &Visit, rma: &Rma) -> Result<(), Fault> {
-        let (pid, target, mut count) = (self.pid_of(peer)?, Annex::of(peer), 0);
+        let (pid, target, mut count) = (self.pid_of(peer)?, RkeyTable::of(peer), 0);
         let lists = self.local.iter_mut().zip(&visit.pieces);
         for ((local, remote, len), (ours, theirs)) in rma.pieces().zip(lists) {
             *ours = [local, len];
@@ -94,7 +94,9 @@ impl KernelCopy {
 
 impl Mover for KernelCopy {
     unsafe fn post(&mut self, _: LinkId, peer: &Mailbox, rma: &Rma, token: Token) -> Posted {
-        let Some(visit) = Annex::of(peer).enter(self.own.address.id) else { return Posted::Busy };
+        let Some(visit) = RkeyTable::of(peer).enter(self.own.address.id) else {
+            return Posted::Busy;
+        };
         // SAFETY: the caller's promise.
         let result = unsafe { self.copy(peer, visit, rma) };
         visit.leave(rma.remote.key);
@@ -115,7 +117,7 @@ impl Mover for KernelCopy {
     }
 
     fn reclaim(&mut self) {
-        Annex::of(&self.own).reclaim();
+        RkeyTable::of(&self.own).reclaim();
     }
 }
 

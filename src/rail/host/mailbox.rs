@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::presence::{self, DIRECTORY, is_alive, options, path};
-use crate::rail::buffer::{Arena, Parcel};
+use crate::rail::buffer::{Arena, MessageBuffer};
 use crate::sys::descriptors::Claim;
 use crate::sys::files::Unlink;
 use crate::sys::pages::Pages;
@@ -28,7 +28,7 @@ pub(super) const SMALL_BYTES: usize = 4096;
 #[derive(Clone, Copy)]
 pub(super) struct MailboxLayout {
     pub large_bytes: usize,
-    pub annex_bytes: usize,
+    pub rkey_table_bytes: usize,
 }
 
 impl MailboxLayout {
@@ -39,7 +39,7 @@ impl MailboxLayout {
     }
 
     pub fn len(self) -> usize {
-        self.offset(SLOTS) + self.annex_bytes
+        self.offset(SLOTS) + self.rkey_table_bytes
     }
 }
 
@@ -136,7 +136,7 @@ impl Mailbox {
     }
 
     /// The address of the part that the rail may lay out as it likes. It starts as zeroes.
-    pub fn annex(&self) -> usize {
+    pub fn rkey_table(&self) -> usize {
         self.arena.pages.address() + self.layout.offset(SLOTS)
     }
 
@@ -151,14 +151,14 @@ impl Mailbox {
     /// # Safety
     ///
     /// The slot has been claimed by, or handed to, the caller.
-    unsafe fn buffer(&self, slot: usize, len: usize) -> Parcel {
+    unsafe fn buffer(&self, slot: usize, len: usize) -> MessageBuffer {
         let address = self.arena.pages.address() + self.layout.offset(slot);
         // SAFETY: the caller's promise, and the length is cut to the slot.
-        unsafe { Parcel::new(&self.arena, slot, address, len.min(self.capacity(slot))) }
+        unsafe { MessageBuffer::new(&self.arena, slot, address, len.min(self.capacity(slot))) }
     }
 
     /// Claims a slot, unless `sender` already holds as many as are free.
-    pub fn claim(&self, sender: u64, len: usize) -> Option<Parcel> {
+    pub fn claim(&self, sender: u64, len: usize) -> Option<MessageBuffer> {
         let slots = &self.header().slots;
         let class = if len <= SMALL_BYTES { 0..SMALL_SLOTS } else { SMALL_SLOTS..SLOTS };
         let (mut held, mut free) = (0, 0);
@@ -179,7 +179,7 @@ impl Mailbox {
         Some(unsafe { self.buffer(slot, len) })
     }
 
-    pub fn deliver(&self, buffer: Parcel, label: Label) {
+    pub fn deliver(&self, buffer: MessageBuffer, label: Label) {
         let header = self.header();
         let slot = &header.slots[buffer.slot];
         slot.token.store(label.sender.token, Relaxed);
@@ -220,12 +220,12 @@ fn header_of(arena: &Arena) -> &Header {
 }
 
 /// Frees the slot of a buffer that came from a mailbox.
-pub(super) fn free(buffer: Parcel) {
+pub(super) fn free(buffer: MessageBuffer) {
     header_of(&buffer.arena).slots[buffer.slot].holder.store(0, Release);
 }
 
 /// Whether the sender of a message that came from a mailbox has withdrawn it.
-pub(super) fn is_withdrawn(buffer: &Parcel) -> bool {
+pub(super) fn is_withdrawn(buffer: &MessageBuffer) -> bool {
     let slot = &header_of(&buffer.arena).slots[buffer.slot];
     slot.withdrawn.load(SeqCst) == slot.nonce.load(Relaxed)
 }
@@ -274,14 +274,14 @@ impl OwnMailbox {
     }
 
     /// Hands over the messages that wait, each sender's in order. Says whether we were nudged.
-    pub fn collect(&mut self, messages: &mut Vec<(u64, Label, Parcel)>) -> bool {
+    pub fn collect(&mut self, messages: &mut Vec<(u64, Label, MessageBuffer)>) -> bool {
         let header = self.mailbox.header();
         if std::mem::take(&mut self.armed) && header.asleep.swap(0, SeqCst) == 0 {
             let _ = self.bell.read(&mut [0; 64]);
         }
         let take =
             |word: &AtomicU64| if word.load(Relaxed) == 0 { 0 } else { word.swap(0, SeqCst) };
-        for index in crate::bits::members(take(&header.ready)) {
+        for index in crate::sys::bits::members(take(&header.ready)) {
             let slot = &header.slots[index];
             let kinds = [Purpose::Hello, Purpose::Message, Purpose::Goodbye];
             let kind =

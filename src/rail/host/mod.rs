@@ -1,9 +1,9 @@
 //! Rails between the processes of one host. Messages go by mailbox, and a mover does the RMA.
 
-mod annex;
 mod copy;
 mod mailbox;
 mod presence;
+mod rkey_table;
 mod shm;
 
 use std::io;
@@ -14,14 +14,14 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
-use self::annex::Keys;
 use self::copy::KernelCopy;
 use self::mailbox::{Address, Label, Mailbox, MailboxLayout, OwnMailbox, Purpose};
 use self::presence::Presence;
+use self::rkey_table::Keys;
 use self::shm::Shm;
 use super::{
-    Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Rma, Role, Token, Traits,
-    Way,
+    Cause, Event, Fault, LinkId, MessageBuffer, NoBuffer, Opened, Posted, Rail, RailAttributes,
+    Rma, Role, Token, Way,
 };
 use crate::error::{Error, Result};
 use crate::fabric::{HOST, Info, Profile, SHM};
@@ -73,9 +73,9 @@ struct HostRail {
     mapped: FxHashMap<Address, Weak<Mailbox>>,
     /// Goodbyes that found the mailbox full.
     farewells: Vec<(Arc<Mailbox>, u64)>,
-    collected: Vec<(u64, Label, Parcel)>,
+    collected: Vec<(u64, Label, MessageBuffer)>,
     /// The messages of senders whose mailboxes cannot be opened for want of a descriptor.
-    deferred: Vec<(Label, Parcel)>,
+    deferred: Vec<(Label, MessageBuffer)>,
     layout: MailboxLayout,
     next_check: Option<Instant>,
     inbox: OwnMailbox,
@@ -98,7 +98,7 @@ pub(super) fn open_first_copier() -> Result<Opened> {
 }
 
 pub(super) fn open_another_copier() -> Result<Opened, String> {
-    let needed = ROOM_TO_LEAVE * annex::LAYOUT.len() as u64;
+    let needed = ROOM_TO_LEAVE * rkey_table::LAYOUT.len() as u64;
     match mailbox::room() {
         Ok(room) if room < needed => Err("/dev/shm is nearly full; make it larger".into()),
         _ => open_copier().map_err(|error| format!("cannot make a file in /dev/shm: {error}")),
@@ -106,11 +106,15 @@ pub(super) fn open_another_copier() -> Result<Opened, String> {
 }
 
 fn open_copier() -> io::Result<Opened> {
-    let inbox = OwnMailbox::create(annex::LAYOUT)?;
-    let traits = traits_of(&inbox, &HOST, HOST.tuning.message_bytes);
+    let inbox = OwnMailbox::create(rkey_table::LAYOUT)?;
+    let attributes = attributes_of(&inbox, &HOST, HOST.tuning.message_bytes);
     let keys = Arc::new(Keys::new(&inbox.mailbox));
     let mover = Box::new(KernelCopy::new(&inbox.mailbox, keys.clone()));
-    Ok(Opened { traits, rail: HostRail::new(mover, inbox, annex::LAYOUT), registrar: keys })
+    Ok(Opened {
+        attributes,
+        rail: HostRail::new(mover, inbox, rkey_table::LAYOUT),
+        registrar: keys,
+    })
 }
 
 /// The rail for GPU memory, if libfabric has it.
@@ -119,12 +123,12 @@ pub(super) fn open_shm(library: &'static Libfabric) -> Option<Opened> {
     let inbox = OwnMailbox::create(Shm::LAYOUT)
         .inspect_err(|error| logging::warn!("skipping the shm provider: {error}"))
         .ok()?;
-    let traits = Traits {
+    let attributes = RailAttributes {
         role: Role::HostGpu,
         takes_gpu: true,
         // With GPU memory the provider copies through buffers, one piece at a time.
         max_pieces: 1,
-        ..traits_of(&inbox, &SHM, mailbox::SMALL_BYTES)
+        ..attributes_of(&inbox, &SHM, mailbox::SMALL_BYTES)
     };
     let shm = Shm::new(info, &inbox.mailbox).inspect_err(|error| match error.code {
         // A libfabric with GPU support says this on a host without a GPU.
@@ -133,12 +137,16 @@ pub(super) fn open_shm(library: &'static Libfabric) -> Option<Opened> {
     });
     let shm = shm.ok()?;
     let registrar = shm.regions.clone();
-    Some(Opened { traits, rail: HostRail::new(Box::new(shm), inbox, Shm::LAYOUT), registrar })
+    Some(Opened { attributes, rail: HostRail::new(Box::new(shm), inbox, Shm::LAYOUT), registrar })
 }
 
-fn traits_of(inbox: &OwnMailbox, profile: &'static Profile, message_bytes: usize) -> Traits {
+fn attributes_of(
+    inbox: &OwnMailbox,
+    profile: &'static Profile,
+    message_bytes: usize,
+) -> RailAttributes {
     let Address { id, token } = inbox.mailbox.address;
-    Traits {
+    RailAttributes {
         can_read: true,
         name: profile.name.into(),
         role: Role::Host,
@@ -155,7 +163,7 @@ fn traits_of(inbox: &OwnMailbox, profile: &'static Profile, message_bytes: usize
         bits_per_second: None,
         profile,
         takes_gpu: false,
-        max_pieces: annex::MAX_PIECES,
+        max_pieces: rkey_table::MAX_PIECES,
         tuning: profile.tuning,
         worker: 0,
         place: 0,
@@ -225,7 +233,7 @@ impl HostRail {
         });
     }
 
-    fn accept(&mut self, label: Label, buffer: Parcel, events: &mut Vec<Event>) {
+    fn accept(&mut self, label: Label, buffer: MessageBuffer, events: &mut Vec<Event>) {
         let mut link = self.by_nonce.get(&label.nonce).copied();
         if link.is_none() && self.deferred.iter().any(|(first, _)| first.nonce == label.nonce) {
             return self.deferred.push((label, buffer));
@@ -327,7 +335,7 @@ impl Rail for HostRail {
         }
     }
 
-    fn is_withdrawn(&mut self, _: LinkId, message: &Parcel) -> bool {
+    fn is_withdrawn(&mut self, _: LinkId, message: &MessageBuffer) -> bool {
         mailbox::is_withdrawn(message)
     }
 
@@ -339,13 +347,13 @@ impl Rail for HostRail {
         unsafe { self.mover.post(link, peer, rma, token) }
     }
 
-    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Parcel, NoBuffer> {
+    fn reserve(&mut self, link: LinkId, len: usize) -> Result<MessageBuffer, NoBuffer> {
         let peer =
             self.links.get(link).and_then(|link| link.peer.as_ref()).ok_or(NoBuffer::Closed)?;
         peer.claim(self.inbox.mailbox.address.id, len).ok_or(NoBuffer::Busy)
     }
 
-    fn send(&mut self, link: LinkId, buffer: Parcel) {
+    fn send(&mut self, link: LinkId, buffer: MessageBuffer) {
         let Some(HostLink { peer: Some(peer), nonce, next_kind, .. }) = self.links.get_mut(link)
         else {
             return mailbox::free(buffer);
@@ -354,7 +362,7 @@ impl Rail for HostRail {
         peer.deliver(buffer, Label { kind, nonce: *nonce ^ 1, sender: self.inbox.mailbox.address });
     }
 
-    fn recycle(&mut self, buffer: Parcel) {
+    fn recycle(&mut self, buffer: MessageBuffer) {
         mailbox::free(buffer);
     }
 

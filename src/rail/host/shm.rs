@@ -25,11 +25,11 @@ use crate::rail::registry::Registry;
 use crate::rail::{
     Cause, Event, Fault, LinkId, Posted, Reach, Registrar, Registration, Rma, Token,
 };
-use crate::sync::lock;
 use crate::sys::fork::{self, PerProcess};
 use crate::sys::signals::keeping_signal_handlers;
+use crate::sys::sync::lock;
+use crate::sys::warnings::Warnings;
 use crate::sys::{files, process};
-use crate::warnings::Warnings;
 use crate::wire::RailAddress;
 
 /// The most operations in flight on a link.
@@ -145,12 +145,12 @@ pub(super) struct Shm {
 
 /// Holds the mark of the mailbox's process.
 fn mark_of(mailbox: &Mailbox) -> &AtomicU64 {
-    // SAFETY: the mailbox was opened with our layout, whose annex is this one word.
-    unsafe { &*(mailbox.annex() as *const _) }
+    // SAFETY: the mailbox was opened with our layout, whose rkey table is this one word.
+    unsafe { &*(mailbox.rkey_table() as *const _) }
 }
 
 impl Shm {
-    pub const LAYOUT: MailboxLayout = MailboxLayout { large_bytes: 0, annex_bytes: 8 };
+    pub const LAYOUT: MailboxLayout = MailboxLayout { large_bytes: 0, rkey_table_bytes: 8 };
 
     pub fn new(info: Info, own: &Arc<Mailbox>) -> Result<Self, FabricError> {
         static PROVIDER: PerProcess<Mutex<Weak<Mutex<SharedDomain>>>> = PerProcess::new();

@@ -15,7 +15,7 @@ use crate::fabric::{ConnectionRequest, Domain, FabricError, Listener, cxi};
 use crate::sys::network::can_bind;
 use crate::sys::waker::Waker;
 use crate::sys::{descriptors, logging};
-use crate::wire::{Door, DoorKind};
+use crate::wire::{ListenAddress, ListenKind};
 
 /// How often a connection that waits for a descriptor is tried.
 const EXHAUSTED_INTERVAL: Duration = Duration::from_millis(50);
@@ -48,7 +48,7 @@ pub(crate) struct Acceptor {
     streams: FxHashMap<u64, (Sender<ConnectionRequest>, Arc<Waker>)>,
     listener: Option<Listener>,
     /// By the names of the interfaces.
-    doors: FxHashMap<String, Vec<Door>>,
+    listen_addresses: FxHashMap<String, Vec<ListenAddress>>,
     /// That of the first address. The others take it too, so a router may forward it to any of them.
     port: Option<u16>,
     is_exhausted: bool,
@@ -76,9 +76,9 @@ impl Acceptor {
         domain: &Arc<Domain>,
         interface: &Interface,
         token: u64,
-    ) -> Result<(Vec<Door>, Backlog), FabricError> {
-        let doors = match self.doors.get(&interface.name) {
-            Some(doors) => doors.clone(),
+    ) -> Result<(Vec<ListenAddress>, Backlog), FabricError> {
+        let listen_addresses = match self.listen_addresses.get(&interface.name) {
+            Some(listen_addresses) => listen_addresses.clone(),
             None => self.listen_on(domain, interface)?,
         };
         let waker = Waker::new().map(Arc::new).map_err(|error| FabricError {
@@ -87,7 +87,7 @@ impl Acceptor {
         })?;
         let (sender, requests) = channel::unbounded();
         self.streams.insert(token, (sender, waker.clone()));
-        Ok((doors, Backlog { requests, waker }))
+        Ok((listen_addresses, Backlog { requests, waker }))
     }
 
     /// An address can be refused for a while, as a new one of IPv6 is. One is enough.
@@ -95,20 +95,20 @@ impl Acceptor {
         &mut self,
         domain: &Arc<Domain>,
         interface: &Interface,
-    ) -> Result<Vec<Door>, FabricError> {
-        let (mut doors, mut failures) = (Vec::new(), Vec::new());
+    ) -> Result<Vec<ListenAddress>, FabricError> {
+        let (mut listen_addresses, mut failures) = (Vec::new(), Vec::new());
         for (addresses, kind) in
-            [(&interface.addresses, DoorKind::Rail), (&interface.standby, DoorKind::Standby)]
+            [(&interface.addresses, ListenKind::Rail), (&interface.standby, ListenKind::Standby)]
         {
             for address in addresses {
                 match self.listen_at(domain, address) {
-                    Ok(at) => doors.push(Door { at, kind }),
+                    Ok(at) => listen_addresses.push(ListenAddress { at, kind }),
                     Err(error) => failures.push((address.ip, error)),
                 }
             }
         }
         failures.sort_by_key(|(_, error)| error.code != libc::EADDRINUSE);
-        if let Some((_, error)) = failures.first().filter(|_| doors.is_empty()) {
+        if let Some((_, error)) = failures.first().filter(|_| listen_addresses.is_empty()) {
             return Err(error.clone());
         }
         for (ip, error) in failures {
@@ -117,11 +117,12 @@ impl Acceptor {
                 None => logging::info!("cannot listen at {ip}: {error}"),
             }
         }
-        interface.advertise(&mut doors);
-        let listed: Vec<_> = doors.iter().map(|door| door.at.to_string()).collect();
+        interface.advertise(&mut listen_addresses);
+        let listed: Vec<_> =
+            listen_addresses.iter().map(|listen_address| listen_address.at.to_string()).collect();
         logging::info!("peers reach {} at {}", interface.name, listed.join(", "));
-        self.doors.insert(interface.name.clone(), doors.clone());
-        Ok(doors)
+        self.listen_addresses.insert(interface.name.clone(), listen_addresses.clone());
+        Ok(listen_addresses)
     }
 
     fn listen_at(

@@ -10,7 +10,7 @@ use crate::rail::Sample;
 use crate::wire::RemoteKey;
 
 /// A read within one NIC takes microseconds, unless its link is down.
-const PATIENCE: Duration = Duration::from_millis(500);
+const TIME_LIMIT: Duration = Duration::from_millis(500);
 
 /// The endpoint is closed before the memory that it uses is freed.
 pub(super) struct Checker {
@@ -39,7 +39,7 @@ impl Checker {
         let (mut request, piece) =
             (Request::default(), (bytes as usize, from.origin, len.min(size_of::<Sample>())));
         request.set_rma(Verb::Read, 0, from.key, std::iter::once(piece));
-        let (deadline, mut outcome) = (Instant::now() + PATIENCE, None);
+        let (deadline, mut outcome) = (Instant::now() + TIME_LIMIT, None);
         self.is_busy = false;
         while outcome.is_none() && Instant::now() < deadline {
             // SAFETY: the memory is left alone while `is_busy`, and outlives the endpoint.

@@ -15,7 +15,7 @@ use super::{Transport, arm_queue};
 use crate::fabric::{
     CompletionQueue, Connection, ConnectionRequest, Connector, Endpoint, FabricError,
 };
-use crate::rail::{Cause, Fault, Gauge, LinkId, Way};
+use crate::rail::{Cause, Fault, LinkId, LinkStats, Way};
 use crate::sys::process::random;
 use crate::sys::tcp::{Flow, Socket};
 use crate::sys::{descriptors, logging};
@@ -26,7 +26,7 @@ use crate::wire::RailAddress;
 const EVENT_INTERVAL: Duration = Duration::from_millis(2);
 const EVENT_INTERVAL_WHILE_CONNECTING: Duration = Duration::from_micros(100);
 /// How long every receive may be held in mid-message, before room is made.
-const JAM_PATIENCE: Duration = Duration::from_millis(250);
+const JAM_TIMEOUT: Duration = Duration::from_millis(250);
 /// After this long without a look, the connections are asked for resets before they are read.
 const ABSENCE: Duration = Duration::from_millis(20);
 
@@ -129,7 +129,7 @@ impl Connected {
     /// Where they are too many for that, the silent ones are closed, and the healthy connect again.
     #[cold]
     fn clear_jam(&mut self, traffic: &mut Traffic, now: Instant) {
-        let last = self.jam_watch.replace((now + JAM_PATIENCE, traffic.received));
+        let last = self.jam_watch.replace((now + JAM_TIMEOUT, traffic.received));
         let Some((_, received)) = last else { return };
         if !traffic.are_receives_taken(&self.connector.receiver, &self.cq)
             || traffic.overflow_receives(&self.connector.receiver)
@@ -137,7 +137,7 @@ impl Connected {
         {
             return;
         }
-        let is_silent = |end: &End| end.flow().is_some_and(|it| it.since_last_data >= JAM_PATIENCE);
+        let is_silent = |end: &End| end.flow().is_some_and(|it| it.since_last_data >= JAM_TIMEOUT);
         for (link, _) in self.ends.iter().filter(|(_, end)| is_silent(end)) {
             let reason = "silent connections held every receive buffer";
             traffic.report(link, Fault::new(Cause::Aborted, reason));
@@ -292,7 +292,7 @@ impl Transport for Connected {
         traffic.report(link, Fault::new(Cause::Unreachable, "the peer takes no messages"));
     }
 
-    fn gauge(&mut self, traffic: &mut Traffic, link: LinkId) -> Option<Gauge> {
+    fn link_stats(&mut self, traffic: &mut Traffic, link: LinkId) -> Option<LinkStats> {
         let flow = self.ends.get(link)?.flow()?;
         let Flow { bytes, is_unheard, retransmissions, out_of_order, rtt, min_rtt, .. } = flow;
         // A flow that has been forgotten on the way shows only once something is sent on it.
@@ -300,7 +300,7 @@ impl Transport for Connected {
             let _ = traffic.send_filler(link, 0);
         }
         let is_acknowledged = bytes > 0 && !is_unheard && !flow.is_probing_in_vain;
-        Some(Gauge {
+        Some(LinkStats {
             bytes,
             is_unheard,
             is_acknowledged,
@@ -314,13 +314,13 @@ impl Transport for Connected {
     fn has_moved(&mut self, link: LinkId) -> bool {
         let Some(end) = self.ends.get_mut(link) else { return false };
         let bytes = end.flow().unwrap_or_default().bytes;
-        bytes >= std::mem::replace(&mut end.odometer, bytes) + Gauge::PROGRESS_BYTES
+        bytes >= std::mem::replace(&mut end.odometer, bytes) + LinkStats::PROGRESS_BYTES
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration {
         self.next_look = None;
         let limit = arm_queue(&self.cq, descriptors);
-        let limit = self.jam_watch.map_or(limit, |_| limit.min(JAM_PATIENCE));
+        let limit = self.jam_watch.map_or(limit, |_| limit.min(JAM_TIMEOUT));
         let limit = self.acceptor.as_mut().map_or(limit, |it| limit.min(it.arm(descriptors)));
         let armed = [self.connector.events.arm(), self.backlog.arm()];
         descriptors.extend(armed.iter().flatten());

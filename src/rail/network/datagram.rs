@@ -16,9 +16,9 @@ use super::absence::Absence;
 use super::pool::{ENVELOPE_BYTES, Envelope};
 use super::traffic::{Exit, Traffic};
 use super::{Transport, arm_queue};
-use crate::chores::{Chore, Chores};
 use crate::fabric::{AddressVector, CompletionQueue, Domain, Endpoint, FabricError, Profile};
-use crate::rail::{Cause, Fault, Gauge, LinkId, Way};
+use crate::rail::{Cause, Fault, LinkId, LinkStats, Way};
+use crate::sys::blocking::{BlockingCall, BlockingPool};
 use crate::sys::{descriptors, logging};
 use crate::wire::{MAX_PEERS, RailAddress, RmaTarget};
 
@@ -49,7 +49,7 @@ impl Outbound {
 struct Retired {
     /// Present while operations of healthy links are left to complete.
     endpoint: Option<Arc<Endpoint>>,
-    closing: Option<Chore>,
+    closing: Option<BlockingCall>,
     cq: Arc<CompletionQueue>,
     serial: u64,
     quiet_since: Option<Instant>,
@@ -65,7 +65,7 @@ pub(super) struct Datagram {
     av: Arc<AddressVector>,
     domain: Arc<Domain>,
     profile: &'static Profile,
-    chores: Chores,
+    blocking_pool: BlockingPool,
     /// The length of the stable endpoint's name, and that name.
     envelope: Envelope,
     /// Each link's destination, by name and by address.
@@ -93,7 +93,7 @@ impl Datagram {
     pub fn new(
         domain: &Arc<Domain>,
         cq_entries: usize,
-        chores: &Chores,
+        blocking_pool: &BlockingPool,
     ) -> Result<Self, FabricError> {
         let (av, cq) = (AddressVector::open(domain)?, CompletionQueue::open(domain, cq_entries)?);
         // It has a table to itself: rxm crashes if one grows while a message waits for a receive.
@@ -115,7 +115,7 @@ impl Datagram {
             av,
             domain: domain.clone(),
             profile: domain.profile,
-            chores: chores.clone(),
+            blocking_pool: blocking_pool.clone(),
             envelope,
             destinations,
             rma_targets,
@@ -232,7 +232,7 @@ impl Datagram {
                 || !traffic.users_of(retired.serial).any(is_healthy)
             {
                 let endpoint = retired.endpoint.take();
-                retired.closing = Some(self.chores.start(move || drop(endpoint)));
+                retired.closing = Some(self.blocking_pool.start(move || drop(endpoint)));
             }
             true
         });
@@ -373,9 +373,9 @@ impl Transport for Datagram {
         targets.extend(link.rma_target.map(|_| target));
     }
 
-    fn gauge(&mut self, traffic: &mut Traffic, link: LinkId) -> Option<Gauge> {
+    fn link_stats(&mut self, traffic: &mut Traffic, link: LinkId) -> Option<LinkStats> {
         let is_acknowledged = traffic.links.get_mut(link)?.is_acknowledged();
-        Some(Gauge { is_acknowledged, ..Gauge::default() })
+        Some(LinkStats { is_acknowledged, ..LinkStats::default() })
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration {
@@ -389,6 +389,9 @@ impl Drop for Datagram {
     /// An endpoint may use its operations' memory until it has closed.
     fn drop(&mut self) {
         self.outbound = None;
-        self.retired.iter().filter_map(|retired| retired.closing.as_ref()).for_each(Chore::wait);
+        self.retired
+            .iter()
+            .filter_map(|retired| retired.closing.as_ref())
+            .for_each(BlockingCall::wait);
     }
 }

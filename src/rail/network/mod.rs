@@ -26,16 +26,16 @@ use self::pool::{Envelope, SlotPool};
 use self::regions::DomainRegions;
 use self::traffic::Traffic;
 use super::{
-    Cause, Event, Fault, Gauge, LinkId, ListEntries, NoBuffer, Opened, Parcel, Posted, Rail, Rma,
-    Role, Token, Traits, Way,
+    Cause, Event, Fault, LinkId, LinkStats, ListEntries, MessageBuffer, NoBuffer, Opened, Posted,
+    Rail, RailAttributes, Rma, Role, Token, Way,
 };
 use crate::addresses::Interface;
-use crate::chores::Chores;
 use crate::fabric::{
     Access, CompletionQueue, Connector, Domain, Endpoint, Exposure, FabricError, Info,
     MemoryRegion, Profile, Verb, cxi,
 };
 use crate::plan::Operation;
+use crate::sys::blocking::BlockingPool;
 use crate::sys::logging;
 use crate::sys::network::stack;
 use crate::sys::process::random;
@@ -44,9 +44,9 @@ use crate::wire::{RailAddress, RmaTarget};
 /// The most operations that we keep in the provider's queue.
 const MAX_DEPTH: usize = 1024;
 /// How long the RMA of a closed link may go without a completion before it is cut off.
-const DRAIN_PATIENCE: Duration = Duration::from_millis(250);
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long a link may hold buffers without a completion while others have none.
-const HOARDING_PATIENCE: Duration = Duration::from_millis(250);
+const HOARDING_TIMEOUT: Duration = Duration::from_millis(250);
 const SLEEP_WHILE_KEYS_CHANGE: Duration = Duration::from_micros(200);
 /// The list entries that a rail's endpoints take themselves.
 const ENTRIES_OF_ENDPOINTS: usize = 16;
@@ -77,7 +77,7 @@ trait Transport: Send {
     /// Frees what a link holds, since nothing on it completes and no owner watches it.
     fn give_up(&mut self, traffic: &mut Traffic, link: LinkId);
     fn set_rma_target(&mut self, _: &mut Traffic, _: LinkId, _: RmaTarget) {}
-    fn gauge(&mut self, _: &mut Traffic, _: LinkId) -> Option<Gauge> {
+    fn link_stats(&mut self, _: &mut Traffic, _: LinkId) -> Option<LinkStats> {
         None
     }
     /// Whether bytes have arrived on a link since this was last asked.
@@ -98,7 +98,7 @@ struct NetworkRail {
     rma_target: Option<RmaTarget>,
     /// Gives the new target, while keys change.
     new_target: Option<Receiver<Option<RmaTarget>>>,
-    chores: Chores,
+    blocking_pool: BlockingPool,
 }
 
 /// Closes the registrations when dropped, although the engine still holds them.
@@ -142,7 +142,7 @@ pub(super) fn open(
     interface: Option<Arc<Interface>>,
     acceptor: &mut Acceptor,
     timeout: Duration,
-    chores: &Chores,
+    blocking_pool: &BlockingPool,
 ) -> Result<Opened, FabricError> {
     let domain = Domain::open(info)?;
     let info = &domain.info;
@@ -171,11 +171,11 @@ pub(super) fn open(
     let transport: Box<dyn Transport> = if let Some(interface) = &interface {
         let cq = CompletionQueue::open(&domain, cq_entries)?;
         let connector = Connector::open(&domain, &cq)?;
-        let (doors, backlog) = acceptor.add_stream(&domain, interface, token)?;
-        (address.doors, address.stack) = (doors, stack());
+        let (listen_addresses, backlog) = acceptor.add_stream(&domain, interface, token)?;
+        (address.listen_addresses, address.stack) = (listen_addresses, stack());
         Box::new(Connected::new(connector, cq, backlog))
     } else {
-        let datagram = Datagram::new(&domain, cq_entries, chores)?;
+        let datagram = Datagram::new(&domain, cq_entries, blocking_pool)?;
         address.endpoint = datagram.name().to_vec();
         address.network = network.unwrap_or_else(|| info.network());
         Box::new(datagram)
@@ -210,7 +210,7 @@ pub(super) fn open(
     }
     let name = interface.as_ref().map_or_else(|| info.domain(), |it| it.name.clone());
     let is_described = name == info.domain();
-    let traits = Traits {
+    let attributes = RailAttributes {
         name,
         role: if profile.software { Role::Software } else { Role::Hardware },
         address,
@@ -227,7 +227,7 @@ pub(super) fn open(
     };
     let list_entries = profile.list_entries.map(|limit| {
         let nic = cxi::nic_address(info).map_or_else(|| info.domain(), |it| format!("{it:x}"));
-        let entries = ListEntries::new(format!("{nic}/{}", traits.address.network), limit);
+        let entries = ListEntries::new(format!("{nic}/{}", attributes.address.network), limit);
         entries.take_anyway(traffic.receives + ENTRIES_OF_ENDPOINTS);
         entries
     });
@@ -241,9 +241,9 @@ pub(super) fn open(
         next_upkeep: None,
         rma_target: registrar.rma_target(),
         new_target: None,
-        chores: chores.clone(),
+        blocking_pool: blocking_pool.clone(),
     };
-    Ok(Opened { traits, rail: Box::new(rail), registrar })
+    Ok(Opened { attributes, rail: Box::new(rail), registrar })
 }
 
 impl NetworkRail {
@@ -257,13 +257,13 @@ impl NetworkRail {
         let mut overdue = Vec::new();
         for (id, link) in self.traffic.links.iter_mut().filter(|(_, link)| link.is_busy()) {
             let is_watched = link.owner.is_some() && !link.closing;
-            let patience = match is_watched {
-                _ if is_starved && link.holds_buffers() => HOARDING_PATIENCE,
+            let time_limit = match is_watched {
+                _ if is_starved && link.holds_buffers() => HOARDING_TIMEOUT,
                 true => Duration::MAX,
-                false if link.closing && link.holds_rma() => DRAIN_PATIENCE,
+                false if link.closing && link.holds_rma() => DRAIN_TIMEOUT,
                 false => self.timeout,
             };
-            if now - *link.quiet_since.get_or_insert(now) >= patience {
+            if now - *link.quiet_since.get_or_insert(now) >= time_limit {
                 link.quiet_since = None;
                 overdue.push((id, is_watched));
             }
@@ -309,7 +309,7 @@ impl Rail for NetworkRail {
         self.transport.withdraw_writes(link);
     }
 
-    fn is_withdrawn(&mut self, link: LinkId, _: &Parcel) -> bool {
+    fn is_withdrawn(&mut self, link: LinkId, _: &MessageBuffer) -> bool {
         self.transport.is_withdrawn(&mut self.traffic, link)
     }
 
@@ -332,7 +332,7 @@ impl Rail for NetworkRail {
     fn change_keys(&mut self) {
         let (regions, (done, new_target)) = (self.regions.0.clone(), channel::bounded(1));
         self.new_target = Some(new_target);
-        self.chores.start(move || {
+        self.blocking_pool.start(move || {
             if let Err(error) = regions.change_keys() {
                 let reason = error.explain_registration();
                 logging::error!(
@@ -343,15 +343,15 @@ impl Rail for NetworkRail {
         });
     }
 
-    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Parcel, NoBuffer> {
+    fn reserve(&mut self, link: LinkId, len: usize) -> Result<MessageBuffer, NoBuffer> {
         self.traffic.reserve(link, len)
     }
 
-    fn send(&mut self, link: LinkId, buffer: Parcel) {
+    fn send(&mut self, link: LinkId, buffer: MessageBuffer) {
         self.traffic.send(link, buffer);
     }
 
-    fn recycle(&mut self, buffer: Parcel) {
+    fn recycle(&mut self, buffer: MessageBuffer) {
         self.traffic.release(buffer.slot);
         self.traffic.receive_on(self.transport.receiver());
     }
@@ -360,11 +360,11 @@ impl Rail for NetworkRail {
         self.traffic.links.get(link).is_some_and(|link| link.is_busy())
     }
 
-    fn gauge(&mut self, link: LinkId) -> Option<Gauge> {
-        self.transport.gauge(&mut self.traffic, link)
+    fn link_stats(&mut self, link: LinkId) -> Option<LinkStats> {
+        self.transport.link_stats(&mut self.traffic, link)
     }
 
-    fn gauges_inbound_links(&self) -> bool {
+    fn watches_inbound_links(&self) -> bool {
         self.traffic.profile.connected
     }
 

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 /// How long one message, whose sender may have died, can hold up the others.
-const PATIENCE: Duration = Duration::from_millis(20);
+const TIME_LIMIT: Duration = Duration::from_millis(20);
 
 pub(super) struct Order<T> {
     /// The receives in the order posted, by slot, each with its message once that is whole.
@@ -44,7 +44,7 @@ impl<T> Order<T> {
     pub fn release(&mut self, now: Instant, messages: &mut Vec<T>) {
         while self.is_holding() {
             let is_whole = self.receives[0].1.is_some();
-            if !is_whole && now - *self.held_since.get_or_insert(now) < PATIENCE {
+            if !is_whole && now - *self.held_since.get_or_insert(now) < TIME_LIMIT {
                 return;
             }
             messages.extend(self.receives.pop_front().and_then(|(_, message)| message));
@@ -67,7 +67,7 @@ mod tests {
             order.release(now, &mut messages);
         }
         assert_eq!(messages, ['a', 'c']);
-        order.release(now + PATIENCE, &mut messages);
+        order.release(now + TIME_LIMIT, &mut messages);
         assert_eq!(messages, ['a', 'c', 'e']);
         assert_eq!(order.complete(3, Some('d')), Some('d'));
         assert!(!order.is_holding());

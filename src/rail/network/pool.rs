@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::fabric::{Context, Profile, Tuning};
-use crate::rail::buffer::{Arena, Parcel};
+use crate::rail::buffer::{Arena, MessageBuffer};
 use crate::sys::pages::Pages;
 
 /// Precedes each message, and tells the receiving rail which link it came by.
@@ -187,10 +187,10 @@ impl SlotPool {
     /// # Safety
     ///
     /// The caller has taken the slot, no operation uses it, and it has room for `len` bytes.
-    pub unsafe fn buffer(&self, slot: usize, len: usize) -> Parcel {
+    pub unsafe fn buffer(&self, slot: usize, len: usize) -> MessageBuffer {
         // SAFETY: the caller's promise.
         unsafe {
-            Parcel::new(
+            MessageBuffer::new(
                 self.arena_of(slot),
                 slot,
                 self.envelope(slot) as usize + ENVELOPE_BYTES,

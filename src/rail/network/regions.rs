@@ -7,7 +7,7 @@ use super::exposed::Exposed;
 use crate::fabric::{Domain, Endpoint, Exposure, FabricError, MemoryRegion};
 use crate::rail::registry::Registry;
 use crate::rail::{ListEntries, Registrar, Registration, Sample};
-use crate::sync::lock;
+use crate::sys::sync::lock;
 use crate::wire::{RemoteKey, RmaTarget};
 
 pub(super) struct DomainRegions {

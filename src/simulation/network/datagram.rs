@@ -9,7 +9,7 @@ use crate::rail::{Cause, Fault, LinkId};
 use crate::simulation::{RETRY_WINDOW, TIMEOUT, millis};
 
 /// How long the RMA of a closed link may hang before its endpoint is replaced.
-const DRAIN_PATIENCE: Duration = millis(250);
+const DRAIN_TIMEOUT: Duration = millis(250);
 
 fn unreachable() -> Fault {
     Fault::new(Cause::Unreachable, "the link is down")
@@ -28,7 +28,7 @@ impl Network {
         }
         let outage = self.outage(from, to);
         let is_stuck = outage == Some(Outage::Silent);
-        let is_drained = self.links[id].closed_at.is_some_and(|at| now >= at + DRAIN_PATIENCE);
+        let is_drained = self.links[id].closed_at.is_some_and(|at| now >= at + DRAIN_TIMEOUT);
         // Nobody closes an inbound link, so the rail itself gives up on its reads.
         let is_inbound = self.links[id].owner.is_none();
         let is_over = |(due, _): &mut (Duration, _)| {

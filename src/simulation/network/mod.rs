@@ -143,7 +143,7 @@ pub(super) struct Network {
     pub is_jammed: bool,
     /// If present, gets each datagram's two NICs and head.
     pub tap: Option<Vec<(usize, usize, Head)>>,
-    /// How often bytes have gone from one depot to another.
+    /// How often bytes have gone from one bounce pool to another.
     pub settlements: u64,
     /// How many operations have been left to their NICs, and how often a rail has changed its keys.
     pub abandoned: u64,

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use super::{Arrival, Jack, LinkEnd, Medium, Network, Outage, Packet, RmaAccess, datagram};
 use crate::fabric::{Exposure, HOST, Profile, Tuning};
 use crate::rail::{
-    Arena, Cause, Event, Fault, LinkId, NoBuffer, Opened, Parcel, Posted, Rail, Registrar,
-    Registration, Rma, Role, Token, Traits, Way,
+    Arena, Cause, Event, Fault, LinkId, MessageBuffer, NoBuffer, Opened, Posted, Rail,
+    RailAttributes, Registrar, Registration, Rma, Role, Token, Way,
 };
 use crate::simulation::RETRY_WINDOW;
 use crate::sys::pages::Pages;
@@ -64,7 +64,7 @@ pub(in super::super) fn open_rail(network: &Rc<RefCell<Network>>, nic: usize, us
     let kind = network.borrow().kind;
     let state = &mut network.borrow_mut().nics[nic];
     (state.user, state.free_buffers) = (user, (0..BUFFERS).collect());
-    let traits = Traits {
+    let attributes = RailAttributes {
         can_read: true,
         name: format!("nic{nic}"),
         role: match kind {
@@ -98,16 +98,20 @@ pub(in super::super) fn open_rail(network: &Rc<RefCell<Network>>, nic: usize, us
     let (end, last_look, absences) = (LinkEnd { nic, user }, Duration::ZERO, 0);
     let rail =
         Box::new(SimulatedRail { network: network.clone(), end, arena, last_look, absences });
-    Opened { traits, rail, registrar: Arc::new(SimulatedKeys { network: network.clone(), nic }) }
+    Opened {
+        attributes,
+        rail,
+        registrar: Arc::new(SimulatedKeys { network: network.clone(), nic }),
+    }
 }
 
 impl SimulatedRail {
-    fn buffer(&self, network: &mut Network, len: usize) -> Option<Parcel> {
+    fn buffer(&self, network: &mut Network, len: usize) -> Option<MessageBuffer> {
         assert!(len <= TUNING.message_bytes, "a message of {len} bytes is too large");
         let slot = network.nics[self.end.nic].free_buffers.pop()?;
         let address = self.arena.pages.address() + slot * TUNING.message_bytes;
         // SAFETY: the slot was free, and has that much room.
-        Some(unsafe { Parcel::new(&self.arena, slot, address, len) })
+        Some(unsafe { MessageBuffer::new(&self.arena, slot, address, len) })
     }
 }
 
@@ -244,13 +248,13 @@ impl Rail for SimulatedRail {
         network.report(self.end, Event::KeysChanged);
     }
 
-    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Parcel, NoBuffer> {
+    fn reserve(&mut self, link: LinkId, len: usize) -> Result<MessageBuffer, NoBuffer> {
         let network = &mut *self.network.borrow_mut();
         network.has_room(link)?;
         self.buffer(network, len).ok_or(NoBuffer::Busy)
     }
 
-    fn send(&mut self, link: LinkId, buffer: Parcel) {
+    fn send(&mut self, link: LinkId, buffer: MessageBuffer) {
         let network = &mut *self.network.borrow_mut();
         if !matches!(network.has_room(link), Err(NoBuffer::Closed)) {
             let (head, _) = Head::decode(buffer.bytes()).unwrap();
@@ -262,7 +266,7 @@ impl Rail for SimulatedRail {
         network.nics[self.end.nic].free_buffers.push(buffer.slot);
     }
 
-    fn recycle(&mut self, buffer: Parcel) {
+    fn recycle(&mut self, buffer: MessageBuffer) {
         self.network.borrow_mut().nics[self.end.nic].free_buffers.push(buffer.slot);
     }
 

@@ -1,17 +1,17 @@
 //! The completion path: what the rails, the GPU and the peer say of a flight.
 
 use super::Outgoing;
-use super::depot::SHUNNED_MESSAGES;
-use super::state::{Flight, FlightKey, Stage, key_of};
+use super::bounce::SHUNNED_MESSAGES;
+use super::state::{Op, OpKey, Stage, key_of};
 use crate::device::Packing;
 use crate::error::Error;
-use crate::mail::{Port, Report, Setback};
 use crate::plan::Operation;
-use crate::rail::{Cause, Fault, Parcel, Token};
+use crate::rail::{Cause, Fault, MessageBuffer, Token};
+use crate::request::{Port, SliceError, WorkerEvent};
 use crate::route::Mode;
 use crate::wire::{HEAD_BYTES, Head, Refusal, Reply};
 use crate::worker::ports::Ports;
-use crate::worker::staging::{Copied, Errand, Staging};
+use crate::worker::staging::{Copied, CopyRequest, Staging};
 
 impl Outgoing {
     /// Ends RMA. If it failed, its lane has failed too.
@@ -23,36 +23,36 @@ impl Outgoing {
                 false => self.retire(key_of(token), true),
             };
         };
-        let Some(&Flight { task, turn, .. }) = self.flights.get(key_of(token)) else { return };
+        let Some(&Op { task, turn, .. }) = self.ops.get(key_of(token)) else { return };
         match (self.tasks.get_mut(&task), self.stored.get(&key_of(token)), fault.cause) {
             (_, Some(stored), Cause::Abandoned) => stored.slot.abandon(),
-            // A depot's slot may have gone to another peer, which says nothing of the region.
+            // A bounce pool's slot may have gone to another peer, which says nothing of the region.
             (Some(task), None, Cause::Rejected) => {
-                task.setback
-                    .get_or_insert_with(|| Box::new(Setback::Rejected(fault.reason.clone())));
+                task.error_kind
+                    .get_or_insert_with(|| Box::new(SliceError::Rejected(fault.reason.clone())));
             }
             (Some(task), None, Cause::Abandoned) => task.has_strays = true,
             _ => {}
         }
-        self.break_off(turn.outlet, fault);
+        self.break_off(turn.endpoint, fault);
         self.retire(key_of(token), false);
     }
 
     #[inline]
-    pub(super) fn retire(&mut self, key: FlightKey, delivered: bool) {
-        let Some(Flight { task: serial, turn, leg, span, stage }) = self.flights.remove(key) else {
+    pub(super) fn retire(&mut self, key: OpKey, delivered: bool) {
+        let Some(Op { task: serial, turn, leg, span, stage }) = self.ops.remove(key) else {
             return;
         };
         if !self.stored.is_empty() {
             self.stored.remove(&key);
         }
         let Some(task) = self.tasks.get_mut(&serial) else { return };
-        let (outlet, bytes) = (&mut self.outlets[turn.outlet], span.bytes());
-        let (queue, counters) = (&mut outlet.queues[turn.queue], &mut outlet.counters);
+        let (endpoint, bytes) = (&mut self.endpoints[turn.endpoint], span.bytes());
+        let (queue, counters) = (&mut endpoint.queues[turn.queue], &mut endpoint.counters);
         queue.bytes -= bytes;
-        queue.flights -= 1;
-        task.flights -= 1;
-        outlet.in_stage[stage as usize] -= 1;
+        queue.ops -= 1;
+        task.ops -= 1;
+        endpoint.in_stage[stage as usize] -= 1;
         if !queue.is_scheduled && !queue.tasks.is_empty() {
             queue.is_scheduled = true;
             self.schedule.push_back(turn);
@@ -67,7 +67,10 @@ impl Outgoing {
                 Mode::Mapped => counters.mapped_bytes += bytes,
             }
             if std::mem::take(&mut task.is_retry) {
-                self.reports.push(Report::Moved { peer: outlet.opening.peer, run: task.run });
+                self.reports.push(WorkerEvent::Moved {
+                    peer: endpoint.opening.peer,
+                    request: task.request,
+                });
             }
         } else {
             counters.retries += u64::from(!std::mem::take(&mut task.repeats) && !task.is_halted);
@@ -75,36 +78,41 @@ impl Outgoing {
             task.undone.push(start + span.start..start + span.end);
             task.has_failed = true;
         }
-        let is_stopped = outlet.is_stopped;
+        let is_stopped = endpoint.is_stopped;
         if task.is_over() {
             self.end(serial);
         }
         if is_stopped {
-            self.finish_closing(turn.outlet);
+            self.finish_closing(turn.endpoint);
         }
     }
 
-    pub(super) fn enter_stage(&mut self, key: FlightKey, stage: Stage) {
-        let flight = &mut self.flights[key];
-        let in_stage = &mut self.outlets[flight.turn.outlet].in_stage;
-        in_stage[std::mem::replace(&mut flight.stage, stage) as usize] -= 1;
+    pub(super) fn enter_stage(&mut self, key: OpKey, stage: Stage) {
+        let op = &mut self.ops[key];
+        let in_stage = &mut self.endpoints[op.turn.endpoint].in_stage;
+        in_stage[std::mem::replace(&mut op.stage, stage) as usize] -= 1;
         in_stage[stage as usize] += 1;
     }
 
     /// Ends a flight whose transfer cannot succeed.
-    pub(super) fn fail(&mut self, key: FlightKey, error: Error) {
-        let serial = self.flights[key].task;
+    pub(super) fn fail(&mut self, key: OpKey, error: Error) {
+        let serial = self.ops[key].task;
         let task = self.tasks.get_mut(&serial).filter(|task| !task.is_halted);
         task.into_iter()
-            .for_each(|task| task.setback = Some(Box::new(Setback::Fatal(error.clone()))));
+            .for_each(|task| task.error_kind = Some(Box::new(SliceError::Fatal(error.clone()))));
         self.halt(serial);
         self.retire(key, false);
     }
 
-    pub fn on_copied(&mut self, token: Token, Copied { errand, error }: Copied, ports: &mut Ports) {
-        let (key, Errand { packing, port, buffer, .. }) = (key_of(token), errand);
-        let Flight { task, turn, .. } = self.flights[key];
-        let goes_on = !self.outlets[turn.outlet].is_stopped && !self.tasks[&task].is_halted;
+    pub fn on_copied(
+        &mut self,
+        token: Token,
+        Copied { copy_request, error }: Copied,
+        ports: &mut Ports,
+    ) {
+        let (key, CopyRequest { packing, port, buffer, .. }) = (key_of(token), copy_request);
+        let Op { task, turn, .. } = self.ops[key];
+        let goes_on = !self.endpoints[turn.endpoint].is_stopped && !self.tasks[&task].is_halted;
         if goes_on && error.is_none() && packing == Packing::Gather {
             self.enter_stage(key, Stage::Relayed);
             return ports.rail(port).send(port.link, buffer);
@@ -117,39 +125,38 @@ impl Outgoing {
     }
 
     /// Takes the reply to a relay. Gives the buffer back unless it has been used.
-    pub fn on_relayed(
+    pub fn on_message_reply(
         &mut self,
         head: &Head,
         (token, reply): (Token, Reply),
         port: Port,
-        buffer: Parcel,
+        buffer: MessageBuffer,
         ports: &mut Ports,
         staging: &mut Staging,
-    ) -> Option<Parcel> {
+    ) -> Option<MessageBuffer> {
         let key = key_of(token);
-        let is_awaited = |flight: &&Flight| {
-            flight.stage == Stage::Relayed && self.outlets[flight.turn.outlet].is_answered_by(head)
+        let is_awaited = |op: &&Op| {
+            op.stage == Stage::Relayed && self.endpoints[op.turn.endpoint].is_answered_by(head)
         };
-        let Some(&Flight { task, turn, span, .. }) = self.flights.get(key).filter(is_awaited)
-        else {
+        let Some(&Op { task, turn, span, .. }) = self.ops.get(key).filter(is_awaited) else {
             return Some(buffer);
         };
         let (task, is_fetched) =
             (&self.tasks[&task], self.stored.get(&key).map(|it| it.is_fetched));
-        let refused = |reason: String| Error::Refused { peer: task.job.contact.name(), reason };
+        let refused = |reason: String| Error::Refused { peer: task.job.peer_info.name(), reason };
         let is_write = task.job.operation == Operation::Write;
         let carried = if is_fetched.is_some() { 0 } else { span.bytes() as usize };
         match reply {
             Reply::Gathered { at, .. } => self.on_gathered(key, at),
             Reply::Fetched { .. } if is_write => self.settle(key, ports),
             Reply::Repeat { absences, .. } => {
-                let known = &mut self.outlets[turn.outlet].absences;
+                let known = &mut self.endpoints[turn.endpoint].absences;
                 *known = absences.max(*known);
-                self.tasks.entry(self.flights[key].task).and_modify(|task| task.repeats = true);
+                self.tasks.entry(self.ops[key].task).and_modify(|task| task.repeats = true);
                 self.retire(key, false);
             }
-            Reply::Relayed { refusal: Some(Refusal::NoDepot), .. } if is_fetched.is_some() => {
-                self.outlets[turn.outlet].shuns_depots = SHUNNED_MESSAGES;
+            Reply::Relayed { refusal: Some(Refusal::NoBouncePool), .. } if is_fetched.is_some() => {
+                self.endpoints[turn.endpoint].skips_bounce_pools = SHUNNED_MESSAGES;
                 self.retire(key, false);
             }
             Reply::Relayed { refusal: Some(refusal), .. } => {

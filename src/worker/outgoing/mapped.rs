@@ -4,10 +4,10 @@ use slotmap::Key;
 
 use super::Outgoing;
 use super::posting::{OPERATION_COST, Pause};
-use super::state::{Cursor, Flight, Stage, key_of};
-use crate::clock::Clock;
+use super::state::{Cursor, Op, Stage, key_of};
 use crate::error::Error;
-use crate::mail::{Serial, Setback};
+use crate::request::Clock;
+use crate::request::{Serial, SliceError};
 use crate::worker::launches::Launched;
 
 /// Keeps the runtime's own queue from filling, where a launch would block.
@@ -17,42 +17,41 @@ impl Outgoing {
     pub(super) fn post_mapped(&mut self, serial: Serial, spent: &mut u64, clock: Clock) -> Pause {
         let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Resting };
         let (job, turn, Cursor { leg, span, .. }) = (&*task.job, task.turn, task.cursor);
-        let (outlet, bytes) = (&mut self.outlets[turn.outlet], task.cursor.rest(job));
-        let window = job.contact.rail(outlet.opening.lane).tuning.launch_bytes as u64;
-        let queue = &mut outlet.queues[turn.queue];
-        if queue.bytes > window || queue.flights >= MOST_LAUNCHES {
+        let (endpoint, bytes) = (&mut self.endpoints[turn.endpoint], task.cursor.rest(job));
+        let window = job.peer_info.rail(endpoint.opening.lane).tuning.launch_bytes as u64;
+        let queue = &mut endpoint.queues[turn.queue];
+        if queue.bytes > window || queue.ops >= MOST_LAUNCHES {
             return Pause::Resting;
         }
-        let key =
-            self.flights.insert(Flight { task: serial, turn, leg, span, stage: Stage::Copying });
+        let key = self.ops.insert(Op { task: serial, turn, leg, span, stage: Stage::Copying });
         // SAFETY: a slice lies in one stretch, and its job's regions stay until it has ended.
         let launched =
             unsafe { self.launches.launch(job, bytes.clone(), key.data().as_ffi(), clock) };
-        let setback = match launched {
+        let error_kind = match launched {
             Launched::Until(end) => {
                 // Its span goes on past its first leg.
-                self.flights[key].span.end = span.start + (end - bytes.start);
+                self.ops[key].span.end = span.start + (end - bytes.start);
                 *spent += OPERATION_COST;
                 queue.bytes += end - bytes.start;
-                queue.flights += 1;
-                task.flights += 1;
-                outlet.in_stage[Stage::Copying as usize] += 1;
+                queue.ops += 1;
+                task.ops += 1;
+                endpoint.in_stage[Stage::Copying as usize] += 1;
                 task.cursor.skip_to(job, end);
                 return Pause::None;
             }
             Launched::Preparing | Launched::Waiting => {
-                outlet.is_preparing |= matches!(launched, Launched::Preparing);
-                self.flights.remove(key);
+                endpoint.is_preparing |= matches!(launched, Launched::Preparing);
+                self.ops.remove(key);
                 return Pause::HeldUp;
             }
             Launched::Declined(reason) if job.has_to_map() => {
-                Setback::Fatal(Error::StagingForbidden(reason))
+                SliceError::Fatal(Error::StagingForbidden(reason))
             }
-            Launched::Declined(_) => Setback::Unmapped,
-            Launched::Failed(error) => Setback::Fatal(error),
+            Launched::Declined(_) => SliceError::Unmapped,
+            Launched::Failed(error) => SliceError::Fatal(error),
         };
-        task.setback = Some(Box::new(setback));
-        self.flights.remove(key);
+        task.error_kind = Some(Box::new(error_kind));
+        self.ops.remove(key);
         self.stop(serial);
         Pause::None
     }

@@ -1,7 +1,7 @@
 //! The initiator's half of a worker: its open lanes, and the slices that it has been given.
 
+mod bounce;
 mod completion;
-mod depot;
 mod mapped;
 mod posting;
 mod state;
@@ -13,15 +13,15 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
-use self::depot::Stored;
-use self::state::{Flight, FlightKey, Outlet, OutletKey, Stage, Task, TurnKey};
+use self::bounce::Stored;
+use self::state::{Endpoint, EndpointKey, Op, OpKey, Stage, Task, TurnKey};
 use super::launches::Launches;
 use super::ports::Ports;
 use crate::device::Extent;
-use crate::mail::{Excerpt, Opening, Port, Report, Serial, Slice};
 use crate::plan::Operation;
 use crate::rail::Fault;
-use crate::route::{Contact, Heft, Lane};
+use crate::request::{Opening, Payload, Port, Serial, Slice, WorkerEvent};
+use crate::route::{Lane, PeerInfo, SizeClass};
 use crate::wire::{Body, RemoteKey};
 
 /// How often a busy lane tells the control plane that it is getting on.
@@ -29,22 +29,22 @@ const PULSE: Duration = Duration::from_millis(2);
 
 pub(super) struct Outgoing {
     instance: u64,
-    outlets: SlotMap<OutletKey, Outlet>,
-    by_serial: FxHashMap<Serial, OutletKey>,
+    endpoints: SlotMap<EndpointKey, Endpoint>,
+    by_serial: FxHashMap<Serial, EndpointKey>,
     tasks: FxHashMap<Serial, Task>,
-    flights: SlotMap<FlightKey, Flight>,
+    ops: SlotMap<OpKey, Op>,
     pub launches: Launches,
-    stored: FxHashMap<FlightKey, Stored>,
-    /// The flights whose bytes wait in a peer's depot.
-    fetches: VecDeque<(FlightKey, RemoteKey)>,
+    stored: FxHashMap<OpKey, Stored>,
+    /// The flights whose bytes wait in a peer's bounce pool.
+    fetches: VecDeque<(OpKey, RemoteKey)>,
     /// How many of the tasks are bulk.
     bulk: usize,
     /// The queues that have something to post and room in their windows, in order of turn.
     schedule: VecDeque<TurnKey>,
-    /// The outlets that have had tasks since the last pulse.
-    pulsing: Vec<OutletKey>,
+    /// The endpoints that have had tasks since the last pulse.
+    pulsing: Vec<EndpointKey>,
     next_pulse: Instant,
-    reports: Vec<Report>,
+    reports: Vec<WorkerEvent>,
     /// Scratch space.
     held_up: Vec<TurnKey>,
     extents: Vec<Extent>,
@@ -52,14 +52,14 @@ pub(super) struct Outgoing {
 
 impl Outgoing {
     pub fn new(instance: u64, now: Instant) -> Self {
-        let (outlets, by_serial, tasks, flights, schedule) = Default::default();
+        let (endpoints, by_serial, tasks, ops, schedule) = Default::default();
         let (pulsing, reports, held_up, extents) = Default::default();
         Self {
             instance,
-            outlets,
+            endpoints,
             by_serial,
             tasks,
-            flights,
+            ops,
             launches: Launches::default(),
             stored: FxHashMap::default(),
             fetches: VecDeque::new(),
@@ -81,123 +81,127 @@ impl Outgoing {
         self.bulk > 0
     }
 
-    fn outlet(&mut self, opening: Serial) -> Option<(OutletKey, &mut Outlet)> {
+    fn endpoint(&mut self, opening: Serial) -> Option<(EndpointKey, &mut Endpoint)> {
         let key = *self.by_serial.get(&opening)?;
-        Some((key, &mut self.outlets[key]))
+        Some((key, &mut self.endpoints[key]))
     }
 
     pub fn port_of(&mut self, opening: Serial) -> Option<Port> {
-        self.outlet(opening)?.1.port
+        self.endpoint(opening)?.1.port
     }
 
-    pub fn open(&mut self, opening: Opening, contact: Arc<Contact>, epoch: u64, ports: &mut Ports) {
-        let place = contact.rail(opening.lane).place;
-        let Lane { remote, way, .. } = contact.lanes[opening.lane];
-        let link = ports.rails[place].open(&contact.metadata.rails[remote], way, opening.serial);
+    pub fn open(
+        &mut self,
+        opening: Opening,
+        peer_info: Arc<PeerInfo>,
+        epoch: u64,
+        ports: &mut Ports,
+    ) {
+        let place = peer_info.rail(opening.lane).place;
+        let Lane { remote, way, .. } = peer_info.lanes[opening.lane];
+        let link = ports.rails[place].open(&peer_info.metadata.rails[remote], way, opening.serial);
         let port = link.as_ref().ok().map(|&link| ports.port(place, link));
-        let key = self.outlets.insert(Outlet::new(opening, contact, epoch, port));
+        let key = self.endpoints.insert(Endpoint::new(opening, peer_info, epoch, port));
         self.by_serial.insert(opening.serial, key);
         link.err().into_iter().for_each(|fault| self.break_off(key, fault));
     }
 
     pub fn on_broken(&mut self, opening: Serial, fault: Fault) {
-        if let Some((key, _)) = self.outlet(opening) {
+        if let Some((key, _)) = self.endpoint(opening) {
             self.break_off(key, fault);
         }
     }
 
-    fn break_off(&mut self, key: OutletKey, fault: Fault) {
-        let outlet = &mut self.outlets[key];
-        if !std::mem::replace(&mut outlet.is_stopped, true) {
-            self.reports.push(Report::Broken { opening: outlet.opening, fault });
+    fn break_off(&mut self, key: EndpointKey, fault: Fault) {
+        let endpoint = &mut self.endpoints[key];
+        if !std::mem::replace(&mut endpoint.is_stopped, true) {
+            self.reports.push(WorkerEvent::Broken { opening: endpoint.opening, fault });
         }
     }
 
     pub fn close(&mut self, opening: Serial, ports: &mut Ports) {
         let Some(key) = self.by_serial.remove(&opening) else { return };
-        let outlet = &mut self.outlets[key];
-        outlet.is_stopped = true;
-        if let Some(port) = outlet.port.take() {
+        let endpoint = &mut self.endpoints[key];
+        endpoint.is_stopped = true;
+        if let Some(port) = endpoint.port.take() {
             let is_writing = |task: &Task| {
-                task.turn.outlet == key
-                    && task.flights > 0
-                    && task.job.operation == Operation::Write
+                task.turn.endpoint == key && task.ops > 0 && task.job.operation == Operation::Write
             };
-            if outlet.tasks > 0 && self.tasks.values().any(is_writing) {
+            if endpoint.tasks > 0 && self.tasks.values().any(is_writing) {
                 ports.rail(port).withdraw_writes(port.link);
             }
             ports.close(port);
         }
         let queued: Vec<_> =
-            outlet.queues.iter_mut().flat_map(|queue| queue.tasks.drain(..)).collect();
+            endpoint.queues.iter_mut().flat_map(|queue| queue.tasks.drain(..)).collect();
         queued.into_iter().for_each(|task| self.stop(task));
-        let unanswered: Vec<_> = (self.flights.iter())
-            .filter(|(_, flight)| flight.turn.outlet == key && flight.stage == Stage::Relayed)
-            .map(|(flight, _)| flight)
+        let unanswered: Vec<_> = (self.ops.iter())
+            .filter(|(_, op)| op.turn.endpoint == key && op.stage == Stage::Relayed)
+            .map(|(op, _)| op)
             .collect();
-        unanswered.into_iter().for_each(|flight| self.retire(flight, false));
-        self.outlets[key].is_closing = true;
+        unanswered.into_iter().for_each(|op| self.retire(op, false));
+        self.endpoints[key].is_closing = true;
         self.finish_closing(key);
     }
 
-    /// Reports a closed outlet once its RMA has ended, and forgets it once its tasks have.
-    fn finish_closing(&mut self, key: OutletKey) {
-        let outlet = &mut self.outlets[key];
-        if outlet.is_closing && outlet.in_stage[Stage::Rma as usize] == 0 {
-            self.reports.push(Report::Closed(outlet.opening));
-            (outlet.is_closing, outlet.is_closed) = (false, true);
+    /// Reports a closed endpoint once its RMA has ended, and forgets it once its tasks have.
+    fn finish_closing(&mut self, key: EndpointKey) {
+        let endpoint = &mut self.endpoints[key];
+        if endpoint.is_closing && endpoint.in_stage[Stage::Rma as usize] == 0 {
+            self.reports.push(WorkerEvent::Closed(endpoint.opening));
+            (endpoint.is_closing, endpoint.is_closed) = (false, true);
         }
-        if outlet.is_closed && outlet.tasks == 0 {
-            self.outlets.remove(key);
+        if endpoint.is_closed && endpoint.tasks == 0 {
+            self.endpoints.remove(key);
         }
     }
 
-    pub fn send(&mut self, opening: Serial, body: Body, tail: Option<Excerpt>, ports: &mut Ports) {
+    pub fn send(&mut self, opening: Serial, body: Body, tail: Option<Payload>, ports: &mut Ports) {
         let instance = self.instance;
-        if let Some((_, outlet)) = self.outlet(opening)
-            && let Some(port) = outlet.port
+        if let Some((_, endpoint)) = self.endpoint(opening)
+            && let Some(port) = endpoint.port
         {
-            ports.tell(port, outlet.head(instance, body), tail);
+            ports.tell(port, endpoint.head(instance, body), tail);
         }
     }
 
     pub fn remind(&mut self, opening: Serial, probe: Body, ports: &mut Ports) {
         let instance = self.instance;
-        if let Some((_, outlet)) = self.outlet(opening)
-            && let Some(port) = outlet.port.filter(|&port| !ports.is_busy(port))
+        if let Some((_, endpoint)) = self.endpoint(opening)
+            && let Some(port) = endpoint.port.filter(|&port| !ports.is_busy(port))
         {
-            ports.tell(port, outlet.head(instance, probe), None);
+            ports.tell(port, endpoint.head(instance, probe), None);
         }
     }
 
-    pub fn gauge(&mut self, opening: Serial, ports: &mut Ports) {
-        if let Some((_, &mut Outlet { opening, port: Some(port), .. })) = self.outlet(opening)
-            && let Some(gauge) = ports.rail(port).gauge(port.link)
+    pub fn link_stats(&mut self, opening: Serial, ports: &mut Ports) {
+        if let Some((_, &mut Endpoint { opening, port: Some(port), .. })) = self.endpoint(opening)
+            && let Some(link_stats) = ports.rail(port).link_stats(port.link)
         {
-            self.reports.push(Report::Gauged { opening, gauge });
+            self.reports.push(WorkerEvent::LinkStats { opening, link_stats });
         }
     }
 
     pub fn accept(&mut self, opening: Serial, slice: Slice) {
         let Some(&key) = self.by_serial.get(&opening) else { return };
-        let (outlet, serial) = (&mut self.outlets[key], slice.serial);
+        let (endpoint, serial) = (&mut self.endpoints[key], slice.serial);
         let task = Task::new(slice, key);
-        let queue = &mut outlet.queues[task.turn.queue];
+        let queue = &mut endpoint.queues[task.turn.queue];
         if task.is_retry {
             queue.tasks.push_front(serial)
         } else {
             queue.tasks.push_back(serial)
         }
         if !std::mem::replace(&mut queue.is_scheduled, true) {
-            match task.job.heft {
-                Heft::Small => self.schedule.push_front(task.turn),
+            match task.job.size_class {
+                SizeClass::Small => self.schedule.push_front(task.turn),
                 _ => self.schedule.push_back(task.turn),
             }
         }
-        if !std::mem::replace(&mut outlet.is_pulsing, true) {
+        if !std::mem::replace(&mut endpoint.is_pulsing, true) {
             self.pulsing.push(key);
         }
-        outlet.tasks += 1;
+        endpoint.tasks += 1;
         self.bulk += usize::from(task.is_bulk());
         self.tasks.insert(serial, task);
     }
@@ -219,33 +223,33 @@ impl Outgoing {
 
     fn end(&mut self, serial: Serial) {
         let Some(task) = self.tasks.remove(&serial) else { return };
-        let outlet = &mut self.outlets[task.turn.outlet];
-        outlet.tasks -= 1;
+        let endpoint = &mut self.endpoints[task.turn.endpoint];
+        endpoint.tasks -= 1;
         self.bulk -= usize::from(task.is_bulk());
-        self.reports.push(Report::Ended(task.into_report(serial, outlet)));
+        self.reports.push(WorkerEvent::Ended(task.into_report(serial, endpoint)));
     }
 
     /// Hands over what has happened in this turn.
     #[inline]
-    pub fn report(&mut self, now: Instant, reports: &mut Vec<Report>) {
+    pub fn report(&mut self, now: Instant, reports: &mut Vec<WorkerEvent>) {
         reports.append(&mut self.reports);
         if self.pulsing.is_empty() || now < self.next_pulse {
             return;
         }
         self.next_pulse = now + PULSE;
         self.pulsing.retain(|&key| {
-            let Some(outlet) = self.outlets.get_mut(key) else { return false };
+            let Some(endpoint) = self.endpoints.get_mut(key) else { return false };
             // A wait for our own GPU is not the peer's fault.
-            let is_preparing = std::mem::take(&mut outlet.is_preparing);
-            if outlet.counters.operations > 0
+            let is_preparing = std::mem::take(&mut endpoint.is_preparing);
+            if endpoint.counters.operations > 0
                 || is_preparing
-                || matches!(outlet.in_stage, [0, (1..), 0])
+                || matches!(endpoint.in_stage, [0, (1..), 0])
             {
-                let counters = std::mem::take(&mut outlet.counters);
-                reports.push(Report::Progress { opening: outlet.opening, counters });
+                let counters = std::mem::take(&mut endpoint.counters);
+                reports.push(WorkerEvent::Progress { opening: endpoint.opening, counters });
             }
-            outlet.is_pulsing = outlet.tasks > 0;
-            outlet.is_pulsing
+            endpoint.is_pulsing = endpoint.tasks > 0;
+            endpoint.is_pulsing
         });
     }
 }

@@ -3,19 +3,19 @@
 use slotmap::Key;
 
 use super::Outgoing;
-use super::depot::{self, Stored};
-use super::state::{Flight, FlightKey, Stage, TurnKey};
-use crate::clock::Clock;
+use super::bounce::{self, Stored};
+use super::state::{Op, OpKey, Stage, TurnKey};
 use crate::device::{Extent, Packing};
-use crate::mail::{Port, Serial};
 use crate::plan::Operation;
-use crate::rail::{Parcel, Posted, Registration, Rma, Role};
+use crate::rail::{MessageBuffer, Posted, Registration, Rma, Role};
+use crate::request::Clock;
+use crate::request::{Port, Serial};
 use crate::route::{Mode, Vacancy};
 use crate::sys::checked_copy;
 use crate::sys::maps::Protection;
-use crate::wire::{self, Body, HEAD_BYTES, MAX_ROWS, ROW_BYTES, Relay, Source};
+use crate::wire::{self, ActiveMessage, Body, HEAD_BYTES, MAX_ROWS, ROW_BYTES, Source};
 use crate::worker::ports::Ports;
-use crate::worker::staging::{Bale, Errand, Party, Staging, bad_page};
+use crate::worker::staging::{CopyRequest, PackedAt, Party, Staging, bad_page};
 
 /// What an operation costs a turn at least, in bytes that the CPU could have moved.
 pub(super) const OPERATION_COST: u64 = 4096;
@@ -49,10 +49,10 @@ impl Outgoing {
                 Pause::HeldUp if spent == before => self.held_up.push(turn),
                 Pause::HeldUp | Pause::None => self.schedule.push_back(turn),
                 Pause::Resting => {
-                    let outlet = self.outlets.get_mut(turn.outlet);
-                    outlet
+                    let endpoint = self.endpoints.get_mut(turn.endpoint);
+                    endpoint
                         .into_iter()
-                        .for_each(|outlet| outlet.queues[turn.queue].is_scheduled = false);
+                        .for_each(|endpoint| endpoint.queues[turn.queue].is_scheduled = false);
                 }
             }
         }
@@ -73,13 +73,14 @@ impl Outgoing {
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> Pause {
-        let Some(outlet) = self.outlets.get(turn.outlet) else { return Pause::Resting };
-        let until = budget
-            .min(*spent + outlet.contact.rail(outlet.opening.lane).tuning.operation_bytes as u64);
+        let Some(endpoint) = self.endpoints.get(turn.endpoint) else { return Pause::Resting };
+        let until = budget.min(
+            *spent + endpoint.peer_info.rail(endpoint.opening.lane).tuning.operation_bytes as u64,
+        );
         loop {
-            let outlet = &mut self.outlets[turn.outlet];
+            let endpoint = &mut self.endpoints[turn.endpoint];
             let (port, queue) =
-                (outlet.port.filter(|_| !outlet.is_stopped), &mut outlet.queues[turn.queue]);
+                (endpoint.port.filter(|_| !endpoint.is_stopped), &mut endpoint.queues[turn.queue]);
             let (Some(port), Some(&serial)) = (port, queue.tasks.front()) else {
                 return Pause::Resting;
             };
@@ -89,8 +90,8 @@ impl Outgoing {
                     continue;
                 }
                 Some(_) if *spent >= until => return Pause::None,
-                Some(task) if task.mode.is_relayed() => {
-                    self.post_relay(serial, port, spent, clock, ports, staging)
+                Some(task) if task.mode.uses_messages() => {
+                    self.post_message(serial, port, spent, clock, ports, staging)
                 }
                 Some(task) if task.mode == Mode::Mapped => self.post_mapped(serial, spent, clock),
                 Some(_) => self.post_rma(serial, port, spent, until, ports),
@@ -113,11 +114,13 @@ impl Outgoing {
     ) -> Pause {
         let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Resting };
         let (job, turn, number) = (&*task.job, task.turn, task.cursor.leg);
-        let (outlet, leg) = (&mut self.outlets[turn.outlet], &job.legs[number]);
-        let (lane, traits) =
-            (&job.contact.lanes[outlet.opening.lane], job.contact.rail(outlet.opening.lane));
+        let (endpoint, leg) = (&mut self.endpoints[turn.endpoint], &job.legs[number]);
+        let (lane, attributes) = (
+            &job.peer_info.lanes[endpoint.opening.lane],
+            job.peer_info.rail(endpoint.opening.lane),
+        );
         let (local, segments, queue) =
-            (job.local(leg), leg.group.segments, &mut outlet.queues[turn.queue]);
+            (job.local(leg), leg.group.segments, &mut endpoint.queues[turn.queue]);
         let Registration { descriptor, shift, .. } = local.key(segments.local_segment, lane.local);
         let start = local.segment(segments.local_segment).map_or(0, |segment| segment.address);
         let mut rma = Rma {
@@ -132,39 +135,38 @@ impl Outgoing {
         let (rail, mut rest) = (ports.rail(port), task.cursor.span);
         // The provider itself reads the smallest writes, and would crash on a bad page.
         let may_fault = job.operation == Operation::Write && local.protection != Protection::PLAIN;
-        let checked_bytes = traits.profile.inline_bytes.filter(|_| may_fault).unwrap_or(0);
+        let checked_bytes = attributes.profile.inline_bytes.filter(|_| may_fault).unwrap_or(0);
         let (pause, ended) = loop {
             if rest.bytes() == 0 || *spent >= until {
                 break (Pause::None, None);
-            } else if queue.bytes >= traits.tuning.window_bytes as u64 {
+            } else if queue.bytes >= attributes.tuning.window_bytes as u64 {
                 break (Pause::Resting, None);
             }
-            let (span, _, after) =
-                leg.group.split(rest, traits.tuning.operation_bytes as u64, 0, traits.max_pieces);
+            let (span, _, after) = leg.group.split(
+                rest,
+                attributes.tuning.operation_bytes as u64,
+                0,
+                attributes.max_pieces,
+            );
             (rma.span, rma.is_last) = (span, after.bytes() == 0);
-            let key = self.flights.insert(Flight {
-                task: serial,
-                turn,
-                leg: number,
-                span,
-                stage: Stage::Rma,
-            });
+            let key =
+                self.ops.insert(Op { task: serial, turn, leg: number, span, stage: Stage::Rma });
             let is_sound = span.bytes() > checked_bytes
                 || checked_copy::can_read(rma.pieces().map(|(local, _, len)| (local, len)));
             // SAFETY: a job's regions are not deregistered until its slices have ended.
             let posted =
                 is_sound.then(|| unsafe { rail.post(port.link, &rma, key.data().as_ffi()) });
             if let Some(Posted::Busy) = posted {
-                self.flights.remove(key);
+                self.ops.remove(key);
                 break (Pause::HeldUp, None);
             }
             *spent +=
                 OPERATION_COST.max(if lane.role == Role::Hardware { 0 } else { span.bytes() });
             rest = after;
             queue.bytes += span.bytes();
-            queue.flights += 1;
-            task.flights += 1;
-            outlet.in_stage[Stage::Rma as usize] += 1;
+            queue.ops += 1;
+            task.ops += 1;
+            endpoint.in_stage[Stage::Rma as usize] += 1;
             if let Some(Posted::Delivered) | None = posted {
                 break (Pause::None, Some((key, is_sound)));
             }
@@ -179,7 +181,7 @@ impl Outgoing {
     }
 
     /// Asks the target to copy some pieces, whose bytes travel in this message or in its reply.
-    fn post_relay(
+    fn post_message(
         &mut self,
         serial: Serial,
         port: Port,
@@ -190,14 +192,14 @@ impl Outgoing {
     ) -> Pause {
         let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Resting };
         let (job, turn, number) = (&*task.job, task.turn, task.cursor.leg);
-        let (outlet, leg) = (&mut self.outlets[turn.outlet], &job.legs[number]);
-        let lane = outlet.opening.lane;
-        if outlet.queues[turn.queue].flights >= job.contact.rail(lane).tuning.window_messages {
+        let (endpoint, leg) = (&mut self.endpoints[turn.endpoint], &job.legs[number]);
+        let lane = endpoint.opening.lane;
+        if endpoint.queues[turn.queue].ops >= job.peer_info.rail(lane).tuning.window_messages {
             return Pause::Resting;
         }
-        let room = job.contact.lanes[lane].message_bytes - HEAD_BYTES - wire::table_bytes(1);
+        let room = job.peer_info.lanes[lane].message_bytes - HEAD_BYTES - wire::table_bytes(1);
         let (slot, (budget, overhead, most_rows)) =
-            match depot::vacancy(job, leg, outlet, clock.now) {
+            match bounce::vacancy(job, leg, endpoint, clock.now) {
                 Some((Vacancy::Taken(slot), bytes)) => {
                     (Some(slot), (bytes, 0, MAX_ROWS.min((room - Source::BYTES) / ROW_BYTES)))
                 }
@@ -216,32 +218,28 @@ impl Outgoing {
             return Pause::HeldUp;
         };
 
-        let key = self.flights.insert(Flight {
-            task: serial,
-            turn,
-            leg: number,
-            span,
-            stage: Stage::Relayed,
-        });
+        let key =
+            self.ops.insert(Op { task: serial, turn, leg: number, span, stage: Stage::Relayed });
         *spent += OPERATION_COST.max(carried + table_bytes as u64);
-        outlet.shuns_depots = outlet.shuns_depots.saturating_sub(1);
-        let queue = &mut outlet.queues[turn.queue];
+        endpoint.skips_bounce_pools = endpoint.skips_bounce_pools.saturating_sub(1);
+        let queue = &mut endpoint.queues[turn.queue];
         queue.bytes += span.bytes();
-        queue.flights += 1;
-        task.flights += 1;
-        outlet.in_stage[Stage::Relayed as usize] += 1;
+        queue.ops += 1;
+        task.ops += 1;
+        endpoint.in_stage[Stage::Relayed as usize] += 1;
         task.cursor.advance(job, rest);
         let (region, segment) = (job.remote(leg).id, leg.group.segments.remote_segment);
-        let (operation, absences) = (key.data().as_ffi(), outlet.absences);
-        let relay = Relay { operation, region, segment, rows: rows as u32, absences };
+        let (operation, absences) = (key.data().as_ffi(), endpoint.absences);
+        let active_message =
+            ActiveMessage { operation, region, segment, rows: rows as u32, absences };
         let body = match (is_write, &slot) {
-            (true, None) => Body::Write(relay),
-            (false, None) => Body::Read(relay),
-            (true, Some(_)) => Body::Offer(relay),
-            (false, Some(_)) => Body::Gather(relay),
+            (true, None) => Body::Write(active_message),
+            (false, None) => Body::Read(active_message),
+            (true, Some(_)) => Body::Offer(active_message),
+            (false, Some(_)) => Body::Gather(active_message),
         };
         let (head_bytes, tail) = buffer.bytes_mut().split_at_mut(HEAD_BYTES);
-        head_bytes.copy_from_slice(&outlet.head(self.instance, body).encode());
+        head_bytes.copy_from_slice(&endpoint.head(self.instance, body).encode());
         let rows = leg.group.counted_pieces(span).map(|piece| (piece.remote, piece.len as u32));
         wire::write_table(&mut tail[..table_bytes], rows);
         if let Some(slot) = slot {
@@ -260,15 +258,15 @@ impl Outgoing {
     /// Copies between a flight's local pieces and its slot, or else the end of the buffer.
     pub(super) fn copy(
         &mut self,
-        key: FlightKey,
+        key: OpKey,
         packing: Packing,
         port: Port,
-        buffer: Parcel,
+        buffer: MessageBuffer,
         ports: &mut Ports,
         staging: &mut Staging,
     ) {
         self.enter_stage(key, Stage::Copying);
-        let Flight { task, leg, span, .. } = self.flights[key];
+        let Op { task, leg, span, .. } = self.ops[key];
         let job = &self.tasks[&task].job;
         let (leg, token) = (&job.legs[leg], key.data().as_ffi());
         let local = job.local(leg);
@@ -281,13 +279,14 @@ impl Outgoing {
                 len: piece.len as usize,
             }),
         );
-        let bale = match self.stored.get(&key) {
-            Some(stored) => Bale::Depot(stored.slot.clone()),
-            None => Bale::Tail(buffer.bytes().len() - span.bytes() as usize),
+        let packed_at = match self.stored.get(&key) {
+            Some(stored) => PackedAt::BouncePool(stored.slot.clone()),
+            None => PackedAt::Tail(buffer.bytes().len() - span.bytes() as usize),
         };
-        let errand = Errand { party: Party::Initiator(token), packing, port, buffer, bale };
+        let copy_request =
+            CopyRequest { party: Party::Initiator(token), packing, port, buffer, packed_at };
         // SAFETY: the plan keeps pieces inside their region, which stays until the slice has ended.
-        if let Some(copied) = unsafe { staging.copy(errand, local, &self.extents) } {
+        if let Some(copied) = unsafe { staging.copy(copy_request, local, &self.extents) } {
             self.on_copied(token, copied, ports);
         }
     }

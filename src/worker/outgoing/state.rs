@@ -1,47 +1,47 @@
-//! An open lane is an *outlet*, a slice in hand a *task*, and each of its operations a *flight*.
+//! An open lane is an *endpoint*, a slice in hand a *task*, and each of its operations a *flight*.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::counters::Counters;
-use crate::mail::{Ended, Opening, Port, Serial, Setback, Slice};
 use crate::plan::Span;
 use crate::rail::Token;
-use crate::route::{Contact, Heft, Job, Mode};
+use crate::request::{Ended, Opening, Port, Serial, Slice, SliceError};
+use crate::route::{Job, Mode, PeerInfo, SizeClass};
+use crate::status::Counters;
 use crate::wire::{Body, Head};
 use crate::worker::launches::stream_for;
 
 slotmap::new_key_type! {
-    pub(super) struct OutletKey;
-    pub(super) struct FlightKey;
+    pub(super) struct EndpointKey;
+    pub(super) struct OpKey;
 }
 
-pub(super) fn key_of(token: Token) -> FlightKey {
+pub(super) fn key_of(token: Token) -> OpKey {
     slotmap::KeyData::from_ffi(token).into()
 }
 
-/// One of an outlet's queues.
+/// One of an endpoint's queues.
 #[derive(Clone, Copy)]
 pub(super) struct TurnKey {
-    pub outlet: OutletKey,
+    pub endpoint: EndpointKey,
     pub queue: usize,
 }
 
-/// The tasks of one heft that are all direct or all relayed, or the mapped ones of one stream. Each has a window to itself.
+/// The tasks of one size class that are all direct or all relayed, or the mapped ones of one stream. Each has a window to itself.
 #[derive(Default)]
 pub(super) struct TaskQueue {
     /// It may name some that have ended.
     pub tasks: VecDeque<Serial>,
     /// What is in flight.
     pub bytes: u64,
-    pub flights: usize,
+    pub ops: usize,
     pub is_scheduled: bool,
 }
 
-pub(super) struct Outlet {
+pub(super) struct Endpoint {
     pub opening: Opening,
-    pub contact: Arc<Contact>,
+    pub peer_info: Arc<PeerInfo>,
     pub epoch: u64,
     /// Absent if it never opened, and once it is closed.
     pub port: Option<Port>,
@@ -60,18 +60,18 @@ pub(super) struct Outlet {
     /// A mapped task has waited for our own side since the last report.
     pub is_preparing: bool,
     /// For this many more messages.
-    pub shuns_depots: u8,
+    pub skips_bounce_pools: u8,
     /// The target's, as far as it has told us.
     pub absences: u32,
 }
 
-impl Outlet {
-    pub fn new(opening: Opening, contact: Arc<Contact>, epoch: u64, port: Option<Port>) -> Self {
+impl Endpoint {
+    pub fn new(opening: Opening, peer_info: Arc<PeerInfo>, epoch: u64, port: Option<Port>) -> Self {
         let (queues, tasks, in_stage, counters) = Default::default();
         let [is_stopped, is_closed, is_pulsing, is_closing] = [false; 4];
         Self {
             opening,
-            contact,
+            peer_info,
             epoch,
             port,
             queues,
@@ -83,18 +83,18 @@ impl Outlet {
             is_closed,
             is_pulsing,
             is_preparing: false,
-            shuns_depots: 0,
+            skips_bounce_pools: 0,
             absences: 0,
         }
     }
 
     pub fn head(&self, sender: u64, body: Body) -> Head {
-        Head { secret: self.contact.metadata.secret, sender, epoch: self.epoch, body }
+        Head { secret: self.peer_info.metadata.secret, sender, epoch: self.epoch, body }
     }
 
     pub fn is_answered_by(&self, head: &Head) -> bool {
         (head.secret, head.sender, head.epoch)
-            == (self.contact.metadata.secret, self.opening.peer, self.epoch)
+            == (self.peer_info.metadata.secret, self.opening.peer, self.epoch)
     }
 }
 
@@ -152,14 +152,14 @@ impl Cursor {
 }
 
 pub(super) struct Task {
-    pub run: u64,
+    pub request: u64,
     pub job: Arc<Job>,
     pub turn: TurnKey,
     pub mode: Mode,
     pub cursor: Cursor,
-    pub flights: usize,
+    pub ops: usize,
     pub undone: Vec<Range<u64>>,
-    pub setback: Option<Box<Setback>>,
+    pub error_kind: Option<Box<SliceError>>,
     pub is_retry: bool,
     pub has_failed: bool,
     pub has_strays: bool,
@@ -170,23 +170,26 @@ pub(super) struct Task {
 }
 
 impl Task {
-    pub fn new(Slice { run, job, bytes, mode, is_retry, .. }: Slice, outlet: OutletKey) -> Self {
+    pub fn new(
+        Slice { request, job, bytes, mode, is_retry, .. }: Slice,
+        endpoint: EndpointKey,
+    ) -> Self {
         let cursor = Cursor::new(&job, bytes);
         let queue = match mode {
             Mode::Mapped => 6 + stream_for(&job),
-            _ => 2 * job.heft as usize + usize::from(mode.is_relayed()),
+            _ => 2 * job.size_class as usize + usize::from(mode.uses_messages()),
         };
-        let turn = TurnKey { outlet, queue };
-        let (flights, undone, setback, has_failed, has_strays, is_halted) = Default::default();
+        let turn = TurnKey { endpoint, queue };
+        let (ops, undone, error_kind, has_failed, has_strays, is_halted) = Default::default();
         Self {
-            run,
+            request,
             job,
             turn,
             mode,
             cursor,
-            flights,
+            ops,
             undone,
-            setback,
+            error_kind,
             is_retry,
             has_failed,
             has_strays,
@@ -197,7 +200,7 @@ impl Task {
 
     /// Whether it keeps its worker busy for long.
     pub fn is_bulk(&self) -> bool {
-        self.job.heft != Heft::Small && self.mode != Mode::Mapped
+        self.job.size_class != SizeClass::Small && self.mode != Mode::Mapped
     }
 
     pub fn drop_rest(&mut self) {
@@ -209,24 +212,24 @@ impl Task {
 
     #[inline]
     pub fn is_over(&self) -> bool {
-        self.flights == 0 && self.cursor.is_at_end()
+        self.ops == 0 && self.cursor.is_at_end()
     }
 
-    pub fn into_report(self, serial: Serial, outlet: &mut Outlet) -> Ended {
-        let Self { run, mut undone, setback, has_failed, has_strays, .. } = self;
+    pub fn into_report(self, serial: Serial, endpoint: &mut Endpoint) -> Ended {
+        let Self { request, mut undone, error_kind, has_failed, has_strays, .. } = self;
         undone.sort_unstable_by_key(|range| range.start);
         undone
             .dedup_by(|next, last| (last.end == next.start).then(|| last.end = next.end).is_some());
-        let counters = std::mem::take(&mut outlet.counters);
+        let counters = std::mem::take(&mut endpoint.counters);
         Ended {
-            opening: outlet.opening,
+            opening: endpoint.opening,
             serial,
-            run,
+            request,
             counters,
             undone,
             has_failed,
             has_strays,
-            setback,
+            error_kind,
         }
     }
 }
@@ -242,7 +245,7 @@ pub(super) enum Stage {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Flight {
+pub(super) struct Op {
     pub task: Serial,
     pub turn: TurnKey,
     pub leg: usize,

@@ -1,6 +1,6 @@
 //! Serves packed and staged transfers, in which the target does the copy and checks every range.
 
-mod depot;
+mod bounce;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,18 +8,18 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-pub(super) use self::depot::FETCH;
-use self::depot::{Request, Transits};
+pub(super) use self::bounce::FETCH;
+use self::bounce::{Request, Transits};
 use super::ports::Ports;
-use super::staging::{Bale, Copied, Errand, Party, Staging};
-use crate::clock::Clock;
+use super::staging::{Copied, CopyRequest, PackedAt, Party, Staging};
 use crate::device::{Extent, Packing};
 use crate::error::Error;
-use crate::mail::{Port, Report};
-use crate::rail::{NoBuffer, Parcel};
+use crate::rail::{MessageBuffer, NoBuffer};
+use crate::request::Clock;
+use crate::request::{Port, WorkerEvent};
 use crate::route::LocalRegion;
 use crate::sys::logging;
-use crate::wire::{self, Badge, HEAD_BYTES, Head, Refusal, Relay, Reply};
+use crate::wire::{self, ActiveMessage, Credentials, HEAD_BYTES, Head, Refusal, Reply};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// More than the windows of all the lanes of one initiator.
@@ -30,7 +30,7 @@ const SPARE_TABLES: usize = 32;
 /// A read that waits for a buffer to answer in.
 struct PendingRead {
     port: Port,
-    relay: Relay,
+    active_message: ActiveMessage,
     extents: Vec<Extent>,
     bytes: usize,
 }
@@ -38,9 +38,9 @@ struct PendingRead {
 /// Fills `extents` from a message's table. Gives their total and the bytes after the table.
 fn check<'a>(
     region: &LocalRegion,
-    relay: Relay,
+    active_message: ActiveMessage,
     packing: Packing,
-    message: &'a Parcel,
+    message: &'a MessageBuffer,
     extents: &mut Vec<Extent>,
 ) -> Result<(usize, &'a [u8]), Refusal> {
     if region.is_read_only && packing == Packing::Scatter {
@@ -48,9 +48,9 @@ fn check<'a>(
     } else if !region.may_stage() {
         return Err(Refusal::StagingForbidden);
     }
-    let segment = region.segment(relay.segment).ok_or(Refusal::OutOfRange)?;
-    let (rows, rest) =
-        wire::read_table(&message.bytes()[HEAD_BYTES..], relay.rows).ok_or(Refusal::OutOfRange)?;
+    let segment = region.segment(active_message.segment).ok_or(Refusal::OutOfRange)?;
+    let (rows, rest) = wire::read_table(&message.bytes()[HEAD_BYTES..], active_message.rows)
+        .ok_or(Refusal::OutOfRange)?;
     let (mut total, mut all_inside) = (0, true);
     extents.clear();
     extents.extend(rows.map(|(offset, len)| {
@@ -61,8 +61,8 @@ fn check<'a>(
     if all_inside { Ok((total, rest)) } else { Err(Refusal::OutOfRange) }
 }
 
-/// A visitor that the control plane has admitted.
-struct Guest {
+/// A remote initiator that the control plane has admitted.
+struct RemoteInitiator {
     epoch: u64,
     reads: VecDeque<PendingRead>,
     /// Whether it is among those that `reading` lists.
@@ -74,11 +74,11 @@ struct Guest {
 pub(super) struct Serving {
     /// It may still hold some whose gates are shut.
     pub regions: FxHashMap<u64, Arc<LocalRegion>>,
-    own: Badge,
+    own: Credentials,
     /// For each rail, the largest message that it sends.
     message_bytes: Vec<usize>,
-    guests: FxHashMap<u64, Guest>,
-    /// The guests with reads that wait, and the evicted ones whose copies may still run.
+    initiators: FxHashMap<u64, RemoteInitiator>,
+    /// The remote initiators with reads that wait, and the evicted ones whose copies may still run.
     reading: VecDeque<u64>,
     leaving: Vec<u64>,
     transits: Transits,
@@ -89,13 +89,13 @@ pub(super) struct Serving {
 }
 
 impl Serving {
-    pub fn new(own: Badge, message_bytes: Vec<usize>, now: Instant) -> Self {
-        let (regions, guests, reading, leaving, spare_extents, busy_ports) = Default::default();
+    pub fn new(own: Credentials, message_bytes: Vec<usize>, now: Instant) -> Self {
+        let (regions, initiators, reading, leaving, spare_extents, busy_ports) = Default::default();
         Self {
             regions,
             own,
             message_bytes,
-            guests,
+            initiators,
             reading,
             leaving,
             transits: Transits::default(),
@@ -105,33 +105,41 @@ impl Serving {
         }
     }
 
-    pub fn admit(&mut self, visitor: u64, epoch: u64, now: Instant) {
-        let guest = Guest { epoch, reads: VecDeque::new(), is_reading: false, last_active: now };
-        self.guests.insert(visitor, guest);
+    pub fn admit(&mut self, initiator: u64, epoch: u64, now: Instant) {
+        let admitted =
+            RemoteInitiator { epoch, reads: VecDeque::new(), is_reading: false, last_active: now };
+        self.initiators.insert(initiator, admitted);
     }
 
-    pub fn evict(&mut self, visitor: u64) {
-        if self.guests.remove(&visitor).is_some_and(|guest| guest.is_reading) {
-            self.reading.retain(|&other| other != visitor);
+    pub fn evict(&mut self, initiator: u64) {
+        if self.initiators.remove(&initiator).is_some_and(|initiator| initiator.is_reading) {
+            self.reading.retain(|&other| other != initiator);
         }
-        self.transits.evict(visitor);
-        self.leaving.push(visitor);
+        self.transits.evict(initiator);
+        self.leaving.push(initiator);
     }
 
-    fn is_guest(&self, visitor: u64, epoch: u64) -> bool {
-        self.guests.get(&visitor).is_some_and(|guest| guest.epoch == epoch)
+    fn is_admitted(&self, initiator: u64, epoch: u64) -> bool {
+        self.initiators.get(&initiator).is_some_and(|initiator| initiator.epoch == epoch)
     }
 
     pub fn has_admitted(&self, head: &Head) -> bool {
-        head.secret == self.own.secret && self.is_guest(head.sender, head.epoch)
+        head.secret == self.own.secret && self.is_admitted(head.sender, head.epoch)
     }
 
     pub fn has_work(&self) -> bool {
         !self.reading.is_empty() || !self.transits.is_idle()
     }
 
-    fn refuse(&self, port: Port, epoch: u64, relay: Relay, refusal: Refusal, ports: &mut Ports) {
-        let reply = Reply::Relayed { operation: relay.operation, refusal: Some(refusal) };
+    fn refuse(
+        &self,
+        port: Port,
+        epoch: u64,
+        active_message: ActiveMessage,
+        refusal: Refusal,
+        ports: &mut Ports,
+    ) {
+        let reply = Reply::Relayed { operation: active_message.operation, refusal: Some(refusal) };
         ports.tell(port, self.own.reply(epoch, reply), None);
     }
 
@@ -145,43 +153,44 @@ impl Serving {
     pub fn on_write(
         &mut self,
         head: &Head,
-        relay: Relay,
+        active_message: ActiveMessage,
         port: Port,
-        buffer: Parcel,
+        buffer: MessageBuffer,
         ports: &mut Ports,
         staging: &mut Staging,
-    ) -> Option<Parcel> {
+    ) -> Option<MessageBuffer> {
         let absences = ports.rail(port).absences();
         if ports.rail(port).is_withdrawn(port.link, &buffer) {
             return Some(buffer);
-        } else if relay.absences < absences {
-            let reply = Reply::Repeat { operation: relay.operation, absences };
+        } else if active_message.absences < absences {
+            let reply = Reply::Repeat { operation: active_message.operation, absences };
             ports.tell(port, self.own.reply(head.epoch, reply), None);
             return Some(buffer);
         }
         let mut extents = self.spare_extents.pop().unwrap_or_default();
-        let region = self.regions.get(&relay.region).ok_or(Refusal::NoSuchRegion);
+        let region = self.regions.get(&active_message.region).ok_or(Refusal::NoSuchRegion);
         let checked = region.and_then(|region| {
-            match check(region, relay, Packing::Scatter, &buffer, &mut extents)? {
+            match check(region, active_message, Packing::Scatter, &buffer, &mut extents)? {
                 (total, given) if total != given.len() => Err(Refusal::OutOfRange),
                 (total, _) => {
-                    region.gate.enter().then_some((region, total)).ok_or(Refusal::NoSuchRegion)
+                    region.in_flight.enter().then_some((region, total)).ok_or(Refusal::NoSuchRegion)
                 }
             }
         });
         let (region, total) = match checked {
             Ok(checked) => checked,
             Err(refusal) => {
-                self.refuse(port, head.epoch, relay, refusal, ports);
+                self.refuse(port, head.epoch, active_message, refusal, ports);
                 return Some(buffer);
             }
         };
-        let (visitor, epoch, operation) = (head.sender, head.epoch, relay.operation);
-        let party = Party::Target { visitor, epoch, operation, region: region.clone() };
-        let bale = Bale::Tail(buffer.bytes().len() - total);
-        let errand = Errand { party, packing: Packing::Scatter, port, buffer, bale };
+        let (initiator, epoch, operation) = (head.sender, head.epoch, active_message.operation);
+        let party = Party::Target { initiator, epoch, operation, region: region.clone() };
+        let packed_at = PackedAt::Tail(buffer.bytes().len() - total);
+        let copy_request =
+            CopyRequest { party, packing: Packing::Scatter, port, buffer, packed_at };
         // SAFETY: the extents were checked against the region, whose gate we are inside.
-        if let Some(copied) = unsafe { staging.copy(errand, region, &extents) } {
+        if let Some(copied) = unsafe { staging.copy(copy_request, region, &extents) } {
             self.on_copied(copied, ports);
         }
         self.spare(extents);
@@ -191,33 +200,39 @@ impl Serving {
     pub fn on_read(
         &mut self,
         head: &Head,
-        relay: Relay,
+        active_message: ActiveMessage,
         port: Port,
-        buffer: &Parcel,
+        buffer: &MessageBuffer,
         now: Instant,
         ports: &mut Ports,
     ) {
-        let Some(guest) = self.guests.get_mut(&head.sender) else { return };
-        guest.last_active = now;
+        let Some(initiator) = self.initiators.get_mut(&head.sender) else { return };
+        initiator.last_active = now;
         let mut extents = self.spare_extents.pop().unwrap_or_default();
-        let region = self.regions.get(&relay.region).ok_or(Refusal::NoSuchRegion);
-        let checked =
-            region.and_then(|region| check(region, relay, Packing::Gather, buffer, &mut extents));
+        let region = self.regions.get(&active_message.region).ok_or(Refusal::NoSuchRegion);
+        let checked = region.and_then(|region| {
+            check(region, active_message, Packing::Gather, buffer, &mut extents)
+        });
         let refusal = match checked {
-            Ok(_) if guest.reads.len() >= MAX_WAITING_READS => Refusal::Overloaded,
+            Ok(_) if initiator.reads.len() >= MAX_WAITING_READS => Refusal::Overloaded,
             Ok((bytes, _)) if HEAD_BYTES + bytes <= self.message_bytes[port.place] => {
-                if !std::mem::replace(&mut guest.is_reading, true) {
+                if !std::mem::replace(&mut initiator.is_reading, true) {
                     self.reading.push_back(head.sender);
                 }
-                return guest.reads.push_back(PendingRead { port, relay, extents, bytes });
+                return initiator.reads.push_back(PendingRead {
+                    port,
+                    active_message,
+                    extents,
+                    bytes,
+                });
             }
             Ok(_) => Refusal::OutOfRange,
             Err(refusal) => refusal,
         };
-        self.refuse(port, head.epoch, relay, refusal, ports);
+        self.refuse(port, head.epoch, active_message, refusal, ports);
     }
 
-    /// Answers about `budget` bytes of reads, the guests taking turns. Says whether any went.
+    /// Answers about `budget` bytes of reads, the remote initiators taking turns. Says whether any went.
     #[inline]
     pub fn answer_reads(
         &mut self,
@@ -232,9 +247,9 @@ impl Serving {
             let answered = self.answer_read(id, now, ports, staging);
             blocked = if answered.is_some() { 0 } else { blocked + 1 };
             spent += answered.map_or(0, |bytes| bytes.max(4096));
-            if let Some(guest) = self.guests.get_mut(&id) {
-                guest.is_reading = !guest.reads.is_empty();
-                self.reading.extend(guest.is_reading.then_some(id));
+            if let Some(initiator) = self.initiators.get_mut(&id) {
+                initiator.is_reading = !initiator.reads.is_empty();
+                self.reading.extend(initiator.is_reading.then_some(id));
             }
         }
         spent > 0
@@ -243,59 +258,59 @@ impl Serving {
     /// Gives the size of the read that it dealt with, if it could.
     fn answer_read(
         &mut self,
-        visitor: u64,
+        initiator: u64,
         now: Instant,
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> Option<usize> {
-        let guest = self.guests.get_mut(&visitor)?;
+        let admitted = self.initiators.get_mut(&initiator)?;
         // A lane that has stalled must not hold up the guest's others.
         let busy = &mut self.busy_ports;
         busy.clear();
-        let (index, buffer) = guest.reads.iter().enumerate().find_map(|(index, read)| {
+        let (index, buffer) = admitted.reads.iter().enumerate().find_map(|(index, read)| {
             match (!busy.contains(&read.port)).then(|| ports.reserve(read.port, read.bytes))? {
                 Err(NoBuffer::Busy) => busy.push(read.port),
                 reserved => return Some((index, reserved.ok())),
             }
             None
         })?;
-        let (PendingRead { port, relay, extents, bytes }, epoch) =
-            (guest.reads.remove(index)?, guest.epoch);
-        guest.last_active = now;
-        match (self.regions.get(&relay.region), buffer) {
-            (Some(region), Some(buffer)) if region.gate.enter() => {
+        let (PendingRead { port, active_message, extents, bytes }, epoch) =
+            (admitted.reads.remove(index)?, admitted.epoch);
+        admitted.last_active = now;
+        match (self.regions.get(&active_message.region), buffer) {
+            (Some(region), Some(buffer)) if region.in_flight.enter() => {
                 let party = Party::Target {
-                    visitor,
+                    initiator,
                     epoch,
-                    operation: relay.operation,
+                    operation: active_message.operation,
                     region: region.clone(),
                 };
-                let errand = Errand {
+                let copy_request = CopyRequest {
                     party,
                     packing: Packing::Gather,
                     port,
                     buffer,
-                    bale: Bale::Tail(HEAD_BYTES),
+                    packed_at: PackedAt::Tail(HEAD_BYTES),
                 };
                 // SAFETY: the extents were checked against the region, whose gate we are inside,
                 // and the buffer was reserved for their total.
-                if let Some(copied) = unsafe { staging.copy(errand, region, &extents) } {
+                if let Some(copied) = unsafe { staging.copy(copy_request, region, &extents) } {
                     self.on_copied(copied, ports);
                 }
             }
             (_, buffer) => {
                 buffer.into_iter().for_each(|buffer| ports.rail(port).recycle(buffer));
-                self.refuse(port, epoch, relay, Refusal::NoSuchRegion, ports);
+                self.refuse(port, epoch, active_message, Refusal::NoSuchRegion, ports);
             }
         }
         self.spare(extents);
         Some(bytes)
     }
 
-    pub fn on_copied(&mut self, Copied { errand, error }: Copied, ports: &mut Ports) {
-        let Errand { party, packing, port, buffer, bale } = errand;
-        let Party::Target { visitor, epoch, operation, region } = party else { return };
-        region.gate.leave();
+    pub fn on_copied(&mut self, Copied { copy_request, error }: Copied, ports: &mut Ports) {
+        let CopyRequest { party, packing, port, buffer, packed_at } = copy_request;
+        let Party::Target { initiator, epoch, operation, region } = party else { return };
+        region.in_flight.leave();
         let refusal = error.map(|error| match (error, packing) {
             (error @ (Error::Device(_) | Error::System { .. }), _) => {
                 logging::error!("cannot serve a staged transfer: {error}");
@@ -305,13 +320,13 @@ impl Serving {
             (_, Packing::Scatter) => Refusal::Unwritable,
         });
         let head = self.own.reply(epoch, Reply::Relayed { operation, refusal });
-        let is_awaited = self.is_guest(visitor, epoch);
+        let is_awaited = self.is_admitted(initiator, epoch);
         if is_awaited && refusal.is_none() && packing == Packing::Gather {
-            let head = match bale {
-                Bale::Tail(_) => head,
-                Bale::Depot(slot) => {
+            let head = match packed_at {
+                PackedAt::Tail(_) => head,
+                PackedAt::BouncePool(slot) => {
                     let at = slot.key;
-                    self.transits.hold(Request { visitor, epoch, operation, port }, slot);
+                    self.transits.hold(Request { initiator, epoch, operation, port }, slot);
                     self.own.reply(epoch, Reply::Gathered { operation, at })
                 }
             };
@@ -323,34 +338,35 @@ impl Serving {
         }
     }
 
-    /// Reports the evictions that are complete, and the guests that take no replies.
+    /// Reports the evictions that are complete, and the remote initiators that take no replies.
     #[inline]
     pub fn report(
         &mut self,
         clock: Clock,
         ports: &Ports,
         staging: &Staging,
-        reports: &mut Vec<Report>,
+        reports: &mut Vec<WorkerEvent>,
     ) {
         if !self.leaving.is_empty() {
-            let gone = self.leaving.extract_if(.., |&mut visitor| !staging.copies_for(visitor));
-            reports.extend(gone.map(|visitor| Report::Evicted { visitor }));
+            let gone = self.leaving.extract_if(.., |&mut initiator| !staging.copies_for(initiator));
+            reports.extend(gone.map(|initiator| WorkerEvent::Evicted { initiator }));
         }
         if !self.has_work() || clock.now < self.next_sweep {
             return;
         }
         self.next_sweep = clock.now + SWEEP_INTERVAL;
-        reports.extend(self.transits.overdue(clock).map(Report::Left));
-        for visitor in &self.reading {
-            let guest = self.guests.get_mut(visitor);
-            if let Some(guest) =
-                guest.filter(|guest| clock.now - guest.last_active >= 2 * clock.timeout)
+        reports.extend(self.transits.overdue(clock).map(WorkerEvent::Left));
+        for initiator in &self.reading {
+            let initiator = self.initiators.get_mut(initiator);
+            if let Some(initiator) =
+                initiator.filter(|initiator| clock.now - initiator.last_active >= 2 * clock.timeout)
             {
-                let is_gauged =
-                    |read: &PendingRead| ports.rails[read.port.place].gauges_inbound_links();
-                if !guest.reads.iter().all(is_gauged) {
-                    reports
-                        .extend(guest.reads.drain(..).next().map(|read| Report::Left(read.port)));
+                let has_stats =
+                    |read: &PendingRead| ports.rails[read.port.place].watches_inbound_links();
+                if !initiator.reads.iter().all(has_stats) {
+                    reports.extend(
+                        initiator.reads.drain(..).next().map(|read| WorkerEvent::Left(read.port)),
+                    );
                 }
             }
         }

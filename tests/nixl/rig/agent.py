@@ -10,7 +10,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 
 from . import software
-from .waiting import PATIENCE, wait_until
+from .waiting import TIME_LIMIT, wait_until
 
 
 class NixlError(Exception):
@@ -40,15 +40,15 @@ class Agent:
     def __getattr__(self, method):
         return functools.partial(self.call, method)
 
-    def call(self, method, *arguments, patience=2 * PATIENCE):
+    def call(self, method, *arguments, time_limit=2 * TIME_LIMIT):
         self.begin(method, *arguments)
-        return self.result(patience)
+        return self.result(time_limit)
 
     def begin(self, method, *arguments):
         self._connection.send((method, arguments))
 
-    def result(self, patience=2 * PATIENCE):
-        assert self._connection.poll(patience), f"{self.name} hangs"
+    def result(self, time_limit=2 * TIME_LIMIT):
+        assert self._connection.poll(time_limit), f"{self.name} hangs"
         try:
             error, value = self._connection.recv()
         except (EOFError, ConnectionError):
@@ -111,7 +111,7 @@ class Agent:
         if not self._connection.closed:
             self.resume()
             self._connection.close()
-            assert self.process.wait(PATIENCE) == 0, f"{self.name} did not end cleanly"
+            assert self.process.wait(TIME_LIMIT) == 0, f"{self.name} did not end cleanly"
         assert "panicked" not in self.log()
 
     def close(self):

@@ -54,15 +54,15 @@ impl Write for MeetingSocket {
 
 pub struct Channel {
     socket: MeetingSocket,
-    patience: Duration,
+    time_limit: Duration,
     last_used: Instant,
     /// After a failure a late answer could be taken for that to a later request.
     failure: Option<Failure>,
 }
 
 impl Channel {
-    pub fn new(socket: MeetingSocket, patience: Duration) -> Self {
-        Self { socket, patience, last_used: Instant::now(), failure: None }
+    pub fn new(socket: MeetingSocket, time_limit: Duration) -> Self {
+        Self { socket, time_limit, last_used: Instant::now(), failure: None }
     }
 
     pub fn is_broken(&self) -> bool {
@@ -110,14 +110,14 @@ impl Channel {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
-        self.socket.deadline = Instant::now() + self.patience;
+        self.socket.deadline = Instant::now() + self.time_limit;
         let result = work(&mut self.socket);
         self.last_used = Instant::now();
         result.map_err(|error| {
             let text = match error.kind() {
                 ErrorKind::TimedOut => format!(
                     "the other process said nothing for {}; if it is only slow, raise --wait",
-                    humantime::format_duration(self.patience)
+                    humantime::format_duration(self.time_limit)
                 ),
                 ErrorKind::InvalidData => {
                     "the other process is not understood; run the same release on both sides".into()

@@ -332,8 +332,8 @@ fn accept(
 fn call(addresses: &[SocketAddr], key: &str, deadline: Instant) -> io::Result<MeetingSocket> {
     let mut failure = io::Error::from(ErrorKind::AddrNotAvailable);
     for address in addresses {
-        let patience = deadline.saturating_duration_since(Instant::now()).clamp(PAUSE, ATTEMPT);
-        let socket = TcpStream::connect_timeout(address, patience).and_then(for_handshake);
+        let time_limit = deadline.saturating_duration_since(Instant::now()).clamp(PAUSE, ATTEMPT);
+        let socket = TcpStream::connect_timeout(address, time_limit).and_then(for_handshake);
         match socket.and_then(|mut socket| key::introduce(&mut socket, key).map(|()| socket)) {
             Ok(socket) => return Ok(socket),
             Err(_) if failure.kind() == ErrorKind::PermissionDenied => {}

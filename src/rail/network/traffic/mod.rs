@@ -17,7 +17,7 @@ use super::pool::{ENVELOPE_BYTES, Envelope, SlotKind, SlotPool};
 use super::resend::{Class, Message, SendQueue};
 use crate::fabric::{Completion, CompletionQueue, Endpoint, Failure, Profile, Request, Verb};
 use crate::plan::Operation;
-use crate::rail::{Cause, Event, Fault, LinkId, NoBuffer, Parcel, Posted, Rma, Token};
+use crate::rail::{Cause, Event, Fault, LinkId, MessageBuffer, NoBuffer, Posted, Rma, Token};
 use crate::sys::logging;
 
 /// The most operations that share a doorbell.
@@ -99,8 +99,8 @@ pub(super) struct Traffic {
     pub links: SlotMap<LinkId, LinkQueue>,
     pub events: Vec<Event>,
     /// Messages whose link has yet to be found.
-    pub arrived: Vec<(Envelope, Parcel)>,
-    pub order: Order<(Envelope, Parcel)>,
+    pub arrived: Vec<(Envelope, MessageBuffer)>,
+    pub order: Order<(Envelope, MessageBuffer)>,
     /// Whether the last post that was accepted withheld the doorbell.
     pub run_is_open: bool,
     /// A link that had no buffer has been refused one.
@@ -215,7 +215,7 @@ impl Traffic {
         self.pool.give(slot);
     }
 
-    pub fn reserve(&mut self, link: LinkId, len: usize) -> Result<Parcel, NoBuffer> {
+    pub fn reserve(&mut self, link: LinkId, len: usize) -> Result<MessageBuffer, NoBuffer> {
         if len > self.pool.message_bytes {
             return Err(NoBuffer::Closed);
         }
@@ -230,7 +230,7 @@ impl Traffic {
         Ok(unsafe { self.pool.buffer(slot, len) })
     }
 
-    pub fn send(&mut self, id: LinkId, buffer: Parcel) {
+    pub fn send(&mut self, id: LinkId, buffer: MessageBuffer) {
         let (slot, len) = (buffer.slot, buffer.bytes().len());
         let Some(link) = self.links.get_mut(id).filter(|link| !link.closing) else {
             return self.release(slot);

@@ -15,7 +15,7 @@
 
 namespace {
 
-constexpr unsigned patience_seconds = 30;
+constexpr unsigned timeout_seconds = 30;
 constexpr int skipped_status = 77;
 
 struct Test {
@@ -37,7 +37,7 @@ int run_alone(const Test &test, std::string &output) {
   CHECK(child >= 0);
   if (!child) {
     dup2(ends[1], STDERR_FILENO);
-    alarm(2 * patience_seconds);
+    alarm(2 * timeout_seconds);
     test.body();
     fflush(stdout);
     _exit(0);
@@ -70,7 +70,7 @@ double seconds() { return std::chrono::duration<double>(std::chrono::steady_cloc
 void sleep_ms(unsigned milliseconds) { usleep(1000 * milliseconds); }
 
 bool eventually(const std::function<bool()> &condition) {
-  for (double end = seconds() + patience_seconds; seconds() < end; usleep(50))
+  for (double end = seconds() + timeout_seconds; seconds() < end; usleep(50))
     if (condition()) return true;
   return false;
 }

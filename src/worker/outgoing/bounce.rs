@@ -1,4 +1,4 @@
-//! Packed flights whose bytes pass through the depots of both sides, and never through the host.
+//! Packed flights whose bytes pass through the bounce pools of both sides, and never through the host.
 //!
 //! A write gathers, offers, and settles once the target has fetched. A read asks the target to
 //! gather, fetches, settles, and scatters once the target has confirmed that it kept its slot.
@@ -9,20 +9,20 @@ use std::time::Instant;
 use slotmap::Key;
 
 use super::Outgoing;
-use super::state::{Flight, FlightKey, Outlet, Stage};
-use crate::bits;
+use super::state::{Endpoint, Op, OpKey, Stage};
 use crate::plan::Operation;
 use crate::rail::Posted;
-use crate::route::{DepotSlot, Job, Leg, Side, Vacancy};
+use crate::route::{BounceSlot, Job, Leg, Side, Vacancy};
+use crate::sys::bits;
 use crate::wire::{Body, RemoteKey};
 use crate::worker::ports::Ports;
 
-/// How many messages go through the host once the peer's depot has turned one away.
+/// How many messages go through the host once the peer's bounce pool has turned one away.
 pub(super) const SHUNNED_MESSAGES: u8 = 16;
 
-/// What a flight has in our depot.
+/// What a flight has in our bounce pool.
 pub(super) struct Stored {
-    pub slot: Arc<DepotSlot>,
+    pub slot: Arc<BounceSlot>,
     /// Whoever wants its bytes has them.
     pub is_fetched: bool,
 }
@@ -31,23 +31,24 @@ pub(super) struct Stored {
 pub(super) fn vacancy(
     job: &Job,
     leg: &Leg,
-    outlet: &Outlet,
+    endpoint: &Endpoint,
     now: Instant,
 ) -> Option<(Vacancy, usize)> {
-    let lane = &job.contact.lanes[outlet.opening.lane];
-    let depot = job.local(leg).depots.iter().find(|depot| depot.rail == lane.local)?;
+    let lane = &job.peer_info.lanes[endpoint.opening.lane];
+    let bounce_pool =
+        job.local(leg).bounce_pools.iter().find(|bounce_pool| bounce_pool.rail == lane.local)?;
     let side = if job.operation == Operation::Write {
-        Side::Outbound { peer: outlet.opening.peer }
+        Side::Outbound { peer: endpoint.opening.peer }
     } else {
         Side::Inbound
     };
-    (outlet.shuns_depots == 0 && bits::has(job.remote(leg).depot_rails, lane.remote))
-        .then(|| (depot.take(side, outlet.opening.serial, now), depot.slot_bytes))
+    (endpoint.skips_bounce_pools == 0 && bits::has(job.remote(leg).bounce_rails, lane.remote))
+        .then(|| (bounce_pool.take(side, endpoint.opening.serial, now), bounce_pool.slot_bytes))
 }
 
 impl Outgoing {
-    pub(super) fn on_gathered(&mut self, key: FlightKey, at: RemoteKey) {
-        if at.is_sound() && self.tasks[&self.flights[key].task].job.operation == Operation::Read {
+    pub(super) fn on_gathered(&mut self, key: OpKey, at: RemoteKey) {
+        if at.is_sound() && self.tasks[&self.ops[key].task].job.operation == Operation::Read {
             self.fetches.push_back((key, at));
         }
     }
@@ -59,14 +60,14 @@ impl Outgoing {
         for _ in 0..waiting {
             let Some((key, at)) = self.fetches.pop_front() else { break };
             let stored = self.stored.get(&key).filter(|stored| !stored.is_fetched);
-            let (Some(stored), Some(&Flight { turn, span, stage: Stage::Relayed, .. })) =
-                (stored, self.flights.get(key))
+            let (Some(stored), Some(&Op { turn, span, stage: Stage::Relayed, .. })) =
+                (stored, self.ops.get(key))
             else {
                 continue;
             };
-            let Some(port) = self.outlets[turn.outlet].port else { continue };
+            let Some(port) = self.endpoints[turn.endpoint].port else { continue };
             let rma = stored.slot.fetch(at, span.bytes());
-            // SAFETY: the flight keeps the slot until it has ended, and a depot stays registered.
+            // SAFETY: the flight keeps the slot until it has ended, and a bounce pool stays registered.
             match unsafe { ports.rail(port).post(port.link, &rma, key.data().as_ffi()) } {
                 Posted::Busy => self.fetches.push_back((key, at)),
                 Posted::Pending => self.enter_stage(key, Stage::Rma),
@@ -76,15 +77,15 @@ impl Outgoing {
         self.fetches.len() < waiting
     }
 
-    /// The flight's bytes have gone from one depot to the other.
-    pub(super) fn settle(&mut self, key: FlightKey, ports: &mut Ports) {
-        let outlet = &self.outlets[self.flights[key].turn.outlet];
-        let (Some(port), Some(stored)) = (outlet.port, self.stored.get_mut(&key)) else {
+    /// The flight's bytes have gone from one bounce pool to the other.
+    pub(super) fn settle(&mut self, key: OpKey, ports: &mut Ports) {
+        let endpoint = &self.endpoints[self.ops[key].turn.endpoint];
+        let (Some(port), Some(stored)) = (endpoint.port, self.stored.get_mut(&key)) else {
             return self.retire(key, false);
         };
         stored.is_fetched = true;
         let body = Body::Settle { operation: key.data().as_ffi() };
-        ports.tell(port, outlet.head(self.instance, body), None);
+        ports.tell(port, endpoint.head(self.instance, body), None);
         self.enter_stage(key, Stage::Relayed);
     }
 }

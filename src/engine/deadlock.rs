@@ -7,15 +7,15 @@
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use super::crew::Crew;
+use super::pool::WorkerPool;
 use crate::device::Latch;
 use crate::error::{Error, Result};
 use crate::route::Job;
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 const ROUND: Duration = Duration::from_millis(50);
 /// A busy machine can keep a thread waiting for a good part of this.
-const LEAST_PATIENCE: Duration = Duration::from_secs(2);
+const LEAST_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Hold {
     job: Weak<Job>,
@@ -26,38 +26,38 @@ struct Hold {
 
 impl Hold {
     /// Says whether it still needs watching.
-    fn examine(&mut self, patience: Duration, is_unattended: bool) -> bool {
+    fn examine(&mut self, time_limit: Duration, is_unattended: bool) -> bool {
         let Some(latch) = self.latch.upgrade() else { return false };
         // Once the job has ended, only the flush of its writes can be stuck in the runtime.
         let job = self.job.upgrade().filter(|_| !latch.is_flushing());
         let is_still = job.as_ref().is_none_or(|job| is_unattended || job.is_stuck());
         self.still_for = if is_still { self.still_for + ROUND } else { Duration::ZERO };
-        if self.still_for >= patience {
+        if self.still_for >= time_limit {
             job.inspect(|job| job.doom(Error::StreamDeadlock));
             latch.open();
         }
-        self.still_for < patience
+        self.still_for < time_limit
     }
 }
 
 /// It has holds for as long as its thread runs.
 #[derive(Default)]
-pub(super) struct Warden(Arc<Mutex<Vec<Hold>>>);
+pub(super) struct DeadlockWatchdog(Arc<Mutex<Vec<Hold>>>);
 
-impl Warden {
+impl DeadlockWatchdog {
     pub fn watch(
         &self,
         job: &Arc<Job>,
         latch: &Arc<Latch>,
         timeout: Duration,
-        crew: &Arc<Crew>,
+        pool: &Arc<WorkerPool>,
     ) -> Result<()> {
         let mut holds = lock(&self.0);
         if holds.is_empty() {
-            let (holds, patience) = (self.0.clone(), timeout.max(LEAST_PATIENCE));
-            let weak = Arc::downgrade(crew);
-            let patrol = move || patrol(&holds, patience, &weak);
-            crew.chores.spawn(patrol).map_err(Error::system("start a thread"))?;
+            let (holds, time_limit) = (self.0.clone(), timeout.max(LEAST_TIMEOUT));
+            let weak = Arc::downgrade(pool);
+            let patrol = move || patrol(&holds, time_limit, &weak);
+            pool.blocking_pool.spawn(patrol).map_err(Error::system("start a thread"))?;
         }
         let (job, latch) = (Arc::downgrade(job), Arc::downgrade(latch));
         holds.push(Hold { job, latch, still_for: Duration::ZERO });
@@ -65,14 +65,15 @@ impl Warden {
     }
 }
 
-fn patrol(holds: &Mutex<Vec<Hold>>, patience: Duration, crew: &Weak<Crew>) {
+fn patrol(holds: &Mutex<Vec<Hold>>, time_limit: Duration, pool: &Weak<WorkerPool>) {
     loop {
         std::thread::sleep(ROUND);
         // A round late, the control plane's deadlines are not being kept.
-        let is_late = |crew: Arc<Crew>| crew.hub.patience(Instant::now() - ROUND).is_zero();
-        let is_unattended = crew.upgrade().is_none_or(is_late);
+        let is_late =
+            |pool: Arc<WorkerPool>| pool.progress.time_limit(Instant::now() - ROUND).is_zero();
+        let is_unattended = pool.upgrade().is_none_or(is_late);
         let mut holds = lock(holds);
-        holds.retain_mut(|hold| hold.examine(patience, is_unattended));
+        holds.retain_mut(|hold| hold.examine(time_limit, is_unattended));
         if holds.is_empty() {
             return;
         }

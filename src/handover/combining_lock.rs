@@ -5,36 +5,36 @@ use std::sync::{PoisonError, TryLockError};
 
 use super::primitives::{Mutex, MutexGuard, Queue, fence};
 
-pub(crate) struct Desk<T, M> {
+pub(crate) struct CombiningLock<T, M> {
     state: Mutex<T>,
-    tray: Queue<M>,
+    queue: Queue<M>,
 }
 
-impl<T, M> Desk<T, M> {
+impl<T, M> CombiningLock<T, M> {
     pub fn new(state: T) -> Self {
-        Self { state: Mutex::new(state), tray: Queue::new() }
+        Self { state: Mutex::new(state), queue: Queue::new() }
     }
 
     pub fn leave(&self, mail: M) {
-        self.tray.push(mail);
+        self.queue.push(mail);
     }
 
-    pub fn has_mail(&self) -> bool {
-        !self.tray.is_empty()
+    pub fn has_queued(&self) -> bool {
+        !self.queue.is_empty()
     }
 
     /// For whoever sits at it.
     #[inline]
-    pub fn next_mail(&self) -> Option<M> {
+    pub fn pop(&self) -> Option<M> {
         // Popping from an empty queue costs a memory fence.
-        self.has_mail().then(|| self.tray.pop()).flatten()
+        self.has_queued().then(|| self.queue.pop()).flatten()
     }
 
-    pub fn sit(&self) -> MutexGuard<'_, T> {
+    pub fn lock(&self) -> MutexGuard<'_, T> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn try_sit(&self) -> Option<MutexGuard<'_, T>> {
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
         match self.state.try_lock() {
             Ok(guard) => Some(guard),
             Err(TryLockError::Poisoned(guard)) => Some(guard.into_inner()),
@@ -45,11 +45,11 @@ impl<T, M> Desk<T, M> {
     /// Runs `read` until the tray is empty, unless another thread sits here.
     ///
     /// If all who leave mail or get up call this next, no mail stays unread.
-    pub fn attend(&self, mut read: impl FnMut(&mut T)) {
+    pub fn drain(&self, mut read: impl FnMut(&mut T)) {
         loop {
             // Either the sender finds the desk free, or its last user finds the mail.
             fence(SeqCst);
-            match self.has_mail().then(|| self.try_sit()).flatten() {
+            match self.has_queued().then(|| self.try_lock()).flatten() {
                 Some(mut state) => read(&mut state),
                 None => return,
             }

@@ -1,10 +1,12 @@
 //! What a running engine says of itself. It holds no address, key or secret.
 
+mod counters;
+
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::counters::Counters;
+pub use self::counters::Counters;
 
 /// One engine, at one moment. Transfers count at the engine that starts them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

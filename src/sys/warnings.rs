@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
-use crate::sync::lock;
 use crate::sys::logging;
+use crate::sys::sync::lock;
 
 /// Those of one engine. Clones are the same set.
 #[derive(Clone, Default)]

@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::callers::Callers;
-use crate::chores::Chores;
-use crate::handover::{Desk, Doorbell};
-use crate::mail::{Command, Report};
+use crate::handover::{CombiningLock, WakeFlag};
+use crate::request::{Command, WorkerEvent};
+use crate::sys::blocking::BlockingPool;
 use crate::sys::waker::{Waker, WokenBy};
-use crate::worker::{Gear, Worker};
+use crate::worker::{GpuResource, Worker};
 
 /// About how many bytes one turn moves.
 const TURN_BYTES: usize = 2 << 20;
@@ -28,39 +28,39 @@ pub(super) enum Effort {
 
 enum Delivery {
     Command(Command),
-    Equip(Gear),
+    Equip(GpuResource),
 }
 
-pub(super) struct Seat {
+pub(super) struct WorkerSlot {
     /// Absent once it has been closed.
-    desk: Desk<Option<Worker>, Delivery>,
+    combining_lock: CombiningLock<Option<Worker>, Delivery>,
     pub callers: Callers,
-    doorbell: Doorbell,
+    wake_flag: WakeFlag,
     waker: Waker,
     has_bulk: AtomicBool,
 }
 
-impl Seat {
+impl WorkerSlot {
     pub fn new(worker: Worker) -> io::Result<Self> {
         Ok(Self {
-            desk: Desk::new(Some(worker)),
+            combining_lock: CombiningLock::new(Some(worker)),
             callers: Callers::new(Instant::now()),
-            doorbell: Doorbell::default(),
+            wake_flag: WakeFlag::default(),
             waker: Waker::new()?,
             has_bulk: AtomicBool::new(false),
         })
     }
 
     pub fn leave(&self, command: Command) {
-        self.desk.leave(Delivery::Command(command));
+        self.combining_lock.leave(Delivery::Command(command));
     }
 
-    pub fn equip(&self, gear: Gear) {
-        self.desk.leave(Delivery::Equip(gear));
+    pub fn equip(&self, resource: GpuResource) {
+        self.combining_lock.leave(Delivery::Equip(resource));
     }
 
-    pub fn has_mail(&self) -> bool {
-        self.desk.has_mail()
+    pub fn has_queued(&self) -> bool {
+        self.combining_lock.has_queued()
     }
 
     pub fn has_bulk(&self) -> bool {
@@ -70,15 +70,15 @@ impl Seat {
     /// Whether its worker has nothing in hand and nothing waiting.
     pub fn is_settled(&self) -> bool {
         let is_idle = |worker: &Option<Worker>| worker.as_ref().is_some_and(|it| !it.has_work());
-        self.desk.try_sit().is_some_and(|worker| is_idle(&worker)) && !self.has_mail()
+        self.combining_lock.try_lock().is_some_and(|worker| is_idle(&worker)) && !self.has_queued()
     }
 
-    fn read_mail(&self, worker: &mut Worker) -> bool {
+    fn drain_queue(&self, worker: &mut Worker) -> bool {
         let mut any = false;
-        while let Some(delivery) = self.desk.next_mail() {
+        while let Some(delivery) = self.combining_lock.pop() {
             match delivery {
-                Delivery::Command(command) => worker.obey(command),
-                Delivery::Equip(gear) => worker.equip(gear),
+                Delivery::Command(command) => worker.handle(command),
+                Delivery::Equip(resource) => worker.equip(resource),
             }
             any = true;
         }
@@ -92,13 +92,13 @@ impl Seat {
         &self,
         effort: Effort,
         now: Instant,
-        report: impl FnMut(Report),
+        report: impl FnMut(WorkerEvent),
     ) -> Option<bool> {
-        let mut guard = self.desk.try_sit()?;
+        let mut guard = self.combining_lock.try_lock()?;
         let worker = guard.as_mut()?;
         worker.tick(now);
         let mut active = effort == Effort::Full && worker.listen();
-        active |= self.read_mail(worker);
+        active |= self.drain_queue(worker);
         active |= worker.act(if effort == Effort::Full { TURN_BYTES } else { INLINE_BYTES });
         if worker.has_bulk() != self.has_bulk() {
             self.has_bulk.store(worker.has_bulk(), Relaxed);
@@ -109,7 +109,7 @@ impl Seat {
 
     /// For whoever has left mail or taken a turn, which undoes the thread's preparations for sleep.
     pub fn wake(&self) {
-        if self.doorbell.ring() {
+        if self.wake_flag.needs_wake() {
             self.waker.wake();
         }
     }
@@ -130,31 +130,31 @@ impl Seat {
         descriptors: &mut Vec<RawFd>,
         limit: impl FnOnce(bool) -> Duration,
     ) -> WokenBy {
-        let mut guard = self.desk.try_sit();
+        let mut guard = self.combining_lock.try_lock();
         let Some(worker) = guard.as_deref_mut().and_then(Option::as_mut) else {
             return WokenBy::Waker;
         };
         descriptors.clear();
         let (longest, has_work) = (worker.arm(descriptors), worker.has_work());
-        self.doorbell.lie_down();
+        self.wake_flag.announce_sleep();
         drop(guard);
         let woken = match longest.min(limit(has_work)) {
-            _ if self.has_mail() => WokenBy::Waker,
+            _ if self.has_queued() => WokenBy::Waker,
             _ if longest.is_zero() => WokenBy::Descriptor,
             limit => self.waker.sleep(descriptors, limit),
         };
-        self.doorbell.get_up();
+        self.wake_flag.announce_awake();
         woken
     }
 
     /// Returns once nothing moves through its worker any more. Last replies still leave.
-    pub fn close(&self, chores: &Chores) {
-        let worker = self.desk.sit().take();
+    pub fn close(&self, blocking_pool: &BlockingPool) {
+        let worker = self.combining_lock.lock().take();
         if let Some(mut worker) = worker {
-            self.read_mail(&mut worker);
+            self.drain_queue(&mut worker);
             let rails = worker.close();
             if !rails.is_empty() {
-                chores.start(move || drop(rails));
+                blocking_pool.start(move || drop(rails));
             }
         }
     }

@@ -1,7 +1,7 @@
-//! A *depot* is GPU memory, registered with one NIC, in which small pieces are packed for the network.
+//! A *GPU bounce pool* is GPU memory, registered with one NIC, in which small pieces are packed for the network.
 //!
 //! Whoever has the pieces gathers them into a slot, and whoever wants them reads that into a slot of
-//! its own. Nobody writes to another's depot, since a late write could not be stopped.
+//! its own. Nobody writes to another's bounce pool, since a late write could not be stopped.
 //!
 //! Only one peer at a time has the key to an outbound slot. Before the slot serves another, it is
 //! cleared and gets a new key.
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use crate::plan::{Group, Operation};
 use crate::rail::Rma;
-use crate::sync::lock;
+use crate::sys::sync::lock;
 use crate::wire::RemoteKey;
 
 /// How long a slot with a new key waits for its peer, before another may have it.
@@ -31,8 +31,8 @@ pub(crate) enum Side {
 /// Takes a slot's new key, or `None` if it has none.
 pub(crate) type OnRenewed = Box<dyn FnOnce(Option<RemoteKey>) + Send>;
 
-/// A depot's slots, of which each side has [`Depot::SLOTS`].
-pub(crate) trait DepotMemory: Debug + Send + Sync {
+/// A bounce pool's slots, of which each side has [`BouncePool::SLOTS`].
+pub(crate) trait BounceMemory: Debug + Send + Sync {
     fn outbound(&self, index: usize) -> usize;
 
     /// The address of the first, which the others follow, and their descriptor.
@@ -66,10 +66,10 @@ enum Key {
 #[derive(Debug, Default)]
 struct Slots {
     /// For each side, zero for a slot that is free.
-    holders: [[u64; Depot::SLOTS]; 2],
-    keys: [Key; Depot::SLOTS],
+    holders: [[u64; BouncePool::SLOTS]; 2],
+    keys: [Key; BouncePool::SLOTS],
     /// For each inbound slot whose read was abandoned, since when that is known to `take`.
-    abandoned: [Option<Option<Instant>>; Depot::SLOTS],
+    abandoned: [Option<Option<Instant>>; BouncePool::SLOTS],
 }
 
 impl Slots {
@@ -102,46 +102,46 @@ impl Slots {
 }
 
 #[derive(Debug)]
-pub(crate) struct Depot {
+pub(crate) struct BouncePool {
     pub rail: usize,
     /// That rail's worker, and its place there. Only that worker takes slots.
-    pub seat: (usize, usize),
+    pub owner: (usize, usize),
     pub slot_bytes: usize,
     /// How long the NIC may retry a read that was abandoned.
     retry_window: Duration,
     slots: Mutex<Slots>,
     whole_slot: Group,
-    memory: Arc<dyn DepotMemory>,
+    memory: Arc<dyn BounceMemory>,
 }
 
 /// It is free again once this is dropped.
-pub(crate) struct DepotSlot {
+pub(crate) struct BounceSlot {
     /// How its peer reads it, if it is outbound.
     pub key: RemoteKey,
-    depot: Arc<Depot>,
+    bounce_pool: Arc<BouncePool>,
     is_inbound: bool,
     index: usize,
 }
 
 pub(crate) enum Vacancy {
-    Taken(Arc<DepotSlot>),
+    Taken(Arc<BounceSlot>),
     /// The holder has its share, and gets another as it gives one back. Or a key is coming.
     Wait,
     /// Others hold them all, and may have stalled.
     Full,
 }
 
-impl Depot {
+impl BouncePool {
     pub const SLOTS: usize = 8;
 
     pub fn new(
-        (rail, seat): (usize, (usize, usize)),
+        (rail, owner): (usize, (usize, usize)),
         slot_bytes: usize,
         retry_window: Duration,
-        memory: Arc<dyn DepotMemory>,
+        memory: Arc<dyn BounceMemory>,
     ) -> Arc<Self> {
         let (slots, whole_slot) = (Mutex::default(), Group::single(slot_bytes as u64));
-        Arc::new(Self { rail, seat, slot_bytes, retry_window, slots, whole_slot, memory })
+        Arc::new(Self { rail, owner, slot_bytes, retry_window, slots, whole_slot, memory })
     }
 
     #[cfg(test)]
@@ -179,22 +179,22 @@ impl Depot {
             },
         };
         slots.holders[usize::from(is_inbound)][index] = holder;
-        Vacancy::Taken(Arc::new(DepotSlot { key, depot: self.clone(), is_inbound, index }))
+        Vacancy::Taken(Arc::new(BounceSlot { key, bounce_pool: self.clone(), is_inbound, index }))
     }
 
     fn renew(self: &Arc<Self>, index: usize, peer: u64) {
-        let depot = self.clone();
+        let bounce_pool = self.clone();
         let keep = move |key: Option<_>| {
-            lock(&depot.slots).keys[index] =
+            lock(&bounce_pool.slots).keys[index] =
                 key.map_or(Key::Failed, |key| Key::New { peer, key, seen: None });
         };
         self.memory.clone().renew(index, Box::new(keep));
     }
 }
 
-impl DepotSlot {
+impl BounceSlot {
     pub fn address(&self) -> usize {
-        let Depot { memory, slot_bytes, .. } = &*self.depot;
+        let BouncePool { memory, slot_bytes, .. } = &*self.bounce_pool;
         if self.is_inbound {
             memory.inbound().0 + self.index * slot_bytes
         } else {
@@ -204,19 +204,20 @@ impl DepotSlot {
 
     /// Keeps an inbound slot out of use for as long as its read can land.
     pub fn abandon(&self) {
-        lock(&self.depot.slots).abandoned[self.index] = Some(None);
+        lock(&self.bounce_pool.slots).abandoned[self.index] = Some(None);
     }
 
     /// The read that fills an inbound slot with `len` bytes, which fit, from a peer's slot.
     pub fn fetch(&self, remote: RemoteKey, len: u64) -> Rma<'_> {
-        let (group, descriptor) = (&self.depot.whole_slot, self.depot.memory.inbound().1);
+        let (group, descriptor) =
+            (&self.bounce_pool.whole_slot, self.bounce_pool.memory.inbound().1);
         let (operation, span) = (Operation::Read, group.span(0..len));
         Rma { operation, group, span, local: self.address(), descriptor, remote, is_last: true }
     }
 }
 
-impl Drop for DepotSlot {
+impl Drop for BounceSlot {
     fn drop(&mut self) {
-        lock(&self.depot.slots).holders[usize::from(self.is_inbound)][self.index] = 0;
+        lock(&self.bounce_pool.slots).holders[usize::from(self.is_inbound)][self.index] = 0;
     }
 }

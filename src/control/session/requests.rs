@@ -9,14 +9,14 @@ use std::time::Instant;
 use slotmap::{Key, KeyData, SlotMap};
 use smallvec::SmallVec;
 
-use super::deferred::Cue;
+use super::deferred::Trigger;
 use super::leases::LeaseCheck;
 use crate::error::Error;
-use crate::mail::Serial;
+use crate::request::Serial;
 use crate::route::{Job, MappedStretch, Mode, Route, Stretch};
 
 slotmap::new_key_type! {
-    pub(super) struct RunKey;
+    pub(super) struct RequestKey;
 }
 
 /// A slice that a worker has.
@@ -27,10 +27,10 @@ pub(super) struct Dealt {
     pub opening: Serial,
     /// Those that its worker moves or posts.
     pub bytes: u64,
-    pub is_relayed: bool,
+    pub uses_messages: bool,
 }
 
-pub(super) struct Run {
+pub(super) struct Request {
     pub job: Arc<Job>,
     pub note: Option<Vec<u8>>,
     pub started: Instant,
@@ -47,7 +47,7 @@ pub(super) struct Run {
     pub is_failing: bool,
     /// It last stopped for want of a lane or a lease.
     pub is_blocked: bool,
-    pub cue: Option<Cue>,
+    pub trigger: Option<Trigger>,
     /// Its notification must not pass one that waits for a stream.
     pub follows_note: bool,
     /// A NIC may yet retry one of its operations that was cut off, so it does not end.
@@ -63,7 +63,7 @@ pub(super) struct Run {
     pub stuck_since: Option<Instant>,
 }
 
-impl Run {
+impl Request {
     pub fn new(job: Arc<Job>, note: Option<Vec<u8>>, started: Instant) -> Self {
         let (next, replay, dealt, leases, failure, rejection, stuck_since) = Default::default();
         let [is_failing, is_blocked, has_strays, has_copies, is_unmapped, is_waiting] = [false; 6];
@@ -83,7 +83,7 @@ impl Run {
             has_copies,
             is_unmapped,
             detour: None,
-            cue: None,
+            trigger: None,
             follows_note: false,
             is_waiting,
             stuck_since,
@@ -93,7 +93,7 @@ impl Run {
     /// It could go on, but for a stream.
     #[inline]
     pub fn is_held(&self) -> bool {
-        self.cue.is_some() || self.follows_note
+        self.trigger.is_some() || self.follows_note
     }
 
     #[inline]
@@ -110,7 +110,7 @@ impl Run {
         let maps = !self.is_unmapped && self.detour.is_none();
         let mut stretch = match self.job.mapped_at(start).filter(|_| maps) {
             Some(MappedStretch { bytes, .. }) => {
-                Stretch { end: bytes.end, mode: Mode::Mapped, route: self.job.contact.mapping }
+                Stretch { end: bytes.end, mode: Mode::Mapped, route: self.job.peer_info.mapping }
             }
             None => self.job.stretch_at(start),
         };
@@ -140,53 +140,60 @@ impl Run {
 }
 
 #[derive(Default)]
-pub(super) struct Runs {
-    pub all: SlotMap<RunKey, Run>,
+pub(super) struct Requests {
+    pub all: SlotMap<RequestKey, Request>,
     /// The bytes of them all.
     pub backlog: u128,
     /// Those to deal to next, and those that can go on only when lanes or leases change.
-    pub ready: VecDeque<RunKey>,
-    waiting: Vec<RunKey>,
+    pub ready: VecDeque<RequestKey>,
+    waiting: Vec<RequestKey>,
     /// Such a change has come.
     pub have_news: bool,
 }
 
-impl Runs {
-    pub fn insert(&mut self, run: Run) -> RunKey {
-        self.backlog += u128::from(run.job.bytes);
+impl Requests {
+    pub fn insert(&mut self, request: Request) -> RequestKey {
+        self.backlog += u128::from(request.job.bytes);
         let key = self.all.insert_with_key(|key| {
-            run.job.place.store(key.data().as_ffi(), Relaxed);
-            run.job.workers.store(0, Relaxed);
-            run
+            request.job.place.store(key.data().as_ffi(), Relaxed);
+            request.job.workers.store(0, Relaxed);
+            request
         });
         self.ready.push_back(key);
         key
     }
 
-    pub fn key_of(&self, job: &Job) -> Option<RunKey> {
+    pub fn key_of(&self, job: &Job) -> Option<RequestKey> {
         let key = KeyData::from_ffi(job.place.load(Relaxed)).into();
-        self.all.get(key).is_some_and(|run| std::ptr::eq(&*run.job, job)).then_some(key)
+        self.all.get(key).is_some_and(|request| std::ptr::eq(&*request.job, job)).then_some(key)
     }
 
     #[inline]
-    pub fn remove_if_over(&mut self, key: RunKey) -> Option<Run> {
-        self.all.get(key).filter(|run| {
-            run.dealt.is_empty() && !run.has_rest() && !run.has_strays && !run.has_copies
+    pub fn remove_if_over(&mut self, key: RequestKey) -> Option<Request> {
+        self.all.get(key).filter(|request| {
+            request.dealt.is_empty()
+                && !request.has_rest()
+                && !request.has_strays
+                && !request.has_copies
         })?;
-        self.all.remove(key).inspect(|run| self.backlog -= u128::from(run.job.bytes))
+        self.all.remove(key).inspect(|request| self.backlog -= u128::from(request.job.bytes))
     }
 
-    pub fn wait(&mut self, key: RunKey) {
-        if self.all.get_mut(key).is_some_and(|run| !std::mem::replace(&mut run.is_waiting, true)) {
+    pub fn wait(&mut self, key: RequestKey) {
+        if self
+            .all
+            .get_mut(key)
+            .is_some_and(|request| !std::mem::replace(&mut request.is_waiting, true))
+        {
             self.waiting.push(key);
         }
     }
 
     #[inline]
-    pub fn next_ready(&mut self) -> Option<RunKey> {
+    pub fn next_ready(&mut self) -> Option<RequestKey> {
         if std::mem::take(&mut self.have_news) {
             for key in self.waiting.drain(..).rev() {
-                self.all.get_mut(key).into_iter().for_each(|run| run.is_waiting = false);
+                self.all.get_mut(key).into_iter().for_each(|request| request.is_waiting = false);
                 self.ready.push_front(key);
             }
         }

@@ -1,17 +1,17 @@
-//! A depot's slots on a GPU, and their registrations.
+//! A bounce pool's slots on a GPU, and their registrations.
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use super::registrations::{Registrations, Segment};
-use crate::chores::Chores;
+use crate::device::Memory;
 use crate::device::{Chunk, Device, DeviceBuffer};
 use crate::fabric::Access;
-use crate::memory::Memory;
 use crate::rail::Registration;
-use crate::route::{Depot, DepotMemory, OnRenewed};
-use crate::sync::lock;
-use crate::warnings::Warnings;
+use crate::route::{BounceMemory, BouncePool, OnRenewed};
+use crate::sys::blocking::BlockingPool;
+use crate::sys::sync::lock;
+use crate::sys::warnings::Warnings;
 use crate::wire::RemoteKey;
 
 /// A Slingshot NIC carries this in 85 µs, which is several times what it costs to launch.
@@ -23,10 +23,10 @@ pub(super) struct GpuSlots {
     /// key can cover what precedes it in one.
     buffers: Vec<DeviceBuffer>,
     /// The handle of each outbound slot's registration.
-    handles: [Mutex<Option<usize>>; Depot::SLOTS],
+    handles: [Mutex<Option<usize>>; BouncePool::SLOTS],
     inbound_descriptor: usize,
     rail: Arc<Registrations>,
-    chores: Chores,
+    blocking_pool: BlockingPool,
     warnings: Warnings,
 }
 
@@ -35,7 +35,7 @@ impl GpuSlots {
     pub fn new(
         device: &Device,
         rail: &Arc<Registrations>,
-        chores: &Chores,
+        blocking_pool: &BlockingPool,
         warnings: &Warnings,
     ) -> Option<Self> {
         let mut slots = Self {
@@ -43,15 +43,16 @@ impl GpuSlots {
             handles: Default::default(),
             inbound_descriptor: 0,
             rail: rail.clone(),
-            chores: chores.clone(),
+            blocking_pool: blocking_pool.clone(),
             warnings: warnings.clone(),
         };
-        for count in [1; Depot::SLOTS].into_iter().chain([Depot::SLOTS]) {
+        for count in [1; BouncePool::SLOTS].into_iter().chain([BouncePool::SLOTS]) {
             let buffer = DeviceBuffer::for_nic(device, count * SLOT_BYTES);
             slots.buffers.push(buffer.inspect_err(|error| slots.warn(error)).ok()?);
         }
-        slots.inbound_descriptor = slots.register(Depot::SLOTS, Access::Private).ok()?.descriptor;
-        rail.registrar.list_entries().inspect(|entries| entries.take_anyway(Depot::SLOTS));
+        slots.inbound_descriptor =
+            slots.register(BouncePool::SLOTS, Access::Private).ok()?.descriptor;
+        rail.registrar.list_entries().inspect(|entries| entries.take_anyway(BouncePool::SLOTS));
         Some(slots)
     }
 
@@ -78,18 +79,18 @@ impl GpuSlots {
     }
 }
 
-impl DepotMemory for GpuSlots {
+impl BounceMemory for GpuSlots {
     fn outbound(&self, index: usize) -> usize {
         self.buffers[index].address()
     }
 
     fn inbound(&self) -> (usize, usize) {
-        (self.buffers[Depot::SLOTS].address(), self.inbound_descriptor)
+        (self.buffers[BouncePool::SLOTS].address(), self.inbound_descriptor)
     }
 
     fn renew(self: Arc<Self>, index: usize, then: OnRenewed) {
-        let chores = self.chores.clone();
-        chores
+        let blocking_pool = self.blocking_pool.clone();
+        blocking_pool
             .start(move || then(self.renew_now(index).inspect_err(|error| self.warn(error)).ok()));
     }
 }
@@ -98,7 +99,7 @@ impl Drop for GpuSlots {
     /// Freeing waits for every stream of the device, the model's included.
     fn drop(&mut self) {
         let buffers = std::mem::take(&mut self.buffers);
-        self.chores.start(move || drop(buffers));
+        self.blocking_pool.start(move || drop(buffers));
     }
 }
 

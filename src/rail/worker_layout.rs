@@ -21,7 +21,7 @@ pub(crate) enum Threads {
 }
 
 #[derive(Debug)]
-pub(super) struct Staffing {
+pub(super) struct WorkerLayout {
     /// The workers beside worker 0.
     workers: usize,
     nics: usize,
@@ -29,7 +29,7 @@ pub(super) struct Staffing {
     offloaded: bool,
 }
 
-impl Staffing {
+impl WorkerLayout {
     pub fn new(threads: Threads, nics: usize, offloaded: bool, same_host: bool) -> Self {
         let (useful, most) = match (offloaded, same_host) {
             (true, true) => (nics + USEFUL_COPIERS, nics + MAX_STREAMS),
@@ -79,8 +79,8 @@ mod tests {
     use super::*;
 
     fn layout(threads: Threads, nics: usize, offloaded: bool) -> (Vec<Vec<usize>>, Vec<usize>) {
-        let staffing = Staffing::new(threads, nics, offloaded, true);
-        ((0..nics).map(|nic| staffing.streams(nic)).collect(), staffing.copiers())
+        let worker_layout = WorkerLayout::new(threads, nics, offloaded, true);
+        ((0..nics).map(|nic| worker_layout.streams(nic)).collect(), worker_layout.copiers())
     }
 
     #[test]
@@ -107,11 +107,11 @@ mod tests {
     fn every_worker_has_a_rail_and_the_rails_fit_one_word() {
         let cases = (1..=32).map(|nics| (nics, true)).chain((0..=8).map(|nics| (nics, false)));
         for ((nics, offloaded), count) in cases.flat_map(|case| (1..70).map(move |n| (case, n))) {
-            let staffing = Staffing::new(Threads::Exactly(count), nics, offloaded, true);
-            let streams = (0..nics).flat_map(|nic| staffing.streams(nic));
-            let rails: Vec<_> = streams.chain(staffing.copiers()).collect();
-            assert!(rails.len() < crate::wire::MAX_RAILS && staffing.workers <= count);
-            assert!((0..staffing.loner()).all(|worker| rails.contains(&worker)));
+            let worker_layout = WorkerLayout::new(Threads::Exactly(count), nics, offloaded, true);
+            let streams = (0..nics).flat_map(|nic| worker_layout.streams(nic));
+            let rails: Vec<_> = streams.chain(worker_layout.copiers()).collect();
+            assert!(rails.len() < crate::wire::MAX_RAILS && worker_layout.workers <= count);
+            assert!((0..worker_layout.loner()).all(|worker| rails.contains(&worker)));
         }
     }
 }

@@ -2,19 +2,19 @@
 
 use std::time::{Duration, Instant};
 
-use crate::clock::Clock;
+use crate::request::Clock;
 use crate::sys::logging;
 
 /// A GPU's copy has no descriptor to sleep on, and is usually over within this.
 const USUAL: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
-pub(super) struct Lull {
+pub(super) struct StallTimer {
     since: Option<Instant>,
     has_warned: bool,
 }
 
-impl Lull {
+impl StallTimer {
     pub fn go_on(&mut self, clock: Clock) {
         if clock.now - *self.since.get_or_insert(clock.now) >= clock.timeout
             && !std::mem::replace(&mut self.has_warned, true)

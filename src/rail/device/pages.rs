@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use crate::device::{Device, DeviceError, Pinned, Runtime};
-use crate::sync::lock;
 use crate::sys::files;
 use crate::sys::pages::Pages;
+use crate::sys::sync::lock;
 
 /// Over all of an importer's GPUs.
 pub(super) const MAX_STREAMS: usize = 254;
@@ -41,14 +41,14 @@ impl Words {
 
 /// For each of an importer's streams, the last ticket that it has passed. The GPU writes it.
 #[derive(Debug)]
-pub(super) struct Board {
+pub(super) struct FencePage {
     /// Declared first, so that the page is unpinned before it is unmapped.
     pins: Mutex<Vec<(Runtime, Pinned)>>,
     words: Words,
     pub file: File,
 }
 
-impl Board {
+impl FencePage {
     pub fn create() -> io::Result<Self> {
         Words::create().map(|(words, file)| Self { pins: Mutex::default(), words, file })
     }
@@ -76,9 +76,9 @@ impl Board {
 pub(super) type Claims = Vec<(usize, u64)>;
 
 /// What one importer and one exporter know of each other at every instant.
-pub(super) struct Pact(Words);
+pub(super) struct RevocationPage(Words);
 
-impl Pact {
+impl RevocationPage {
     pub fn create() -> io::Result<(Self, File)> {
         Words::create().map(|(words, file)| (Self(words), file))
     }
@@ -116,11 +116,11 @@ impl Pact {
     }
 
     /// Whether those launches have ended. A claim that has been taken back stands for the one before.
-    pub fn is_settled(&self, claims: &mut Claims, board: &Board) -> bool {
+    pub fn is_settled(&self, claims: &mut Claims, fence_page: &FencePage) -> bool {
         for (stream, ticket) in claims.iter_mut() {
             *ticket = self.0.all()[*stream].load(SeqCst).min(*ticket);
         }
-        board.has_passed(claims)
+        fence_page.has_passed(claims)
     }
 }
 
@@ -135,15 +135,16 @@ pub(super) fn wait_until(mut is_over: impl FnMut(Duration) -> bool) {
 
 #[test]
 fn a_launch_is_either_refused_or_waited_for() {
-    let (board, (importer, file)) = (Board::create().unwrap(), Pact::create().unwrap());
-    let exporter = Pact::open(&file).unwrap();
+    let (fence_page, (importer, file)) =
+        (FencePage::create().unwrap(), RevocationPage::create().unwrap());
+    let exporter = RevocationPage::open(&file).unwrap();
     assert!(importer.claim(3, 7, 0));
     exporter.revoked().fetch_add(1, SeqCst);
     let mut claims = exporter.claims();
-    assert!(!importer.claim(3, 8, 0) && !exporter.is_settled(&mut claims, &board));
-    board.words.all()[3].store(7, SeqCst);
+    assert!(!importer.claim(3, 8, 0) && !exporter.is_settled(&mut claims, &fence_page));
+    fence_page.words.all()[3].store(7, SeqCst);
     // One that was seen in the instant before it was refused.
     claims[0].1 = 8;
-    assert!(exporter.is_settled(&mut claims, &board));
+    assert!(exporter.is_settled(&mut claims, &fence_page));
     assert!(importer.claim(3, 8, 1));
 }

@@ -7,18 +7,18 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::hub::{HOME, Hub, Mailed, Memo};
 use super::monitor::Monitor;
-use super::seat::{Effort, INLINE_BYTES};
+use super::progress::{ControlEvent, HOME, ProgressEngine, WakeSet};
+use super::slot::{Effort, INLINE_BYTES};
 use super::thread::{self, LONGEST_NAP_FOR_CALLER};
-use crate::bits;
-use crate::chores::{Chore, Chores};
-use crate::control::{Control, Cue};
+use crate::control::{Control, Trigger};
 use crate::device::BusyStreams;
 use crate::error::{Error, Result};
 use crate::rail::device::{Exporter, Importer};
-use crate::route::{Heft, Job};
-use crate::sync::lock;
+use crate::route::{Job, SizeClass};
+use crate::sys::bits;
+use crate::sys::blocking::{BlockingCall, BlockingPool};
+use crate::sys::sync::lock;
 use crate::sys::{affinity, logging, threads};
 
 const INLINE_PIECES: usize = 8;
@@ -30,9 +30,9 @@ const ROUND_TRIP: Duration = Duration::from_micros(15);
 const CALLER_SPIN: Duration = Duration::from_millis(2);
 /// How long closing waits for notifications to leave and operations to drain, and then for
 /// endpoints to close and memory to be unpinned and freed.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long it waits for a NIC to give up an operation, which is longer than any profile says that it takes.
-const RETRY_PATIENCE: Duration = Duration::from_secs(660);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(660);
 
 /// Whom the workers have besides callers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,16 +44,16 @@ pub(super) enum Staff {
     Many,
 }
 
-pub(super) struct Crew {
-    pub hub: Hub,
+pub(super) struct WorkerPool {
+    pub progress: ProgressEngine,
     pub exporter: Arc<Exporter>,
     pub importer: Arc<Importer>,
-    pub chores: Chores,
+    pub blocking_pool: BlockingPool,
     pub monitor: Mutex<Option<Monitor>>,
     staff: Staff,
     /// Both by seat.
     threads: Mutex<Vec<JoinHandle<()>>>,
-    closings: Mutex<Option<Vec<Chore>>>,
+    closings: Mutex<Option<Vec<BlockingCall>>>,
     is_closing: AtomicBool,
 }
 
@@ -61,44 +61,45 @@ fn is_quick(job: &Job) -> bool {
     job.bytes <= INLINE_BYTES as u64 && job.pieces <= INLINE_PIECES
 }
 
-impl Crew {
+impl WorkerPool {
     /// `cpus` gives those near a worker's rails.
     pub fn start(
-        hub: Hub,
+        progress: ProgressEngine,
         exporter: Arc<Exporter>,
-        chores: Chores,
+        blocking_pool: BlockingPool,
         staff: Staff,
         cpus: impl Fn(usize) -> Vec<usize>,
     ) -> Result<Arc<Self>> {
         let (threads, closings, is_closing) = Default::default();
-        let importer = Importer::new(&chores);
-        let crew = Arc::new(Self {
-            hub,
+        let importer = Importer::new(&blocking_pool);
+        let pool = Arc::new(Self {
+            progress,
             exporter,
             importer,
-            chores,
+            blocking_pool,
             monitor: Mutex::default(),
             staff,
             threads,
             closings,
             is_closing,
         });
-        for seat in 0..crew.hub.seats.len() {
-            crew.start_thread(seat, cpus(seat)).inspect_err(|_| crew.close(None))?;
+        for slot in 0..pool.progress.slots.len() {
+            pool.start_thread(slot, cpus(slot)).inspect_err(|_| pool.close(None))?;
         }
-        Ok(crew)
+        Ok(pool)
     }
 
-    fn start_thread(self: &Arc<Self>, seat: usize, cpus: Vec<usize>) -> Result<()> {
-        let crew = self.clone();
-        let thread = threads::spawn(&seat.to_string(), move || {
+    fn start_thread(self: &Arc<Self>, slot: usize, cpus: Vec<usize>) -> Result<()> {
+        let pool = self.clone();
+        let thread = threads::spawn(&slot.to_string(), move || {
             affinity::prefer(&cpus);
-            let run = || thread::run(&crew.hub, seat, crew.staff != Staff::One, &crew.is_closing);
+            let run =
+                || thread::run(&pool.progress, slot, pool.staff != Staff::One, &pool.is_closing);
             if catch_unwind(AssertUnwindSafe(run)).is_err() {
                 logging::error!(
                     "a worker's thread failed, so the engine is closing; please report this"
                 );
-                crew.chores.clone().start(move || crew.shut_down(None));
+                pool.blocking_pool.clone().start(move || pool.shut_down(None));
             }
         });
         lock(&self.threads).push(thread.map_err(Error::system("start a worker's thread"))?);
@@ -107,8 +108,8 @@ impl Crew {
 
     /// Runs `work` on the control plane, and sends at once what that brings about.
     pub fn with_control<T>(&self, work: impl FnOnce(&mut Control) -> T) -> Result<T> {
-        let (result, mailed) = self.hub.consult(work);
-        self.hub.wake(mailed);
+        let (result, to_wake) = self.progress.consult(work);
+        self.progress.wake(to_wake);
         result
     }
 
@@ -117,8 +118,8 @@ impl Crew {
         if len > INLINE_BYTES {
             return self.with_control(work);
         }
-        let (result, mailed) = self.hub.consult(work);
-        self.hub.wake(self.post_inline(mailed, Instant::now()));
+        let (result, to_wake) = self.progress.consult(work);
+        self.progress.wake(self.post_inline(to_wake, Instant::now()));
         result
     }
 
@@ -126,86 +127,91 @@ impl Crew {
     pub fn post(&self, job: &Arc<Job>, note: Option<Vec<u8>>) {
         let now = Instant::now();
         let is_cheap = is_quick(job) && note.as_ref().is_none_or(|note| note.len() <= INLINE_BYTES);
-        let mailed = self.hub.tell(Memo::Start(job.clone(), note, None), now);
+        let to_wake = self.progress.tell(ControlEvent::Start(job.clone(), note, None), now);
         if is_cheap || (job.is_offloaded && job.workers.load(Relaxed).is_power_of_two()) {
-            let mut mailed = self.post_inline(mailed, now);
+            let mut to_wake = self.post_inline(to_wake, now);
             // A copy within the host is over by now, and has left the rails as they were.
-            if !job.is_running() && self.hub.seats[HOME].is_settled() {
-                mailed.0 &= !(1 << HOME);
+            if !job.is_running() && self.progress.slots[HOME].is_settled() {
+                to_wake.0 &= !(1 << HOME);
             }
-            self.hub.wake(mailed);
+            self.progress.wake(to_wake);
         } else {
-            self.attend_to(self.seats_for(job), now);
-            self.hub.wake(mailed);
+            self.attend_to(self.slots_for(job), now);
+            self.progress.wake(to_wake);
         }
     }
 
     /// Obeys the commands that have just been given to idle workers. Gives the seats to wake.
-    fn post_inline(&self, mut mailed: Mailed, now: Instant) -> Mailed {
+    fn post_inline(&self, mut to_wake: WakeSet, now: Instant) -> WakeSet {
         let mut tried = 0;
         for _ in 0..INLINE_TURNS {
-            let is_idle = |&seat: &usize| !self.hub.seats[seat].has_bulk();
-            let mut seats = bits::members(mailed.seats() & !tried).filter(is_idle);
-            let Some(seat) = seats.find(|&seat| self.hub.seats[seat].has_mail()) else { break };
-            self.hub.seats[seat].callers.on_call(now);
-            match self.hub.take_turn(seat, Effort::Post, now) {
-                Some((_, Mailed(more))) => mailed.0 |= more,
-                None => tried |= 1 << seat,
+            let is_idle = |&slot: &usize| !self.progress.slots[slot].has_bulk();
+            let mut slots = bits::members(to_wake.slots() & !tried).filter(is_idle);
+            let Some(slot) = slots.find(|&slot| self.progress.slots[slot].has_queued()) else {
+                break;
+            };
+            self.progress.slots[slot].callers.on_call(now);
+            match self.progress.take_turn(slot, Effort::Post, now) {
+                Some((_, WakeSet(more))) => to_wake.0 |= more,
+                None => tried |= 1 << slot,
             }
         }
-        self.attend_to(mailed.0 & 1 << HOME, now);
-        mailed
+        self.attend_to(to_wake.0 & 1 << HOME, now);
+        to_wake
     }
 
-    /// Notes a call at each of `seats`. Gives those where it came hard on the heels of the last.
-    fn attend_to(&self, seats: u64, now: Instant) -> u64 {
-        let is_eager = |seat: usize| self.hub.seats[seat].callers.on_call(now);
-        bits::members(seats).fold(0, |set, seat| set | u64::from(is_eager(seat)) << seat)
+    /// Notes a call at each of `slots`. Gives those where it came hard on the heels of the last.
+    fn attend_to(&self, slots: u64, now: Instant) -> u64 {
+        let is_eager = |slot: usize| self.progress.slots[slot].callers.on_call(now);
+        bits::members(slots).fold(0, |set, slot| set | u64::from(is_eager(slot)) << slot)
     }
 
     /// The seats that a caller who awaits the job does well to borrow.
-    fn seats_for(&self, job: &Job) -> u64 {
-        let suits = |&seat: &usize| match job.heft {
+    fn slots_for(&self, job: &Job) -> u64 {
+        let suits = |&slot: &usize| match job.size_class {
             // With the peer at work on the other core, a third thread would only be in the way.
             _ if self.staff != Staff::Many && !job.is_solo => true,
-            Heft::Small => !self.hub.seats[seat].has_bulk(),
+            SizeClass::Small => !self.progress.slots[slot].has_bulk(),
             _ => false,
         };
         bits::members(job.workers.load(Relaxed))
             .filter(suits)
-            .fold(1 << HOME, |set, seat| set | 1 << seat)
+            .fold(1 << HOME, |set, slot| set | 1 << slot)
     }
 
     /// Lends the engine this thread for a turn, if that helps. Says whether anything happened.
     ///
     /// A quick job that the caller `awaits` is about to end, so it gets a few more turns.
     pub fn poll(&self, awaits: Option<&Arc<Job>>) -> bool {
-        if self.hub.is_inherited() {
+        if self.progress.is_inherited() {
             return false;
         }
         let began = Instant::now();
-        let seats = self.attend_to(awaits.map_or(1 << HOME, |job| self.seats_for(job)), began);
-        let mut mailed = seats;
+        let slots = self.attend_to(awaits.map_or(1 << HOME, |job| self.slots_for(job)), began);
+        let mut to_wake = slots;
         if let Some(job) = awaits.filter(|job| {
-            self.staff != Staff::Many && job.is_solo && job.heft != Heft::Small && seats != 0
+            self.staff != Staff::Many
+                && job.is_solo
+                && job.size_class != SizeClass::Small
+                && slots != 0
         }) {
-            mailed |= self.hub.tell(Memo::Lend(job.clone()), began).0;
+            to_wake |= self.progress.tell(ControlEvent::Lend(job.clone()), began).0;
         }
-        let lingers = awaits.filter(|job| seats != 0 && is_quick(job));
+        let lingers = awaits.filter(|job| slots != 0 && is_quick(job));
         let (mut now, mut active) = (began, false);
         loop {
-            for seat in bits::members(seats) {
-                let (moved, Mailed(more)) =
-                    self.hub.take_turn(seat, Effort::Full, now).unwrap_or((true, Mailed(0)));
-                (active, mailed) = (active | moved, mailed | more);
+            for slot in bits::members(slots) {
+                let (moved, WakeSet(more)) =
+                    self.progress.take_turn(slot, Effort::Full, now).unwrap_or((true, WakeSet(0)));
+                (active, to_wake) = (active | moved, to_wake | more);
             }
             now = Instant::now();
             if !lingers.is_some_and(|job| job.is_running()) || now - began >= ROUND_TRIP {
                 break;
             }
         }
-        bits::members(seats).for_each(|seat| self.hub.seats[seat].callers.on_driven(now));
-        self.hub.wake(Mailed(mailed));
+        bits::members(slots).for_each(|slot| self.progress.slots[slot].callers.on_driven(now));
+        self.progress.wake(WakeSet(to_wake));
         active
     }
 
@@ -219,12 +225,12 @@ impl Crew {
         }
     }
 
-    /// Tells the control plane of `cue` once the streams have got this far.
-    pub fn cue_after(self: &Arc<Self>, streams: BusyStreams, cue: Cue) {
-        let crew = Arc::downgrade(self);
+    /// Tells the control plane of `trigger` once the streams have got this far.
+    pub fn trigger_after(self: &Arc<Self>, streams: BusyStreams, trigger: Trigger) {
+        let pool = Arc::downgrade(self);
         streams.then(move |result| {
-            if let Some(crew) = crew.upgrade() {
-                crew.hub.leave(Memo::Cue(cue, result.map_err(Error::from)));
+            if let Some(pool) = pool.upgrade() {
+                pool.progress.leave(ControlEvent::Trigger(trigger, result.map_err(Error::from)));
             }
         });
     }
@@ -242,9 +248,9 @@ impl Crew {
     }
 
     /// Cancels every transfer, lets notifications leave, and closes the rails. A copy that cannot be
-    /// stopped is awaited for `patience`, or for as long as it takes.
-    pub fn close(self: &Arc<Self>, patience: Option<Duration>) {
-        if self.hub.is_inherited() {
+    /// stopped is awaited for `time_limit`, or for as long as it takes.
+    pub fn close(self: &Arc<Self>, time_limit: Option<Duration>) {
+        if self.progress.is_inherited() {
             return std::mem::forget(self.clone());
         }
         let _ = self.with_control(Control::cancel_everything);
@@ -252,37 +258,37 @@ impl Crew {
         let began = Instant::now();
         self.drive_until(|control| {
             // An error has to mean that nothing more lands, unless nobody is left to see it.
-            let is_owed = patience.is_none() && control.can_land_late();
+            let is_owed = time_limit.is_none() && control.can_land_late();
             !control.is_unfinished()
-                || began.elapsed() >= if is_owed { RETRY_PATIENCE } else { CLOSING_PATIENCE }
+                || began.elapsed() >= if is_owed { RETRY_TIMEOUT } else { CLOSING_TIMEOUT }
         });
-        self.shut_down(patience);
-        self.chores.wait(CLOSING_PATIENCE);
+        self.shut_down(time_limit);
+        self.blocking_pool.wait(CLOSING_TIMEOUT);
     }
 
-    fn shut_down(self: &Arc<Self>, patience: Option<Duration>) {
+    fn shut_down(self: &Arc<Self>, time_limit: Option<Duration>) {
         self.is_closing.store(true, Relaxed);
         lock(&self.monitor).take();
         let mut closings = lock(&self.closings);
         let closings = closings.get_or_insert_with(|| {
             let mut threads = std::mem::take(&mut *lock(&self.threads)).into_iter();
-            let close = |seat: usize| {
-                let (crew, thread) = (self.clone(), threads.next());
-                self.chores.start(move || {
-                    crew.hub.seats[seat].interrupt();
+            let close = |slot: usize| {
+                let (pool, thread) = (self.clone(), threads.next());
+                self.blocking_pool.start(move || {
+                    pool.progress.slots[slot].interrupt();
                     thread.map(JoinHandle::join);
-                    crew.hub.seats[seat].close(&crew.chores);
-                    if seat == HOME {
-                        crew.importer.close();
-                        crew.exporter.close();
+                    pool.progress.slots[slot].close(&pool.blocking_pool);
+                    if slot == HOME {
+                        pool.importer.close();
+                        pool.exporter.close();
                     }
                 })
             };
-            (0..self.hub.seats.len()).map(close).collect()
+            (0..self.progress.slots.len()).map(close).collect()
         });
-        let deadline = patience.map(|patience| Instant::now() + patience);
+        let deadline = time_limit.map(|time_limit| Instant::now() + time_limit);
         if closings.iter().all(|closing| closing.wait_until(deadline)) {
-            self.hub.close_control();
+            self.progress.close_control();
         }
     }
 }

@@ -7,10 +7,10 @@ use std::sync::atomic::AtomicBool;
 use super::meter::Meter;
 use super::pairing::Lane;
 use super::region::{LocalRegion, PeerRegion};
-use crate::bits::{self, set_of};
 use crate::error::{Error, Result};
 use crate::plan::Operation;
-use crate::rail::{Role, Traits};
+use crate::rail::{RailAttributes, Role};
+use crate::sys::bits::{self, set_of};
 use crate::wire::{EngineMetadata, RegionKind};
 
 /// Sets of lanes.
@@ -34,7 +34,7 @@ pub(crate) enum Mode {
 }
 
 impl Mode {
-    pub fn is_relayed(self) -> bool {
+    pub fn uses_messages(self) -> bool {
         matches!(self, Self::Packed | Self::Staged)
     }
 }
@@ -52,7 +52,7 @@ pub(crate) struct Ways {
 }
 
 #[derive(Debug)]
-pub(crate) struct Contact {
+pub(crate) struct PeerInfo {
     pub metadata: EngineMetadata,
     pub lanes: Vec<Lane>,
     pub express: u64,
@@ -67,14 +67,14 @@ pub(crate) struct Contact {
     pub mapping: Route,
     pub meter: Meter,
     pub removed: AtomicBool,
-    rails: Arc<[Traits]>,
+    rails: Arc<[RailAttributes]>,
     /// For each number of streams from one up, the bulk lanes that are then in use.
     tiers: Vec<u64>,
     within_host: u64,
 }
 
-impl Contact {
-    pub fn new(rails: &Arc<[Traits]>, metadata: EngineMetadata, lanes: Vec<Lane>) -> Self {
+impl PeerInfo {
+    pub fn new(rails: &Arc<[RailAttributes]>, metadata: EngineMetadata, lanes: Vec<Lane>) -> Self {
         let highest = lanes.iter().filter_map(|lane| lane.rank).max().unwrap_or(0);
         let tier = |last| set_of(&lanes, |lane| lane.rank.is_some_and(|rank| rank <= last));
         let network = set_of(&lanes, |lane| lane.role.is_network());
@@ -104,13 +104,13 @@ impl Contact {
 
     /// Our end of a lane.
     #[inline]
-    pub fn rail(&self, lane: usize) -> &Traits {
+    pub fn rail(&self, lane: usize) -> &RailAttributes {
         &self.rails[self.lanes[lane].local]
     }
 
     /// Our end of a lane of the route. They are all of one kind.
     #[inline]
-    pub fn rail_on(&self, route: Route) -> &Traits {
+    pub fn rail_on(&self, route: Route) -> &RailAttributes {
         self.rail(bits::members(route.allowed).next().unwrap_or(0))
     }
 
@@ -176,7 +176,7 @@ impl Contact {
             _ => {}
         }
         let route = self.route(direct, local.near, remote.near);
-        let Traits { profile, tuning, can_read, role, .. } = self.rail_on(route);
+        let RailAttributes { profile, tuning, can_read, role, .. } = self.rail_on(route);
         let sink = if operation == Operation::Write { remote.kind } else { local.kind };
         let goes_by_messages = match operation {
             // A NIC may not write it, but the kernel knows which of its pages can be.

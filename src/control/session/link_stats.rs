@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::runs::Run;
-use super::{Office, Session};
-use crate::bits;
-use crate::clock::Clock;
-use crate::mail::{Command, Opening};
-use crate::rail::Gauge;
+use super::requests::Request;
+use super::{Context, Session};
+use crate::rail::LinkStats;
+use crate::request::Clock;
+use crate::request::{Command, Opening};
+use crate::sys::bits;
 
 /// A quiet lane is gauged this many times in a timeout, or more.
 const READINGS_IN_A_TIMEOUT: u32 = 20;
@@ -22,7 +22,7 @@ const CONGESTED_INTERVALS: u32 = 10;
 pub(super) struct Readings {
     /// Since it last got on.
     pub asked: u32,
-    pub last: Option<Gauge>,
+    pub last: Option<LinkStats>,
     /// When any byte last arrived at either end.
     heard_at: Option<Instant>,
 }
@@ -32,76 +32,87 @@ fn interval(timeout: Duration) -> Duration {
 }
 
 impl Session {
-    pub fn on_gauged(&mut self, opening: Opening, gauge: Gauge, clock: Clock) {
+    pub fn on_link_stats(&mut self, opening: Opening, link_stats: LinkStats, clock: Clock) {
         let (lane, now) = (opening.lane, clock.now);
         if !self.lanes.is_current(opening) {
             return;
         }
-        if gauge.is_acknowledged && self.contact.lanes[lane].way.is_none() {
-            self.vigil.acknowledged_at = Some(now);
+        if link_stats.is_acknowledged && self.peer_info.lanes[lane].way.is_none() {
+            self.liveness.acknowledged_at = Some(now);
         }
-        let before = self.lanes.states[lane].readings.last.replace(gauge);
-        let arrived = before.map_or(0, |before| gauge.bytes.saturating_sub(before.bytes));
+        let before = self.lanes.states[lane].readings.last.replace(link_stats);
+        let arrived = before.map_or(0, |before| link_stats.bytes.saturating_sub(before.bytes));
         if arrived > 0 {
             self.lanes.states[lane].readings.heard_at = Some(now);
             self.on_path_heard(lane, now);
         }
-        let has_progressed = bits::has(self.lanes.up, lane) && arrived >= Gauge::PROGRESS_BYTES;
-        self.judge_path(lane, gauge, has_progressed, clock);
+        let has_progressed = bits::has(self.lanes.up, lane) && arrived >= LinkStats::PROGRESS_BYTES;
+        self.judge_path(lane, link_stats, has_progressed, clock);
         if has_progressed {
             let holds_leases = self.lanes.control == Some(lane) && self.leases.asked > 0;
-            self.excuse_wait(lane, now, |run| {
-                (holds_leases && run.is_blocked) || run.dealt.iter().any(|dealt| dealt.lane == lane)
+            self.excuse_wait(lane, now, |request| {
+                (holds_leases && request.is_blocked)
+                    || request.dealt.iter().any(|dealt| dealt.lane == lane)
             });
-            self.vigil.on_progress();
+            self.liveness.on_progress();
             self.lanes.restart_quiet(lane, now);
         }
     }
 
     /// A lane has got on, so its quiet time does not count against the runs that wait for it.
-    pub(super) fn excuse_wait(&mut self, lane: usize, now: Instant, waits: impl Fn(&Run) -> bool) {
+    pub(super) fn excuse_wait(
+        &mut self,
+        lane: usize,
+        now: Instant,
+        waits: impl Fn(&Request) -> bool,
+    ) {
         let Some(quiet) = self.lanes.states[lane].quiet_since.map(|since| now - since) else {
             return;
         };
-        for run in self.runs.all.values_mut().filter(|run| waits(run)) {
-            run.stuck_since = run.stuck_since.map(|since| now.min(since + quiet));
+        for request in self.requests.all.values_mut().filter(|request| waits(request)) {
+            request.stuck_since = request.stuck_since.map(|since| now.min(since + quiet));
         }
     }
 
     /// Has a lane that is quiet `since` then gauged, if that is due.
-    pub(super) fn gauge(&mut self, lane: usize, since: Instant, office: &mut Office) {
-        let Clock { now, timeout, .. } = office.clock;
+    pub(super) fn link_stats(&mut self, lane: usize, since: Instant, context: &mut Context) {
+        let Clock { now, timeout, .. } = context.clock;
         let state = &mut self.lanes.states[lane];
-        if self.contact.lanes[lane].role.is_network()
+        if self.peer_info.lanes[lane].role.is_network()
             && now - since > interval(timeout) * (state.readings.asked + 1)
         {
             state.readings.asked += 1;
-            let command = Command::Gauge(state.opening);
-            self.lanes.command(lane, command, &mut office.outbox);
-            self.send_heartbeat(lane, office);
+            let command = Command::LinkStats(state.opening);
+            self.lanes.command(lane, command, &mut context.outbox);
+            self.send_heartbeat(lane, context);
         }
     }
 
     /// Whether the packets of a lane that is quiet `since` then are all being lost.
     pub(super) fn is_cut_off(&self, lane: usize, since: Instant, clock: Clock) -> bool {
         let (Clock { now, timeout, .. }, state) = (clock, &self.lanes.states[lane]);
-        let Some(gauge) = state.readings.last else { return false };
+        let Some(link_stats) = state.readings.last else { return false };
         let is_congested = self.is_congested(lane, clock);
-        let intervals =
-            if is_congested || gauge.bytes == 0 { CONGESTED_INTERVALS } else { UNHEARD_INTERVALS };
-        let patience = intervals * interval(timeout);
+        let intervals = if is_congested || link_stats.bytes == 0 {
+            CONGESTED_INTERVALS
+        } else {
+            UNHEARD_INTERVALS
+        };
+        let time_limit = intervals * interval(timeout);
         let is_silent =
-            |heard: Option<Instant>| now - since.max(heard.unwrap_or(since)) >= patience;
+            |heard: Option<Instant>| now - since.max(heard.unwrap_or(since)) >= time_limit;
         // One connection can be crowded out by the others for a while.
         let is_moving = |other: usize| {
             let state = &self.lanes.states[other];
-            state.slices > 0 && state.quiet_since.is_none_or(|since| now - since < patience)
+            state.slices > 0 && state.quiet_since.is_none_or(|since| now - since < time_limit)
         };
-        let is_path_moving = || bits::members(self.contact.lanes[lane].path).any(is_moving);
+        let is_path_moving = || bits::members(self.peer_info.lanes[lane].path).any(is_moving);
         if is_congested {
-            return !gauge.is_acknowledged && is_silent(state.path.heard_at) && !is_path_moving();
+            return !link_stats.is_acknowledged
+                && is_silent(state.path.heard_at)
+                && !is_path_moving();
         }
-        gauge.is_unheard
+        link_stats.is_unheard
             && is_silent(state.readings.heard_at)
             && (now - since >= timeout / 2 || !is_path_moving())
     }

@@ -5,24 +5,24 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use super::primitives::{AtomicBool, fence};
 
 #[derive(Default)]
-pub(crate) struct Doorbell {
+pub(crate) struct WakeFlag {
     is_asleep: AtomicBool,
 }
 
-impl Doorbell {
+impl WakeFlag {
     /// The thread says that it will sleep, and only then looks for work one last time.
-    pub fn lie_down(&self) {
+    pub fn announce_sleep(&self) {
         self.is_asleep.store(true, Relaxed);
         fence(SeqCst);
     }
 
-    pub fn get_up(&self) {
+    pub fn announce_awake(&self) {
         self.is_asleep.store(false, Relaxed);
     }
 
     /// Work has been left for the thread. Says whether the caller has to wake it.
     #[must_use]
-    pub fn ring(&self) -> bool {
+    pub fn needs_wake(&self) -> bool {
         fence(SeqCst);
         self.is_asleep.load(Relaxed) && self.is_asleep.swap(false, Relaxed)
     }

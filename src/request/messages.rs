@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::counters::Counters;
 use crate::error::Error;
-use crate::rail::{Fault, Gauge, LinkId};
-use crate::route::{Contact, Job, LocalRegion, Mode};
+use crate::rail::{Fault, LinkId, LinkStats};
+use crate::route::{Job, LocalRegion, Mode, PeerInfo};
+use crate::status::Counters;
 use crate::wire::{Body, Head, RmaTarget};
 
 /// A link, with its rail.
@@ -30,12 +30,12 @@ pub(crate) struct Opening {
 }
 
 /// A message's tail, such as part of a notification.
-pub(crate) struct Excerpt {
+pub(crate) struct Payload {
     pub note: Arc<Vec<u8>>,
     pub range: Range<usize>,
 }
 
-impl Excerpt {
+impl Payload {
     pub fn whole(tail: Vec<u8>) -> Option<Self> {
         (!tail.is_empty()).then(|| Self { range: 0..tail.len(), note: Arc::new(tail) })
     }
@@ -44,7 +44,7 @@ impl Excerpt {
 /// Some bytes of a job, all of one stretch. The job's local regions stay until it has ended.
 pub(crate) struct Slice {
     pub serial: Serial,
-    pub run: u64,
+    pub request: u64,
     pub job: Arc<Job>,
     pub bytes: Range<u64>,
     pub mode: Mode,
@@ -55,7 +55,7 @@ pub(crate) struct Slice {
 pub(crate) enum Command {
     Open {
         opening: Opening,
-        contact: Arc<Contact>,
+        peer_info: Arc<PeerInfo>,
         epoch: u64,
     },
     /// The last word on an opening. Its slices end as soon as nothing of them moves.
@@ -69,7 +69,7 @@ pub(crate) enum Command {
     Send {
         on: Serial,
         body: Body,
-        tail: Option<Excerpt>,
+        tail: Option<Payload>,
     },
     /// Probes again, unless the link is stuck, where that would only tie up a buffer.
     Remind {
@@ -81,22 +81,22 @@ pub(crate) enum Command {
         target: RmaTarget,
     },
     /// Asks the network about a lane on which nothing completes.
-    Gauge(Serial),
+    LinkStats(Serial),
 
-    /// Replies to a visitor.
+    /// Replies to a remote initiator.
     Answer {
         port: Port,
         head: Head,
-        tail: Option<Excerpt>,
+        tail: Option<Payload>,
     },
-    /// Copies for a visitor, in that epoch, without asking.
+    /// Copies for a remote initiator, in that epoch, without asking.
     Admit {
-        visitor: u64,
+        initiator: u64,
         epoch: u64,
     },
     /// Ends that, and closes the ports.
     Evict {
-        visitor: u64,
+        initiator: u64,
         ports: Vec<Port>,
     },
     Expose(Arc<LocalRegion>),
@@ -113,7 +113,7 @@ impl Command {
 }
 
 /// Why some of a slice was not delivered, where that is more than a link's failure.
-pub(crate) enum Setback {
+pub(crate) enum SliceError {
     /// The network turned an operation away, as it does for a bad key and for a dead peer alike.
     Rejected(String),
     /// The peer's memory is not mapped, so its run goes the next best way.
@@ -125,31 +125,31 @@ pub(crate) enum Setback {
 pub(crate) struct Ended {
     pub opening: Opening,
     pub serial: Serial,
-    pub run: u64,
-    /// As for [`Report::Progress`].
+    pub request: u64,
+    /// As for [`WorkerEvent::Progress`].
     pub counters: Counters,
     pub undone: Vec<Range<u64>>,
     /// One of its operations failed or was cut off.
     pub has_failed: bool,
     /// One of its operations was cut off while the NIC had it in hand.
     pub has_strays: bool,
-    pub setback: Option<Box<Setback>>,
+    pub error_kind: Option<Box<SliceError>>,
 }
 
-pub(crate) enum Report {
+pub(crate) enum WorkerEvent {
     /// The lane is getting on. The counters are those since its last report.
     Progress {
         opening: Opening,
         counters: Counters,
     },
-    Gauged {
+    LinkStats {
         opening: Opening,
-        gauge: Gauge,
+        link_stats: LinkStats,
     },
     /// A retry has delivered something.
     Moved {
         peer: u64,
-        run: u64,
+        request: u64,
     },
     Ended(Ended),
     /// Nothing more is posted on the lane, which has to be closed.
@@ -161,18 +161,18 @@ pub(crate) enum Report {
     Closed(Opening),
 
     /// A message that the worker cannot deal with alone.
-    Heard {
+    Received {
         port: Port,
         head: Head,
         tail: Vec<u8>,
     },
-    /// A visitor's link has stalled.
+    /// A remote initiator's link has stalled.
     Left(Port),
-    /// A visitor's link has broken, and its worker has closed it.
-    HungUp(Port),
-    /// Nothing that the visitor had started through this worker lands any more.
+    /// A remote initiator's link has broken, and its worker has closed it.
+    Disconnected(Port),
+    /// Nothing that the remote initiator had started through this worker lands any more.
     Evicted {
-        visitor: u64,
+        initiator: u64,
     },
     /// One rail has done so.
     KeysChanged,

@@ -8,13 +8,13 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use super::seat::{Effort, Seat};
-use crate::bits;
-use crate::control::{Control, Cue, WATCH_INTERVAL};
+use super::slot::{Effort, WorkerSlot};
+use crate::control::{Control, Trigger, WATCH_INTERVAL};
 use crate::error::{Error, Result};
-use crate::handover::Desk;
-use crate::mail::Report;
+use crate::handover::CombiningLock;
+use crate::request::WorkerEvent;
 use crate::route::Job;
+use crate::sys::bits;
 use crate::sys::fork;
 
 /// The seat of worker 0, whose thread also keeps the control plane's deadlines.
@@ -22,15 +22,15 @@ pub(super) const HOME: usize = 0;
 /// How often the control plane is run without news, while it has no work.
 const IDLE_PERIOD: Duration = Duration::from_secs(1);
 
-/// In a [`Mailed`], says that the control plane has begun to have close deadlines.
+/// In a [`WakeSet`], says that the control plane has begun to have close deadlines.
 const HAS_DEADLINES: usize = 63;
 
 /// News for the control plane.
-pub(super) enum Memo {
-    Start(Arc<Job>, Option<Vec<u8>>, Option<Cue>),
-    Cue(Cue, Result<()>),
+pub(super) enum ControlEvent {
+    Start(Arc<Job>, Option<Vec<u8>>, Option<Trigger>),
+    Trigger(Trigger, Result<()>),
     Lend(Arc<Job>),
-    Report(Report),
+    WorkerEvent(WorkerEvent),
     /// Time has passed.
     Tick,
 }
@@ -38,37 +38,37 @@ pub(super) enum Memo {
 /// The set of seats that have been left mail. Their threads have yet to be told.
 #[must_use]
 #[derive(Clone, Copy, Default)]
-pub(super) struct Mailed(pub u64);
+pub(super) struct WakeSet(pub u64);
 
-impl Mailed {
-    pub fn seats(self) -> u64 {
+impl WakeSet {
+    pub fn slots(self) -> u64 {
         self.0 & !(1 << HAS_DEADLINES)
     }
 }
 
-pub(super) struct Hub {
+pub(super) struct ProgressEngine {
     /// Absent once the engine is closed, and nothing moves any more.
-    control: Desk<Option<Control>, Memo>,
-    pub seats: Box<[Seat]>,
+    control: CombiningLock<Option<Control>, ControlEvent>,
+    pub slots: Box<[WorkerSlot]>,
     born: Instant,
     /// When the control plane has to be run next, in nanoseconds since `born`.
     due: AtomicU64,
     is_busy: AtomicBool,
     /// News has been left by someone who does not run it.
-    has_memo: AtomicBool,
+    has_event: AtomicBool,
     generation: u64,
 }
 
-impl Hub {
-    pub fn new(control: Control, seats: Box<[Seat]>) -> Self {
+impl ProgressEngine {
+    pub fn new(control: Control, slots: Box<[WorkerSlot]>) -> Self {
         let (due, is_busy) = Default::default();
         Self {
-            control: Desk::new(Some(control)),
-            seats,
+            control: CombiningLock::new(Some(control)),
+            slots,
             born: Instant::now(),
             due,
             is_busy,
-            has_memo: AtomicBool::new(false),
+            has_event: AtomicBool::new(false),
             generation: fork::generation(),
         }
     }
@@ -83,38 +83,38 @@ impl Hub {
         &self,
         control: &mut Option<Control>,
         now: Instant,
-        mailed: &mut Mailed,
+        to_wake: &mut WakeSet,
         work: impl FnOnce(&mut Control) -> T,
     ) -> Result<T> {
         let Some(control) = control else {
-            while let Some(memo) = self.control.next_mail() {
-                if let Memo::Start(job, ..) = memo {
+            while let Some(event) = self.control.pop() {
+                if let ControlEvent::Start(job, ..) = event {
                     job.finish(Err(Error::Closed));
                 }
             }
             return Err(Error::Closed);
         };
         control.tick(now);
-        while let Some(memo) = self.control.next_mail() {
-            match memo {
-                Memo::Start(job, note, cue) => control.start(job, note, cue),
-                Memo::Cue(cue, result) => control.on_cue(cue, result),
-                Memo::Lend(job) => control.lend(&job),
-                Memo::Report(report) => control.take(report),
-                Memo::Tick => {}
+        while let Some(event) = self.control.pop() {
+            match event {
+                ControlEvent::Start(job, note, trigger) => control.start(job, note, trigger),
+                ControlEvent::Trigger(trigger, result) => control.on_trigger(trigger, result),
+                ControlEvent::Lend(job) => control.lend(&job),
+                ControlEvent::WorkerEvent(report) => control.take(report),
+                ControlEvent::Tick => {}
             }
         }
         let result = work(control);
         for (worker, command) in control.advance() {
-            mailed.0 |= u64::from(!command.can_wait()) << worker;
-            self.seats[worker].leave(command);
+            to_wake.0 |= u64::from(!command.can_wait()) << worker;
+            self.slots[worker].leave(command);
         }
         let period = control.period().unwrap_or(IDLE_PERIOD);
         let is_busy = period == WATCH_INTERVAL;
         self.due.store(self.stamp(now + period), Relaxed);
         if is_busy != self.is_busy.load(Relaxed) {
             self.is_busy.store(is_busy, Relaxed);
-            mailed.0 |= u64::from(is_busy) << HAS_DEADLINES;
+            to_wake.0 |= u64::from(is_busy) << HAS_DEADLINES;
         }
         Ok(result)
     }
@@ -124,74 +124,74 @@ impl Hub {
     }
 
     /// How long the control plane can do without being run.
-    pub fn patience(&self, now: Instant) -> Duration {
+    pub fn time_limit(&self, now: Instant) -> Duration {
         Duration::from_nanos(self.due.load(Relaxed).saturating_sub(self.stamp(now)))
     }
 
-    fn attend(&self, now: Instant, mut mailed: Mailed) -> Mailed {
-        self.control.attend(|control| drop(self.run_control(control, now, &mut mailed, |_| ())));
-        mailed
+    fn drain(&self, now: Instant, mut to_wake: WakeSet) -> WakeSet {
+        self.control.drain(|control| drop(self.run_control(control, now, &mut to_wake, |_| ())));
+        to_wake
     }
 
     /// Never waits.
-    pub fn tell(&self, memo: Memo, now: Instant) -> Mailed {
-        self.control.leave(memo);
-        self.attend(now, Mailed::default())
+    pub fn tell(&self, event: ControlEvent, now: Instant) -> WakeSet {
+        self.control.leave(event);
+        self.drain(now, WakeSet::default())
     }
 
     /// The same, for a thread that may not call a GPU runtime, as the control plane's drops could.
-    pub fn leave(&self, memo: Memo) {
-        self.control.leave(memo);
-        self.has_memo.store(true, SeqCst);
-        self.seats[HOME].wake();
+    pub fn leave(&self, event: ControlEvent) {
+        self.control.leave(event);
+        self.has_event.store(true, SeqCst);
+        self.slots[HOME].wake();
     }
 
     /// Worker 0 has to ask this after it has said that it will sleep, or a wake-up could be lost.
-    pub fn has_memo(&self) -> bool {
-        self.has_memo.load(SeqCst)
+    pub fn has_event(&self) -> bool {
+        self.has_event.load(SeqCst)
     }
 
     /// Waits for the control plane, which nobody holds for more than microseconds.
-    pub fn consult<T>(&self, work: impl FnOnce(&mut Control) -> T) -> (Result<T>, Mailed) {
-        let (now, mut mailed) = (Instant::now(), Mailed::default());
+    pub fn consult<T>(&self, work: impl FnOnce(&mut Control) -> T) -> (Result<T>, WakeSet) {
+        let (now, mut to_wake) = (Instant::now(), WakeSet::default());
         if self.is_inherited() {
-            return (Err(Error::Closed), mailed);
+            return (Err(Error::Closed), to_wake);
         }
-        let result = self.run_control(&mut self.control.sit(), now, &mut mailed, work);
-        (result, self.attend(now, mailed))
+        let result = self.run_control(&mut self.control.lock(), now, &mut to_wake, work);
+        (result, self.drain(now, to_wake))
     }
 
     /// Takes a turn as a worker, unless another thread does. Says whether anything happened.
-    pub fn take_turn(&self, seat: usize, effort: Effort, now: Instant) -> Option<(bool, Mailed)> {
+    pub fn take_turn(&self, slot: usize, effort: Effort, now: Instant) -> Option<(bool, WakeSet)> {
         let mut has_news = false;
-        let active = self.seats[seat].try_turn(effort, now, |report| {
-            self.control.leave(Memo::Report(report));
+        let active = self.slots[slot].try_turn(effort, now, |report| {
+            self.control.leave(ControlEvent::WorkerEvent(report));
             has_news = true;
         })?;
-        let has_memo =
-            seat == HOME && self.has_memo.load(Relaxed) && self.has_memo.swap(false, SeqCst);
-        if has_memo || (seat == HOME && !has_news && self.patience(now).is_zero()) {
-            return Some((active || has_memo, self.tell(Memo::Tick, now)));
+        let has_event =
+            slot == HOME && self.has_event.load(Relaxed) && self.has_event.swap(false, SeqCst);
+        if has_event || (slot == HOME && !has_news && self.time_limit(now).is_zero()) {
+            return Some((active || has_event, self.tell(ControlEvent::Tick, now)));
         }
         // The turn may have been long, and the meter times transfers by this.
         let now = if has_news && active && effort != Effort::Post { Instant::now() } else { now };
         Some((
             active,
-            if has_news { self.attend(now, Mailed::default()) } else { Mailed::default() },
+            if has_news { self.drain(now, WakeSet::default()) } else { WakeSet::default() },
         ))
     }
 
-    pub fn wake(&self, mailed: Mailed) {
+    pub fn wake(&self, to_wake: WakeSet) {
         // A transfer that has ended within its caller's turn leaves no deadline to keep.
-        let has_deadlines = bits::has(mailed.0, HAS_DEADLINES) && self.is_busy.load(Relaxed);
-        let seats = mailed.seats() | u64::from(has_deadlines) << HOME;
-        bits::members(seats).for_each(|seat| self.seats[seat].wake());
+        let has_deadlines = bits::has(to_wake.0, HAS_DEADLINES) && self.is_busy.load(Relaxed);
+        let slots = to_wake.slots() | u64::from(has_deadlines) << HOME;
+        bits::members(slots).for_each(|slot| self.slots[slot].wake());
     }
 
     /// Ends the transfers that are left. The workers have closed.
     pub fn close_control(&self) {
-        let control = self.control.sit().take();
+        let control = self.control.lock().take();
         control.into_iter().for_each(Control::close);
-        let _ = self.attend(Instant::now(), Mailed::default());
+        let _ = self.drain(Instant::now(), WakeSet::default());
     }
 }

@@ -1,4 +1,4 @@
-//! A depot's slots in the simulation's memory.
+//! A bounce pool's slots in the simulation's memory.
 
 use std::cell::RefCell;
 use std::fmt;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::memory::Heap;
 use crate::fabric::{Access, Exposure};
 use crate::rail::{Registrar, Registration};
-use crate::route::{Depot, DepotMemory, OnRenewed};
+use crate::route::{BounceMemory, BouncePool, OnRenewed};
 
 pub(super) const SLOT_BYTES: usize = 400;
 
@@ -16,7 +16,7 @@ pub(super) struct SimulatedSlots {
     /// The outbound slots, and then the inbound ones.
     address: usize,
     /// For each outbound slot, and then for the inbound ones.
-    registrations: RefCell<[Option<Registration>; Depot::SLOTS + 1]>,
+    registrations: RefCell<[Option<Registration>; BouncePool::SLOTS + 1]>,
     registrar: Arc<dyn Registrar>,
     heap: Rc<Heap>,
 }
@@ -28,9 +28,9 @@ unsafe impl Sync for SimulatedSlots {}
 
 impl SimulatedSlots {
     pub fn new(registrar: Arc<dyn Registrar>, heap: Rc<Heap>) -> Self {
-        let address = heap.allocate(2 * Depot::SLOTS * SLOT_BYTES);
+        let address = heap.allocate(2 * BouncePool::SLOTS * SLOT_BYTES);
         let slots = Self { address, registrations: RefCell::default(), registrar, heap };
-        slots.register(Depot::SLOTS, Depot::SLOTS * SLOT_BYTES);
+        slots.register(BouncePool::SLOTS, BouncePool::SLOTS * SLOT_BYTES);
         slots
     }
 
@@ -54,13 +54,16 @@ impl SimulatedSlots {
     }
 }
 
-impl DepotMemory for SimulatedSlots {
+impl BounceMemory for SimulatedSlots {
     fn outbound(&self, index: usize) -> usize {
         self.address + index * SLOT_BYTES
     }
 
     fn inbound(&self) -> (usize, usize) {
-        (self.outbound(Depot::SLOTS), self.registrations.borrow()[Depot::SLOTS].unwrap().descriptor)
+        (
+            self.outbound(BouncePool::SLOTS),
+            self.registrations.borrow()[BouncePool::SLOTS].unwrap().descriptor,
+        )
     }
 
     fn renew(self: Arc<Self>, index: usize, then: OnRenewed) {

@@ -17,30 +17,32 @@ use crate::fabric::{Access, Exposure, HOST};
 use crate::plan::Operation;
 use crate::rail::registry::Registry;
 use crate::rail::{Reach, Registrar, Registration};
-use crate::sync::lock;
 use crate::sys::process::{namespace, random};
+use crate::sys::sync::lock;
+use crate::sys::warnings::Warnings;
 use crate::sys::{logging, network, task};
-use crate::warnings::Warnings;
 use crate::wire::{RailAddress, RemoteKey};
 
 pub(super) const MAX_PIECES: usize = 512;
 const MAX_REGIONS: usize = 16_384;
 /// In place of a visit's key while the target empties its list. No key has its top bit clear.
-const STRUCK: u64 = 1;
+const INVALIDATED: u64 = 1;
 /// Set in a key that allows writes. With this bit changed, a key is no longer the live one.
 const WRITABLE: u64 = 1 << 62;
 /// Longer than nearly every copy takes.
 const USUAL_COPY: Duration = Duration::from_millis(2);
 const WORTH_A_WARNING: Duration = Duration::from_secs(1);
 
-pub(super) const LAYOUT: MailboxLayout =
-    MailboxLayout { large_bytes: HOST.tuning.message_bytes, annex_bytes: size_of::<Annex>() };
+pub(super) const LAYOUT: MailboxLayout = MailboxLayout {
+    large_bytes: HOST.tuning.message_bytes,
+    rkey_table_bytes: size_of::<RkeyTable>(),
+};
 
 /// One copy in progress.
 #[repr(C, align(64))]
 pub(super) struct Visit {
     /// The id of the initiator's mailbox, or zero.
-    visitor: AtomicU64,
+    initiator: AtomicU64,
     thread: AtomicU64,
     key: AtomicU64,
     /// Laid out as `iovec`s.
@@ -48,7 +50,7 @@ pub(super) struct Visit {
 }
 
 #[repr(C)]
-pub(super) struct Annex {
+pub(super) struct RkeyTable {
     visits: [Visit; 16],
     /// A key's low bits are its place here.
     live: [AtomicU64; MAX_REGIONS],
@@ -60,10 +62,10 @@ pub(super) struct Annex {
     proof: AtomicU64,
 }
 
-impl Annex {
+impl RkeyTable {
     pub fn of(mailbox: &Mailbox) -> &Self {
-        // SAFETY: the mailbox was opened with our layout, and the annex is all atomics.
-        unsafe { &*(mailbox.annex() as *const Self) }
+        // SAFETY: the mailbox was opened with our layout, and the rkey table is all atomics.
+        unsafe { &*(mailbox.rkey_table() as *const Self) }
     }
 
     /// Marks it as this process's, for as long as the result lives.
@@ -97,47 +99,49 @@ impl Annex {
         }
     }
 
-    pub fn enter(&self, visitor: u64) -> Option<&Visit> {
-        self.visits.iter().find(|visit| visit.enter(visitor))
+    pub fn enter(&self, initiator: u64) -> Option<&Visit> {
+        self.visits.iter().find(|visit| visit.enter(initiator))
     }
 
     /// Frees what dead initiators held.
     pub fn reclaim(&self) {
         for visit in &self.visits {
-            let visitor = visit.visitor.load(SeqCst);
-            if visitor != 0 && !presence::is_alive(visitor) && visit.visitor.load(SeqCst) == visitor
+            let initiator = visit.initiator.load(SeqCst);
+            if initiator != 0
+                && !presence::is_alive(initiator)
+                && visit.initiator.load(SeqCst) == initiator
             {
                 visit.key.store(0, SeqCst);
-                visit.visitor.store(0, SeqCst);
+                visit.initiator.store(0, SeqCst);
             }
         }
     }
 
     /// Returns once no copy under `key` can move a byte any more.
-    fn strike(&self, key: u64) {
+    fn invalidate(&self, key: u64) {
         // Its place may have gone to another already.
         let _ = self.live[key as usize % MAX_REGIONS].compare_exchange(key, 0, SeqCst, SeqCst);
         for visit in self.visits.iter().filter(|visit| visit.key.load(SeqCst) == key) {
             // Taking the key keeps the visit from being reused while we empty it.
-            if visit.key.compare_exchange(key, STRUCK, SeqCst, SeqCst).is_ok() {
+            if visit.key.compare_exchange(key, INVALIDATED, SeqCst, SeqCst).is_ok() {
                 visit.pieces.iter().for_each(|[_, len]| len.store(0, SeqCst));
                 visit.outwait();
-                let _ = visit.key.compare_exchange(STRUCK, 0, SeqCst, SeqCst);
+                let _ = visit.key.compare_exchange(INVALIDATED, 0, SeqCst, SeqCst);
             }
         }
     }
 }
 
 impl Visit {
-    fn enter(&self, visitor: u64) -> bool {
+    fn enter(&self, initiator: u64) -> bool {
         if self.key.load(SeqCst) != 0
-            || self.visitor.compare_exchange(0, visitor, SeqCst, Relaxed).is_err()
+            || self.initiator.compare_exchange(0, initiator, SeqCst, Relaxed).is_err()
         {
             return false;
         }
         let is_free = self.key.load(SeqCst) == 0;
         if !is_free {
-            self.visitor.store(0, SeqCst);
+            self.initiator.store(0, SeqCst);
         }
         is_free
     }
@@ -150,7 +154,7 @@ impl Visit {
 
     pub fn leave(&self, key: u64) {
         let _ = self.key.compare_exchange(key, 0, SeqCst, SeqCst);
-        self.visitor.store(0, SeqCst);
+        self.initiator.store(0, SeqCst);
     }
 
     /// Waits until the initiator has left, or is outside the kernel, which has yet to read the list.
@@ -158,10 +162,10 @@ impl Visit {
         let (began, thread) = (Instant::now(), self.thread.load(Relaxed) as u32);
         let mut has_warned = false;
         loop {
-            let (visitor, waited) = (self.visitor.load(SeqCst), began.elapsed());
-            let has_halted = || !presence::is_alive(visitor) || task::is_halted(thread);
-            let is_reclaimed = self.key.load(SeqCst) != STRUCK;
-            if visitor == 0 || is_reclaimed || (waited > USUAL_COPY && has_halted()) {
+            let (initiator, waited) = (self.initiator.load(SeqCst), began.elapsed());
+            let has_halted = || !presence::is_alive(initiator) || task::is_halted(thread);
+            let is_reclaimed = self.key.load(SeqCst) != INVALIDATED;
+            if initiator == 0 || is_reclaimed || (waited > USUAL_COPY && has_halted()) {
                 return;
             }
             if waited > WORTH_A_WARNING && !std::mem::replace(&mut has_warned, true) {
@@ -179,7 +183,7 @@ struct LiveKey(Arc<Mailbox>, u64);
 
 impl Drop for LiveKey {
     fn drop(&mut self) {
-        Annex::of(&self.0).strike(self.1);
+        RkeyTable::of(&self.0).invalidate(self.1);
     }
 }
 
@@ -229,7 +233,7 @@ impl Registrar for Keys {
         self.live.while_open(|keys, own| {
             let mut keys = lock(keys);
             let place = keys.vacant_key();
-            let word = (Annex::of(own).live.get(place))
+            let word = (RkeyTable::of(own).live.get(place))
                 .ok_or_else(|| format!("the same-host path takes at most {MAX_REGIONS} regions"))?;
             let key = (random() | 1 << 63) / MAX_REGIONS as u64 * MAX_REGIONS as u64 + place as u64;
             let key = if range.access == Access::Full { key | WRITABLE } else { key & !WRITABLE };
@@ -257,14 +261,14 @@ impl Registrar for Keys {
                 return Reach::Nothing;
             }
         };
-        let (annex, id) = (Annex::of(&peer), peer.address.id);
-        let reason = match annex.check_owner() {
+        let (rkey_table, id) = (RkeyTable::of(&peer), peer.address.id);
+        let reason = match rkey_table.check_owner() {
             Ok(_) => return Reach::Rma,
             Err(_) if !presence::is_alive(id) => return Reach::Rma,
             Err(_) if !presence::shares_pids(id) => {
                 "it is in another PID namespace; give both the same to make that faster".into()
             }
-            Err(_) if annex.user_namespace.load(Relaxed) != namespace("user") => {
+            Err(_) if rkey_table.user_namespace.load(Relaxed) != namespace("user") => {
                 "it is in another user namespace; give both the same to make that faster".into()
             }
             Err(error) => format!(

@@ -7,9 +7,9 @@ use super::primitives::AtomicUsize;
 const SHUT: usize = 1 << (usize::BITS - 1);
 
 #[derive(Debug, Default)]
-pub(crate) struct Gate(AtomicUsize);
+pub(crate) struct InFlightCount(AtomicUsize);
 
-impl Gate {
+impl InFlightCount {
     /// Says whether it was open. If so, `leave` has to follow.
     #[must_use]
     pub fn enter(&self) -> bool {
@@ -22,16 +22,16 @@ impl Gate {
         self.0.fetch_sub(1, Release);
     }
 
-    pub fn shut(&self) {
+    pub fn close(&self) {
         self.0.fetch_or(SHUT, Relaxed);
     }
 
-    pub fn is_shut(&self) -> bool {
+    pub fn is_closed(&self) -> bool {
         self.0.load(Relaxed) >= SHUT
     }
 
     /// Whether it is shut, and all who were inside have left.
-    pub fn is_deserted(&self) -> bool {
+    pub fn is_drained(&self) -> bool {
         self.0.load(Acquire) == SHUT
     }
 }

@@ -1,4 +1,4 @@
-//! The target's half of packed transfers that pass through depots.
+//! The target's half of packed transfers that pass through bounce pools.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,22 +7,22 @@ use std::time::Instant;
 use slab::Slab;
 
 use super::{MAX_WAITING_READS, Serving, check};
-use crate::clock::Clock;
 use crate::device::{Extent, Packing};
-use crate::mail::Port;
-use crate::rail::{Cause, Fault, NoBuffer, Parcel, Posted, Token};
-use crate::route::{Depot, DepotSlot, LocalRegion, Side, Vacancy};
-use crate::wire::{Body, Head, Refusal, Relay, Reply, Source};
+use crate::rail::{Cause, Fault, MessageBuffer, NoBuffer, Posted, Token};
+use crate::request::Clock;
+use crate::request::Port;
+use crate::route::{BouncePool, BounceSlot, LocalRegion, Side, Vacancy};
+use crate::wire::{ActiveMessage, Body, Head, Refusal, Reply, Source};
 use crate::worker::ports::Ports;
-use crate::worker::staging::{Bale, Errand, Party, Staging};
+use crate::worker::staging::{CopyRequest, PackedAt, Party, Staging};
 
 /// Marks the tokens of a target's own reads. No flight has so high an index.
 pub(in crate::worker) const FETCH: Token = 1 << 31;
 
-/// Names one operation of a visitor.
+/// Names one operation of a remote initiator.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Request {
-    pub visitor: u64,
+    pub initiator: u64,
     pub epoch: u64,
     pub operation: u64,
     pub port: Port,
@@ -39,27 +39,27 @@ struct Pieces {
 struct Queued {
     request: Request,
     pieces: Pieces,
-    depot: Arc<Depot>,
+    bounce_pool: Arc<BouncePool>,
     /// Where the bytes of a write are.
     source: Option<Source>,
 }
 
-/// A slot that waits for its visitor to settle.
+/// A slot that waits for its remote initiator to settle.
 struct Held {
     request: Request,
-    slot: Arc<DepotSlot>,
+    slot: Arc<BounceSlot>,
     /// Where its bytes then go, if they are a write's.
     pieces: Option<Pieces>,
     /// The sweep sets it.
     since: Option<Instant>,
-    /// Those of the rail, when the visitor was last asked to settle a write.
+    /// Those of the rail, when the remote initiator was last asked to settle a write.
     absences: u32,
 }
 
 #[derive(Default)]
 pub(super) struct Transits {
     queued: VecDeque<Queued>,
-    /// They stay until the rail has reported, whatever becomes of their visitors.
+    /// They stay until the rail has reported, whatever becomes of their remote initiators.
     fetching: Slab<Held>,
     held: Vec<Held>,
 }
@@ -69,16 +69,16 @@ impl Transits {
         self.queued.is_empty() && self.fetching.is_empty() && self.held.is_empty()
     }
 
-    pub fn hold(&mut self, request: Request, slot: Arc<DepotSlot>) {
+    pub fn hold(&mut self, request: Request, slot: Arc<BounceSlot>) {
         self.held.push(Held { request, slot, pieces: None, since: None, absences: 0 });
     }
 
-    pub fn evict(&mut self, visitor: u64) {
-        self.queued.retain(|queued| queued.request.visitor != visitor);
-        self.held.retain(|held| held.request.visitor != visitor);
+    pub fn evict(&mut self, initiator: u64) {
+        self.queued.retain(|queued| queued.request.initiator != initiator);
+        self.held.retain(|held| held.request.initiator != initiator);
     }
 
-    /// Frees the slots that have been held for too long. Gives the ports of their visitors.
+    /// Frees the slots that have been held for too long. Gives the ports of their remote initiators.
     pub fn overdue(&mut self, Clock { now, timeout, .. }: Clock) -> impl Iterator<Item = Port> {
         let is_overdue = move |held: &mut Held| now - *held.since.get_or_insert(now) >= 2 * timeout;
         self.held.extract_if(.., is_overdue).map(|held| held.request.port)
@@ -95,28 +95,37 @@ impl Serving {
     pub fn on_transit(
         &mut self,
         head: &Head,
-        relay: Relay,
+        active_message: ActiveMessage,
         port: Port,
-        buffer: &Parcel,
+        buffer: &MessageBuffer,
         ports: &mut Ports,
     ) {
-        let request =
-            Request { visitor: head.sender, epoch: head.epoch, operation: relay.operation, port };
+        let request = Request {
+            initiator: head.sender,
+            epoch: head.epoch,
+            operation: active_message.operation,
+            port,
+        };
         let mut extents = self.spare_extents.pop().unwrap_or_default();
         let queue = || {
-            let region = self.regions.get(&relay.region).ok_or(Refusal::NoSuchRegion)?.clone();
+            let region =
+                self.regions.get(&active_message.region).ok_or(Refusal::NoSuchRegion)?.clone();
             let is_write = matches!(head.body, Body::Offer(_));
             let packing = if is_write { Packing::Scatter } else { Packing::Gather };
-            let (bytes, rest) = check(&region, relay, packing, buffer, &mut extents)?;
+            let (bytes, rest) = check(&region, active_message, packing, buffer, &mut extents)?;
             let source = match is_write {
                 true => Some(Source::decode(rest).ok_or(Refusal::OutOfRange)?),
                 false => None,
             };
-            let depot = region.depots.iter().find(|depot| depot.seat == (port.worker, port.place));
+            let bounce_pool = region
+                .bounce_pools
+                .iter()
+                .find(|bounce_pool| bounce_pool.owner == (port.worker, port.place));
             let has_room = self.transits.queued.len() < MAX_WAITING_READS;
-            let depot = depot.filter(|depot| (1..=depot.slot_bytes).contains(&bytes) && has_room);
-            let depot = depot.ok_or(Refusal::NoDepot)?.clone();
-            Ok(Queued { request, pieces: Pieces { region, extents, bytes }, depot, source })
+            let bounce_pool = bounce_pool
+                .filter(|bounce_pool| (1..=bounce_pool.slot_bytes).contains(&bytes) && has_room);
+            let bounce_pool = bounce_pool.ok_or(Refusal::NoBouncePool)?.clone();
+            Ok(Queued { request, pieces: Pieces { region, extents, bytes }, bounce_pool, source })
         };
         match queue() {
             Ok(queued) => self.transits.queued.push_back(queued),
@@ -153,14 +162,14 @@ impl Serving {
         let side = if queued.source.is_some() {
             Side::Inbound
         } else {
-            Side::Outbound { peer: request.visitor }
+            Side::Outbound { peer: request.initiator }
         };
         // The top bit keeps it apart from the serials under which we hold slots as an initiator.
-        let slot = match queued.depot.take(side, request.visitor | 1 << 63, now) {
+        let slot = match queued.bounce_pool.take(side, request.initiator | 1 << 63, now) {
             Vacancy::Taken(slot) => slot,
             Vacancy::Wait => return Some(queued),
             Vacancy::Full => {
-                self.tell(request, Some(Refusal::NoDepot), ports);
+                self.tell(request, Some(Refusal::NoBouncePool), ports);
                 return None;
             }
         };
@@ -182,7 +191,7 @@ impl Serving {
         let token = FETCH | self.transits.fetching.vacant_key() as Token;
         source.target.inspect(|&target| ports.rail(port).set_rma_target(port.link, target));
         let rma = slot.fetch(source.at, queued.pieces.bytes as u64);
-        // SAFETY: the slot is kept until the read has reported, and a depot stays registered.
+        // SAFETY: the slot is kept until the read has reported, and a bounce pool stays registered.
         let posted = unsafe { ports.rail(port).post(port.link, &rma, token) };
         if let Posted::Busy = posted {
             return Some(queued);
@@ -205,10 +214,10 @@ impl Serving {
         if let (Some(held), Err(Fault { cause: Cause::Abandoned, .. })) = (&held, &result) {
             held.slot.abandon();
         }
-        let is_awaited = |held: &Held| self.is_guest(held.request.visitor, held.request.epoch);
+        let is_awaited = |held: &Held| self.is_admitted(held.request.initiator, held.request.epoch);
         let Some(held @ Held { request, .. }) = held.filter(is_awaited) else { return };
         if result.is_err() {
-            return self.tell(request, Some(Refusal::NoDepot), ports);
+            return self.tell(request, Some(Refusal::NoBouncePool), ports);
         }
         self.ask_to_settle(held, ports);
     }
@@ -226,14 +235,14 @@ impl Serving {
         head: &Head,
         operation: u64,
         port: Port,
-        buffer: Parcel,
+        buffer: MessageBuffer,
         ports: &mut Ports,
         staging: &mut Staging,
-    ) -> Option<Parcel> {
-        let request = Request { visitor: head.sender, epoch: head.epoch, operation, port };
+    ) -> Option<MessageBuffer> {
+        let request = Request { initiator: head.sender, epoch: head.epoch, operation, port };
         let place = self.transits.held.iter().position(|held| held.request == request);
         match place.map(|place| self.transits.held.swap_remove(place)) {
-            // The visitor may have given the write up since it sent this.
+            // The remote initiator may have given the write up since it sent this.
             Some(held) if held.pieces.is_some() && held.absences < ports.rail(port).absences() => {
                 self.ask_to_settle(held, ports)
             }
@@ -242,28 +251,29 @@ impl Serving {
                 return None;
             }
             Some(_) => self.tell(request, None, ports),
-            None => self.tell(request, Some(Refusal::NoDepot), ports),
+            None => self.tell(request, Some(Refusal::NoBouncePool), ports),
         }
         Some(buffer)
     }
 
     fn copy(
         &mut self,
-        request @ Request { visitor, epoch, operation, port }: Request,
+        request @ Request { initiator, epoch, operation, port }: Request,
         (packing, Pieces { region, extents, .. }): (Packing, Pieces),
-        slot: Arc<DepotSlot>,
-        buffer: Parcel,
+        slot: Arc<BounceSlot>,
+        buffer: MessageBuffer,
         ports: &mut Ports,
         staging: &mut Staging,
     ) {
-        if !region.gate.enter() {
+        if !region.in_flight.enter() {
             ports.rail(port).recycle(buffer);
             return self.tell(request, Some(Refusal::NoSuchRegion), ports);
         }
-        let party = Party::Target { visitor, epoch, operation, region: region.clone() };
-        let errand = Errand { party, packing, port, buffer, bale: Bale::Depot(slot) };
+        let party = Party::Target { initiator, epoch, operation, region: region.clone() };
+        let copy_request =
+            CopyRequest { party, packing, port, buffer, packed_at: PackedAt::BouncePool(slot) };
         // SAFETY: the extents were checked against the region, whose gate we are inside, and the slot.
-        if let Some(copied) = unsafe { staging.copy(errand, &region, &extents) } {
+        if let Some(copied) = unsafe { staging.copy(copy_request, &region, &extents) } {
             self.on_copied(copied, ports);
         }
         self.spare(extents);

@@ -10,17 +10,17 @@ use super::assembler::Assembler;
 use super::inbox::Inbox;
 use super::keys::Keys;
 use super::outbox::Outbox;
-use crate::bits;
-use crate::clock::Clock;
-use crate::mail::{Command, Excerpt, Port};
-use crate::rail::Traits;
+use crate::rail::RailAttributes;
+use crate::request::Clock;
+use crate::request::{Command, Payload, Port};
 use crate::route::LocalRegion;
-use crate::wire::{self, Badge, Body, Generation, Head, MAX_PEERS, Reply};
+use crate::sys::bits;
+use crate::wire::{self, Body, Credentials, Generation, Head, MAX_PEERS, Reply};
 
 /// Far longer than any sender repeats a notification, so that forgetting it duplicates none.
-const VISITOR_LIFETIME: Duration = Duration::from_secs(3600);
+const INITIATOR_LIFETIME: Duration = Duration::from_secs(3600);
 
-struct Visitor {
+struct RemoteInitiator {
     epoch: u64,
     /// Its epoch has been ended from this side, and only a later one is let in.
     is_cut_off: bool,
@@ -38,7 +38,7 @@ struct Visitor {
     last_heard: Instant,
 }
 
-/// What is held until nothing of a visitor's ended epochs can land any more.
+/// What is held until nothing of a remote initiator's ended epochs can land any more.
 #[derive(Default)]
 struct Eviction {
     /// How many evictions the workers have yet to confirm.
@@ -49,31 +49,31 @@ struct Eviction {
     then_forget: bool,
 }
 
-impl Visitor {
+impl RemoteInitiator {
     fn may_reach(&self, region: u64) -> bool {
         self.leases.contains_key(&region)
             || self.eviction.as_ref().is_some_and(|old| old.leases.contains(&region))
     }
 }
 
-pub(super) struct Visitors {
-    own: Badge,
+pub(super) struct RemoteInitiators {
+    own: Credentials,
     inbox: Arc<Inbox>,
     workers: u64,
     /// Each with whether it is read-only.
     regions: FxHashMap<u64, bool>,
     keys: Keys,
-    /// The probes that wait for new keys, each with its visitor, epoch and lane.
+    /// The probes that wait for new keys, each with its remote initiator, epoch and lane.
     held_probes: FxHashSet<(u64, u64, Port, u8)>,
-    by_instance: FxHashMap<u64, Visitor>,
+    by_instance: FxHashMap<u64, RemoteInitiator>,
     by_port: FxHashMap<Port, u64>,
-    /// Those that are owed a receipt, and those told of little room.
+    /// Those that are owed an acknowledgement, and those told of little room.
     owed: Vec<u64>,
     short: FxHashSet<u64>,
 }
 
-impl Visitors {
-    pub fn new(own: Badge, inbox: Arc<Inbox>, rails: &[Traits]) -> Self {
+impl RemoteInitiators {
+    pub fn new(own: Credentials, inbox: Arc<Inbox>, rails: &[RailAttributes]) -> Self {
         let (workers, keys) =
             (rails.iter().fold(0, |set, rail| set | 1 << rail.worker), Keys::new(rails));
         let (regions, held_probes, by_instance, by_port, owed, short) = Default::default();
@@ -94,18 +94,18 @@ impl Visitors {
                 .answer(port, Head { secret: head.secret, ..own.reply(epoch, Reply::Stranger) });
         }
         let is_current = self.enter(head, port, now, out);
-        let Some(visitor) = self.by_instance.get_mut(&id).filter(|_| is_current) else { return };
+        let Some(initiator) = self.by_instance.get_mut(&id).filter(|_| is_current) else { return };
         match head.body {
             Body::Probe { lane, abandoned } => {
                 abandoned.into_iter().for_each(|generation| self.keys.retire(generation, out));
                 self.answer_probe(id, port, lane, out);
             }
             Body::Lease { region, number } => {
-                visitor.control = Some(port);
+                initiator.control = Some(port);
                 let (live, gone): (Vec<_>, Vec<_>) =
                     wire::read_regions(region, tail).partition(|id| self.regions.contains_key(id));
                 for &region in &live {
-                    let last = visitor.leases.entry(region).or_default();
+                    let last = initiator.leases.entry(region).or_default();
                     *last = number.max(*last);
                 }
                 let (read_only, writable): (Vec<_>, Vec<_>) =
@@ -120,14 +120,14 @@ impl Visitors {
                 let revokes = wire::write_regions(&gone)
                     .map(|(region, more)| (Reply::Revoke { region }, more));
                 for (reply, more) in grants.chain(revokes) {
-                    let (head, tail) = (own.reply(epoch, reply), Excerpt::whole(more));
+                    let (head, tail) = (own.reply(epoch, reply), Payload::whole(more));
                     out.command(port.worker, Command::Answer { port, head, tail });
                 }
             }
             Body::Release { region, number } => {
                 for region in wire::read_regions(region, tail) {
-                    if visitor.leases.get(&region).is_some_and(|&asked| asked < number) {
-                        visitor.leases.remove(&region);
+                    if initiator.leases.get(&region).is_some_and(|&asked| asked < number) {
+                        initiator.leases.remove(&region);
                     }
                 }
             }
@@ -138,8 +138,8 @@ impl Visitors {
             | Body::Gather(_)
             | Body::Settle { .. } => self.cut_off(id, out),
             Body::Note(fragment) => {
-                visitor.control = Some(port);
-                visitor.notes.take(fragment, tail, &self.inbox);
+                initiator.control = Some(port);
+                initiator.notes.take(fragment, tail, &self.inbox);
                 if self.owed.last() != Some(&id) {
                     self.owed.push(id);
                 }
@@ -148,24 +148,24 @@ impl Visitors {
         }
     }
 
-    /// The answer waits until nothing of the visitor's earlier epochs can land.
+    /// The answer waits until nothing of the remote initiator's earlier epochs can land.
     fn answer_probe(&mut self, id: u64, port: Port, lane: u8, out: &mut Outbox) {
-        let Some(visitor) = self.by_instance.get_mut(&id) else { return };
-        if let Some(eviction) = &mut visitor.eviction {
+        let Some(initiator) = self.by_instance.get_mut(&id) else { return };
+        if let Some(eviction) = &mut initiator.eviction {
             eviction.probes.insert((port, lane));
-            return out.answer(port, self.own.reply(visitor.epoch, Reply::Busy));
+            return out.answer(port, self.own.reply(initiator.epoch, Reply::Busy));
         } else if self.keys.are_changing() {
-            self.held_probes.insert((id, visitor.epoch, port, lane));
+            self.held_probes.insert((id, initiator.epoch, port, lane));
             return;
         }
-        if !bits::has(visitor.hosts, port.worker) {
-            visitor.hosts |= 1 << port.worker;
-            out.command(port.worker, Command::Admit { visitor: id, epoch: visitor.epoch });
+        if !bits::has(initiator.hosts, port.worker) {
+            initiator.hosts |= 1 << port.worker;
+            out.command(port.worker, Command::Admit { initiator: id, epoch: initiator.epoch });
         }
-        visitor.generation = self.keys.generation;
+        initiator.generation = self.keys.generation;
         // The worker knows its rail's target.
-        let answer = Reply::Answer { lane, generation: visitor.generation, target: None };
-        out.answer(port, self.own.reply(visitor.epoch, answer));
+        let answer = Reply::Answer { lane, generation: initiator.generation, target: None };
+        out.answer(port, self.own.reply(initiator.epoch, answer));
     }
 
     pub fn on_keys_changed(&mut self, out: &mut Outbox) {
@@ -189,21 +189,21 @@ impl Visitors {
     /// Says whether the request is of the sender's current epoch, which it may have just begun.
     fn enter(&mut self, head: &Head, port: Port, now: Instant, out: &mut Outbox) -> bool {
         match self.by_instance.get(&head.sender) {
-            Some(visitor) if head.epoch < visitor.epoch => return false,
-            Some(visitor) if head.epoch > visitor.epoch => {
+            Some(initiator) if head.epoch < initiator.epoch => return false,
+            Some(initiator) if head.epoch > initiator.epoch => {
                 self.end_epoch(head.sender, Some(port), out)
             }
-            Some(visitor) if visitor.is_cut_off => {
+            Some(initiator) if initiator.is_cut_off => {
                 out.answer(port, self.own.reply(head.epoch, Reply::Stale));
                 return false;
             }
             None if self.by_instance.len() >= MAX_PEERS => self.forget_oldest(out),
             _ => {}
         }
-        let visitor = self.by_instance.entry(head.sender).or_insert_with(|| {
+        let initiator = self.by_instance.entry(head.sender).or_insert_with(|| {
             let (epoch, is_cut_off, ports, hosts, control, leases, eviction, notes) =
                 Default::default();
-            Visitor {
+            RemoteInitiator {
                 epoch,
                 is_cut_off,
                 ports,
@@ -216,45 +216,46 @@ impl Visitors {
                 last_heard: now,
             }
         });
-        (visitor.epoch, visitor.is_cut_off, visitor.last_heard) = (head.epoch, false, now);
-        visitor.eviction.iter_mut().for_each(|eviction| eviction.then_forget = false);
-        if !visitor.ports.contains(&port) {
-            visitor.ports.push(port);
+        (initiator.epoch, initiator.is_cut_off, initiator.last_heard) = (head.epoch, false, now);
+        initiator.eviction.iter_mut().for_each(|eviction| eviction.then_forget = false);
+        if !initiator.ports.contains(&port) {
+            initiator.ports.push(port);
             self.by_port.insert(port, head.sender);
         }
         true
     }
 
-    /// Once its workers have confirmed this, nothing that the visitor has started so far lands.
+    /// Once its workers have confirmed this, nothing that the remote initiator has started so far lands.
     fn end_epoch(&mut self, id: u64, spared: Option<Port>, out: &mut Outbox) {
-        let Some(visitor) = self.by_instance.get_mut(&id).filter(|visitor| !visitor.is_cut_off)
+        let Some(initiator) =
+            self.by_instance.get_mut(&id).filter(|initiator| !initiator.is_cut_off)
         else {
             return;
         };
-        let mut ports = std::mem::take(&mut visitor.ports);
+        let mut ports = std::mem::take(&mut initiator.ports);
         let workers = ports.iter().fold(0, |set, port| set | 1 << port.worker);
         // A restarted process can have taken over its predecessor's address.
         ports.retain(|port| self.by_port.get(port) == Some(&id) && Some(*port) != spared);
         ports.iter().for_each(|port| _ = self.by_port.remove(port));
         for worker in bits::members(workers) {
             let ports = ports.iter().copied().filter(|port| port.worker == worker).collect();
-            out.command(worker, Command::Evict { visitor: id, ports });
+            out.command(worker, Command::Evict { initiator: id, ports });
         }
-        let eviction = visitor.eviction.get_or_insert_default();
+        let eviction = initiator.eviction.get_or_insert_default();
         eviction.awaited += workers.count_ones() as usize;
-        eviction.leases.extend(std::mem::take(&mut visitor.leases).into_keys());
+        eviction.leases.extend(std::mem::take(&mut initiator.leases).into_keys());
         eviction.probes.clear();
-        (visitor.is_cut_off, visitor.control, visitor.hosts) = (true, None, 0);
-        visitor.notes.end_epoch(&self.inbox);
+        (initiator.is_cut_off, initiator.control, initiator.hosts) = (true, None, 0);
+        initiator.notes.end_epoch(&self.inbox);
     }
 
     pub fn on_evicted(&mut self, id: u64, out: &mut Outbox) {
-        let Some(visitor) = self.by_instance.get_mut(&id) else { return };
+        let Some(initiator) = self.by_instance.get_mut(&id) else { return };
         let is_last = |eviction: &mut Box<Eviction>| {
             eviction.awaited -= 1;
             eviction.awaited == 0
         };
-        match visitor.eviction.take_if(is_last) {
+        match initiator.eviction.take_if(is_last) {
             Some(eviction) if eviction.then_forget => drop(self.by_instance.remove(&id)),
             Some(eviction) => eviction
                 .probes
@@ -264,25 +265,26 @@ impl Visitors {
         }
     }
 
-    /// Ends the visitor's epoch, and tells it so where closing its links does not.
+    /// Ends the remote initiator's epoch, and tells it so where closing its links does not.
     fn cut_off(&mut self, id: u64, out: &mut Outbox) {
-        let Some(visitor) = self.by_instance.get(&id) else { return };
-        let (ports, head) = (visitor.ports.clone(), self.own.reply(visitor.epoch, Reply::Stale));
-        self.keys.on_unreturned(visitor.generation, visitor.leases.keys().copied());
+        let Some(initiator) = self.by_instance.get(&id) else { return };
+        let (ports, head) =
+            (initiator.ports.clone(), self.own.reply(initiator.epoch, Reply::Stale));
+        self.keys.on_unreturned(initiator.generation, initiator.leases.keys().copied());
         self.end_epoch(id, None, out);
         ports.into_iter().for_each(|port| out.answer(port, head));
     }
 
-    /// The visitor sees that too, and closes its other links. Its epoch lasts until the last one has
+    /// The remote initiator sees that too, and closes its other links. Its epoch lasts until the last one has
     /// been read to its end, since notifications may wait there and it may never send them again.
     pub fn on_hung_up(&mut self, port: Port, out: &mut Outbox) {
         let Some(&id) = self.by_port.get(&port) else { return };
-        let Some(Visitor { ports, .. }) = self.by_instance.get_mut(&id) else { return };
+        let Some(RemoteInitiator { ports, .. }) = self.by_instance.get_mut(&id) else { return };
         if !ports.iter().any(|other| *other != port && self.by_port.get(other) == Some(&id)) {
             return self.cut_off(id, out);
         }
         self.by_port.remove(&port);
-        // One stays for each worker, which has yet to evict the visitor.
+        // One stays for each worker, which has yet to evict the remote initiator.
         if ports.iter().any(|other| *other != port && other.worker == port.worker) {
             ports.retain(|other| *other != port);
         }
@@ -295,20 +297,20 @@ impl Visitors {
     }
 
     #[inline]
-    pub fn send_receipts(&mut self, out: &mut Outbox) {
+    pub fn send_acks(&mut self, out: &mut Outbox) {
         if self.inbox.has_made_room.load(Relaxed) && self.inbox.has_made_room.swap(false, SeqCst) {
             self.owed.extend(self.short.drain());
         }
         while let Some(id) = self.owed.pop() {
-            let Some(visitor) = self.by_instance.get_mut(&id) else { continue };
+            let Some(initiator) = self.by_instance.get_mut(&id) else { continue };
             // Flagged before the room is read, so that a collection in between is not missed.
             if self.inbox.is_short() {
                 self.short.insert(id);
                 self.inbox.was_short.store(true, SeqCst);
             }
-            if let Some(port) = visitor.control {
-                let receipt = Reply::Receipt(visitor.notes.receipt(&self.inbox));
-                out.answer(port, self.own.reply(visitor.epoch, receipt));
+            if let Some(port) = initiator.control {
+                let ack = Reply::Ack(initiator.notes.ack(&self.inbox));
+                out.answer(port, self.own.reply(initiator.epoch, ack));
             }
         }
     }
@@ -319,14 +321,14 @@ impl Visitors {
             .for_each(|worker| out.command(worker, Command::Expose(region.clone())));
     }
 
-    /// Takes a region out of service. Gives the visitors that have yet to let go of it.
+    /// Takes a region out of service. Gives the remote initiators that have yet to let go of it.
     pub fn withdraw(&mut self, region: u64, out: &mut Outbox) -> Vec<u64> {
         self.regions.remove(&region);
         bits::members(self.workers).for_each(|worker| out.command(worker, Command::Hide(region)));
-        let lessees = self.by_instance.iter().filter(|(_, visitor)| visitor.may_reach(region));
-        let revoke = |(&id, visitor): (&u64, &Visitor)| {
-            let head = self.own.reply(visitor.epoch, Reply::Revoke { region });
-            visitor.control.into_iter().for_each(|port| out.answer(port, head));
+        let lessees = self.by_instance.iter().filter(|(_, initiator)| initiator.may_reach(region));
+        let revoke = |(&id, initiator): (&u64, &RemoteInitiator)| {
+            let head = self.own.reply(initiator.epoch, Reply::Revoke { region });
+            initiator.control.into_iter().for_each(|port| out.answer(port, head));
             id
         };
         lessees.map(revoke).collect()
@@ -340,42 +342,50 @@ impl Visitors {
         is_overdue: bool,
         out: &mut Outbox,
     ) {
-        lessees
-            .retain(|id| self.by_instance.get(id).is_some_and(|visitor| visitor.may_reach(region)));
+        lessees.retain(|id| {
+            self.by_instance.get(id).is_some_and(|initiator| initiator.may_reach(region))
+        });
         for id in lessees.iter().filter(|_| is_overdue) {
-            if self.by_instance.get(id).is_some_and(|visitor| visitor.leases.contains_key(&region))
+            if self
+                .by_instance
+                .get(id)
+                .is_some_and(|initiator| initiator.leases.contains_key(&region))
             {
                 self.cut_off(*id, out);
             }
         }
     }
 
-    /// Frees what is held for visitors that have gone without a word.
+    /// Frees what is held for remote initiators that have gone without a word.
     pub fn sweep(&mut self, Clock { now, timeout, .. }: Clock, out: &mut Outbox) {
-        let stalled = self.those(|visitor| {
-            visitor.notes.has_partial() && now - visitor.last_heard >= 2 * timeout
+        let stalled = self.those(|initiator| {
+            initiator.notes.has_partial() && now - initiator.last_heard >= 2 * timeout
         });
         stalled.into_iter().for_each(|id| self.cut_off(id, out));
-        if let Some(cutoff) = now.checked_sub(VISITOR_LIFETIME.max(4 * timeout)) {
+        if let Some(cutoff) = now.checked_sub(INITIATOR_LIFETIME.max(4 * timeout)) {
             self.forget_silent_since(cutoff, out);
         }
     }
 
-    fn those(&self, test: impl Fn(&Visitor) -> bool) -> Vec<u64> {
-        self.by_instance.iter().filter(|(_, visitor)| test(visitor)).map(|(&id, _)| id).collect()
+    fn those(&self, test: impl Fn(&RemoteInitiator) -> bool) -> Vec<u64> {
+        self.by_instance
+            .iter()
+            .filter(|(_, initiator)| test(initiator))
+            .map(|(&id, _)| id)
+            .collect()
     }
 
     fn forget_oldest(&mut self, out: &mut Outbox) {
         let mut times: Vec<_> =
-            self.by_instance.values().map(|visitor| visitor.last_heard).collect();
+            self.by_instance.values().map(|initiator| initiator.last_heard).collect();
         self.forget_silent_since(*times.select_nth_unstable(MAX_PEERS / 8).1, out);
     }
 
     fn forget_silent_since(&mut self, cutoff: Instant, out: &mut Outbox) {
-        for id in self.those(|visitor| visitor.last_heard <= cutoff) {
+        for id in self.those(|initiator| initiator.last_heard <= cutoff) {
             self.cut_off(id, out);
             self.short.remove(&id);
-            match self.by_instance.get_mut(&id).and_then(|visitor| visitor.eviction.as_mut()) {
+            match self.by_instance.get_mut(&id).and_then(|initiator| initiator.eviction.as_mut()) {
                 Some(eviction) => eviction.then_forget = true,
                 None => drop(self.by_instance.remove(&id)),
             }

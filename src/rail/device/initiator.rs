@@ -9,15 +9,15 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::pact::{Board, Claims, Pact, wait_until};
-use crate::sync::lock;
+use super::pages::{Claims, FencePage, RevocationPage, wait_until};
 use crate::sys::logging;
+use crate::sys::sync::lock;
 
 /// A dead process's launches end, or are thrown away by the driver, well within this.
 const AFTERLIFE: Duration = Duration::from_secs(1);
 /// How long a deregistration waits for an importer to unmap. Freeing before that is undefined, though
 /// in practice the memory only stays allocated until then.
-const UNMAPPING_PATIENCE: Duration = Duration::from_millis(250);
+const UNMAPPING_TIMEOUT: Duration = Duration::from_millis(250);
 const WORTH_A_WARNING: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -33,11 +33,11 @@ struct Loans {
     overdue: u64,
 }
 
-pub(super) struct Guest {
+pub(super) struct RemoteInitiator {
     pub is_this_process: bool,
     pub left_at: OnceLock<Instant>,
-    board: Board,
-    pact: Pact,
+    fence_page: FencePage,
+    revocation_page: RevocationPage,
     loans: Mutex<Loans>,
 }
 
@@ -48,13 +48,16 @@ pub(super) struct Revocation {
     unmaps: Option<u64>,
 }
 
-impl Guest {
-    pub fn new([board, pact, pipe]: [OwnedFd; 3], is_this_process: bool) -> io::Result<Self> {
+impl RemoteInitiator {
+    pub fn new(
+        [fence_page, revocation_page, pipe]: [OwnedFd; 3],
+        is_this_process: bool,
+    ) -> io::Result<Self> {
         Ok(Self {
             is_this_process,
             left_at: OnceLock::new(),
-            board: Board::open(board.into())?,
-            pact: Pact::open(&pact.into())?,
+            fence_page: FencePage::open(fence_page.into())?,
+            revocation_page: RevocationPage::open(&revocation_page.into())?,
             loans: Mutex::new(Loans { pipe: Some(pipe.into()), ..Loans::default() }),
         })
     }
@@ -84,24 +87,25 @@ impl Guest {
                 chunks.remove(&base);
             }
         }
-        let number = self.pact.revoked().fetch_add(1, SeqCst) + 1;
+        let number = self.revocation_page.revoked().fetch_add(1, SeqCst) + 1;
         pipe.take_if(|pipe| pipe.write_all(&region.to_le_bytes()).is_err());
         Some(Revocation {
-            claims: self.pact.claims(),
+            claims: self.revocation_page.claims(),
             unmaps: (chunks.len() < held).then_some(number),
         })
     }
 
     pub fn revoke_all(&self) -> Revocation {
         lock(&self.loans).pipe = None;
-        self.pact.revoked().fetch_add(1, SeqCst);
-        Revocation { claims: self.pact.claims(), unmaps: Some(u64::MAX) }
+        self.revocation_page.revoked().fetch_add(1, SeqCst);
+        Revocation { claims: self.revocation_page.claims(), unmaps: Some(u64::MAX) }
     }
 
     /// Whether it has left, and its GPU moves nothing any more.
     pub fn has_gone(&self) -> bool {
         self.left_at.get().is_some_and(|left_at| {
-            left_at.elapsed() >= AFTERLIFE || self.board.has_passed(&self.pact.claims())
+            left_at.elapsed() >= AFTERLIFE
+                || self.fence_page.has_passed(&self.revocation_page.claims())
         })
     }
 
@@ -115,13 +119,14 @@ impl Guest {
                      stopped; if that peer is suspended, resume or end it"
                 );
             }
-            self.pact.is_settled(&mut claims, &self.board) || self.has_gone()
+            self.revocation_page.is_settled(&mut claims, &self.fence_page) || self.has_gone()
         });
-        let has_unmapped =
-            |number| self.pact.unmapped().load(SeqCst) >= number || self.left_at.get().is_some();
+        let has_unmapped = |number| {
+            self.revocation_page.unmapped().load(SeqCst) >= number || self.left_at.get().is_some()
+        };
         let overdue = lock(&self.loans).overdue;
         if let Some(number) = unmaps.filter(|_| has_unmapped(overdue)) {
-            wait_until(|waited| has_unmapped(number) || waited >= UNMAPPING_PATIENCE);
+            wait_until(|waited| has_unmapped(number) || waited >= UNMAPPING_TIMEOUT);
             lock(&self.loans).overdue = number;
         }
     }
