@@ -3,7 +3,8 @@
 use super::error::{Result, warn_if_failed};
 use super::{Chunk, Device, DeviceError};
 
-/// It keeps the pages alive. Asking ROCr for its dma-buf would crash.
+/// A second mapping, which keeps the chunk's pages alive. Asking ROCr for the dma-buf of an alias
+/// would crash.
 #[derive(Debug)]
 pub(crate) struct Alias {
     device: Device,
@@ -21,7 +22,7 @@ impl Device {
 
 impl Drop for Alias {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and its owner has deregistered it.
+        // SAFETY: the alias is ours, and its owner has deregistered it.
         let result = self.device.enter(|driver| unsafe { driver.unmap_alias(&self.chunk) });
         warn_if_failed("unmap the alias of VMM memory", result);
     }

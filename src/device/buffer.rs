@@ -30,7 +30,7 @@ impl DeviceBuffer {
         Self::on(Stream::shared(device)?, size)
     }
 
-    /// One that both NICs and our own kernels use. An AMD GPU does not cache it.
+    /// A buffer that both NICs and our own kernels use. An AMD GPU does not cache it.
     pub(crate) fn for_nic(device: &Device, size: usize) -> Result<Self, DeviceError> {
         let stream = Stream::shared(device)?;
         Ok(Self { address: device.enter(|driver| driver.allocate_for_nic(size))?, size, stream })
@@ -44,7 +44,7 @@ impl DeviceBuffer {
         Ok(Self { address, size, stream })
     }
 
-    /// The device that holds it.
+    /// The device that holds the buffer.
     pub fn device(&self) -> &Device {
         self.stream.device()
     }

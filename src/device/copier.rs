@@ -9,12 +9,12 @@ use super::kernel::{Extent, Kernel, Packing};
 use super::{Device, Stream, Ticket, Timeline};
 use crate::sys::logging;
 
-/// The kernel gains nothing on this many pieces.
+/// Up to this many pieces, the kernel is no faster than one copy call each.
 const FEW_PIECES: usize = 4;
 /// A copy of this size takes as long as the call that queues it.
 const LARGE_PIECE: usize = 128 << 10;
-/// From this size a batch for the copy engines keeps up with a network, and unlike a kernel that
-/// waits for the host's memory, it leaves the model all of its GPU.
+/// From this mean piece size, a batch for the copy engines keeps up with a network. Unlike a kernel
+/// that stalls on host memory, a batch takes no compute from the model.
 const BATCHED_PIECE: usize = 16 << 10;
 
 /// Where the packed bytes lie.
@@ -24,25 +24,25 @@ pub(crate) enum Packed {
     Device(usize),
 }
 
-/// Gathers and scatters on an urgent stream. A call carries at most 2 MiB in 16,384 pieces.
+/// Gathers and scatters on a high-priority stream. A call carries at most 2 MiB in 16,384 pieces.
 #[derive(Debug)]
 pub(crate) struct Copier {
     device: Device,
     kernel: Option<Kernel>,
-    /// Where another thread leaves the kernel.
+    /// The kernel, once `kernel_loader` has loaded it on another thread.
     loaded: Arc<Mutex<Option<Kernel>>>,
     timeline: Timeline,
 }
 
 impl Copier {
-    /// The first one on a device compiles the kernel, which can take a second.
+    /// The first copier on a device compiles the kernel, which can take a second.
     pub fn new(device: &Device) -> Result<Self> {
         let mut copier = Self::without_kernel(device)?;
         copier.kernel = Kernel::load(device)?;
         Ok(copier)
     }
 
-    /// Makes a copy call for each piece.
+    /// A copier that makes one copy call for each piece.
     pub fn without_kernel(device: &Device) -> Result<Self> {
         Ok(Self {
             device: device.clone(),
@@ -56,7 +56,7 @@ impl Copier {
         total_if_small(pieces).is_some()
     }
 
-    /// Work for another thread, after which the copier uses the kernel.
+    /// A closure that loads the kernel, to run on another thread. The copier then uses the kernel.
     pub fn kernel_loader(&self) -> impl FnOnce() + Send + use<> {
         let (device, loaded) = (self.device.clone(), self.loaded.clone());
         move || match Kernel::load(&device) {
@@ -76,7 +76,7 @@ impl Copier {
         self.kernel.as_ref().is_none_or(|kernel| kernel.has_free_table(&self.timeline))
     }
 
-    /// Never blocks, and is normally one load from memory.
+    /// Polls a ticket. The call never blocks, and is normally one load from memory.
     pub fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
         self.timeline.poll(ticket)
     }
@@ -86,9 +86,10 @@ impl Copier {
         self.timeline.wait(self.timeline.latest(), timeout)
     }
 
-    /// Starts to copy between `pieces` and consecutive bytes. After an error nothing still moves.
+    /// Starts a copy between `pieces` and contiguous bytes. After an error no copy is in flight.
     ///
-    /// Host memory that is not pinned works, but is copied piece by piece, and the runtime then waits.
+    /// Unpinned host memory works, but is copied piece by piece, and the runtime's calls then
+    /// block.
     ///
     /// # Safety
     ///
@@ -138,7 +139,7 @@ impl Copier {
     }
 }
 
-/// The pieces' bytes, if they are many and small.
+/// The total length of the pieces, if they are many and small enough for the kernel.
 fn total_if_small(pieces: &[Extent]) -> Option<usize> {
     let total = (pieces.len() > FEW_PIECES).then(|| pieces.iter().map(|piece| piece.len).sum());
     total.filter(|total| (1..pieces.len() * LARGE_PIECE).contains(total))

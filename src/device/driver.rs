@@ -1,4 +1,4 @@
-//! The one trait over HIP and CUDA, and the manners with which it is called.
+//! The trait over HIP and CUDA, and the wrappers that preserve the calling thread's state.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::os::fd::OwnedFd;
@@ -27,10 +27,10 @@ pub(crate) struct DmaBuf {
     pub offset: u64,
 }
 
-/// What a runtime knows an address to be.
+/// The kind of memory at an address, according to one runtime.
 #[derive(Clone, Copy)]
 pub(crate) enum Location {
-    /// Host memory, or nothing that this runtime made.
+    /// Host memory, or memory that this runtime did not allocate.
     Elsewhere,
     Device(u32),
     Managed,
@@ -46,12 +46,12 @@ pub(crate) enum CopyKind {
 /// How a NIC's writes become visible to work that was queued before they arrived.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum NicFlush {
-    Needless,
+    NotNeeded,
     ByStream,
     ByHost,
 }
 
-/// One launch of a kernel whose arguments are all 64 bits wide. Spare ones are ignored.
+/// One launch of a kernel whose arguments are all 64 bits wide. Extra arguments are ignored.
 pub(crate) struct Launch {
     pub function: usize,
     pub blocks: u32,
@@ -59,11 +59,12 @@ pub(crate) struct Launch {
     pub arguments: [u64; 6],
 }
 
-/// Work for the runtime's own thread. It is told whether the stream's earlier work succeeded.
+/// A stream callback, run on the runtime's own thread. Its argument is whether the stream's earlier
+/// work succeeded.
 pub(crate) struct HostCall(pub Box<dyn FnOnce(bool) + Send>);
 
 impl HostCall {
-    /// After an error it is not known whether the call was queued, so it is then never freed.
+    /// The pointer is leaked if queuing fails, since the callback may have been queued anyway.
     pub(super) fn into_raw(self) -> *mut c_void {
         Box::into_raw(Box::new(self)).cast()
     }
@@ -80,8 +81,8 @@ impl HostCall {
 
 /// A runtime's calls, with addresses and handles as integers.
 ///
-/// The first group needs only [`politely`]. The others act on the thread's current device, and are
-/// reached through `Device::enter`. No method leaves a last error behind.
+/// The first group of methods needs only [`preserving_last_error`]. The others act on the thread's
+/// current device, and are called through `Device::enter`. No method leaves HIP's last error set.
 ///
 /// # Safety
 ///
@@ -98,7 +99,7 @@ pub(crate) trait Driver: Send + Sync {
     fn pci_bus_id(&self, ordinal: u32) -> Result<String>;
     fn locate(&self, address: usize) -> Result<Location>;
     fn supports_dmabuf(&self, ordinal: u32) -> bool;
-    /// Whether its GPUs work in the host's own memory, as an MI300A does.
+    /// Whether the runtime's GPUs use the host's own memory, as an MI300A does.
     fn shares_host_memory(&self) -> bool {
         false
     }
@@ -116,7 +117,7 @@ pub(crate) trait Driver: Send + Sync {
     fn export_dmabuf(&self, chunk: &Chunk) -> Result<Option<DmaBuf>>;
 
     fn allocate(&self, size: usize) -> Result<usize>;
-    /// The same, for memory that both NICs and our own kernels use.
+    /// Like `allocate`, for memory that both NICs and our own kernels use.
     fn allocate_for_nic(&self, size: usize) -> Result<usize> {
         self.allocate(size)
     }
@@ -128,8 +129,8 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn pin(&self, address: usize, len: usize) -> Result<()>;
     unsafe fn unpin(&self, address: usize) -> Result<()>;
 
-    /// A stream that does not synchronise with the default one. An urgent one goes ahead of the
-    /// application's ordinary streams, and keeps off their hardware queues.
+    /// A stream that does not synchronise with the default one. An urgent stream has high priority:
+    /// it runs ahead of the application's ordinary streams, and shares no hardware queue with them.
     fn create_stream(&self, is_urgent: bool) -> Result<usize>;
     unsafe fn destroy_stream(&self, stream: usize) -> Result<()>;
     unsafe fn synchronize(&self, stream: usize) -> Result<()>;
@@ -142,10 +143,10 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn fence(&self, _stream: usize) -> Result<()> {
         Ok(())
     }
-    /// Whoever sees the value also sees what the stream's earlier work wrote.
+    /// Queues a store. A reader that sees the value also sees the stream's earlier writes.
     unsafe fn write_value(&self, stream: usize, address: usize, value: u64) -> Result<()>;
-    /// The stream waits until the word is at least `value`. Its later work sees what was written
-    /// before that, unless the flush of a NIC's writes is left to the host.
+    /// Makes the stream wait until the counter at `address` is at least `value`. Its later work
+    /// sees what was written before that, unless `flush` is [`NicFlush::ByHost`].
     unsafe fn wait_value(
         &self,
         stream: usize,
@@ -154,7 +155,7 @@ pub(crate) trait Driver: Send + Sync {
         flush: NicFlush,
     ) -> Result<()>;
     fn nic_flush(&self, _ordinal: u32) -> Result<NicFlush> {
-        Ok(NicFlush::Needless)
+        Ok(NicFlush::NotNeeded)
     }
     /// Waits until the device sees what NICs have written, where that is [`NicFlush::ByHost`].
     fn flush_nic_writes(&self) -> Result<()> {
@@ -170,7 +171,7 @@ pub(crate) trait Driver: Send + Sync {
         len: usize,
     ) -> Result<()>;
 
-    /// Whether it has `copy_batch`.
+    /// Whether the runtime supports `copy_batch`.
     fn has_batches(&self) -> bool {
         false
     }
@@ -195,7 +196,8 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn function(&self, module: usize, name: &CStr) -> Result<usize>;
     unsafe fn launch(&self, stream: usize, launch: Launch) -> Result<()>;
 
-    /// Whether libfabric's copies, which go through a layer of their own, see that this is GPU memory.
+    /// Whether libfabric recognises the chunk as GPU memory. Its copies use an HMEM layer of its
+    /// own.
     fn is_known_to_libfabric(&self, _chunk: &Chunk) -> bool {
         true
     }
@@ -209,14 +211,14 @@ pub(crate) trait Driver: Send + Sync {
     }
 
     fn share(&self, chunk: &Chunk, avoids_handle: bool) -> Result<Share>;
-    /// Gives the allocation's base.
+    /// Opens an IPC handle, and returns the allocation's base address.
     fn open_handle(&self, handle: &Handle) -> Result<usize>;
     unsafe fn close_handle(&self, address: usize) -> Result<()>;
-    /// Gives a VMM handle to release.
+    /// Returns a VMM handle, which the caller must release.
     fn import_physical(&self, _share: &Share) -> Result<u64> {
         Err(DeviceError::MissingFunction { runtime: self.runtime(), call: "VMM import" })
     }
-    /// Maps all of it, as an alias.
+    /// Maps the whole dma-buf. `unmap_alias` undoes the mapping.
     fn map_dmabuf(&self, _ordinal: u32, _dmabuf: &OwnedFd) -> Result<Chunk> {
         Err(DeviceError::MissingFunction { runtime: self.runtime(), call: "dma-buf import" })
     }
@@ -260,8 +262,9 @@ pub(super) fn make_call<T>(name: &str, call: impl FnOnce() -> T) -> T {
     if may_start_threads(name) { signals::blocked(call) } else { call() }
 }
 
-/// The runtimes start threads at first need, in calls of many kinds. Those named here start none,
-/// and are either too frequent to pay for a change of the signal mask or may wait for long.
+/// Whether to block signals around a call, so that the threads it starts inherit that mask. The
+/// runtimes start threads lazily, in many kinds of call. The calls listed here start none, and are
+/// either too frequent to pay for a change of the signal mask or may wait for long.
 #[inline(always)]
 fn may_start_threads(call: &str) -> bool {
     !matches!(
@@ -283,7 +286,7 @@ fn may_start_threads(call: &str) -> bool {
     )
 }
 
-/// Whether a call succeeded, where failing with one of `expected` is an answer and no error.
+/// Whether a call succeeded. A failure with one of the `expected` codes is `Ok(false)`.
 pub(super) fn succeeded(result: Result<()>, expected: &[u32]) -> Result<bool> {
     match result {
         Ok(()) => Ok(true),
@@ -307,7 +310,7 @@ pub(super) unsafe fn string_from(text: *const c_char) -> String {
 ///
 /// HIP's last error cannot be set, only overwritten: by any call on ROCm 6, by any failure on
 /// ROCm 7. It is per thread, though, so in this rare case another thread does the work.
-pub(super) fn politely<T: Send>(
+pub(super) fn preserving_last_error<T: Send>(
     driver: &dyn Driver,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
@@ -327,7 +330,8 @@ pub(super) fn no_thread(error: std::io::Error) -> DeviceError {
     }
 }
 
-/// While it lives, a device is current and calls cannot invalidate the application's stream capture.
+/// A guard that makes a device current, and keeps our calls from invalidating the application's
+/// stream capture.
 pub(super) struct Scope<'a> {
     driver: &'a dyn Driver,
     capture_mode: u32,

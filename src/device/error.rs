@@ -101,7 +101,7 @@ pub enum DeviceError {
     )]
     TimedOut { device: Device, timeout: Duration },
 
-    /// The work that something had to wait for has failed.
+    /// Earlier work on a stream, which a transfer or a notification had to wait for, has failed.
     #[error(
         "work that was queued earlier on {device} has failed, so nothing was sent; look for a kernel \
          that faults or asserts"
@@ -121,7 +121,7 @@ impl DeviceError {
 
 /// Reports a failure to release something, where there is no caller to return it to.
 pub(crate) fn warn_if_failed(action: &str, result: Result<()>) {
-    // What a forked child has inherited is still its parent's.
+    // A resource that a forked child has inherited is for its parent to release.
     if let Some(error) = result.err().filter(|it| !matches!(it, DeviceError::Forked { .. })) {
         logging::warn!("could not {action}: {error}");
     }

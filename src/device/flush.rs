@@ -1,6 +1,7 @@
-//! Flushes a NIC's writes to a GPU on a thread of its own, for a held stream that cannot do so itself.
+//! A thread that flushes a NIC's writes to a GPU, for a waiting stream that cannot flush them
+//! itself.
 //!
-//! Such a stream is let go from inside the engine, which must not wait for the runtime.
+//! The engine releases such a stream, and must not block in the runtime to do so.
 
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -11,7 +12,7 @@ use super::order::Latch;
 use crate::sys::fork::PerProcess;
 use crate::sys::threads;
 
-/// The thread ends with the last of its holders.
+/// A handle to the flushing thread, which ends when the last handle is dropped.
 pub(super) struct Flusher(Sender<Arc<Latch>>);
 
 impl Flusher {
@@ -34,7 +35,7 @@ impl Flusher {
         Ok(flusher)
     }
 
-    /// Keeps the latch until what NICs have written so far is visible on its device.
+    /// Holds the latch, and so its stream, until the NICs' writes so far are visible on its device.
     pub fn flush_before_dropping(&self, latch: Arc<Latch>) {
         let _ = self.0.send(latch);
     }

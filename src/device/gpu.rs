@@ -1,10 +1,10 @@
-//! One GPU, and what lies under an address range on it.
+//! One GPU, and the allocations behind an address range on it.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use super::driver::{Access, DmaBuf, Driver, Location, Scope, politely};
+use super::driver::{Access, DmaBuf, Driver, Location, Scope, preserving_last_error};
 use super::error::{DeviceError, Result};
 use super::module::Module;
 use super::runtime::Runtime;
@@ -46,7 +46,7 @@ impl Device {
         if ordinal >= count {
             return Err(DeviceError::NoSuchDevice { runtime, ordinal, count });
         }
-        politely(driver, || Self::identify(driver, ordinal))
+        preserving_last_error(driver, || Self::identify(driver, ordinal))
     }
 
     /// Every device of every runtime that is installed; none if there is no runtime.
@@ -74,7 +74,9 @@ impl Device {
     pub(crate) fn all_of(runtime: Runtime) -> Result<Vec<Self>> {
         let driver = runtime.load()?;
         let ordinals = 0..driver.device_count()?;
-        politely(driver, || ordinals.map(|ordinal| Self::identify(driver, ordinal)).collect())
+        preserving_last_error(driver, || {
+            ordinals.map(|ordinal| Self::identify(driver, ordinal)).collect()
+        })
     }
 
     /// The device that holds `address`, or `None` for host memory, pinned or not.
@@ -90,10 +92,11 @@ impl Device {
         let may_own =
             |runtime: &Runtime| runtime.is_loaded() && runtime.check_not_inherited().is_ok();
         for runtime in Runtime::ALL.into_iter().filter(may_own) {
-            // Until it is used, a child would ask it too.
+            // Until the runtime is marked as used, a forked child would call it too, so a fork must
+            // not inherit its locks.
             let _delay = (!runtime.is_used()).then(fork::delay);
             let driver = runtime.load()?;
-            let device = politely(driver, || match driver.locate(address)? {
+            let device = preserving_last_error(driver, || match driver.locate(address)? {
                 Location::Elsewhere => Ok(None),
                 Location::Device(ordinal) => Self::identify(driver, ordinal).map(Some),
                 Location::Managed => Err(DeviceError::Managed { address }),
@@ -111,17 +114,17 @@ impl Device {
         Ok(Self(Arc::new(Identity { driver, ordinal, pci_bus_id })))
     }
 
-    /// The runtime that drives it.
+    /// The device's runtime.
     pub fn runtime(&self) -> Runtime {
         self.0.driver.runtime()
     }
 
-    /// Its number in this process, which the `*_VISIBLE_DEVICES` variables change.
+    /// The device's number in this process, which the `*_VISIBLE_DEVICES` variables change.
     pub fn ordinal(&self) -> u32 {
         self.0.ordinal
     }
 
-    /// Its PCI address in lower case, such as `0000:c1:00.0`: the same in every process.
+    /// The PCI address in lower case, such as `0000:c1:00.0`: the same in every process.
     pub fn pci_bus_id(&self) -> &str {
         &self.0.pci_bus_id
     }
@@ -132,7 +135,7 @@ impl Device {
             return Ok(self == owner);
         }
         let driver = self.0.driver;
-        politely(driver, || driver.can_reach(self.ordinal(), owner.ordinal()))
+        preserving_last_error(driver, || driver.can_reach(self.ordinal(), owner.ordinal()))
     }
 
     /// Lets this device use the ordinary allocations of `owner`. Succeeds if it already may.
@@ -161,7 +164,7 @@ impl Device {
         work: impl FnOnce(&dyn Driver) -> Result<T> + Send,
     ) -> Result<T> {
         let driver = self.0.driver;
-        politely(driver, || {
+        preserving_last_error(driver, || {
             let _scope = Scope::enter(driver, self.ordinal())?;
             work(driver)
         })
@@ -206,7 +209,8 @@ impl Device {
         }
     }
 
-    /// ROCr before ROCm 7.1 takes VMM memory for host memory, and so copies it with the CPU.
+    /// ROCr before ROCm 7.1 reports VMM memory as host memory, so libfabric would copy it with the
+    /// CPU.
     pub(crate) fn is_known_to_libfabric(&self, chunk: &Chunk) -> bool {
         self.0.driver.is_known_to_libfabric(chunk)
     }
@@ -216,7 +220,8 @@ impl Device {
         self.0.driver.has_kernel_at_hand(self.ordinal())
     }
 
-    /// `None` where the runtime, the kernel or this kind of memory has no dma-buf export.
+    /// Returns `None` where the runtime, the OS kernel or this kind of memory has no dma-buf
+    /// export.
     pub(crate) fn export_dmabuf(&self, chunk: &Chunk) -> Result<Option<DmaBuf>> {
         self.enter(|driver| driver.export_dmabuf(chunk))
     }

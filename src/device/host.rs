@@ -3,7 +3,7 @@
 use super::Device;
 use super::error::{Result, warn_if_failed};
 
-/// Keeps someone else's host memory page-locked.
+/// Keeps host memory page-locked, without owning it.
 #[derive(Debug)]
 pub(crate) struct Pinned {
     device: Device,

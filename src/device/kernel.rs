@@ -1,6 +1,6 @@
-//! The kernel that moves many small pieces between their places and one contiguous buffer.
+//! The kernel that gathers many small pieces into one contiguous buffer, or scatters them from it.
 //!
-//! It reads its table, and the packed bytes if they are the host's, straight from pinned memory.
+//! The kernel reads its table, and packed bytes in host memory, straight from pinned memory.
 
 use std::collections::VecDeque;
 
@@ -36,7 +36,7 @@ pub(crate) enum Packing {
 #[repr(C)]
 struct TableRow {
     address: u64,
-    /// Within the packed bytes.
+    /// The offset within the packed bytes.
     offset: u32,
     len: u32,
 }
@@ -45,7 +45,7 @@ struct TableRow {
 #[derive(Debug)]
 pub(super) struct Kernel {
     module: Module,
-    /// Oldest first, each with the ticket of the call that last used it.
+    /// The tables, oldest first, each with the ticket of the launch that last used it.
     tables: VecDeque<(HostAllocation, Ticket)>,
 }
 
@@ -61,7 +61,8 @@ impl Kernel {
         self.tables.front().is_some_and(|&(_, ticket)| timeline.has_passed(ticket))
     }
 
-    /// Queues the move of `pieces`, which hold `total` bytes and at least one, and marks its end.
+    /// Queues the copy of `pieces`, which hold `total` bytes (at least one), and returns its
+    /// ticket.
     ///
     /// # Safety
     ///

@@ -7,7 +7,7 @@ constexpr unsigned kLanes = 32;
 
 typedef unsigned Vector __attribute__((vector_size(16)));
 
-// The two ends are alike in their alignment for a Unit.
+// Source and destination have the same alignment modulo the size of a Unit.
 template <class Unit> __device__ __forceinline__ void copy_in(u64 to, u64 from, unsigned len, unsigned lane) {
   constexpr unsigned size = sizeof(Unit);
   const unsigned misfit = (0 - (unsigned)to) % size, head = misfit < len ? misfit : len;
@@ -31,7 +31,7 @@ __device__ __forceinline__ void copy(u64 to, u64 from, unsigned len, unsigned la
   else copy_in<char>(to, from, len, lane);
 }
 
-// As `TableRow` in kernel.rs.
+// Matches `TableRow` in kernel.rs.
 struct Entry {
   u64 address;
   unsigned offset;
@@ -48,7 +48,7 @@ extern "C" __global__ void move_pieces(u64 table, u64 count, u64 packed, u64 gat
   copy(to, from, entry.len, thread % kLanes);
 }
 
-// These two are described in table.rs.
+// Row and Leg are described in table.rs.
 struct Row {
   u64 local, remote, end;
 };

@@ -1,4 +1,4 @@
-//! What an engine needs of memory that it keeps alive while it is registered.
+//! The trait for memory that an engine keeps alive while it is registered.
 
 /// An owned range of host or GPU memory that peers may read and write.
 ///

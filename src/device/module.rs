@@ -7,11 +7,11 @@ use super::Device;
 use super::error::{Result, warn_if_failed};
 use crate::sys::{fork, logging};
 
-/// The threads that share one piece. The kernels have this built in.
+/// The number of GPU threads that copy one piece. It must match `kLanes` in `kernels.hip`.
 pub(super) const LANES: usize = 32;
 pub(super) const THREADS_PER_BLOCK: usize = 256;
 
-/// Its owner waits for the launches before dropping it.
+/// A loaded module. Its owner waits for the launches before dropping it.
 #[derive(Debug)]
 pub(super) struct Module {
     device: Device,

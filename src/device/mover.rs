@@ -15,20 +15,20 @@ use crate::sys::logging;
 const UPLOADS: usize = 4;
 const UPLOAD_WORDS: usize = 64 << 10;
 /// Enough threads to keep memory busy, on a part of the GPU, so that the model keeps the rest.
-const MOST_BLOCKS: u64 = 256;
-/// What a group of lanes moves between two searches of the table.
+const MAX_BLOCKS: u64 = 256;
+/// The bounds of a tile: the bytes that a group of GPU threads copies between two table searches.
 const TILES: Range<u64> = 512..16 << 10;
 
-/// What other threads prepare for a mover, since that can block.
+/// A mover's kernel and table memory. Other threads prepare them, since that can block.
 #[derive(Debug)]
-pub(crate) struct Supplies {
+pub(crate) struct MoverResources {
     stream: Stream,
     kernel: OnceLock<Option<Module>>,
     slabs: Slabs,
 }
 
-impl Supplies {
-    /// Compiling can take a second.
+impl MoverResources {
+    /// Loads the kernel. Compiling it can take a second.
     pub fn load_kernel(&self) {
         self.kernel.get_or_init(|| {
             Module::load(self.stream.device(), c"move_legs").unwrap_or_else(|error| {
@@ -38,23 +38,25 @@ impl Supplies {
         });
     }
 
-    /// Makes room for a table. Dropping the result waits for every stream.
+    /// Allocates room for a table. Dropping the result frees old slabs, which waits for every
+    /// stream.
     pub fn grow(&self, words: usize) -> Result<impl Send + use<>> {
         self.slabs.grow(&self.stream, words)
     }
 }
 
-/// No call blocks, unless it fails. After an error nothing still moves.
+/// Queues GPU-to-GPU copies. No call blocks unless it fails, and after an error no copy is in
+/// flight.
 #[derive(Debug)]
 pub(crate) struct Mover {
-    pub supplies: Arc<Supplies>,
+    pub supplies: Arc<MoverResources>,
     /// Pinned buffers, oldest first, each with the ticket of the copy that last used it.
     uploads: VecDeque<(HostAllocation, Ticket)>,
     timeline: Timeline,
 }
 
 impl Mover {
-    /// The timeline's stream is its alone.
+    /// The mover must be the only user of the timeline's stream.
     pub fn new(timeline: Timeline) -> Result<Self> {
         let (stream, (kernel, slabs)) = (timeline.stream().clone(), Default::default());
         let upload = |_| {
@@ -62,7 +64,7 @@ impl Mover {
             Ok((buffer, Ticket::default()))
         };
         let uploads = (0..UPLOADS).map(upload).collect::<Result<_>>()?;
-        let supplies = Arc::new(Supplies { stream, kernel, slabs });
+        let supplies = Arc::new(MoverResources { stream, kernel, slabs });
         if supplies.stream.device().has_kernel_at_hand() {
             supplies.load_kernel();
             supplies.grow(0)?;
@@ -70,7 +72,7 @@ impl Mover {
         Ok(Self { supplies, uploads, timeline })
     }
 
-    /// Whether it has the kernel, once that has been tried.
+    /// Whether the kernel loaded, or `None` before the first attempt has ended.
     pub fn has_kernel(&self) -> Option<bool> {
         self.supplies.kernel.get().map(Option::is_some)
     }
@@ -79,7 +81,8 @@ impl Mover {
         self.supplies.slabs.take(words)
     }
 
-    /// Sends as much more of a table as its buffers take now. `parts` are all of its words, in order.
+    /// Uploads as much more of a table as the free buffers hold. `parts` are all of the table's
+    /// words, in order.
     pub fn upload<'a>(
         &mut self,
         table: &mut Table,
@@ -122,7 +125,7 @@ impl Mover {
         Ok(())
     }
 
-    /// The ticket that the next copy or launch gets, and has passed even if that fails.
+    /// The ticket of the next copy or launch. The ticket passes even if that call fails.
     pub fn next_ticket(&self) -> Ticket {
         self.timeline.next()
     }
@@ -144,12 +147,13 @@ impl Mover {
         })
     }
 
-    /// Has the kernel move some of a table's bytes: to the local side if it `reads`.
+    /// Launches the kernel on a range of a table's bytes. With `reads`, the local side is the
+    /// destination.
     ///
     /// # Safety
     ///
-    /// The table is this mover's, is complete, and has that many legs, among which the bytes lie.
-    /// This device can reach its pieces until the ticket is done.
+    /// The table belongs to this mover, is fully uploaded, and has `legs` legs that cover the
+    /// range. This device can reach the table's pieces until the ticket is done.
     pub unsafe fn launch(
         &mut self,
         table: &Table,
@@ -158,10 +162,10 @@ impl Mover {
         reads: bool,
     ) -> Result<Ticket> {
         let groups = (THREADS_PER_BLOCK / LANES) as u64;
-        let tile = ((end - start) / (MOST_BLOCKS * groups))
+        let tile = ((end - start) / (MAX_BLOCKS * groups))
             .next_power_of_two()
             .clamp(TILES.start, TILES.end);
-        let blocks = (end - start).div_ceil(tile * groups).min(MOST_BLOCKS) as u32;
+        let blocks = (end - start).div_ceil(tile * groups).min(MAX_BLOCKS) as u32;
         let arguments = [table.address as u64, legs as u64, start, end, tile, reads.into()];
         let function =
             self.supplies.kernel.get().and_then(|kernel| Some(kernel.as_ref()?.function));
@@ -191,7 +195,7 @@ impl Mover {
         })
     }
 
-    /// Never blocks, and is normally one load from memory.
+    /// Polls a ticket. The call never blocks, and is normally one load from memory.
     pub fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
         self.timeline.poll(ticket)
     }

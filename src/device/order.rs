@@ -1,4 +1,4 @@
-//! Orders the host's work with an application's stream, and holds no thread for it.
+//! Orders host work before or after an application's stream, without blocking a thread.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
@@ -13,44 +13,51 @@ use super::host::HostAllocation;
 use super::{Device, Stream, StreamState};
 use crate::sys::fork::PerProcess;
 
-const WORDS_IN_A_PAGE: usize = 512;
+const COUNTERS_IN_A_PAGE: usize = 512;
 
-/// A pinned word that is never freed. It only counts up, so a stream that has yet to reach an earlier
-/// wait on it is not held by a later one.
+/// A pinned 64-bit counter that is never freed. It only counts up, so reusing it cannot block a
+/// stream that has yet to reach an earlier wait on it.
 #[derive(Clone, Copy)]
-struct Word {
+struct WaitCounter {
     on_host: usize,
     on_device: usize,
     value: u64,
 }
 
-fn spare_words() -> MutexGuard<'static, HashMap<Device, Vec<Word>>> {
-    static SPARE: PerProcess<Mutex<HashMap<Device, Vec<Word>>>> = PerProcess::new();
+fn spare_counters() -> MutexGuard<'static, HashMap<Device, Vec<WaitCounter>>> {
+    static SPARE: PerProcess<Mutex<HashMap<Device, Vec<WaitCounter>>>> = PerProcess::new();
     SPARE.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn take_word(device: &Device) -> Result<Word> {
+fn take_counter(device: &Device) -> Result<WaitCounter> {
     loop {
-        if let Some(word) = spare_words().get_mut(device).and_then(Vec::pop) {
-            return Ok(word);
+        if let Some(counter) = spare_counters().get_mut(device).and_then(Vec::pop) {
+            return Ok(counter);
         }
-        let page = HostAllocation::new(device, 8 * WORDS_IN_A_PAGE)?;
+        let page = HostAllocation::new(device, 8 * COUNTERS_IN_A_PAGE)?;
         let host = page.address();
         let base = device.enter(|driver| driver.device_address_of_host(host))?;
         std::mem::forget(page);
-        // SAFETY: the page is fresh, and has that many words.
-        unsafe { (host as *mut u64).write_bytes(0, WORDS_IN_A_PAGE) };
-        let word =
-            |index| Word { on_host: host + 8 * index, on_device: base + 8 * index, value: 0 };
-        spare_words().entry(device.clone()).or_default().extend((0..WORDS_IN_A_PAGE).map(word));
+        // SAFETY: the page is fresh, and has that many counters.
+        unsafe { (host as *mut u64).write_bytes(0, COUNTERS_IN_A_PAGE) };
+        let counter = |index| WaitCounter {
+            on_host: host + 8 * index,
+            on_device: base + 8 * index,
+            value: 0,
+        };
+        spare_counters()
+            .entry(device.clone())
+            .or_default()
+            .extend((0..COUNTERS_IN_A_PAGE).map(counter));
     }
 }
 
-/// Holds a stream until it is dropped, as it is when it is woken. That makes no call into the runtime.
+/// Blocks a stream until the latch is dropped. Waking the latch drops it. Neither calls the
+/// runtime.
 pub(crate) struct Latch {
     device: Device,
-    word: Word,
-    /// Only where the host has to flush a NIC's writes before the stream goes on.
+    counter: WaitCounter,
+    /// Set only where the host has to flush a NIC's writes before the stream continues.
     flusher: Option<Arc<Flusher>>,
     is_flushing: AtomicBool,
 }
@@ -69,22 +76,22 @@ impl Latch {
         &self.device
     }
 
-    /// Whether it has been woken, and waits for a call into the runtime.
+    /// Whether the latch has been woken, and waits for the flusher's call into the runtime.
     pub fn is_flushing(&self) -> bool {
         self.is_flushing.load(Relaxed)
     }
 
     pub fn open(&self) {
-        // SAFETY: the word is aligned, and is never freed.
-        unsafe { AtomicU64::from_ptr(self.word.on_host as *mut u64) }
-            .store(self.word.value, Release);
+        // SAFETY: the counter is aligned, and is never freed.
+        unsafe { AtomicU64::from_ptr(self.counter.on_host as *mut u64) }
+            .store(self.counter.value, Release);
     }
 }
 
 impl Drop for Latch {
     fn drop(&mut self) {
         self.open();
-        spare_words().entry(self.device.clone()).or_default().push(self.word);
+        spare_counters().entry(self.device.clone()).or_default().push(self.counter);
     }
 }
 
@@ -94,18 +101,18 @@ impl Stream {
         let device = self.device().clone();
         let flush = device.enter(|driver| driver.nic_flush(device.ordinal()))?;
         let flusher = (flush == NicFlush::ByHost).then(Flusher::shared).transpose()?;
-        let word = take_word(&device)?;
-        let word = Word { value: word.value + 1, ..word };
-        let latch = Latch { device, word, flusher, is_flushing: AtomicBool::new(false) };
-        // SAFETY: the stream is live, and the word is never freed.
+        let counter = take_counter(&device)?;
+        let counter = WaitCounter { value: counter.value + 1, ..counter };
+        let latch = Latch { device, counter, flusher, is_flushing: AtomicBool::new(false) };
+        // SAFETY: the stream is live, and the counter is never freed.
         self.device().enter(|driver| unsafe {
-            driver.wait_value(self.handle(), word.on_device, word.value, flush)
+            driver.wait_value(self.handle(), counter.on_device, counter.value, flush)
         })?;
         Ok(latch)
     }
 }
 
-/// Streams that had work left when they were looked at.
+/// Streams that had unfinished work when they were queried.
 pub(crate) struct BusyStreams<'a>(Vec<&'a Stream>);
 
 impl<'a> BusyStreams<'a> {
@@ -121,8 +128,9 @@ impl<'a> BusyStreams<'a> {
         Ok((!busy.is_empty()).then_some(Self(busy)))
     }
 
-    /// Calls `work` once, when all have done what is queued on them now, or one has failed. That may be
-    /// on the runtime's own thread, so it must be quick, and must not call the runtime.
+    /// Calls `work` once, when all the streams have finished what is queued now, or one has failed.
+    /// `work` may run on the runtime's own thread, so it must be quick, and must not call the
+    /// runtime.
     pub fn then(self, work: impl FnOnce(Result<()>) + Send + 'static) {
         let (work, left) = (Mutex::new(Some(work)), AtomicUsize::new(self.0.len()));
         let arrive = Arc::new(move |result: Result<()>| {

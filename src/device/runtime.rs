@@ -6,14 +6,14 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::cuda::Cuda;
-use super::driver::{Driver, politely};
+use super::driver::{Driver, preserving_last_error};
 use super::error::{DeviceError, Result};
 use super::hip::Hip;
 use crate::sys::{self, fork};
 
 static HIP: OnceLock<Hip> = OnceLock::new();
 static CUDA: OnceLock<Cuda> = OnceLock::new();
-/// For each runtime, the generation of the process that first found a device of it.
+/// For each runtime, the fork generation of the process that first found one of its devices.
 static FIRST_USE: [AtomicU64; 2] = [const { AtomicU64::new(u64::MAX) }; 2];
 
 /// A GPU vendor's runtime. It is loaded when needed; nothing links against it.
@@ -47,7 +47,7 @@ impl Runtime {
     ///
     /// # Errors
     ///
-    /// [`DeviceError::Unavailable`] if it is not installed; others if it is but does not work.
+    /// [`DeviceError::Unavailable`] if the runtime is not installed; others if it does not work.
     pub fn probe(self) -> Result<RuntimeInfo, DeviceError> {
         let driver = self.load()?;
         let (version, devices) = (driver.version()?, driver.device_count()?);
@@ -63,10 +63,11 @@ impl Runtime {
         }
     }
 
-    /// Whether the application uses it, and its GPUs work in the host's own memory.
+    /// Whether the runtime is loaded, and its GPUs use the host's own memory.
     #[cfg_attr(not(feature = "plugin"), expect(dead_code, reason = "only NIXL states a kind"))]
     pub(crate) fn shares_host_memory(self) -> bool {
-        let ask = |driver: &dyn Driver| politely(driver, || Ok(driver.shares_host_memory()));
+        let ask =
+            |driver: &dyn Driver| preserving_last_error(driver, || Ok(driver.shares_host_memory()));
         self.is_loaded() && self.load().and_then(ask).unwrap_or(false)
     }
 
@@ -78,7 +79,7 @@ impl Runtime {
         FIRST_USE[self as usize].load(Relaxed) != u64::MAX
     }
 
-    /// Fails in the forked child of a process that has used it, where any call could hang.
+    /// Fails in the forked child of a process that has used the runtime, where any call could hang.
     pub(crate) fn check_not_inherited(self) -> Result<()> {
         match FIRST_USE[self as usize].load(Relaxed) < fork::generation() {
             true => Err(DeviceError::Forked { runtime: self }),
@@ -89,8 +90,8 @@ impl Runtime {
     pub(super) fn load(self) -> Result<&'static dyn Driver> {
         self.check_not_inherited()?;
         match self {
-            Self::Hip => keep(&HIP, Hip::load),
-            Self::Cuda => keep(&CUDA, Cuda::load),
+            Self::Hip => load_once(&HIP, Hip::load),
+            Self::Cuda => load_once(&CUDA, Cuda::load),
         }
     }
 
@@ -116,8 +117,9 @@ impl Runtime {
     }
 }
 
-/// A failure is not kept, since the application may yet load the library from a place of its own.
-fn keep<D: Driver>(
+/// Loads a driver once. A failure is not cached, since the application may yet load the library
+/// from a path of its own.
+fn load_once<D: Driver>(
     slot: &'static OnceLock<D>,
     load: fn() -> Result<D>,
 ) -> Result<&'static dyn Driver> {

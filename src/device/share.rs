@@ -14,7 +14,7 @@ pub(crate) enum Share {
     /// An ordinary allocation, by the runtime's IPC handle.
     Ipc(Handle),
     /// HIP's VMM chunks, and its ordinary allocations where an IPC handle does not work or would
-    /// keep the memory for good.
+    /// leak the memory.
     DmaBuf(DmaBuf),
     /// A VMM chunk of CUDA.
     Descriptor(OwnedFd),
@@ -22,8 +22,8 @@ pub(crate) enum Share {
     Fabric(Handle),
 }
 
-/// Another process's chunk at an address of ours. It keeps the memory allocated, and dropping it
-/// can wait for every stream of the device.
+/// Another process's chunk, mapped in this process. The import keeps the memory allocated, and
+/// dropping it can wait for every stream of the device.
 #[derive(Debug)]
 pub(crate) struct Import {
     device: Device,
@@ -47,7 +47,7 @@ impl Device {
     }
 
     /// Maps a chunk of `len` bytes for this device, read-only if that is asked for and the runtime
-    /// can do it. It can wait for the exporter.
+    /// supports it. The call can block on the exporter.
     pub(crate) fn import(&self, share: &Share, len: usize, read_only: bool) -> Result<Import> {
         let (address, mapped) = self.enter(|driver| match share {
             Share::Ipc(handle) => Ok((driver.open_handle(handle)?, Mapped::Ipc)),
@@ -82,7 +82,7 @@ impl Device {
     }
 }
 
-/// Each chunk gets a reservation to itself.
+/// Maps a handle in a new address reservation of its own.
 ///
 /// # Safety
 ///
@@ -97,7 +97,8 @@ unsafe fn map_anywhere(driver: &dyn Driver, handle: u64, len: usize) -> Result<u
 }
 
 impl Import {
-    /// HIP's copy calls would take what ROCr has mapped for host memory.
+    /// Whether only a kernel can copy the memory. HIP's copy calls treat ROCr's mappings as host
+    /// memory.
     pub fn needs_kernel(&self) -> bool {
         matches!(self.mapped, Mapped::DmaBuf(_))
     }

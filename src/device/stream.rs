@@ -16,11 +16,11 @@ pub struct Stream(Arc<RawStream>);
 /// What a stream is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StreamState {
-    /// It has done all that was queued on it.
+    /// The stream has finished all its queued work.
     Idle,
-    /// It has work left.
+    /// The stream has unfinished work.
     Busy,
-    /// What is queued on it is recorded into a graph, and not run.
+    /// Work queued on the stream is recorded into a graph, and not run.
     Capturing,
 }
 
@@ -37,13 +37,14 @@ impl Stream {
         Self::create(device, false)
     }
 
-    /// One for our own copies, which must not queue behind the model's work.
+    /// A high-priority stream for our own copies, which must not queue behind the model's work.
     pub(crate) fn urgent(device: &Device) -> Result<Self> {
         Self::create(device, true)
     }
 
-    /// One of the few urgent ones that all the copiers of a device share. CUDA has eight hardware
-    /// queues, and with more streams at work it puts one behind a stream that waits for us.
+    /// One of the few high-priority streams that all the copiers of a device share. CUDA has eight
+    /// hardware queues, and with more active streams it queues one behind a stream that waits for
+    /// us.
     pub(crate) fn for_copier(device: &Device) -> Result<Self> {
         const STREAMS: usize = 3;
         type Pool = Vec<(Device, Weak<RawStream>)>;
@@ -52,14 +53,15 @@ impl Stream {
         let least_used = {
             let mut pool = pool();
             pool.retain(|(_, stream)| stream.strong_count() > 0);
-            let its = pool.iter().filter(|(its, _)| its == device).map(|(_, stream)| stream);
-            let is_full = its.clone().count() >= STREAMS;
-            its.filter(|_| is_full).min_by_key(|it| it.strong_count()).and_then(Weak::upgrade)
+            let of_device =
+                pool.iter().filter(|(owner, _)| owner == device).map(|(_, stream)| stream);
+            let is_full = of_device.clone().count() >= STREAMS;
+            of_device.filter(|_| is_full).min_by_key(|it| it.strong_count()).and_then(Weak::upgrade)
         };
         if let Some(stream) = least_used {
             return Ok(Self(stream));
         }
-        // Without the lock, since a stuck GPU must hold up no other.
+        // The lock is not held here, so that a stuck GPU blocks no other.
         let stream = Self::urgent(device)?;
         pool().push((device.clone(), Arc::downgrade(&stream.0)));
         Ok(stream)
@@ -114,7 +116,8 @@ impl Stream {
         self.device().enter(|driver| unsafe { driver.synchronize(self.handle()) })
     }
 
-    /// Does not wait, and breaks no graph capture. It fails if the stream's work has failed.
+    /// Queries the stream, without waiting or breaking a graph capture. Fails if its work has
+    /// failed.
     pub fn state(&self) -> Result<StreamState, DeviceError> {
         // SAFETY: the stream is live.
         self.device().enter(|driver| unsafe {
@@ -149,7 +152,7 @@ impl Stream {
         cuts.dedup();
         let starts = std::iter::once(&0).chain(&cuts);
         let parts = starts.zip(&cuts).map(|(start, end)| (to + start, from + start, end - start));
-        // SAFETY: the caller's promise, and no part crosses a seam.
+        // SAFETY: the caller's promise, and no part crosses a chunk boundary.
         unsafe { self.copy_unsplit(parts) }
     }
 
@@ -193,7 +196,7 @@ impl Stream {
 
     /// # Safety
     ///
-    /// That many bytes at `from` lie in one allocation or reservation, which stays during the call.
+    /// `bytes.len()` bytes at `from` lie in one allocation or reservation, which outlives the call.
     pub(crate) unsafe fn read_raw(&self, from: usize, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.copy_now(CopyKind::ToHost, bytes.as_mut_ptr() as usize, from, bytes.len()) }

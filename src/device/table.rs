@@ -1,8 +1,9 @@
 //! A transfer's pieces as the kernel `move_legs` reads them, and the device memory that holds them.
 //!
-//! A table is a list of [`TableLeg`]s, and then their rows. A leg's bytes are those of its pieces,
-//! laid end to end. A row is three words: what to add to an offset among those bytes to get the local
-//! offset, the same for the remote one, and the offset at which its piece ends.
+//! A table is a list of [`TableLeg`]s, followed by their rows. A leg's bytes are those of its
+//! pieces, laid end to end. A row describes one piece in three 64-bit words: the two values that
+//! turn an offset in the leg's bytes into the local and the remote offset, and the offset at which
+//! the piece ends.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -17,17 +18,17 @@ const WORD: usize = size_of::<u64>();
 /// Room for 170,000 pieces.
 const SMALLEST_SLAB: usize = 4 << 20;
 
-/// Pieces between two stretches of addresses.
+/// The pieces between one local and one remote address range.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct TableLeg {
     pub local: u64,
     pub remote: u64,
-    /// Its place among the transfer's bytes.
+    /// The leg's range within the transfer's bytes.
     pub start: u64,
     pub end: u64,
     pub pieces: u64,
-    /// The word of the table at which its rows begin. With none, the pieces are all alike, begin at
-    /// `local` and `remote`, and are `gaps` apart on the two sides.
+    /// The index of the table word at which the leg's rows begin. With `None`, the pieces have
+    /// equal lengths, begin at `local` and `remote`, and are `gaps` apart on the two sides.
     pub rows: Option<usize>,
     pub gaps: [u64; 2],
 }
@@ -45,19 +46,19 @@ impl TableLeg {
 #[derive(Debug)]
 struct Slab {
     buffer: DeviceBuffer,
-    /// In words.
+    /// The free ranges, in words.
     free: Arc<Mutex<RangeAllocator<usize>>>,
 }
 
-/// The memory for one stream's tables. That stream's order makes it safe to use a part again at once.
+/// The device memory for one stream's tables. Stream order makes it safe to reuse a range at once.
 #[derive(Debug, Default)]
 pub(super) struct Slabs(Mutex<Vec<Slab>>);
 
-/// Room for a table. Dropping it calls no runtime.
+/// Device memory for one table. Dropping it makes no call into the runtime.
 #[derive(Debug)]
 pub(crate) struct Table {
     pub(super) address: usize,
-    /// How many of its words have been sent.
+    /// The number of words uploaded so far.
     pub(super) filled: usize,
     words: Range<usize>,
     free: Arc<Mutex<RangeAllocator<usize>>>,
@@ -76,8 +77,8 @@ impl Slabs {
         })
     }
 
-    /// Adds room for a table. Gives the slabs that were idle and too small, whose freeing waits for
-    /// every stream.
+    /// Adds room for a table. Returns the idle slabs that were too small, since freeing them waits
+    /// for every stream.
     pub fn grow(&self, stream: &Stream, words: usize) -> Result<Vec<DeviceBuffer>> {
         let size = (words * WORD).next_power_of_two().max(SMALLEST_SLAB);
         let buffer = DeviceBuffer::on(stream.clone(), size)?;

@@ -11,7 +11,7 @@ use super::error::{DeviceError, Result};
 use super::host::HostAllocation;
 use super::{Device, Stream};
 
-/// How long the stream may be awaited before the runtime is asked whether it has failed.
+/// The interval at which a poll asks the runtime whether the stream has failed.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(1);
 /// How long a wait spins before it starts to sleep.
 const SPIN: Duration = Duration::from_micros(200);
@@ -26,7 +26,7 @@ pub(crate) struct Timeline {
     stream: Stream,
     counter: usize,
     /// Keeps the counter mapped and pinned.
-    keeper: ManuallyDrop<Arc<dyn Debug + Send + Sync>>,
+    counter_owner: ManuallyDrop<Arc<dyn Debug + Send + Sync>>,
     counter_on_device: usize,
     issued: Ticket,
     checked_at: Instant,
@@ -42,15 +42,15 @@ impl Timeline {
         unsafe { Self::counting_at(stream, counter.address(), Arc::new(counter)) }
     }
 
-    /// One whose counter others can watch too.
+    /// A timeline over the caller's counter, which others can watch too.
     ///
     /// # Safety
     ///
-    /// `counter` is an aligned word that nothing else writes, and that `keeper` keeps pinned.
+    /// `counter` is an aligned word that nothing else writes, and that `counter_owner` keeps pinned.
     pub unsafe fn counting_at(
         stream: Stream,
         counter: usize,
-        keeper: Arc<dyn Debug + Send + Sync>,
+        counter_owner: Arc<dyn Debug + Send + Sync>,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe { (counter as *mut u64).write(0) };
@@ -59,7 +59,7 @@ impl Timeline {
         Ok(Self {
             stream,
             counter,
-            keeper: ManuallyDrop::new(keeper),
+            counter_owner: ManuallyDrop::new(counter_owner),
             counter_on_device,
             issued: Ticket(0),
             checked_at: Instant::now(),
@@ -75,7 +75,7 @@ impl Timeline {
         self.stream.device().clone().enter(|driver| self.mark_with(driver))
     }
 
-    /// The same, for a caller that has already entered the device.
+    /// Like `mark`, for a caller that has already entered the device.
     pub(super) fn mark_with(&mut self, driver: &dyn Driver) -> Result<Ticket> {
         let next = self.next();
         // SAFETY: the stream is live, and the counter is not freed before the write has happened.
@@ -107,7 +107,7 @@ impl Timeline {
         self.counter().store(self.issued.0, Ordering::Release);
     }
 
-    /// Like `has_passed`, but now and then also finds out whether the stream never will.
+    /// Like `has_passed`, but also checks periodically whether the stream has failed.
     pub fn poll(&mut self, ticket: Ticket) -> Result<bool> {
         if self.has_passed(ticket) {
             return Ok(true);
@@ -124,7 +124,7 @@ impl Timeline {
         Self::wait_until(&device, timeout, || self.poll(ticket))
     }
 
-    /// The same wait, for an owner that must let go of a lock between polls.
+    /// Like `wait`, for an owner that must release a lock between polls.
     pub fn wait_until(
         device: &Device,
         timeout: Duration,
@@ -132,7 +132,7 @@ impl Timeline {
     ) -> Result<()> {
         let start = Instant::now();
         loop {
-            // Read first, so that a thread that was descheduled still gets a last look.
+            // The clock is read first, so that a descheduled thread still polls once more.
             let waited = start.elapsed();
             if is_done()? {
                 return Ok(());
@@ -161,10 +161,11 @@ impl Timeline {
 
 impl Drop for Timeline {
     fn drop(&mut self) {
-        // Owners wait first. If that failed, the write may still come, and must find its page.
+        // Owners wait first. If that wait failed, the GPU may still write the counter, so its page
+        // is leaked.
         if self.has_passed(self.issued) {
             // SAFETY: the field is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.keeper) };
+            unsafe { ManuallyDrop::drop(&mut self.counter_owner) };
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Whether libfabric really takes GPU memory. Offering `FI_HMEM` does not say so.
+//! Checks whether libfabric can register GPU memory. Offering `FI_HMEM` does not prove that.
 
 use std::fs;
 use std::path::Path;
@@ -16,7 +16,8 @@ use crate::settings::Settings;
 
 const TRIAL_BYTES: usize = 2 << 20;
 
-/// Whether it links a runtime or loads it later, the library holds the names of its functions.
+/// The GPU runtimes that a library calls. Their function names are in its file, whether it links a
+/// runtime or loads it later.
 pub(super) fn runtimes_called_by(library: &Path) -> Vec<Runtime> {
     let contents = fs::read(library).unwrap_or_default();
     let is_called = |runtime: &Runtime| {
@@ -29,7 +30,7 @@ pub(super) fn runtimes_called_by(library: &Path) -> Vec<Runtime> {
     Runtime::ALL.into_iter().filter(is_called).collect()
 }
 
-/// Registers a small buffer of `device` on one domain, as an engine would, and gives it back.
+/// Registers a small buffer of `device` on one domain, as an engine would, and then frees it.
 ///
 /// The answer is `false` if the domain does not offer to take GPU memory, and an error if it
 /// offers to and then refuses.
@@ -60,7 +61,7 @@ pub fn try_gpu_memory(
         dmabuf: dmabuf.as_ref(),
         access: Access::Full,
     };
-    // SAFETY: the buffer outlives the region, whose key nobody learns.
+    // SAFETY: the buffer outlives the region, whose rkey no peer learns.
     let region = unsafe { MemoryRegion::register(&opened, endpoint.as_ref(), range) };
     let explain =
         |error: FabricError| startup::rocr_mismatch().unwrap_or(error.explain_registration());

@@ -1,4 +1,4 @@
-//! What libfabric offers on this machine, and what an engine makes of it.
+//! What libfabric offers on this machine, and which of it an engine uses.
 //!
 //! `slingrail info`, `doctor` and `top` are built on this. Nothing here sends anything to the network.
 //!
@@ -39,7 +39,7 @@ use crate::sys::libfabric::Libfabric;
 pub struct Version {
     /// The number before the dot.
     pub major: u32,
-    /// The number after it.
+    /// The number after the dot.
     pub minor: u32,
 }
 
@@ -65,11 +65,12 @@ impl serde::Serialize for Version {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LibfabricInfo {
-    /// Its release.
+    /// The library's release.
     pub version: Version,
     /// The file that was loaded.
     pub library: PathBuf,
-    /// The GPU runtimes that it was built for. This is read from the file, so it needs no GPU.
+    /// The GPU runtimes that the library was built for. They are read from the file, so no GPU is
+    /// needed.
     pub built_for: Vec<Runtime>,
 }
 
@@ -95,13 +96,13 @@ pub fn monitor_drawback() -> Option<String> {
     monitor::drawback()
 }
 
-/// Why this machine's Slingshot NICs are idle, if an engine with these settings uses `provider` for
-/// its network and that was not asked for.
+/// Why this machine's Slingshot NICs are idle, if an engine with these settings has fallen back to
+/// `provider` without being asked to.
 pub fn slingshot_fallback(settings: &Settings, provider: Option<&str>) -> Option<String> {
     crate::rail::slingshot_fallback(settings, provider)
 }
 
-/// How a profile names this machine, for an engine with that many NICs.
+/// This machine's name in a tuning profile, for an engine with `nics` NICs.
 pub fn hardware(nics: usize) -> String {
     crate::rail::tuning_file::hardware(nics)
 }

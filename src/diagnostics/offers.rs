@@ -27,13 +27,13 @@ pub struct Filter {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Provider {
-    /// Its name.
+    /// The provider's name.
     pub name: String,
-    /// Its own version, which is not libfabric's.
+    /// The provider's own version, which is not libfabric's.
     pub version: Version,
 }
 
-/// One way to use one domain.
+/// One `fi_info` entry: a way to use one domain.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Offer {
@@ -49,7 +49,7 @@ pub struct Offer {
     pub endpoint_type: String,
     /// The wire protocol, such as `FI_PROTO_CXI`.
     pub protocol: String,
-    /// Where the NIC is, if the provider says.
+    /// The NIC's PCI address, if the provider reports it.
     pub pci_bus_id: Option<PciAddress>,
     /// The link's speed, if the provider says.
     pub bits_per_second: Option<u64>,
@@ -69,7 +69,7 @@ pub fn providers() -> Result<Vec<Provider>> {
     Ok(listing::providers(load()?).map_err(failed)?.iter().map(describe).collect())
 }
 
-/// What matches `filter`, in libfabric's order.
+/// The offers that match `filter`, in libfabric's order.
 pub fn offers(filter: &Filter) -> Result<Vec<Offer>> {
     let library = load()?;
     let mut hints = Hints {

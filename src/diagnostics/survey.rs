@@ -1,4 +1,4 @@
-//! Which providers and NICs an engine takes, and why it passes over the others.
+//! Which providers and NICs an engine uses, and why it skips the others.
 
 use std::net::IpAddr;
 
@@ -14,37 +14,37 @@ use crate::settings::Settings;
 use crate::sys::blocking::BlockingPool;
 use crate::sys::libfabric::Libfabric;
 
-const DEAF: &str = "nothing can listen there; FI_LOG_LEVEL=warn shows why";
+const CANNOT_LISTEN: &str = "nothing can listen there; FI_LOG_LEVEL=warn shows why";
 
-/// What came of opening an engine's rails.
+/// The result of opening an engine's rails.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Survey {
-    /// One for each provider that libfabric has or that an engine looks for, best first.
+    /// A verdict for each provider that libfabric has or that an engine looks for, best first.
     pub verdicts: Vec<Verdict>,
     /// Why no engine can start, if none can.
     pub failure: Option<Error>,
 }
 
-/// What an engine makes of one provider.
+/// Whether and how an engine uses one provider.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Verdict {
     /// The provider, without layers.
     pub provider: String,
-    /// Whether it leads to other hosts.
+    /// Whether the provider reaches other hosts.
     pub is_network: bool,
-    /// Whether NICs move its bytes, rather than the CPU.
+    /// Whether NICs move the data, rather than the CPU.
     pub is_hardware: bool,
-    /// Why it is not used, or `None` if it is.
+    /// Why the provider is not used, or `None` if it is.
     pub passed_over: Option<String>,
-    /// Its domains, if it is used.
+    /// The provider's domains, if it is used.
     pub nics: Vec<NicVerdict>,
-    /// This host's IP addresses, if it is used and listens at those.
+    /// This host's IP addresses, if the provider is used and listens on IP addresses.
     pub addresses: Vec<AddressVerdict>,
 }
 
-/// What an engine makes of one IP address.
+/// Whether and how an engine uses one IP address.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct AddressVerdict {
@@ -52,25 +52,25 @@ pub struct AddressVerdict {
     pub interface: String,
     /// The address.
     pub address: IpAddr,
-    /// Why it has no rail of its own, or `None` if it has.
+    /// Why the address has no rail of its own, or `None` if it has one.
     pub passed_over: Option<String>,
-    /// Whether peers still try it when no other answers.
+    /// Whether peers still try this address when no other answers.
     pub is_standby: bool,
 }
 
-/// What an engine makes of one domain of a provider that it uses.
+/// Whether and how an engine uses one domain of a chosen provider.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct NicVerdict {
     /// The domain's name.
     pub name: String,
-    /// Where the NIC is, if the provider says.
+    /// The NIC's PCI address, if the provider reports it.
     pub pci_bus_id: Option<PciAddress>,
-    /// Why it is not used, or `None` if it is.
+    /// Why the NIC is not used, or `None` if it is.
     pub passed_over: Option<String>,
-    /// Whether it would be used if it worked.
+    /// Whether the NIC would be used if it worked.
     pub is_faulty: bool,
-    /// The Slingshot VNI that it is opened on, unless that is left to the provider.
+    /// The Slingshot VNI that the NIC is opened on, unless that is left to the provider.
     pub vni: Option<u16>,
     /// The Slingshot service that grants that VNI.
     pub service: Option<u32>,
@@ -85,15 +85,18 @@ pub fn survey(settings: &Settings) -> Result<Survey> {
     };
     let present: Vec<_> = providers()?.into_iter().map(|provider| provider.name).collect();
     let mut names: Vec<_> = Profile::networks().chain([&SHM]).map(|profile| profile.name).collect();
-    // The layers and offloads among them carry nothing by themselves.
+    // Utility (`ofi_`) and offload (`off_`) providers carry nothing by themselves.
     for name in present.iter().filter(|name| !name.starts_with("ofi_") && !name.starts_with("off_"))
     {
         if !names.contains(&name.as_str()) {
             names.push(name);
         }
     }
-    let judge = Judge { library: load()?, settings, rails, present: &present };
-    Ok(Survey { verdicts: names.into_iter().map(|name| judge.provider(name)).collect(), failure })
+    let surveyor = Surveyor { library: load()?, settings, rails, present: &present };
+    Ok(Survey {
+        verdicts: names.into_iter().map(|name| surveyor.provider(name)).collect(),
+        failure,
+    })
 }
 
 fn open(settings: &Settings) -> Result<Vec<RailAttributes>> {
@@ -101,14 +104,14 @@ fn open(settings: &Settings) -> Result<Vec<RailAttributes>> {
     Ok(rails.into_iter().map(|opened| opened.attributes).collect())
 }
 
-struct Judge<'a> {
+struct Surveyor<'a> {
     library: &'static Libfabric,
     settings: &'a Settings,
     rails: Vec<RailAttributes>,
     present: &'a [String],
 }
 
-impl Judge<'_> {
+impl Surveyor<'_> {
     fn provider(&self, name: &str) -> Verdict {
         let domains = Info::domains(self.library, name, Profile::of(name));
         let is_network = name != SHM.name;
@@ -141,7 +144,7 @@ impl Judge<'_> {
         let (passed_over, is_standby) = match usage {
             Usage::Unused(reason) => (Some(reason), false),
             _ if !listen_addresses.any(|listen_address| listen_address.at.ip() == ip) => {
-                (Some(DEAF), false)
+                (Some(CANNOT_LISTEN), false)
             }
             Usage::Standby(reason) => (Some(reason), true),
             Usage::Rail => (None, false),
@@ -154,7 +157,7 @@ impl Judge<'_> {
         }
     }
 
-    /// Each is judged by its best address.
+    /// A verdict for each interface, taken from its best address.
     fn interfaces(&self, addresses: &[AddressVerdict]) -> Vec<NicVerdict> {
         let mut best: Vec<_> = addresses.iter().collect();
         best.sort_by_key(|it| (&it.interface, it.passed_over.is_some(), !it.is_standby));
@@ -167,7 +170,7 @@ impl Judge<'_> {
                 .find(|it| it.name == best.interface)
                 .and_then(|it| it.pci),
             passed_over: best.passed_over.clone(),
-            is_faulty: best.passed_over.as_deref() == Some(DEAF),
+            is_faulty: best.passed_over.as_deref() == Some(CANNOT_LISTEN),
             vni: None,
             service: None,
         };

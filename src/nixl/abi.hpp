@@ -74,7 +74,7 @@ struct EngineFields {
   bool telemetry;
 };
 
-// The order of the methods is that of the slots.
+// The methods are in the order of NIXL's vtable slots.
 class Engine {
  public:
   virtual ~Engine() = default;

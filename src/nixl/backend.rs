@@ -17,8 +17,9 @@ pub(super) type Result<T> = std::result::Result<T, Rejection>;
 
 /// A UCX worker's address with no device: version 1, an id of zero, and the mark of an empty list.
 ///
-/// UCX aborts on bytes that are no address, and refuses this one with an error. So it precedes our
-/// metadata where we answer to that name, and a real UCX agent may be handed it.
+/// UCX aborts on bytes that are not an address, but refuses this address with an error. So it
+/// precedes our metadata when the plugin is installed as `UCX`, in case a real UCX agent loads that
+/// metadata.
 const EMPTY_UCX_ADDRESS: &[u8] = &[0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff];
 
 /// One side of one of NIXL's descriptors. Its region is the pointer that we gave NIXL for it.
@@ -31,11 +32,13 @@ pub(super) struct CDescriptor<'a, R> {
 }
 
 pub(super) struct Backend {
-    /// Declared first, so that all transfers are cancelled at once and not peer by peer.
+    /// The engine is dropped first, so that all transfers are cancelled at once and not peer by
+    /// peer.
     pub engine: Engine,
     own: Arc<Peer>,
     peers: RwLock<FxHashMap<Vec<u8>, Arc<Peer>>>,
-    /// By address and length. NIXL wants a range that is registered twice to export the same bytes.
+    /// The regions, by address and length. NIXL expects a range that is registered twice to export
+    /// the same metadata.
     regions: Mutex<FxHashMap<(usize, usize), Weak<Region>>>,
     has_warned_of_device: AtomicBool,
 }
@@ -45,7 +48,8 @@ impl Backend {
         let mut settings = Settings { progress_thread, ..Settings::default() };
         for (name, value) in parameters {
             match settings.set(&String::from_utf8_lossy(name), &String::from_utf8_lossy(value)) {
-                // Clients pass other backends' parameters, above all when we answer to such a name.
+                // Clients pass other backends' parameters, above all when the plugin is installed
+                // under another backend's name.
                 Err(error @ Error::UnknownSetting(_)) => {
                     logging::warn!("ignoring a parameter: {error}")
                 }
@@ -113,7 +117,7 @@ impl Backend {
         Ok(region)
     }
 
-    /// The memory stays registered until this has been done for each registration.
+    /// Releases one registration. The memory stays registered until the last one is released.
     pub fn deregister(&self, region: Arc<Region>) {
         if let Some(last) = Arc::into_inner(region)
             && self.engine.check_not_inherited().is_ok()
@@ -146,7 +150,7 @@ impl Backend {
         let peer = Arc::new(self.engine.add_peer(metadata)?);
         let replaced =
             self.peers.write().unwrap_or_else(PoisonError::into_inner).insert(agent.to_vec(), peer);
-        // Outside the lock, since it waits for the old peer's transfers to stop.
+        // The old peer is dropped outside the lock, since that waits for its transfers to stop.
         drop(replaced);
         Ok(())
     }
@@ -177,14 +181,14 @@ impl Backend {
                 remote.len()
             )));
         }
-        let mut misfit = None;
+        let mut mismatched = None;
         let mut sides = local.iter().zip(remote).enumerate();
         let descriptors = std::iter::from_fn(|| {
             let (index, (ours, theirs)) = sides.next()?;
             let Some((local, remote)) =
                 ours.region.zip(theirs.region).filter(|_| ours.len == theirs.len)
             else {
-                misfit = Some(index);
+                mismatched = Some(index);
                 return None;
             };
             // An address below its region wraps to an offset that is refused.
@@ -195,7 +199,7 @@ impl Backend {
             Some(Descriptor { local, local_offset, remote, remote_offset, len: ours.len })
         });
         let transfer = self.peer(agent)?.prepare_expecting(operation, descriptors, local.len())?;
-        misfit.map_or(Ok(transfer), |index| {
+        mismatched.map_or(Ok(transfer), |index| {
             Err(invalid(format!(
                 "the two sides of descriptor {index} differ in length, or one is not registered"
             )))

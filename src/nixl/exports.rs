@@ -43,15 +43,15 @@ struct CPair<'a>(CBytes<'a>, CBytes<'a>);
 
 type Sink = extern "C" fn(*mut c_void, CPair) -> bool;
 
-/// Where a new object's pointer goes. What is there before may be garbage.
+/// An out-parameter for a new object's pointer. Its previous content may be garbage.
 type Out<'a, T> = &'a mut MaybeUninit<Box<T>>;
 
-fn hand_over(context: *mut c_void, sink: Sink, first: &[u8], second: &[u8]) -> Result<()> {
+fn pass_to_sink(context: *mut c_void, sink: Sink, first: &[u8], second: &[u8]) -> Result<()> {
     let is_taken = sink(context, CPair(CSlice::of(first), CSlice::of(second)));
     is_taken.then_some(()).ok_or_else(|| Rejection(Status::Backend, "out of memory".into()))
 }
 
-fn give<T>(out: Out<T>, value: T) {
+fn write_out<T>(out: Out<T>, value: T) {
     out.write(Box::new(value));
 }
 
@@ -122,7 +122,7 @@ extern "C" fn slingrail_plugin_version() -> *const c_char {
 #[unsafe(no_mangle)]
 extern "C" fn slingrail_default_options(context: *mut c_void, sink: Sink) -> Status {
     let each = |setting: &settings::Setting| {
-        hand_over(context, sink, setting.name.as_bytes(), setting.default.as_bytes())
+        pass_to_sink(context, sink, setting.name.as_bytes(), setting.default.as_bytes())
     };
     guard("cannot list the settings", || settings::TABLE.iter().try_for_each(each))
 }
@@ -137,7 +137,8 @@ extern "C" fn slingrail_create(
     guard("cannot create the backend", || {
         let parameters: Vec<_> =
             parameters.get().iter().map(|CPair(name, value)| (name.get(), value.get())).collect();
-        Backend::new(agent.get(), &parameters, progress_thread).map(|backend| give(out, backend))
+        Backend::new(agent.get(), &parameters, progress_thread)
+            .map(|backend| write_out(out, backend))
     })
 }
 
@@ -173,7 +174,7 @@ unsafe extern "C" fn slingrail_register(
 unsafe extern "C" fn slingrail_deregister(backend: &Backend, region: *const Region) -> Status {
     guard("cannot deregister memory", || {
         if !region.is_null() {
-            // SAFETY: it came from `slingrail_register`, and NIXL gives each of those back once.
+            // SAFETY: `region` came from `slingrail_register`, and NIXL returns each one once.
             backend.deregister(unsafe { Arc::from_raw(region) });
         }
         Ok(())
@@ -182,7 +183,7 @@ unsafe extern "C" fn slingrail_deregister(backend: &Backend, region: *const Regi
 
 #[unsafe(no_mangle)]
 extern "C" fn slingrail_export_region(region: &Region, context: *mut c_void, sink: Sink) -> Status {
-    guard("cannot export a region", || hand_over(context, sink, &region.metadata(), &[]))
+    guard("cannot export a region", || pass_to_sink(context, sink, &region.metadata(), &[]))
 }
 
 #[unsafe(no_mangle)]
@@ -191,7 +192,7 @@ extern "C" fn slingrail_export_engine(
     context: *mut c_void,
     sink: Sink,
 ) -> Status {
-    guard("cannot export the metadata", || hand_over(context, sink, &backend.metadata(), &[]))
+    guard("cannot export the metadata", || pass_to_sink(context, sink, &backend.metadata(), &[]))
 }
 
 #[unsafe(no_mangle)]
@@ -223,7 +224,7 @@ extern "C" fn slingrail_load_region(
         Ok(backend
             .peer(agent.get())?
             .load_region(metadata.get())
-            .map(|region| give(out, region))?)
+            .map(|region| write_out(out, region))?)
     })
 }
 
@@ -234,7 +235,7 @@ extern "C" fn slingrail_load_own_region(
     out: Out<RemoteRegion>,
 ) -> Status {
     guard("cannot register memory", || {
-        backend.load_own_region(region).map(|region| give(out, region))
+        backend.load_own_region(region).map(|region| write_out(out, region))
     })
 }
 
@@ -265,7 +266,7 @@ extern "C" fn slingrail_prepare(
         };
         backend
             .prepare(operation, local.get(), remote.get(), agent.get())
-            .map(|transfer| give(out, transfer))
+            .map(|transfer| write_out(out, transfer))
     })
 }
 
@@ -310,7 +311,7 @@ extern "C" fn slingrail_notify(backend: &Backend, agent: CBytes, message: CBytes
 #[unsafe(no_mangle)]
 extern "C" fn slingrail_collect(backend: &Backend, context: *mut c_void, sink: Sink) -> Status {
     let each = |found: &crate::Notification| {
-        hand_over(context, sink, found.sender.as_bytes(), &found.message)
+        pass_to_sink(context, sink, found.sender.as_bytes(), &found.message)
     };
     guard("cannot collect notifications", || {
         backend.engine.notifications().iter().try_for_each(each)

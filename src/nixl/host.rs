@@ -1,4 +1,4 @@
-//! What can be learnt of the NIXL that loads us: the name that it knows us by, and its release.
+//! Facts about the NIXL that loads the plugin: our backend name in it, and its release.
 
 use std::ffi::{CStr, CString};
 use std::fs;
@@ -13,7 +13,7 @@ use crate::sys::{fork, loaded, logging};
 
 /// The oldest and newest releases whose layouts the tests have run against.
 const TESTED: [(u32, u32); 2] = [(1, 0), (1, 5)];
-/// The virtual functions of a backend, and their size in all of those releases.
+/// The symbol of a backend's vtable, and its size in all the tested releases.
 const TABLE: &str = "_ZTV17nixlBackendEngine";
 const TABLE_BYTES: u64 = 0xe8;
 
@@ -29,8 +29,8 @@ pub(super) fn backend_name() -> &'static CStr {
     fork::delayed(|| NAME.as_c_str())
 }
 
-/// The API version has stayed 1 while layouts changed. So the evidence is the release, and the size
-/// of the table of virtual functions that NIXL's own plugins were built with.
+/// Refuses a NIXL whose plugin ABI may differ. Its API version has stayed 1 while layouts changed,
+/// so this checks the release, and the size of the vtable that NIXL's own plugins were built with.
 pub(super) fn check_release() -> Result<(), String> {
     let is_common = |path: &PathBuf| {
         path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("libnixl_common"))

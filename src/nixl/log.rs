@@ -18,7 +18,7 @@ pub(super) fn start() {
         dynamic_filter_fn(|metadata, _| fork::delayed(|| *metadata.level() <= *lock(&LEVEL)));
     let log =
         tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(LevelFilter::TRACE);
-    // It fails only if this has run before.
+    // The call fails only if `start` has run before.
     let _ = tracing::subscriber::set_global_default(
         log.log_internal_errors(false).finish().with(is_wanted),
     );

@@ -26,7 +26,7 @@ struct Descriptors {
   size_t len;
 };
 
-// Takes one result, and says whether it could.
+// A callback that stores one result, and returns whether it could.
 using Sink = bool (*)(void *context, Pair);
 
 const char *slingrail_plugin_name();
@@ -163,8 +163,9 @@ class Shim final : public Engine {
   Backend *backend = nullptr;
 };
 
-// Reads no pointer in the record. A short string points into itself, which shows where the fields are.
-bool looks_familiar(const Init &init) {
+// Checks that the record has the layout that we expect, without following any pointer in it. A short string
+// points into itself, which shows where the fields are.
+bool has_known_layout(const Init &init) {
   const auto is_string = [](const std::string &text) {
     const bool is_short = text.data() == reinterpret_cast<const char *>(&text) + 16;
     return text.data() && text.size() < (1 << 20) && (is_short ? text.size() < 16 : text.size() <= text.capacity());
@@ -176,7 +177,7 @@ bool looks_familiar(const Init &init) {
 }
 
 Engine *create(const Init *init) noexcept try {
-  if (init && looks_familiar(*init)) return new Shim(*init);
+  if (init && has_known_layout(*init)) return new Shim(*init);
   slingrail_refuse_layout();
   return nullptr;
 } catch (...) {

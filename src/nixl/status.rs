@@ -1,4 +1,4 @@
-//! NIXL's status codes, and which of them each error is.
+//! NIXL's status codes, and the code for each error.
 
 use crate::device::DeviceError;
 use crate::error::Error;

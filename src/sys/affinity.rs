@@ -1,7 +1,7 @@
 //! The CPUs that our threads may use: those of the process, whatever OpenMP has bound the caller to.
 //!
-//! Linux keeps an affinity only for each thread. A caller's counts as the process's, as a launcher
-//! or the application chose it, unless it is exactly one of OpenMP's places.
+//! Linux keeps an affinity only for each thread. The caller's affinity is taken as the process's,
+//! as a launcher or the application chose it, unless it is exactly one of OpenMP's places.
 
 use std::cell::Cell;
 use std::sync::OnceLock;
@@ -11,14 +11,14 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::openmp::{self, Binding, Cpus};
 
-/// Those of the thread that loaded us, which may have been before OpenMP bound it.
+/// The CPUs of the thread that loaded the library, possibly before OpenMP bound that thread.
 static AT_LOAD: OnceLock<Option<CpuSet>> = OnceLock::new();
 
 super::loaded::at_load!(|| _ = AT_LOAD.set(sched_getaffinity(None).ok()));
 
 thread_local! {
-    /// This thread's CPUs are fit to be inherited as they are.
-    static IS_SETTLED: Cell<bool> = const { Cell::new(false) };
+    /// Whether new threads can inherit this thread's affinity unchanged.
+    static IS_INHERITABLE: Cell<bool> = const { Cell::new(false) };
 }
 
 fn members(set: CpuSet) -> Cpus {
@@ -29,16 +29,16 @@ fn cpus_of(thread: Option<Pid>) -> Option<Cpus> {
     sched_getaffinity(thread).ok().map(members)
 }
 
-/// The kernel leaves out those that the cgroup forbids.
+/// Sets this thread's affinity. The kernel leaves out the CPUs that the cgroup forbids.
 fn bind_to(cpus: impl IntoIterator<Item = usize>) {
     let mut set = CpuSet::new();
     cpus.into_iter().filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| set.set(cpu));
     let _ = sched_setaffinity(None, &set);
 }
 
-/// Marks this thread as one of ours.
-pub(super) fn settle() {
-    IS_SETTLED.set(true);
+/// Marks this thread as one of the library's, whose affinity new threads can inherit.
+pub(super) fn mark_inheritable() {
+    IS_INHERITABLE.set(true);
 }
 
 /// The CPUs that the caller gets back when this is dropped, if they were changed.
@@ -47,18 +47,19 @@ struct SavedCpus(Option<Cpus>);
 impl Drop for SavedCpus {
     fn drop(&mut self) {
         self.0.take().into_iter().for_each(bind_to);
-        IS_SETTLED.set(false);
+        IS_INHERITABLE.set(false);
     }
 }
 
 /// Runs `work` on the CPUs of the process, which every thread that it starts inherits.
 pub(crate) fn of_process<T>(work: impl FnOnce() -> T) -> T {
-    let _saved = (!IS_SETTLED.replace(true)).then(|| SavedCpus(leave_place()));
+    let _saved = (!IS_INHERITABLE.replace(true)).then(|| SavedCpus(unbind_from_place()));
     work()
 }
 
-/// Gives this thread the CPUs of the process, if OpenMP has bound it. Gives its place then.
-fn leave_place() -> Option<Cpus> {
+/// If OpenMP has bound this thread to a place, widens its affinity to the CPUs of the process, and
+/// returns that place.
+fn unbind_from_place() -> Option<Cpus> {
     let place = cpus_of(None).filter(|cpus| cpus.len() < super::process::online_cpus())?;
     // A runtime that started after another had bound the thread knows only that place.
     let binding = (openmp::bindings().into_iter())
@@ -72,13 +73,14 @@ fn leave_place() -> Option<Cpus> {
         cpus_of(None)
     });
     let at_load = AT_LOAD.get().copied().flatten().map(members);
-    bind_to(before(&binding, &place, at_load, relatives.chain(of_cgroup.flatten())));
+    bind_to(cpus_before_binding(&binding, &place, at_load, relatives.chain(of_cgroup.flatten())));
     Some(place)
 }
 
-/// The CPUs that the process had before `binding`. OpenMP tells only their number, and its places may
-/// be fewer or, with `GOMP_CPU_AFFINITY`, more. So they are the first set that has that number.
-fn before(
+/// The CPUs that the process had before `binding`. OpenMP reports only their number, and its places
+/// may cover fewer or, with `GOMP_CPU_AFFINITY`, more. So the first candidate set of that size
+/// wins.
+fn cpus_before_binding(
     binding: &Binding,
     place: &Cpus,
     at_load: Option<Cpus>,
@@ -118,7 +120,12 @@ mod tests {
     fn found(places: Range<usize>, cpu_count: usize, at_load: Range<usize>) -> Cpus {
         let places: Vec<_> = places.step_by(2).map(|cpu| Cpus::from([cpu, cpu + 1])).collect();
         let (place, others) = (places[0].clone(), [0..8, 0..64].map(Cpus::from_iter));
-        before(&Binding { places, cpu_count }, &place, Some(at_load.collect()), others.into_iter())
+        cpus_before_binding(
+            &Binding { places, cpu_count },
+            &place,
+            Some(at_load.collect()),
+            others.into_iter(),
+        )
     }
 
     #[test]

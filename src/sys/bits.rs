@@ -1,4 +1,4 @@
-//! Sets of rails, lanes or slots, each as one word.
+//! Sets of rails, lanes or slots, each as a 64-bit mask.
 
 /// The members of a set, in ascending order.
 #[inline]
@@ -10,7 +10,7 @@ pub(crate) fn members(mut set: u64) -> impl Iterator<Item = usize> + Clone {
     })
 }
 
-/// The set of the places at which `items` pass `test`.
+/// The set of the indices at which `items` pass `test`.
 #[inline]
 pub(crate) fn set_of<T>(
     items: impl IntoIterator<Item = T>,
@@ -34,7 +34,7 @@ pub(crate) fn rank(set: u64, member: usize) -> usize {
     (set & ((1 << member) - 1)).count_ones() as usize
 }
 
-/// `set`, unless it is empty.
+/// `set`, or `other` if `set` is empty.
 #[inline]
 pub(crate) fn or_else(set: u64, other: u64) -> u64 {
     if set == 0 { other } else { set }

@@ -1,6 +1,7 @@
 //! Calls that can block for seconds, such as closing an endpoint or unpinning memory.
 //!
-//! Each gets a thread of its own, so that one that is stuck holds up nothing else. They are rare.
+//! Each call gets a thread of its own, so that a stuck call holds up nothing else. Such calls are
+//! rare.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -11,30 +12,30 @@ use crate::sys::sync::lock;
 use crate::sys::threads;
 
 #[derive(Default)]
-struct Roster {
+struct RunningCalls {
     running: Mutex<usize>,
     one_ended: Condvar,
 }
 
 /// The blocking calls of one engine. Clones are the same set.
 #[derive(Clone, Default)]
-pub(crate) struct BlockingPool(Arc<Roster>);
+pub(crate) struct BlockingPool(Arc<RunningCalls>);
 
-/// Tells whether one blocking call has ended. Dropping it lets the blocking call run on.
+/// A handle to one blocking call. Dropping the handle does not stop the call.
 pub(crate) struct BlockingCall {
-    roster: Arc<Roster>,
+    calls: Arc<RunningCalls>,
     is_done: Arc<AtomicBool>,
 }
 
-/// Ends a blocking call when dropped, which even a panic does.
-struct Ending(BlockingCall);
+/// Marks a blocking call as ended when dropped, even by a panic.
+struct EndGuard(BlockingCall);
 
-impl Drop for Ending {
+impl Drop for EndGuard {
     fn drop(&mut self) {
-        let mut running = lock(&self.0.roster.running);
+        let mut running = lock(&self.0.calls.running);
         *running -= 1;
         self.0.is_done.store(true, Release);
-        self.0.roster.one_ended.notify_all();
+        self.0.calls.one_ended.notify_all();
     }
 }
 
@@ -48,25 +49,26 @@ impl BlockingPool {
         };
         self.spawn(run.clone()).unwrap_or_else(|_| {
             run();
-            BlockingCall { roster: self.0.clone(), is_done: Arc::new(AtomicBool::new(true)) }
+            BlockingCall { calls: self.0.clone(), is_done: Arc::new(AtomicBool::new(true)) }
         })
     }
 
-    /// For work that must not be done by the caller, since it lasts until it is told to end.
+    /// Like `start`, but fails if no thread can start. It is for work that runs until it is
+    /// stopped, and so must not run on the caller.
     pub fn spawn(&self, work: impl FnOnce() + Send + 'static) -> std::io::Result<BlockingCall> {
         let is_done = Arc::new(AtomicBool::new(false));
         *lock(&self.0.running) += 1;
-        let ending = Ending(BlockingCall { roster: self.0.clone(), is_done: is_done.clone() });
+        let guard = EndGuard(BlockingCall { calls: self.0.clone(), is_done: is_done.clone() });
         threads::spawn("blocking call", move || {
-            let _ending = ending;
+            let _guard = guard;
             work();
         })?;
-        Ok(BlockingCall { roster: self.0.clone(), is_done })
+        Ok(BlockingCall { calls: self.0.clone(), is_done })
     }
 
-    /// Waits for all, and says whether they ended in time.
+    /// Waits for all the calls, and returns whether they ended in time.
     pub fn wait(&self, time_limit: Duration) -> bool {
-        let Roster { running, one_ended } = &*self.0;
+        let RunningCalls { running, one_ended } = &*self.0;
         let waited =
             one_ended.wait_timeout_while(lock(running), time_limit, |running| *running > 0);
         !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
@@ -82,9 +84,9 @@ impl BlockingCall {
         self.wait_until(None);
     }
 
-    /// Says whether it ended in time.
+    /// Returns whether the call ended in time.
     pub fn wait_until(&self, deadline: Option<Instant>) -> bool {
-        let Roster { running, one_ended } = &*self.roster;
+        let RunningCalls { running, one_ended } = &*self.calls;
         let time_limit = deadline.map_or(Duration::MAX, |deadline| deadline - Instant::now());
         drop(one_ended.wait_timeout_while(lock(running), time_limit, |_| !self.is_done()));
         self.is_done()

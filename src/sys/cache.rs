@@ -1,4 +1,4 @@
-//! The CPU's instructions for memory that is not in its caches. Off x86-64, plain ones stand in.
+//! Prefetch and store-fence instructions. On CPUs other than x86-64 they do nothing.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
@@ -16,7 +16,7 @@ pub(super) fn prefetch(address: usize) {
     let _ = address;
 }
 
-/// Orders the lines written past the caches before all later stores.
+/// Orders non-temporal stores before all later stores.
 pub(super) fn finish_writes() {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has this instruction.

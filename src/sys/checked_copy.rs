@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use super::cache::{self, LINE};
 use super::files;
 
-/// The most lines of a piece that are prefetched. The CPU finds the rest by itself.
+/// The most cache lines of a piece that are prefetched. The hardware prefetcher fetches the rest.
 const LINES_AHEAD: usize = 4;
 
 /// Copies between scattered pieces, each an address and a length, and contiguous bytes.
@@ -16,12 +16,12 @@ const LINES_AHEAD: usize = 4;
 pub(crate) struct CheckedCopier {
     /// The pieces of one call, laid out as `iovec`s.
     batch: Vec<[usize; 2]>,
-    /// What the bytes pass through, once a sandbox has forbidden the cross-process copy.
+    /// A bounce file, used once a sandbox has forbidden the cross-process copy.
     bounce: Option<File>,
 }
 
 impl CheckedCopier {
-    /// Copies from the pieces to `packed` if it `gathers`, or else back.
+    /// Copies from the pieces to `packed` if `gathers` is set, or else the other way.
     ///
     /// # Safety
     ///
@@ -37,7 +37,8 @@ impl CheckedCopier {
             self.batch.clear();
             let mut total = 0;
             for (address, len) in pieces.by_ref().take(libc::UIO_MAXIOV as usize) {
-                // The kernel would wait for each piece in turn. A prefetch never faults.
+                // The kernel would take a cache miss on each piece in turn. A prefetch never
+                // faults.
                 (address..address + len).step_by(LINE).take(LINES_AHEAD).for_each(cache::prefetch);
                 self.batch.push([address, len]);
                 total += len;
@@ -116,7 +117,7 @@ mod tests {
             let file = files::anonymous(2 * HALF).unwrap();
             let pages = Pages::shared(&file, 2 * HALF).unwrap();
             file.set_len(HALF as u64).unwrap();
-            // More than one call takes, and some of them empty.
+            // More pieces than one call takes, and some of them empty.
             let good = (0..3000).map(|index| (pages.address() + 20 * index, index % 17));
             let mut copy = |last: &[(usize, usize)], packed: &mut [u8], gathers| {
                 // SAFETY: the pieces lie in `pages`, and each `packed` below has their total.

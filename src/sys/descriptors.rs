@@ -1,4 +1,4 @@
-//! Keeps descriptors from the programs and children that this process starts.
+//! Keeps file descriptors from leaking into the programs and children that this process starts.
 //!
 //! libfabric opens its own without `O_CLOEXEC`, and does not say which they are. An orphan that held
 //! a dead server's sockets would keep its peers waiting.
@@ -23,7 +23,8 @@ fn bit_of(descriptor: RawFd) -> Option<(&'static AtomicU64, u64)> {
 }
 
 super::loaded::at_load!(|| {
-    // SAFETY: the handler makes only calls that a forked child may, and goes with our library.
+    // SAFETY: the handler makes only calls that a forked child may, and is unregistered when our
+    // library is unloaded.
     unsafe { libc::pthread_atfork(None, None, Some(close_claimed)) };
 });
 
@@ -37,11 +38,12 @@ extern "C" fn close_claimed() {
 }
 
 fn close_on_exec(descriptor: RawFd) {
-    // SAFETY: it only sets a flag.
+    // SAFETY: the call only sets a flag.
     unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
 }
 
-/// Keeps a descriptor even from a child that only forks. It has to be dropped before that closes.
+/// Closes a descriptor in every child, even one that forks without `exec`. The claim must be
+/// dropped before the descriptor is closed.
 pub(crate) struct Claim(RawFd);
 
 impl Claim {
@@ -56,10 +58,11 @@ impl Claim {
     pub fn find(test: impl Fn(RawFd) -> bool) -> Option<Self> {
         let is_claimed = |fd| bit_of(fd).is_some_and(|(word, bit)| word.load(SeqCst) & bit != 0);
         let is_it = |&fd: &RawFd| !is_claimed(fd) && test(fd);
-        // It took the lowest free number, so it is below today's unless another has closed since.
+        // The descriptor took the lowest free number, so it is below the current lowest free number
+        // unless another descriptor has closed since.
         let limit = || getrlimit(Resource::Nofile).current.map_or(0, |limit| limit as RawFd);
         let below = lowest_free().unwrap_or_else(limit);
-        (0..below).rev().find(is_it).or_else(|| open_ones().find(is_it)).map(Self::new)
+        (0..below).rev().find(is_it).or_else(|| open_descriptors().find(is_it)).map(Self::new)
     }
 }
 
@@ -87,7 +90,7 @@ pub(crate) fn is_exhaustion(code: i32) -> bool {
     matches!(code, libc::EMFILE | libc::ENFILE)
 }
 
-fn open_ones() -> impl Iterator<Item = RawFd> {
+fn open_descriptors() -> impl Iterator<Item = RawFd> {
     let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
@@ -95,7 +98,7 @@ fn open_ones() -> impl Iterator<Item = RawFd> {
 /// A file's device and inode.
 pub(crate) type Identity = (u64, u64);
 
-/// Those that are open to one of `names`, as `/proc` gives them.
+/// The descriptors whose link in `/proc/self/fd` is one of `names`.
 pub(crate) fn named(names: &[&str]) -> BTreeMap<RawFd, Identity> {
     let identify = |descriptor| {
         let link = format!("/proc/self/fd/{descriptor}");
@@ -104,7 +107,7 @@ pub(crate) fn named(names: &[&str]) -> BTreeMap<RawFd, Identity> {
             .filter(|to| names.iter().any(|name| to.as_os_str() == *name))?;
         rustix::fs::stat(link).ok().map(|status| (descriptor, (status.st_dev, status.st_ino)))
     };
-    open_ones().filter_map(identify).collect()
+    open_descriptors().filter_map(identify).collect()
 }
 
 /// Puts `/dev/null` in the place of a descriptor that its owner will go on using.
@@ -115,9 +118,10 @@ pub(crate) fn disable(descriptor: RawFd) {
     }
 }
 
-/// Leaves out files and pipes, which libfabric does not keep and another thread may mean to pass on.
+/// The descriptors without `FD_CLOEXEC`, other than files and pipes: libfabric keeps none of those,
+/// and another thread may mean to pass them on.
 fn inheritable() -> impl Iterator<Item = RawFd> {
-    open_ones().filter(|&descriptor| {
+    open_descriptors().filter(|&descriptor| {
         // SAFETY: both calls only look the number up, and all zeroes is a valid `stat`.
         unsafe {
             let mut status: libc::stat = std::mem::zeroed();
@@ -128,7 +132,7 @@ fn inheritable() -> impl Iterator<Item = RawFd> {
     })
 }
 
-/// Runs `foreign`, and has what it opened closed when a program is started.
+/// Runs `foreign`, and sets `FD_CLOEXEC` on the descriptors that it opened.
 pub(crate) fn sealing<T>(foreign: impl FnOnce() -> T) -> T {
     let before: HashSet<_> = inheritable().collect();
     let result = foreign();

@@ -12,7 +12,8 @@ pub(crate) fn lock(file: &File) -> io::Result<()> {
     Ok(retry_on_intr(|| rustix::fs::flock(file, FlockOperation::LockExclusive))?)
 }
 
-/// A lock that this takes ends when the file is closed.
+/// Whether the file is locked exclusively. If not, this takes a shared lock until the file is
+/// closed.
 pub(crate) fn is_locked(file: &File) -> bool {
     rustix::fs::flock(file, FlockOperation::NonBlockingLockShared).is_err()
 }

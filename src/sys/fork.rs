@@ -12,12 +12,13 @@ use std::time::{Duration, Instant};
 
 /// How long a fork waits. A cold start of libfabric and a GPU runtime can take half of this.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(20);
-/// How long a new delay gives way to a waiting fork. One that has begun may be waiting for it.
+/// How long a new delay yields to a waiting fork. The wait is bounded, since a delay that has
+/// already begun may depend on the new one.
 const YIELD_TIMEOUT: Duration = Duration::from_millis(500);
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
-/// Counts the delays, the forks that wait, and the forks that are under way, in 20 bits each.
-/// It is no lock, so a child can simply set it.
+/// Counts the delays, the forks that wait, and the forks that are under way, in 20 bits each. An
+/// atomic is used instead of a lock, so that a child can simply reset it.
 static COUNTS: AtomicU64 = AtomicU64::new(0);
 const DELAY: u64 = 1;
 const WAITING: u64 = 1 << 20;
@@ -29,16 +30,17 @@ static WAS_FORCED: AtomicBool = AtomicBool::new(false);
 thread_local! {
     /// The delays that this thread is in. Only the outermost is counted.
     static DEPTH: Cell<u32> = const { Cell::new(0) };
-    /// The fork that this thread is making has waited in vain.
+    /// Whether this thread's fork goes ahead despite a delay, after its timeout.
     static IS_FORCING: Cell<bool> = const { Cell::new(false) };
 }
 
 super::loaded::at_load!(|| {
-    // SAFETY: the handlers make only calls that they may, and go with our library.
+    // SAFETY: the handlers make only calls that they may, and are unregistered when our library is
+    // unloaded.
     unsafe { libc::pthread_atfork(Some(prepare), Some(resume_parent), Some(start_child)) };
 });
 
-/// The count that a thread which forks inside a delay must not wait for.
+/// This thread's own share of the delay count, which its fork must not wait for.
 fn own_delay() -> u64 {
     u64::from(DEPTH.get() > 0)
 }
@@ -69,7 +71,7 @@ extern "C" fn start_child() {
     WAS_FORCED.fetch_or(IS_FORCING.get(), SeqCst);
 }
 
-/// Whether this process comes of a fork that could not wait for a delay, so a lock may be held.
+/// Whether this process descends from a fork that timed out on a delay, so a lock may be held.
 pub(crate) fn was_forced() -> bool {
     WAS_FORCED.load(Relaxed)
 }
@@ -81,9 +83,9 @@ pub(crate) fn generation() -> u64 {
 }
 
 /// Delays forks until it is dropped, which any thread may do.
-pub(super) struct Counted(());
+pub(super) struct SendableDelay(());
 
-impl Counted {
+impl SendableDelay {
     pub fn new() -> Self {
         let (is_nested, mut began) = (DEPTH.get() > 0, None);
         let mut enter = |counts: u64| {
@@ -99,18 +101,18 @@ impl Counted {
     }
 }
 
-impl Drop for Counted {
+impl Drop for SendableDelay {
     fn drop(&mut self) {
         COUNTS.fetch_sub(DELAY, SeqCst);
     }
 }
 
-/// Delays forks until its own thread drops it. It is for calls that soon return, and may nest.
+/// Delays forks until its own thread drops it. Delays are for short calls, and may nest.
 #[must_use]
-pub(crate) struct Delay(#[expect(dead_code, reason = "it is only dropped")] Option<Counted>);
+pub(crate) struct Delay(#[expect(dead_code, reason = "it is only dropped")] Option<SendableDelay>);
 
 pub(crate) fn delay() -> Delay {
-    let counted = (DEPTH.get() == 0).then(Counted::new);
+    let counted = (DEPTH.get() == 0).then(SendableDelay::new);
     DEPTH.set(DEPTH.get() + 1);
     Delay(counted)
 }
@@ -137,13 +139,13 @@ impl<T: Default> PerProcess<T> {
     pub fn get(&'static self) -> &'static T {
         loop {
             let known = self.0.load(Acquire);
-            // SAFETY: it is null, or a box that is never freed.
+            // SAFETY: the pointer is null, or a box that is never freed.
             if let Some((_, value)) = unsafe { known.as_ref() }.filter(|it| it.0 == generation()) {
                 return value;
             }
             let fresh = Box::into_raw(Box::new((generation(), T::default())));
             if self.0.compare_exchange(known, fresh, AcqRel, Acquire).is_err() {
-                // SAFETY: no other thread has seen it.
+                // SAFETY: no other thread has seen `fresh`.
                 drop(unsafe { Box::from_raw(fresh) });
             }
         }

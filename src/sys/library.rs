@@ -52,7 +52,7 @@ impl Library {
 /// Every version of one library, whatever directory or suffix a wheel has given it.
 pub struct Family {
     stem: &'static str,
-    /// How many objects the process had loaded when no member was found among them.
+    /// The loader's count of loads (`dlpi_adds`) when a search last found no member.
     absent_at: AtomicU64,
 }
 
@@ -66,7 +66,7 @@ impl Family {
         self.search(1).pop()
     }
 
-    /// The same, for all members.
+    /// The paths of all the members that the process has loaded.
     pub fn loaded_paths(&self) -> Vec<PathBuf> {
         self.search(usize::MAX)
     }
@@ -79,9 +79,9 @@ impl Family {
             wanted,
             found: Vec::new(),
         };
-        // A child would find the loader's list locked.
+        // A child forked during the search would find the loader's list locked.
         let _delay = fork::delay();
-        // SAFETY: `visit` takes its last argument for a `Search`, which outlives the call.
+        // SAFETY: `visit` casts its last argument to a `Search`, which outlives the call.
         unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
         if search.found.is_empty() {
             self.absent_at.store(search.loads, Ordering::Relaxed);
@@ -89,8 +89,9 @@ impl Family {
         search.found
     }
 
-    /// Lets code that opens `stem.so` find the loaded member, where it would find none or another.
-    pub fn answer_to_bare_name(&self) {
+    /// Makes `dlopen` of `stem.so` find the loaded member, where it would find none or another
+    /// copy.
+    pub fn add_unversioned_name(&self) {
         let (_delay, name) = (fork::delay(), format!("{}.so", self.stem));
         if let Some(Err(error)) =
             self.loaded_path().map(|path| super::soname::add_name(&path, &name))
@@ -122,7 +123,7 @@ impl Family {
                 Err(error) => failures.push(error.to_string()),
             }
         }
-        // Of the many places tried, one that holds a broken library says the most.
+        // Of all the failures, one about a broken library is the most informative.
         let absent = format!("{}.so", self.stem);
         let is_absent = |failure: &String| {
             failure.contains(&absent) && failure.contains("cannot open shared object file")
@@ -174,7 +175,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn members_are_told_from_namesakes() {
+    fn a_library_with_a_similar_name_is_not_a_member() {
         assert!(is_member("libcuda", Path::new("/usr/lib/libcuda.so.1")));
         assert!(is_member("libhiprtc", Path::new("torch.libs/libhiprtc-1f2e3d4c.so.7")));
         assert!(!is_member("libcuda", Path::new("/usr/lib/libcudart.so.12")));

@@ -25,7 +25,7 @@ fn open(flags: SocketFlags) -> io::Result<OwnedFd> {
     )?)
 }
 
-/// Only this user can connect to it.
+/// Opens a listening socket that only this user can connect to.
 pub(crate) fn listen(path: &Path) -> io::Result<OwnedFd> {
     let socket = open(SocketFlags::NONBLOCK)?;
     net::bind(&socket, &SocketAddrUnix::new(path)?)?;
@@ -44,8 +44,8 @@ pub(crate) fn ready(descriptors: &[BorrowedFd], time_limit: Duration) -> Vec<boo
 
 pub(crate) struct Connection {
     pub socket: OwnedFd,
-    /// Becomes readable as the other process ends, even if a child that it forked holds its socket.
-    /// There is none across PID namespaces.
+    /// A pidfd that becomes readable when the other process ends, even if a child that it forked
+    /// holds its socket. There is none across PID namespaces.
     pub process: Option<OwnedFd>,
 }
 
@@ -57,39 +57,40 @@ impl Connection {
         Self { socket, process }
     }
 
-    /// Its calls wait.
+    /// Connects a blocking socket.
     pub fn to(path: &Path) -> io::Result<Self> {
         let socket = open(SocketFlags::empty())?;
         net::connect(&socket, &SocketAddrUnix::new(path)?)?;
         Ok(Self::new(socket))
     }
 
-    /// Its calls never wait.
+    /// Accepts a non-blocking socket.
     pub fn accept(listener: &OwnedFd) -> io::Result<Self> {
         Ok(Self::new(net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?))
     }
 
     pub fn send(&self, record: &[u8], descriptors: &[BorrowedFd]) -> io::Result<()> {
         let mut room = [MaybeUninit::uninit(); DESCRIPTOR_ROOM];
-        let mut beside = SendAncillaryBuffer::new(&mut room);
+        let mut ancillary = SendAncillaryBuffer::new(&mut room);
         if !descriptors.is_empty() {
-            beside.push(SendAncillaryMessage::ScmRights(descriptors));
+            ancillary.push(SendAncillaryMessage::ScmRights(descriptors));
         }
         let record = [IoSlice::new(record)];
-        retry_on_intr(|| net::sendmsg(&self.socket, &record, &mut beside, SendFlags::NOSIGNAL))?;
+        retry_on_intr(|| net::sendmsg(&self.socket, &record, &mut ancillary, SendFlags::NOSIGNAL))?;
         Ok(())
     }
 
-    /// Gives the record's length. Fails with `UnexpectedEof` once either end has hung up.
+    /// Returns the record's length and descriptors. Fails with `UnexpectedEof` once either end has
+    /// hung up.
     pub fn receive(&self, record: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
         let mut room = [MaybeUninit::uninit(); DESCRIPTOR_ROOM];
-        let (mut beside, mut record) =
+        let (mut ancillary, mut record) =
             (RecvAncillaryBuffer::new(&mut room), [IoSliceMut::new(record)]);
         let received = retry_on_intr(|| {
-            net::recvmsg(&self.socket, &mut record, &mut beside, RecvFlags::CMSG_CLOEXEC)
+            net::recvmsg(&self.socket, &mut record, &mut ancillary, RecvFlags::CMSG_CLOEXEC)
         })?;
         let mut descriptors = Vec::new();
-        for message in beside.drain() {
+        for message in ancillary.drain() {
             if let RecvAncillaryMessage::ScmRights(more) = message {
                 descriptors.extend(more);
             }
@@ -103,7 +104,8 @@ impl Connection {
         }
     }
 
-    /// Waits until `other` is readable. Says no if the connection or its process ends first.
+    /// Waits until `other` is readable. Returns false if the connection or the peer process ends
+    /// first.
     pub fn outlasts(&self, other: BorrowedFd) -> bool {
         let watch = |fd, events| PollFd::from_borrowed_fd(fd, events);
         let mut watched =
@@ -113,14 +115,14 @@ impl Connection {
         watched[1..].iter().all(|watched| watched.revents().is_empty())
     }
 
-    /// Also ends a call that waits on it.
+    /// Shuts the connection down, which also ends any call that is blocked on it.
     pub fn hang_up(&self) {
         let _ = net::shutdown(&self.socket, net::Shutdown::Both);
     }
 }
 
-/// The process at the other end, or nobody's. rustix's own call assumes a number that is not
-/// zero, as it is from another PID namespace.
+/// The peer's credentials, or invalid ids on failure. rustix's own call assumes a non-zero pid, but
+/// the pid of a peer in another PID namespace is zero.
 pub(super) fn peer_of(socket: BorrowedFd) -> libc::ucred {
     use std::os::fd::AsRawFd;
     let (mut peer, mut len) = (

@@ -3,27 +3,27 @@
 //! They delay a fork, since a child that inherited the subscriber's lock would hang in its first line.
 
 macro_rules! event {
-    ($level:ident, $($words:tt)*) => {{
+    ($level:ident, $($arguments:tt)*) => {{
         let _delay = $crate::sys::fork::delay();
-        tracing::event!(tracing::Level::$level, $($words)*)
+        tracing::event!(tracing::Level::$level, $($arguments)*)
     }};
 }
 
 macro_rules! debug {
-    ($($words:tt)*) => { $crate::sys::logging::event!(DEBUG, $($words)*) };
+    ($($arguments:tt)*) => { $crate::sys::logging::event!(DEBUG, $($arguments)*) };
 }
 
 macro_rules! info {
-    ($($words:tt)*) => { $crate::sys::logging::event!(INFO, $($words)*) };
+    ($($arguments:tt)*) => { $crate::sys::logging::event!(INFO, $($arguments)*) };
 }
 
 // The name `warn` is also that of a built-in attribute.
 macro_rules! warning {
-    ($($words:tt)*) => { $crate::sys::logging::event!(WARN, $($words)*) };
+    ($($arguments:tt)*) => { $crate::sys::logging::event!(WARN, $($arguments)*) };
 }
 
 macro_rules! error {
-    ($($words:tt)*) => { $crate::sys::logging::event!(ERROR, $($words)*) };
+    ($($arguments:tt)*) => { $crate::sys::logging::event!(ERROR, $($arguments)*) };
 }
 
 pub(crate) use {debug, error, event, info, warning as warn};

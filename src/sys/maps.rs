@@ -11,18 +11,19 @@ use super::checked_copy;
 use super::fork::PerProcess;
 use crate::sys::sync::lock;
 
-/// Reading the list of mappings takes at most one part in this many of the time.
+/// Reading `/proc/self/maps` may take at most one part in this many of the elapsed time.
 const REUSE_FACTOR: u32 = 20;
-/// That holds over this long, so only a long run of registrations goes by a list that may be stale.
+/// The period over which `REUSE_FACTOR` applies, so that only a long series of registrations uses a
+/// cached list, which may be stale.
 const REUSE_PERIOD: Duration = Duration::from_secs(1);
 
-/// What holds for every page of a range.
+/// The properties that every page of a range has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Protection {
     pub is_readable: bool,
     pub is_writable: bool,
-    /// Touching it raises no SIGBUS: no file is behind it that could be cut short or run out of room,
-    /// and it needs no huge page.
+    /// Whether an access cannot raise SIGBUS: no file backs the range that could be truncated or
+    /// run out of room, and the range needs no huge page.
     pub is_resident: bool,
 }
 
@@ -50,7 +51,7 @@ impl Mapping {
         Some(Self { range: start?..end?, is_readable, is_writable, name: name.into() })
     }
 
-    /// Asks the kernel for the one at `address`, which takes Linux 6.11.
+    /// Asks the kernel for the mapping at `address`, which needs Linux 6.11.
     fn query(maps: &File, address: usize) -> Option<Self> {
         /// `struct procmap_query`, which libc lacks.
         #[repr(C)]
@@ -90,7 +91,7 @@ impl Mapping {
         })
     }
 
-    /// Whether its pages before `end` are.
+    /// Whether the mapping's pages below `end` can be accessed without SIGBUS.
     fn is_resident(&self, end: usize) -> bool {
         let name = self.name.as_str();
         if name == "/dev/zero (deleted)" || name.starts_with("[anon_shmem:") {
@@ -104,7 +105,7 @@ impl Mapping {
     }
 }
 
-/// `None` if `mapping_at` finds none for some address of the range.
+/// Combines the mappings of a range. Returns `None` if `mapping_at` finds none for some address.
 fn fold(
     Range { mut start, end }: Range<usize>,
     mapping_at: impl Fn(usize) -> Option<Mapping>,
@@ -132,8 +133,9 @@ impl Mappings {
     }
 }
 
-/// The pages that are mapped and are not private and writable. A growing heap leaves it as it is.
-fn unusual_pages() -> Option<u64> {
+/// The number of mapped pages that are not both private and writable. A change shows that the
+/// cached list is stale, and a growing heap causes none.
+fn non_data_pages() -> Option<u64> {
     let sizes = std::fs::read_to_string("/proc/self/statm").ok()?;
     let field = |number| sizes.split(' ').nth(number)?.parse::<u64>().ok();
     field(0)?.checked_sub(field(5)?)
@@ -145,10 +147,10 @@ fn queried(range: Range<usize>) -> Option<Protection> {
 }
 
 fn listed(range: Range<usize>) -> Option<Protection> {
-    // A list has to serve many registrations in a row, since it takes milliseconds to read.
+    // The list is cached for consecutive registrations, since it takes milliseconds to read.
     static RECENT: PerProcess<Mutex<Option<(Mappings, u64, Instant)>>> = PerProcess::new();
-    let (mut recent, began, pages) = (lock(RECENT.get()), Instant::now(), unusual_pages()?);
-    // When the time that reading has taken so far is made up for.
+    let (mut recent, began, pages) = (lock(RECENT.get()), Instant::now(), non_data_pages()?);
+    // The instant by which the time spent reading so far is back within `REUSE_FACTOR`.
     let due = recent.as_ref().map_or(began, |(.., due)| began.max(*due));
     let current =
         recent.as_ref().filter(|(_, then, _)| *then == pages && due > began + REUSE_PERIOD);
@@ -160,7 +162,8 @@ fn listed(range: Range<usize>) -> Option<Protection> {
     })
 }
 
-/// The range is mapped. Where the kernel does not say how, any page of it is taken to be able to fault.
+/// The protection of a mapped range. Where the kernel does not report it, any page is assumed able
+/// to fault.
 pub(crate) fn protection(address: usize, len: usize) -> Protection {
     let range = address..address + len;
     queried(range.clone()).or_else(|| listed(range)).unwrap_or(Protection::UNKNOWN)

@@ -5,13 +5,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use super::descriptors::is_exhaustion;
 use super::process::namespace;
 
-/// The source address of packets to `to`, if the routing table has a way there, and from `from`.
+/// The source address of packets to `to`, if there is a route, and from `from` if that is given.
 pub(crate) fn route(from: Option<IpAddr>, to: IpAddr) -> Option<IpAddr> {
     let any =
         if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     match UdpSocket::bind((from.unwrap_or(any), 0)) {
         Ok(socket) => Some(socket.connect((to, 9)).and(socket.local_addr()).ok()?.ip()),
-        // The table cannot be asked, so the way has to be tried.
+        // With no descriptor left the route cannot be looked up, so it is assumed to exist.
         Err(error) => from.filter(|_| error.raw_os_error().is_some_and(is_exhaustion)),
     }
 }
@@ -27,13 +27,14 @@ pub(crate) fn outward_addresses() -> Vec<IpAddr> {
     nowhere.into_iter().filter_map(|to| route(None, to)).collect()
 }
 
-/// The same for all processes that share this thread's interfaces, and for no others.
+/// An id of this thread's network stack, equal for exactly the processes that share its interfaces.
 pub(crate) fn stack() -> u64 {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     u64::from(crc32fast::hash(&boot)) << 32 ^ namespace("net")
 }
 
-/// Whether two results of [`stack`] come from different hosts. One that hides its boot id may be any.
+/// Whether two results of [`stack`] are known to come from different hosts. A host that hides its
+/// boot id may be any host.
 pub(crate) fn are_hosts_apart(one: u64, other: u64) -> bool {
     let boots = [one >> 32, other >> 32];
     boots[0] != boots[1] && !boots.contains(&0)

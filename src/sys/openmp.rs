@@ -1,4 +1,4 @@
-//! What the OpenMP runtimes that the application has loaded say of their binding of threads.
+//! The thread bindings of the OpenMP runtimes that the application has loaded.
 
 use std::collections::BTreeSet;
 use std::ffi::{c_int, c_void};
@@ -9,7 +9,7 @@ use libloading::os::unix::{Library, RTLD_LAZY};
 use super::library::Family;
 use super::{fork, threads};
 
-/// GNU's, LLVM's and Intel's.
+/// The GNU, LLVM and Intel runtimes.
 static RUNTIMES: [Family; 3] =
     [Family::new("libgomp"), Family::new("libomp"), Family::new("libiomp5")];
 const VARIABLES: [&str; 4] = ["OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"];
@@ -17,30 +17,30 @@ const VARIABLES: [&str; 4] = ["OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
 pub(super) type Cpus = BTreeSet<usize>;
 
 pub(super) struct Binding {
-    /// Each of its threads is bound to one of these.
+    /// The CPU sets to which the runtime binds its threads.
     pub places: Vec<Cpus>,
     /// How many CPUs the process had before any thread was bound.
     pub cpu_count: usize,
 }
 
-/// That of each runtime that binds. Wheels bring copies of their own.
+/// The binding of each loaded runtime that binds threads. Python wheels bring copies of their own.
 pub(super) fn bindings() -> Vec<Binding> {
-    RUNTIMES.iter().flat_map(Family::loaded_paths).filter_map(|path| ask(&path)).collect()
+    RUNTIMES.iter().flat_map(Family::loaded_paths).filter_map(|path| binding_of(&path)).collect()
 }
 
-fn ask(path: &Path) -> Option<Binding> {
+fn binding_of(path: &Path) -> Option<Binding> {
     type CountThreads = unsafe extern "C" fn(*const c_void) -> c_int;
     let _delay = fork::delay();
-    // SAFETY: it is loaded already, so none of its code runs.
+    // SAFETY: the library is loaded already, so none of its code runs.
     let library = unsafe { Library::open(Some(path), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()?;
     // SAFETY: that is the signature in LLVM's and Intel's runtimes, and GNU's has no such function.
     let Ok(count_threads) = (unsafe { library.get::<CountThreads>(b"__kmpc_global_num_threads") })
     else {
         return read(&library);
     };
-    // Any other question starts such a runtime, and binds the thread that asks.
+    // Any other call would start an LLVM or Intel runtime, and bind the calling thread.
     let may_bind = VARIABLES.iter().any(|name| std::env::var_os(name).is_some());
-    // SAFETY: it only reads a number, and ignores its argument.
+    // SAFETY: the call only reads a number, and ignores its argument.
     let has_started = unsafe { count_threads(std::ptr::null()) } > 0;
     (may_bind && has_started).then(|| threads::run("openmp", || read(&library)).ok()?)?
 }

@@ -18,7 +18,7 @@ pub(crate) fn prefer_huge_pages(Range { start, end }: Range<usize>) {
     }
 }
 
-/// Readable and writable pages. It hands out only their address, since others may change them.
+/// Readable and writable pages. Only their address is exposed, since others may change their bytes.
 #[derive(Debug)]
 pub(crate) struct Pages(MmapRaw);
 

@@ -14,9 +14,9 @@ pub(crate) fn at_exit(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
-/// The machine's, whatever this process is allowed.
+/// The number of the machine's online CPUs, whatever this process's affinity is.
 pub(crate) fn online_cpus() -> usize {
-    // SAFETY: it only reads a number.
+    // SAFETY: the call only reads a number.
     usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(usize::MAX)
 }
 
@@ -47,19 +47,20 @@ pub(crate) fn is_mapped(address: usize, len: usize) -> bool {
     result != Err(Errno::NOMEM)
 }
 
-/// A number that a stranger cannot guess, never zero.
+/// An unpredictable number, never zero.
 pub(crate) fn random() -> u64 {
     // The kernel's generator is missing only in odd sandboxes; distinct values still matter there.
     getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)).max(1)
 }
 
-/// Tells this process from all others, whatever their namespaces, and from a child that it forks.
+/// A random id that differs from that of every other process, in any namespace, and of a forked
+/// child.
 pub(crate) fn mark() -> u64 {
     static MARK: PerProcess<OnceLock<u64>> = PerProcess::new();
     *MARK.get().get_or_init(random)
 }
 
-/// Gives a variable a value unless it has one. Says whether it did.
+/// Sets an environment variable unless it is set already, and returns whether it did.
 pub(crate) fn set_default(name: &str, value: &str) -> bool {
     let _delay = fork::delay();
     let is_unset = std::env::var_os(name).is_none();
@@ -69,7 +70,8 @@ pub(crate) fn set_default(name: &str, value: &str) -> bool {
         // they start, so a process that uses it has to allow for this at that moment.
         unsafe {
             match (CString::new(name), CString::new(value)) {
-                // The standard library would wait for a thread of the parent that was reading one.
+                // In a forked child, the standard library's environment lock may be held by a
+                // thread of the parent.
                 (Ok(name), Ok(value)) if fork::generation() > 0 => {
                     libc::setenv(name.as_ptr(), value.as_ptr(), 0);
                 }
@@ -84,11 +86,11 @@ pub(crate) fn set_default(name: &str, value: &str) -> bool {
 pub(crate) fn can_watch_faults(user_only: bool) -> bool {
     use rustix::mm::{UserfaultfdFlags, userfaultfd};
     let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::from_bits_retain(user_only.into());
-    // SAFETY: it is closed before it watches anything.
+    // SAFETY: the descriptor is closed before it watches anything.
     unsafe { userfaultfd(flags) }.is_ok()
 }
 
-/// The number of this thread's namespace of that kind, or zero.
+/// The inode number of this thread's namespace of that kind, or zero.
 pub(crate) fn namespace(kind: &str) -> u64 {
     rustix::fs::stat(format!("/proc/thread-self/ns/{kind}")).map_or(0, |status| status.st_ino)
 }

@@ -34,7 +34,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     };
 }
 
-/// The same, without the time that `copy` takes to start.
+/// Like [`copy`], without the start-up cost of `rep movsb`.
 ///
 /// # Safety
 ///
@@ -54,12 +54,12 @@ pub(super) unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// Copies one line straight to memory, past the caches.
+/// Copies one cache line with non-temporal stores, which bypass the caches.
 ///
 /// # Safety
 ///
 /// `from` is readable, `line` is writable and aligned, and [`super::cache::finish_writes`] follows
-/// before anyone is told of the bytes.
+/// before the write is reported as complete.
 #[inline(always)]
 pub(super) unsafe fn stream_line(from: *const u8, line: *mut u8) {
     #[cfg(target_arch = "x86_64")]

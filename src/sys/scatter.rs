@@ -6,25 +6,25 @@
 use super::cache::{self, LINE};
 use super::racy::{copy_short as copy, stream_line};
 
-/// Enough lines on their way to keep the memory busy, and few enough to fit the first cache.
+/// Enough prefetched cache lines to keep the memory busy, and few enough to fit the L1 cache.
 const LINES_AHEAD: usize = 96;
-/// Pieces of this mean size have enough whole lines to gain from being written past the caches.
+/// Pieces of this mean size have enough whole cache lines to gain from non-temporal stores.
 const STREAM_PIECE_BYTES: usize = 1 << 10;
-/// Less than this is better left in the cache, for whoever reads it next.
+/// A smaller total is better left in the cache, for its next reader.
 const STREAM_TOTAL_BYTES: usize = 64 << 10;
 
 pub(crate) trait Pieces: ExactSizeIterator<Item = (usize, usize)> + Clone {}
 
 impl<T: ExactSizeIterator<Item = (usize, usize)> + Clone> Pieces for T {}
 
-/// Prefetches the pieces, a line at each step.
-struct Scout<P> {
+/// Prefetches the pieces, one cache line at each step.
+struct Prefetcher<P> {
     pieces: P,
     next: usize,
     end: usize,
 }
 
-impl<P: Pieces> Scout<P> {
+impl<P: Pieces> Prefetcher<P> {
     #[inline(always)]
     fn step(&mut self) {
         if self.next >= self.end {
@@ -41,16 +41,16 @@ impl<P: Pieces> Scout<P> {
 /// Calls `run` with the address, the packed offset and the length of each line's worth of bytes.
 #[inline(always)]
 fn by_lines(pieces: impl Pieces, run: impl Fn(usize, usize, usize)) {
-    let (mut scout, mut offset) = (Scout { pieces: pieces.clone(), next: 0, end: 0 }, 0);
-    (0..LINES_AHEAD).for_each(|_| scout.step());
+    let (mut prefetcher, mut offset) = (Prefetcher { pieces: pieces.clone(), next: 0, end: 0 }, 0);
+    (0..LINES_AHEAD).for_each(|_| prefetcher.step());
     for (address, len) in pieces {
         let whole = len - len % LINE;
         for done in (0..whole).step_by(LINE) {
-            scout.step();
+            prefetcher.step();
             run(address + done, offset + done, LINE);
         }
         if whole < len {
-            scout.step();
+            prefetcher.step();
             run(address + whole, offset + whole, len - whole);
         }
         offset += len;

@@ -7,7 +7,7 @@ use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGINT, SIGSEGV, SIGSYS, SIGTERM, SI
 
 use super::fork;
 
-/// A thread raises these itself, and blocking one would only bypass its handler.
+/// The signals that a thread raises itself. Blocking one would only bypass its handler.
 const SYNCHRONOUS: [i32; 6] = [SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
 
 /// The mask that this thread gets back when this is dropped.
@@ -33,13 +33,13 @@ pub(crate) fn blocked<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// Runs `foreign` as [`blocked`] does, and then puts back the handlers that providers like to take.
-/// A fork waits for it.
+/// Runs `foreign` as [`blocked`] does, and then restores the signal handlers that providers tend to
+/// replace. A fork waits for this call.
 pub(crate) fn keeping_signal_handlers<T>(foreign: impl FnOnce() -> T) -> T {
-    // Overlapping calls would save each other's intruders as the application's handlers.
-    static ALONE: Mutex<()> = Mutex::new(());
+    // Overlapping calls could save a provider's handlers as if they were the application's.
+    static SERIALISE: Mutex<()> = Mutex::new(());
     let _delay = fork::delay();
-    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+    let _guard = SERIALISE.lock().unwrap_or_else(PoisonError::into_inner);
     let saved = [SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM].map(|s| (s, handler_of(s)));
     blocked(|| {
         let result = foreign();

@@ -1,4 +1,4 @@
-//! Makes a loaded library answer to another name, for code that opens it by a name that it lacks.
+//! Gives a loaded library a second name, for code that opens it by a name that it lacks.
 //!
 //! The loader matches names against each loaded object's SONAME, and looks symbols up in what that
 //! object needs. So an empty library with the wanted SONAME, which needs the real one, will do.
@@ -23,15 +23,16 @@ const DT_STRSZ: u64 = 10;
 const DT_SYMENT: u64 = 11;
 const DT_SONAME: u64 = 14;
 
-/// `library` is the name under which it was loaded.
+/// Makes `dlopen` of `name` find the library that was loaded under the path `library`.
 pub fn add_name(library: &Path, name: &str) -> io::Result<()> {
     let mut file = File::from(memfd_create("forwarder", MemfdFlags::CLOEXEC)?);
     file.write_all(&forwarder(name, library.as_os_str().as_bytes()))?;
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-    // SAFETY: it has no code, and what it needs is loaded already.
+    // SAFETY: the forwarder has no code, and the library that it needs is loaded already.
     unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL | libc::RTLD_NODELETE) }
         .map_err(io::Error::other)?;
-    // The loader also remembers that path, which must never lead to another file.
+    // The descriptor is leaked: the loader remembers its path, which must never lead to another
+    // file.
     let _ = file.into_raw_fd();
     Ok(())
 }

@@ -7,7 +7,8 @@ use std::io::ErrorKind;
 use super::fork;
 
 pub(crate) fn current() -> u32 {
-    // With its generation, since the thread that forks has another id in the child.
+    // The id is cached with the fork generation, since the forking thread has another id in the
+    // child.
     thread_local!(static ID: Cell<(u64, u32)> = const { Cell::new((u64::MAX, 0)) });
     if ID.get().0 != fork::generation() {
         ID.set((fork::generation(), rustix::thread::gettid().as_raw_nonzero().get() as u32));
@@ -18,7 +19,7 @@ pub(crate) fn current() -> u32 {
 /// Whether the thread is known to be stopped, frozen or gone, and so inside no system call.
 pub(crate) fn is_halted(thread: u32) -> bool {
     let own = fs::read_link("/proc/self");
-    // The `/proc` of another PID namespace would tell of another thread.
+    // The `/proc` of another PID namespace would describe another thread.
     if !own.is_ok_and(|own| own.as_os_str() == std::process::id().to_string().as_str()) {
         return false;
     }

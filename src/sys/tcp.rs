@@ -10,28 +10,28 @@ use rustix::net::{SocketAddrAny, SocketType, getpeername, getsockname, sockopt};
 
 use super::descriptors::Claim;
 
-/// A host that has vanished is given up 19 s after its last word.
+/// A connection to a vanished host is dropped 19 s after its last packet.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(10);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(3);
 const KEEPALIVE_PROBES: u32 = 3;
 const UNACKNOWLEDGED_LIMIT_MS: u32 = 19_000;
-/// Linux has it from 6.15. The value is the least that it takes.
+/// Linux has this option from 6.15. The value below is the least that it accepts.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
 const LONGEST_RETRANSMISSION_MS: libc::c_int = 1000;
 
-/// What the kernel says of a connection.
+/// The kernel's statistics of a connection.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Flow {
-    /// Those that have arrived, at either end.
+    /// The bytes that have arrived, at either end.
     pub bytes: u64,
-    /// It repeats something that the other host has not acknowledged.
+    /// Whether the kernel is retransmitting data that the other host has not acknowledged.
     pub is_unheard: bool,
-    /// Its probes go unanswered, as when there is no route to send anything by.
+    /// Whether the kernel's probes go unanswered, as when there is no route to the other host.
     pub is_probing_in_vain: bool,
-    /// Nothing is on its way out.
+    /// Whether no data is unsent or unacknowledged.
     pub is_drained: bool,
     pub since_last_data: Duration,
-    /// Counts of the packets that it has sent again, and of those that arrived behind a lost one.
+    /// The counts of retransmitted packets, and of packets that arrived out of order.
     pub retransmissions: u32,
     pub out_of_order: u32,
     /// The smoothed round trip and the shortest, or zero before the first.
@@ -71,12 +71,18 @@ const _: () = assert!(std::mem::offset_of!(TcpInfo, rtt_us) == 68);
 const _: () = assert!(std::mem::offset_of!(TcpInfo, total_retrans) == 100);
 const _: () = assert!(std::mem::offset_of!(TcpInfo, rcv_ooopack) == 224);
 
-/// Someone else's socket, which has to outlive this. Its options are set as far as the kernel has them.
+/// A socket that libfabric owns, and that must outlive this value. Options that the kernel lacks
+/// are skipped.
 pub(crate) struct Socket(Claim);
 
 impl Socket {
-    /// The socket from `local` to `remote`. With `is_loose`, it may not be connected yet.
-    pub fn find(local: SocketAddr, remote: Option<SocketAddr>, is_loose: bool) -> Option<Self> {
+    /// Finds the socket from `local` to `remote`. With `may_be_unconnected`, a socket without a
+    /// peer matches too.
+    pub fn find(
+        local: SocketAddr,
+        remote: Option<SocketAddr>,
+        may_be_unconnected: bool,
+    ) -> Option<Self> {
         let bare = |address: SocketAddr| (address.ip(), address.port());
         let read = |address: Option<SocketAddrAny>| Some(bare(address?.try_into().ok()?));
         let is_it = |descriptor: RawFd| {
@@ -85,12 +91,13 @@ impl Socket {
             read(getsockname(socket).ok()) == Some(bare(local))
                 && sockopt::socket_type(socket) == Ok(SocketType::STREAM)
                 && read(getpeername(socket).ok().flatten())
-                    .map_or(is_loose, |peer| Some(peer) == remote.map(bare))
+                    .map_or(may_be_unconnected, |peer| Some(peer) == remote.map(bare))
         };
         Claim::find(is_it).map(Self)
     }
 
-    /// Makes the kernel find out if the other host vanishes, and keeps firewalls from forgetting it.
+    /// Enables keepalives, which detect a vanished host and keep firewalls from dropping the
+    /// connection.
     pub fn keep_alive(&self) {
         let _ = sockopt::set_tcp_keepidle(self, KEEPALIVE_IDLE)
             .and(sockopt::set_tcp_keepintvl(self, KEEPALIVE_INTERVAL))
@@ -98,20 +105,23 @@ impl Socket {
             .and(sockopt::set_socket_keepalive(self, true));
     }
 
-    /// Left alone, the kernel doubles its pause after each loss, and after six losses in a row it
-    /// sends nothing for longer than the default `timeout`.
+    /// Caps the retransmission timeout. By default the kernel doubles it after each loss, and after
+    /// six losses in a row sends nothing for longer than the default `timeout`.
     pub fn limit_backoff(&self) {
         self.set_option(TCP_RTO_MAX_MS, LONGEST_RETRANSMISSION_MS);
-        // Older kernels have only this, which covers the first six tries of a few packets.
+        // Older kernels have only this option, which covers the first six retries of a stream with
+        // few packets in flight.
         self.set_option(libc::TCP_THIN_LINEAR_TIMEOUTS, 1);
     }
 
-    /// For a listener, whose connections inherit it. No deadline of ours watches those.
+    /// Sets timeouts on a listener, for its accepted connections to inherit. No deadline of ours
+    /// covers those connections.
     pub fn outlive_clients(&self) {
         self.keep_alive();
         self.limit_backoff();
         let _ = sockopt::set_tcp_user_timeout(self, UNACKNOWLEDGED_LIMIT_MS);
-        // Then a connection is accepted together with its request, and is ours to claim at once.
+        // A connection is then accepted together with its request, so we can claim its socket at
+        // once.
         self.set_option(libc::TCP_DEFER_ACCEPT, KEEPALIVE_IDLE.as_secs() as libc::c_int);
     }
 
@@ -121,12 +131,12 @@ impl Socket {
         unsafe { libc::setsockopt(descriptor, libc::IPPROTO_TCP, name, value, 4) };
     }
 
-    /// Closing it then drops what it has yet to deliver, and resets the connection.
+    /// Makes the socket's close discard undelivered data and reset the connection.
     pub fn give_up(&self) {
         let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
     }
 
-    /// The names of those that the other end has reset, and had not closed in order before that.
+    /// The keys of the sockets that the other end has reset without an orderly close before.
     pub fn those_reset<T>(sockets: Vec<(T, &Self)>) -> Vec<T> {
         let mut polled: Vec<_> =
             sockets.iter().map(|&(_, socket)| PollFd::new(socket, PollFlags::empty())).collect();
@@ -182,7 +192,7 @@ impl Socket {
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: its owner keeps it open for longer than we live.
+        // SAFETY: the socket's owner keeps it open for longer than `self` lives.
         unsafe { BorrowedFd::borrow_raw(self.0.as_raw_fd()) }
     }
 }

@@ -1,13 +1,13 @@
 //! Starts every thread of the library.
 //!
-//! A thread inherits its signal mask and its CPUs. So the caller's are changed while it starts, and
-//! the thread has the right ones from its first instruction.
+//! A thread inherits its signal mask and its CPU affinity. So the caller's are changed while the
+//! thread starts, and the thread has the right ones from its first instruction.
 
 use std::cell::Cell;
 use std::io;
 use std::thread::{self, Builder, JoinHandle};
 
-use super::fork::Counted;
+use super::fork::SendableDelay;
 use super::{affinity, signals};
 
 type Body<'a, T> = Box<dyn FnOnce() -> T + Send + 'a>;
@@ -17,17 +17,18 @@ fn start<'a, T, H>(
     work: impl FnOnce() -> T + Send + 'a,
     launch: impl FnOnce(Builder, Body<'a, T>) -> io::Result<H>,
 ) -> io::Result<H> {
-    // The standard library takes a lock as a thread starts and as it ends, and so may a subscriber.
-    thread_local!(static ENDING: Cell<Option<Counted>> = const { Cell::new(None) });
+    // Forks are delayed while a thread starts and ends, since the standard library takes a lock
+    // then, and so may a `tracing` subscriber.
+    thread_local!(static ENDING: Cell<Option<SendableDelay>> = const { Cell::new(None) });
     affinity::of_process(|| {
-        let starting = Counted::new();
+        let starting = SendableDelay::new();
         let body = Box::new(|| {
-            // Used first, it is destroyed last.
+            // The thread-local that is used first is destroyed last.
             ENDING.set(None);
             drop(starting);
-            affinity::settle();
+            affinity::mark_inheritable();
             let result = work();
-            ENDING.set(Some(Counted::new()));
+            ENDING.set(Some(SendableDelay::new()));
             result
         });
         signals::blocked(|| launch(Builder::new().name(format!("slingrail-{name}")), body))

@@ -1,4 +1,4 @@
-//! An event descriptor that ends another thread's sleep.
+//! An eventfd that ends another thread's sleep.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -9,7 +9,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::thread::sched_getcpu;
 use smallvec::SmallVec;
 
-/// Enough for a waker to return from its call.
+/// Long enough for the waking thread to return from `wake`.
 const HEAD_START: Duration = Duration::from_micros(50);
 
 /// What ended a sleep.
@@ -21,7 +21,7 @@ pub(crate) enum WokenBy {
 
 pub(crate) struct Waker {
     event: OwnedFd,
-    /// Where the last wake-up came from.
+    /// The CPU that the last wake-up came from.
     cpu: AtomicUsize,
 }
 
@@ -37,7 +37,8 @@ impl Waker {
         let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
     }
 
-    /// For a thread that sleeps on it among other descriptors. It is readable until it is reset.
+    /// The eventfd, for a thread that polls it among other descriptors. It stays readable until
+    /// `reset`.
     pub fn descriptor(&self) -> RawFd {
         self.event.as_raw_fd()
     }
@@ -48,7 +49,7 @@ impl Waker {
 
     /// Sleeps until woken, until one of `others` is readable, or for `limit`.
     pub fn sleep(&self, others: &[RawFd], limit: Duration) -> WokenBy {
-        // SAFETY: they are only polled, and one that has been closed merely ends the sleep.
+        // SAFETY: the descriptors are only polled, and a closed one merely ends the sleep.
         let others = others.iter().map(|&fd| unsafe { BorrowedFd::borrow_raw(fd) });
         let watch = |fd| PollFd::from_borrowed_fd(fd, PollFlags::IN);
         let mut watched: SmallVec<[_; 8]> =
@@ -56,8 +57,8 @@ impl Waker {
         let _ = rustix::event::poll(&mut watched, Timespec::try_from(limit).ok().as_ref());
         if !watched[0].revents().is_empty() {
             self.reset();
-            // With no CPU idle, the kernel gives us the waker's, and keeps the waker waiting for
-            // milliseconds. A yield is too often ignored.
+            // With no CPU idle, the kernel runs this thread on the waking thread's CPU, and
+            // preempts that thread for milliseconds. A yield is too often ignored.
             if sched_getcpu() == self.cpu.load(Relaxed) {
                 std::thread::sleep(HEAD_START);
             }

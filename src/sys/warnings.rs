@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use crate::sys::logging;
 use crate::sys::sync::lock;
 
-/// Those of one engine. Clones are the same set.
+/// The warnings that one engine has logged. Clones share the set.
 #[derive(Clone, Default)]
 pub(crate) struct Warnings(Arc<Mutex<HashSet<String>>>);
 

@@ -5,7 +5,8 @@ use crate::device::{Device, DeviceError, Result, warn_if_failed};
 
 /// Physical GPU memory without an address. [`Reservation::map`](super::Reservation::map) gives it one.
 ///
-/// A mapping holds an `Arc` of it, so it is released once it is neither held nor mapped.
+/// A mapping holds an `Arc` of the allocation, which is released once it is neither held nor
+/// mapped.
 #[derive(Debug)]
 pub struct Allocation {
     device: Device,
@@ -25,12 +26,12 @@ impl Allocation {
         Ok(Self { device, handle, size })
     }
 
-    /// The device that holds it.
+    /// The device that holds the memory.
     pub fn device(&self) -> &Device {
         &self.device
     }
 
-    /// Its size in bytes, after rounding.
+    /// The size in bytes, after rounding.
     pub fn size(&self) -> usize {
         self.size
     }

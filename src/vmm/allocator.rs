@@ -34,7 +34,7 @@ impl Allocator {
         Ok(Self { support: Support::probe(device)?, stream: Stream::shared(device)? })
     }
 
-    /// The device on which it allocates.
+    /// The device on which buffers are allocated.
     pub fn device(&self) -> &Device {
         &self.support.device
     }
@@ -58,17 +58,17 @@ impl Allocator {
 }
 
 impl Buffer {
-    /// The device that holds it.
+    /// The device that holds the buffer.
     pub fn device(&self) -> &Device {
         self.stream.device()
     }
 
-    /// Its physical memory, which can be mapped elsewhere too. An empty buffer has none.
+    /// The buffer's physical memory, which can be mapped elsewhere too. An empty buffer has none.
     pub fn allocation(&self) -> Option<&Arc<Allocation>> {
         self.mapping.as_ref()?.first_slice()
     }
 
-    /// Asks the runtime what `device` may do with it.
+    /// Asks the runtime what `device` may do with the buffer.
     pub fn access(&self, device: &Device) -> Result<Access, DeviceError> {
         self.mapping.as_ref().map_or(Ok(Access::None), |mapping| mapping.access(device))
     }

@@ -9,7 +9,8 @@ use crate::device::Memory;
 use crate::device::{Device, Result, Stream};
 use crate::sys::fork::PerProcess;
 
-/// The size of the trial, and so the largest automatic cutoff: a shadow doubles a buffer's memory.
+/// The size of the trial copy, and so the largest automatic cutoff. The cutoff is capped since a
+/// copied slot's shadow doubles its buffer's memory.
 const TRIAL_BYTES: usize = 32 << 20;
 const TRIALS: usize = 3;
 
@@ -21,7 +22,7 @@ pub enum Cutoff {
     /// The size at which copying in and out takes as long as a remap, up to 32 MiB. It is measured
     /// once for each device, which briefly takes 64 MiB.
     Automatic,
-    /// Copy what is smaller than this.
+    /// Copy buffers that are smaller than this many bytes.
     Bytes(usize),
 }
 
@@ -44,7 +45,7 @@ impl Cutoff {
     }
 }
 
-/// Of one step, to the end of the wait for the stream. A copy goes in and out.
+/// The time of each operation, including the wait for the stream. A copy goes in and out.
 struct Costs {
     remap: Duration,
     copy_of_a_byte: Duration,

@@ -28,7 +28,7 @@ use crate::device::{Access, Device, DeviceError, Result, Stream, warn_if_failed}
 /// # Ok(()) }
 /// ```
 ///
-/// While an engine shares it, it cannot be remapped:
+/// While an engine shares the mapping, it cannot be remapped:
 ///
 /// ```compile_fail,E0596
 /// fn swap(registered: std::sync::Arc<slingrail::vmm::Mapping>) {
@@ -39,9 +39,9 @@ use crate::device::{Access, Device, DeviceError, Result, Stream, warn_if_failed}
 pub struct Mapping {
     address: usize,
     size: usize,
-    /// What is mapped now, by address.
+    /// The slices that are mapped now, by address.
     slices: BTreeMap<usize, Arc<Allocation>>,
-    /// By device ordinal; given again after each remap.
+    /// The access of each device, by ordinal. It is granted again after each remap.
     grants: BTreeMap<u32, Access>,
     stream: Stream,
     lease: Lease,
@@ -94,7 +94,7 @@ impl Mapping {
     pub fn remap(&mut self, slices: &[Arc<Allocation>]) -> Result<(), DeviceError> {
         let (wanted, size) = self.lay_out(slices)?;
         if self.size == 0 {
-            // Whatever a failed remap could not unmap may never have been granted to anyone.
+            // Slices that a failed remap could not unmap may lack their access grants.
             let leftovers: Vec<_> = self.slices.keys().copied().collect();
             leftovers.into_iter().try_for_each(|address| self.unmap(address))?;
         }
@@ -176,7 +176,7 @@ impl Mapping {
         })
     }
 
-    /// One slice a call, which is all that ROCm 6 can do.
+    /// Unmaps one slice, since ROCm 6 cannot unmap several in one call.
     fn unmap(&mut self, address: usize) -> Result<()> {
         let size = self.slices.get(&address).map_or(0, |slice| slice.size());
         let device = self.device();

@@ -12,9 +12,9 @@
 //! A [`Window`] keeps addresses fixed while the buffers behind them change, by copying small
 //! buffers and remapping large ones.
 //!
-//! Whatever has an address implements [`Memory`](crate::Memory). An engine holds an `Arc` of it
-//! while it is registered or in a transfer, and all that unmaps or remaps needs `&mut` or
-//! ownership, so pages cannot change under a transfer.
+//! Each type that has memory at an address implements [`Memory`](crate::Memory). An engine holds an
+//! `Arc` of the value while it is registered or in a transfer, and every call that unmaps or remaps
+//! needs `&mut` or ownership, so pages cannot change under a transfer.
 //!
 //! ```no_run
 //! # fn main() -> Result<(), slingrail::DeviceError> {

@@ -65,13 +65,13 @@ struct Shared {
     /// Blocks dropped since the stream was last marked. A drop may happen on an engine's thread,
     /// which must neither wait for the lock nor touch the application's stream.
     dropped: SegQueue<Mapping>,
-    ledger: Mutex<Ledger>,
+    state: Mutex<PoolState>,
 }
 
 #[derive(Debug)]
-struct Ledger {
+struct PoolState {
     timeline: Timeline,
-    /// Oldest first. The newest have no ticket until the stream can be marked.
+    /// Freed blocks, oldest first. The newest have no ticket until the stream can be marked.
     pending: VecDeque<(Mapping, Option<Ticket>)>,
     used: usize,
 }
@@ -92,17 +92,17 @@ impl Pool {
         };
         let allocator = Allocator::new(device)?;
         let timeline = Timeline::new(stream.clone())?;
-        let ledger = Mutex::new(Ledger { timeline, pending: VecDeque::new(), used: 0 });
+        let state = Mutex::new(PoolState { timeline, pending: VecDeque::new(), used: 0 });
         let (stream, dropped) = (stream.clone(), SegQueue::new());
-        Ok(Self(Arc::new(Shared { allocator, stream, budget, dropped, ledger })))
+        Ok(Self(Arc::new(Shared { allocator, stream, budget, dropped, state })))
     }
 
-    /// The device on which it allocates.
+    /// The device on which the pool allocates.
     pub fn device(&self) -> &Device {
         self.0.stream.device()
     }
 
-    /// The stream that its frees follow.
+    /// The stream that orders the pool's frees.
     pub fn stream(&self) -> &Stream {
         &self.0.stream
     }
@@ -112,14 +112,14 @@ impl Pool {
         self.0.budget
     }
 
-    /// The physical bytes that it holds, in live and pending blocks.
+    /// The physical bytes that the pool holds, in live and pending blocks.
     pub fn used(&self) -> usize {
-        self.0.checked_ledger().map_or(0, |ledger| ledger.used)
+        self.0.checked_state().map_or(0, |state| state.used)
     }
 
     /// The physical bytes of pending blocks.
     pub fn pending(&self) -> usize {
-        self.0.checked_ledger().map_or(0, |ledger| ledger.pending_bytes())
+        self.0.checked_state().map_or(0, |state| state.pending_bytes())
     }
 
     /// Allocates `size` bytes of unspecified content. An empty block has address 0.
@@ -129,7 +129,7 @@ impl Pool {
     /// # Errors
     ///
     /// [`DeviceError::OverBudget`] if live blocks leave no room; [`DeviceError::TimedOut`] if the
-    /// stream does not get on.
+    /// stream makes no progress.
     pub fn allocate(&self, size: usize) -> Result<Block, DeviceError> {
         self.device().runtime().check_not_inherited()?;
         let mapping = (size > 0).then(|| self.0.take(size)).transpose()?;
@@ -143,71 +143,71 @@ impl Pool {
         let block = block.into();
         let home = block.pool.clone();
         drop(block);
-        home.checked_ledger()?.mark()
+        home.checked_state()?.mark()
     }
 
     /// Gives the pending blocks that the stream has passed back to the device. Never waits.
     pub fn reclaim(&self) -> Result<(), DeviceError> {
-        self.0.checked_ledger()?.reclaim()
+        self.0.checked_state()?.reclaim()
     }
 }
 
 impl Shared {
-    /// In a forked child it may be locked for good.
-    fn checked_ledger(&self) -> Result<MutexGuard<'_, Ledger>> {
-        self.stream.device().runtime().check_not_inherited().map(|()| self.ledger())
+    /// Fails in a forked child, where the lock may be held forever.
+    fn checked_state(&self) -> Result<MutexGuard<'_, PoolState>> {
+        self.stream.device().runtime().check_not_inherited().map(|()| self.state())
     }
 
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        let mut ledger = crate::sys::sync::lock(&self.ledger);
+    fn state(&self) -> MutexGuard<'_, PoolState> {
+        let mut state = crate::sys::sync::lock(&self.state);
         let dropped = std::iter::from_fn(|| self.dropped.pop());
-        ledger.pending.extend(dropped.map(|mapping| (mapping, None)));
-        ledger
+        state.pending.extend(dropped.map(|mapping| (mapping, None)));
+        state
     }
 
     /// Waits without the lock, so that frees on other threads never wait for the GPU.
     fn take(&self, size: usize) -> Result<Mapping> {
         let requested = self.allocator.support.round_up(size)?;
         loop {
-            let mut ledger = self.ledger();
-            if let Some(mapping) = self.try_take(&mut ledger, requested)? {
+            let mut state = self.state();
+            if let Some(mapping) = self.try_take(&mut state, requested)? {
                 return Ok(mapping);
             }
-            let oldest = ledger.pending.front().and_then(|&(_, ticket)| ticket);
+            let oldest = state.pending.front().and_then(|&(_, ticket)| ticket);
             let oldest = oldest.ok_or_else(Stream::capturing)?;
-            drop(ledger);
+            drop(state);
             Timeline::wait_until(self.stream.device(), Timeline::TIME_LIMIT, || {
-                self.ledger().timeline.poll(oldest)
+                self.state().timeline.poll(oldest)
             })?;
         }
     }
 
     /// `None` if pending blocks are in the way.
-    fn try_take(&self, ledger: &mut Ledger, requested: usize) -> Result<Option<Mapping>> {
-        if let Some(mapping) = ledger.reuse(requested) {
+    fn try_take(&self, state: &mut PoolState, requested: usize) -> Result<Option<Mapping>> {
+        if let Some(mapping) = state.reuse(requested) {
             return Ok(Some(mapping));
         }
-        ledger.reclaim()?;
-        let live = ledger.used - ledger.pending_bytes();
+        state.reclaim()?;
+        let live = state.used - state.pending_bytes();
         if requested > self.budget - live {
             return Err(DeviceError::OverBudget { requested, used: live, budget: self.budget });
         }
-        if requested > self.budget - ledger.used {
+        if requested > self.budget - state.used {
             return Ok(None);
         }
         match self.allocator.map(requested) {
             // The device can be full before the budget is.
-            Err(DeviceError::OutOfMemory { .. }) if !ledger.pending.is_empty() => Ok(None),
+            Err(DeviceError::OutOfMemory { .. }) if !state.pending.is_empty() => Ok(None),
             Err(error) => Err(error),
             Ok(mapping) => {
-                ledger.used += requested;
+                state.used += requested;
                 Ok(Some(mapping))
             }
         }
     }
 }
 
-impl Ledger {
+impl PoolState {
     fn pending_bytes(&self) -> usize {
         self.pending.iter().map(|(mapping, _)| mapping.size()).sum()
     }
@@ -242,18 +242,18 @@ impl Ledger {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let mut ledger = self.ledger();
-        if !ledger.pending.is_empty()
-            && let Err(error) = ledger.timeline.drain()
+        let mut state = self.state();
+        if !state.pending.is_empty()
+            && let Err(error) = state.timeline.drain()
         {
             logging::warn!("leaking a pool's blocks, which may still be in use: {error}");
-            std::mem::forget(std::mem::take(&mut ledger.pending));
+            std::mem::forget(std::mem::take(&mut state.pending));
         }
     }
 }
 
 impl Block {
-    /// The device that holds it.
+    /// The device that holds the block.
     pub fn device(&self) -> &Device {
         self.pool.stream.device()
     }

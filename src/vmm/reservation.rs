@@ -39,7 +39,7 @@ impl Reservation {
         Ok(Self(Arc::new(Range { support, address, size, leased: AtomicBool::new(false) })))
     }
 
-    /// The device whose memory it takes.
+    /// The device whose memory can be mapped here.
     pub fn device(&self) -> &Device {
         &self.0.support.device
     }
@@ -49,7 +49,7 @@ impl Reservation {
         self.0.address
     }
 
-    /// Its size in bytes, after rounding.
+    /// The size in bytes, after rounding.
     pub fn size(&self) -> usize {
         self.0.size
     }

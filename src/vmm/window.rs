@@ -31,7 +31,7 @@ use crate::sys::logging;
 /// # Ok(()) }
 /// ```
 ///
-/// While an engine shares it, it cannot be bound anew:
+/// While an engine shares the window, it cannot be bound anew:
 ///
 /// ```compile_fail,E0596
 /// fn swap(registered: std::sync::Arc<slingrail::vmm::Window>) {
@@ -45,7 +45,7 @@ pub struct Window {
     timeline: Timeline,
     /// `None` only during the drop.
     mapping: Option<Mapping>,
-    /// One for each slot, or none.
+    /// The bound buffers: one for each slot, or none.
     bound: Vec<Arc<Buffer>>,
     /// Buffers of earlier binds, which copies on the stream may use until their ticket.
     retired: VecDeque<(Vec<Arc<Buffer>>, Ticket)>,

@@ -1,4 +1,4 @@
-//! Each operation of the trait, as calls into CUDA.
+//! The `Driver` trait, implemented with calls into CUDA.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -15,7 +15,7 @@ use crate::sys::cuda::*;
 
 const KERNEL: &str = concat!(include_str!("kernels.ptx"), "\0");
 
-/// How a driver says that it has no device to offer.
+/// The errors with which the driver reports that it has no device.
 const NO_DEVICES: [CUresult; 2] = [CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY];
 
 impl Driver for Cuda {
@@ -61,18 +61,18 @@ impl Driver for Cuda {
     }
 
     fn locate(&self, address: usize) -> Result<Location> {
-        let mut questions = [
+        let mut attribute_ids = [
             CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             CU_POINTER_ATTRIBUTE_IS_MANAGED,
             CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
         ];
         let mut answers = [0u32; 3];
         let mut slots = answers.each_mut().map(|answer| (&raw mut *answer).cast::<c_void>());
-        let (questions, slots) = (questions.as_mut_ptr(), slots.as_mut_ptr());
+        let (attribute_ids, slots) = (attribute_ids.as_mut_ptr(), slots.as_mut_ptr());
         // SAFETY: the answers go to locals of their sizes; the address is only looked up.
         let result =
-            unsafe { call!(self.cuPointerGetAttributes(3, questions, slots, address as _)) };
-        // A driver that never started has made no memory.
+            unsafe { call!(self.cuPointerGetAttributes(3, attribute_ids, slots, address as _)) };
+        // An uninitialised driver has allocated no memory.
         let unknown = [CUDA_ERROR_NOT_INITIALIZED, CUDA_ERROR_INVALID_VALUE];
         succeeded(result, [unknown, NO_DEVICES].as_flattened())?;
         Ok(match answers {
@@ -129,7 +129,8 @@ impl Driver for Cuda {
         let result =
             unsafe { call!(self.cuMemGetAddressRange_v2(&mut base, &mut len, address as _)) };
         if !succeeded(result, &[CUDA_ERROR_NOT_FOUND, CUDA_ERROR_INVALID_VALUE])? {
-            // A context does not find a mapping to which it has no access, nor learn its bounds.
+            // A context cannot look up a mapping to which it has no access, so the bounds are
+            // unknown.
             let (base, len, vmm) = (address, 1, true);
             let hidden = (Chunk { base, len, vmm }, Access::None);
             return Ok(self.is_vmm(address)?.then_some(hidden));
@@ -255,7 +256,7 @@ impl Driver for Cuda {
         flush: NicFlush,
     ) -> Result<()> {
         let flags = if flush == NicFlush::ByStream { CU_STREAM_WAIT_VALUE_FLUSH } else { 0 };
-        // SAFETY: the trait's contract. No other flag means "at least".
+        // SAFETY: the trait's contract. The default comparison is "at least".
         unsafe { call!(self.cuStreamWaitValue64_v2(stream as _, address as _, value, flags)) }
     }
 
@@ -263,15 +264,15 @@ impl Driver for Cuda {
         let ordering =
             self.attribute(ordinal, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)?;
         if ordering >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER {
-            return Ok(NicFlush::Needless);
+            return Ok(NicFlush::NotNeeded);
         } else if self.has(ordinal, CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES)? {
             return Ok(NicFlush::ByStream);
         }
         let ways =
             self.attribute(ordinal, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)?;
-        // A GPU that offers neither takes no writes from a NIC.
+        // A GPU that offers neither kind of flush accepts no writes from a NIC.
         let is_offered = ways & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST != 0;
-        Ok(if is_offered { NicFlush::ByHost } else { NicFlush::Needless })
+        Ok(if is_offered { NicFlush::ByHost } else { NicFlush::NotNeeded })
     }
 
     fn flush_nic_writes(&self) -> Result<()> {
@@ -281,7 +282,7 @@ impl Driver for Cuda {
         unsafe { call!(self.cuFlushGPUDirectRDMAWrites(target, scope)) }
     }
 
-    /// Unlike `cuLaunchHostFunc`, this also calls back after a kernel has failed.
+    /// Unlike `cuLaunchHostFunc`, `cuStreamAddCallback` also calls back after a kernel has failed.
     unsafe fn call_host(&self, stream: usize, call: HostCall) -> Result<()> {
         unsafe extern "C" fn run(_: CUstream, status: CUresult, call: *mut c_void) {
             // SAFETY: the runtime passes what it was given, once.

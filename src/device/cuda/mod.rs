@@ -20,7 +20,8 @@ const NOT_SHAREABLE: &str = "this VMM memory was created without a shareable han
 pub(super) struct Cuda {
     library: Library,
     api: Functions,
-    /// Retained at first use and kept: the last release would destroy all memory in the context.
+    /// Primary contexts, retained at first use and never released: the last release would destroy
+    /// all memory in the context.
     contexts: Mutex<BTreeMap<u32, usize>>,
 }
 
@@ -108,7 +109,7 @@ impl Cuda {
         }
     }
 
-    /// A handle can be exported only in the way that was asked for as it was created.
+    /// A VMM handle can be exported only as a type that was requested when it was created.
     fn share_mapping(&self, chunk: &Chunk) -> Result<Share> {
         let (mut handle, mut fd, mut fabric): (_, c_int, Handle) = (0, -1, [0; 64]);
         // SAFETY: each kind of export writes a local of its own type, the descriptor is made for us,
@@ -135,9 +136,10 @@ impl Cuda {
     /// An ordinary allocation of another context is out of reach of kernels in this one.
     fn context_access(&self, address: usize) -> Result<Access> {
         let mut seen: CUdeviceptr = 0;
-        let (answer, question) = ((&raw mut seen).cast(), CU_POINTER_ATTRIBUTE_DEVICE_POINTER);
+        let (answer, attribute_id) = ((&raw mut seen).cast(), CU_POINTER_ATTRIBUTE_DEVICE_POINTER);
         // SAFETY: this attribute is a `CUdeviceptr`; the address is only looked up.
-        let result = unsafe { call!(self.cuPointerGetAttribute(answer, question, address as _)) };
+        let result =
+            unsafe { call!(self.cuPointerGetAttribute(answer, attribute_id, address as _)) };
         let reachable = succeeded(result, &[CUDA_ERROR_INVALID_VALUE])?;
         Ok(if reachable { Access::ReadWrite } else { Access::None })
     }

@@ -1,4 +1,4 @@
-//! Each operation of the trait, as calls into HIP.
+//! The `Driver` trait, implemented with calls into HIP.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::os::fd::OwnedFd;
@@ -55,7 +55,7 @@ impl Driver for Hip {
         if self.kernels.is_empty() {
             return Ok(Location::Elsewhere);
         }
-        // Another release's constants may mean something else, so ROCr alone tells host memory.
+        // An unsupported release's constants may differ, so only ROCr can identify host memory.
         if let Err(error) = self.require_supported() {
             let is_host = self.rocr.is_some() && self.rocr_range(address).is_none();
             return if is_host { Ok(Location::Elsewhere) } else { Err(error) };
@@ -147,11 +147,11 @@ impl Driver for Hip {
         if !succeeded(result, &[hipErrorNotFound])? {
             return Ok(None);
         }
-        // HIP makes up a range for the memory of ROCr's other clients.
+        // HIP returns a bogus range for memory that ROCr's other clients allocated.
         let range =
             Some((base as usize, len)).filter(|&(base, len)| base.checked_add(len).is_some());
         let Some((base, len)) = range.or_else(|| self.rocr_range(address)) else { return Ok(None) };
-        // `hipMemRetainAllocationHandle` would also tell, but crashes on ordinary allocations.
+        // `hipMemRetainAllocationHandle` also detects VMM, but crashes on ordinary allocations.
         let access = self.vmm_access(ordinal, base)?;
         let chunk = Chunk { base, len, vmm: access.is_some() };
         Ok(Some((chunk, access.unwrap_or(Access::ReadWrite))))
@@ -176,7 +176,8 @@ impl Driver for Hip {
         let uncached = unsafe {
             call!(self.hipExtMallocWithFlags(&mut address, size, hipDeviceMallocUncached))
         };
-        // Not every GPU has such memory, and the fences around our kernels make any kind right.
+        // Not every GPU has uncached memory. The fences around our kernels make cached memory
+        // correct too.
         uncached.map(|()| address as usize).or_else(|_| self.allocate(size))
     }
 
@@ -252,7 +253,8 @@ impl Driver for Hip {
     }
 
     /// Kernels and small copies are fenced only within their GPU. Recording a default event is the
-    /// one call that queues a barrier at system scope; one without timing can be left out.
+    /// only call that queues a barrier at system scope; HIP may skip an event that has timing
+    /// disabled.
     unsafe fn fence(&self, stream: usize) -> Result<()> {
         let mut event = null_mut();
         // SAFETY: the trait's contract. An event may be destroyed before its stream reaches it.
@@ -279,14 +281,14 @@ impl Driver for Hip {
         value: u64,
         _: NicFlush,
     ) -> Result<()> {
-        // SAFETY: the trait's contract. No flags mean "at least".
+        // SAFETY: the trait's contract. The default comparison is "at least".
         unsafe {
             call!(self.hipStreamWaitValue64(stream as _, address as _, value, 0, u64::MAX))?;
             self.fence(stream)
         }
     }
 
-    /// On ROCm a kernel that fails ends the process.
+    /// The callback always reports success, since on ROCm a failed kernel ends the process.
     unsafe fn call_host(&self, stream: usize, call: HostCall) -> Result<()> {
         unsafe extern "C" fn run(call: *mut c_void) {
             // SAFETY: the runtime passes what it was given, once.
@@ -369,8 +371,8 @@ impl Driver for Hip {
 
     fn share(&self, chunk: &Chunk, avoids_handle: bool) -> Result<Share> {
         if chunk.vmm {
-            // The peer maps it through ROCr. HIP's own import never frees the memory on ROCm 6, and
-            // some later builds close the descriptor that it is given.
+            // The peer maps the chunk through ROCr. HIP's own import never frees the memory on ROCm
+            // 6, and some later builds close the descriptor that they are given.
             let fd = self.rocr()?.export_chunk(chunk)?;
             return Ok(Share::DmaBuf(DmaBuf { fd, offset: 0 }));
         }

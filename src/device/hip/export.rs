@@ -5,7 +5,7 @@ use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
 
 use crate::device::{DeviceError, Result};
 
-/// A descriptor that is ours to close.
+/// Exports a file descriptor that the caller owns.
 ///
 /// Most releases of ROCr make a new one for each export. 7.14.0 gives out its own, and later ones do
 /// for some handles. So this exports twice: only a descriptor that ROCr keeps has the same number again.

@@ -23,9 +23,9 @@ pub(super) struct Hip {
     library: Library,
     api: Functions,
     rocr: Option<Rocr>,
-    /// As `hipRuntimeGetVersion` gives it.
+    /// The value of `hipRuntimeGetVersion`.
     version: c_int,
-    /// One entry per device, since each may have its own instruction set.
+    /// The compiled kernels, one entry per device, since each may have its own instruction set.
     kernels: Vec<OnceLock<Result<Vec<u8>, String>>>,
 }
 
@@ -35,7 +35,8 @@ impl Hip {
         let library = sys::open().map_err(|reason| DeviceError::Unavailable { runtime, reason })?;
         let api = Functions::of(&library);
         let mut hip = Self { library, api, rocr: None, version: 0, kernels: Vec::new() };
-        // Until this has run, a pending error cannot be told from a runtime that failed to start.
+        // Before these calls, a pending error of the application looks like a runtime that failed
+        // to start, so they run on another thread.
         on_another_thread(move || {
             let (mut version, mut count) = (0, 0);
             // SAFETY: both calls write only to the local given.
@@ -54,8 +55,8 @@ impl Hip {
         self.version / 10_000_000
     }
 
-    /// Whether ROCr's IPC handles are the kernel's. In its other mode an export can keep the memory
-    /// for good, and a handle can repeat, so we pass the dma-buf ourselves.
+    /// Whether ROCr's IPC handles come from the kernel driver. In ROCr's other mode an export can
+    /// leak the memory, and a handle can repeat, so we pass the dma-buf ourselves.
     fn has_legacy_ipc(&self) -> bool {
         match std::env::var("HSA_ENABLE_IPC_MODE_LEGACY").as_deref() {
             Ok("1") => true,
@@ -112,7 +113,7 @@ impl Hip {
             .ok_or(DeviceError::MissingFunction { runtime: Runtime::Hip, call: "ROCr" })
     }
 
-    /// The GPU allocation at `address`, as ROCr has it.
+    /// The base and length of the GPU allocation at `address`, according to ROCr.
     fn rocr_range(&self, address: usize) -> Option<(usize, usize)> {
         self.rocr.as_ref()?.gpu_range(address)
     }
@@ -151,12 +152,13 @@ impl Hip {
         }
     }
 
-    /// ROCr's name for a device. A partition's number is the function of its PCI address.
+    /// The ROCr agent of a device. A partition's number is the function of its PCI address.
     fn agent(&self, ordinal: u32) -> Result<hsa::hsa_agent_t> {
         let address = self.pci_bus_id(ordinal)?.to_ascii_lowercase();
         let (gpus, package) = (self.rocr()?.gpus()?, address.trim_end_matches(|c| c != '.'));
         let is_other_partition = |other: &String| other.starts_with(package) && *other != address;
-        // Those releases give every partition the function 0, and nothing else tells which it is.
+        // Before ROCm 6.2, HIP reports function 0 for every partition, and nothing else identifies
+        // one.
         if self.version < ROCM_6_2 && gpus.iter().any(|(other, _)| is_other_partition(other)) {
             return Err(DeviceError::invalid(
                 "this HIP does not tell a GPU's partitions apart; use ROCm 6.2 or later",

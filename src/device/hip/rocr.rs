@@ -17,7 +17,7 @@ pub(super) struct Rocr {
 }
 
 impl Rocr {
-    /// The one that HIP has loaded.
+    /// Opens the copy of ROCr that HIP has loaded.
     pub fn open() -> Option<Self> {
         crate::sys::hip::open_hsa().ok().map(|library| Self { api: Functions::of(&library) })
     }
@@ -33,24 +33,24 @@ impl Rocr {
 
     pub fn supports_dmabuf(&self) -> bool {
         // The answer is a C `bool`.
-        let (mut supported, question) = (0u64, HSA_AMD_SYSTEM_INFO_DMABUF_SUPPORTED);
+        let (mut supported, attribute_id) = (0u64, HSA_AMD_SYSTEM_INFO_DMABUF_SUPPORTED);
         // SAFETY: the call writes only to the local given.
         let asked =
-            unsafe { call!(self.hsa_system_get_info(question, (&raw mut supported).cast())) };
+            unsafe { call!(self.hsa_system_get_info(attribute_id, (&raw mut supported).cast())) };
         self.api.hsa_amd_portable_export_dmabuf.is_some() && asked.is_ok() && supported != 0
     }
 
-    /// `question` has an answer of 32 bits.
-    fn ask(&self, agent: hsa_agent_t, question: u32) -> Option<u32> {
+    /// Reads an agent's attribute, which must be 32 bits wide.
+    fn agent_info(&self, agent: hsa_agent_t, attribute_id: u32) -> Option<u32> {
         let mut answer = 0u32;
         // SAFETY: the call writes only to the local given.
-        unsafe { call!(self.hsa_agent_get_info(agent, question, (&raw mut answer).cast())) }
+        unsafe { call!(self.hsa_agent_get_info(agent, attribute_id, (&raw mut answer).cast())) }
             .ok()?;
         Some(answer)
     }
 
     fn is_gpu(&self, agent: hsa_agent_t) -> bool {
-        self.ask(agent, HSA_AGENT_INFO_DEVICE) == Some(HSA_DEVICE_TYPE_GPU)
+        self.agent_info(agent, HSA_AGENT_INFO_DEVICE) == Some(HSA_DEVICE_TYPE_GPU)
     }
 
     /// The GPU allocation at `address`, by libfabric's own test. Before ROCm 7.1, VMM memory fails it.
@@ -66,7 +66,7 @@ impl Rocr {
             .then_some((info.agentBaseAddress as usize, info.sizeInBytes))
     }
 
-    /// HIP's own export reports no offset.
+    /// Exports through ROCr, since HIP's own export reports no offset.
     pub fn export_allocation(&self, chunk: &Chunk) -> Option<DmaBuf> {
         let (mut fd, mut offset) = (-1, 0);
         // SAFETY: the call writes only the two locals; the range is only looked up.
@@ -87,7 +87,7 @@ impl Rocr {
     /// Each GPU or partition, with its PCI address.
     pub fn gpus(&self) -> Result<Vec<(String, hsa_agent_t)>> {
         unsafe extern "C" fn collect(agent: hsa_agent_t, agents: *mut c_void) -> hsa_status_t {
-            // SAFETY: it is the vector below.
+            // SAFETY: `agents` points to the vector below.
             unsafe { &mut *agents.cast::<Vec<hsa_agent_t>>() }.push(agent);
             HSA_STATUS_SUCCESS
         }
@@ -95,8 +95,8 @@ impl Rocr {
         // SAFETY: the vector outlives the call.
         unsafe { call!(self.hsa_iterate_agents(Some(collect), (&raw mut agents).cast())) }?;
         let with_address = |agent| {
-            let domain = self.ask(agent, HSA_AMD_AGENT_INFO_DOMAIN).unwrap_or(0);
-            let place = self.ask(agent, HSA_AMD_AGENT_INFO_BDFID)?;
+            let domain = self.agent_info(agent, HSA_AMD_AGENT_INFO_DOMAIN).unwrap_or(0);
+            let place = self.agent_info(agent, HSA_AMD_AGENT_INFO_BDFID)?;
             let (bus, device, function) = (place >> 8 & 0xff, place >> 3 & 0x1f, place & 7);
             Some((format!("{domain:04x}:{bus:02x}:{device:02x}.{function:x}"), agent))
         };
@@ -143,13 +143,13 @@ impl Rocr {
 
     /// # Safety
     ///
-    /// `map_dmabuf` gave it, and nothing uses it any more.
+    /// `alias` came from `map_dmabuf`, and nothing uses it any more.
     pub unsafe fn unmap_alias(&self, alias: &Chunk) -> Result<()> {
         // SAFETY: the caller's promise, and the new mapping replaces nothing.
         unsafe {
             call!(self.hsa_amd_interop_unmap_buffer(alias.base as _))?;
-            // Some releases keep its entry in their table, and would mistake a later allocation at
-            // these addresses. So they stay taken, which costs no memory.
+            // Some releases keep the alias in their table, and would misidentify a later allocation
+            // at these addresses. So the addresses stay reserved, which costs no memory.
             let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED_NOREPLACE;
             let _ = mmap_anonymous(alias.base as _, alias.len, ProtFlags::empty(), flags);
         }

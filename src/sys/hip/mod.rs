@@ -32,8 +32,8 @@ pub fn open_hsa() -> Result<Library, String> {
     HSA.open(Vec::new())
 }
 
-/// libfabric opens ROCr once, as it starts, and by a bare name that PyTorch's wheels lack. So this
-/// loads the copy that the application has or will have, and gives it that name.
+/// libfabric opens ROCr once, as it starts, and by an unversioned name that PyTorch's wheels lack.
+/// So this loads the copy that the application has or will have, and gives it that name.
 pub fn present_hsa() {
     const IN_WHEELS: [&str; 2] =
         ["_rocm_sdk_core/lib/libhsa-runtime64.so.1", "torch/lib/libhsa-runtime64.so"];
@@ -43,16 +43,16 @@ pub fn present_hsa() {
         loaded.iter().filter_map(|file| file.ancestors().find(is_site)).collect();
     let wheels = sites.iter().flat_map(|site| IN_WHEELS.map(|library| site.join(library)));
     if HSA.open(wheels.chain(["libhsa-runtime64.so.1".into()]).collect()).is_ok() {
-        HSA.answer_to_bare_name();
+        HSA.add_unversioned_name();
     }
 }
 
 /// The compiler that belongs to the HIP library at `hip`, of release `major`.
 pub fn open_rtc(hip: &Path, major: i32) -> Result<Library, String> {
     let names = [&format!("libhiprtc.so.{major}"), "libhiprtc.so"];
-    // hiprtc 6 opens HIP by that name to find its target.
+    // hiprtc 6 opens HIP by its unversioned name to find its target.
     static NAMED: std::sync::Once = std::sync::Once::new();
-    super::fork::delayed(|| NAMED.call_once(|| HIP.answer_to_bare_name()));
+    super::fork::delayed(|| NAMED.call_once(|| HIP.add_unversioned_name()));
     let beside = names.map(|name| hip.with_file_name(name));
     RTC.open(beside.into_iter().chain(places(&names)).collect())
 }

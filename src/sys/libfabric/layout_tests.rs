@@ -12,7 +12,8 @@ fn size_of_field<T, F>(_: fn(&T) -> &F) -> usize {
     size_of::<F>()
 }
 
-/// The place and size of each field. One that is a keyword in Rust has a trailing underscore.
+/// Asserts the offset and size of each field. A name that is a Rust keyword has a trailing
+/// underscore.
 macro_rules! fields {
     ($($name:ident { $($field:ident)* })*) => {
         vec![$($(format!(
@@ -25,7 +26,7 @@ macro_rules! fields {
     };
 }
 
-/// That the size of each record in C stands in `relation` to that of a Rust type.
+/// Asserts that the size of each C struct stands in `relation` to that of a Rust type.
 macro_rules! sizes {
     ($relation:literal: $($name:ident as $ours:ty),*) => {
         vec![$(format!("sizeof(struct {}) {} {}", stringify!($name), $relation, size_of::<$ours>())),*]
@@ -38,7 +39,7 @@ fn releases() -> Vec<std::path::PathBuf> {
     std::env::split_paths(&prefixes).collect()
 }
 
-/// Gives the compiler's complaints.
+/// Compiles the assertions, and returns the compiler's errors.
 fn check(prefix: &Path, facts: &[String]) -> Result<(), String> {
     let mut source = String::from("#include <stddef.h>\n");
     for header in ["fabric", "fi_cm", "fi_domain", "fi_endpoint", "fi_errno", "fi_rma", "fi_tagged"]
@@ -96,7 +97,7 @@ fn the_constants_that_we_use_have_their_values() {
     let facts = sources.split("const FI_").skip(1).filter_map(fact);
     let (new, old): (Vec<_>, Vec<_>) = facts.partition(|fact| fact.starts_with("FI_MR_DMABUF "));
     assert!(new.len() == 1 && old.iter().any(|fact| fact.starts_with("FI_ORDER_SAS ")));
-    // The code has these two as the largest number.
+    // Our code writes these two constants as the maximum integer, not by name.
     let unnamed = ["FI_SHARED_CONTEXT == (size_t)-1".into(), "FI_ADDR_UNSPEC == ~0ULL".into()];
     assert_in_c(&[old, since_1_20(new), unnamed.into()].concat());
 }

@@ -23,10 +23,10 @@ pub(crate) use bindings::*;
 use super::fork;
 use super::signals::keeping_signal_handlers;
 
-/// Since libfabric 1.20, so absent from the generated bindings.
+/// Added in libfabric 1.20, and so absent from the generated bindings.
 pub(crate) const FI_MR_DMABUF: u64 = 1 << 40;
 
-/// Since libfabric 1.20, so absent from the generated bindings.
+/// Added in libfabric 1.20, and so absent from the generated bindings.
 #[repr(C)]
 #[allow(non_camel_case_types)]
 pub(crate) struct fi_mr_dmabuf {
@@ -72,9 +72,10 @@ type GetInfo = unsafe extern "C" fn(
 
 static LOADED: OnceLock<Result<Libfabric, String>> = OnceLock::new();
 
-/// In a forked child, libfabric's destructor would tear down what is the parent's. It calls the GPU
-/// runtime for that, whose locks may be held by threads that the child does not have.
-extern "C" fn spare_if_inherited() {
+/// Skips libfabric's destructor in a forked child, where it would tear down the parent's resources.
+/// The destructor also calls the GPU runtime, whose locks may be held by threads that the child
+/// lacks.
+extern "C" fn skip_destructors_if_inherited() {
     if let Some(Ok(loaded)) = LOADED.get()
         && loaded.generation != fork::generation()
     {
@@ -114,7 +115,7 @@ impl Libfabric {
             let (major, minor) = (loaded.release >> 16, loaded.release & 0xffff);
             return Err(format!("the one found is release {major}.{minor}"));
         }
-        super::process::at_exit(spare_if_inherited);
+        super::process::at_exit(skip_destructors_if_inherited);
         Ok(loaded)
     }
 
