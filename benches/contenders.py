@@ -20,7 +20,7 @@ import slingrail
 Pages = tuple[Any, Any] | None
 Wait = Callable[[], object]
 
-# Each has its layers, the pages that move in each, and their size. The caches are twice as large.
+# KV caches as (layers, pages moved per layer, page bytes). A cache has twice the pages that move.
 CACHES = {
     "vLLM": (80, 128, 32768),
     "SGLang, 512 tokens": (160, 512, 256),
@@ -40,7 +40,7 @@ UCX = {"tcp": {"UCX_TLS": "tcp,cuda_copy"}, "host": {"UCX_CUDA_IPC_ENABLE_GET_ZC
 
 
 def shapes(workload: str) -> list[tuple[int, ...]]:
-    """In words of 8 bytes."""
+    """The workload's tensor shapes, in 8-byte elements."""
     if workload in CACHES:
         layers, pages, size = CACHES[workload]
         return [(2 * pages, size // 8)] * layers
@@ -85,7 +85,7 @@ class Mooncake:
         self.ours = np.array([it.data_ptr() for it in tensors], np.int64)
         self.sizes = np.array([it.nbytes for it in tensors], np.int64)
         self.page_bytes = np.array([it[0].nbytes for it in tensors], np.int64)
-        # It takes each allocation once.
+        # Mooncake registers each allocation only once.
         if not self.has_registered:
             storage, self.has_registered = tensors[0].untyped_storage(), True
             succeed(self.engine.register_memory(storage.data_ptr(), storage.nbytes()))
@@ -145,7 +145,7 @@ class NixlLists:
 
         def wait() -> None:
             while self.agent.check_xfer_state(request) == "PROC":
-                # A loop that held Python's lock would count against a model beside it.
+                # A loop that held the GIL would slow a model in the same process.
                 time.sleep(1e-4)
             request.release()
 
@@ -170,7 +170,7 @@ def succeed(status: int) -> None:
 
 
 def lay_out(workload: str, memory: torch.Tensor) -> list[torch.Tensor]:
-    """With gaps, so that no two can be merged."""
+    """Places the tensors with gaps, so that no two can be merged."""
     tensors, at = [], 0
     for shape in shapes(workload):
         tensors.append(memory[at : at + math.prod(shape)].view(shape))
@@ -235,7 +235,7 @@ def side(
 def measure(
     kind: type, case: str, workloads: list[str], drive: Drive, options: argparse.Namespace
 ) -> Figures:
-    """Gives nothing for a library that fails, or takes too long."""
+    """Returns no figures for a library that fails, or takes too long."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
     between, reports = context.Pipe(), [context.Pipe() for _ in range(2)]

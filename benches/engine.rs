@@ -18,17 +18,17 @@ static HEAP: AtomicIsize = AtomicIsize::new(0);
 
 struct Counting;
 
-// SAFETY: it only counts, and leaves the rest to the system's allocator.
+// SAFETY: this allocator only counts bytes, and leaves the rest to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         HEAP.fetch_add(layout.size() as isize, Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds `GlobalAlloc`'s contract.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         HEAP.fetch_sub(layout.size() as isize, Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds `GlobalAlloc`'s contract.
         unsafe { System.dealloc(block, layout) }
     }
 }
@@ -58,7 +58,7 @@ struct Side {
 }
 
 impl Side {
-    /// An engine on one NIC with one worker, which this thread borrows.
+    /// An engine on one NIC with no progress thread, so the caller drives its one worker.
     fn new() -> Result<Self> {
         let mut settings = Settings::default();
         (settings.nics, settings.progress_thread) = (vec!["null0".into()], false);
@@ -71,13 +71,14 @@ impl Side {
         Ok(Self { engine, pool })
     }
 
-    fn meet(&self, other: &Self) -> Result<(Peer, RemoteRegion)> {
+    fn connect(&self, other: &Self) -> Result<(Peer, RemoteRegion)> {
         let peer = self.engine.add_peer(&other.engine.metadata())?;
         let remote = peer.load_region(&other.pool.metadata())?;
         Ok((peer, remote))
     }
 
-    /// Pieces of which no two can be merged. Writes on an unknown provider would go by messages.
+    /// Prepares a read of pieces that cannot be merged. On an unknown provider, a write would use
+    /// active messages instead of RMA.
     fn prepare(&self, (peer, remote): &(Peer, RemoteRegion), count: usize) -> Result<Transfer> {
         let offset = |index: usize| index * 7 % POOL_PIECES * PIECE;
         let piece = |index| Descriptor {
@@ -104,7 +105,7 @@ fn best_of(count: usize, measure: fn(usize) -> Result<Cost>) -> Result<Cost> {
 
 fn descriptors(count: usize) -> Result<Cost> {
     let (side, mut cost) = (Side::new()?, Cost::default());
-    let own = side.meet(&side)?;
+    let own = side.connect(&side)?;
     run(&side.prepare(&own, 1)?)?;
     let transfer = cost.add(|| side.prepare(&own, count))?;
     cost.add(|| run(&transfer))?;
@@ -113,7 +114,7 @@ fn descriptors(count: usize) -> Result<Cost> {
 
 fn regions(count: usize) -> Result<Cost> {
     let (side, mut cost) = (Side::new()?, Cost::default());
-    let (peer, buffer) = (side.meet(&side)?.0, Arc::new(HostBuffer::new(PIECE)?));
+    let (peer, buffer) = (side.connect(&side)?.0, Arc::new(HostBuffer::new(PIECE)?));
     let held = cost.add(|| -> Result<_> {
         let locals =
             (0..count).map(|_| side.engine.register(buffer.clone())).collect::<Result<Vec<_>>>()?;
@@ -136,12 +137,12 @@ fn regions(count: usize) -> Result<Cost> {
     Ok(Cost { heap, ..cost })
 }
 
-/// Counts only the initiator's share of meeting each peer and reading from it.
+/// Counts only the initiator's cost of adding each peer and reading from it.
 fn peers(count: usize) -> Result<Cost> {
     let (side, mut cost, mut held) = (Side::new()?, Cost::default(), Vec::with_capacity(count));
     for _ in 0..count {
         let other = Side::new()?;
-        let known = cost.add(|| side.meet(&other))?;
+        let known = cost.add(|| side.connect(&other))?;
         let transfer = cost.add(|| side.prepare(&known, 1))?;
         cost.add(|| transfer.post(None))?;
         while cost.add(|| transfer.poll()).is_pending() {
@@ -156,7 +157,7 @@ fn peers(count: usize) -> Result<Cost> {
 
 fn operations_per_second(total: usize) -> Result<f64> {
     let side = Side::new()?;
-    let own = side.meet(&side)?;
+    let own = side.connect(&side)?;
     let (transfer, mut cost) = (side.prepare(&own, 10_000)?, Cost::default());
     cost.add(|| (0..total / 10_000).try_for_each(|_| run(&transfer)))?;
     Ok(own.0.counters().operations as f64 / cost.time.as_secs_f64())
@@ -168,7 +169,7 @@ fn operations_per_second_with(workers: usize) -> Result<f64> {
     settings.nics = (0..workers).map(|nic| format!("null{nic}")).collect();
     settings.threads = Some(workers);
     let side = Side::with(settings)?;
-    let own = side.meet(&side)?;
+    let own = side.connect(&side)?;
     let transfers = (0..4).map(|_| side.prepare(&own, 1_000_000)).collect::<Result<Vec<_>>>()?;
     let mut best = 0f64;
     for _ in 0..5 {
@@ -199,7 +200,7 @@ fn scaling() -> Result<()> {
 
 fn reposting(count: usize) -> Result<Duration> {
     let side = Side::new()?;
-    let own = side.meet(&side)?;
+    let own = side.connect(&side)?;
     let transfer = side.prepare(&own, count)?;
     let mut times = Vec::new();
     for _ in 0..15 {
@@ -220,7 +221,7 @@ fn resident_mebibytes() -> f64 {
     kibibytes.unwrap_or(f64::NAN) / 1024.0
 }
 
-/// The time that this process's threads have run.
+/// The CPU time of this process's threads.
 fn busy_seconds() -> f64 {
     let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
     let nanoseconds = threads.filter_map(|thread| {

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use device::{Copier, Extent, Packed, Packing};
-use private::{device, memory, sys, twin};
+use private::{device, sys, twin};
 use pure::plan::{Group, Piece, Planner, Regions, SegmentBounds};
 use pure::wire;
 use slingrail::vmm::{Allocator, Cutoff, Stream, Window};
@@ -40,7 +40,7 @@ fn main() -> Result {
     through_a_bounce_pool(&device)
 }
 
-/// The median of `runs`, after one that warms up.
+/// The median time of `runs` calls, after one warm-up call.
 fn median(runs: usize, mut run: impl FnMut() -> Result) -> Result<Duration> {
     run()?;
     let timed = |_| {
@@ -60,7 +60,7 @@ fn label(bytes: usize) -> String {
     }
 }
 
-/// A step shows a new buffer in a window of one slot, writes it back, and waits.
+/// Each step binds a new buffer to a one-slot window, writes it back, and waits.
 fn copy_against_remap(device: &Device) -> Result {
     let (allocator, stream) = (Allocator::new(device)?, Stream::new(device)?);
     println!("\n| Buffer | Copy in and out, µs | Remap, µs |\n|---|---|---|");
@@ -126,8 +126,9 @@ fn kernel_against_copies(device: &Device) -> Result {
     Ok(())
 }
 
-/// What the two ends of a NIC do for SGLang's 1.3 million pieces of 256 B: plan, write or check each
-/// message's table, and gather into a slot or scatter from it. Each end has one thread.
+/// Times the sender's and the receiver's work for SGLang's 1.3 million pieces of 256 B: plan, write
+/// or check each message's table, and gather into a slot or scatter from it. Each end has one
+/// thread.
 fn through_a_bounce_pool(device: &Device) -> Result {
     const LAYERS: usize = 160;
     const TOKENS: usize = 8192;

@@ -14,7 +14,7 @@ from contenders import CACHES, Mooncake, NixlLists, Slingrail, Wait, measure, pa
 LIBRARIES = {"slingrail": Slingrail, "Mooncake": Mooncake, "NIXL's lists": NixlLists}
 WORKLOADS = {
     "slingrail": ["one piece", "weights", *CACHES],
-    # On SGLang's whole shape it takes half a minute for each transfer.
+    # On SGLang's whole shape Mooncake takes half a minute for each transfer.
     "Mooncake": ["one piece", "weights", "vLLM", "SGLang, 512 tokens"],
     "NIXL's lists": ["SGLang"],
 }

@@ -1,7 +1,7 @@
-//! Links the module as the plugin is linked.
+//! Links the module with the same options as the NIXL plugin.
 
 fn main() {
-    // Threads and exit handlers of ours outlive a `dlclose`.
+    // The library's threads and exit handlers outlive a `dlclose`.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     println!("cargo::rerun-if-env-changed=SLINGRAIL_BUILD_RUNPATH");
     if let Some(path) =

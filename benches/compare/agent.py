@@ -66,7 +66,7 @@ class Local:
         return self.agent.get_xfer_descs(table, "DRAM")
 
     def choose(self, shape: Shape, remote_address: int) -> None:
-        """Does what a client does once, and leaves in `create` what it does for each request."""
+        """Does a client's one-time setup, and stores its per-request call in `self.create`."""
         agent, lists, arguments = self.agent, [], []
         for owner, address in (("NIXL_INIT_AGENT", self.address()), ("target", remote_address)):
             blocks, indexes = (

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 BYTES = 128 << 20
-# The quickest of the sizes tried.
+# The fastest of the send sizes that were tried.
 SEND_BYTES = 764 << 10
 
 
@@ -21,7 +21,7 @@ class Limit(Protocol):
 
 
 def rate_of(limit: Limit) -> float:
-    """In bytes a second, after one move to warm up."""
+    """The rate in bytes a second, after one move to warm up."""
     limit.move()
     began = time.perf_counter()
     limit.move()

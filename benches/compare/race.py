@@ -26,7 +26,7 @@ class Entrant(NamedTuple):
 @dataclass
 class Lap:
     timings: dict[Entrant, Timing] = field(default_factory=dict)
-    # In bytes a second. It is not measured beside short transfers.
+    # The reference rate in bytes a second. Short transfers have none.
     limit: float | None = None
 
 
@@ -45,7 +45,7 @@ class Pair:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Another backend's failure only puts it out of the race."""
+        """Resumes both agents. A failing backend other than ours is dropped from the round."""
         for agent in self.agents:
             agent.send_signal(signal.SIGCONT)
         try:

@@ -30,7 +30,7 @@ def timings(laps: list[Lap], entrant: Entrant) -> list[Timing]:
 
 
 def seconds(laps: list[Lap], backend: str) -> float:
-    """With the backend's better setting."""
+    """The median time, with the backend's faster progress-thread setting."""
     settings = (entrant for entrant in entrants(laps) if entrant.backend == backend)
     return least(median(timing.total for timing in timings(laps, each)) for each in settings)
 
@@ -40,7 +40,7 @@ def rate(results: Results, shape: Shape, backend: str) -> float:
 
 
 def lead(laps: list[Lap]) -> float:
-    """The best other entrant's time over ours."""
+    """The fastest other backend's time divided by ours."""
     return least(
         median(
             lap.timings[other].total / lap.timings[US].total for lap in laps if other in lap.timings

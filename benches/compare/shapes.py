@@ -10,7 +10,7 @@ KIB, MIB = 1 << 10, 1 << 20
 
 
 class Form(Enum):
-    """How a client tells NIXL of the pieces."""
+    """How a client passes its descriptors to NIXL."""
 
     LISTED = "`make_prepped_xfer` on lists of the scattered pieces"
     INDEXED = "`make_prepped_xfer` with indexes into lists of all blocks, as vLLM does"

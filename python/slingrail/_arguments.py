@@ -23,7 +23,7 @@ def wrong_type(what: str, takes: str, value: object) -> ArgumentTypeError:
 
 
 def _kind(value: Any) -> str:
-    """NumPy's letter for the type of an array or a scalar, or else nothing."""
+    """NumPy's letter for the type of an array or a scalar, or else an empty string."""
     return str(getattr(getattr(value, "dtype", None), "kind", ""))
 
 
@@ -64,7 +64,7 @@ def seconds(timeout: Any) -> float:
 
 
 def log_level(level: object) -> int | None:
-    """As `logging` numbers it, from its own numbers and names and from slingrail's."""
+    """Converts a level's number or name, `logging`'s or slingrail's, to a `logging` number."""
     if isinstance(level, int) and not isinstance(level, bool):
         return level
     name = str(level).strip()
@@ -88,7 +88,7 @@ def _is_bool(value: object) -> bool:
 
 
 def integer(what: str, value: Any) -> int:
-    """NumPy would take a bool as a mask, and keep an axis for an array of one element."""
+    """Refuses bools and one-element arrays, which NumPy does not treat as integer indexes."""
     if type(value) is not int:
         try:
             if _is_bool(value) or getattr(value, "ndim", 0) != 0:
@@ -113,12 +113,12 @@ def index(parts: object) -> list[object]:
 
 
 def names(given: Iterable[object]) -> list[str]:
-    """Those of a list's tensors are their places."""
+    """Tensor names as strings. A tensor that was registered in a list is named by its index."""
     return [str(it) if type(it) is int else text("a tensor's name", it) for it in given]
 
 
 def pages(given: Any) -> tuple[bytes, int | None]:
-    """Their numbers as 64-bit integers, and the length of the mask if they are one."""
+    """The page numbers as 64-bit integers, and the mask's length if `given` is a mask."""
     try:
         if hasattr(given, "cpu"):
             given = given.cpu()
@@ -137,7 +137,7 @@ def pages(given: Any) -> tuple[bytes, int | None]:
 
 
 def _pages_of_array(given: Any) -> tuple[bytes, int | None]:
-    """It takes no Python object for each."""
+    """The fast path for NumPy arrays, which creates no Python object per page."""
     if given.ndim != 1 or (given.size and given.dtype.kind not in "biu"):
         raise TypeError(f"these have the shape {given.shape} and the type {given.dtype}")
     if given.dtype.kind == "b":

@@ -15,10 +15,10 @@ class _Closable(Protocol):
 
 
 class Resource:
-    """What an engine, a peer or a registration has to close. It never refers to its handles.
+    """The closable state of an engine, peer or registration. It never refers to its handles.
 
-    Each step can be repeated, and waits for another thread that is in it. So there is no lock, which
-    the collector or a fork could find held.
+    Each step is idempotent, and waits for any other thread in that step. So no lock is needed,
+    which the garbage collector or a fork could find held.
     """
 
     def __init__(self, native: _Closable | None, timeout: float) -> None:
@@ -42,11 +42,11 @@ class Resource:
             self.release()
 
     def release(self) -> None:
-        """Nothing moves any more."""
+        """Frees what a subclass holds. Called once no transfer can access the memory."""
 
 
 def when_collected(handle: object, close: Callable[[], None]) -> None:
-    """Engines close what is left at exit, in the right order."""
+    """Calls `close` on garbage collection, but not at exit, where engines close in order."""
     weakref.finalize(handle, close).atexit = False
 
 
@@ -64,9 +64,9 @@ class Closing(Handle):
     _resource: Resource
 
     def close(self) -> None:
-        """Closes it, once its transfers have ended. Nothing of them moves when this returns.
+        """Closes the object once its transfers have ended. No bytes move after this returns.
 
-        Ctrl-C cancels those that are left. A failure that nobody has waited for is logged.
+        Ctrl-C cancels the remaining transfers. A failure that nobody has waited for is logged.
         """
         self._resource.close()
         _events.deliver()

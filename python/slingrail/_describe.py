@@ -19,23 +19,23 @@ class Description(NamedTuple):
     shape: Sequence[int]
     # In bytes.
     strides: Sequence[int]
-    # Keeps the memory.
+    # The object that keeps the memory alive.
     owner: object
     is_writable: bool = True
     framework: Framework | None = None
-    # It is PyTorch's, and can be given other memory.
+    # True for a PyTorch tensor, whose storage can be replaced.
     is_movable: bool = False
 
 
 def flatten(tensors: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Names what dicts, lists and tuples hold, with dots between the levels."""
+    """Yields the tensors in nested dicts, lists and tuples, each with its dotted name."""
     if not isinstance(tensors, Mapping | list | tuple):
         yield prefix, tensors
         return
     if depth > _DEEPEST_NESTING:
         raise ArgumentError(f"dicts and lists can be nested only {_DEEPEST_NESTING} deep")
     items = tensors.items() if isinstance(tensors, Mapping) else enumerate(tensors)
-    # That marks what `state_dict` gives.
+    # The attribute `_metadata` marks a dict from `state_dict()`.
     if isinstance(tensors, dict) and hasattr(tensors, "_metadata") and "torch" in sys.modules:
         items = dict(zip(tensors, _storage.parameters_for(tensors.values()), strict=True)).items()
     for key, value in items:
@@ -43,7 +43,7 @@ def flatten(tensors: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[st
 
 
 def _is_a(tensor: object, library: str, kind: str) -> bool:
-    """We import none of the libraries."""
+    """`isinstance`, without importing the library."""
     return isinstance(tensor, getattr(sys.modules.get(library), kind, ()))
 
 
@@ -101,7 +101,7 @@ def _of_torch(name: str, tensor: Any, guard: Callable[[str, Any], None]) -> Desc
 def _with_its_base(
     name: str, view: Any, found: Description, guard: Callable[[str, Any], None]
 ) -> Description:
-    """The array or tensor whose memory a view shows can be resized under it."""
+    """Guards the array or tensor that a view is based on, since that base can be resized."""
     while True:
         base = view.obj if isinstance(view, memoryview) else getattr(view, "base", None)
         if base is None:
@@ -124,12 +124,12 @@ def _of_numpy(array: Any) -> Description:
     try:
         return _of_buffer(array)
     except ValueError:
-        # The protocol has no code for types such as bfloat16 and float8.
+        # The buffer protocol has no code for types such as bfloat16 and float8.
         return _of_buffer(array.view(f"V{array.itemsize}"))._replace(dtype=str(array.dtype))
 
 
 def _of_jax(array: Any) -> Description:
-    """JAX takes it that an array never changes, so it is ready once, and is never written."""
+    """JAX arrays are immutable, so one wait for readiness is enough, and they are read-only."""
     if len(array.devices()) != 1:
         raise ValueError("it is on several devices, so register the data of its addressable_shards")
     return _of_capsule(array.block_until_ready(), {})._replace(is_writable=False)
@@ -177,7 +177,7 @@ def _of_capsule(tensor: Any, stream: dict[str, int]) -> Description:
     try:
         capsule = tensor.__dlpack__(**stream, max_version=(1, 0))
     except TypeError:
-        # The protocol asks for this second try, for libraries from before its version 1.
+        # DLPack prescribes this retry for libraries that predate its version 1.
         capsule = tensor.__dlpack__(**stream)
     found = _native.DLPack(capsule)
     code, bits, lanes = found.dtype

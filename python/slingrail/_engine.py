@@ -55,7 +55,7 @@ class Engine(Closing):
         strided, empty or tied to another. If one is given other memory, the registration closes.
 
         With `read_only`, neither a peer nor this engine writes them. It returns once the current
-        stream, or `after`, has done its work. With `after=False` no call waits on their account.
+        stream, or `after`, has done its work. With `after=False` no call waits for their streams.
         """
         registration = Registration(self._open.registry)
         try:
@@ -86,7 +86,7 @@ class Engine(Closing):
         )
 
     def notifications(self, timeout: Timeout = 0) -> list[Notification]:
-        """Takes those that have arrived, each sender's in order.
+        """Takes the notifications that have arrived, each sender's in order.
 
         If there are none, it waits for up to `timeout` seconds, or for ever if that is `None`.
         """
@@ -100,7 +100,7 @@ class Engine(Closing):
 
     @property
     def rails(self) -> dict[str, dict[str, int]]:
-        """Its ways out, by name, each with the totals of the transfers that we started on it."""
+        """The engine's rails by name, each with the counters of the transfers started on it."""
         return dict(self._native.rails())
 
     def __repr__(self) -> str:

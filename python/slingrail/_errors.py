@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """The base of them all."""
+    """The base class of slingrail's exceptions."""
 
 
 class SettingError(Error, ValueError):
@@ -49,7 +49,7 @@ class PeerLostError(NetworkError):
 
 
 class RefusedError(Error):
-    """The peer turned the transfer down, usually because it has closed those tensors."""
+    """The peer refused the transfer, usually because it has closed those tensors."""
 
 
 class NotificationsFullError(Error):
@@ -57,7 +57,7 @@ class NotificationsFullError(Error):
 
 
 class WaitTimeoutError(Error, TimeoutError):
-    """A wait's own time is up. The transfer goes on."""
+    """A wait has timed out. The transfer keeps running."""
 
 
 class CancelledError(Error):

@@ -1,4 +1,4 @@
-"""Brings the engines' log lines, and the ends of awaited transfers, into Python."""
+"""Brings the engines' log lines, and the completions of awaited transfers, into Python."""
 
 import logging
 import os
@@ -10,12 +10,12 @@ from . import _arguments, _native
 
 logger = logging.getLogger("slingrail")
 
-# What to call when the transfer of that number has ended.
+# Completion callbacks, by the number that was passed to `Transfer.watch`.
 waiters: dict[int, Callable[[], None]] = {}
 
 
 def start_thread(work: Callable[[], None]) -> None:
-    """It inherits a mask that blocks every signal, which are the application's to take."""
+    """Starts a thread with all signals blocked, so that the application's threads get them."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         threading.Thread(target=work, name="slingrail", daemon=True).start()

@@ -18,8 +18,8 @@ class Peer(Closing):
     def notify(self, message: bytes, *, after: After = None) -> None:
         """Sends up to 16 MiB, and returns without waiting for them to arrive.
 
-        They leave after the work that is queued on the current stream of each GPU on which the
-        engine has tensors. `after` is as for `Transfer.post`.
+        The message is sent after the work that is queued on the current stream of each GPU on which
+        the engine has tensors. `after` is as for `Transfer.post`.
         """
         message = _arguments.binary("a notification", message)
         self._registry.look_for_moves()
@@ -27,7 +27,7 @@ class Peer(Closing):
 
     @property
     def counters(self) -> dict[str, int]:
-        """The totals of our transfers with it."""
+        """The counters of our transfers with this peer."""
         return self._native.counters()
 
     def __repr__(self) -> str:

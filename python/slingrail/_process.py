@@ -1,4 +1,4 @@
-"""The open engines of this process, and what its forks and its end mean for them."""
+"""The open engines of this process, and their handling at fork and at exit."""
 
 import atexit
 import contextlib
@@ -23,11 +23,11 @@ class OpenEngine(Resource):
         self._engine.flush()
 
     def close_soon(self) -> None:
-        """For the collector, which must not wait for a peer."""
+        """Closes without waiting for a peer, which the garbage collector must not do."""
         if self._engine.is_flushed():
             self.close()
         else:
-            # If no thread can be started, it closes at exit.
+            # If no thread can be started, the engine closes at exit.
             with contextlib.suppress(RuntimeError):
                 _events.start_thread(self.close)
 
@@ -37,7 +37,7 @@ class OpenEngine(Resource):
         engines.pop(self.metadata, None)
 
 
-# By their metadata.
+# The open engines, by their metadata.
 engines: dict[bytes, OpenEngine] = {}
 
 
@@ -53,7 +53,7 @@ def _finish() -> None:
 @atexit.register
 def _close() -> None:
     try:
-        # One of them may be another's peer, so none closes before all have finished.
+        # One engine may be another's peer, so none closes before all have finished.
         for engine in list(engines.values()):
             engine.finish()
     finally:

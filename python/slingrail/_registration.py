@@ -1,4 +1,4 @@
-"""What a registration holds, and what an engine knows of all its registrations."""
+"""The state of one registration, and an engine's registry of them all."""
 
 import time
 from collections.abc import Hashable, Iterable
@@ -10,7 +10,7 @@ from ._describe import Description, describe, flatten
 from ._errors import ArgumentError, MovedError
 from ._streams import After, Framework, to_follow
 
-# In seconds. A check of all tensors that takes longer is not repeated throughout a burst of calls.
+# Seconds. A check for moved tensors that takes longer is rate-limited during a burst of calls.
 _QUICK_CHECK = 1e-3
 
 
@@ -24,7 +24,7 @@ class Registration(Resource):
         self.frameworks: dict[Hashable, Framework] = {}
         # Each PyTorch tensor, with the address and the strides that it had.
         self.movable: dict[str, tuple[Any, int, tuple[int, ...]]] = {}
-        # Why it has closed by itself.
+        # The error message, if the registration has closed because a tensor moved.
         self.moved: str | None = None
         self._guards: set[_storage.Guard] = set()
 
@@ -55,7 +55,7 @@ class Registration(Resource):
         self._guards.add(_storage.guard(tensor, self, name))
 
     def look_for_moves(self, names: Iterable[str]) -> None:
-        """A guard sees no `param.data = ...` while something else holds the old storage."""
+        """Compares addresses: a guard misses `param.data = ...` if the old storage lives on."""
         movable = self.movable
         for name in names if movable else ():
             tensor, address, strides = movable[name]
@@ -87,7 +87,7 @@ class Registration(Resource):
 
 
 class Selection:
-    """Some of a registration's tensors. It has only their names, so that closing lets go of them."""
+    """Some of a registration's tensors. Only names are kept, so that closing releases them."""
 
     def __init__(self, registration: Registration, names: Iterable[str]) -> None:
         self.registration, members = registration, registration.members
@@ -99,7 +99,7 @@ class Selection:
         self.registration.look_for_moves(self._movable)
 
     def check(self) -> None:
-        """Raises if one has moved."""
+        """Raises `MovedError` if a selected tensor has moved."""
         self.registration.check(self._movable)
 
     def frameworks(self) -> Iterable[Framework]:
@@ -107,7 +107,7 @@ class Selection:
 
 
 class Registry:
-    """An engine's open registrations. A notification may speak of any of them."""
+    """An engine's open registrations. A notification may refer to any of them."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
@@ -126,7 +126,7 @@ class Registry:
             self._frameworks.get(key, {}).pop(registration, None)
 
     def frameworks(self) -> list[Framework]:
-        """One for each key. No Python code runs in between, so no other thread does."""
+        """One framework per key. The iteration runs no Python code, so it needs no lock."""
         in_use = filter(None, self._frameworks.values())
         return list(map(next, map(iter, map(dict.values, in_use))))
 

@@ -1,6 +1,6 @@
-"""Keeps PyTorch from freeing registered memory, and notices when a tensor leaves it.
+"""Keeps PyTorch from freeing registered memory, and detects when a tensor is moved.
 
-To hold a storage is not enough, since `resize_` and `share_memory_` give the same storage other
+Holding a storage is not enough, since `resize_` and `share_memory_` give the same storage other
 memory. So those methods first close the registrations, and what would resize it from C++ is refused.
 """
 
@@ -26,7 +26,7 @@ NEW_DATA = "it was given other data"
 
 class Listener(Protocol):
     def on_moved(self, name: str, how: str) -> None:
-        """Returns once nothing moves in the tensor's memory, and its guard has been released."""
+        """Returns once no transfer accesses the tensor's memory, and its guard is released."""
 
 
 def _torch() -> Any:
@@ -35,9 +35,9 @@ def _torch() -> Any:
 
 @functools.cache
 def _resizable_offset() -> int | None:
-    """Where a `StorageImpl` has its flag, which Python can read but not set.
+    """The offset of `StorageImpl`'s resizable flag, which Python can read but not set.
 
-    It follows the data pointer and the size, and is the byte there that changes the answer.
+    The flag follows the data pointer and the size. It is the byte that changes `resizable()`.
     """
     probe = _torch().UntypedStorage(8, device="cpu")
     for offset in range(56, 72):
@@ -57,7 +57,7 @@ def _set_resizable(storage: Any, is_resizable: bool) -> None:
 
 @functools.cache
 def _announces_free() -> bool:
-    """Whether a storage's Python object always ends before its memory, as from PyTorch 2.10 on."""
+    """Whether a storage's Python object is always finalized before its memory (PyTorch 2.10+)."""
     torch = _torch()
     tensor = torch.empty(8, device="cpu")
     storage = tensor.untyped_storage()
@@ -81,9 +81,10 @@ class Guard:
 
     def __init__(self, storage: Any) -> None:
         self._key: int = storage._cdata
-        # Each with the name of one of its tensors in the storage.
+        # Each listener maps to the name of one of its tensors in the storage.
         self.listeners: dict[Listener, str] = {}
-        # The registered tensors hold the storage, so it ends only when they have left it.
+        # The registered tensors hold the storage, so it is freed only once they all have other
+        # data.
         self._storage = weakref.ref(storage, lambda _: self.announce(NEW_DATA))
         self._held = None if _announces_free() else storage
         self._was_resizable: bool = storage.resizable()
@@ -122,13 +123,13 @@ class Guard:
 
 
 _guards: dict[int, Guard] = {}
-# The collector can run a release while this thread holds it.
+# Reentrant, since the garbage collector can call `release` while this thread holds the lock.
 _lock = threading.RLock()
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def guard(tensor: Any, listener: Listener, name: str) -> Guard:
-    """Ask for the tensor's address only after this."""
+    """Guards the tensor's storage. Read the tensor's address only after this returns."""
     storage = tensor.untyped_storage()
     _watch_modules()
     with _lock:
@@ -138,7 +139,7 @@ def guard(tensor: Any, listener: Listener, name: str) -> Guard:
         if found is None or _guards.get(storage._cdata) is not found:
             found = _guards[storage._cdata] = Guard(storage)
             found.listeners[listener] = name
-    # A queue's thread may have begun to move it.
+    # A multiprocessing queue's thread may be moving the storage to shared memory, so wait for it.
     if sharing := _torch().storage._share_memory_map.get(storage._cdata):
         with sharing:
             pass
@@ -175,8 +176,8 @@ def _place(tensor: Any) -> object:
 def parameters_for(aliases: Iterable[Any]) -> list[Any]:
     """The parameters that a state dict's tensors stand for, or else the tensors themselves.
 
-    `param.data = ...` leaves the state dict's alias as it was, and nothing leads from that to the
-    parameter, so it is looked for among all objects.
+    `param.data = ...` leaves the state dict's alias as it was, and the alias does not refer to the
+    parameter, so the parameter is looked for among all objects.
     """
     torch = _torch()
     kinds = [torch.nn.Parameter]

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 from . import _native
 from ._arguments import wrong_type
 
-# Whether it is HIP's, and its ordinal.
+# A GPU as (is_hip, ordinal).
 Gpu: TypeAlias = tuple[bool, int]
 RawStream: TypeAlias = tuple[Gpu, int]
 
@@ -26,7 +26,7 @@ After: TypeAlias = Stream | Literal[False] | None
 
 
 class Framework(NamedTuple):
-    """A library that may have work queued on a tensor. Those with one key give the same streams."""
+    """A library that may have work queued on a tensor. Equal keys mean the same streams."""
 
     key: Hashable
     current_streams: Callable[[], list[RawStream]]
@@ -76,7 +76,7 @@ def own_stream(gpu: Gpu) -> int:
 
 
 def of_dlpack(tensor: Any, gpu: Gpu) -> Framework:
-    """An export makes the stream that it is given wait for the library's current one."""
+    """A DLPack export makes the given stream wait for the library's current stream."""
     if (cupy := sys.modules.get("cupy")) and isinstance(tensor, cupy.ndarray):
         return Framework(("cupy", gpu), lambda: [(gpu, cupy.cuda.get_current_stream(gpu[1]).ptr)])
 

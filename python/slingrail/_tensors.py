@@ -28,7 +28,7 @@ def _info(native: _native.Tensors | _native.Remote) -> dict[str, TensorInfo]:
 class RemoteTensors(Handle):
     """A peer's tensors, from `Engine.load`. They are selected and indexed as `Tensors` are."""
 
-    # Indexing must not make it look like a sequence.
+    # Indexing must not make this object look like a sequence.
     __iter__ = None
 
     def __init__(self, native: _native.Remote, peer: Peer) -> None:
@@ -41,11 +41,11 @@ class RemoteTensors(Handle):
         return _info(self._native)
 
     def select(self, *names: str | int) -> "RemoteTensors":
-        """Only these."""
+        """Only the tensors with these names."""
         return RemoteTensors(self._native.select(_arguments.names(names)), self.peer)
 
     def __getitem__(self, index: Index) -> "RemoteTensors":
-        """The same part of each."""
+        """The same slice of each tensor."""
         return RemoteTensors(self._native.index(_arguments.index(index)), self.peer)
 
     def __repr__(self) -> str:
@@ -53,7 +53,7 @@ class RemoteTensors(Handle):
 
 
 class Owner:
-    """All parts of a registration share it. When it is collected, the registration closes."""
+    """Shared by all views of a registration, which closes when this is garbage-collected."""
 
     def __init__(
         self, engine: object, native: _native.Engine, opened: Resource, registration: Registration
@@ -92,13 +92,13 @@ class Tensors(Closing):
         return _info(self._native)
 
     def select(self, *names: str | int) -> "Tensors":
-        """Only these."""
+        """Only the tensors with these names."""
         chosen = _arguments.names(names)
         selection = Selection(self._selection.registration, chosen)
         return Tensors(self._native.select(chosen), self._owner, selection)
 
     def __getitem__(self, index: Index) -> "Tensors":
-        """The same part of each, as in `cache[:, 4:8]` or `weights[..., ::2]`."""
+        """The same slice of each tensor, as in `cache[:, 4:8]` or `weights[..., ::2]`."""
         return Tensors(self._native.index(_arguments.index(index)), self._owner, self._selection)
 
     def read(
@@ -114,8 +114,8 @@ class Tensors(Closing):
     ) -> Transfer:
         """Starts to copy the peer's tensors into these, and returns at once.
 
-        `pages` is a list, array or mask of places along `axis`, and only those move, in every tensor.
-        The peer's are `remote_pages`, or else the same. `notify` and `after` are as for
+        `pages` is a list, array or mask of indexes along `axis`, and only those move, in every
+        tensor. The peer's are `remote_pages`, or else the same. `notify` and `after` are as for
         `Transfer.post`, which is left to the caller if `post` is false.
         """
         return self._start(False, remote, (pages, remote_pages, axis), notify, after, post)

@@ -14,8 +14,8 @@ from ._errors import WaitTimeoutError
 from ._registration import Selection
 from ._streams import After, Stream, raw, to_follow
 
-# What closing waits for each transfer, and the handles that it needs. They are held here, where the
-# collector cannot take them along with a `Transfer` that is still running.
+# For each transfer, the resources whose `close` waits for it, and the handles that it needs. This
+# global keeps them alive if a running `Transfer` is garbage-collected.
 _needs: dict[_native.Transfer, tuple[tuple[Resource, ...], object]] = {}
 _numbers = itertools.count()
 
@@ -43,14 +43,14 @@ class Transfer(Handle):
         handles: object,
     ) -> None:
         self._native, self._selection, self._writes = native, selection, writes
-        # A tensor that moves while it is being read into does not get the bytes.
+        # Set by a read: a destination tensor that moves meanwhile does not get the bytes.
         self._has_to_check = False
         _needs[native] = resources, handles
         for resource in resources:
             resource.transfers.add(native)
 
     def post(self, notify: bytes | None = None, *, after: After = None) -> "Transfer":
-        """Starts it, or starts it again, at no cost for each piece. It returns at once.
+        """Starts or restarts the transfer, at no cost per piece, and returns at once.
 
         It begins after the work that is queued on the current stream of each GPU concerned. A stream
         as `after` takes the place of its GPU's, and with `after=False` it waits for none.
@@ -64,7 +64,7 @@ class Transfer(Handle):
         return self
 
     def hold(self, stream: Stream) -> "Transfer":
-        """Makes what is queued on `stream` from now on wait for its end. It returns at once.
+        """Makes work queued on `stream` from now on wait for the transfer. Returns at once.
 
         The stream goes on after a failure too, so call `wait` or `done` before trusting results.
         Until its end, free no GPU memory and launch no kernel for the first time: that can block
@@ -112,7 +112,7 @@ class Transfer(Handle):
             _events.waiters.pop(number, None)
 
     def cancel(self) -> None:
-        """Stops it, and returns once nothing of it moves in our memory. It can be posted again."""
+        """Stops the transfer, which can be reposted. Returns once it cannot touch our memory."""
         self._native.cancel()
 
     @property

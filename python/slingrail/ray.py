@@ -41,7 +41,7 @@ _KEPT_PEERS = 1000
 def register() -> None:
     """Makes the transports known to Ray, for the actors that this process makes from now on."""
     for transport in _Transport, _NoCopyTransport:
-        # In an actor, Ray may have done it.
+        # In an actor, Ray may have registered the transport already.
         with contextlib.suppress(ValueError):
             ray.experimental.register_tensor_transport(
                 transport.NAME, ["cuda", "cpu"], transport, torch.Tensor
@@ -58,7 +58,7 @@ def register() -> None:
 
 
 class _RegistersWhenLoaded:
-    """Ray tells an actor of its transports only once, but loads its class at each restart."""
+    """Ray registers an actor's transports only once, but loads its class at each restart."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return register, ()
@@ -69,7 +69,7 @@ class _Metadata(TensorTransportMetadata):  # type: ignore[misc]
     tensors_metadata: bytes = b""
     # Each tensor's kind of device.
     devices: list[str] = dataclasses.field(default_factory=list)
-    # Those that are no array of elements, such as sparse ones, by their places.
+    # Tensors that are not plain strided arrays, such as sparse ones, by their index.
     pickled: dict[int, bytes] = dataclasses.field(default_factory=dict)
 
 
@@ -79,7 +79,7 @@ class _Fetch(FetchRequest):  # type: ignore[misc]
     registered: Tensors
 
     def __del__(self) -> None:
-        """Ray drops the fetches that it has given up, and then nothing may land in their targets."""
+        """Ray drops the fetches that it abandons, and their buffers must not be written later."""
         self.transfer.cancel()
 
 
@@ -99,7 +99,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _identity(tensor: torch.Tensor) -> object:
-    """Tied tensors have the same."""
+    """A key that is equal for tied tensors."""
     if not _is_array(tensor):
         return id(tensor)
     place = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
@@ -243,8 +243,8 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
 
     def abort_transport(self, obj_id: str, communicator_metadata: CommunicatorMetadata) -> None:
         with _lock:
-            doomed = [transfer for transfer, its in self._fetching.items() if its == obj_id]
-        for transfer in doomed:
+            aborted = [transfer for transfer, its in self._fetching.items() if its == obj_id]
+        for transfer in aborted:
             transfer.cancel()
 
 

@@ -41,7 +41,7 @@ class MemoryPool:
 
     def __init__(self, device: "torch.device | str | int | None" = None) -> None:
         self._ordinal = _ordinal(device)
-        # PyTorch calls an allocator after its pool has gone, so there is one, which stays.
+        # PyTorch calls an allocator after its pool is gone, so all pools share a permanent one.
         if not _allocators:
             functions = _native.allocator_functions(bool(torch.version.hip))
             _allocators.append(torch._C._cuda_customAllocator(*functions))
@@ -50,7 +50,7 @@ class MemoryPool:
 
     @contextlib.contextmanager
     def use(self) -> Iterator[None]:
-        """Within it, this thread's tensors on the pool's GPU are made in the pool."""
+        """In this context, this thread's tensors on the pool's GPU are made in the pool."""
         with torch.cuda.use_mem_pool(self.pool, self._ordinal):
             yield
 
@@ -77,7 +77,7 @@ class _Arena:
 
 
 class _Bytes:
-    """Lends an arena's memory to a tensor, which keeps this alive."""
+    """Exposes an arena's memory to a tensor, which keeps this object and the arena alive."""
 
     def __init__(self, arena: _Arena, size: int) -> None:
         self._arena = arena
@@ -151,7 +151,7 @@ class GrowingCache:
         self.tensors, self.registered, self.pages = tensors, self._registrations[-1], pages
 
     def close(self) -> None:
-        """Deregisters it. The memory goes with its last tensor."""
+        """Deregisters the cache. Its memory is freed with its last tensor."""
         for registration in self._registrations:
             registration.close()
 

@@ -1,4 +1,4 @@
-//! Values that Python closes at a moment of its choosing.
+//! Values that Python closes explicitly, while other threads may be using them.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -19,7 +19,7 @@ struct Shared<T> {
 pub struct Closable<T>(ProcessLocal<Shared<T>>, &'static str);
 
 impl<T: Send + Sync> Closable<T> {
-    /// `what` is its name in an error, with its verb.
+    /// `what` begins the error message for a closed value, as in "the engine has".
     pub fn new(value: T, what: &'static str) -> Self {
         let shared = Shared { value: Some(Arc::new(value)).into(), closing: Mutex::default() };
         Self(ProcessLocal::new(shared), what)
@@ -29,7 +29,7 @@ impl<T: Send + Sync> Closable<T> {
         lock(&self.0.get()?.value).clone().ok_or_else(|| closed(self.1))
     }
 
-    /// Returns once it has been dropped, which waits for the calls that use it.
+    /// Waits for the calls that are using the value, then drops it.
     pub fn close(&self, py: Python) {
         let Ok(Shared { value, closing }) = self.0.get() else { return };
         py.detach(|| {

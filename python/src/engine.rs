@@ -38,7 +38,7 @@ impl Engine {
         Ok(self.0.get()?.metadata())
     }
 
-    /// In seconds.
+    /// The setting `timeout`, in seconds.
     fn timeout(&self) -> Result<f64> {
         Ok(self.0.get()?.settings().timeout.as_secs_f64())
     }

@@ -1,11 +1,11 @@
-//! Which exception each error is.
+//! Maps the library's errors to Python exceptions.
 
 use pyo3::prelude::*;
 use slingrail::{DeviceError, Error};
 
 pub type Result<T> = std::result::Result<T, Failure>;
 
-/// It can be made without the GIL.
+/// An exception to raise, which can be constructed without the GIL.
 pub enum Failure {
     /// The name of a class in `slingrail._errors`, and its message.
     Ours(&'static str, String),

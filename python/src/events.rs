@@ -1,6 +1,6 @@
-//! What the engines' threads have for Python: lines of the log, and the ends of awaited transfers.
+//! Events from the engines' threads to Python: log lines, and completions of awaited transfers.
 //!
-//! They are queued, and a descriptor says so.
+//! Events are queued, and an eventfd signals them.
 
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
@@ -19,7 +19,7 @@ use tracing_subscriber::layer::SubscriberExt;
 use crate::errors::{Failure, Result};
 use crate::lock;
 
-/// More wait only if Python has not run for long, and are dropped.
+/// Further log lines are dropped. The queue fills only if Python has not run for a long time.
 const MAX_LINES: usize = 10_000;
 
 struct Queue {
@@ -34,11 +34,11 @@ const fn empty_queue() -> Mutex<Queue> {
 
 static FIRST_QUEUE: Mutex<Queue> = empty_queue();
 static QUEUE: AtomicPtr<Mutex<Queue>> = AtomicPtr::new((&raw const FIRST_QUEUE).cast_mut());
-/// The lowest level that is wanted, as `logging` numbers them.
+/// The lowest log level that is wanted, as `logging` numbers them.
 static THRESHOLD: AtomicU8 = AtomicU8::new(30);
 
 fn queue() -> MutexGuard<'static, Queue> {
-    // SAFETY: it points to a static or to a box that is never freed.
+    // SAFETY: `QUEUE` points to a static or to a box that is never freed.
     lock(unsafe { &*QUEUE.load(Acquire) })
 }
 
@@ -50,14 +50,14 @@ pub fn forget() {
 fn push(add: impl FnOnce(&mut Queue)) {
     let mut queue = queue();
     add(&mut queue);
-    // It fails only when it has long been readable.
+    // The write fails only if the eventfd's counter is full, and then it is already readable.
     queue.signal.iter().for_each(|signal| _ = rustix::io::write(signal, &1u64.to_ne_bytes()));
 }
 
-/// Wakes whoever awaits the transfer of that number.
-pub struct Ending(pub u64);
+/// A waker that queues the completion of the transfer with this number.
+pub struct CompletionWaker(pub u64);
 
-impl Wake for Ending {
+impl Wake for CompletionWaker {
     fn wake(self: Arc<Self>) {
         push(|queue| queue.ended.push(self.0));
     }
@@ -68,7 +68,7 @@ fn number(metadata: &Metadata) -> u8 {
     levels.into_iter().find(|(level, _)| level == metadata.level()).map_or(5, |(_, number)| number)
 }
 
-/// Takes lines of that level.
+/// A writer that queues log lines at this `logging` level.
 struct Log(u8);
 
 impl Write for Log {
@@ -95,14 +95,14 @@ impl MakeWriter<'_> for Log {
     }
 }
 
-/// Sets the level. Gives the descriptor to watch, the first time in each process.
+/// Sets the log level. The first call in each process returns the eventfd to watch.
 #[pyfunction]
 pub fn open_events(threshold: u8) -> Result<Option<RawFd>> {
     THRESHOLD.store(threshold, Relaxed);
     let is_wanted = dynamic_filter_fn(|metadata, _| number(metadata) >= THRESHOLD.load(Relaxed));
     let log = tracing_subscriber::fmt().with_writer(Log(0)).with_max_level(Level::TRACE);
     let log = log.without_time().with_level(false).with_target(false).finish().with(is_wanted);
-    // It fails only if this has run before.
+    // The call fails only if an earlier one has set the subscriber.
     let _ = tracing::subscriber::set_global_default(log);
     let signal = &mut queue().signal;
     if signal.is_some() {

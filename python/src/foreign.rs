@@ -1,4 +1,4 @@
-//! Where other libraries' arrays lie: by DLPack, and by the buffer protocol.
+//! Finds the memory of other libraries' arrays, through DLPack or the buffer protocol.
 
 use std::ffi::c_int;
 
@@ -9,17 +9,17 @@ use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
-/// An array that a DLPack capsule has lent us, until this is dropped.
+/// An array imported from a DLPack capsule. Its memory stays valid until this is dropped.
 #[pyclass(frozen)]
 pub struct DLPack {
     #[pyo3(get)]
     address: usize,
-    /// Its code, bits and lanes.
+    /// DLPack's type code, bits and lanes.
     #[pyo3(get)]
     dtype: (u8, u8, u16),
     #[pyo3(get)]
     shape: Vec<i64>,
-    /// In elements.
+    /// Strides in elements, not bytes.
     #[pyo3(get)]
     strides: Vec<i64>,
     #[pyo3(get)]
@@ -49,7 +49,8 @@ impl DLPack {
     }
 }
 
-/// A `Py_buffer`. PyO3 has it only in wheels that leave out Python 3.10, where it is the same.
+/// A `Py_buffer`. PyO3 exposes it only in abi3 wheels for Python 3.11 and later, but 3.10 has the
+/// same layout.
 #[derive(Default)]
 #[repr(C)]
 struct Buffer {
@@ -62,17 +63,17 @@ unsafe extern "C" {
     fn PyBuffer_Release(buffer: *mut Buffer);
 }
 
-/// The address of its first element, which is all that a `memoryview` does not tell.
+/// The address of the view's first element, the one field that a `memoryview` does not expose.
 #[pyfunction]
 pub fn buffer_address(view: &Bound<PyMemoryView>) -> PyResult<usize> {
     const FULL_READ_ONLY: c_int = 0x11c;
     let mut buffer = Buffer::default();
-    // SAFETY: we hold the GIL and the view, and the record has room for a `Py_buffer`.
+    // SAFETY: we hold the GIL and the view, and `buffer` has room for a `Py_buffer`.
     if unsafe { PyObject_GetBuffer(view.as_ptr(), &mut buffer, FULL_READ_ONLY) } != 0 {
         return Err(PyErr::fetch(view.py()));
     }
     let address = buffer.address;
-    // SAFETY: it was filled above.
+    // SAFETY: `buffer` was filled above.
     unsafe { PyBuffer_Release(&mut buffer) };
     Ok(address)
 }

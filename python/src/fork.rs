@@ -10,7 +10,7 @@ use crate::events;
 /// How many forks lie between the process that loaded the module and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
-/// Python calls it in each child.
+/// Python calls this hook in each forked child.
 #[pyfunction]
 pub fn after_fork() {
     FORKS.fetch_add(1, Relaxed);

@@ -21,10 +21,10 @@ pub struct Layout {
     pub dtype: Arc<str>,
     pub item_bytes: usize,
     pub dimensions: Dimensions,
-    /// Python may forbid what the pages allow, as for `bytes`.
+    /// False for a read-only Python object, such as `bytes`, even if its pages are writable.
     pub is_writable: bool,
     pub region: usize,
-    /// Of the first element, which with a negative stride is not the lowest.
+    /// The first element's offset in the region. With a negative stride, others lie below it.
     pub offset: usize,
 }
 
@@ -37,7 +37,7 @@ impl Layout {
         self.item_bytes == 0 || self.dimensions.iter().any(|&(len, _)| len == 0)
     }
 
-    /// The offsets of its lowest byte and past its highest, unless its numbers overflow.
+    /// The start and end offsets of the bytes that the tensor spans, or `None` on overflow.
     pub fn span(&self) -> Option<(usize, usize)> {
         if self.is_empty() {
             return Some((self.offset, self.offset));
@@ -51,7 +51,7 @@ impl Layout {
         Some((low, high))
     }
 
-    /// As NumPy indexes with integers, slices and an ellipsis.
+    /// The view that an index of integers, slices and an ellipsis selects, as in NumPy.
     fn index(&self, index: &[Bound<PyAny>]) -> Result<Self> {
         let is_ellipsis = |part: &Bound<PyAny>| part.is_instance_of::<PyEllipsis>();
         let given = index.iter().filter(|part| !is_ellipsis(part)).count();
@@ -90,7 +90,7 @@ impl Layout {
     }
 }
 
-/// Each one's name, shape and type.
+/// Each tensor's name, shape and type.
 pub type Listing = Vec<(String, Vec<usize>, String)>;
 
 /// A set of tensors.
@@ -131,7 +131,7 @@ impl Layouts {
         self.iter().map(|it| (it.name.to_string(), it.shape(), it.dtype.to_string())).collect()
     }
 
-    /// The first few names, for a message.
+    /// The first few names, for an error message.
     pub fn summary(&self) -> String {
         const SHOWN: usize = 8;
         let names: Vec<_> = self.iter().take(SHOWN).map(|it| format!("{:?}", it.name)).collect();

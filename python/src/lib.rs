@@ -1,6 +1,6 @@
-//! `slingrail._native`, which only the package `slingrail` calls. That has the documentation.
+//! `slingrail._native`, which only the package `slingrail` calls and documents.
 //!
-//! Whatever can block lets go of the GIL, and no thread of an engine ever takes it.
+//! Every call that can block releases the GIL, and no thread of an engine ever takes it.
 
 mod closable;
 mod engine;

@@ -12,7 +12,7 @@ use slingrail::{Device, DeviceError, Memory, Runtime};
 use crate::errors::Result;
 use crate::lock;
 
-/// Whether it is HIP's, and its ordinal.
+/// A GPU as `(is_hip, ordinal)`.
 pub type Gpu = (bool, u32);
 
 pub fn device(gpu @ (is_hip, ordinal): Gpu) -> std::result::Result<Device, DeviceError> {
@@ -24,14 +24,14 @@ pub fn device(gpu @ (is_hip, ordinal): Gpu) -> std::result::Result<Device, Devic
     Ok(lock(&KNOWN).entry(gpu).or_insert(device).clone())
 }
 
-/// What PyTorch holds, by address.
-static LENT: Mutex<BTreeMap<usize, Buffer>> = Mutex::new(BTreeMap::new());
+/// The buffers that are allocated to PyTorch, by address.
+static ALLOCATED: Mutex<BTreeMap<usize, Buffer>> = Mutex::new(BTreeMap::new());
 
 extern "C" fn allocate<const IS_HIP: bool>(size: usize, ordinal: c_int, _: *mut c_void) -> usize {
     let attempt = || {
         let buffer = Allocator::new(&device((IS_HIP, ordinal as u32))?)?.allocate(size)?;
         let address = buffer.address();
-        lock(&LENT).insert(address, buffer);
+        lock(&ALLOCATED).insert(address, buffer);
         Ok(address)
     };
     let warn = |error: &DeviceError| tracing::warn!("the memory pool cannot allocate: {error}");
@@ -41,7 +41,7 @@ extern "C" fn allocate<const IS_HIP: bool>(size: usize, ordinal: c_int, _: *mut 
 
 extern "C" fn free(address: usize, _: usize, _: c_int, stream: usize) {
     let _ = catch_unwind(|| {
-        let Some(buffer) = lock(&LENT).remove(&address) else { return };
+        let Some(buffer) = lock(&ALLOCATED).remove(&address) else { return };
         // SAFETY: PyTorch passes the stream on which the memory was used, and never destroys one.
         let stream = unsafe { Stream::from_raw(buffer.device(), stream as *mut _) };
         // Unlike the runtime's own free, unmapping does not wait for kernels.
@@ -59,7 +59,7 @@ pub fn allocator_functions(is_hip: bool) -> (usize, usize) {
     (allocate as usize, free as *const () as usize)
 }
 
-/// Addresses, with memory behind the first of them.
+/// A reserved address range, with memory mapped at its start.
 #[pyclass(frozen)]
 pub struct Arena(Mutex<Mapping>);
 
@@ -75,7 +75,7 @@ impl Arena {
         py.detach(|| {
             let mut mapping = lock(&self.0);
             if let Some(lacking @ 1..) = size.checked_sub(mapping.size()) {
-                // Each slice is a registration on every NIC, so small steps are taken together.
+                // Each chunk costs a memory registration on every NIC, so avoid small chunks.
                 let ample = mapping.size() / 16;
                 let mut extend = |len| {
                     Allocation::new(mapping.device(), len).and_then(|it| mapping.extend(it.into()))

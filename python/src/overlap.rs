@@ -9,7 +9,7 @@ use crate::layout::Layout;
 /// A tensor's bytes, whatever the order of its elements.
 #[derive(Clone)]
 pub struct Extent {
-    /// Its place in the transfer.
+    /// The tensor's index in the transfer.
     tensor: usize,
     start: usize,
     item_bytes: usize,
@@ -18,7 +18,7 @@ pub struct Extent {
 }
 
 impl Extent {
-    /// `base` is the address of its region, in which it lies.
+    /// `base` is the address of the region that holds the tensor.
     pub fn new(tensor: usize, layout: &Layout, base: usize) -> Self {
         let steps = layout.dimensions.iter().filter(|&&(len, _)| len > 1);
         let mut steps: SmallVec<_> = steps.map(|&(len, it)| (len, it.unsigned_abs())).collect();
@@ -39,7 +39,8 @@ impl Extent {
         self.steps.iter().try_fold(self.item_bytes, widen).is_none()
     }
 
-    /// Its part of one period of `stride` bytes, if it repeats in those, counted from `base`.
+    /// The extent's bytes within one period of `stride` bytes, with periods counted from `base`.
+    /// `None` unless `stride` is the outermost stride and the rest fits in one period.
     fn within_period(&self, base: usize, stride: usize) -> Option<Self> {
         let mut inner = self.clone();
         inner.steps.pop().filter(|&(_, its)| its == stride)?;
@@ -48,9 +49,9 @@ impl Extent {
     }
 }
 
-/// Adds the tensors that may share a byte with themselves or another. The strides alone clear those
-/// that are interleaved, as keys and values often are.
-pub fn find_suspects(extents: &mut [Extent], suspects: &mut Vec<usize>) {
+/// Adds the tensors that may share a byte with themselves or another. The strides alone prove
+/// interleaved tensors disjoint, such as a cache's keys and values.
+pub fn find_possible_overlaps(extents: &mut [Extent], overlapping: &mut Vec<usize>) {
     extents.sort_unstable_by_key(|it| it.start);
     let mut end = 0;
     let is_joined = |last: &Extent, next: &Extent| {
@@ -64,13 +65,13 @@ pub fn find_suspects(extents: &mut [Extent], suspects: &mut Vec<usize>) {
         let stride = group[0].steps.last().map_or(0, |&(_, stride)| stride);
         let inner = group.iter().map(|it| it.within_period(group[0].start, stride));
         match inner.collect::<Option<Vec<_>>>() {
-            Some(mut inner) => find_suspects(&mut inner, suspects),
-            None => suspects.extend(group.iter().map(|it| it.tensor)),
+            Some(mut inner) => find_possible_overlaps(&mut inner, overlapping),
+            None => overlapping.extend(group.iter().map(|it| it.tensor)),
         }
     }
 }
 
-/// The addresses from its first byte to its last.
+/// The addresses from the extent's first byte to its last.
 pub fn span(extent: &Extent) -> Span {
     Span { start: extent.start, end: extent.end(), tensor: extent.tensor, shift: 0 }
 }
@@ -81,7 +82,8 @@ pub struct Span {
     pub start: usize,
     pub end: usize,
     pub tensor: usize,
-    /// From the destination's address to the source's.
+    /// The remote address minus the local one. Overlapping spans with equal shifts copy the same
+    /// bytes.
     pub shift: usize,
 }
 
@@ -99,7 +101,7 @@ pub fn find_conflict(destinations: &mut [Span]) -> Option<[usize; 2]> {
     None
 }
 
-/// A tensor of each side that share a byte.
+/// Two tensors, one from each side, that share a byte.
 pub fn find_common(mut sides: [Vec<Span>; 2]) -> Option<[usize; 2]> {
     sides.iter_mut().for_each(|side| side.sort_unstable_by_key(|it| Reverse(it.start)));
     loop {

@@ -7,16 +7,16 @@ use crate::layout::Layout;
 
 pub const SIDES: [&str; 2] = ["here", "at the peer"];
 
-/// Places along one axis, here and there.
+/// Page indexes along one axis, local and remote.
 pub struct Pages {
-    /// A negative one counts from the last.
+    /// A negative axis counts from the last.
     pub axis: isize,
     pub numbers: [Vec<i64>; 2],
-    /// Where the numbers came from a mask, its length.
+    /// The mask's length, for a side whose page numbers came from a mask.
     pub masks: [Option<usize>; 2],
 }
 
-/// Quick, and rarely says yes in error.
+/// A fast check for duplicate numbers, with rare false positives.
 fn may_repeat(numbers: &[i64]) -> bool {
     let highest = numbers.iter().max().map_or(0, |&highest| highest as usize);
     let mut seen = vec![0u64; (highest / 64 + 1).min(16 * numbers.len()).next_power_of_two()];
@@ -62,7 +62,8 @@ impl Pages {
         Ok(())
     }
 
-    /// As in NumPy, a page of `side` that is named twice gets the last value. None is negative.
+    /// As in NumPy, a page of `side` that is named twice gets the last value. No page number may be
+    /// negative.
     pub fn keep_last(&mut self, side: usize) {
         if may_repeat(&self.numbers[side]) {
             let mut seen = FxHashSet::default();

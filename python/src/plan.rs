@@ -13,9 +13,9 @@ const MAX_PIECES: usize = 16 << 20;
 /// A pattern with fewer pieces is not worth repeating within a tensor.
 const FEW_PIECES: usize = 64;
 
-/// Where the two sides' regions are.
+/// The base addresses of the two sides' regions.
 pub struct Addresses<'a> {
-    /// Takes a side and one of its regions.
+    /// Maps a side (0 is local, 1 remote) and a region's index to that region's address.
     pub of: &'a dyn Fn(usize, usize) -> usize,
     pub are_in_one_process: bool,
 }
@@ -42,7 +42,7 @@ pub struct Placement {
 pub struct Plan {
     pub patterns: Vec<Pattern>,
     pub placements: Vec<Placement>,
-    /// Each one's pattern, and where that starts from the first element.
+    /// Each form's index in `patterns`, and that pattern's offsets from the first element.
     forms: FxHashMap<Form, (usize, [isize; 2])>,
     pieces: usize,
 }
@@ -85,7 +85,8 @@ fn check([ours, theirs]: [&Layout; 2], pages: Option<&Pages>) -> Result<()> {
     Ok(())
 }
 
-/// The steps other than along `axis`, widest first, with those merged that continue each other.
+/// The steps other than along `axis`, widest first, with contiguous steps merged, and the size of a
+/// piece in bytes.
 fn steps([ours, theirs]: [&Layout; 2], axis: Option<usize>) -> (Steps, usize) {
     let both = ours.dimensions.iter().zip(&theirs.dimensions).enumerate();
     let both = both.filter(|&(at, _)| Some(at) != axis);
@@ -111,7 +112,7 @@ fn count(steps: &[Step]) -> usize {
     steps.iter().fold(1, |count, &(len, _)| count.saturating_mul(len))
 }
 
-/// Every place that the steps reach from each of `starts`.
+/// Every pair of offsets that the steps reach from each of `starts`.
 fn walk(mut starts: Vec<[isize; 2]>, steps: &[Step]) -> Vec<[isize; 2]> {
     for &(len, [here, there]) in steps {
         let along =
@@ -174,9 +175,9 @@ fn check_overlaps(
         }
         Ok(all)
     };
-    let (mut destinations, mut suspects, source) = (extents(sink), Vec::new(), 1 - sink);
-    overlap::find_suspects(&mut destinations, &mut suspects);
-    if let Some(tensors) = overlap::find_conflict(&mut pieces(sink, &suspects)?) {
+    let (mut destinations, mut overlapping, source) = (extents(sink), Vec::new(), 1 - sink);
+    overlap::find_possible_overlaps(&mut destinations, &mut overlapping);
+    if let Some(tensors) = overlap::find_conflict(&mut pieces(sink, &overlapping)?) {
         let ([first, second], place) = (tensors.map(|at| &pairs[at][sink].name), SIDES[sink]);
         return Err(invalid(match tensors[0] == tensors[1] {
             true => format!(
@@ -253,7 +254,8 @@ impl Plan {
         } else if page_count == 0 {
             return Ok(());
         }
-        // What lies outside the pages, as layers do, repeats their pattern.
+        // Dimensions with a wider stride than the pages', such as layers, repeat the pages'
+        // pattern.
         let is_outer = |(_, [stride, _]): &Step| {
             page_count >= FEW_PIECES
                 && page_strides.is_some_and(|[page, _]| stride.unsigned_abs() > page.unsigned_abs())

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use pyo3::prelude::*;
 use slingrail::vmm::{Stream, StreamState};
 
-use crate::device::{Gpu, device};
 use crate::errors::Result;
+use crate::memory::{Gpu, device};
 
 /// A GPU, and the handle of one of its streams.
 pub type RawStream = (Gpu, usize);
@@ -16,8 +16,8 @@ pub fn borrow((gpu, handle): RawStream) -> Result<Stream> {
     Ok(unsafe { Stream::from_raw(&device(gpu)?, handle as *mut _) })
 }
 
-/// The current streams that have work left, and the one that the user has given, which takes the
-/// place of its GPU's.
+/// The current streams that have work left, and the one that the user has given, which replaces its
+/// GPU's current stream.
 pub fn to_follow(current: Vec<RawStream>, given: Option<RawStream>) -> Result<Vec<Stream>> {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
     let mut streams = Vec::from_iter(given.map(borrow).transpose()?);
@@ -34,7 +34,7 @@ pub fn to_follow(current: Vec<RawStream>, given: Option<RawStream>) -> Result<Ve
     Ok(streams)
 }
 
-/// Waits for what `to_follow` gives.
+/// Waits for the streams that `to_follow` returns.
 #[pyfunction]
 pub fn synchronize(py: Python, current: Vec<RawStream>, given: Option<RawStream>) -> Result<()> {
     py.detach(|| {
@@ -47,7 +47,7 @@ pub fn synchronize(py: Python, current: Vec<RawStream>, given: Option<RawStream>
     })
 }
 
-/// The handle of a stream that lasts for good.
+/// Creates a stream that is never destroyed, and returns its handle.
 #[pyfunction]
 pub fn new_stream(py: Python, gpu: Gpu) -> Result<usize> {
     py.detach(|| Ok(Box::leak(Box::new(Stream::new(&device(gpu)?)?)).as_raw() as usize))

@@ -18,7 +18,8 @@ use crate::transfer::Transfer;
 const MAGIC: &[u8] = b"SLRt";
 const VERSION: u8 = 1;
 
-/// It follows the magic and the version, and a CRC-32 of all that follows it.
+/// The body of tensor metadata. The blob is the magic, the version, this record, and a CRC-32 of
+/// all three.
 #[derive(Serialize, Deserialize)]
 struct Export {
     engine: Vec<u8>,
@@ -30,8 +31,8 @@ fn damaged() -> Error {
     Error::Metadata("it is truncated or was altered on the way; export it again".into())
 }
 
-/// The record, once its frame has been checked.
-fn unwrap(blob: &[u8]) -> Result<&[u8]> {
+/// Checks the blob's magic, version and CRC, and returns the serialized `Export`.
+fn checked_body(blob: &[u8]) -> Result<&[u8]> {
     let refuse = |reason: String| Err(Error::Metadata(reason).into());
     match (blob.strip_prefix(MAGIC), blob.split_last_chunk()) {
         (None, _) => {
@@ -52,7 +53,7 @@ fn unwrap(blob: &[u8]) -> Result<&[u8]> {
 /// The metadata of the engine that exported these tensors.
 #[pyfunction]
 pub fn engine_of(blob: &[u8]) -> Result<Vec<u8>> {
-    Ok(postcard::take_from_bytes(unwrap(blob)?).map_err(|_| damaged())?.0)
+    Ok(postcard::take_from_bytes(checked_body(blob)?).map_err(|_| damaged())?.0)
 }
 
 /// A name, an address, a type, an element's size, a shape, strides in bytes, and whether it is writable.
@@ -60,7 +61,7 @@ type Description = (String, usize, String, usize, Vec<usize>, Vec<isize>, bool);
 
 struct Regions {
     open: Closable<Vec<Region>>,
-    /// Each one's, if it is to outlast them.
+    /// Each region's metadata, saved by `keep_metadata` for use after the regions close.
     kept_metadata: OnceLock<Vec<Vec<u8>>>,
 }
 
@@ -87,12 +88,12 @@ type Numbers<'py> = (Bound<'py, PyBytes>, Option<usize>);
 struct Range {
     start: usize,
     end: usize,
-    /// That of its first tensor.
+    /// The name of the range's first tensor, for error messages.
     name: Arc<str>,
     is_writable: bool,
 }
 
-/// Gives each its region and its offset there, in place of its address. Overlapping ones share a region.
+/// Replaces each layout's address by a region and an offset. Overlapping tensors share a region.
 fn share_regions(layouts: &mut [Layout]) -> Result<Vec<Range>> {
     let mut spans = Vec::new();
     for (at, layout) in layouts.iter().enumerate() {
@@ -140,7 +141,7 @@ impl Tensors {
         let regions = py.detach(|| {
             let engine = engine.0.get()?;
             let register = |Range { start, end, name, is_writable }| {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller keeps the memory until `close` has returned.
                 let region = unsafe {
                     match is_writable {
                         true => engine.register_raw(start, end - start),
@@ -163,7 +164,7 @@ impl Tensors {
         }
     }
 
-    /// It has the keys of only those regions in which its tensors lie.
+    /// Exports the selected tensors, with the rkeys of only the regions that hold them.
     fn metadata(&self, engine: &Engine) -> Result<Vec<u8>> {
         let mut layouts = self.layouts.to_vec();
         let mut used: Vec<_> = layouts.iter().map(|layout| layout.region).collect();
@@ -193,7 +194,7 @@ impl Tensors {
         Ok(Self { regions: self.regions.clone(), layouts: self.layouts.index(&index)? })
     }
 
-    /// `pages` begins with their axis.
+    /// `pages` is the axis, the local page numbers and the remote ones.
     fn prepare(
         &self,
         py: Python,
@@ -251,7 +252,7 @@ impl Remote {
     #[new]
     fn new(peer: &Peer, blob: &[u8], is_in_this_process: bool) -> Result<Self> {
         let Export { regions, layouts, .. } =
-            postcard::from_bytes(unwrap(blob)?).map_err(|_| damaged())?;
+            postcard::from_bytes(checked_body(blob)?).map_err(|_| damaged())?;
         let peer = peer.0.get()?;
         let regions = regions
             .iter()

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use slingrail::Error;
 
 use crate::errors::{Failure, Result};
-use crate::events::Ending;
+use crate::events::CompletionWaker;
 use crate::fork::ProcessLocal;
 use crate::layout::Layouts;
 use crate::streams::{self, RawStream};
@@ -27,7 +27,7 @@ pub struct Transfer {
     /// The peer's tensors.
     remote: Arc<Layouts>,
     postings: AtomicU64,
-    /// Nobody has been told how its latest posting ended.
+    /// The result of the latest posting has been neither returned to a caller nor logged.
     is_unreported: AtomicBool,
 }
 
@@ -79,7 +79,7 @@ impl Transfer {
         self.is_done(py.detach(|| inner.poll()))
     }
 
-    /// Says whether it ended in time.
+    /// Returns whether the transfer completed within `seconds`.
     fn wait(&self, py: Python, seconds: f64) -> Result<bool> {
         let (inner, timeout, began) = (self.inner.get()?, duration(seconds), Instant::now());
         loop {
@@ -97,13 +97,13 @@ impl Transfer {
         self.inner.get().is_ok_and(|inner| inner.wait_for(Duration::ZERO).is_pending())
     }
 
-    /// Says whether it is running. If so, `number` is among the events once it has ended.
+    /// Returns whether the transfer is running. If so, its completion queues `number` as an event.
     fn watch(&self, number: u64) -> bool {
-        let waker = Arc::new(Ending(number)).into();
+        let waker = Arc::new(CompletionWaker(number)).into();
         self.inner.get().is_ok_and(|inner| inner.poll_with(&waker).is_pending())
     }
 
-    /// Logs its failure, unless somebody has been told of it.
+    /// Logs the transfer's failure, unless that has already been reported.
     fn report(&self) {
         let Some(inner) = self.inner.get().ok().filter(|_| self.is_unreported.load(Relaxed)) else {
             return;
@@ -129,8 +129,8 @@ impl Transfer {
     }
 }
 
-/// Waits for the postings that are running to end. Those that wait for a stream are left once
-/// nothing has moved for `timeout` seconds.
+/// Waits for the postings that are running to end. Postings that still wait for a GPU stream are
+/// abandoned after `timeout` seconds without progress.
 #[pyfunction]
 pub fn finish(py: Python, transfers: Vec<PyRef<Transfer>>, timeout: f64) -> PyResult<()> {
     let postings: Vec<_> = transfers.iter().map(|it| it.postings.load(Relaxed)).collect();

@@ -52,9 +52,9 @@ fn endpoints_replaced() -> usize {
     rig::logged("INFO", "replacing an endpoint")
 }
 
-/// Keeps a healthy pair busy until `doomed` has ended. None of its operations may have to go again.
-fn keep_busy(healthy: &Pair, doomed: &Transfer) {
-    while doomed.poll().is_pending() {
+/// Keeps a healthy pair busy until `failing` has ended. None of its operations may have to go again.
+fn keep_busy(healthy: &Pair, failing: &Transfer) {
+    while failing.poll().is_pending() {
         healthy.check(Write, &[(0, 0, 64 * KIB)]);
         healthy.check(Read, &scattered(100, 100));
         thread::sleep(Duration::from_millis(20));
@@ -67,11 +67,11 @@ fn a_killed_peer_spares_the_others() {
     let healthy = Pair::new(&a, &b, (Host, Host), 64 * KIB);
     let (way, here) = (remote.way_from(&a), Area::new(&a, Gpu(0), 32 * MIB));
     sim::set_rate(ALL, 16 * MIB);
-    let doomed = way.start(Read, &here, Some(b"never"));
+    let failing = way.start(Read, &here, Some(b"never"));
     eventually("it began", || way.peer.counters().bytes > 0);
     drop(remote);
-    keep_busy(&healthy, &doomed);
-    assert_lost(&doomed);
+    keep_busy(&healthy, &failing);
+    assert_lost(&failing);
     healthy.check_both_ways(&healthy.whole());
     assert_eq!(endpoints_replaced(), 0, "that blocks the engine");
 }
@@ -95,9 +95,9 @@ fn a_dead_node_holds_up_no_other_peer() {
     let (way, here) = (remote.way_from(&a), Area::new(&a, Host, 16 * MIB));
     way.round_trip(&here);
     drop(remote);
-    let doomed = way.start(Write, &here, None);
-    keep_busy(&healthy, &doomed);
-    assert_lost(&doomed);
+    let failing = way.start(Write, &here, None);
+    keep_busy(&healthy, &failing);
+    assert_lost(&failing);
 }
 
 fn a_suspended_peer_spares_the_others() {
@@ -108,10 +108,10 @@ fn a_suspended_peer_spares_the_others() {
     remote.suspend();
     // Its NIC still serves RMA, but packed pieces need the process.
     way.round_trip(&here);
-    let doomed = way.prepare(Read, &here, &scattered(10_000, 256));
-    doomed.post(Some(b"never")).unwrap();
-    keep_busy(&healthy, &doomed);
-    assert!(matches!(doomed.wait(), Err(Error::Stalled { .. })), "its NIC answers");
+    let failing = way.prepare(Read, &here, &scattered(10_000, 256));
+    failing.post(Some(b"never")).unwrap();
+    keep_busy(&healthy, &failing);
+    assert!(matches!(failing.wait(), Err(Error::Stalled { .. })), "its NIC answers");
 
     let bytes = here.fill();
     remote.resume();

@@ -149,15 +149,15 @@ fn a_child_and_its_own_child_reach_the_parent() {
     let parent = engine("parent", &[]);
     let pair = Pair::new(&parent, &parent, (Host, Host), 64 * KIB);
     pair.check_both_ways(&pair.whole());
-    let visit = |engine: &Engine| {
+    let use_engine = |engine: &Engine| {
         let (way, here) = (Way::new(engine, &parent, &pair.there), Area::new(engine, Host, KIB));
         way.round_trip(&here);
         way.start(Write, &here, Some(engine.name().as_bytes())).wait().unwrap();
     };
     in_child(&mut (), |()| {
         let child = engine("child", &[]);
-        in_child(&mut (), |()| visit(&engine("grandchild", &[])));
-        visit(&child);
+        in_child(&mut (), |()| use_engine(&engine("grandchild", &[])));
+        use_engine(&child);
     });
     assert_eq!(collect(&parent, 2), [&b"grandchild"[..], b"child"]);
     pair.check_both_ways(&pair.whole());

@@ -18,7 +18,7 @@ rig::tests![
     nothing_of_a_released_write_lands { SIM_CXI_ERROR_DELAY_MS = "8000" },
     nothing_lands_once_the_writers_engine_has_closed { SIM_CXI_ERROR_DELAY_MS = "8000" },
     a_failed_write_ends_as_soon_as_its_target_answers { SIM_CXI_ERROR_DELAY_MS = "8000" },
-    nothing_of_a_writer_that_cannot_be_heard_lands_after_a_deregistration { SIM_CXI_ERROR_DELAY_MS = "8000" },
+    nothing_of_an_unreachable_writer_lands_after_a_deregistration { SIM_CXI_ERROR_DELAY_MS = "8000" },
     a_late_retry_never_lands_on_what_was_reported_done { SIM_CXI_ERROR_DELAY_MS = "8000" },
     probes_that_an_outage_lost_do_not_fail_a_later_transfer { SIM_CXI_ERROR_DELAY_MS = "60000" },
     a_read_never_returns_what_was_written_after_a_deregistration,
@@ -111,7 +111,7 @@ fn a_failed_write_ends_as_soon_as_its_target_answers() {
     assert_still(&pair.there.buffer, 16 * MIB);
 }
 
-fn nothing_of_a_writer_that_cannot_be_heard_lands_after_a_deregistration() {
+fn nothing_of_an_unreachable_writer_lands_after_a_deregistration() {
     let (a, b) = (initiator(600), engine("b", &[]));
     let pair = Pair::new(&a, &b, (Host, Host), 16 * MIB);
     let transfer = cut_off(&pair, Write);

@@ -60,8 +60,8 @@ fn only_the_applications_threads_are_open_to_signals() {
 fn threads_that_start_amid_signals_take_none() {
     static TAKEN: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
     extern "C" fn count(_: i32) {
-        let is_stray = rustix::thread::gettid() != rustix::process::getpid();
-        TAKEN[usize::from(is_stray)].fetch_add(1, SeqCst);
+        let is_other_thread = rustix::thread::gettid() != rustix::process::getpid();
+        TAKEN[usize::from(is_other_thread)].fetch_add(1, SeqCst);
     }
     // SAFETY: the handler only counts.
     unsafe { libc::signal(libc::SIGUSR1, count as *const () as usize) };

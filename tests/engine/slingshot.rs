@@ -97,7 +97,7 @@ fn a_default_monitor_that_is_denied_is_replaced() {
 
 fn large_allocations_are_mapped_once() {
     let a = engine("a", &[("nics", "cxi0")]);
-    // Its outbound half is registered as peers come.
+    // The bounce pool's outbound half is registered only as peers connect.
     let bounce_pool = 16 * MIB;
     let expected = (48 * GIB + bounce_pool) as i64;
     let buffers = [(); 3].map(|()| Buffer::new(Gpu(0), 16 * GIB));

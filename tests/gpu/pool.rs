@@ -5,7 +5,7 @@ use std::sync::Arc;
 use slingrail::vmm::{Budget, Pool, Stream};
 use slingrail::{Device, DeviceBuffer, DeviceError, Memory};
 
-use crate::rig::{self, Gate, Outcome, Simulator, assert_holds, assert_refused, pattern};
+use crate::rig::{self, Outcome, Simulator, StreamBlocker, assert_holds, assert_refused, pattern};
 
 rig::tests![
     blocks_are_distinct_and_keep_their_bytes,
@@ -120,12 +120,12 @@ fn live_blocks_are_bounded_by_the_budget() -> Outcome {
 fn a_free_waits_for_the_stream_but_its_caller_does_not() -> Outcome {
     let (pool, granule) = pool_of(1)?;
     let block = pool.allocate(1)?;
-    let (address, gate) = (block.address(), Gate::on(pool.stream()));
+    let (address, blocker) = (block.address(), StreamBlocker::on(pool.stream()));
     pool.free(block)?;
     pool.reclaim()?;
     assert_eq!((pool.used(), pool.pending()), (granule, granule));
     assert_eq!(Device::of(address)?.as_ref(), Some(pool.device()));
-    gate.open();
+    blocker.release();
     settle(&pool)?;
     assert_eq!((pool.used(), Device::of(address)?), (0, None));
     Ok(())
@@ -144,11 +144,11 @@ fn a_pending_block_is_reused_at_its_address() -> Outcome {
     let (pool, granule) = pool_of(3)?;
     let (small, large) = (pool.allocate(granule)?, pool.allocate(2 * granule)?);
     let addresses = [large.address(), small.address()];
-    let gate = Gate::on(pool.stream());
+    let blocker = StreamBlocker::on(pool.stream());
     pool.free(small)?;
     pool.free(large)?;
     let again = [pool.allocate(granule + 1)?, pool.allocate(1)?];
-    gate.open();
+    blocker.release();
     assert_eq!(again.each_ref().map(Memory::address), addresses);
     // The old frees must not take the blocks from their new owners.
     settle(&pool)?;
@@ -160,13 +160,13 @@ fn a_write_in_flight_lands_before_the_next_owners() -> Outcome {
     let (pool, _) = pool_of(1)?;
     let (block, source) = (pool.allocate(8)?, DeviceBuffer::new(pool.device(), 8)?);
     source.write(0, b"11111111")?;
-    let gate = Gate::on(pool.stream());
+    let blocker = StreamBlocker::on(pool.stream());
     // SAFETY: the pool keeps the block until the stream has passed, and the read below waits.
     unsafe { pool.stream().copy(block.address(), source.address(), 8) }?;
     pool.free(block)?;
     pool.reclaim()?;
     let next = pool.allocate(8)?;
-    gate.open_during(|| next.write(0, b"2222"))?;
+    blocker.release_during(|| next.write(0, b"2222"))?;
     assert_holds!(next, 0, b"22221111");
     Ok(())
 }
@@ -174,16 +174,16 @@ fn a_write_in_flight_lands_before_the_next_owners() -> Outcome {
 fn frees_complete_in_their_order() -> Outcome {
     let (pool, granule) = pool_of(100)?;
     let mut blocks: Vec<_> = (0..100).map(|_| pool.allocate(1).unwrap()).collect();
-    let gate = Gate::on(pool.stream());
+    let blocker = StreamBlocker::on(pool.stream());
     blocks.drain(..60).try_for_each(|block| pool.free(block))?;
     assert_eq!(pool.pending(), 60 * granule);
-    gate.open();
+    blocker.release();
     pool.stream().synchronize()?;
-    let gate = Gate::on(pool.stream());
+    let blocker = StreamBlocker::on(pool.stream());
     blocks.into_iter().try_for_each(|block| pool.free(block))?;
     pool.reclaim()?;
     assert_eq!(pool.used(), 40 * granule);
-    gate.open();
+    blocker.release();
     settle(&pool)?;
     assert_eq!(pool.used(), 0);
     Ok(())
@@ -207,9 +207,9 @@ fn a_shared_block_is_neither_freed_nor_reused() -> Outcome {
 
 fn a_full_budget_waits_for_pending_blocks() -> Outcome {
     let (pool, granule) = pool_of(2)?;
-    let (block, gate) = (pool.allocate(granule)?, Gate::on(pool.stream()));
+    let (block, blocker) = (pool.allocate(granule)?, StreamBlocker::on(pool.stream()));
     pool.free(block)?;
-    let _larger = gate.open_during(|| pool.allocate(2 * granule))?;
+    let _larger = blocker.release_during(|| pool.allocate(2 * granule))?;
     assert_eq!((pool.used(), pool.pending()), (2 * granule, 0));
     Ok(())
 }
@@ -217,13 +217,13 @@ fn a_full_budget_waits_for_pending_blocks() -> Outcome {
 fn a_waiting_allocation_holds_up_no_free() -> Outcome {
     let (pool, granule) = pool_of(3)?;
     let (first, second) = (pool.allocate(1)?, pool.allocate(1)?);
-    let gate = Gate::on(pool.stream());
+    let blocker = StreamBlocker::on(pool.stream());
     pool.free(first)?;
     std::thread::scope(|scope| {
         let waiting = scope.spawn(|| pool.allocate(2 * granule));
-        std::thread::sleep(Gate::MOMENT);
+        std::thread::sleep(StreamBlocker::MOMENT);
         pool.free(second)?;
-        gate.open();
+        blocker.release();
         assert_eq!(waiting.join().unwrap()?.size(), 2 * granule);
         Ok(())
     })
@@ -232,10 +232,10 @@ fn a_waiting_allocation_holds_up_no_free() -> Outcome {
 fn a_full_device_waits_for_pending_blocks() -> Outcome {
     let simulator = Simulator::find()?;
     let (pool, granule) = pool_of(8)?;
-    let (block, gate) = (pool.allocate(granule)?, Gate::on(pool.stream()));
+    let (block, blocker) = (pool.allocate(granule)?, StreamBlocker::on(pool.stream()));
     pool.free(block)?;
     simulator.fail(Some(c"hipMemCreate"), 1, Simulator::OUT_OF_MEMORY);
-    let _larger = gate.open_during(|| pool.allocate(2 * granule))?;
+    let _larger = blocker.release_during(|| pool.allocate(2 * granule))?;
     assert_eq!(pool.used(), 2 * granule);
     Ok(())
 }
@@ -244,11 +244,11 @@ fn a_drop_waits_for_pending_frees() -> Outcome {
     let (pool, _) = pool_of(1)?;
     let (block, copy) = (pool.allocate(4)?, DeviceBuffer::new(pool.device(), 4)?);
     block.write(0, b"late")?;
-    let (address, gate) = (block.address(), Gate::on(pool.stream()));
+    let (address, blocker) = (block.address(), StreamBlocker::on(pool.stream()));
     // SAFETY: the pool's drop waits for the stream.
     unsafe { pool.stream().copy(copy.address(), address, 4) }?;
     pool.free(block)?;
-    gate.open_during(|| drop(pool));
+    blocker.release_during(|| drop(pool));
     assert_holds!(copy, 0, b"late");
     assert_eq!(Device::of(address)?, None);
     Ok(())
@@ -283,14 +283,14 @@ fn two_devices_have_separate_pools() -> Outcome {
     here.write(0, b"here")?;
     there.write(0, b"away")?;
     assert_holds!(here, 0, b"here");
-    let gate = Gate::on(stalled.stream());
+    let blocker = StreamBlocker::on(stalled.stream());
     stalled.free(here)?;
     // A block goes home, whichever pool is asked.
     stalled.free(there)?;
     settle(&running)?;
     stalled.reclaim()?;
     assert_eq!((stalled.used(), running.used()), (granule, 0));
-    gate.open();
+    blocker.release();
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use slingrail::vmm::{Allocator, Buffer, Cutoff, Stream, Window};
 use slingrail::{DeviceBuffer, Memory};
 
-use crate::rig::{self, Gate, Outcome, Simulator, assert_holds, assert_refused, pattern};
+use crate::rig::{self, Outcome, Simulator, StreamBlocker, assert_holds, assert_refused, pattern};
 
 rig::tests![
     slots_show_each_steps_buffers_at_any_cutoff,
@@ -90,11 +90,11 @@ fn copied_buffers_are_held_until_the_stream_has_passed() -> Outcome {
     let mut window = Window::new(&stream, &SIZES, Cutoff::Bytes(usize::MAX))?;
     let (first, second) = (buffers(&stream, 0)?, buffers(&stream, 1)?);
     window.bind(&first)?;
-    let gate = Gate::on(&stream);
+    let blocker = StreamBlocker::on(&stream);
     window.write_back()?;
     window.bind(&second)?;
     assert_eq!(Arc::strong_count(&first[0]), 2);
-    gate.open();
+    blocker.release();
     stream.synchronize()?;
     window.bind(&second)?;
     assert_eq!(Arc::strong_count(&first[0]), 1);
@@ -107,10 +107,10 @@ fn a_remap_waits_for_the_stream() -> Outcome {
     let (first, second) = (buffers(&stream, 0)?, buffers(&stream, 1)?);
     let seen = DeviceBuffer::new(stream.device(), 100)?;
     window.bind(&first)?;
-    let gate = Gate::on(&stream);
+    let blocker = StreamBlocker::on(&stream);
     // SAFETY: the window keeps its pages until the stream has passed.
     unsafe { stream.copy(seen.address(), window.address(), 100) }?;
-    gate.open_during(|| window.bind(&second))?;
+    blocker.release_during(|| window.bind(&second))?;
     stream.synchronize()?;
     assert_holds!(seen, 0, &pattern(100, 100));
     Ok(())

@@ -1,4 +1,4 @@
-//! Tells GPUs and NICs from other PCI functions, by their ids alone: names prove nothing.
+//! Identifies GPUs and NICs by their PCI ids alone, since device names are unreliable.
 
 use crate::NicKind;
 
@@ -16,7 +16,7 @@ const DISPLAY_OTHER: u16 = 0x0380;
 const INFINIBAND_SERIAL_BUS: u16 = 0x0c06;
 const ACCELERATOR: u16 = 0x1200;
 
-/// What a PCI function says that it is.
+/// A PCI function's class, vendor and device ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Ids {
     pub class: u16,

@@ -28,7 +28,8 @@ fn module_of(address: PciAddress) -> Option<&'static Module> {
     MODULES.iter().find(|module| module.nic == address || module.gpus.contains(&address))
 }
 
-/// Goes by the devices and their addresses, since exports often have the product name scrubbed.
+/// Recognises the blade by its devices and their addresses, since exports often have the product
+/// name scrubbed.
 pub(crate) fn is_blade(tree: &Tree) -> bool {
     let mut cassinis =
         tree.nics.iter().filter(|nic| nic.ids.nic_kind() == Some(NicKind::Cassini)).peekable();
@@ -45,7 +46,7 @@ pub(crate) fn wired_nic(gpu: PciAddress) -> Option<PciAddress> {
     module_of(gpu).map(|module| module.nic)
 }
 
-/// Hangs the blade's devices that lost their locality back on their NUMA nodes.
+/// Reattaches the blade's devices that lost their locality to their NUMA nodes.
 pub(crate) fn restore_locality(tree: &mut Tree) {
     if !is_blade(tree) || !tree.memories.iter().map(|memory| memory.os_index).eq(0..4) {
         return;

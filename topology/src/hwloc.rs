@@ -22,7 +22,7 @@ const INTRUSIVE_COMPONENTS: [&str; 7] =
 pub(crate) fn discover() -> Result<Tree, Error> {
     let mut builder = TopologyBuilder::new();
     for component in INTRUSIVE_COMPONENTS {
-        // Naming a component that this hwloc lacks would cost us the builder, so try on a spare one.
+        // Naming a component that this hwloc lacks consumes the builder, so try a spare one first.
         if TopologyBuilder::new().without_component(component).is_ok() {
             builder = builder
                 .without_component(component)
@@ -48,7 +48,7 @@ fn load(builder: TopologyBuilder) -> Result<Tree, Box<dyn std::error::Error>> {
     let topology = builder
         // A job confined to a few cores still needs to know where every device is.
         .with_flags(BuildFlags::INCLUDE_DISALLOWED)?
-        // hwloc's idea of an important device leaves out accelerators in older releases.
+        // hwloc's filter for important devices leaves out accelerators in older releases.
         .with_io_type_filter(TypeFilter::KeepAll)?
         .build()?;
     Ok(Copier::new(&topology).tree())
@@ -56,7 +56,7 @@ fn load(builder: TopologyBuilder) -> Result<Tree, Box<dyn std::error::Error>> {
 
 struct Copier<'a> {
     topology: &'a Topology,
-    /// Numbers for ancestors. hwloc's own come from the file, which may repeat them.
+    /// Unique ids for ancestors. hwloc's own ids come from the file, which may repeat them.
     ids: HashMap<*const TopologyObject, usize>,
 }
 
@@ -177,7 +177,7 @@ impl<'a> Copier<'a> {
         first_cpus.collect::<BTreeSet<_>>().len() > 1
     }
 
-    /// Goes by the PU objects, because a file can give an infinite set.
+    /// Lists the CPUs from the PU objects, because a file can give an infinite cpuset.
     fn cpus(&self, object: &TopologyObject) -> Vec<usize> {
         let is_inside =
             |cpu: &&TopologyObject| object.cpuset().is_some_and(|set| cpu.is_inside_cpuset(set));

@@ -23,7 +23,8 @@ pub(crate) fn pair_gpus(tree: &Tree, candidates: &[PciAddress]) -> Vec<Pairing> 
     pairings
 }
 
-/// The candidates that are worth using. Some machines manage their switches by fabric adapters.
+/// The candidates whose PCIe links are fast enough. Some machines have slow fabric adapters that
+/// only manage their switches.
 fn fast_enough(tree: &Tree, candidates: &[PciAddress]) -> Vec<PciAddress> {
     let speed = |&nic: &PciAddress| tree.nic(nic).map(|nic| nic.link_speed).filter(|&it| it > 0);
     let least = candidates.iter().filter_map(speed).max().unwrap_or(0) / SLOWEST_SHARE;
@@ -49,7 +50,7 @@ pub(crate) fn nearest(
 }
 
 fn pair(tree: &Tree, gpu: &Device, candidates: &[PciAddress], is_ex235a: bool) -> Pairing {
-    let (nics, meeting) = nearest(tree, &gpu.ancestors, candidates);
+    let (nics, common_ancestor) = nearest(tree, &gpu.ancestors, candidates);
     if nics.is_empty() {
         return Pairing { nics, reason: Reason::NoNic };
     }
@@ -57,13 +58,13 @@ fn pair(tree: &Tree, gpu: &Device, candidates: &[PciAddress], is_ex235a: bool) -
     let lost_locality = gpu.lost_locality || known().any(|nic| nic.lost_locality);
 
     let tree_is_unsure =
-        !meeting.is_some_and(Ancestor::is_bridge) && (lost_locality || nics.len() > 1);
+        !common_ancestor.is_some_and(Ancestor::is_bridge) && (lost_locality || nics.len() > 1);
     let wired = ex235a::wired_nic(gpu.address)
         .filter(|nic| is_ex235a && tree_is_unsure && nics.contains(nic));
     if let Some(nic) = wired {
         return Pairing { nics: vec![nic], reason: Reason::Ex235aWiring };
     }
-    let reason = match meeting {
+    let reason = match common_ancestor {
         Some(ancestor) => ancestor.nearness,
         None if lost_locality && known().next().is_some() => Reason::Balanced,
         None => tree.nearness,
@@ -71,7 +72,7 @@ fn pair(tree: &Tree, gpu: &Device, candidates: &[PciAddress], is_ex235a: bool) -
     Pairing { nics, reason }
 }
 
-/// Narrows the ties that come from missing locality, so that all NICs carry a like load.
+/// Narrows the ties that come from missing locality, so that all NICs carry a similar load.
 fn balance(pairings: &mut [Pairing], candidates: &[PciAddress]) {
     let (mut tied, settled): (Vec<_>, Vec<_>) =
         pairings.iter_mut().partition(|pairing| pairing.reason == Reason::Balanced);

@@ -1,6 +1,6 @@
 //! Makes text from a file or from firmware safe to print.
 
-/// Replaces what could steer a terminal, reorder a line or break an XML document.
+/// Replaces what could control a terminal, reorder a line or break an XML document.
 pub(crate) fn printable(text: &str) -> String {
     let harmful = |c: char| {
         c.is_control()

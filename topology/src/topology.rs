@@ -1,4 +1,4 @@
-//! The public face of the crate: loading, and the questions that a topology answers.
+//! The crate's public API: loading a topology, and querying it.
 
 use std::collections::BTreeSet;
 use std::env;
@@ -24,7 +24,7 @@ impl Topology {
     /// It binds no thread and starts no GPU runtime.
     pub fn discover() -> Result<Self, Error> {
         match env::var_os("HWLOC_XMLFILE").filter(|path| !path.is_empty()) {
-            // Left to itself, hwloc would pass over a bad file in silence.
+            // hwloc itself would silently ignore a bad file.
             Some(path) => {
                 Self::from_xml_file(path.as_ref()).map_err(|error| Error::Environment(error.into()))
             }
@@ -100,9 +100,9 @@ impl Topology {
         let Some(is_fabric) = self.tree.nic(nic).map(|nic| nic.is_fabric_nic()) else {
             return Vec::new();
         };
-        let rivals = self.tree.nics.iter().filter(|rival| rival.is_fabric_nic() == is_fabric);
+        let same_sort = self.tree.nics.iter().filter(|other| other.is_fabric_nic() == is_fabric);
         let pairings =
-            pair_gpus(&self.tree, &rivals.map(|rival| rival.address).collect::<Vec<_>>());
+            pair_gpus(&self.tree, &same_sort.map(|other| other.address).collect::<Vec<_>>());
         let users =
             self.tree.gpus.iter().zip(pairings).filter(|(_, pairing)| pairing.nics.contains(&nic));
         users.map(|(gpu, _)| gpu.address).collect()

@@ -1,4 +1,4 @@
-//! What pairing needs of hwloc's tree: where each device and NUMA node hangs.
+//! What pairing needs of hwloc's tree: where each device and NUMA node is attached.
 
 use crate::classify::Ids;
 use crate::{NicKind, PciAddress, Reason};
@@ -24,13 +24,13 @@ pub(crate) struct Device {
     pub ids: Ids,
     pub listed_name: Option<String>,
     pub os_names: Vec<String>,
-    /// The speed of its PCIe link in MB/s, or zero if unknown.
+    /// The speed of the device's PCIe link in MB/s, or zero if unknown.
     pub link_speed: u32,
-    /// From the top down, without the machine itself.
+    /// The ancestors from the top down, without the machine itself.
     pub ancestors: Vec<Ancestor>,
-    /// Empty if unknown.
+    /// The OS indexes of the local NUMA nodes; empty if unknown.
     pub numa_nodes: Vec<u32>,
-    /// hwloc hung it on the machine as a whole, although the machine has several NUMA domains.
+    /// hwloc attached the device to the root, although the machine has several NUMA domains.
     pub lost_locality: bool,
 }
 
@@ -45,7 +45,7 @@ impl Device {
 pub(crate) struct Memory {
     pub os_index: u32,
     pub cpus: Vec<usize>,
-    /// From the top down, without the machine itself.
+    /// The ancestors from the top down, without the machine itself.
     pub ancestors: Vec<Ancestor>,
 }
 

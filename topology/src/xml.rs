@@ -1,4 +1,4 @@
-//! Reads an XML export and rewrites it in the one spelling that every hwloc takes.
+//! Reads an XML export and rewrites it in the one form that every hwloc accepts.
 //!
 //! hwloc's built-in parser knows only what `lstopo` writes, gives no reason when it refuses a file,
 //! and crashes on some damaged ones. So a full XML parser sees the file first.
@@ -21,8 +21,8 @@ const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_DEPTH: usize = 100;
 /// hwloc sizes its bitmaps by the largest CPU and NUMA node number.
 const MAX_OS_INDEX: u32 = 1 << 20;
-/// The only ones that we read. Given the board's name, recent hwloc tries its own repair of the
-/// EX235a, and prints a banner where that fails.
+/// The only `info` elements that we read. Given the board's name, recent hwloc tries its own repair
+/// of the EX235a, and prints a banner where that fails.
 const KEPT_INFOS: [&str; 2] = ["DMIProductName", "PCIDevice"];
 
 type Attributes = BTreeMap<String, String>;
@@ -30,7 +30,7 @@ type Attributes = BTreeMap<String, String>;
 /// A well-formed export, reduced to its objects and their `info` elements.
 pub(crate) struct Export {
     pub xml: String,
-    /// Absent in format 1.
+    /// The XML format's version, which is absent in format 1.
     pub version: Option<String>,
 }
 

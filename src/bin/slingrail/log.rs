@@ -13,9 +13,9 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 const MAX_WARNINGS: usize = 100;
 
-struct Keeper;
+struct WarningCollector;
 
-impl<S: Subscriber> Layer<S> for Keeper {
+impl<S: Subscriber> Layer<S> for WarningCollector {
     fn on_event(&self, event: &Event, _: Context<S>) {
         if *event.metadata().level() > Level::WARN {
             return;
@@ -39,7 +39,7 @@ pub fn start() {
     let printer =
         tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
     let printer = (level > LevelFilter::WARN).then_some(printer);
-    let log = tracing_subscriber::registry().with(Keeper).with(printer).with(level);
+    let log = tracing_subscriber::registry().with(WarningCollector).with(printer).with(level);
     let _ = tracing::subscriber::set_global_default(log);
 }
 

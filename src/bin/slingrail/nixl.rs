@@ -21,7 +21,7 @@ pub struct Installation {
 }
 
 impl Installation {
-    /// Where it looks for plugins unless `NIXL_PLUGIN_DIR` is set.
+    /// Where this NIXL looks for plugins unless `NIXL_PLUGIN_DIR` is set.
     pub fn plugin_dir(&self) -> PathBuf {
         self.library_dir.join("plugins")
     }

@@ -85,16 +85,16 @@ impl Output {
     }
 
     pub fn note(&self, message: impl Display) {
-        complain(HEADING, "note:", message);
+        print_to_stderr(HEADING, "note:", message);
     }
 
     pub fn warn(&self, message: impl Display) {
-        complain(WARNING, "warning:", message);
+        print_to_stderr(WARNING, "warning:", message);
     }
 
     /// Prints the error. Under `--json`, it also stands in for a result that was never printed.
     pub fn fail(&self, failure: &Failure) {
-        complain(ERROR, "error:", failure);
+        print_to_stderr(ERROR, "error:", failure);
         if self.json && !self.reported.get() {
             let _ = self
                 .report(&serde_json::json!({ "error": failure.to_string() }), |_| String::new());
@@ -102,7 +102,7 @@ impl Output {
     }
 }
 
-fn complain(style: Style, label: &str, message: impl Display) {
+fn print_to_stderr(style: Style, label: &str, message: impl Display) {
     let mut stderr = io::stderr().lock();
     let label = Painter::for_stream(&stderr).paint(style, label);
     // There is nowhere left to report a failure to write here.

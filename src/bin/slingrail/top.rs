@@ -68,7 +68,8 @@ pub fn run(options: &TopOptions, output: &Output) -> Result<(), Failure> {
                     it.is_answering && (it.pid, it.number) == (engine.pid, engine.number)
                 };
                 let earlier = before.iter().find(is_it).unwrap_or(engine);
-                Look { engine, earlier, interval: now - then }.describe(options.peers, painter)
+                EngineView { engine, earlier, interval: now - then }
+                    .describe(options.peers, painter)
             };
             let text = match &engines[..] {
                 [] => "No engine of this user runs in this network namespace.".into(),
@@ -81,8 +82,8 @@ pub fn run(options: &TopOptions, output: &Output) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Anyone can name an engine, so a name must not steer the terminal.
-fn shown(name: &str) -> String {
+/// Anyone can name an engine, so a name is escaped before it reaches the terminal.
+fn escaped(name: &str) -> String {
     let mut text: String = name.chars().take(NAME_WIDTH).flat_map(char::escape_debug).collect();
     text.extend(name.chars().nth(NAME_WIDTH).map(|_| '…'));
     text
@@ -92,13 +93,13 @@ fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
 }
 
-struct Look<'a> {
+struct EngineView<'a> {
     engine: &'a EngineStatus,
     earlier: &'a EngineStatus,
     interval: Duration,
 }
 
-impl Look<'_> {
+impl EngineView<'_> {
     fn describe(&self, most_peers: usize, painter: Painter) -> String {
         let EngineStatus { name, pid, transfers, notifications, rails, peers, .. } = self.engine;
         if !self.engine.is_answering {
@@ -111,7 +112,7 @@ impl Look<'_> {
         let TransferCounts { running, running_bytes, done, failed, cancelled, .. } = *transfers;
         let pace = self.rate(done.saturating_sub(self.earlier.transfers.done));
         let mut lines = vec![
-            format!("{}  process {pid}", painter.paint(HEADING, shown(name))),
+            format!("{}  process {pid}", painter.paint(HEADING, escaped(name))),
             format!(
                 "  transfers: {pace}/s, p50 {median}, p99 {p99}; {running} running ({}); {done} done, \
                  {failed} failed, {cancelled} cancelled",
@@ -166,7 +167,7 @@ impl Look<'_> {
         transfers: Option<TransferCounts>,
     ) -> [String; 9] {
         let moved = now.bytes.saturating_sub(then.bytes);
-        // An idle one shows the paths that it has ever used.
+        // An idle rail or peer shows the paths that it has ever used.
         let since = bytes_by_path(&if moved > 0 { *then } else { Counters::default() });
         let paths = bytes_by_path(now).into_iter().zip(since).filter(|(now, then)| now.1 > then.1);
         let count = |pick: fn(TransferCounts) -> u64| {
@@ -174,7 +175,7 @@ impl Look<'_> {
         };
         [
             kind.into(),
-            shown(name),
+            escaped(name),
             format!("{}/s", size(self.rate(moved))),
             size(now.bytes),
             count(|it| it.running),

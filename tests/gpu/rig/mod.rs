@@ -12,7 +12,7 @@ use slingrail::vmm::{Allocation, Allocator};
 
 pub(crate) use harness::tests;
 pub use harness::{Outcome, Stop, Test, in_child, is_child, run};
-pub use native::{Gate, Native};
+pub use native::{Native, StreamBlocker};
 pub use simulator::Simulator;
 
 pub const MIB: usize = 1 << 20;

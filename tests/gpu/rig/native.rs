@@ -102,10 +102,10 @@ impl Native {
     }
 }
 
-/// Holds up a stream, as a long kernel would, until it is opened or dropped.
-pub struct Gate(Sender<()>);
+/// Blocks a stream, as a long kernel would, until released or dropped.
+pub struct StreamBlocker(Sender<()>);
 
-impl Gate {
+impl StreamBlocker {
     /// A test that waits for the stream by mistake fails after this long, and does not hang.
     const LIMIT: Duration = Duration::from_secs(15);
     /// Long enough for another thread to reach its wait, as a rule. The tests hold either way.
@@ -116,7 +116,7 @@ impl Gate {
         extern "C" fn wait(receiver: *mut c_void) {
             // SAFETY: this is the box made below, and the function runs once.
             let receiver = unsafe { Box::from_raw(receiver.cast::<Receiver<()>>()) };
-            receiver.recv_timeout(Gate::LIMIT).ok();
+            receiver.recv_timeout(StreamBlocker::LIMIT).ok();
         }
         let (sender, receiver) = channel::<()>();
         let native = Native::of(stream.device().runtime());
@@ -130,18 +130,18 @@ impl Gate {
         Self(sender)
     }
 
-    /// Fails if something waited for the stream until the gate gave up.
+    /// Fails if something waited for the stream until the blocker timed out.
     #[track_caller]
-    pub fn open(self) {
+    pub fn release(self) {
         assert!(self.0.send(()).is_ok(), "a call waited for the stream");
     }
 
-    /// Runs `work`, which may wait for the stream, while another thread opens the gate.
-    pub fn open_during<T>(self, work: impl FnOnce() -> T) -> T {
+    /// Runs `work`, which may wait for the stream, while another thread unblocks the stream.
+    pub fn release_during<T>(self, work: impl FnOnce() -> T) -> T {
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 std::thread::sleep(Self::MOMENT);
-                self.open();
+                self.release();
             });
             work()
         })

@@ -13,7 +13,7 @@ use crate::table;
 pub struct BenchReport {
     pub version: String,
     pub manner: String,
-    /// Each of these three has the initiator's, then the peer's.
+    /// `machines`, `memory` and `places` each list the initiator, then the peer.
     pub machines: [Machine; 2],
     pub memory: [MemoryKind; 2],
     pub places: [String; 2],
@@ -42,7 +42,7 @@ pub struct Measurement {
 #[derive(Serialize, Deserialize)]
 pub struct Share {
     pub rail: String,
-    /// Of the bytes, from 0 to 1.
+    /// The rail's fraction of the bytes, from 0 to 1.
     pub share: f64,
 }
 

@@ -16,7 +16,7 @@ pub struct Shape {
     block_tokens: usize,
     block_pieces: usize,
     len: usize,
-    /// The slots of the source and of the target, in pieces. 2 means that half of each slot moves.
+    /// The stride in the source and in the target, in pieces. 2 means that half of each slot moves.
     slots: [usize; 2],
 }
 

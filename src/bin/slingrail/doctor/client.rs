@@ -26,7 +26,7 @@ pub fn examine() -> Option<Finding> {
         command.args(["-c", include_str!("import_nixl.py")]).stdin(Stdio::null()).output().ok()?;
     let reinstall = "install NIXL again in that environment, with the packages that it needs";
     let python = python.display();
-    // NIXL and PyTorch may print before and after it.
+    // NIXL and PyTorch may print before and after the JSON line.
     let mut lines = answer.stdout.split(|&byte| byte == b'\n');
     let Some(import) = lines.find_map(|line| serde_json::from_slice::<Import>(line).ok()) else {
         let found = format!("{python} ended as it imported NIXL ({})", answer.status);

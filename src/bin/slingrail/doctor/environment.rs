@@ -11,7 +11,7 @@ use super::network::NetworkCheck;
 use crate::pair::KEY_VARIABLE;
 use crate::system::{self, variable};
 
-/// Ours, but no settings. The second belongs to the scripts.
+/// `SLINGRAIL_*` variables that are not settings. The second belongs to the scripts.
 const OTHER_VARIABLES: [&str; 2] = [KEY_VARIABLE, "SLINGRAIL_CACHE"];
 
 /// The settings, unless one of them is bad.
@@ -46,7 +46,7 @@ pub fn settings() -> (Option<Settings>, Vec<Finding>) {
 /// The variables from before libfabric started, since it and our library both set some.
 static INHERITED: LazyLock<BTreeMap<String, String>> = LazyLock::new(system::variables);
 
-/// What a switch of libfabric says, if the user has set it.
+/// The value of a boolean libfabric variable, if the user has set it.
 pub fn switch(name: &str) -> Option<bool> {
     let value = INHERITED.get(name)?.trim().to_lowercase();
     let is_one_of = |words: [&str; 4]| words.contains(&value.as_str());

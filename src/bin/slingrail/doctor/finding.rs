@@ -1,4 +1,4 @@
-//! The result of one check. Only a good one can be made without a cure.
+//! The result of one check. Every warning and problem must name a cure.
 
 use std::fmt::Display;
 
@@ -55,7 +55,7 @@ impl Finding {
     }
 }
 
-/// Parts a message of the library into its cause and its cure, which follows the last semicolon.
+/// Splits a library error message into its cause and its cure, which follows the last semicolon.
 pub fn cause_and_cure(message: impl Display, otherwise: &str) -> (String, String) {
     let message = message.to_string();
     let (cause, cure) = message.rsplit_once("; ").unwrap_or((&message, otherwise));

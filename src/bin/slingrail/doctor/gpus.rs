@@ -17,7 +17,7 @@ const VISIBILITY: [&str; 3] =
 /// libfabric exports dma-bufs only if it finds these in the kernel's configuration file.
 const KERNEL_OPTIONS: [&str; 2] = ["CONFIG_DMABUF_MOVE_NOTIFY=y", "CONFIG_PCI_P2PDMA=y"];
 
-/// The runtimes that have devices, each with its first.
+/// The runtimes that have devices, each with its first device.
 pub struct Gpus(Vec<(Device, RuntimeInfo)>);
 
 impl Gpus {

@@ -22,7 +22,7 @@ def examine() -> dict[str, str | None]:
             elif version.cuda:
                 major = version.cuda.split(".")[0]
                 found |= {"torch": f"CUDA {version.cuda}", "wanted": f"nixl_cu{major}"}
-        # vLLM asks for this one by name, and so must whoever lacks the package that picks one.
+        # vLLM imports nixl_rocm by name, and without the `nixl` package any client names its build.
         if found.get("wanted") in present and (
             found["wanted"] == "nixl_rocm" or "nixl" not in present
         ):
@@ -30,7 +30,7 @@ def examine() -> dict[str, str | None]:
         if present:
             api = importlib.import_module(f"{found['package']}._api")
             found["imported"] = api.__name__.split(".")[0]
-    except Exception as error:  # noqa: BLE001 (whatever it is, the client would meet it too)
+    except Exception as error:  # noqa: BLE001 (whatever it is, a client would get it too)
         found["error"] = f"{type(error).__name__}: {error}"
     return found
 

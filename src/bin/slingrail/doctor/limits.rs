@@ -6,7 +6,7 @@ use crate::system::limits;
 use crate::table;
 use rustix::process::Resource;
 
-/// Each connection, dma-buf and VMM handle takes one, so the usual 1024 soon run out.
+/// Each connection, dma-buf and VMM handle takes a file descriptor, so the usual 1024 soon run out.
 const ENOUGH_DESCRIPTORS: u64 = 4096;
 
 pub fn locked_memory(network: &NetworkCheck) -> Finding {

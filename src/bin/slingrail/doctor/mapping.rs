@@ -1,4 +1,4 @@
-//! Whether two processes of this host can map each other's GPU memory. Only trying it tells.
+//! Whether two processes of this host can map each other's GPU memory. The check has to try it.
 
 use std::process::Command;
 
@@ -51,7 +51,7 @@ pub fn examine(settings: &Settings) -> Finding {
     )
 }
 
-/// Between two processes of this host, with no network.
+/// Runs `selftest` between two processes of this host, with no network.
 fn selftest() -> std::io::Result<SelftestReport> {
     let mut command = Command::new(std::env::current_exe()?);
     command

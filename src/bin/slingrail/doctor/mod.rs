@@ -72,7 +72,7 @@ fn examine() -> Vec<Finding> {
     let libfabric = libfabric.ok();
     let gpus = gpus::Gpus::examine(topology.as_ref(), &mut findings);
 
-    // Without these two no rail opens, and the cause has been reported.
+    // Without valid settings and libfabric no rail opens, and the cause has been reported.
     let mut network = network::NetworkCheck::default();
     if let (Some(settings), Some(libfabric)) = (&settings, &libfabric) {
         network = network::NetworkCheck::examine(settings, topology.as_ref(), &mut findings);

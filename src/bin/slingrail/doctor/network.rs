@@ -8,7 +8,7 @@ use super::finding::{Finding, cause_and_cure};
 use crate::system::variable;
 
 const SLINGSHOT: &str = "cxi";
-const LOOK_CLOSER: &str =
+const DEFAULT_CURE: &str =
     "`slingrail info` and FI_LOG_LEVEL=warn show more; SLINGRAIL_NICS leaves a NIC out";
 
 /// The network that an engine would use.
@@ -48,7 +48,7 @@ impl NetworkCheck {
         let survey = match diagnostics::survey(settings) {
             Ok(survey) => survey,
             Err(error) => {
-                findings.push(Finding::problem("network", error, LOOK_CLOSER));
+                findings.push(Finding::problem("network", error, DEFAULT_CURE));
                 return Self::default();
             }
         };
@@ -83,7 +83,7 @@ impl NetworkCheck {
                 "correct or unset FI_PROVIDER, SLINGRAIL_PROVIDER and SLINGRAIL_NICS; `slingrail info` shows what there is",
             ),
             (Some(error), _) => {
-                let (found, cure) = cause_and_cure(error, LOOK_CLOSER);
+                let (found, cure) = cause_and_cure(error, DEFAULT_CURE);
                 Finding::problem("network", found, cure)
             }
             (None, Some(provider)) if names != ["lo"] => {
@@ -105,7 +105,7 @@ impl NetworkCheck {
     ) -> Option<Finding> {
         let fallback = diagnostics::slingshot_fallback(settings, self.provider.as_deref());
         if let Some(fallback) = fallback.filter(|_| !self.is_slingshot) {
-            let (found, cure) = cause_and_cure(fallback, LOOK_CLOSER);
+            let (found, cure) = cause_and_cure(fallback, DEFAULT_CURE);
             return Some(Finding::problem("network", found, cure));
         }
         topology?.nics().iter().find(|nic| nic.kind == NicKind::Cassini)?;
@@ -157,10 +157,10 @@ impl NetworkCheck {
 
 /// One finding for the addresses in use, and one for each reason why others are not.
 fn addresses(all: &[AddressVerdict]) -> Vec<Finding> {
-    let fate =
+    let status =
         |it: &AddressVerdict| (it.passed_over.is_some(), !it.is_standby, it.passed_over.clone());
     let mut all = all.to_vec();
-    all.sort_by_key(fate);
+    all.sort_by_key(status);
     let describe = |alike: &[AddressVerdict]| {
         let listed = alike.iter().map(|it| format!("{} on {}", it.address, it.interface));
         let listed = listed.collect::<Vec<_>>().join(", ");
@@ -173,7 +173,7 @@ fn addresses(all: &[AddressVerdict]) -> Vec<Finding> {
             },
         )
     };
-    all.chunk_by(|a, b| fate(a) == fate(b)).map(describe).collect()
+    all.chunk_by(|a, b| status(a) == status(b)).map(describe).collect()
 }
 
 fn faulty(nic: &NicVerdict) -> Finding {

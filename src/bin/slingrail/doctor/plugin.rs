@@ -12,7 +12,7 @@ use crate::nixl::{self, plugin_file_name};
 const CHECK: &str = "NIXL";
 
 pub fn examine() -> Vec<Finding> {
-    // NIXL then looks nowhere else.
+    // With this variable set, NIXL looks nowhere else.
     if let Some(directory) = std::env::var_os("NIXL_PLUGIN_DIR") {
         let cure = "run `slingrail install` with the options used before, and set NIXL_PLUGIN_DIR as it prints; unset it if it prints none";
         return vec![in_directory("NIXL_PLUGIN_DIR", &PathBuf::from(directory), cure)];
@@ -28,7 +28,7 @@ pub fn examine() -> Vec<Finding> {
 
 fn in_directory(whose: &str, directory: &Path, cure: &str) -> Finding {
     let name = plugin_file_name(BACKEND);
-    // With a directory in front, the loader does not go searching.
+    // A path with a slash keeps the loader from searching its library path.
     let file = Path::new(".").join(directory).join(&name);
     let place = format!("{} ({whose})", directory.display());
     if !file.is_file() {

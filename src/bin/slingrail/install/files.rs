@@ -9,7 +9,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
-/// Lists what was placed, as relative paths that each end in a NUL. Temporary files start alike.
+/// The file that lists the installed paths, relative and NUL-terminated. Temporary files use its
+/// name as a prefix.
 const RECORD: &str = ".slingrail-install";
 
 pub enum Entry {

@@ -7,9 +7,9 @@ use super::files::{self, Entries, Entry};
 use super::plugin::{BACKEND, Plugin};
 use crate::nixl::{Installation, plugin_file_name};
 
-/// In a separate directory, the one for `NIXL_PLUGIN_DIR`.
+/// The entry of a separate directory that `NIXL_PLUGIN_DIR` names.
 pub const PLUGINS: &str = "plugins";
-/// In a separate directory, the likeness of NIXL's surroundings.
+/// The entry of a separate directory that mirrors NIXL's library directories with symlinks.
 const MIRROR: &str = "mirror";
 
 /// The entries for NIXL's own plugin directory.
@@ -46,7 +46,8 @@ pub fn separate(plugin: &Plugin, nixl: &Installation, alias: Option<&str>) -> io
         }
         entries.insert(mirror, Entry::Directory);
     }
-    // An alias is a copy, since the loader would take a link for the library that it already has.
+    // An alias is a copy, since the loader would resolve a link to the library that is already
+    // loaded.
     for backend in [BACKEND].into_iter().chain(alias) {
         entries
             .insert(plugin_dir.join(plugin_file_name(backend)), Entry::CopyOf(plugin.file.clone()));

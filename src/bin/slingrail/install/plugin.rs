@@ -14,12 +14,13 @@ use crate::nixl::plugin_file_name;
 
 pub const BACKEND: &str = "SLINGRAIL";
 
-/// Relative to the program's directory: in a checkout, then in a wheel or prefix.
+/// Where the plugin is, relative to the program's directory: in a checkout, then in a wheel or
+/// prefix.
 const PLUGIN_DIRS: [&str; 2] = ["../plugins", "../lib/slingrail"];
 
 pub struct Plugin {
     pub file: PathBuf,
-    /// What it loads from its own directory, by file name.
+    /// The libraries that the plugin loads from its own directory, by file name.
     pub libraries: BTreeMap<String, PathBuf>,
 }
 
@@ -70,7 +71,7 @@ fn beside_program() -> Result<PathBuf, Failure> {
     )
 }
 
-/// What a shared library tells the dynamic loader.
+/// A shared library's dynamic section and symbols, as far as installation needs them.
 struct Dynamic {
     needed: Vec<String>,
     searches_origin: bool,

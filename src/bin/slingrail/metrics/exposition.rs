@@ -22,7 +22,8 @@ type Labels = Vec<(&'static str, String)>;
 fn with(labels: &Labels, name: &'static str, value: impl ToString) -> Labels {
     let mut visible = String::new();
     for letter in value.to_string().chars() {
-        // The format has no escape for these, and the text is often read on a terminal.
+        // The format has no escape for other control characters, and the text is often read on a
+        // terminal.
         match letter.is_control() && letter != '\n' {
             true => visible.extend(letter.escape_unicode()),
             false => visible.push(letter),
@@ -112,7 +113,8 @@ impl Snapshot {
     }
 }
 
-/// Each bucket's limit in seconds, from 4 µs to 69 s and then none, with its own count.
+/// Each bucket's limit in seconds, from 4 µs to 69 s and then infinity, with its non-cumulative
+/// count.
 fn buckets(latency: &Latency) -> Vec<(f64, u64)> {
     let count = |after, limit| -> u64 {
         latency.buckets().filter(|&(end, _)| after < end && end <= limit).map(|it| it.1).sum()

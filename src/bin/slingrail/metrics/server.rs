@@ -27,15 +27,15 @@ use super::exposition::CONTENT_TYPE;
 use crate::failure::Failure;
 
 const MAX_CONNECTIONS: usize = 512;
-/// Of a request's line and headers. Its body is never read.
+/// The limit on a request's line and headers. The body is never read.
 const MAX_REQUEST_BYTES: usize = 32 << 10;
-/// Of the answers that clients have yet to read.
+/// The limit on all responses that clients have yet to read.
 const MAX_UNREAD_BYTES: usize = 256 << 20;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(60);
-/// Keeps an error that lasts from taking a whole CPU.
+/// A pause that keeps a persistent `accept` error from taking a whole CPU.
 const ACCEPT_RETRY: Duration = Duration::from_millis(10);
-/// The standard streams, the listener and the runtime's own.
+/// Descriptors for the standard streams, the listener and tokio.
 const OWN_DESCRIPTORS: usize = 8;
 
 type Answer = (StatusCode, Bytes);
@@ -121,14 +121,14 @@ async fn serve_connection(stream: TcpStream, scrapes: Scrapes, progress: Arc<Pro
     let _ = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
 }
 
-/// Zero before a connection's request, and in the end the size of its answer.
+/// A connection's state: zero before its request, then `WAITING`, then its response's size.
 #[derive(Default)]
 struct Progress(AtomicUsize);
 
 impl Progress {
     const WAITING: usize = usize::MAX;
 
-    /// Whether it is the collector that is awaited, and not the client.
+    /// Whether the connection waits for the collector rather than for the client.
     fn is_waiting(&self) -> bool {
         self.0.load(Relaxed) == Self::WAITING
     }
@@ -172,7 +172,8 @@ impl Connections {
         self.open.iter().map(|connection| connection.progress.unread_bytes()).sum()
     }
 
-    /// Takes the address with the most connections, and of those the oldest that keeps us waiting.
+    /// Closes a connection of the client address that has the most, preferring the oldest one that
+    /// waits for its client.
     async fn close_one(&mut self) {
         let mut counts = HashMap::<_, usize>::new();
         self.open.iter().for_each(|connection| *counts.entry(connection.client).or_default() += 1);
@@ -181,7 +182,7 @@ impl Connections {
         let chosen = (0..self.open.len()).rev().max_by_key(|&index| rank(&self.open[index]));
         if let Some(Connection { task, .. }) = chosen.map(|index| self.open.remove(index)) {
             task.abort();
-            // Its descriptor is free only then.
+            // The socket is closed only once the task has ended.
             let _ = task.await;
         }
     }

@@ -13,7 +13,7 @@ use crate::failure::Failure;
 
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
-/// Waits until `events` can be done on `socket`.
+/// Waits until `socket` is ready for `events`.
 pub fn wait_for(socket: &impl AsFd, events: PollFlags, deadline: Instant) -> io::Result<()> {
     let ready = rustix::io::retry_on_intr(|| {
         let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now()));
@@ -23,25 +23,25 @@ pub fn wait_for(socket: &impl AsFd, events: PollFlags, deadline: Instant) -> io:
 }
 
 /// A non-blocking socket whose reads and writes wait until a deadline.
-pub struct MeetingSocket {
+pub struct DeadlineSocket {
     file: File,
     pub deadline: Instant,
 }
 
-impl MeetingSocket {
+impl DeadlineSocket {
     pub fn new(socket: impl Into<OwnedFd>, deadline: Instant) -> Self {
         Self { file: socket.into().into(), deadline }
     }
 }
 
-impl Read for MeetingSocket {
+impl Read for DeadlineSocket {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         wait_for(&self.file, PollFlags::IN, self.deadline)?;
         self.file.read(bytes)
     }
 }
 
-impl Write for MeetingSocket {
+impl Write for DeadlineSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         wait_for(&self.file, PollFlags::OUT, self.deadline)?;
         self.file.write(bytes)
@@ -53,15 +53,15 @@ impl Write for MeetingSocket {
 }
 
 pub struct Channel {
-    socket: MeetingSocket,
+    socket: DeadlineSocket,
     time_limit: Duration,
     last_used: Instant,
-    /// After a failure a late answer could be taken for that to a later request.
+    /// The first failure, which is permanent: a late reply could be matched to the wrong request.
     failure: Option<Failure>,
 }
 
 impl Channel {
-    pub fn new(socket: MeetingSocket, time_limit: Duration) -> Self {
+    pub fn new(socket: DeadlineSocket, time_limit: Duration) -> Self {
         Self { socket, time_limit, last_used: Instant::now(), failure: None }
     }
 
@@ -105,7 +105,7 @@ impl Channel {
 
     fn attempt<T>(
         &mut self,
-        work: impl FnOnce(&mut MeetingSocket) -> io::Result<T>,
+        work: impl FnOnce(&mut DeadlineSocket) -> io::Result<T>,
     ) -> Result<T, Failure> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());

@@ -1,5 +1,5 @@
-//! The secret by which the two processes admit each other, since metadata opens memory to whoever
-//! has it. The secret itself never crosses the network.
+//! The secret by which the two processes authenticate each other, since metadata opens memory to
+//! whoever has it. The secret itself never crosses the network.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Read, Write};
@@ -21,7 +21,7 @@ fn random() -> io::Result<[u8; 32]> {
     Ok(bytes)
 }
 
-pub fn fresh() -> io::Result<String> {
+pub fn generate() -> io::Result<String> {
     Ok(random()?.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
@@ -33,7 +33,7 @@ pub fn directory() -> Result<PathBuf, Failure> {
 }
 
 /// The key for `--listen` and `--connect`, and where it is from.
-pub fn lasting() -> Result<(String, String), Failure> {
+pub fn persistent() -> Result<(String, String), Failure> {
     let (key, origin) = match variable(KEY_VARIABLE) {
         Some(key) => (key, KEY_VARIABLE.to_owned()),
         None => {
@@ -56,8 +56,8 @@ pub fn lasting() -> Result<(String, String), Failure> {
 
 fn read_or_create(path: &Path) -> io::Result<String> {
     if !path.exists() {
-        // If both sides get here at once, the first link stands.
-        match publish(path, &fresh()?, |draft, path| fs::hard_link(draft, path)) {
+        // If both sides get here at once, the first hard link wins.
+        match publish(path, &generate()?, |draft, path| fs::hard_link(draft, path)) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
             _ => {}
         }
@@ -91,8 +91,8 @@ pub fn read_private(path: &Path) -> io::Result<String> {
     io::read_to_string(file)
 }
 
-/// The listener's half of the handshake. It proves its own key only to a caller that has.
-pub fn admit(socket: &mut (impl Read + Write), key: &str) -> io::Result<()> {
+/// The listener's half of the handshake. The client must prove that it has the key first.
+pub fn authenticate_client(socket: &mut (impl Read + Write), key: &str) -> io::Result<()> {
     let challenge = random()?;
     socket.write_all(&[&GREETING[..], &challenge].concat())?;
     let (theirs, proof) = (read::<32>(socket)?, read::<32>(socket)?);
@@ -103,8 +103,8 @@ pub fn admit(socket: &mut (impl Read + Write), key: &str) -> io::Result<()> {
     socket.write_all(&HMAC::mac([&b"listener"[..], &challenge, &theirs].concat(), key))
 }
 
-/// The caller's half. It sends nothing to a service that does not greet as ours does.
-pub fn introduce(socket: &mut (impl Read + Write), key: &str) -> io::Result<()> {
+/// The client's half of the handshake. Nothing is sent to a server without our greeting.
+pub fn authenticate_server(socket: &mut (impl Read + Write), key: &str) -> io::Result<()> {
     if read(socket)? != *GREETING {
         return Err(io::Error::new(ErrorKind::InvalidData, "what listens there is not slingrail"));
     }

@@ -6,7 +6,7 @@ struct Environment {
     launcher: &'static str,
     rank: &'static str,
     size: &'static str,
-    /// Those that tell this launch from others, and are the same in all of its ranks.
+    /// The variables that identify this launch, and are the same in all of its ranks.
     launch: &'static [&'static str],
 }
 

@@ -25,7 +25,7 @@ impl Layout {
         end(self.source).max(end(self.target))
     }
 
-    /// Each piece's offsets in the source and in the target. Both processes get the same.
+    /// Each piece's offsets in the source and in the target. Both processes compute the same list.
     pub fn pieces(&self) -> Vec<(usize, usize)> {
         let slots = |side: Placement, seed| {
             let mut offsets: Vec<_> =
@@ -58,7 +58,7 @@ pub fn pattern(seed: u64, offset: usize, mut bytes: &mut [u8]) {
 
 /// What a target should hold after some transfers.
 pub struct Model {
-    /// Target offset, source offset and length, in order of the first.
+    /// Target offset, source offset and length, sorted by target offset.
     pieces: Vec<(usize, usize, usize)>,
     source_seed: u64,
     target_seed: u64,

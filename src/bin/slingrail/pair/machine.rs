@@ -21,9 +21,9 @@ pub struct Machine {
     /// The network provider, and the NICs that an engine opens on it.
     pub provider: Option<String>,
     pub nics: Vec<String>,
-    /// Why its Slingshot NICs are idle, if nobody asked for that.
+    /// Why the machine's Slingshot NICs are unused, unless the user chose that.
     pub fallback: Option<String>,
-    /// How many CPUs it may use.
+    /// How many CPUs the process may use.
     pub cpus: usize,
     pub environment: BTreeMap<String, String>,
     /// Why there is no GPU memory, and why no VMM memory.
@@ -82,7 +82,7 @@ impl Machine {
         variables
     }
 
-    /// Why it has no memory of this kind, if it has none.
+    /// Why the machine has no memory of this kind, if it has none.
     pub fn lacks(&self, kind: MemoryKind) -> Option<String> {
         let reason = match kind {
             MemoryKind::Host => None,

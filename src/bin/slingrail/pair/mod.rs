@@ -1,12 +1,13 @@
-//! Two processes that test or measure together. One leads, and the other does as it is asked.
+//! Two processes that test or measure together. The leader sends requests, and the follower serves
+//! them.
 
+mod bootstrap;
 mod buffer;
 mod channel;
 mod key;
 mod launcher;
 mod layout;
 mod machine;
-mod meeting;
 mod side;
 
 use std::ops::Range;
@@ -16,13 +17,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use slingrail::{Counters, Descriptor, Engine, Operation, Peer, RemoteRegion, Settings, Transfer};
 
+use self::bootstrap::Connection;
+pub use self::bootstrap::{Options, duration};
 pub use self::buffer::MemoryKind;
 use self::channel::Channel;
 pub use self::key::KEY_VARIABLE;
 pub use self::layout::{Layout, Placement};
 pub use self::machine::Machine;
-use self::meeting::Meeting;
-pub use self::meeting::{Options, duration};
 pub use self::side::Rails;
 use self::side::{Bytes, Expectation, Side};
 use crate::failure::Failure;
@@ -36,7 +37,7 @@ or with --listen and --connect, it spans two nodes. Ranks meet through a private
 directory. --listen and --connect admit each other by a key that is made there on first use; where
 the nodes share no home directory, set SLINGRAIL_KEY to the same secret on both.";
 
-/// Each is answered by a `Result` of what the method of `Side` with its name gives.
+/// A request to the follower. The reply is the `Result` of the `Side` method of the same name.
 #[derive(Serialize, Deserialize)]
 enum Instruction {
     Greet { program: String },
@@ -69,19 +70,19 @@ pub trait Conclusion: Serialize + DeserializeOwned {
 
 /// The leader's view of both sides.
 pub struct Pair {
-    /// Ours, then the peer's.
+    /// The local machine, then the peer's.
     pub machines: [Machine; 2],
-    /// How the two met.
+    /// How the two processes were connected, for the report.
     pub manner: String,
     connection: Option<(Peer, Option<RemoteRegion>)>,
     side: Side,
     channel: Channel,
-    /// Of the patterns that the source and the target were last filled with.
+    /// The seeds of the patterns that the source and the target were last filled with.
     seeds: [u64; 2],
 }
 
-/// Meets the other process. The leader then runs `lead`, and whichever of the two has a user
-/// watching passes the result to `print`. Both end alike.
+/// Connects to the other process. The leader then runs `lead`, and each process that has its own
+/// stdout passes the result to `print`. Both end with the same outcome.
 pub fn run<C: Conclusion>(
     command: &str,
     options: &Options,
@@ -91,15 +92,15 @@ pub fn run<C: Conclusion>(
 ) -> Result<(), Failure> {
     let settings = Settings::default().with_environment()?;
     let program = format!("slingrail {} {command}", env!("CARGO_PKG_VERSION"));
-    let Meeting { mut channel, leads, is_watched, manner, child } =
-        options.meet(command, output)?;
+    let Connection { mut channel, leads, prints_result, manner, child } =
+        options.establish(command, output)?;
     let side = Side::new(settings, options.gpu);
     let (report, failure) = if leads {
-        let greeted = side.and_then(|side| {
+        let handshake = side.and_then(|side| {
             let theirs = channel.ask(&Instruction::Greet { program }).map_err(at_peer)?;
             Ok(([side.machine.clone(), theirs], side))
         });
-        match greeted {
+        match handshake {
             Ok((machines, side)) => {
                 let mut pair =
                     Pair { machines, manner, connection: None, side, channel, seeds: [0; 2] };
@@ -115,7 +116,7 @@ pub fn run<C: Conclusion>(
     // The leader reports for a process that it started.
     let is_reported = options.is_child();
     drop(child);
-    if let Some(report) = report.filter(|_| is_watched) {
+    if let Some(report) = report.filter(|_| prints_result) {
         print(&report)?;
     }
     failure.filter(|_| !is_reported).map_or(Ok(()), Err)
@@ -222,12 +223,12 @@ impl Pair {
         Ok(kinds)
     }
 
-    /// Registers a new buffer on each side, and says where they are.
+    /// Registers a new buffer on each side, and returns each buffer's location.
     pub fn expose(&mut self, kinds: [MemoryKind; 2], size: usize) -> Result<[String; 2], Failure> {
         self.expose_on(kinds, size, false)
     }
 
-    /// The same. If `is_apart`, the peer takes another GPU than ours where it has one.
+    /// Like `expose`. If `is_apart`, the peer takes another GPU than ours where it has one.
     pub fn expose_on(
         &mut self,
         kinds: [MemoryKind; 2],
@@ -250,7 +251,7 @@ impl Pair {
         self.fill_start(direction, usize::MAX)
     }
 
-    /// The same for up to `len` bytes at the start of each.
+    /// Like `fill`, for up to `len` bytes at the start of each buffer.
     pub fn fill_start(&mut self, direction: Direction, len: usize) -> Result<(), Failure> {
         self.seeds = [fastrand::u64(..), fastrand::u64(..)];
         let ours = usize::from(direction == Direction::Read);
@@ -303,7 +304,8 @@ impl Pair {
         self.expect(direction, bytes, notifications)
     }
 
-    /// The same for a part of the target, to which the source went while it held that seed's pattern.
+    /// Like `verify`, for a part of the target that was transferred while the source held the
+    /// pattern of `source_seed`.
     pub fn verify_part(
         &mut self,
         direction: Direction,
@@ -331,7 +333,7 @@ impl Pair {
         }))
     }
 
-    /// Keeps the peer from giving up on us during long work.
+    /// Keeps the peer from timing out during long work.
     pub fn keep_alive(&mut self) -> Result<(), Failure> {
         if self.channel.idle_time() > Duration::from_millis(250) {
             self.ask(&Instruction::Wait)
@@ -368,7 +370,7 @@ impl Pair {
         carried.filter(|carried| carried.counters != Counters::default()).collect()
     }
 
-    /// What either side's library has warned of.
+    /// The warnings that the library has logged on either side.
     pub fn warnings(&mut self) -> Vec<String> {
         let ours = log::warnings();
         let theirs: Vec<String> = self.ask(&Instruction::Warnings).unwrap_or_default();

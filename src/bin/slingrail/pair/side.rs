@@ -24,7 +24,7 @@ const PART_BYTES: usize = 4 << 20;
 /// The rails of an engine.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Rails {
-    /// Those that an application gets.
+    /// The rails that an application gets by default.
     Usual,
     /// The usual NICs, without the same-host path.
     Network,
@@ -44,7 +44,7 @@ pub struct Bytes {
     pub layouts: Vec<Layout>,
     pub source_seed: u64,
     pub target_seed: u64,
-    /// The part of the buffer to check, as far as it has that.
+    /// The part of the buffer to check, clamped to the buffer's size.
     pub part: Range<usize>,
 }
 
@@ -58,13 +58,14 @@ pub struct Side {
 }
 
 impl Side {
-    /// `gpu` is the only one to use. The process must have no other thread yet.
+    /// `gpu`, if given, is the only GPU to use. The process must have no other thread yet.
     pub fn new(settings: Settings, gpu: Option<u32>) -> Result<Self, Failure> {
         let environment = Machine::relevant_variables();
         for name in
             ["SLINGRAIL_PROVIDER", "SLINGRAIL_NICS", "SLINGRAIL_SAME_HOST", "SLINGRAIL_PROFILE"]
         {
-            // They are in `settings` now, and would override our choice of a rail or a profile.
+            // These variables are in `settings` now, and would override our choice of a rail or a
+            // profile.
             // SAFETY: no other thread exists yet.
             unsafe { env::remove_var(name) };
         }
@@ -103,7 +104,7 @@ impl Side {
         Ok(&self.exposed()?.0)
     }
 
-    /// Gives the new engine's metadata.
+    /// Replaces the engine by one on `rails`, and returns its metadata.
     pub fn open(&mut self, rails: &Rails) -> Result<Vec<u8>, Failure> {
         self.exposed = None;
         self.engine = None;
@@ -122,8 +123,8 @@ impl Side {
         Ok(self.engine.insert(Engine::new(&self.machine.host, settings)?).metadata())
     }
 
-    /// Gives the new region's metadata, and its place. That is on the GPU at the PCI address `taken`
-    /// only if there is no other.
+    /// Registers a new buffer, and returns its metadata and location. The GPU at the PCI address
+    /// `taken` is used only if there is no other.
     pub fn expose(
         &mut self,
         kind: MemoryKind,

@@ -31,8 +31,9 @@ Exit codes:
 const MIB: usize = 1 << 20;
 const BUFFER_BYTES: usize = 8 * MIB;
 
-/// Each takes another way through the engine, and nothing is aligned. The first crosses the edges
-/// of VMM chunks, the second is small enough for a provider to copy, and the third may be packed.
+/// Each layout takes a different path through the engine, and nothing is aligned. The first crosses
+/// the edges of VMM chunks, the second is small enough for a provider to copy, and the third may be
+/// packed.
 const LAYOUTS: [Layout; 3] = [
     layout(1, 5 * MIB + 11, 4099, 777, 0),
     layout(1, 13, 5 * MIB + 9001, 5 * MIB + 7003, 0),
@@ -144,7 +145,7 @@ fn lead(
 
 /// The engines that an application gets, and then each NIC alone, where no other can stand in.
 ///
-/// A NIC is paired with its namesake. If it has none, the other side offers all of its own.
+/// A NIC is paired with the peer's NIC of the same name, or else with all of the peer's NICs.
 fn routes([ours, theirs]: &[Machine; 2]) -> Vec<(String, [Rails; 2])> {
     let mut routes = vec![("default".to_owned(), [Rails::Usual, Rails::Usual])];
     if ours.provider.is_none() || theirs.provider.is_none() {
@@ -163,7 +164,7 @@ fn routes([ours, theirs]: &[Machine; 2]) -> Vec<(String, [Rails; 2])> {
 
 fn test(pair: &mut Pair, rails: &[Rails; 2], case: &mut Case) -> Result<(), Failure> {
     pair.open(rails)?;
-    // A GPU caches another's memory in a way of its own, which two sides on one GPU would not show.
+    // A GPU caches a peer GPU's memory differently, which two sides on one GPU would not show.
     let is_apart = rails[0] == Rails::Usual && pair.machines[0].host == pair.machines[1].host;
     case.places = Some(pair.expose_on([case.memory; 2], BUFFER_BYTES, is_apart)?);
     for direction in [Direction::Write, Direction::Read] {

@@ -39,7 +39,7 @@ pub struct Outcome {
     pub small_pieces_path: String,
     pub rails: Vec<String>,
     pub retries: u64,
-    /// How often the source was rewritten and moved again. Only GPU memory is.
+    /// How often the source was rewritten and moved again. Zero for host memory.
     pub rewrites: usize,
 }
 

@@ -6,7 +6,7 @@
 use crate::failure::Failure;
 use crate::pair::{Direction, Layout, Pair, Placement};
 
-/// All that the rounds touch has to stay in a cache.
+/// Slots are small, so that all the memory that the rounds touch stays in the GPU's cache.
 const SLOT_BYTES: usize = 32 << 10;
 const SLOTS: usize = 8;
 const PASSES: usize = 4;
@@ -21,7 +21,7 @@ fn layouts(slot: usize) -> [Layout; 2] {
     })
 }
 
-/// Gives the number of rounds.
+/// Returns the number of rounds.
 pub fn run(pair: &mut Pair, direction: Direction) -> Result<usize, Failure> {
     pair.fill_start(direction, SLOTS * SLOT_BYTES)?;
     let prepare = |layout: Layout| pair.prepare(direction, layout.len, &layout.pieces());

@@ -41,7 +41,7 @@ pub fn machine(topology: &Topology) -> &str {
 }
 
 /// Like `8 GPUs, 4 fabric NICs, 4 NUMA nodes`.
-pub fn census(topology: &Topology) -> String {
+pub fn device_counts(topology: &Topology) -> String {
     let fabric_nics = topology.nics().iter().filter(|nic| nic.kind.is_fabric()).count();
     let counts = [
         (topology.gpus().len(), "GPU"),

@@ -33,7 +33,7 @@ text { font: 12px sans-serif; fill: #475569 }
 pub fn draw(topology: &Topology) -> String {
     let mut canvas = Canvas::default();
     canvas.text("title", MARGIN, 38, layout::machine(topology), 64);
-    canvas.text("", MARGIN, 60, &layout::census(topology), 120);
+    canvas.text("", MARGIN, 60, &layout::device_counts(topology), 120);
     let mut top = HEADER;
     for group in layout::groups(topology) {
         top += canvas.band(&group, top) + PADDING;
@@ -62,7 +62,7 @@ pub fn draw(topology: &Topology) -> String {
 #[derive(Default)]
 struct Canvas {
     elements: Vec<String>,
-    /// The height of the middle of each device's card.
+    /// The y coordinate of the middle of each device's card.
     middles: HashMap<PciAddress, usize>,
 }
 

@@ -29,13 +29,13 @@ pub fn describe(topology: &Topology, painter: Painter) -> String {
     let mut lines = vec![format!(
         "{}: {}",
         painter.paint(HEADING, layout::machine(topology)),
-        layout::census(topology)
+        layout::device_counts(topology)
     )];
     for (position, (group, rows)) in groups.iter().zip(&rows).enumerate() {
-        let (branch, trunk) = limbs(position, groups.len());
+        let (branch, trunk) = tree_prefixes(position, groups.len());
         lines.push(format!("{branch}{}", heading(group, painter)));
         for (position, row) in rows.iter().enumerate() {
-            let mut line = format!("{trunk}{}", limbs(position, rows.len()).0);
+            let mut line = format!("{trunk}{}", tree_prefixes(position, rows.len()).0);
             for (column, width) in row.columns.iter().zip(widths).filter(|&(_, width)| width > 0) {
                 line += &format!("{column:width$}  ");
             }
@@ -46,7 +46,7 @@ pub fn describe(topology: &Topology, painter: Painter) -> String {
 }
 
 /// What goes before an entry, and what before its children.
-fn limbs(position: usize, count: usize) -> (&'static str, &'static str) {
+fn tree_prefixes(position: usize, count: usize) -> (&'static str, &'static str) {
     if position + 1 < count { ("├─ ", "│  ") } else { ("└─ ", "   ") }
 }
 

@@ -102,7 +102,7 @@ pub fn run(arguments: &TuneOptions, output: &Output) -> Result<(), Failure> {
     }
     let finish = |report: &TuneReport| {
         report.warnings.iter().for_each(|warning| output.warn(warning));
-        // Printed first, so that the values are not lost with the file.
+        // Printed first, so that the values are not lost if the file cannot be written.
         output.report(report, |painter| report.describe(painter))?;
         fs::write(path, report.profile.text())
             .map_err(|error| Failure::Failed(format!("cannot write {path:?}: {error}")))?;
@@ -137,17 +137,17 @@ fn lead(pair: &mut Pair, arguments: &TuneOptions, output: &Output) -> Result<Tun
     while let Some((knob, value)) = (Instant::now() < deadline).then(|| candidates.next()).flatten()
     {
         progress.set_message(format!("{knob} = {value}"));
-        let mut challenger = profile.values.clone();
-        challenger.insert(knob.into(), value);
-        if search::challenge(&profile.values, &challenger, &mut trial)?.is_some() {
-            profile.values = challenger;
+        let mut candidate = profile.values.clone();
+        candidate.insert(knob.into(), value);
+        if search::compare_rates(&profile.values, &candidate, &mut trial)?.is_some() {
+            profile.values = candidate;
         }
         progress.inc(1);
     }
     progress.set_message("against the defaults");
     let confirmed = match profile.values.is_empty() {
         true => None,
-        false => search::challenge(&defaults, &profile.values, &mut trial)?,
+        false => search::compare_rates(&defaults, &profile.values, &mut trial)?,
     };
     if confirmed.is_none() {
         profile.values = defaults;

@@ -12,7 +12,7 @@ use std::{env, fs, thread};
 use humantime::format_duration;
 use serde::{Deserialize, Serialize};
 
-use super::channel::{Channel, MeetingSocket, wait_for};
+use super::channel::{Channel, DeadlineSocket, wait_for};
 use super::key::{self, KEY_VARIABLE};
 use super::launcher::Rank;
 use crate::failure::Failure;
@@ -20,9 +20,10 @@ use crate::output::Output;
 use crate::system;
 
 const DEFAULT_PORT: u16 = 18517;
-/// For one connection and its handshake, so that a silent stranger or a dead address costs little.
-const ATTEMPT: Duration = Duration::from_secs(5);
-const PAUSE: Duration = Duration::from_millis(100);
+/// The timeout for one connection and its handshake, so that a silent client or a dead address
+/// costs little.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "The two processes")]
@@ -52,21 +53,21 @@ pub struct Options {
     one_host: bool,
 }
 
-pub struct Meeting {
+pub struct Connection {
     pub channel: Channel,
     pub leads: bool,
     /// Whether this process has a stdout of its own, and so prints the result.
-    pub is_watched: bool,
+    pub prints_result: bool,
     pub manner: String,
     pub child: Option<Follower>,
 }
 
-/// A process that we started. It is ended, if it has not ended itself, on drop.
+/// The child process. Dropping this waits briefly for the child to exit, then kills it.
 pub struct Follower(Child);
 
 impl Drop for Follower {
     fn drop(&mut self) {
-        let deadline = Instant::now() + ATTEMPT;
+        let deadline = Instant::now() + ATTEMPT_TIMEOUT;
         while matches!(self.0.try_wait(), Ok(None)) && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(5));
         }
@@ -75,9 +76,9 @@ impl Drop for Follower {
     }
 }
 
-/// What rank 0 leaves for rank 1.
+/// The address and key that rank 0 writes to a file for rank 1.
 #[derive(Serialize, Deserialize)]
-struct Invitation {
+struct RendezvousFile {
     host: String,
     addresses: Vec<IpAddr>,
     port: u16,
@@ -99,22 +100,22 @@ impl Options {
         self.child
     }
 
-    pub fn meet(&self, command: &str, output: &Output) -> Result<Meeting, Failure> {
+    pub fn establish(&self, command: &str, output: &Output) -> Result<Connection, Failure> {
         let deadline = Instant::now() + self.wait;
-        let met = |socket, leads, is_watched, manner: &str| Meeting {
+        let connected = |socket, leads, prints_result, manner: &str| Connection {
             channel: Channel::new(socket, self.wait),
             leads,
-            is_watched,
+            prints_result,
             manner: manner.into(),
             child: None,
         };
         if self.child {
             let socket = io::stdin().as_fd().try_clone_to_owned().map_err(cannot("use stdin"))?;
-            Ok(met(MeetingSocket::new(socket, deadline), false, false, ""))
+            Ok(connected(DeadlineSocket::new(socket, deadline), false, false, ""))
         } else if let Some(address) = &self.listen {
-            Ok(met(self.listen(address, command, deadline, output)?, false, true, ""))
+            Ok(connected(self.listen(address, command, deadline, output)?, false, true, ""))
         } else if let Some(address) = &self.connect {
-            Ok(met(self.connect(address, deadline)?, true, true, "--listen and --connect"))
+            Ok(connected(self.connect(address, deadline)?, true, true, "--listen and --connect"))
         } else if let Some(Rank { launcher, rank, size, launch }) =
             Rank::of_this_process().filter(|_| !self.one_host)
         {
@@ -125,16 +126,20 @@ impl Options {
             }
             let path = key::directory()?.join(format!("{command}-{launch:08x}"));
             let socket = if rank == 0 {
-                self.invite(&path, deadline, output)
+                self.listen_as_rank_0(&path, deadline, output)
             } else {
-                self.join(&path, deadline)
+                self.connect_as_rank_1(&path, deadline)
             }?;
-            Ok(met(socket, rank == 0, rank == 0, &format!("two ranks under {launcher}")))
+            Ok(connected(socket, rank == 0, rank == 0, &format!("two ranks under {launcher}")))
         } else {
             let (socket, child) = start_follower().map_err(cannot("start the second process"))?;
-            let meeting =
-                met(MeetingSocket::new(socket, deadline), true, true, "two processes on this host");
-            Ok(Meeting { child: Some(child), ..meeting })
+            let connection = connected(
+                DeadlineSocket::new(socket, deadline),
+                true,
+                true,
+                "two processes on this host",
+            );
+            Ok(Connection { child: Some(child), ..connection })
         }
     }
 
@@ -144,8 +149,8 @@ impl Options {
         command: &str,
         deadline: Instant,
         output: &Output,
-    ) -> Result<MeetingSocket, Failure> {
-        let (key, _) = key::lasting()?;
+    ) -> Result<DeadlineSocket, Failure> {
+        let (key, _) = key::persistent()?;
         let addresses = match address.parse::<u16>() {
             Ok(port) => vec![(Ipv4Addr::UNSPECIFIED, port).into()],
             Err(_) => resolve(address)?,
@@ -165,7 +170,7 @@ impl Options {
         };
         output.note(format!("waiting for `slingrail {command} --connect {place}`"));
         accept(&listener, &key, deadline, output).map_err(|error| {
-            self.gave_up(
+            self.timed_out(
                 &format!("nobody joined on {place}"),
                 &error,
                 "start the other side sooner, or raise --wait",
@@ -173,10 +178,10 @@ impl Options {
         })
     }
 
-    fn connect(&self, address: &str, deadline: Instant) -> Result<MeetingSocket, Failure> {
-        let ((key, origin), addresses) = (key::lasting()?, resolve(address)?);
+    fn connect(&self, address: &str, deadline: Instant) -> Result<DeadlineSocket, Failure> {
+        let ((key, origin), addresses) = (key::persistent()?, resolve(address)?);
         loop {
-            match call(&addresses, &key, deadline) {
+            match connect_to_any(&addresses, &key, deadline) {
                 Ok(socket) => return Ok(socket),
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                     return Err(Failure::Failed(format!(
@@ -185,59 +190,62 @@ impl Options {
                 }
                 Err(error)
                     if error.kind() == ErrorKind::InvalidData
-                        || Instant::now() + PAUSE > deadline =>
+                        || Instant::now() + RETRY_DELAY > deadline =>
                 {
                     return Err(Failure::Failed(format!(
                         "cannot join {address}: {error}; start the other side there with --listen, and check its port"
                     )));
                 }
-                Err(_) => thread::sleep(PAUSE),
+                Err(_) => thread::sleep(RETRY_DELAY),
             }
         }
     }
 
-    fn invite(
+    fn listen_as_rank_0(
         &self,
         path: &Path,
         deadline: Instant,
         output: &Output,
-    ) -> Result<MeetingSocket, Failure> {
+    ) -> Result<DeadlineSocket, Failure> {
         let publish = || {
-            let (listener, key) = (TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))?, key::fresh()?);
+            let (listener, key) =
+                (TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))?, key::generate()?);
             let addresses = if_addrs::get_if_addrs()?
                 .iter()
                 .map(|interface| interface.ip())
                 .filter(IpAddr::is_ipv4)
                 .collect();
-            let invitation = Invitation {
+            let rendezvous = RendezvousFile {
                 host: system::host_name(),
                 addresses,
                 port: listener.local_addr()?.port(),
                 key,
             };
-            key::publish(path, &serde_json::to_string(&invitation)?, |draft, path| {
+            key::publish(path, &serde_json::to_string(&rendezvous)?, |draft, path| {
                 fs::rename(draft, path)
             })?;
-            io::Result::Ok((listener, invitation.key))
+            io::Result::Ok((listener, rendezvous.key))
         };
         let (listener, key) = publish().map_err(|error| {
             Failure::Failed(format!("cannot invite rank 1 through {path:?}: {error}; set HOME to a writable directory that both nodes see"))
         })?;
         let socket = accept(&listener, &key, deadline, output);
         let _ = fs::remove_file(path);
-        socket
-            .map_err(|error| self.gave_up("rank 1 did not join", &error, "its own output says why"))
+        socket.map_err(|error| {
+            self.timed_out("rank 1 did not join", &error, "its own output says why")
+        })
     }
 
-    fn join(&self, path: &Path, deadline: Instant) -> Result<MeetingSocket, Failure> {
-        // The file is read anew each time, since one that a killed run left is soon replaced.
+    fn connect_as_rank_1(&self, path: &Path, deadline: Instant) -> Result<DeadlineSocket, Failure> {
+        // The file is read anew each time, since rank 0 soon replaces a stale one from a killed
+        // run.
         let attempt = || {
             // Listing the directory makes NFS forget that the file was absent.
             let _ = path.parent().map(|directory| fs::read_dir(directory).map(Iterator::count));
-            let Invitation { host, mut addresses, port, key } =
+            let RendezvousFile { host, mut addresses, port, key } =
                 serde_json::from_str(&key::read_private(path)?)?;
             addresses.retain(|address| !address.is_loopback() || host == system::host_name());
-            call(
+            connect_to_any(
                 &addresses.into_iter().map(|address| (address, port).into()).collect::<Vec<_>>(),
                 &key,
                 deadline,
@@ -246,20 +254,20 @@ impl Options {
         loop {
             match attempt() {
                 Ok(socket) => return Ok(socket),
-                Err(error) if Instant::now() + PAUSE > deadline => {
+                Err(error) if Instant::now() + RETRY_DELAY > deadline => {
                     let cure = "set HOME to a directory that both nodes see, or use --listen and --connect";
-                    return Err(self.gave_up(
+                    return Err(self.timed_out(
                         &format!("rank 0 was not reached through {path:?}"),
                         &error,
                         cure,
                     ));
                 }
-                Err(_) => thread::sleep(PAUSE),
+                Err(_) => thread::sleep(RETRY_DELAY),
             }
         }
     }
 
-    fn gave_up(&self, what: &str, error: &io::Error, cure: &str) -> Failure {
+    fn timed_out(&self, what: &str, error: &io::Error, cure: &str) -> Failure {
         let detail =
             if error.kind() == ErrorKind::TimedOut { String::new() } else { format!(": {error}") };
         Failure::Failed(format!("{what} within {}{detail}; {cure}", format_duration(self.wait)))
@@ -283,7 +291,7 @@ fn start_follower() -> io::Result<(UnixStream, Follower)> {
     Ok((ours, Follower(command.spawn()?)))
 }
 
-/// At least one address.
+/// Resolves `HOST` or `HOST:PORT` to at least one address.
 fn resolve(text: &str) -> Result<Vec<SocketAddr>, Failure> {
     let has_port = text.contains(':') && text.parse::<IpAddr>().is_err();
     let found =
@@ -298,28 +306,28 @@ fn resolve(text: &str) -> Result<Vec<SocketAddr>, Failure> {
     })
 }
 
-fn for_handshake(stream: TcpStream) -> io::Result<MeetingSocket> {
+fn for_handshake(stream: TcpStream) -> io::Result<DeadlineSocket> {
     stream.set_nodelay(true)?;
     stream.set_nonblocking(true)?;
-    Ok(MeetingSocket::new(stream, Instant::now() + ATTEMPT))
+    Ok(DeadlineSocket::new(stream, Instant::now() + ATTEMPT_TIMEOUT))
 }
 
-/// The first caller that has the key.
+/// Accepts the first client that has the key.
 fn accept(
     listener: &TcpListener,
     key: &str,
     deadline: Instant,
     output: &Output,
-) -> io::Result<MeetingSocket> {
+) -> io::Result<DeadlineSocket> {
     listener.set_nonblocking(true)?;
     while Instant::now() < deadline {
         wait_for(listener, rustix::event::PollFlags::IN, deadline)?;
         let Ok((stream, caller)) = listener.accept() else {
-            thread::sleep(PAUSE);
+            thread::sleep(RETRY_DELAY);
             continue;
         };
         match for_handshake(stream)
-            .and_then(|mut socket| key::admit(&mut socket, key).map(|()| socket))
+            .and_then(|mut socket| key::authenticate_client(&mut socket, key).map(|()| socket))
         {
             Ok(socket) => return Ok(socket),
             Err(error) => output.warn(format!("turned {caller} away: {error}")),
@@ -328,13 +336,20 @@ fn accept(
     Err(ErrorKind::TimedOut.into())
 }
 
-/// The first of `addresses` that has the key, or else the most telling error.
-fn call(addresses: &[SocketAddr], key: &str, deadline: Instant) -> io::Result<MeetingSocket> {
+/// Connects to the first of `addresses` that has the key, or returns the most useful error.
+fn connect_to_any(
+    addresses: &[SocketAddr],
+    key: &str,
+    deadline: Instant,
+) -> io::Result<DeadlineSocket> {
     let mut failure = io::Error::from(ErrorKind::AddrNotAvailable);
     for address in addresses {
-        let time_limit = deadline.saturating_duration_since(Instant::now()).clamp(PAUSE, ATTEMPT);
+        let time_limit =
+            deadline.saturating_duration_since(Instant::now()).clamp(RETRY_DELAY, ATTEMPT_TIMEOUT);
         let socket = TcpStream::connect_timeout(address, time_limit).and_then(for_handshake);
-        match socket.and_then(|mut socket| key::introduce(&mut socket, key).map(|()| socket)) {
+        match socket
+            .and_then(|mut socket| key::authenticate_server(&mut socket, key).map(|()| socket))
+        {
             Ok(socket) => return Ok(socket),
             Err(_) if failure.kind() == ErrorKind::PermissionDenied => {}
             Err(error) => failure = error,
