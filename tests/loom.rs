@@ -13,7 +13,7 @@ mod handover {
         pub use loom::sync::atomic::{AtomicBool, AtomicUsize, fence};
         pub use loom::sync::{Mutex, MutexGuard};
 
-        /// For one reader at a time, with no more ordering than any queue has to give.
+        /// A queue for one reader at a time, with no more ordering than any queue has to give.
         pub struct Queue<T> {
             items: std::sync::Mutex<std::collections::VecDeque<T>>,
             pushed: AtomicUsize,
@@ -55,15 +55,15 @@ fn read_all(combining_lock: &CombiningLock<Vec<u8>, u8>) {
 }
 
 #[test]
-fn mail_is_read_although_no_sender_waits_for_the_desk() {
+fn events_are_read_although_no_sender_waits_for_the_lock() {
     loom::model(|| {
         let combining_lock = Arc::new(CombiningLock::new(Vec::new()));
         let other = combining_lock.clone();
         let sender = thread::spawn(move || {
-            other.leave(1);
+            other.push(1);
             read_all(&other);
         });
-        combining_lock.leave(2);
+        combining_lock.push(2);
         read_all(&combining_lock);
         sender.join().unwrap();
         let mut read = combining_lock.lock().clone();
@@ -73,12 +73,12 @@ fn mail_is_read_although_no_sender_waits_for_the_desk() {
 }
 
 #[test]
-fn mail_that_is_left_while_another_sits_is_read_as_that_one_gets_up() {
+fn an_event_queued_while_the_lock_is_held_is_read_after_the_unlock() {
     loom::model(|| {
         let combining_lock = Arc::new(CombiningLock::new(Vec::new()));
         let other = combining_lock.clone();
         let sender = thread::spawn(move || {
-            other.leave(1);
+            other.push(1);
             read_all(&other);
         });
         drop(combining_lock.lock());
@@ -89,12 +89,12 @@ fn mail_that_is_left_while_another_sits_is_read_as_that_one_gets_up() {
 }
 
 #[test]
-fn a_thread_that_sleeps_on_mail_is_woken() {
+fn a_thread_that_sleeps_on_a_queued_event_is_woken() {
     loom::model(|| {
         let slot = Arc::new((CombiningLock::new(()), WakeFlag::default()));
         let other = slot.clone();
         let sender = thread::spawn(move || {
-            other.0.leave(1u8);
+            other.0.push(1u8);
             other.1.needs_wake()
         });
         slot.1.announce_sleep();
@@ -105,9 +105,9 @@ fn a_thread_that_sleeps_on_mail_is_woken() {
 }
 
 #[test]
-fn no_copy_touches_a_region_whose_gate_is_deserted() {
+fn no_copy_touches_a_region_whose_count_is_drained() {
     struct Region(InFlightCount, UnsafeCell<u8>);
-    // SAFETY: loom fails the test on any access to the cell that the gate does not order.
+    // SAFETY: loom fails the test on any access to the cell that the count does not order.
     unsafe impl Sync for Region {}
 
     loom::model(|| {
@@ -116,7 +116,7 @@ fn no_copy_touches_a_region_whose_gate_is_deserted() {
             thread::spawn(move || {
                 if region.0.enter() {
                     region.1.with(|_| ());
-                    region.0.leave();
+                    region.0.exit();
                 }
             })
         };

@@ -1,4 +1,4 @@
-//! Puts one remote initiator's notifications together, each once and in order. It does no I/O.
+//! Reassembles one remote initiator's notifications from fragments, each once and in order.
 
 use super::inbox::{Inbox, Notification, cost};
 use crate::wire::{self, Ack, Fragment, MAX_NOTE_BYTES, Nack, Position};
@@ -6,10 +6,10 @@ use crate::wire::{self, Ack, Fragment, MAX_NOTE_BYTES, Nack, Position};
 #[derive(Default)]
 pub(super) struct Assembler {
     next: Position,
-    /// The note in hand and its full size, for which the inbox holds room.
+    /// The incomplete notification and its full size, for which the inbox has reserved room.
     partial: Option<(Vec<u8>, usize)>,
     nack: Option<(Nack, u32)>,
-    /// Earlier attempts are ignored, since a sender that finds no room numbers its notes anew.
+    /// The latest attempt. Earlier ones are ignored, since a sender that finds no room renumbers.
     attempt: u32,
 }
 
@@ -42,7 +42,7 @@ impl Assembler {
             self.attempt = attempt.saturating_add(1);
             return;
         }
-        // It grows with the bytes that come, not with the size that was announced.
+        // The buffer grows with the bytes that arrive, not with the size that was announced.
         let (note, expected) = self.partial.get_or_insert_with(|| (Vec::new(), total));
         if *expected != total {
             return self.drop_partial(inbox);
@@ -76,7 +76,7 @@ impl Assembler {
     }
 
     pub fn ack(&mut self, inbox: &Inbox) -> Ack {
-        // The sender counts the note in hand itself.
+        // The sender counts the incomplete notification against the room itself.
         let room = inbox.room() + self.partial.as_ref().map_or(0, |(_, total)| cost(*total));
         Ack { next: self.next, room: room as u64, nack: self.nack.take() }
     }

@@ -27,23 +27,24 @@ pub(super) fn cost(len: usize) -> usize {
 
 #[derive(Default)]
 struct Waiting {
-    /// Each with its cost.
+    /// Each notification with its cost.
     notifications: VecDeque<(Notification, usize)>,
     cost: usize,
     received: u64,
     dropped: u64,
 }
 
-/// Collected without the control plane, so that a client's poll never waits for a burst of copying.
+/// The received notifications. They are collected without the control plane's lock, so that a
+/// client's poll never waits for a burst of copying.
 #[derive(Default)]
 pub(crate) struct Inbox {
     limit: usize,
     overflow: Overflow,
-    /// The cost of those that wait, and of those that are arriving.
+    /// The cost of the notifications that wait or are still arriving.
     used: AtomicUsize,
     waiting: Mutex<Waiting>,
     has_any: AtomicBool,
-    /// A sender has been told that room is short, and should hear when it is not.
+    /// A sender has been acknowledged with little room, and needs an update once there is more.
     pub(super) was_short: AtomicBool,
     pub(super) has_made_room: AtomicBool,
 }
@@ -57,7 +58,7 @@ impl Inbox {
         Self { overflow, ..self }
     }
 
-    /// What it would take, if need be by dropping others.
+    /// How much more cost the inbox accepts, if need be by dropping older notifications.
     pub fn room(&self) -> usize {
         let droppable = match self.overflow {
             Overflow::Refuse => 0,
@@ -117,7 +118,7 @@ impl Inbox {
         self.has_any.store(true, SeqCst);
     }
 
-    /// Takes all that wait, and says whether the engine now has senders to tell.
+    /// Takes all waiting notifications. The flag is set if senders now need an update of the room.
     pub fn collect(&self) -> (Vec<Notification>, bool) {
         if !self.has_any.load(SeqCst) || !self.has_any.swap(false, SeqCst) {
             return (Vec::new(), false);

@@ -1,4 +1,4 @@
-//! The target's half: our regions, and the engines that visit them.
+//! The target's half of the control plane: our regions, and the remote initiators that access them.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -17,25 +17,25 @@ use crate::route::LocalRegion;
 use crate::sys::bits;
 use crate::wire::{self, Body, Credentials, Generation, Head, MAX_PEERS, Reply};
 
-/// Far longer than any sender repeats a notification, so that forgetting it duplicates none.
+/// Far longer than any sender retransmits, so that forgetting an initiator duplicates no notification.
 const INITIATOR_LIFETIME: Duration = Duration::from_secs(3600);
 
 struct RemoteInitiator {
     epoch: u64,
-    /// Its epoch has been ended from this side, and only a later one is let in.
+    /// We have ended the initiator's epoch, and accept only a later one.
     is_cut_off: bool,
     ports: Vec<Port>,
-    /// The workers that copy for it.
-    hosts: u64,
-    /// Where its leases and notifications come from.
+    /// The set of workers that have admitted the initiator.
+    admitted_on: u64,
+    /// The port from which the initiator's lease requests and notifications come.
     control: Option<Port>,
-    /// By region, the number of the last request for it.
+    /// For each leased region, the number of the last request for its lease.
     leases: FxHashMap<u64, u32>,
-    /// The latest whose keys it has been told.
+    /// The latest generation of rkeys that the initiator has been given.
     generation: Generation,
     eviction: Option<Box<Eviction>>,
     notes: Assembler,
-    last_heard: Instant,
+    last_request: Instant,
 }
 
 /// What is held until nothing of a remote initiator's ended epochs can land any more.
@@ -44,7 +44,7 @@ struct Eviction {
     /// How many evictions the workers have yet to confirm.
     awaited: usize,
     leases: FxHashSet<u64>,
-    /// Of the new epoch, each with its lane.
+    /// The unanswered probes of the new epoch, each with its lane.
     probes: FxHashSet<(Port, u8)>,
     then_forget: bool,
 }
@@ -60,14 +60,14 @@ pub(super) struct RemoteInitiators {
     own: Credentials,
     inbox: Arc<Inbox>,
     workers: u64,
-    /// Each with whether it is read-only.
+    /// The exposed regions, each with whether it is read-only.
     regions: FxHashMap<u64, bool>,
     keys: Keys,
     /// The probes that wait for new keys, each with its remote initiator, epoch and lane.
     held_probes: FxHashSet<(u64, u64, Port, u8)>,
     by_instance: FxHashMap<u64, RemoteInitiator>,
     by_port: FxHashMap<Port, u64>,
-    /// Those that are owed an acknowledgement, and those told of little room.
+    /// The initiators that are owed an ack, and those whose last ack reported little room.
     owed: Vec<u64>,
     short: FxHashSet<u64>,
 }
@@ -131,7 +131,7 @@ impl RemoteInitiators {
                     }
                 }
             }
-            // Its worker had not admitted it, as when we had forgotten it, and has dropped this.
+            // The worker dropped this, since the sender is not admitted, as after we have forgotten it.
             Body::Write(_)
             | Body::Read(_)
             | Body::Offer(_)
@@ -158,12 +158,12 @@ impl RemoteInitiators {
             self.held_probes.insert((id, initiator.epoch, port, lane));
             return;
         }
-        if !bits::has(initiator.hosts, port.worker) {
-            initiator.hosts |= 1 << port.worker;
+        if !bits::has(initiator.admitted_on, port.worker) {
+            initiator.admitted_on |= 1 << port.worker;
             out.command(port.worker, Command::Admit { initiator: id, epoch: initiator.epoch });
         }
         initiator.generation = self.keys.generation;
-        // The worker knows its rail's target.
+        // The worker fills in its rail's RMA target.
         let answer = Reply::Answer { lane, generation: initiator.generation, target: None };
         out.answer(port, self.own.reply(initiator.epoch, answer));
     }
@@ -180,13 +180,14 @@ impl RemoteInitiators {
         }
     }
 
-    /// Whether no key reaches the region under a lease that was never returned. It sees to that.
+    /// Whether no unreturned lease can reach the region. Starts a change of rkeys if one still can.
     pub fn is_out_of_reach(&mut self, region: u64, out: &mut Outbox) -> bool {
         self.keys.protect(region, out);
         !self.keys.are_changing()
     }
 
-    /// Says whether the request is of the sender's current epoch, which it may have just begun.
+    /// Records a request's sender and port, and begins a new epoch if the request has one. Returns
+    /// whether the request is of the sender's current epoch.
     fn enter(&mut self, head: &Head, port: Port, now: Instant, out: &mut Outbox) -> bool {
         match self.by_instance.get(&head.sender) {
             Some(initiator) if head.epoch < initiator.epoch => return false,
@@ -201,22 +202,22 @@ impl RemoteInitiators {
             _ => {}
         }
         let initiator = self.by_instance.entry(head.sender).or_insert_with(|| {
-            let (epoch, is_cut_off, ports, hosts, control, leases, eviction, notes) =
+            let (epoch, is_cut_off, ports, admitted_on, control, leases, eviction, notes) =
                 Default::default();
             RemoteInitiator {
                 epoch,
                 is_cut_off,
                 ports,
-                hosts,
+                admitted_on,
                 control,
                 leases,
                 generation: self.keys.generation,
                 eviction,
                 notes,
-                last_heard: now,
+                last_request: now,
             }
         });
-        (initiator.epoch, initiator.is_cut_off, initiator.last_heard) = (head.epoch, false, now);
+        (initiator.epoch, initiator.is_cut_off, initiator.last_request) = (head.epoch, false, now);
         initiator.eviction.iter_mut().for_each(|eviction| eviction.then_forget = false);
         if !initiator.ports.contains(&port) {
             initiator.ports.push(port);
@@ -245,7 +246,7 @@ impl RemoteInitiators {
         eviction.awaited += workers.count_ones() as usize;
         eviction.leases.extend(std::mem::take(&mut initiator.leases).into_keys());
         eviction.probes.clear();
-        (initiator.is_cut_off, initiator.control, initiator.hosts) = (true, None, 0);
+        (initiator.is_cut_off, initiator.control, initiator.admitted_on) = (true, None, 0);
         initiator.notes.end_epoch(&self.inbox);
     }
 
@@ -265,7 +266,7 @@ impl RemoteInitiators {
         }
     }
 
-    /// Ends the remote initiator's epoch, and tells it so where closing its links does not.
+    /// Ends the remote initiator's epoch, and sends it `Stale`, since it may not see its links close.
     fn cut_off(&mut self, id: u64, out: &mut Outbox) {
         let Some(initiator) = self.by_instance.get(&id) else { return };
         let (ports, head) =
@@ -275,22 +276,23 @@ impl RemoteInitiators {
         ports.into_iter().for_each(|port| out.answer(port, head));
     }
 
-    /// The remote initiator sees that too, and closes its other links. Its epoch lasts until the last one has
-    /// been read to its end, since notifications may wait there and it may never send them again.
-    pub fn on_hung_up(&mut self, port: Port, out: &mut Outbox) {
+    /// One link has disconnected. The initiator sees that too, and closes its other links. Its
+    /// epoch lasts until the last link has been read to its end, since notifications may wait there
+    /// that it never sends again.
+    pub fn on_disconnected(&mut self, port: Port, out: &mut Outbox) {
         let Some(&id) = self.by_port.get(&port) else { return };
         let Some(RemoteInitiator { ports, .. }) = self.by_instance.get_mut(&id) else { return };
         if !ports.iter().any(|other| *other != port && self.by_port.get(other) == Some(&id)) {
             return self.cut_off(id, out);
         }
         self.by_port.remove(&port);
-        // One stays for each worker, which has yet to evict the remote initiator.
+        // One port stays for each worker, so that the worker still gets the eviction.
         if ports.iter().any(|other| *other != port && other.worker == port.worker) {
             ports.retain(|other| *other != port);
         }
     }
 
-    pub fn on_left(&mut self, port: Port, out: &mut Outbox) {
+    pub fn on_link_lost(&mut self, port: Port, out: &mut Outbox) {
         if let Some(&id) = self.by_port.get(&port) {
             self.cut_off(id, out);
         }
@@ -321,31 +323,33 @@ impl RemoteInitiators {
             .for_each(|worker| out.command(worker, Command::Expose(region.clone())));
     }
 
-    /// Takes a region out of service. Gives the remote initiators that have yet to let go of it.
+    /// Takes a region out of service. Returns the remote initiators that still hold a lease on it.
     pub fn withdraw(&mut self, region: u64, out: &mut Outbox) -> Vec<u64> {
         self.regions.remove(&region);
-        bits::members(self.workers).for_each(|worker| out.command(worker, Command::Hide(region)));
-        let lessees = self.by_instance.iter().filter(|(_, initiator)| initiator.may_reach(region));
+        bits::members(self.workers)
+            .for_each(|worker| out.command(worker, Command::Unexpose(region)));
+        let lease_holders =
+            self.by_instance.iter().filter(|(_, initiator)| initiator.may_reach(region));
         let revoke = |(&id, initiator): (&u64, &RemoteInitiator)| {
             let head = self.own.reply(initiator.epoch, Reply::Revoke { region });
             initiator.control.into_iter().for_each(|port| out.answer(port, head));
             id
         };
-        lessees.map(revoke).collect()
+        lease_holders.map(revoke).collect()
     }
 
-    /// Keeps those of `lessees` that can still reach the region, and cuts off those that are overdue.
+    /// Keeps the lease holders that can still reach the region, and cuts them off if `is_overdue`.
     pub fn await_release(
         &mut self,
         region: u64,
-        lessees: &mut Vec<u64>,
+        lease_holders: &mut Vec<u64>,
         is_overdue: bool,
         out: &mut Outbox,
     ) {
-        lessees.retain(|id| {
+        lease_holders.retain(|id| {
             self.by_instance.get(id).is_some_and(|initiator| initiator.may_reach(region))
         });
-        for id in lessees.iter().filter(|_| is_overdue) {
+        for id in lease_holders.iter().filter(|_| is_overdue) {
             if self
                 .by_instance
                 .get(id)
@@ -356,10 +360,10 @@ impl RemoteInitiators {
         }
     }
 
-    /// Frees what is held for remote initiators that have gone without a word.
+    /// Frees what is held for remote initiators that have gone silent.
     pub fn sweep(&mut self, Clock { now, timeout, .. }: Clock, out: &mut Outbox) {
         let stalled = self.those(|initiator| {
-            initiator.notes.has_partial() && now - initiator.last_heard >= 2 * timeout
+            initiator.notes.has_partial() && now - initiator.last_request >= 2 * timeout
         });
         stalled.into_iter().for_each(|id| self.cut_off(id, out));
         if let Some(cutoff) = now.checked_sub(INITIATOR_LIFETIME.max(4 * timeout)) {
@@ -377,12 +381,12 @@ impl RemoteInitiators {
 
     fn forget_oldest(&mut self, out: &mut Outbox) {
         let mut times: Vec<_> =
-            self.by_instance.values().map(|initiator| initiator.last_heard).collect();
+            self.by_instance.values().map(|initiator| initiator.last_request).collect();
         self.forget_silent_since(*times.select_nth_unstable(MAX_PEERS / 8).1, out);
     }
 
     fn forget_silent_since(&mut self, cutoff: Instant, out: &mut Outbox) {
-        for id in self.those(|initiator| initiator.last_heard <= cutoff) {
+        for id in self.those(|initiator| initiator.last_request <= cutoff) {
             self.cut_off(id, out);
             self.short.remove(&id);
             match self.by_instance.get_mut(&id).and_then(|initiator| initiator.eviction.as_mut()) {

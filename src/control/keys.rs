@@ -1,8 +1,8 @@
-//! When a target changes its keys. It does no I/O.
+//! Decides when a target changes its rkeys. No I/O.
 //!
-//! A lease that is taken away without its holder's word can still be used, and a NIC retries RMA
-//! long after its initiator has given up. New keys stop both at once. Every other initiator then has
-//! an operation rejected, probes, and learns them from the answer, so this is done only when needed.
+//! A lease that its holder never returned can still be used, and a NIC retries RMA long after its
+//! initiator has given up. New rkeys stop both at once. Every other initiator then has an operation
+//! rejected, probes, and learns the new rkeys from the answer, so this is done only when needed.
 
 use rustc_hash::FxHashSet;
 
@@ -14,11 +14,11 @@ use crate::wire::Generation;
 
 #[derive(Default)]
 pub(super) struct Keys {
-    /// The worker and the place of each rail that can change them.
+    /// Each rail that can change its rkeys, as its worker and its index in that worker.
     rails: Vec<(usize, usize)>,
-    /// It rises as a change begins.
+    /// The generation of the rkeys, which rises as a change begins.
     pub generation: Generation,
-    /// How many rails have yet to finish that.
+    /// How many rails have yet to finish the change.
     awaited: usize,
     /// The regions that the current keys reach under leases that were never returned.
     unreturned: FxHashSet<u64>,
@@ -41,7 +41,7 @@ impl Keys {
         }
     }
 
-    /// Sees to it that the keys of `generation` stop working.
+    /// Starts a change of rkeys, unless those of `generation` are already retired.
     pub fn retire(&mut self, generation: Generation, out: &mut Outbox) {
         if generation == self.generation && !self.are_changing() && !self.rails.is_empty() {
             logging::info!(
@@ -55,7 +55,7 @@ impl Keys {
         }
     }
 
-    /// The same, for the keys with which a lease that was never returned still reaches `region`.
+    /// Retires the current rkeys if an unreturned lease can still reach `region` with them.
     pub fn protect(&mut self, region: u64, out: &mut Outbox) {
         if self.unreturned.contains(&region) {
             self.retire(self.generation, out);

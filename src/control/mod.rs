@@ -1,7 +1,7 @@
 //! The control plane: what is true of each peer and region, as one state machine without I/O.
 //!
-//! It takes calls, the workers' reports and the time, and gives commands. It deals in slices of
-//! megabytes, and never sees a single piece.
+//! The inputs are API calls, the workers' events and the time, and the outputs are commands to the
+//! workers. The unit of work is a slice of megabytes, never a single piece.
 //!
 //! An engine is an initiator towards its peers (`session`) and a target towards its remote initiators
 //! (`initiators`). The two halves share nothing, so a target need not know who reads it. An initiator
@@ -39,16 +39,17 @@ use crate::wire::{Body, Credentials, EngineMetadata};
 
 pub(crate) const WATCH_INTERVAL: Duration = Duration::from_millis(5);
 const LONGEST_WATCH_INTERVAL: Duration = Duration::from_millis(200);
-/// Added to that for each peer and transfer, so that watching takes a fixed share of the time.
+/// Added to the interval for each peer and transfer, so that checking deadlines takes a fixed share
+/// of the time.
 const WATCH_INTERVAL_EACH: Duration = Duration::from_micros(1);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
-/// How long a remote initiator has to let go of a region before its links are cut.
+/// How long a remote initiator has to return a revoked lease before its links are cut.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// A deregistration that waits for movement to stop.
+/// A deregistration that waits for all access to the region to stop.
 pub(crate) struct Deregistration {
     region: Arc<LocalRegion>,
-    lessees: Vec<u64>,
+    lease_holders: Vec<u64>,
     since: Instant,
 }
 
@@ -57,8 +58,8 @@ pub(crate) struct Control {
     initiators: RemoteInitiators,
     context: Context,
     rails: Arc<[RailAttributes]>,
-    /// When a call or a report last set something going.
-    last_news: Instant,
+    /// When a call or a worker's event last scheduled a session.
+    last_event: Instant,
     next_watch: Instant,
     next_sweep: Instant,
 }
@@ -75,7 +76,7 @@ impl Control {
             initiators: RemoteInitiators::new(own, inbox, &rails),
             context: Context::new(clock, rails.len()),
             rails,
-            last_news: clock.now,
+            last_event: clock.now,
             next_watch: clock.now,
             next_sweep: clock.now,
         }
@@ -105,10 +106,10 @@ impl Control {
                 ),
             },
             WorkerEvent::Disconnected(port) if !has_datagrams(port) => {
-                initiators.on_hung_up(port, &mut context.outbox)
+                initiators.on_disconnected(port, &mut context.outbox)
             }
-            WorkerEvent::Left(port) | WorkerEvent::Disconnected(port) => {
-                initiators.on_left(port, &mut context.outbox)
+            WorkerEvent::Stalled(port) | WorkerEvent::Disconnected(port) => {
+                initiators.on_link_lost(port, &mut context.outbox)
             }
             WorkerEvent::Evicted { initiator } => {
                 initiators.on_evicted(initiator, &mut context.outbox)
@@ -138,12 +139,12 @@ impl Control {
         }
     }
 
-    /// Keeps the deadlines, and acts on all that has happened. Gives each command with its worker.
+    /// Checks the deadlines, and acts on all that has happened. Returns each command with its worker.
     pub fn advance(&mut self) -> impl Iterator<Item = (usize, Command)> {
         let Self { sessions, initiators, context, .. } = self;
         let now = context.clock.now;
-        if sessions.have_news() {
-            self.last_news = now;
+        if sessions.any_scheduled() {
+            self.last_event = now;
         }
         if now >= self.next_watch {
             let mut weight = 0;
@@ -162,12 +163,12 @@ impl Control {
         context.outbox.drain()
     }
 
-    /// For how long its deadlines can wait, if it has any. That grows while nothing happens, so that
-    /// an engine whose peer is paused takes next to no CPU.
+    /// How long until `advance` is next needed, if there are deadlines. The period grows while
+    /// nothing happens, so that an engine whose peer is paused takes next to no CPU.
     pub fn period(&self) -> Option<Duration> {
         let Clock { now, timeout, .. } = self.context.clock;
         let longest = LONGEST_WATCH_INTERVAL.min(timeout / 50);
-        self.has_work().then(|| ((now - self.last_news) / 8).min(longest).max(WATCH_INTERVAL))
+        self.has_work().then(|| ((now - self.last_event) / 8).min(longest).max(WATCH_INTERVAL))
     }
 
     pub fn has_work(&self) -> bool {
@@ -182,7 +183,7 @@ impl Control {
         self.sessions.loaded().map(|session| (&*session.peer_info, session.counters))
     }
 
-    /// What it knows of that.
+    /// The part of the engine's status that the control plane knows.
     pub fn status(&self) -> EngineStatus {
         let mut transfers = self.context.transfers;
         for running in self.sessions.working().map(Session::transfers) {
@@ -212,9 +213,10 @@ impl Control {
         self.sessions.add(&self.rails, metadata, lanes, &mut self.context)
     }
 
-    /// Cancels the contact's transfers. They have stopped once `is_in_use` says no.
+    /// Drops one handle of a peer and cancels its transfers, which have stopped once `is_in_use` is
+    /// false.
     ///
-    /// Says whether that was the peer's last handle.
+    /// Returns whether that was the peer's last handle.
     pub fn remove_peer(&mut self, peer_info: &Arc<PeerInfo>) -> bool {
         let remove = |session: &mut Session| {
             session.remove(peer_info, &mut self.context);
@@ -228,7 +230,7 @@ impl Control {
         self.sessions.of(peer_info).is_some_and(|session| session.has_request(is_its))
     }
 
-    /// With a `trigger`, it moves nothing until that has come.
+    /// With a `trigger`, the job moves nothing until `on_trigger` is called for that.
     pub fn start(&mut self, job: Arc<Job>, note: Option<Vec<u8>>, trigger: Option<Trigger>) {
         match self.sessions.schedule(job.peer_info.metadata.instance) {
             Some(session) => session.start(job, note, trigger, &mut self.context),
@@ -241,7 +243,7 @@ impl Control {
             .with(trigger.peer, |session| session.on_trigger(trigger, result, &mut self.context));
     }
 
-    /// Gives worker 0 a slice of the job, since a caller that awaits it has nothing else to do.
+    /// Gives worker 0 a slice of the job, for an otherwise idle caller that awaits the job to copy.
     pub fn lend(&mut self, job: &Job) {
         self.sessions
             .with(job.peer_info.metadata.instance, |session| session.lend(job, &mut self.context));
@@ -277,19 +279,24 @@ impl Control {
         let error = Error::Cancelled(Job::REGION_DEREGISTERED);
         sessions
             .with_working(|session| session.fail_requests(|job| job.uses(region), &error, context));
-        let lessees = initiators.withdraw(region.id, &mut context.outbox);
-        Deregistration { region: region.clone(), lessees, since: context.clock.now }
+        let lease_holders = initiators.withdraw(region.id, &mut context.outbox);
+        Deregistration { region: region.clone(), lease_holders, since: context.clock.now }
     }
 
-    /// Whether only one-sided RMA can still move in the region, which deregistering it then stops.
+    /// Whether only one-sided RMA can still access the region. Closing its registrations stops that.
     pub fn is_withdrawn(&mut self, deregistration: &mut Deregistration) -> bool {
-        let Deregistration { region, lessees, since } = deregistration;
+        let Deregistration { region, lease_holders, since } = deregistration;
         let Clock { now, timeout, .. } = self.context.clock;
         let can_cut = region.may_stage()
             || bits::members(region.rails).all(|rail| self.rails[rail].profile.stops_writes);
         let is_overdue = now - *since >= if can_cut { RELEASE_TIMEOUT } else { timeout };
-        self.initiators.await_release(region.id, lessees, is_overdue, &mut self.context.outbox);
-        lessees.is_empty()
+        self.initiators.await_release(
+            region.id,
+            lease_holders,
+            is_overdue,
+            &mut self.context.outbox,
+        );
+        lease_holders.is_empty()
             && self.initiators.is_out_of_reach(region.id, &mut self.context.outbox)
             && region.in_flight.is_drained()
             && !self.sessions.working().any(|session| session.has_request(|job| job.uses(region)))
@@ -309,7 +316,7 @@ impl Control {
         self.sessions.working().any(Session::can_land_late)
     }
 
-    /// Of the standalone notifications to all peers.
+    /// The unacknowledged bytes of the standalone notifications to all peers.
     pub fn unconfirmed_bytes(&self) -> usize {
         self.sessions.working().map(Session::unconfirmed_bytes).sum()
     }

@@ -13,9 +13,9 @@ use crate::wire::{EngineMetadata, Head, MAX_PEERS, Reply};
 #[derive(Default)]
 pub(super) struct Sessions {
     by_instance: FxHashMap<u64, Session>,
-    /// Their instances by their secrets, which is all that a stranger's reply has of them.
+    /// Each peer's instance by its secret, since a `Stranger` reply carries only the secret.
     by_secret: FxHashMap<u64, u64>,
-    /// Those that have work, and those to which something has happened since they were last driven.
+    /// The sessions that have work, and those that have had an event since they were last driven.
     working: FxHashSet<u64>,
     scheduled: Vec<u64>,
 }
@@ -56,7 +56,7 @@ impl Sessions {
         self.by_instance.get(&peer_info.metadata.instance)
     }
 
-    /// Those that the application has a handle to.
+    /// The sessions that the application has a handle to.
     pub fn loaded(&self) -> impl Iterator<Item = &Session> {
         self.by_instance.values().filter(|session| session.handles > 0)
     }
@@ -65,17 +65,17 @@ impl Sessions {
         self.working.iter().filter_map(|id| self.by_instance.get(id))
     }
 
-    /// Whether something has happened to one since they were last driven.
-    pub fn have_news(&self) -> bool {
+    /// Whether some session has had an event since the last `drive`.
+    pub fn any_scheduled(&self) -> bool {
         !self.scheduled.is_empty()
     }
 
-    /// A session, for what only its deadlines look at.
+    /// Finds a session without scheduling it, for changes that only its watchdog reads.
     pub fn get(&mut self, id: u64) -> Option<&mut Session> {
         self.by_instance.get_mut(&id)
     }
 
-    /// A session, which is then driven.
+    /// Finds a session, and schedules it for the next `drive`.
     #[inline]
     pub fn schedule(&mut self, id: u64) -> Option<&mut Session> {
         let session = self.by_instance.get_mut(&id)?;
@@ -123,7 +123,7 @@ impl Sessions {
             session.drive(context);
             if !session.has_work() {
                 self.working.remove(&id);
-                session.rest(context);
+                session.on_idle(context);
                 if session.handles == 0 {
                     session.reset(context);
                     self.by_secret.remove(&session.peer_info.metadata.secret);

@@ -19,8 +19,8 @@ pub(super) const SLOT_BYTES: usize = 2 << 20;
 
 /// The rail has closed, and its registrations with it, by the time that this is dropped.
 pub(super) struct GpuSlots {
-    /// The outbound slots, and then all the inbound ones. Each of the first is an allocation, since a
-    /// key can cover what precedes it in one.
+    /// The outbound slots, and then one buffer for all the inbound ones. Each outbound slot is an
+    /// allocation of its own, since an rkey can cover what precedes its range in an allocation.
     buffers: Vec<DeviceBuffer>,
     /// The handle of each outbound slot's registration.
     handles: [Mutex<Option<usize>>; BouncePool::SLOTS],
@@ -31,7 +31,7 @@ pub(super) struct GpuSlots {
 }
 
 impl GpuSlots {
-    /// `None` if the NIC refuses it. It then refuses the application's memory too, which is reported.
+    /// `None` if the NIC refuses GPU memory. It then refuses the application's too, which is reported.
     pub fn new(
         device: &Device,
         rail: &Arc<Registrations>,

@@ -38,7 +38,7 @@ pub(super) struct Core {
     pub gpus: Gpus,
     pub warnings: Warnings,
     pub deadlock_watchdog: DeadlockWatchdog,
-    /// Looked for once, since that reads the list of the process's mappings.
+    /// Looked up only once, since the check reads the list of the process's mappings.
     pub rocr_mismatch: OnceLock<Option<String>>,
 }
 
@@ -117,8 +117,8 @@ impl Core {
         if self.pool.progress.is_inherited() { Err(Error::Closed) } else { Ok(()) }
     }
 
-    /// For a handle that is dropped. In a forked child it leaks the engine and the handle's `part`,
-    /// whose files, sockets and registrations are the parent's, and says so.
+    /// Called as a handle is dropped. In a forked child, leaks the engine and the handle's `part`,
+    /// whose files, sockets and registrations are the parent's, and returns true.
     pub fn leak_if_inherited<T>(self: &Arc<Self>, part: &Arc<T>) -> bool {
         let is_inherited = self.pool.progress.is_inherited();
         if is_inherited {

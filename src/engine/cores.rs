@@ -1,9 +1,9 @@
-//! How many threads an engine takes when it is not told.
+//! How many threads an engine takes by default.
 
 use crate::rail::Threads;
 use crate::settings::Settings;
 
-/// In which launchers say how many processes share this node. Slurm writes `8(x2),4`.
+/// The variables in which launchers give the number of processes on this node. Slurm writes `8(x2),4`.
 const RANKS_ON_NODE: [&str; 5] = [
     "LOCAL_WORLD_SIZE",
     "OMPI_COMM_WORLD_LOCAL_SIZE",
@@ -17,7 +17,7 @@ pub(super) fn threads(settings: &Settings) -> Threads {
         _ if !settings.progress_thread => Threads::One,
         Some(count) => Threads::Exactly(count),
         None => {
-            // That heeds both the affinity and the cgroup's quota.
+            // This count heeds both the affinity and the cgroup's quota.
             let allowed = std::thread::available_parallelism().map_or(1, usize::from);
             let ranks = RANKS_ON_NODE.iter().find_map(|name| std::env::var(name).ok());
             Threads::AtMost(fair_share(
@@ -29,7 +29,7 @@ pub(super) fn threads(settings: &Settings) -> Threads {
     }
 }
 
-/// Half of what this process may use, or of its share of the node if the launcher binds nobody.
+/// Half the CPUs that this process may use, or half its share of the node if that is less.
 fn fair_share(allowed: usize, online: usize, ranks: Option<&str>) -> usize {
     let ranks = ranks.and_then(|ranks| ranks.trim().split(['(', ',']).next()?.parse().ok());
     allowed.min(online / ranks.unwrap_or(1).max(1)) / 2

@@ -1,8 +1,8 @@
 //! Frees a stream that waits for a transfer which waits for that stream.
 //!
-//! The runtime does not know that a held stream depends on our copies, and can put them behind it. It
-//! may also keep the workers inside its calls, and the deadlines with them. So this has its own
-//! thread while any stream is held, and takes no lock of theirs.
+//! The runtime does not know that a held stream depends on our copies, and can queue them behind
+//! it. The runtime may also block the workers in its calls, so that no deadline is checked. So this
+//! watchdog has its own thread while any stream is held, and takes none of the workers' locks.
 
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
@@ -25,7 +25,7 @@ struct Hold {
 }
 
 impl Hold {
-    /// Says whether it still needs watching.
+    /// Returns whether the hold still needs watching.
     fn examine(&mut self, time_limit: Duration, is_unattended: bool) -> bool {
         let Some(latch) = self.latch.upgrade() else { return false };
         // Once the job has ended, only the flush of its writes can be stuck in the runtime.
@@ -33,14 +33,14 @@ impl Hold {
         let is_still = job.as_ref().is_none_or(|job| is_unattended || job.is_stuck());
         self.still_for = if is_still { self.still_for + ROUND } else { Duration::ZERO };
         if self.still_for >= time_limit {
-            job.inspect(|job| job.doom(Error::StreamDeadlock));
+            job.inspect(|job| job.force_error(Error::StreamDeadlock));
             latch.open();
         }
         self.still_for < time_limit
     }
 }
 
-/// It has holds for as long as its thread runs.
+/// The watchdog's thread runs exactly while the list of holds is not empty.
 #[derive(Default)]
 pub(super) struct DeadlockWatchdog(Arc<Mutex<Vec<Hold>>>);
 
@@ -56,8 +56,8 @@ impl DeadlockWatchdog {
         if holds.is_empty() {
             let (holds, time_limit) = (self.0.clone(), timeout.max(LEAST_TIMEOUT));
             let weak = Arc::downgrade(pool);
-            let patrol = move || patrol(&holds, time_limit, &weak);
-            pool.blocking_pool.spawn(patrol).map_err(Error::system("start a thread"))?;
+            let watch_holds = move || watch_holds(&holds, time_limit, &weak);
+            pool.blocking_pool.spawn(watch_holds).map_err(Error::system("start a thread"))?;
         }
         let (job, latch) = (Arc::downgrade(job), Arc::downgrade(latch));
         holds.push(Hold { job, latch, still_for: Duration::ZERO });
@@ -65,10 +65,10 @@ impl DeadlockWatchdog {
     }
 }
 
-fn patrol(holds: &Mutex<Vec<Hold>>, time_limit: Duration, pool: &Weak<WorkerPool>) {
+fn watch_holds(holds: &Mutex<Vec<Hold>>, time_limit: Duration, pool: &Weak<WorkerPool>) {
     loop {
         std::thread::sleep(ROUND);
-        // A round late, the control plane's deadlines are not being kept.
+        // A control plane that is overdue by a whole round is not checking its deadlines.
         let is_late =
             |pool: Arc<WorkerPool>| pool.progress.time_limit(Instant::now() - ROUND).is_zero();
         let is_unattended = pool.upgrade().is_none_or(is_late);

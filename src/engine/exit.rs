@@ -14,7 +14,7 @@ use crate::sys::sync::lock;
 /// The process ends anyway, so a copy that cannot be stopped is no reason to hang.
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 
-/// Each with the id of its process, for a child that was made without running the handlers of `fork`.
+/// The open engines, each with its pid, in case a child was made without running the fork handlers.
 type Open = Vec<(u32, Weak<WorkerPool>)>;
 
 static OPEN: PerProcess<Mutex<Open>> = PerProcess::new();

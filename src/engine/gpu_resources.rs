@@ -18,7 +18,7 @@ use crate::worker::{GpuLauncher, GpuResource, StreamCopies};
 
 #[derive(Clone)]
 pub(super) struct Equipped {
-    /// Its memory can be mapped by peers on this host, and it can map theirs.
+    /// Peers on this host can map the GPU's memory, and the GPU can map theirs.
     pub maps: bool,
     pub bounce_pools: Vec<Arc<BouncePool>>,
 }
@@ -28,7 +28,7 @@ pub(super) type Gpus = Mutex<HashMap<Device, Arc<Mutex<Option<Equipped>>>>>;
 impl Core {
     /// `near` are the rails that serve the device best.
     pub(super) fn equip_for(&self, device: &Device, near: u64) -> Result<Equipped> {
-        // A lock for each, so that a stuck GPU holds up no other.
+        // Each GPU has its own lock, so that a stuck GPU holds up no other.
         let gpu = lock(&self.gpus).entry(device.clone()).or_default().clone();
         let mut gpu = lock(&gpu);
         match &*gpu {
@@ -67,7 +67,7 @@ impl Core {
         Ok(Equipped { maps, bounce_pools })
     }
 
-    /// Without one, small pieces are packed in host memory.
+    /// Without a bounce pool, small pieces are packed in host memory.
     fn open_bounce_pool(&self, device: &Device, rail: usize) -> Option<Arc<BouncePool>> {
         let slots = GpuSlots::new(
             device,

@@ -11,13 +11,13 @@ use crate::device::Memory;
 use crate::error::{Error, Result};
 use crate::sys::sync::lock;
 
-/// What GPU runtimes give their own allocations.
+/// The alignment that GPU runtimes give their own allocations.
 const ALIGNMENT: usize = 256;
 
 /// Hands out parts of one registered buffer, so that taking one costs no registration, and peers
 /// load one region's metadata for them all. Clones are the same heap.
 ///
-/// It takes the memory of any of our allocators.
+/// The buffer can come from any of this crate's allocators.
 ///
 /// ```no_run
 /// # fn main() -> slingrail::Result<()> {
@@ -31,9 +31,9 @@ const ALIGNMENT: usize = 256;
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Heap(Arc<Stock>);
+pub struct Heap(Arc<HeapInner>);
 
-struct Stock {
+struct HeapInner {
     region: Region,
     /// In units of the alignment.
     free: Mutex<RangeAllocator<usize>>,
@@ -54,7 +54,7 @@ impl Heap {
     pub fn new(engine: &Engine, memory: Arc<impl Memory>) -> Result<Self> {
         let region = engine.register(memory)?;
         let free = Mutex::new(RangeAllocator::new(0..region.size() / ALIGNMENT));
-        Ok(Self(Arc::new(Stock { region, free })))
+        Ok(Self(Arc::new(HeapInner { region, free })))
     }
 
     /// The region in which all its slots lie.
@@ -75,7 +75,7 @@ impl Heap {
 }
 
 impl Slot {
-    /// Where it begins in the heap's region and memory.
+    /// The slot's offset in the heap's region and memory.
     pub fn offset(&self) -> usize {
         self.units.start * ALIGNMENT
     }

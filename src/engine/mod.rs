@@ -49,7 +49,7 @@ use crate::sys::bits;
 use crate::sys::{affinity, logging, network};
 use crate::wire::{EngineMetadata, MAX_NAME_BYTES, Metadata};
 
-/// One of an engine's ways out, and what it has carried.
+/// One of an engine's rails, and what it has carried.
 #[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct RailInfo {
@@ -57,9 +57,9 @@ pub struct RailInfo {
     pub name: String,
     /// The libfabric provider, or `host` for the kernel's cross-process copy.
     pub provider: String,
-    /// Whether it leads to other hosts.
+    /// Whether the rail leads to other hosts.
     pub is_network: bool,
-    /// Where the NIC is, if the provider says.
+    /// The NIC's PCI address, if the provider reports one.
     pub pci_bus_id: Option<PciAddress>,
     /// The totals of the transfers that we started on it.
     pub counters: Counters,
@@ -106,12 +106,12 @@ impl Engine {
         self.0.check_not_inherited()
     }
 
-    /// Its name.
+    /// The engine's name.
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
-    /// Its settings, with those of the environment applied.
+    /// The engine's settings, with those of the environment applied.
     pub fn settings(&self) -> &Settings {
         &self.0.settings
     }
@@ -223,8 +223,8 @@ impl Engine {
             return Vec::new();
         }
         self.0.pool.poll(None);
-        let (notifications, has_news) = self.0.inbox.collect();
-        if has_news {
+        let (notifications, owes_acks) = self.0.inbox.collect();
+        if owes_acks {
             let _ = self.0.pool.with_control(|_| ());
         }
         notifications
@@ -241,12 +241,12 @@ impl Engine {
         self.0.pool.with_control(|control| control.unconfirmed_bytes() == 0).unwrap_or(true)
     }
 
-    /// Lends the engine this thread for one bounded turn of work. It moves without that too.
+    /// Lends the engine this thread for one bounded turn of work. Transfers progress without this too.
     pub fn progress(&self) {
         self.0.pool.poll(None);
     }
 
-    /// Its rails, with their counters.
+    /// The engine's rails, with their counters.
     pub fn rails(&self) -> Vec<RailInfo> {
         let counters = self.0.pool.with_control(|control| control.rail_counters().to_vec());
         describe_rails(&self.0.rails, counters.unwrap_or_default())

@@ -17,10 +17,10 @@ use crate::sys::descriptors::Claim;
 use crate::sys::sync::lock;
 use crate::sys::{fork, logging, process, status_socket};
 
-/// For a reader to take an answer, and before a connection that could not be accepted is tried again.
+/// How long a client has to read its answer, and the pause after a failed `accept`.
 const TIME_LIMIT: Duration = Duration::from_millis(500);
 
-/// Dropping it ends the thread.
+/// The monitor's listening socket. Dropping this ends the thread.
 pub(super) struct Monitor(Arc<(Claim, UnixListener)>);
 
 impl Drop for Monitor {
@@ -62,9 +62,9 @@ pub(super) fn start(
         let _until_claimed = fork::delay();
         let listener = status_socket::listen(process::random())?;
         listener.set_nonblocking(true)?;
-        let listen_address = Arc::new((Claim::new(listener.as_raw_fd()), listener));
-        let served = listen_address.clone();
-        pool.blocking_pool.spawn(move || serve(&served.1, status)).map(|_| Monitor(listen_address))
+        let socket = Arc::new((Claim::new(listener.as_raw_fd()), listener));
+        let served = socket.clone();
+        pool.blocking_pool.spawn(move || serve(&served.1, status)).map(|_| Monitor(socket))
     };
     *lock(&pool.monitor) = open()
         .inspect_err(|error| logging::warn!("`slingrail top` will not see this engine: {error}"))

@@ -13,7 +13,7 @@ pub(super) type Declined<'a> = (&'a RailAttributes, String);
 
 #[derive(Default)]
 pub(super) struct Offer<'a> {
-    /// Each rail that took it, nearest first, with a registration for each segment.
+    /// Each rail that registered the memory, nearest first, with a registration for each segment.
     pub taken: Vec<(usize, Vec<Registration>)>,
     pub refusals: Vec<Declined<'a>>,
 }
@@ -81,7 +81,7 @@ impl Core {
             segment.shift == 0
                 && device.is_some_and(|device| !device.is_known_to_libfabric(&segment.chunk))
         };
-        // libfabric would take it for host memory, and shm would crash in the first copy.
+        // libfabric would mistake the segment for host memory, and shm would crash in the first copy.
         if !self.rails[rail].profile.takes_dmabuf && segments.iter().any(is_unknown) {
             return Err("ROCr takes VMM memory for the host's before ROCm 7.1".into());
         }

@@ -22,11 +22,11 @@ const MAX_BYTES: usize = 1 << 62;
 pub struct Descriptor<'a> {
     /// Our region.
     pub local: &'a Region,
-    /// Where the piece starts in it.
+    /// Where the piece starts in our region.
     pub local_offset: usize,
     /// The peer's region.
     pub remote: &'a RemoteRegion,
-    /// Where the piece starts in that.
+    /// Where the piece starts in the peer's region.
     pub remote_offset: usize,
     /// The size in bytes.
     pub len: usize,
@@ -51,11 +51,11 @@ impl Descriptor<'_> {
 pub struct Repeat<'a> {
     /// Our region.
     pub local: &'a Region,
-    /// Where the pattern's local offsets count from in it.
+    /// The offset in our region from which the pattern's local offsets count.
     pub local_offset: usize,
     /// The peer's region.
     pub remote: &'a RemoteRegion,
-    /// Where its remote offsets count from in that.
+    /// The offset in the peer's region from which the pattern's remote offsets count.
     pub remote_offset: usize,
     /// The pieces.
     pub pattern: &'a Pattern,
@@ -71,7 +71,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// The name of its engine.
+    /// The name of the peer's engine.
     pub fn name(&self) -> &str {
         &self.peer_info.metadata.name
     }
@@ -119,15 +119,15 @@ impl Peer {
             if !first.lies_within(sizes) {
                 return Err(outside(index, &first));
             }
-            // Its regions may be empty too, and then no way joins them.
+            // An empty piece's regions may be empty too, and those have no route.
             if first.len == 0 {
                 next = descriptors.next();
                 continue;
             }
             total = total.saturating_add(first.len);
             check_size(total)?;
-            // A faulty one ends the run, and is refused as the first of the next.
-            let run = std::iter::from_fn(|| {
+            // An invalid descriptor ends this batch, and is refused as the first of the next.
+            let batch = std::iter::from_fn(|| {
                 let (index, descriptor) = descriptors.next()?;
                 let belongs = std::ptr::eq(descriptor.local, local)
                     && std::ptr::eq(descriptor.remote, remote)
@@ -141,9 +141,9 @@ impl Peer {
                 total += descriptor.len;
                 Some(descriptor.piece())
             });
-            let joint = builder.join(&local.inner, &remote.inner)?;
-            builder.extend(joint, [first.piece()]);
-            builder.extend(joint, run);
+            let region_pair = builder.join(&local.inner, &remote.inner)?;
+            builder.extend(region_pair, [first.piece()]);
+            builder.extend(region_pair, batch);
         }
         Ok(Transfer { core: self.core.clone(), job: builder.finish() })
     }
@@ -175,8 +175,8 @@ impl Peer {
                 (count + pattern.pieces.len(), total.saturating_add(pattern.bytes as usize));
             check_count(count).and(check_size(total))?;
             if pattern.bytes > 0 {
-                let joint = builder.join(&local.inner, &remote.inner)?;
-                builder.repeat(joint, pattern, [local_offset as u64, remote_offset as u64]);
+                let region_pair = builder.join(&local.inner, &remote.inner)?;
+                builder.repeat(region_pair, pattern, [local_offset as u64, remote_offset as u64]);
             }
         }
         Ok(Transfer { core: self.core.clone(), job: builder.finish() })
@@ -207,8 +207,8 @@ impl Peer {
         self.core.pool.send(note.len(), |control| control.notify(&self.peer_info, note, None))?
     }
 
-    /// The same, but it leaves only once `streams` have done all that has been queued on them so far.
-    /// Later notifications to this peer do not pass it.
+    /// As [`notify`](Self::notify), but the notification is sent only once `streams` have done all
+    /// that has been queued on them so far. Later notifications to this peer do not overtake it.
     pub fn notify_after(&self, streams: &[Stream], message: &[u8]) -> Result<()> {
         self.core.check_not_inherited()?;
         let Some(streams) = BusyStreams::among(streams)? else { return self.notify(message) };
@@ -219,7 +219,7 @@ impl Peer {
         Ok(())
     }
 
-    /// The totals of our transfers with it.
+    /// The totals of our transfers with this peer.
     pub fn counters(&self) -> Counters {
         self.core
             .pool

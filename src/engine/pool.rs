@@ -170,7 +170,7 @@ impl WorkerPool {
     fn slots_for(&self, job: &Job) -> u64 {
         let suits = |&slot: &usize| match job.size_class {
             // With the peer at work on the other core, a third thread would only be in the way.
-            _ if self.staff != Staff::Many && !job.is_solo => true,
+            _ if self.staff != Staff::Many && !job.is_cpu_copy => true,
             SizeClass::Small => !self.progress.slots[slot].has_bulk(),
             _ => false,
         };
@@ -191,7 +191,7 @@ impl WorkerPool {
         let mut to_wake = slots;
         if let Some(job) = awaits.filter(|job| {
             self.staff != Staff::Many
-                && job.is_solo
+                && job.is_cpu_copy
                 && job.size_class != SizeClass::Small
                 && slots != 0
         }) {

@@ -135,13 +135,13 @@ impl ProgressEngine {
 
     /// Never waits.
     pub fn tell(&self, event: ControlEvent, now: Instant) -> WakeSet {
-        self.control.leave(event);
+        self.control.push(event);
         self.drain(now, WakeSet::default())
     }
 
     /// The same, for a thread that may not call a GPU runtime, as the control plane's drops could.
     pub fn leave(&self, event: ControlEvent) {
-        self.control.leave(event);
+        self.control.push(event);
         self.has_event.store(true, SeqCst);
         self.slots[HOME].wake();
     }
@@ -165,7 +165,7 @@ impl ProgressEngine {
     pub fn take_turn(&self, slot: usize, effort: Effort, now: Instant) -> Option<(bool, WakeSet)> {
         let mut has_news = false;
         let active = self.slots[slot].try_turn(effort, now, |report| {
-            self.control.leave(ControlEvent::WorkerEvent(report));
+            self.control.push(ControlEvent::WorkerEvent(report));
             has_news = true;
         })?;
         let has_event =

@@ -38,17 +38,17 @@ impl Region {
         self.inner.segment_bounds.len() as usize
     }
 
-    /// The GPU that holds it, or `None` for host memory.
+    /// The GPU that holds the memory, or `None` for host memory.
     pub fn device(&self) -> Option<&Device> {
         self.inner.device.as_ref()
     }
 
-    /// Whether it was registered so that no transfer may write it.
+    /// Whether the region was registered so that no transfer may write it.
     pub fn is_read_only(&self) -> bool {
         self.inner.is_read_only
     }
 
-    /// How its bytes reach the network.
+    /// How the region's bytes reach the network.
     pub fn path(&self) -> Path {
         self.path
     }
@@ -94,12 +94,12 @@ impl RemoteRegion {
         self.inner.segment_bounds.len() as usize
     }
 
-    /// Whether it is GPU memory.
+    /// Whether the region is GPU memory.
     pub fn is_gpu(&self) -> bool {
         self.inner.is_gpu()
     }
 
-    /// Whether its owner registered it so that no transfer may write it.
+    /// Whether the peer registered the region so that no transfer may write it.
     pub fn is_read_only(&self) -> bool {
         self.inner.is_read_only
     }

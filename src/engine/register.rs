@@ -1,4 +1,5 @@
-//! Registration: finds out what memory is, has it offered to the rails, and names its path.
+//! Registration: finds out what kind of memory a range is, registers it on the rails, and gives its
+//! path.
 
 use std::fmt;
 use std::sync::Arc;
@@ -42,8 +43,8 @@ impl fmt::Display for Path {
     }
 }
 
-/// What a registration gives. The aliases have to last until the region has been withdrawn.
-pub(super) type Enrolled = (Arc<LocalRegion>, Path, Vec<Arc<Alias>>);
+/// The result of a registration. The aliases have to last until the region has been withdrawn.
+pub(super) type NewRegion = (Arc<LocalRegion>, Path, Vec<Arc<Alias>>);
 
 impl Core {
     /// `access` is `Full` or `ReadOnly`.
@@ -57,7 +58,7 @@ impl Core {
         len: usize,
         device: Option<Device>,
         access: Access,
-    ) -> Result<Enrolled> {
+    ) -> Result<NewRegion> {
         if (address == 0 && len > 0) || address.checked_add(len).is_none_or(|end| end >= 1 << 62) {
             return Err(Error::InvalidArgument(format!(
                 "{len} bytes at {address:#x} are no range that can be registered"
@@ -93,7 +94,7 @@ impl Core {
             None if protection.is_writable => (RegionKind::Host, Vec::new()),
             None => (RegionKind::WriteProtected, Vec::new()),
         };
-        // A region that has most of an allocation keeps keys of its own, which cover no more.
+        // A region that is most of its allocation gets rkeys of its own, which cover only the region.
         let is_shared = chunks.iter().any(|chunk| chunk.vmm || len <= chunk.len / 2);
         let segment = |&chunk| Segment {
             access,
@@ -104,10 +105,10 @@ impl Core {
         let segments: Vec<_> = chunks.iter().map(segment).collect();
         let mut rails = self.candidates(device.is_some(), near);
         // A provider that copies with the CPU would crash on a bad page, or lose its place in a stream.
-        let is_wary = |&rail: &usize| {
+        let survives_bad_pages = |&rail: &usize| {
             self.rails[rail].role == Role::Host || self.rails[rail].profile.inline_bytes.is_some()
         };
-        rails.retain(|rail| protection == Protection::PLAIN || is_wary(rail));
+        rails.retain(|rail| protection == Protection::PLAIN || survives_bad_pages(rail));
         let needs_route = chunks.iter().any(|chunk| chunk.vmm)
             && rails.iter().any(|&rail| self.rails[rail].profile.exports_allocations);
         // SAFETY: the caller's promise.
@@ -133,14 +134,14 @@ impl Core {
                 self.pool.exporter.offer(region.id, device, address, chunks, region.is_read_only)
             };
         }
-        let added = self.judge(&region, &refusals).and_then(|path| {
+        let added = self.classify_path(&region, &refusals).and_then(|path| {
             self.pool.with_control(|control| control.add_region(&region)).map(|()| path)
         });
         added.inspect_err(|_| self.withdraw(&region)).map(|path| (region, path, aliases))
     }
 
     /// Names the region's path, and reports whatever makes that slower than it could be.
-    fn judge(&self, region: &LocalRegion, refusals: &[Declined]) -> Result<Path> {
+    fn classify_path(&self, region: &LocalRegion, refusals: &[Declined]) -> Result<Path> {
         let is_on = |test: &dyn Fn(Role) -> bool| {
             bits::members(region.rails).any(|rail| test(self.rails[rail].role))
         };

@@ -14,14 +14,15 @@ use crate::sys::sync::lock;
 pub(super) struct Segment {
     pub address: usize,
     pub len: usize,
-    /// The allocation or VMM mapping that it lies in.
+    /// The allocation or VMM mapping that the segment lies in.
     pub chunk: Chunk,
-    /// What is added to its addresses, with wrapping, to get those that the rails are given.
+    /// The wrapping offset from the segment's addresses to those that the rails are given.
     pub shift: usize,
     pub access: Access,
-    /// All its pages are. Otherwise a NIC can pin it only for reading.
+    /// All the segment's pages are writable. Otherwise a NIC can pin it only for reading.
     pub is_writable: bool,
-    /// Where keys can change, one registration of its whole chunk serves it and all others like it.
+    /// Where rkeys can change, the segment shares one registration of its whole chunk with others
+    /// there.
     pub is_shared: bool,
 }
 
@@ -48,7 +49,7 @@ struct Shared {
     chunk: ChunkKey,
     registration: Registration,
     users: usize,
-    /// The NIC has been seen to read the right bytes through it.
+    /// A read through the NIC has returned the right bytes for this registration.
     is_checked: bool,
 }
 
@@ -157,11 +158,11 @@ impl Registrations {
         device: Option<&Device>,
     ) -> Result<Registration, String> {
         let (profile, Segment { chunk, shift, access, .. }) = (self.profile, *segment);
-        // The kernel's copy goes by each page, so it may write those that can be.
+        // The kernel's copy checks each page, so it can still write the writable ones.
         let access =
             if segment.is_writable || profile.software { access } else { Access::ReadOnly };
-        // With its cache off, which nothing tells us, cxi pairs an allocation's dma-buf with its
-        // start, whatever address it is given. A VMM chunk it always takes to begin there.
+        // With its cache off, which cannot be detected, cxi pairs an allocation's dma-buf with the
+        // allocation's start, whatever address it is given. For a VMM chunk it always does.
         let may_export =
             |device: &Device| device.runtime() != Runtime::Hip || !startup::rocr_exports_are_off();
         let from_base =

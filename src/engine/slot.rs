@@ -52,11 +52,11 @@ impl WorkerSlot {
     }
 
     pub fn leave(&self, command: Command) {
-        self.combining_lock.leave(Delivery::Command(command));
+        self.combining_lock.push(Delivery::Command(command));
     }
 
     pub fn equip(&self, resource: GpuResource) {
-        self.combining_lock.leave(Delivery::Equip(resource));
+        self.combining_lock.push(Delivery::Equip(resource));
     }
 
     pub fn has_queued(&self) -> bool {

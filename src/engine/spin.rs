@@ -1,8 +1,8 @@
-//! How long a worker's thread keeps looking before it sleeps. It does no I/O.
+//! How long a worker's thread polls before it sleeps. No I/O.
 //!
-//! RMA that a software provider serves shows in no completion, and a sleep in the middle of it
-//! stalls the initiator. The sign of it is a sleep that a rail ends soon after the shortest spin.
-//! Each of those in a row earns a longer time awake.
+//! RMA that a software provider serves gives the target no completion, and a sleep in the middle of
+//! it stalls the initiator. The sign of such RMA is a sleep that a rail ends soon after the
+//! shortest spin. Each of those in a row lengthens the next spin.
 
 use std::time::{Duration, Instant};
 
@@ -53,7 +53,7 @@ impl Spin {
         now - self.last_active
     }
 
-    /// The same, once it is time to sleep.
+    /// The idle time, once the spin is over and the thread should sleep.
     pub fn over(&self, now: Instant) -> Option<Duration> {
         let idle = self.idle(now);
         (idle >= SHORTEST && now - self.woken >= self.length).then_some(idle)
@@ -66,7 +66,7 @@ mod tests {
 
     const STEP: Duration = Duration::from_micros(10);
 
-    /// Runs for a second with an event every `period`. Gives the sleeps and the share spent awake.
+    /// Runs for a second with an event every `period`. Returns the sleeps and the share spent awake.
     fn run(spin: &mut Spin, now: &mut Instant, period: u32, is_seen: bool) -> (u32, f64) {
         let (mut asleep, mut sleeps, mut awake) = (None, 0, 0);
         for step in 0..100_000 {
@@ -100,7 +100,7 @@ mod tests {
 
     #[test]
     fn dense_traffic_keeps_it_awake_and_sparse_traffic_after_that_does_not() {
-        // In steps. Most of these come just after the end of the longest spin.
+        // The periods are in steps. Most of these events come just after the end of the longest spin.
         for period in [70, 120, 150, 510, 1010, 2010] {
             for is_seen in [false, true] {
                 let mut now = Instant::now();

@@ -18,7 +18,7 @@ use crate::wire::RemoteKey;
 /// The application may be writing to the bytes that are compared.
 const COMPARISONS: usize = 3;
 
-/// One for each chunk, whatever the number of regions in it.
+/// The second mappings of VMM chunks: one for each chunk, whatever the number of regions in it.
 #[derive(Default)]
 pub(super) struct Aliases(Mutex<HashMap<(usize, usize), Weak<Alias>>>);
 

@@ -1,4 +1,4 @@
-//! A state machine that any thread may run, with a tray for the mail that it has yet to read.
+//! A lock with a queue: a thread that finds it taken queues its event for the holder, and goes on.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{PoisonError, TryLockError};
@@ -15,15 +15,15 @@ impl<T, M> CombiningLock<T, M> {
         Self { state: Mutex::new(state), queue: Queue::new() }
     }
 
-    pub fn leave(&self, mail: M) {
-        self.queue.push(mail);
+    pub fn push(&self, event: M) {
+        self.queue.push(event);
     }
 
     pub fn has_queued(&self) -> bool {
         !self.queue.is_empty()
     }
 
-    /// For whoever sits at it.
+    /// Takes the next event. Only the lock's holder may call this.
     #[inline]
     pub fn pop(&self) -> Option<M> {
         // Popping from an empty queue costs a memory fence.
@@ -42,12 +42,12 @@ impl<T, M> CombiningLock<T, M> {
         }
     }
 
-    /// Runs `read` until the tray is empty, unless another thread sits here.
+    /// Runs `read` until the queue is empty, unless another thread holds the lock.
     ///
-    /// If all who leave mail or get up call this next, no mail stays unread.
+    /// No event stays queued, provided that every `push` and every unlock is followed by this call.
     pub fn drain(&self, mut read: impl FnMut(&mut T)) {
         loop {
-            // Either the sender finds the desk free, or its last user finds the mail.
+            // Either the sender finds the lock free, or its last holder finds the event.
             fence(SeqCst);
             match self.has_queued().then(|| self.try_lock()).flatten() {
                 Some(mut state) => read(&mut state),

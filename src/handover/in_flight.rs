@@ -4,34 +4,32 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::primitives::AtomicUsize;
 
-const SHUT: usize = 1 << (usize::BITS - 1);
+const CLOSED: usize = 1 << (usize::BITS - 1);
 
 #[derive(Debug, Default)]
 pub(crate) struct InFlightCount(AtomicUsize);
 
 impl InFlightCount {
-    /// Says whether it was open. If so, `leave` has to follow.
+    /// Counts one more copy, unless the count is closed. After `true`, `exit` has to follow.
     #[must_use]
     pub fn enter(&self) -> bool {
-        self.0
-            .fetch_update(Relaxed, Relaxed, |inside| (inside < SHUT).then_some(inside + 1))
-            .is_ok()
+        self.0.fetch_update(Relaxed, Relaxed, |count| (count < CLOSED).then_some(count + 1)).is_ok()
     }
 
-    pub fn leave(&self) {
+    pub fn exit(&self) {
         self.0.fetch_sub(1, Release);
     }
 
     pub fn close(&self) {
-        self.0.fetch_or(SHUT, Relaxed);
+        self.0.fetch_or(CLOSED, Relaxed);
     }
 
     pub fn is_closed(&self) -> bool {
-        self.0.load(Relaxed) >= SHUT
+        self.0.load(Relaxed) >= CLOSED
     }
 
-    /// Whether it is shut, and all who were inside have left.
+    /// Whether the count is closed, and every copy has ended.
     pub fn is_drained(&self) -> bool {
-        self.0.load(Acquire) == SHUT
+        self.0.load(Acquire) == CLOSED
     }
 }

@@ -10,7 +10,7 @@ pub(crate) struct WakeFlag {
 }
 
 impl WakeFlag {
-    /// The thread says that it will sleep, and only then looks for work one last time.
+    /// The thread calls this before its last check for work, and then sleeps.
     pub fn announce_sleep(&self) {
         self.is_asleep.store(true, Relaxed);
         fence(SeqCst);
@@ -20,7 +20,7 @@ impl WakeFlag {
         self.is_asleep.store(false, Relaxed);
     }
 
-    /// Work has been left for the thread. Says whether the caller has to wake it.
+    /// Whether a caller that has just queued work has to wake the thread.
     #[must_use]
     pub fn needs_wake(&self) -> bool {
         fence(SeqCst);

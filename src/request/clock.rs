@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-/// Time in which nobody drove its owner counts only in part, so that a suspended or busy
-/// application does not blame its peers.
+/// The clock for deadlines. A long gap between ticks counts only in part, so that a suspended or
+/// busy application does not time out its peers.
 #[derive(Clone, Copy)]
 pub(crate) struct Clock {
     pub now: Instant,

@@ -1,4 +1,4 @@
-//! All that the control plane and the workers say to each other. Each side's words arrive in order.
+//! The commands and events between the control plane and the workers. Each sender's arrive in order.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,19 +9,20 @@ use crate::route::{Job, LocalRegion, Mode, PeerInfo};
 use crate::status::Counters;
 use crate::wire::{Body, Head, RmaTarget};
 
-/// A link, with its rail.
+/// Addresses one link from any thread: its worker, that worker's rail, and the link on that rail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Port {
     pub worker: usize,
-    /// The rail's place among that worker's.
+    /// The rail's index among that worker's rails.
     pub place: usize,
     pub link: LinkId,
 }
 
-/// Names one opening of a lane, or one slice. It is never used again, and never zero.
+/// The id of one [`Opening`] or one [`Slice`]. Ids are never reused, and never zero.
 pub(crate) type Serial = u64;
 
-/// A lane, from when it is opened until it is closed.
+/// One use of a lane, from its `Open` to its `Close`. A reopened lane gets a new serial, so that
+/// late events of the earlier use can be recognised.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Opening {
     pub peer: u64,
@@ -41,14 +42,15 @@ impl Payload {
     }
 }
 
-/// Some bytes of a job, all of one stretch. The job's local regions stay until it has ended.
+/// The unit of work that the control plane gives a worker: a byte range of a job, within one
+/// stretch. The job's local regions stay registered until the slice has ended.
 pub(crate) struct Slice {
     pub serial: Serial,
     pub request: u64,
     pub job: Arc<Job>,
     pub bytes: Range<u64>,
     pub mode: Mode,
-    /// Its run has had a failure. It goes first, and its first success is reported.
+    /// The request has had a failure, so this slice is queued first and its first success is reported.
     pub is_retry: bool,
 }
 
@@ -58,21 +60,21 @@ pub(crate) enum Command {
         peer_info: Arc<PeerInfo>,
         epoch: u64,
     },
-    /// The last word on an opening. Its slices end as soon as nothing of them moves.
+    /// The last command for an opening. Its slices end once none of their operations is in flight.
     Close(Serial),
     Move {
         on: Serial,
         slice: Slice,
     },
-    /// Starts no more of a slice.
+    /// Posts no more operations of a slice.
     Halt(Serial),
     Send {
         on: Serial,
         body: Body,
         tail: Option<Payload>,
     },
-    /// Probes again, unless the link is stuck, where that would only tie up a buffer.
-    Remind {
+    /// Sends another probe, unless the link is stuck, where that would only tie up a buffer.
+    Reprobe {
         on: Serial,
         probe: Body,
     },
@@ -80,7 +82,7 @@ pub(crate) enum Command {
         on: Serial,
         target: RmaTarget,
     },
-    /// Asks the network about a lane on which nothing completes.
+    /// Asks for the link statistics of a lane on which nothing completes.
     LinkStats(Serial),
 
     /// Replies to a remote initiator.
@@ -89,39 +91,39 @@ pub(crate) enum Command {
         head: Head,
         tail: Option<Payload>,
     },
-    /// Copies for a remote initiator, in that epoch, without asking.
+    /// Lets the worker serve a remote initiator's active messages of that epoch by itself.
     Admit {
         initiator: u64,
         epoch: u64,
     },
-    /// Ends that, and closes the ports.
+    /// Undoes `Admit`, and closes the ports.
     Evict {
         initiator: u64,
         ports: Vec<Port>,
     },
     Expose(Arc<LocalRegion>),
-    Hide(u64),
-    /// For the rail at this place.
+    Unexpose(u64),
+    /// Changes the rkeys of the worker's rail at this index.
     ChangeKeys(usize),
 }
 
 impl Command {
-    /// Whether it can wait until the worker wakes for another reason.
+    /// Whether the command can wait until the worker wakes for another reason.
     pub fn can_wait(&self) -> bool {
-        matches!(self, Self::Expose(_) | Self::Hide(_))
+        matches!(self, Self::Expose(_) | Self::Unexpose(_))
     }
 }
 
 /// Why some of a slice was not delivered, where that is more than a link's failure.
 pub(crate) enum SliceError {
-    /// The network turned an operation away, as it does for a bad key and for a dead peer alike.
+    /// The network rejected an operation, as it does for a bad rkey and for a dead peer alike.
     Rejected(String),
-    /// The peer's memory is not mapped, so its run goes the next best way.
+    /// The peer's memory cannot be mapped, so the request falls back to the next best mode.
     Unmapped,
     Fatal(Error),
 }
 
-/// A slice that moves nothing any more.
+/// The result of a slice that has no operation in flight any more.
 pub(crate) struct Ended {
     pub opening: Opening,
     pub serial: Serial,
@@ -129,15 +131,15 @@ pub(crate) struct Ended {
     /// As for [`WorkerEvent::Progress`].
     pub counters: Counters,
     pub undone: Vec<Range<u64>>,
-    /// One of its operations failed or was cut off.
+    /// One of the slice's operations failed or was cut off.
     pub has_failed: bool,
-    /// One of its operations was cut off while the NIC had it in hand.
-    pub has_strays: bool,
+    /// An operation was cut off while the NIC owned it, so the NIC may still retry it.
+    pub has_abandoned_ops: bool,
     pub error_kind: Option<Box<SliceError>>,
 }
 
 pub(crate) enum WorkerEvent {
-    /// The lane is getting on. The counters are those since its last report.
+    /// The lane is making progress. The counters are those since its last report.
     Progress {
         opening: Opening,
         counters: Counters,
@@ -157,23 +159,23 @@ pub(crate) enum WorkerEvent {
         opening: Opening,
         fault: Fault,
     },
-    /// All of its RMA has ended. Writes that were on their way in messages may yet arrive.
+    /// All RMA of the opening has ended. Writes sent as active messages may yet arrive.
     Closed(Opening),
 
-    /// A message that the worker cannot deal with alone.
+    /// A message that the control plane has to handle.
     Received {
         port: Port,
         head: Head,
         tail: Vec<u8>,
     },
     /// A remote initiator's link has stalled.
-    Left(Port),
+    Stalled(Port),
     /// A remote initiator's link has broken, and its worker has closed it.
     Disconnected(Port),
     /// Nothing that the remote initiator had started through this worker lands any more.
     Evicted {
         initiator: u64,
     },
-    /// One rail has done so.
+    /// One rail has finished `ChangeKeys`.
     KeysChanged,
 }

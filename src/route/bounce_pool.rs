@@ -1,10 +1,10 @@
 //! A *GPU bounce pool* is GPU memory, registered with one NIC, in which small pieces are packed for the network.
 //!
-//! Whoever has the pieces gathers them into a slot, and whoever wants them reads that into a slot of
-//! its own. Nobody writes to another's bounce pool, since a late write could not be stopped.
+//! The side that has the pieces gathers them into a slot, and the other side reads that into a slot
+//! of its own. No side writes to a peer's bounce pool, since a late write could not be stopped.
 //!
-//! Only one peer at a time has the key to an outbound slot. Before the slot serves another, it is
-//! cleared and gets a new key.
+//! Only one peer at a time has the rkey of an outbound slot. Before the slot serves another peer,
+//! it is cleared and gets a new rkey.
 
 use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
@@ -18,10 +18,10 @@ use crate::wire::RemoteKey;
 /// How long a slot with a new key waits for its peer, before another may have it.
 const RESERVATION: Duration = Duration::from_millis(20);
 
-/// The two have slots of their own, so that neither direction can wait for the other's.
+/// Each direction has its own slots, so that neither can starve the other.
 #[derive(Clone, Copy)]
 pub(crate) enum Side {
-    /// For that peer to read.
+    /// A slot that this peer reads.
     Outbound {
         peer: u64,
     },
@@ -35,10 +35,10 @@ pub(crate) type OnRenewed = Box<dyn FnOnce(Option<RemoteKey>) + Send>;
 pub(crate) trait BounceMemory: Debug + Send + Sync {
     fn outbound(&self, index: usize) -> usize;
 
-    /// The address of the first, which the others follow, and their descriptor.
+    /// The address of the first inbound slot, which the others follow, and their local descriptor.
     fn inbound(&self) -> (usize, usize);
 
-    /// Closes an outbound slot's key, clears the slot, and gives it a new key. It does not block.
+    /// Revokes an outbound slot's rkey, clears the slot, and registers it again, without blocking.
     fn renew(self: Arc<Self>, index: usize, then: OnRenewed);
 }
 
@@ -49,7 +49,7 @@ enum Key {
     Coming {
         peer: u64,
     },
-    /// Others leave it alone for a while, once they have seen that it has yet to be used.
+    /// Not yet used. The slot is reserved for `RESERVATION` from when another peer first wanted it.
     New {
         peer: u64,
         key: RemoteKey,
@@ -65,10 +65,10 @@ enum Key {
 
 #[derive(Debug, Default)]
 struct Slots {
-    /// For each side, zero for a slot that is free.
+    /// The holder of each slot, by side. Zero means free.
     holders: [[u64; BouncePool::SLOTS]; 2],
     keys: [Key; BouncePool::SLOTS],
-    /// For each inbound slot whose read was abandoned, since when that is known to `take`.
+    /// For each inbound slot whose read was abandoned, when `take` first noticed that.
     abandoned: [Option<Option<Instant>>; BouncePool::SLOTS],
 }
 
@@ -84,7 +84,7 @@ impl Slots {
         })
     }
 
-    /// The free slot that others miss least, unless `peer` has a key coming already.
+    /// The least recently used free slot, unless a key for `peer` is already being made.
     fn slot_to_renew(&mut self, peer: u64, free: &[usize], now: Instant) -> Option<usize> {
         if self.keys.iter().any(|key| matches!(*key, Key::Coming { peer: its } if its == peer)) {
             return None;
@@ -104,7 +104,7 @@ impl Slots {
 #[derive(Debug)]
 pub(crate) struct BouncePool {
     pub rail: usize,
-    /// That rail's worker, and its place there. Only that worker takes slots.
+    /// The rail's worker, and the rail's index in that worker. Only that worker takes slots.
     pub owner: (usize, usize),
     pub slot_bytes: usize,
     /// How long the NIC may retry a read that was abandoned.
@@ -114,9 +114,9 @@ pub(crate) struct BouncePool {
     memory: Arc<dyn BounceMemory>,
 }
 
-/// It is free again once this is dropped.
+/// One slot of a bounce pool, which is freed on drop.
 pub(crate) struct BounceSlot {
-    /// How its peer reads it, if it is outbound.
+    /// The rkey with which the peer reads an outbound slot.
     pub key: RemoteKey,
     bounce_pool: Arc<BouncePool>,
     is_inbound: bool,
@@ -125,9 +125,9 @@ pub(crate) struct BounceSlot {
 
 pub(crate) enum Vacancy {
     Taken(Arc<BounceSlot>),
-    /// The holder has its share, and gets another as it gives one back. Or a key is coming.
+    /// The holder has its share of slots and has to free one first, or an rkey is being made.
     Wait,
-    /// Others hold them all, and may have stalled.
+    /// Other holders have all the slots, and may have stalled.
     Full,
 }
 
@@ -149,7 +149,7 @@ impl BouncePool {
         lock(&self.slots).holders == [[0; Self::SLOTS]; 2]
     }
 
-    /// A holder, which is not zero, gets a slot only while it has fewer than are free.
+    /// `holder` is not zero. For fairness, it gets a slot only while it holds fewer than are free.
     pub fn take(self: &Arc<Self>, side: Side, holder: u64, now: Instant) -> Vacancy {
         let (mut slots, is_inbound) = (lock(&self.slots), matches!(side, Side::Inbound));
         let holders = slots.holders[usize::from(is_inbound)];

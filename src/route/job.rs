@@ -31,7 +31,8 @@ pub(crate) enum SizeClass {
     Large,
 }
 
-/// A group of pieces and how it travels. A job's bytes are those of its legs, laid end to end.
+/// The pieces of a job between one local and one remote registration, with their mode and route. A
+/// job's bytes are those of its legs, laid end to end.
 #[derive(Debug)]
 pub(crate) struct Leg {
     pub group: Group,
@@ -42,7 +43,7 @@ pub(crate) struct Leg {
     mapper: Option<(u8, u32)>,
 }
 
-/// Consecutive legs that travel alike. No slice crosses from one to the next.
+/// Consecutive legs with the same mode and route. A slice never spans two stretches.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stretch {
     pub end: u64,
@@ -50,6 +51,8 @@ pub(crate) struct Stretch {
     pub route: Route,
 }
 
+/// A prepared transfer with one peer: its plan, and the state of its latest posting. The plan never
+/// changes, and the job can be posted any number of times, once at a time.
 #[derive(Debug)]
 pub(crate) struct Job {
     pub peer_info: Arc<PeerInfo>,
@@ -58,20 +61,20 @@ pub(crate) struct Job {
     pub remotes: Few<Arc<PeerRegion>>,
     pub legs: Few<Leg>,
     pub stretches: Few<Stretch>,
-    /// They cover its first bytes, and take the place of the stretches there for as long as they work.
+    /// These cover the job's first bytes, and replace the stretches there for as long as mapping works.
     pub mapped: Vec<MappedStretch>,
     pub bytes: u64,
     pub pieces: usize,
     pub size_class: SizeClass,
-    /// Whoever posts its operations moves none of its bytes.
+    /// The thread that posts the operations copies none of the bytes: a NIC or a GPU does.
     pub is_offloaded: bool,
-    /// Whoever posts its operations moves all of its bytes, and the peer does nothing.
-    pub is_solo: bool,
-    /// Finds its run among its peer's, and later its note.
+    /// The thread that posts the operations copies all the bytes, and the peer does nothing.
+    pub is_cpu_copy: bool,
+    /// The key of the job's request in its session, and later the number of its notification.
     pub place: AtomicU64,
-    /// The workers that its latest posting has given work.
+    /// The set of workers that the latest posting has given work.
     pub workers: AtomicU64,
-    /// Its latest posting has yet to begin, since it waits for a stream.
+    /// The latest posting has yet to begin, since it waits for a GPU stream.
     pub is_deferred: AtomicBool,
     state: AtomicU8,
     ending: Mutex<Ending>,
@@ -80,10 +83,10 @@ pub(crate) struct Job {
 #[derive(Debug, Default)]
 struct Ending {
     last_failure: Option<Error>,
-    /// The running posting waits for copies, and no deadline will end that.
+    /// The running posting waits for GPU copies, and no deadline will end that wait.
     is_stuck: bool,
-    /// What the running posting ends in, whatever else happens.
-    doom: Option<Box<Error>>,
+    /// The error that the running posting ends in, whatever its real result.
+    forced_error: Option<Box<Error>>,
     wakers: Vec<Waker>,
 }
 
@@ -107,12 +110,13 @@ impl Job {
         self.mapped.get(self.mapped.partition_point(|stretch| stretch.bytes.end <= offset))
     }
 
-    /// Whether some of it has no other way than by mapping.
+    /// Whether some bytes can be moved only through a mapping.
     pub fn has_to_map(&self) -> bool {
         self.stretches.iter().any(|stretch| stretch.mode == Mode::Mapped)
     }
 
-    /// The first `size` bytes of `rest`, or a few more if that spares a piece or leaves no crumb.
+    /// The first `size` bytes of `rest`, or a few more to avoid splitting a piece or leaving a
+    /// short tail.
     pub fn first_slice(&self, rest: Range<u64>, size: u64) -> Range<u64> {
         if rest.end - rest.start <= size + size / 4 {
             return rest;
@@ -146,10 +150,10 @@ impl Job {
             });
         }
         self.is_offloaded |= self.mapped_at(self.bytes - 1).is_some();
-        self.is_solo = false;
+        self.is_cpu_copy = false;
     }
 
-    /// Marks it as running, unless it is.
+    /// Marks the job as running. Fails if it already is.
     pub fn begin(&self) -> Result<()> {
         if self.state.swap(RUNNING, AcqRel) == RUNNING { Err(Error::StillRunning) } else { Ok(()) }
     }
@@ -157,7 +161,7 @@ impl Job {
     pub fn finish(&self, result: Result<()>) {
         let mut ending = lock(&self.ending);
         ending.is_stuck = false;
-        let result = ending.doom.take().map_or(result, |doom| Err(*doom));
+        let result = ending.forced_error.take().map_or(result, |forced_error| Err(*forced_error));
         let state = if result.is_ok() { DONE } else { FAILED };
         if let Err(error) = result {
             ending.last_failure = Some(error);
@@ -176,13 +180,13 @@ impl Job {
         lock(&self.ending).is_stuck
     }
 
-    /// Makes it end in `error`, if it is running.
-    pub fn doom(&self, error: Error) {
+    /// Makes the running posting, if there is one, end in `error`.
+    pub fn force_error(&self, error: Error) {
         let mut ending = lock(&self.ending);
-        ending.doom = self.is_running().then(|| error.into());
+        ending.forced_error = self.is_running().then(|| error.into());
     }
 
-    /// Has `waker` woken when it ends, if it is running. Says whether it is.
+    /// Has `waker` woken when the job ends. Returns false if the job is not running.
     pub fn wake_at_end(&self, waker: &Waker) -> bool {
         let wakers = &mut lock(&self.ending).wakers;
         let is_running = self.is_running();
@@ -196,7 +200,7 @@ impl Job {
         self.state.load(Acquire) == RUNNING
     }
 
-    /// `None` while it runs.
+    /// The result of the latest posting, or `None` while that runs.
     pub fn outcome(&self) -> Option<Result<()>> {
         match self.state.load(Acquire) {
             RUNNING => None,
@@ -205,7 +209,7 @@ impl Job {
         }
     }
 
-    /// Why it may not start any more, if so.
+    /// Fails if the job's peer was removed or one of its local regions deregistered.
     pub fn check_is_current(&self) -> Result<()> {
         if self.peer_info.removed.load(Relaxed) {
             Err(Error::Cancelled(Self::PEER_REMOVED))
@@ -217,9 +221,9 @@ impl Job {
     }
 }
 
-/// Two regions that a builder has been told of.
+/// A local and a remote region that have been added to a [`JobBuilder`].
 #[derive(Clone, Copy)]
-pub(crate) struct Joint {
+pub(crate) struct RegionPair {
     regions: Regions,
     pack_below: u64,
 }
@@ -248,7 +252,7 @@ impl<'a> JobBuilder<'a> {
             pieces: 0,
             size_class: SizeClass::Small,
             is_offloaded: true,
-            is_solo: true,
+            is_cpu_copy: true,
             place,
             workers,
             is_deferred: AtomicBool::new(false),
@@ -271,7 +275,7 @@ impl<'a> JobBuilder<'a> {
         &mut self,
         local: &'a Arc<LocalRegion>,
         remote: &'a Arc<PeerRegion>,
-    ) -> Result<Joint> {
+    ) -> Result<RegionPair> {
         let Self { job, planner, locals, remotes, ways } = self;
         let regions = Regions {
             local: locals.get_or_insert_with(Arc::as_ptr(local) as usize, || {
@@ -290,26 +294,26 @@ impl<'a> JobBuilder<'a> {
                 ways.get_or_insert_with(regions, || found)
             }
         };
-        Ok(Joint { regions, pack_below: found.pack_below })
+        Ok(RegionPair { regions, pack_below: found.pack_below })
     }
 
-    /// The pieces lie inside both regions.
+    /// The pieces must lie inside both regions.
     #[inline]
-    pub fn extend(&mut self, joint: Joint, pieces: impl IntoIterator<Item = Piece>) {
-        self.planner.extend(joint.regions, pieces, joint.pack_below);
+    pub fn extend(&mut self, region_pair: RegionPair, pieces: impl IntoIterator<Item = Piece>) {
+        self.planner.extend(region_pair.regions, pieces, region_pair.pack_below);
     }
 
-    /// The same for each piece of a pattern, counted from `origin` on the two sides.
-    pub fn repeat(&mut self, joint: Joint, pattern: &'a Pattern, origin: [u64; 2]) {
-        self.planner.repeat(joint.regions, pattern, origin, joint.pack_below);
+    /// As `extend`, for each piece of a pattern, with offsets counted from `origin` on the two sides.
+    pub fn repeat(&mut self, region_pair: RegionPair, pattern: &'a Pattern, origin: [u64; 2]) {
+        self.planner.repeat(region_pair.regions, pattern, origin, region_pair.pack_below);
     }
 
-    /// The pieces' lengths have a sum that does not overflow.
+    /// The sum of the pieces' lengths must not overflow.
     pub fn finish(self) -> Arc<Job> {
         let Self { mut job, planner, ways, .. } = self;
         for group in planner.finish() {
             let Some(ways) = ways.get(&group.segments.regions) else {
-                unreachable!("a joint has its ways")
+                unreachable!("a region pair has its ways")
             };
             let packs = group.small && group.piece_count() >= ways.pack_from_pieces;
             let (mode, route) = if packs { (Mode::Packed, ways.packed) } else { ways.usual };
@@ -331,7 +335,7 @@ impl<'a> JobBuilder<'a> {
         for Stretch { mode, route, .. } in &job.stretches {
             let rail = job.peer_info.rail_on(*route);
             job.is_offloaded &= !mode.uses_messages() && rail.role.offloads(job.operation);
-            job.is_solo &= !mode.uses_messages() && rail.role == Role::Host;
+            job.is_cpu_copy &= !mode.uses_messages() && rail.role == Role::Host;
             job.size_class = match job.bytes {
                 bytes if bytes <= rail.tuning.small_bytes as u64 => SizeClass::Small,
                 bytes if bytes <= MEDIUM_SLICES * rail.tuning.slice_bytes as u64 => {

@@ -16,18 +16,18 @@ pub(crate) struct MappedStretch {
     pub resident: Mutex<Resident>,
 }
 
-/// What a posting leaves for the next. It keeps no mapping alive.
+/// State that is cached from one posting to the next. It keeps no mapping alive.
 #[derive(Debug, Default)]
 pub(crate) struct Resident {
     /// Where each leg's remote segment was last found.
     pub remotes: Few<Mapping>,
-    /// The state of the link at which the first `checked` of those were right.
+    /// The link's stamp at which the first `checked` of `remotes` were valid.
     pub stamp: (u64, u64),
     pub checked: usize,
-    /// The others have been asked for.
+    /// The remaining mappings have been requested from the peer.
     pub has_asked: bool,
     pub needs_kernel: bool,
     pub table: Option<Table>,
-    /// The table's legs, until it is complete, each with whether its rows follow.
+    /// Until the table is uploaded: the words of its legs, and for each leg whether its rows follow.
     pub head: (Vec<u64>, Vec<bool>),
 }

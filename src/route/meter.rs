@@ -45,7 +45,7 @@ impl Average {
 struct Averages {
     latency: Option<Average>,
     /// Seconds a byte, by the logarithm of the mean piece size.
-    pace: [Option<Average>; 21],
+    seconds_per_byte: [Option<Average>; 21],
 }
 
 #[derive(Debug, Default)]
@@ -63,7 +63,7 @@ impl Meter {
             Average::add(&mut averages.latency, took.as_secs_f64());
         } else {
             Average::add(
-                &mut averages.pace[class(bytes, pieces)],
+                &mut averages.seconds_per_byte[class(bytes, pieces)],
                 took.as_secs_f64() / bytes as f64,
             );
         }
@@ -73,18 +73,23 @@ impl Meter {
         let mut averages = lock(&self.0);
         let (averages, class) = (averages.get_or_insert_default(), class(bytes, pieces));
         let nearest = averages
-            .pace
+            .seconds_per_byte
             .iter()
             .enumerate()
-            .filter_map(|(other, pace)| Some((other.abs_diff(class), (*pace)?.mean)))
+            .filter_map(|(other, seconds_per_byte)| {
+                Some((other.abs_diff(class), (*seconds_per_byte)?.mean))
+            })
             .min_by_key(|(distance, _)| *distance);
         let assumed =
             nearest.map(|(_, mean)| mean).or(bits_per_second.map(|speed| 8.0 / speed as f64));
-        let pace = averages.pace[class]
+        let seconds_per_byte = averages.seconds_per_byte[class]
             .unwrap_or(Average::guess(assumed.unwrap_or(ASSUMED_SECONDS_PER_BYTE)));
-        let moving =
-            Average { mean: pace.mean * bytes as f64, deviation: pace.deviation * bytes as f64 };
-        // Each measurement includes the other's share.
+        let moving = Average {
+            mean: seconds_per_byte.mean * bytes as f64,
+            deviation: seconds_per_byte.deviation * bytes as f64,
+        };
+        // A measured rate includes the latency and vice versa, so the larger estimate is taken, not
+        // the sum.
         let latency = averages.latency.unwrap_or(Average::guess(ASSUMED_SECONDS));
         let larger = if moving.mean > latency.mean { moving } else { latency };
         let duration = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);

@@ -11,15 +11,15 @@ use crate::rail::{RailAttributes, Reach, Role, Way};
 use crate::sys::bits::set_of;
 use crate::wire::{EngineMetadata, ListenAddress, ListenKind, RailAddress};
 
-/// So that a set of them is one word.
+/// A set of lanes has to fit in a `u64`.
 const MAX_LANES: usize = 64;
 
-/// One of our rails and one of the peer's.
+/// A local rail paired with one of a peer's rails. Each lane opens its own link to the peer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Lane {
     pub local: usize,
     pub remote: usize,
-    /// The lanes of its path, itself included. They fail together.
+    /// The set of lanes on the same path, this one included. They fail together.
     pub path: u64,
     /// The order in which a path's bulk lanes are taken into use. An express lane has none.
     pub rank: Option<u8>,
@@ -27,7 +27,7 @@ pub(crate) struct Lane {
     pub rma: bool,
     pub standing: Standing,
     pub way: Option<Way>,
-    /// The largest that both ends take.
+    /// The size of the largest message that both ends accept.
     pub message_bytes: usize,
 }
 
@@ -57,7 +57,7 @@ impl Streams {
     }
 }
 
-/// `reach` tells what one of our rails could carry to one of the peer's. `own` is our instance.
+/// `reach` gives what one of our rails could carry to one of the peer's. `own` is our instance.
 pub(crate) fn pair_rails(
     own: u64,
     rails: &[RailAttributes],
@@ -132,7 +132,7 @@ pub(crate) fn pair_rails(
     let pairs = diagonals(&network, &theirs.iter().filter(has_provider).collect::<Vec<_>>());
     let mut across: Vec<_> = pairs.into_iter().flat_map(paths_between).collect();
     across.sort_by_key(|lanes| lanes[0].standing);
-    // On one host, a network whose bytes the CPU moves only stands in if shared memory is lost.
+    // On one host, a software network is only a fallback for lost shared memory, so one path will do.
     if !paths.is_empty() && across.first().is_some_and(|lanes| lanes[0].role == Role::Software) {
         across.truncate(1);
     }
@@ -148,7 +148,7 @@ pub(crate) fn pair_rails(
     Ok(interleave(paths))
 }
 
-/// Keeps as many lanes as fit, the best paths' streams before the remotest spares.
+/// Keeps as many lanes as fit, preferring the best paths' streams to the least likely spare paths.
 fn interleave(paths: Vec<Vec<Lane>>) -> Vec<Lane> {
     let mut lanes: Vec<_> = (paths.into_iter().enumerate())
         .flat_map(|(path, lanes)| lanes.into_iter().map(move |lane| (path, lane)))
@@ -160,7 +160,7 @@ fn interleave(paths: Vec<Vec<Lane>>) -> Vec<Lane> {
     lanes.iter().map(with_path).collect()
 }
 
-/// Every pair, ordered so that each run of them spreads evenly over both sides.
+/// Every pair, ordered so that consecutive pairs spread evenly over both sides.
 fn diagonals<T: Copy>(ours: &[T], theirs: &[T]) -> Vec<(T, T)> {
     let (long, short) = (ours.len().max(theirs.len()), ours.len().min(theirs.len()));
     let steps =

@@ -13,7 +13,7 @@ use crate::rail::{RailAttributes, Role};
 use crate::sys::bits::{self, set_of};
 use crate::wire::{EngineMetadata, RegionKind};
 
-/// Sets of lanes.
+/// The lanes that a transfer may take, as bit sets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Route {
     pub preferred: u64,
@@ -23,11 +23,11 @@ pub(crate) struct Route {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Mode {
-    /// RMA. It is `leased` if the target has to give leave for the region first.
+    /// RMA. If `leased`, the initiator first needs the target's lease on the region.
     Direct { leased: bool },
-    /// In messages, since the pieces are small.
+    /// In active messages, since the pieces are small.
     Packed,
-    /// In messages, since no lane can do RMA on the two regions.
+    /// In active messages, since no lane can do RMA on the two regions.
     Staged,
     /// By our own GPU, through a mapping of the peer's memory.
     Mapped,
@@ -44,10 +44,10 @@ impl Mode {
 pub(crate) struct Ways {
     pub usual: (Mode, Route),
     pub packed: Route,
-    /// Zero where packing is not possible.
+    /// Pieces below this size are packed. Zero where packing is not possible.
     pub pack_below: u64,
     pub pack_from_pieces: usize,
-    /// Mapping is tried first, and the rest is what happens without it.
+    /// Mapping is tried first, and the other fields are the fallback.
     pub maps: bool,
 }
 
@@ -57,11 +57,11 @@ pub(crate) struct PeerInfo {
     pub lanes: Vec<Lane>,
     pub express: u64,
     pub network: u64,
-    /// Those that lead to the public address of a peer behind NAT.
+    /// The lanes that lead to the public address of a peer behind NAT.
     pub advertised: u64,
     /// The lanes for messages. A peer on this host is reached by its mailbox, while it has one.
     pub messages: u64,
-    /// The network's lanes that are used only if it loses that.
+    /// The network lanes that are used only if the peer loses its mailbox.
     pub reserve: u64,
     /// The lanes for mapped slices, which cost a worker next to nothing and so all go to worker 0.
     pub mapping: Route,
@@ -108,7 +108,7 @@ impl PeerInfo {
         &self.rails[self.lanes[lane].local]
     }
 
-    /// Our end of a lane of the route. They are all of one kind.
+    /// Our end of the route's first lane. All lanes of a route are of one kind.
     #[inline]
     pub fn rail_on(&self, route: Route) -> &RailAttributes {
         self.rail(bits::members(route.allowed).next().unwrap_or(0))
@@ -179,7 +179,7 @@ impl PeerInfo {
         let RailAttributes { profile, tuning, can_read, role, .. } = self.rail_on(route);
         let sink = if operation == Operation::Write { remote.kind } else { local.kind };
         let goes_by_messages = match operation {
-            // A NIC may not write it, but the kernel knows which of its pages can be.
+            // A NIC may not write such a region, but the kernel knows which of its pages are writable.
             _ if sink == RegionKind::WriteProtected && role.is_network() && may_stage => true,
             Operation::Read => !can_read,
             // A deregistration can stop a message, whatever the provider.
@@ -197,14 +197,14 @@ impl PeerInfo {
         })
     }
 
-    /// Those of `set` that are the likeliest to work.
+    /// The lanes of `set` that are the likeliest to work.
     pub fn likeliest(&self, set: u64) -> u64 {
         let best = bits::members(set).map(|lane| self.lanes[lane].standing).min();
         self.lanes_among(set, |lane| Some(lane.standing) == best)
     }
 
-    /// For messages, once a peer on this host has lost its mailbox.
-    pub fn detour(&self) -> Route {
+    /// The route for messages once a peer on this host has lost its mailbox.
+    pub fn fallback_route(&self) -> Route {
         self.route(self.network, u64::MAX, u64::MAX)
     }
 

@@ -12,27 +12,28 @@ use crate::sys::bits;
 use crate::sys::maps::Protection;
 use crate::wire::{RegionKind, RegionMetadata};
 
-/// A region that is registered on some rails, as `K`s: for each segment in turn, one for each rail.
+/// A region that is registered on some rails. `keys` has, for each segment in turn, a `K` for each
+/// rail.
 #[derive(Debug)]
 pub(crate) struct Registered<K> {
     pub id: u64,
     pub address: u64,
     pub kind: RegionKind,
-    /// No transfer may write it.
+    /// No transfer may write the region.
     pub is_read_only: bool,
     pub segment_bounds: SegmentBounds,
-    /// The rails that serve it best.
+    /// The set of rails nearest to the memory.
     pub near: u64,
     pub rails: u64,
     pub keys: Vec<K>,
-    /// The rails that have a bounce pool on its GPU.
+    /// The set of rails that have a bounce pool on the region's GPU.
     pub bounce_rails: u64,
-    /// Why a peer's region cannot be mapped, once that has been found to last.
+    /// Why a peer's region cannot be mapped, once the reason is known to be permanent.
     pub unmappable: OnceLock<String>,
 }
 
 impl<K: Copy> Registered<K> {
-    /// `rail` is one of its rails.
+    /// `rail` must be in `self.rails`.
     #[inline]
     pub fn key(&self, segment: u32, rail: usize) -> K {
         self.keys
@@ -97,9 +98,9 @@ pub(crate) struct LocalRegion {
     pub region: Registered<Registration>,
     pub device: Option<Device>,
     pub bounce_pools: Vec<Arc<BouncePool>>,
-    /// Unless it is plain, touching it could be fatal, so the kernel does that for us.
+    /// Unless this is `PLAIN`, touching a page could raise a signal, so the kernel makes the copies.
     pub protection: Protection,
-    /// Counts the copies that workers make for peers. It is shut as deregistration begins.
+    /// Counts the copies that workers make for peers. The count is closed as deregistration begins.
     pub in_flight: InFlightCount,
 }
 

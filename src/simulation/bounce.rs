@@ -15,7 +15,7 @@ pub(super) const SLOT_BYTES: usize = 400;
 pub(super) struct SimulatedSlots {
     /// The outbound slots, and then the inbound ones.
     address: usize,
-    /// For each outbound slot, and then for the inbound ones.
+    /// One registration for each outbound slot, and then one for all the inbound ones.
     registrations: RefCell<[Option<Registration>; BouncePool::SLOTS + 1]>,
     registrar: Arc<dyn Registrar>,
     heap: Rc<Heap>,

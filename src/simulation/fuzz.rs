@@ -139,8 +139,8 @@ pub fn message(input: &[u8]) {
 
 /// Feeds messages to two engines that have transfers under way in both directions.
 ///
-/// Each is a byte of choices, a byte of length, 16 bytes of a head's body, and its tail. It gets
-/// the secret, sender and epoch of a real one, since no fuzzer would guess those.
+/// Each message is a byte of choices, a byte of length, 16 bytes of a head's body, and its tail. It
+/// gets the secret, sender and epoch of a real message, since no fuzzer would guess those.
 pub fn node(mut input: &[u8]) {
     let mut bench = Bench::new(Medium::Leased);
     for side in 0..2 {

@@ -80,8 +80,8 @@ impl GpuCopies for SimulatedGpu {
     }
 }
 
-/// Stands for a GPU that is slow to map a peer's memory, and then cannot. What a mapping promises is
-/// tested on the simulated ROCm, and here only that its slices find their other way.
+/// A GPU that is slow to map a peer's memory, and then fails to. Mapping itself is tested on the
+/// simulated ROCm. This only tests that mapped slices fall back to another mode.
 pub(super) struct Unmappable {
     network: Rc<RefCell<Network>>,
     due: [Option<Duration>; 2],

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use crate::sys::pages::Pages;
 
-/// Hands out ranges that last as long as it does, so that a late access shows but does no harm.
+/// Hands out ranges that are never freed, so that a late access shows but does no harm.
 pub(super) struct Heap {
     mapping: Pages,
     used: Cell<usize>,

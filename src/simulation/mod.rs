@@ -1,6 +1,6 @@
 //! Whole engines, with their control planes and workers, on a simulated network, with a virtual clock.
 //!
-//! `schedule` draws calls and faults from a seed, and `model` holds what happens against the
+//! `schedule` draws calls and faults from a seed, and `model` checks what happens against the
 //! engine's promises. docs/simulation.md says how to rerun one schedule.
 
 #![cfg_attr(fuzzing, allow(dead_code))]

@@ -26,21 +26,21 @@ const FREED: u8 = 0xff;
 /// How often each kind of thing happened, which shows that the schedules are not idle.
 pub(super) type Occurrences = BTreeMap<&'static str, u64>;
 
-/// One life of a process.
+/// One process, from its start to its end.
 pub(super) struct Life {
     pub metadata: EngineMetadata,
-    /// The time for which it has run, leaving out suspensions.
+    /// The time for which the process has run, leaving out suspensions.
     pub awake: Cell<Duration>,
     pub has_ended: Cell<bool>,
-    /// When it could not be talked to. A failover counts with the time that it may take.
-    pub troubles: Rc<std::cell::RefCell<Vec<(Duration, Duration)>>>,
+    /// The intervals in which the process was unreachable. A failover counts with the time it may take.
+    pub downtimes: Rc<std::cell::RefCell<Vec<(Duration, Duration)>>>,
 }
 
 pub(super) struct ModelRegion {
     pub owner: Rc<Life>,
     pub local: Arc<LocalRegion>,
     pub exported: Arc<PeerRegion>,
-    /// How much of it transfers have been given.
+    /// How many of the region's bytes have been assigned to transfers.
     pub used: Cell<u64>,
     pub is_freed: Cell<bool>,
 }
@@ -56,7 +56,7 @@ impl ModelRegion {
 pub(super) struct ModelSide {
     pub regions: Vec<Rc<ModelRegion>>,
     pub pieces: Vec<(usize, usize)>,
-    /// What they have to hold until the next posting.
+    /// The bytes that the pieces have to hold until the next posting.
     settled: Option<Vec<u8>>,
 }
 
@@ -88,10 +88,10 @@ impl ModelSide {
 struct Posting {
     bytes: Vec<u8>,
     note: Option<usize>,
-    /// By the initiator's time awake.
+    /// The deadline, in the initiator's time awake.
     deadline: Duration,
-    /// It was posted on memory that was gone, or to a peer that had been removed.
-    is_doomed: bool,
+    /// The transfer was posted on memory that was gone, or to a peer that had been removed.
+    must_fail: bool,
     is_cancelled: bool,
 }
 
@@ -117,11 +117,11 @@ impl ModelTransfer {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Fate {
-    /// Its transfer runs.
+    /// The transfer with this index is still running.
     Open(usize),
-    /// The target has confirmed it.
+    /// The target has acknowledged the notification.
     Certain,
-    /// It arrives unless its sender ends or has reason to give the target up.
+    /// The notification arrives unless its sender ends or has reason to give the target up.
     Owed,
     Possible,
     Never,
@@ -133,7 +133,7 @@ struct ModelNote {
     message: Vec<u8>,
     fate: Fate,
     sent_at: Duration,
-    /// How many notes had been begun when its call or transfer ended.
+    /// How many notes had been begun when this one's call or transfer ended.
     ended_before: usize,
     has_arrived: bool,
 }
@@ -157,15 +157,15 @@ fn pattern(number: usize, len: usize) -> Vec<u8> {
     NOISE[number..][..len].to_vec()
 }
 
-/// Whether the two had so much trouble before `time` that one may have given the other up.
+/// Whether the two were unreachable for so long before `time` that one may have given the other up.
 fn is_excused(from: &Life, to: &Life, time: Duration) -> bool {
     let start = time.saturating_sub(TIMEOUT * 3 / 2);
-    let trouble = |life: &Life| -> Duration {
+    let downtime = |life: &Life| -> Duration {
         let overlap =
             |&(begin, end): &(Duration, Duration)| end.min(time).saturating_sub(begin.max(start));
-        life.troubles.borrow().iter().map(overlap).sum()
+        life.downtimes.borrow().iter().map(overlap).sum()
     };
-    trouble(from) + trouble(to) >= TIMEOUT * 3 / 4
+    downtime(from) + downtime(to) >= TIMEOUT * 3 / 4
 }
 
 impl Oracle {
@@ -183,7 +183,7 @@ impl Oracle {
         self.transfers.push(ModelTransfer { job, from, to, local, remote, posting: None });
     }
 
-    /// Gives the note as it is sent.
+    /// Records a new notification, and returns its bytes as they are sent.
     fn begin_note(&mut self, [from, to]: [Rc<Life>; 2], len: usize, fate: Fate) -> Vec<u8> {
         let number = self.notes.len();
         let message = [&number.to_le_bytes()[..], &pattern(number, len)].concat();
@@ -241,7 +241,7 @@ impl Oracle {
         let source = if job.operation == Operation::Read { &*remote } else { &*local };
         source.fill(&bytes, &self.heap);
         *posting = Some(Posting {
-            is_doomed: job.peer_info.removed.load(Relaxed)
+            must_fail: job.peer_info.removed.load(Relaxed)
                 || local.is_withdrawn()
                 || (remote.is_freed() && job.bytes > 0),
             bytes,
@@ -272,9 +272,9 @@ impl Oracle {
                 continue;
             }
             if to.has_ended.get() {
-                // What it sent before it ended can come late, and counts as a sign of life.
+                // What the target sent before it ended can come late, and counts as a sign of life.
                 let time_limit =
-                    if life.troubles.borrow().is_empty() && to.troubles.borrow().is_empty() {
+                    if life.downtimes.borrow().is_empty() && to.downtimes.borrow().is_empty() {
                         TIMEOUT * 5 / 4
                     } else {
                         TIMEOUT * 9 / 4
@@ -288,13 +288,13 @@ impl Oracle {
     fn end(&mut self, index: usize, result: Result<()>) {
         tracing::info!("{:?}: transfer {index} ends: {result:?}", self.now);
         let (transfer, heap) = (&mut self.transfers[index], &*self.heap);
-        let Posting { bytes, note, is_doomed, is_cancelled, .. } = transfer.posting.take().unwrap();
+        let Posting { bytes, note, must_fail, is_cancelled, .. } = transfer.posting.take().unwrap();
         let is_delivered = transfer.is_delivered(&bytes, heap);
         let ModelTransfer { job, from, to, local, remote, .. } = transfer;
         let (what, has_reason) = match &result {
             Ok(()) => {
                 assert!(is_delivered, "transfer {index} is done but not delivered");
-                ("done", !is_doomed)
+                ("done", !must_fail)
             }
             Err(Error::Cancelled(_)) => (
                 "cancelled",
@@ -312,7 +312,7 @@ impl Oracle {
         let reused = vec![REUSED; bytes.len()];
         local.fill(&reused, heap);
         local.settled = Some(reused);
-        // What a target's own worker has in hand can land after an error, and what a NIC has cannot.
+        // After an error, writes that the target's worker copies may still land. A NIC's RMA may not.
         let is_by_nic = job.peer_info.rail(0).profile.changes_keys
             && job.legs.iter().all(|leg| !leg.mode.uses_messages());
         remote.settled = match result {
@@ -348,7 +348,7 @@ impl Oracle {
         }
     }
 
-    /// `is_finished` if it closed its engine, which then owed nothing.
+    /// `is_finished` if the process closed its engine with nothing left to send.
     pub fn end_life(&mut self, life: &Rc<Life>, is_finished: bool) {
         life.has_ended.set(true);
         for region in self.regions.clone().iter().filter(|region| Rc::ptr_eq(&region.owner, life)) {
@@ -396,7 +396,7 @@ impl Oracle {
         self.count("notes", 1);
     }
 
-    /// The checks for when the network has long been whole, and every inbox has been emptied.
+    /// The checks for when all outages are long over, and every inbox has been emptied.
     pub fn check_outcome(&mut self) {
         for index in 0..self.transfers.len() {
             assert!(!self.transfers[index].is_running(), "transfer {index} hangs");

@@ -37,7 +37,7 @@ pub(super) struct Process {
     pub control: Control,
     pub inbox: Arc<Inbox>,
     pub metadata: EngineMetadata,
-    /// Each with the commands that it has yet to read.
+    /// Each worker with the commands that it has yet to handle.
     workers: Vec<(Worker, VecDeque<Command>)>,
     rails: Arc<[RailAttributes]>,
     registrars: Vec<Arc<dyn Registrar>>,
@@ -122,7 +122,8 @@ impl Process {
         }
     }
 
-    /// Gives each of the set `workers` a turn, starting with `first`. Says whether anything happened.
+    /// Gives each of the set `workers` a turn, starting with `first`. Returns whether anything
+    /// happened.
     pub fn turn_of(&mut self, workers: u64, first: usize, listens: bool, budget: usize) -> bool {
         self.tick();
         self.deliver();
@@ -139,21 +140,21 @@ impl Process {
             worker.reports().for_each(|report| self.control.take(report));
             self.deliver();
         }
-        active || self.has_mail()
+        active || self.has_commands()
     }
 
-    /// Twice round, so that what is heard is answered.
+    /// Gives every worker two turns, so that the messages received in the first are answered.
     pub fn turn(&mut self) {
         (0..2).for_each(|_| _ = self.turn_of(u64::MAX, 0, true, 1 << 20));
     }
 
-    fn has_mail(&self) -> bool {
+    fn has_commands(&self) -> bool {
         self.workers.iter().any(|(_, commands)| !commands.is_empty())
     }
 
     pub fn has_work(&self) -> bool {
         self.control.has_work()
-            || self.has_mail()
+            || self.has_commands()
             || self.workers.iter().any(|(worker, _)| worker.has_work())
     }
 
@@ -168,7 +169,7 @@ impl Process {
         self.tick().add_peer(metadata, lanes)
     }
 
-    /// Says whether the region is now deregistered.
+    /// Returns whether the region is now deregistered.
     pub fn try_deregister(
         &mut self,
         region: &LocalRegion,
@@ -284,7 +285,7 @@ impl Process {
     }
 }
 
-/// Plans a transfer between one pair of regions, unless no way joins them.
+/// Plans a transfer between one pair of regions, unless no route joins them.
 pub(super) fn plan(
     peer_info: &Arc<PeerInfo>,
     operation: Operation,
@@ -292,7 +293,7 @@ pub(super) fn plan(
     pieces: impl IntoIterator<Item = Piece>,
 ) -> Option<Arc<Job>> {
     let mut builder = JobBuilder::new(peer_info, operation, 0);
-    let joint = builder.join(local, remote).ok()?;
-    builder.extend(joint, pieces);
+    let region_pair = builder.join(local, remote).ok()?;
+    builder.extend(region_pair, pieces);
     Some(builder.finish())
 }

@@ -14,7 +14,7 @@ use crate::route::{Job, PeerInfo};
 use crate::wire::{Body, Reply, seal_note};
 
 /// The initiator has the first `rails` NICs, and the target the others.
-struct Couple {
+struct Pair {
     initiator: Process,
     target: Process,
     peer_info: Arc<PeerInfo>,
@@ -22,7 +22,7 @@ struct Couple {
     target_runs: bool,
 }
 
-impl Couple {
+impl Pair {
     fn new(kind: Medium, rails: usize) -> Self {
         Self::with_streams(kind, rails, 1)
     }
@@ -35,7 +35,7 @@ impl Couple {
         Self { initiator, target, peer_info, network, target_runs: true }
     }
 
-    /// Between regions that prefer the first rail.
+    /// Posts a small write between regions that prefer the first rail.
     fn write(&mut self) -> Arc<Job> {
         self.write_bytes(64, false)
     }
@@ -80,7 +80,7 @@ impl Couple {
 
 #[test]
 fn a_target_is_reached_although_a_nic_on_each_side_is_silent() {
-    let mut pair = Couple::new(Medium::Slingshot, 4);
+    let mut pair = Pair::new(Medium::Slingshot, 4);
     [0, 4].into_iter().for_each(|nic| pair.set(nic, Some(Outage::Silent)));
     let job = pair.write();
     pair.run(TIMEOUT / 3);
@@ -89,7 +89,7 @@ fn a_target_is_reached_although_a_nic_on_each_side_is_silent() {
 
 #[test]
 fn notifications_leave_a_silent_nic() {
-    let mut pair = Couple::new(Medium::Slingshot, 2);
+    let mut pair = Pair::new(Medium::Slingshot, 2);
     pair.set(0, Some(Outage::Silent));
     pair.notify();
     pair.run(TIMEOUT / 2);
@@ -98,7 +98,7 @@ fn notifications_leave_a_silent_nic() {
 
 #[test]
 fn a_window_of_notifications_goes_on_after_its_acks_were_lost() {
-    let mut pair = Couple::new(Medium::Slingshot, 1);
+    let mut pair = Pair::new(Medium::Slingshot, 1);
     pair.write();
     pair.run(millis(300));
     pair.target_runs = false;
@@ -114,7 +114,7 @@ fn a_window_of_notifications_goes_on_after_its_acks_were_lost() {
 
 #[test]
 fn the_silence_before_a_cancel_does_not_count_against_a_later_transfer() {
-    let mut pair = Couple::new(Medium::Connected, 1);
+    let mut pair = Pair::new(Medium::Connected, 1);
     pair.target_runs = false;
     let cancelled = pair.write();
     pair.run(millis(100));
@@ -129,8 +129,8 @@ fn the_silence_before_a_cancel_does_not_count_against_a_later_transfer() {
 #[test]
 fn a_rail_that_returns_is_taken_back() {
     for kind in [Medium::Connected, Medium::Slingshot, Medium::Leased] {
-        let mut pair = Couple::new(kind, 2);
-        let bytes_after = |pair: &mut Couple, outage, transfers| {
+        let mut pair = Pair::new(kind, 2);
+        let bytes_after = |pair: &mut Pair, outage, transfers| {
             pair.set(0, outage);
             for _ in 0..transfers {
                 pair.write();
@@ -148,7 +148,7 @@ fn a_rail_that_returns_is_taken_back() {
 #[test]
 fn a_silent_peer_is_given_up_when_the_timeout_is_over() {
     for (kind, rails) in [(Medium::Connected, 1), (Medium::Connected, 3), (Medium::Slingshot, 3)] {
-        let mut pair = Couple::new(kind, rails);
+        let mut pair = Pair::new(kind, rails);
         pair.write();
         pair.run(millis(300));
         (rails..2 * rails).for_each(|nic| pair.set(nic, Some(Outage::Silent)));
@@ -163,10 +163,10 @@ fn a_silent_peer_is_given_up_when_the_timeout_is_over() {
 #[test]
 fn a_staged_write_that_was_cancelled_never_lands_on_a_later_one() {
     for is_suspended in [false, true] {
-        let mut pair = Couple::new(Medium::Slingshot, 2);
+        let mut pair = Pair::new(Medium::Slingshot, 2);
         let remote = pair.target.register(vec![64], 1, Kind::Host);
         let (heap, exported) = (pair.network.borrow().heap.clone(), pair.target.export(&remote));
-        let write = |pair: &mut Couple, byte, staged| {
+        let write = |pair: &mut Pair, byte, staged| {
             let local = pair.initiator.register(
                 vec![64],
                 1,
@@ -181,7 +181,7 @@ fn a_staged_write_that_was_cancelled_never_lands_on_a_later_one() {
             job
         };
         write(&mut pair, 1, false);
-        // A suspended target leaves it unread, and otherwise it hangs on the way.
+        // A suspended target leaves the write unread. Otherwise the write hangs in the network.
         pair.target_runs = !is_suspended;
         pair.set(0, (!is_suspended).then_some(Outage::Silent));
         let cancelled = write(&mut pair, 2, true);
@@ -202,7 +202,7 @@ fn a_cancelled_write_never_lands_at_whatever_step_its_target_was_suspended() {
     for (kind, steps) in
         [Kind::Host, Kind::Gpu].into_iter().flat_map(|kind| (0..30).map(move |n| (kind, n)))
     {
-        let mut pair = Couple::new(Medium::Leased, 1);
+        let mut pair = Pair::new(Medium::Leased, 1);
         let (local, remote) =
             (pair.initiator.register(vec![64], 1, kind), pair.target.register(vec![64], 1, kind));
         let heap = pair.network.borrow().heap.clone();
@@ -232,7 +232,7 @@ fn a_cancelled_write_never_lands_at_whatever_step_its_target_was_suspended() {
 
 #[test]
 fn a_transfer_for_which_the_rail_never_has_room_ends_although_the_peer_answers() {
-    let mut pair = Couple::new(Medium::Host, 1);
+    let mut pair = Pair::new(Medium::Host, 1);
     pair.network.borrow_mut().is_jammed = true;
     let job = pair.write();
     for _ in 0..11 {
@@ -248,7 +248,7 @@ fn small_and_medium_transfers_pass_any_number_of_large_ones() {
     for (kind, streams) in [(Medium::Connected, 3), (Medium::Connected, 1), (Medium::Slingshot, 1)]
     {
         for staged in [false, true] {
-            let mut pair = Couple::with_streams(kind, 1, streams);
+            let mut pair = Pair::with_streams(kind, 1, streams);
             let large: Vec<_> = (0..40).map(|_| pair.write_bytes(40_000, staged)).collect();
             pair.run(millis(200));
             let others = [64, 500, 5000].map(|len| pair.write_bytes(len, staged));
@@ -261,7 +261,7 @@ fn small_and_medium_transfers_pass_any_number_of_large_ones() {
 
 #[test]
 fn large_transfers_take_turns() {
-    let mut pair = Couple::new(Medium::Slingshot, 1);
+    let mut pair = Pair::new(Medium::Slingshot, 1);
     let longer = pair.write_bytes(400_000, false);
     pair.run(millis(100));
     let shorter = pair.write_bytes(20_000, false);
@@ -271,7 +271,7 @@ fn large_transfers_take_turns() {
 
 #[test]
 fn a_gpu_that_stands_still_holds_up_only_what_waits_for_it() {
-    let mut pair = Couple::with_streams(Medium::Connected, 1, 3);
+    let mut pair = Pair::with_streams(Medium::Connected, 1, 3);
     pair.network.borrow_mut().gpus_stall_until = 3 * TIMEOUT;
     let (kept, cancelled) = (pair.write_bytes(64, true), pair.write_bytes(64, true));
     pair.run(millis(300));
@@ -289,14 +289,14 @@ fn a_gpu_that_stands_still_holds_up_only_what_waits_for_it() {
 
 #[test]
 fn a_transfer_succeeds_although_another_worker_sees_the_peer_leave_first() {
-    let mut pair = Couple::with_streams(Medium::Host, 1, 3);
+    let mut pair = Pair::with_streams(Medium::Host, 1, 3);
     let job = pair.write_bytes(5000, false);
     pair.run(millis(500));
     pair.initiator.post(&job, Some(seal_note("initiator", b"the last")));
     while pair.arrived() == 0 {
         pair.run(millis(10));
     }
-    let Couple { mut initiator, target, network, .. } = pair;
+    let Pair { mut initiator, target, network, .. } = pair;
     network.borrow_mut().advance(millis(100));
     target.close();
     for workers in [0b110, 0b111].into_iter().flat_map(|workers| [workers; 20]) {
@@ -308,7 +308,7 @@ fn a_transfer_succeeds_although_another_worker_sees_the_peer_leave_first() {
 
 #[test]
 fn a_staged_transfer_leaves_a_silent_nic() {
-    let mut pair = Couple::new(Medium::Slingshot, 2);
+    let mut pair = Pair::new(Medium::Slingshot, 2);
     pair.set(0, Some(Outage::Silent));
     let job = pair.write_bytes(64, true);
     pair.run(TIMEOUT / 2);

@@ -33,7 +33,7 @@ struct Application {
     process: Process,
     life: Rc<Life>,
     peers: Vec<(Arc<PeerInfo>, Rc<Life>)>,
-    /// With their deadlines, by the time awake.
+    /// The blocked calls, with their deadlines in the process's time awake.
     calls: Vec<(Call, Duration)>,
     closes_by: Option<Duration>,
 }
@@ -42,8 +42,8 @@ struct Application {
 struct Host {
     nics: Range<usize>,
     application: Option<Application>,
-    troubles: Rc<RefCell<Vec<(Duration, Duration)>>>,
-    /// When it next does each of these.
+    downtimes: Rc<RefCell<Vec<(Duration, Duration)>>>,
+    /// When the host next resumes, collects its notifications, and restarts its process.
     wakes: Duration,
     collects: Duration,
     restarts: Duration,
@@ -132,7 +132,7 @@ impl World {
             metadata: process.metadata.clone(),
             awake: Cell::default(),
             has_ended: Cell::new(false),
-            troubles: self.hosts[host].troubles.clone(),
+            downtimes: self.hosts[host].downtimes.clone(),
         });
         self.lives.push(life.clone());
         let (peers, calls, closes_by) = Default::default();
@@ -140,13 +140,14 @@ impl World {
         (0..2).for_each(|_| self.register(host));
     }
 
-    /// Short ones, ones that a failover outlasts, and ones that outlast the timeout.
+    /// The end of a random interval: a short one, one that a failover outlasts, or one beyond the
+    /// timeout.
     fn some_time(&mut self) -> Duration {
         let longest = self.rng.choice([30, 400, 3000, 12_000]).unwrap();
         self.model.now + millis(self.rng.u64(1..longest))
     }
 
-    /// Strikes where there is traffic, if there is any.
+    /// Injects a fault, at a NIC with traffic if there is one.
     fn fault(&mut self) {
         let nic = self.rng.choice(self.network.borrow().busy_nics());
         let nic = nic.unwrap_or_else(|| self.rng.usize(..self.repairs.len()));
@@ -158,7 +159,7 @@ impl World {
                 let outage = self.rng.choice([Outage::Silent, Outage::Loud]);
                 tracing::info!("{now:?}: NIC {nic} is down until {until:?}: {outage:?}");
                 (self.network.borrow_mut().outages[nic], self.repairs[nic]) = (outage, until);
-                self.hosts[host].troubles.borrow_mut().push((now, now + TIMEOUT * 3 / 10));
+                self.hosts[host].downtimes.borrow_mut().push((now, now + TIMEOUT * 3 / 10));
             }
             0..8 => {
                 tracing::info!("{now:?}: host {host} is suspended until {until:?}");
@@ -316,14 +317,14 @@ impl World {
             if here.max(there) + len * count > REGION_BYTES {
                 break;
             }
-            let joint = builder.join(&local.local, &remote.exported).unwrap();
+            let region_pair = builder.join(&local.local, &remote.exported).unwrap();
             for index in 0..count {
                 let piece = Piece {
                     local: here + index * len,
                     remote: there + (count - 1 - index) * len,
                     len,
                 };
-                builder.extend(joint, [piece]);
+                builder.extend(region_pair, [piece]);
                 sides[0].pieces.push(((local.local.address + piece.local) as usize, len as usize));
                 sides[1]
                     .pieces
@@ -366,7 +367,7 @@ impl World {
         }
     }
 
-    /// Like a progress thread, time strides when nothing happens.
+    /// Advances the clock and runs every host. As in a progress thread, the steps grow while idle.
     fn step(&mut self) {
         let step = (self.model.now - self.last_active).clamp(millis(2), millis(200));
         self.model.now += step;
@@ -376,9 +377,9 @@ impl World {
             *nic = None;
         }
         network.advance(step);
-        for Host { nics, troubles, wakes, .. } in &self.hosts {
+        for Host { nics, downtimes, wakes, .. } in &self.hosts {
             if now < *wakes || network.outages[nics.clone()].iter().all(Option::is_some) {
-                troubles.borrow_mut().push((now - step, now));
+                downtimes.borrow_mut().push((now - step, now));
             }
         }
         drop(network);
@@ -440,7 +441,7 @@ impl World {
                     !jobs.any(|job| Arc::ptr_eq(&job.peer_info, peer_info) && job.is_running())
                 );
             } else if let Call::Cancel(job) = call {
-                // It may have been posted again meanwhile.
+                // The job may have been posted again meanwhile.
                 let index = model.transfers.iter().position(|other| Arc::ptr_eq(&other.job, job));
                 model.cancel(index.unwrap());
                 process.control.cancel(job, "the schedule says so");
@@ -453,7 +454,7 @@ impl World {
             process.inbox.collect().0.into_iter().for_each(|note| model.arrive(life, note));
         }
         for transfer in model.transfers.iter().filter(|transfer| Rc::ptr_eq(&transfer.from, life)) {
-            if transfer.job.is_solo && transfer.is_running() && rng.bool() {
+            if transfer.job.is_cpu_copy && transfer.is_running() && rng.bool() {
                 process.control.lend(&transfer.job);
             }
         }

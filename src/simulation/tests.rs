@@ -72,7 +72,7 @@ fn a_seed_always_gives_the_same_schedule() {
 
 #[test]
 fn the_model_notices_a_rail_that_breaks_its_contract() {
-    for (kind, defect, nack) in [
+    for (kind, defect, symptom) in [
         (Medium::Slingshot, Defect::CompletesUndelivered, "done but not delivered"),
         (Medium::Slingshot, Defect::RetriesUnderOldKeys, "moved"),
         (Medium::Connected, Defect::MovesAfterClose, "moved"),
@@ -80,7 +80,7 @@ fn the_model_notices_a_rail_that_breaks_its_contract() {
     ] {
         let complains = |seed| {
             catch_unwind(|| schedule::run(kind, seed, Some(defect))).is_err_and(|panic| {
-                panic.downcast_ref::<String>().is_some_and(|text| text.contains(nack))
+                panic.downcast_ref::<String>().is_some_and(|text| text.contains(symptom))
             })
         };
         assert!((0..SCHEDULES_OF_EACH_KIND).any(complains), "{defect:?} went unnoticed");

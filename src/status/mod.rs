@@ -1,4 +1,4 @@
-//! What a running engine says of itself. It holds no address, key or secret.
+//! The status that a running engine reports. It holds no address, key or secret.
 
 mod counters;
 
@@ -13,23 +13,24 @@ pub use self::counters::Counters;
 #[serde(default)]
 #[non_exhaustive]
 pub struct EngineStatus {
-    /// Its name.
+    /// The engine's name.
     pub name: String,
-    /// Its process.
+    /// The id of the engine's process.
     pub pid: u32,
-    /// Tells it from the other engines of that process.
+    /// Distinguishes the engine from the others of that process.
     pub number: u64,
-    /// Whether it answered. If not, its process is suspended or stuck, and nothing else is known.
+    /// Whether the engine answered. If not, its process is suspended or stuck, and nothing else is
+    /// known.
     pub is_answering: bool,
     /// The totals of all its transfers.
     pub transfers: TransferCounts,
-    /// From posting until the last byte was delivered.
+    /// The times from posting a transfer until its last byte was delivered.
     pub latency: Latency,
-    /// Those that were sent to it.
+    /// The notifications that were sent to the engine.
     pub notifications: NotificationCounts,
     /// Its rails.
     pub rails: Vec<RailStatus>,
-    /// The peers that it has loaded.
+    /// The peers that the engine has loaded.
     pub peers: Vec<PeerStatus>,
 }
 
@@ -38,11 +39,11 @@ pub struct EngineStatus {
 #[serde(default)]
 #[non_exhaustive]
 pub struct RailStatus {
-    /// As in [`RailInfo`](crate::RailInfo).
+    /// The NIC's domain, as in [`RailInfo`](crate::RailInfo).
     pub name: String,
-    /// The same.
+    /// The provider, as in [`RailInfo`](crate::RailInfo).
     pub provider: String,
-    /// What it has carried.
+    /// What the rail has carried.
     pub counters: Counters,
 }
 
@@ -51,28 +52,28 @@ pub struct RailStatus {
 #[serde(default)]
 #[non_exhaustive]
 pub struct PeerStatus {
-    /// The name of its engine.
+    /// The name of the peer's engine.
     pub name: String,
-    /// The transfers with it.
+    /// The transfers with the peer.
     pub transfers: TransferCounts,
-    /// What they have moved.
+    /// What those transfers have moved.
     pub counters: Counters,
 }
 
-/// Transfers, by how they stand.
+/// Counts of transfers, by state.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct TransferCounts {
     /// Posted, and not yet ended.
     pub running: u64,
-    /// The whole size of those.
+    /// The total size of the running transfers.
     pub running_bytes: u64,
-    /// All their bytes were delivered.
+    /// Transfers whose bytes were all delivered.
     pub done: u64,
-    /// They ended in an error.
+    /// Transfers that ended in an error.
     pub failed: u64,
-    /// They were cancelled or released, or their peer or memory was removed.
+    /// Transfers that were cancelled or released, or whose peer or memory was removed.
     pub cancelled: u64,
 }
 
@@ -81,11 +82,11 @@ pub struct TransferCounts {
 #[serde(default)]
 #[non_exhaustive]
 pub struct NotificationCounts {
-    /// All of them.
+    /// All notifications that have arrived.
     pub received: u64,
-    /// Those that have yet to be collected.
+    /// Notifications that have yet to be collected.
     pub waiting: u64,
-    /// Those that made room for later ones.
+    /// Notifications that were dropped to make room for later ones.
     pub dropped: u64,
 }
 
@@ -131,7 +132,8 @@ impl Latency {
         Self { counts: counts.collect(), seconds: self.seconds - earlier.seconds }
     }
 
-    /// A time that `share` of them did not exceed, if there are any. It is up to a quarter too long.
+    /// A time that `share` of the samples did not exceed, if there are any. It is up to a quarter
+    /// too long.
     pub fn quantile(&self, share: f64) -> Option<Duration> {
         let (wanted, mut seen) = (share * self.counts.iter().sum::<u64>() as f64, 0);
         let mut buckets = self.buckets().filter(|&(_, count)| count > 0);

@@ -9,16 +9,16 @@ use crate::route::LocalRegion;
 use crate::sys::blocking::BlockingPool;
 
 pub(crate) struct StreamCopies {
-    /// Absent only while it is dropped.
+    /// `None` only during the drop.
     copier: Option<Copier>,
-    /// Compiling takes a second and 150 MB, so it waits for the first pieces that need it.
+    /// Compiling the kernel takes a second and 150 MB, so that waits for the first pieces that need it.
     lacks_kernel: bool,
     tickets: VecDeque<Ticket>,
     blocking_pool: BlockingPool,
 }
 
 impl StreamCopies {
-    /// It can wait for the device.
+    /// This call can block on the device.
     pub fn new(device: &Device, blocking_pool: &BlockingPool) -> Result<Self, DeviceError> {
         let lacks_kernel = !device.has_kernel_at_hand();
         let copier =

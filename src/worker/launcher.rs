@@ -17,22 +17,22 @@ use crate::sys::sync::lock;
 use crate::sys::warnings::Warnings;
 use crate::wire::Refusal;
 
-/// So few pieces, or pieces of this mean size, go to the copy engines.
+/// Up to this many pieces, or pieces of this mean size and more, go to the copy engines.
 const FEW_PIECES: usize = 2;
 const LARGE_PIECE: u64 = 16 << 20;
 /// Bounds a worker's turn where there is no kernel.
 const MOST_COPY_CALLS: usize = 256;
-/// A mapping that takes longer than this counts against the peer.
+/// A mapping that takes longer than this counts as waiting for the peer.
 const USUAL_MAPPING: Duration = Duration::from_millis(100);
-/// The part of the timeout after which it is not waited for.
+/// The part of the timeout after which a pending mapping is given up.
 const TIMEOUT_DIVISOR: u32 = 5;
 
-/// Ends a launch early, with what to say instead.
+/// The result of one step of a launch. An `Err` ends the launch early with that outcome.
 type Step<T = ()> = std::result::Result<T, Launched>;
 
-struct Track {
+struct LaunchStream {
     mover: Mover,
-    /// Its number on the importer's board.
+    /// The stream's index in the importer's fence page.
     number: usize,
     tickets: std::collections::VecDeque<Ticket>,
     kernel: Once,
@@ -41,28 +41,28 @@ struct Track {
 
 pub(crate) struct GpuLauncher {
     device: Device,
-    /// By [`stream_for`]. Empty only while it is dropped.
-    tracks: Vec<Track>,
+    /// Indexed by [`stream_for`]. Empty only during the drop.
+    launch_streams: Vec<LaunchStream>,
     importer: Arc<Importer>,
     blocking_pool: BlockingPool,
     warnings: Warnings,
 }
 
 impl GpuLauncher {
-    /// It can wait for the device.
+    /// This call can block on the device.
     pub fn new(
         device: &Device,
         importer: &Arc<Importer>,
         blocking_pool: &BlockingPool,
         warnings: &Warnings,
     ) -> Result<Self> {
-        let track = |_| {
+        let launch_stream = |_| {
             let ((mover, number), tickets) = (importer.mover(device)?, Default::default());
-            Ok(Track { mover, number, tickets, kernel: Once::new(), growth: None })
+            Ok(LaunchStream { mover, number, tickets, kernel: Once::new(), growth: None })
         };
         Ok(Self {
             device: device.clone(),
-            tracks: (0..2).map(track).collect::<Result<_>>()?,
+            launch_streams: (0..2).map(launch_stream).collect::<Result<_>>()?,
             importer: importer.clone(),
             blocking_pool: blocking_pool.clone(),
             warnings: warnings.clone(),
@@ -75,7 +75,7 @@ impl GpuLauncher {
         Launched::Declined(reason)
     }
 
-    fn meet(&self, obstacle: Obstacle, job: &Job, leg: &Leg) -> Launched {
+    fn on_obstacle(&self, obstacle: Obstacle, job: &Job, leg: &Leg) -> Launched {
         match obstacle {
             Obstacle::NoSuchRegion => refused(job, Refusal::NoSuchRegion),
             Obstacle::NoAnswer => Launched::Declined("the peer's engine cannot be reached".into()),
@@ -89,7 +89,7 @@ impl GpuLauncher {
         }
     }
 
-    /// Brings the job's note of its remote segments up to date.
+    /// Brings the job's cached mappings of its remote segments up to date.
     fn find(
         &self,
         link: &Link,
@@ -116,7 +116,7 @@ impl GpuLauncher {
                     return Err(refused(job, Refusal::ReadOnly));
                 }
                 Lookup::Mapped(mapping) => mapping,
-                Lookup::Failed(obstacle) => return Err(self.meet(obstacle, job, leg)),
+                Lookup::Failed(obstacle) => return Err(self.on_obstacle(obstacle, job, leg)),
                 Lookup::Pending => {
                     if !std::mem::replace(&mut resident.has_asked, true) {
                         legs[resident.checked + 1..].iter().for_each(|leg| drop(look_up(leg)));
@@ -140,7 +140,7 @@ impl GpuLauncher {
         Ok(())
     }
 
-    /// Says whether the kernel moves the stretch. If so, its table is on the device.
+    /// Returns whether the kernel moves the stretch. If so, the stretch's table is on the device.
     fn ready_kernel(
         &mut self,
         job: &Job,
@@ -151,14 +151,15 @@ impl GpuLauncher {
         if !resident.needs_kernel && (stretch.pieces <= FEW_PIECES || mean >= LARGE_PIECE) {
             return Ok(false);
         }
-        let (track, legs) = (&mut self.tracks[stream_for(job)], &job.legs[stretch.legs.clone()]);
-        match track.mover.has_kernel() {
+        let (launch_stream, legs) =
+            (&mut self.launch_streams[stream_for(job)], &job.legs[stretch.legs.clone()]);
+        match launch_stream.mover.has_kernel() {
             Some(true) => {}
             Some(false) if resident.needs_kernel => return Err(self.decline("there is no kernel")),
             Some(false) => return Ok(false),
             None => {
-                let supplies = track.mover.supplies.clone();
-                track
+                let supplies = launch_stream.mover.supplies.clone();
+                launch_stream
                     .kernel
                     .call_once(|| drop(self.blocking_pool.start(move || supplies.load_kernel())));
                 return Err(Launched::Preparing);
@@ -177,13 +178,13 @@ impl GpuLauncher {
             Some(table) => table,
             None => {
                 let words = parts.clone().map(<[u64]>::len).sum();
-                match track.mover.take_table(words) {
+                match launch_stream.mover.take_table(words) {
                     Some(table) => resident.table.insert(table),
                     None => return Err(self.grow(stream_for(job), words)),
                 }
             }
         };
-        track.mover.upload(table, parts).map_err(|error| Launched::Failed(error.into()))?;
+        launch_stream.mover.upload(table, parts).map_err(|error| Launched::Failed(error.into()))?;
         if !table.is_complete() {
             return Err(Launched::Preparing);
         }
@@ -192,21 +193,22 @@ impl GpuLauncher {
     }
 
     fn grow(&mut self, stream: usize, words: usize) -> Launched {
-        let track = &mut self.tracks[stream];
-        match track.growth.as_ref().map(Receiver::try_recv) {
+        let launch_stream = &mut self.launch_streams[stream];
+        match launch_stream.growth.as_ref().map(Receiver::try_recv) {
             Some(Err(mpsc::TryRecvError::Empty)) => {}
             Some(grown) => {
-                track.growth = None;
+                launch_stream.growth = None;
                 if let Ok(Err(error)) = grown {
                     return self.decline(&format!("the GPU has no room for a table: {error}"));
                 }
             }
             None => {
-                let ((tell, growth), supplies) = (mpsc::channel(), track.mover.supplies.clone());
-                track.growth = Some(growth);
+                let ((sender, growth), supplies) =
+                    (mpsc::channel(), launch_stream.mover.supplies.clone());
+                launch_stream.growth = Some(growth);
                 self.blocking_pool.start(move || {
                     let spare = supplies.grow(words);
-                    let _ = tell.send(spare.as_ref().map(drop).map_err(Clone::clone));
+                    let _ = sender.send(spare.as_ref().map(drop).map_err(Clone::clone));
                 });
             }
         }
@@ -220,11 +222,11 @@ impl GpuLauncher {
         let stretch = job.mapped_at(bytes.start).ok_or(Launched::Waiting)?;
         let (legs, resident) = (&job.legs[stretch.legs.clone()], &mut *lock(&stretch.resident));
         let link = self.importer.link_to(&job.peer_info.metadata);
-        let link = link.map_err(|obstacle| self.meet(obstacle, job, &legs[0]))?;
+        let link = link.map_err(|obstacle| self.on_obstacle(obstacle, job, &legs[0]))?;
         self.find(&link, job, legs, resident, clock)?;
         let has_table = self.ready_kernel(job, stretch, resident)?;
 
-        let Track { mover, number, tickets, .. } = &mut self.tracks[stream_for(job)];
+        let LaunchStream { mover, number, tickets, .. } = &mut self.launch_streams[stream_for(job)];
         if !link.claim(*number, mover.next_ticket(), resident.stamp) {
             return Err(Launched::Waiting);
         }
@@ -309,7 +311,7 @@ impl Launcher for GpuLauncher {
     }
 
     fn poll(&mut self, stream: usize) -> Option<Result<(), DeviceError>> {
-        let Track { mover, tickets, .. } = &mut self.tracks[stream];
+        let LaunchStream { mover, tickets, .. } = &mut self.launch_streams[stream];
         let is_done = mover.is_done(*tickets.front()?);
         (!matches!(is_done, Ok(false))).then(|| {
             tickets.pop_front();
@@ -322,7 +324,7 @@ impl Launcher for GpuLauncher {
 impl Drop for GpuLauncher {
     /// Freeing waits for every stream of the device, the model's included.
     fn drop(&mut self) {
-        let tracks = std::mem::take(&mut self.tracks);
-        self.blocking_pool.start(move || drop(tracks));
+        let launch_streams = std::mem::take(&mut self.launch_streams);
+        self.blocking_pool.start(move || drop(launch_streams));
     }
 }

@@ -1,4 +1,4 @@
-//! The GPUs that move mapped slices, and the launches that they have in hand.
+//! The GPUs that move mapped slices, and their launches in flight.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -20,13 +20,13 @@ pub(crate) fn stream_for(job: &Job) -> usize {
 }
 
 pub(crate) enum Launched {
-    /// As far as this offset.
+    /// The bytes up to this offset were launched.
     Until(u64),
-    /// Not yet, and what it waits for is getting on.
+    /// Nothing was launched yet, and the preparation is making progress.
     Preparing,
-    /// Not yet, and the peer may be the reason.
+    /// Nothing was launched yet, and the peer may be the reason.
     Waiting,
-    /// It cannot be mapped, for this reason.
+    /// The peer's memory cannot be mapped, for this reason.
     Declined(String),
     Failed(Error),
 }
@@ -37,8 +37,8 @@ pub(crate) trait Launcher: Send {
 
     /// # Safety
     ///
-    /// The bytes lie in one mapped stretch of the job, whose local regions it serves. Those stay
-    /// until `poll` has given the launch's result.
+    /// The bytes lie in one mapped stretch of the job, whose local regions this launcher serves.
+    /// Those regions stay registered until `poll` has returned the launch's result.
     unsafe fn launch(&mut self, job: &Job, bytes: Range<u64>, clock: Clock) -> Launched;
 
     /// The result of a stream's oldest launch, once that has ended.
@@ -47,7 +47,7 @@ pub(crate) trait Launcher: Send {
 
 struct Gpu {
     launcher: Box<dyn Launcher>,
-    /// For each stream.
+    /// The launches in flight on each stream.
     started: [(VecDeque<Token>, StallTimer); 2],
 }
 
@@ -112,7 +112,7 @@ impl Launches {
     }
 
     /// Whether a launch will probably end soon.
-    pub fn expects_news(&self, now: Instant) -> bool {
+    pub fn expects_completion(&self, now: Instant) -> bool {
         let mut streams = self.gpus.iter().flat_map(|gpu| &gpu.started);
         streams.any(|(tokens, stall_timer)| !tokens.is_empty() && stall_timer.is_short(now))
     }

@@ -1,5 +1,5 @@
-//! The data plane. A worker owns some rails, and moves the slices and serves the remote initiators that the
-//! control plane gives it. It is a state machine: any one thread at a time may run it.
+//! The data plane. A worker owns some rails, posts the slices that the control plane gives it, and
+//! serves the remote initiators that it admits. Any one thread at a time may run a worker.
 
 mod gpu;
 mod launcher;
@@ -22,7 +22,7 @@ use self::outgoing::Outgoing;
 use self::ports::Ports;
 use self::serving::{FETCH, Serving};
 pub(crate) use self::staging::GpuCopies;
-use self::staging::{Party, Staging};
+use self::staging::{CopyOwner, Staging};
 use crate::rail::{Event, MessageBuffer, Opened, Rail};
 use crate::request::Clock;
 use crate::request::{Command, Port, WorkerEvent};
@@ -42,13 +42,13 @@ pub(crate) struct Worker {
     outgoing: Outgoing,
     serving: Serving,
     clock: Clock,
-    /// For each rail, what it has reported and has yet to be dealt with.
+    /// For each rail, the events that have been polled and not yet handled.
     events: Vec<Vec<Event>>,
     reports: Vec<WorkerEvent>,
 }
 
 impl Worker {
-    /// Makes the workers that the rails' traits name, in order.
+    /// Divides the rails among the workers that their attributes name, and returns those in order.
     pub fn share(
         mut rails: Vec<Opened>,
         own: Credentials,
@@ -82,9 +82,9 @@ impl Worker {
         self.clock.tick(now);
     }
 
-    /// Reads the rails, for `act` to deal with. Says whether anything happened.
+    /// Polls the rails for events, which `act` handles. Returns whether anything happened.
     ///
-    /// Commands are obeyed in between, since a message can name a region that has just been exposed.
+    /// Commands are handled in between, since a message can name a region that has just been exposed.
     pub fn listen(&mut self) -> bool {
         let rails = self.ports.rails.iter_mut().zip(&mut self.events);
         rails.fold(false, |active, (rail, events)| {
@@ -99,7 +99,7 @@ impl Worker {
                 outgoing.open(opening, peer_info, epoch, ports)
             }
             Command::Close(opening) => {
-                // Another worker may have seen the peer leave before we saw its last acknowledgement.
+                // Another worker may have seen the peer exit before we polled its last acknowledgement.
                 if let Some(Port { place, .. }) = outgoing.port_of(opening) {
                     ports.rails[place].poll(self.clock.now, &mut self.events[place]);
                 }
@@ -108,7 +108,7 @@ impl Worker {
             Command::Move { on, slice } => outgoing.accept(on, slice),
             Command::Halt(slice) => outgoing.halt(slice),
             Command::Send { on, body, tail } => outgoing.send(on, body, tail, ports),
-            Command::Remind { on, probe } => outgoing.remind(on, probe, ports),
+            Command::Reprobe { on, probe } => outgoing.reprobe(on, probe, ports),
             Command::SetRmaTarget { on, target } => {
                 if let Some(port) = outgoing.port_of(on) {
                     ports.rail(port).set_rma_target(port.link, target);
@@ -119,7 +119,7 @@ impl Worker {
                 if let Body::Reply(Reply::Answer { target, .. }) = &mut head.body {
                     *target = ports.rail(port).rma_target();
                 }
-                ports.tell(port, head, tail)
+                ports.send_or_queue(port, head, tail)
             }
             Command::Admit { initiator, epoch } => serving.admit(initiator, epoch, self.clock.now),
             Command::Evict { initiator, ports: its } => {
@@ -127,12 +127,12 @@ impl Worker {
                 serving.evict(initiator);
             }
             Command::Expose(region) => drop(serving.regions.insert(region.id, region)),
-            Command::Hide(region) => drop(serving.regions.remove(&region)),
+            Command::Unexpose(region) => drop(serving.regions.remove(&region)),
             Command::ChangeKeys(place) => ports.rails[place].change_keys(),
         }
     }
 
-    /// Deals with what was heard, and then posts about `budget` bytes. Says whether anything moved.
+    /// Handles the polled events, and then posts about `budget` bytes. Returns whether anything moved.
     pub fn act(&mut self, budget: usize) -> bool {
         for place in 0..self.events.len() {
             let mut events = std::mem::take(&mut self.events[place]);
@@ -143,19 +143,21 @@ impl Worker {
         let mut active = outgoing.collect_launches(*clock);
         while let Some(copied) = staging.poll(*clock) {
             active = true;
-            match copied.copy_request.party {
-                Party::Initiator(op) => outgoing.on_copied(op, copied, ports),
-                Party::Target { .. } => serving.on_copied(copied, ports),
+            match copied.copy_request.owner {
+                CopyOwner::Initiator(op) => outgoing.on_copied(op, copied, ports),
+                CopyOwner::Target { .. } => serving.on_copied(copied, ports),
             }
         }
-        // Each half has its own budget, so that neither starves the other.
+        // The target's and the initiator's half each have a budget, so that neither starves the other.
         active |= serving.answer_reads(budget, clock.now, ports, staging);
-        active |= serving.start_transits(clock.now, ports, staging);
+        active |= serving.start_bounce_requests(clock.now, ports, staging);
         active |= outgoing.post(budget, *clock, ports, staging);
         ports.flush();
         serving.report(*clock, ports, staging, reports);
         outgoing.report(clock.now, reports);
-        active || staging.expects_news(clock.now) || outgoing.launches.expects_news(clock.now)
+        active
+            || staging.expects_completion(clock.now)
+            || outgoing.launches.expects_completion(clock.now)
     }
 
     #[inline]
@@ -185,7 +187,7 @@ impl Worker {
         }
     }
 
-    /// Gives the buffer back unless it has been used.
+    /// Returns the buffer unless it has been consumed.
     fn on_message(&mut self, port: Port, buffer: MessageBuffer) -> Option<MessageBuffer> {
         let Self { outgoing, serving, ports, staging, clock, .. } = self;
         let head = match Head::decode(buffer.bytes()) {
@@ -221,7 +223,7 @@ impl Worker {
             Body::Offer(active_message) | Body::Gather(active_message)
                 if serving.has_admitted(&head) =>
             {
-                serving.on_transit(&head, active_message, port, &buffer, ports);
+                serving.on_bounce_request(&head, active_message, port, &buffer, ports);
                 return Some(buffer);
             }
             Body::Settle { operation } if serving.has_admitted(&head) => {
@@ -243,7 +245,7 @@ impl Worker {
         self.reports.drain(..)
     }
 
-    /// Whether something waits that no descriptor would announce.
+    /// Whether work is pending that no file descriptor would signal.
     pub fn has_work(&self) -> bool {
         self.outgoing.has_work()
             || self.serving.has_work()
@@ -251,7 +253,7 @@ impl Worker {
             || !self.staging.is_idle()
     }
 
-    /// Whether it moves slices of transfers that are not small.
+    /// Whether the worker has slices of transfers that are not small.
     pub fn has_bulk(&self) -> bool {
         self.outgoing.has_bulk()
     }
@@ -262,9 +264,9 @@ impl Worker {
         rails.map(|rail| rail.arm(descriptors)).min().unwrap_or(Duration::MAX)
     }
 
-    /// Returns once nothing moves through it any more, however long that takes.
+    /// Blocks until the worker has no copy in flight, however long that takes.
     ///
-    /// Gives the rails that are done with the application's memory, and may yet take long to close.
+    /// Returns the rails that are done with the application's memory, and may yet take long to close.
     pub fn close(mut self) -> Vec<Box<dyn Rail>> {
         self.ports.flush();
         self.staging.drop_waiting();

@@ -42,8 +42,8 @@ impl Ports {
     }
 
     /// Sends a message now, or as soon as there is a buffer.
-    pub fn tell(&mut self, port: Port, head: Head, tail: Option<Payload>) {
-        if self.waiting.contains_key(&port) || !self.try_tell(port, &head, tail.as_ref()) {
+    pub fn send_or_queue(&mut self, port: Port, head: Head, tail: Option<Payload>) {
+        if self.waiting.contains_key(&port) || !self.try_send(port, &head, tail.as_ref()) {
             let waiting = self.waiting.entry(port).or_default();
             if waiting.len() < MAX_WAITING {
                 waiting.push_back((head, tail));
@@ -51,12 +51,13 @@ impl Ports {
         }
     }
 
-    fn try_tell(&mut self, port: Port, head: &Head, tail: Option<&Payload>) -> bool {
+    fn try_send(&mut self, port: Port, head: &Head, tail: Option<&Payload>) -> bool {
         let tail = tail.map_or(&[][..], |tail| &tail.note[tail.range.clone()]);
         match self.reserve(port, tail.len()) {
             Ok(mut buffer) => {
                 buffer.bytes_mut()[HEAD_BYTES..].copy_from_slice(tail);
-                // Any message may pass another, but a note's fragment that does is sent again.
+                // Messages may be reordered, but a notification's fragment that overtakes has to be
+                // resent.
                 buffer.keeps_order = matches!(head.body, Body::Note(_));
                 self.send(port, head, buffer);
             }
@@ -79,13 +80,13 @@ impl Ports {
         self.rail(port).close(port.link);
     }
 
-    /// Ends a turn.
+    /// Sends the waiting messages and flushes the rails, at the end of a turn.
     pub fn flush(&mut self) {
         if self.has_waiting() {
             let mut waiting = std::mem::take(&mut self.waiting);
             waiting.retain(|&port, messages| {
                 while let Some((head, tail)) = messages.front()
-                    && self.try_tell(port, head, tail.as_ref())
+                    && self.try_send(port, head, tail.as_ref())
                 {
                     messages.pop_front();
                 }

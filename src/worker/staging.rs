@@ -18,11 +18,11 @@ use crate::sys::maps::Protection;
 use crate::sys::scatter;
 use crate::wire::{UNREADABLE_PAGE, UNWRITABLE_PAGE};
 
-/// Whose copy it is.
+/// The half of the worker that asked for a copy.
 #[derive(Clone)]
-pub(super) enum Party {
+pub(super) enum CopyOwner {
     Initiator(Token),
-    /// It has entered the region's gate.
+    /// The copy is counted in the region's `in_flight`.
     Target {
         initiator: u64,
         epoch: u64,
@@ -33,14 +33,14 @@ pub(super) enum Party {
 
 /// Where a copy request's packed bytes lie.
 pub(super) enum PackedAt {
-    /// In its buffer, from this offset to the end.
+    /// In the message buffer, from this offset to the end.
     Tail(usize),
-    /// Its buffer only tells of them.
+    /// In a bounce slot. The message buffer has only the head and the table.
     BouncePool(Arc<BounceSlot>),
 }
 
 pub(super) struct CopyRequest {
-    pub party: Party,
+    pub owner: CopyOwner,
     /// The buffer is to be sent after a gather, and was received before a scatter.
     pub packing: Packing,
     pub port: Port,
@@ -49,7 +49,7 @@ pub(super) struct CopyRequest {
 }
 
 impl CopyRequest {
-    /// The host memory that its copy touches.
+    /// The host memory that the copy touches.
     fn host(&self) -> Option<&MessageBuffer> {
         matches!(self.packed_at, PackedAt::Tail(_)).then_some(&self.buffer)
     }
@@ -66,12 +66,12 @@ pub(crate) trait GpuCopies: Send {
 
     fn can_start(&self, host: Option<&MessageBuffer>) -> bool;
 
-    /// After an error nothing of it moves.
+    /// Starts a copy. After an error, the copy moves nothing.
     ///
     /// # Safety
     ///
-    /// The extents lie in a region that it serves, and `packed` has room for them. Both stay, and
-    /// the packed bytes are left alone, until `poll` has given the copy's result.
+    /// The extents lie in a region that this GPU serves, and `packed` has room for them. Both stay
+    /// valid, and the packed bytes are left alone, until `poll` has returned the copy's result.
     unsafe fn start(
         &mut self,
         packing: Packing,
@@ -91,7 +91,7 @@ struct GpuQueue {
 }
 
 impl GpuQueue {
-    /// Gives the result only of a copy that could not start.
+    /// Returns a result only for a copy that could not start.
     ///
     /// # Safety
     ///
@@ -122,7 +122,7 @@ impl GpuQueue {
             .is_some_and(|(copy_request, _)| self.copies.can_start(copy_request.host()))
         {
             let (copy_request, extents) = self.waiting.pop_front()?;
-            // SAFETY: what was promised for it as it was queued.
+            // SAFETY: the promise made to `Staging::copy` when the request was queued.
             if let Some(failed) = unsafe { self.start(copy_request, &extents) } {
                 self.stall_timer = StallTimer::default();
                 return Some(failed);
@@ -146,7 +146,7 @@ impl GpuQueue {
     }
 }
 
-/// The error for a page of our own that cannot be had.
+/// The error for a local page that cannot be accessed.
 pub(super) fn bad_page(packing: Packing) -> Error {
     Error::InvalidArgument(match packing {
         Packing::Gather => format!("some of the local memory cannot be read: {UNREADABLE_PAGE}"),
@@ -197,8 +197,8 @@ impl Staging {
         self.gpus.push(GpuQueue { copies, waiting, started, stall_timer: StallTimer::default() });
     }
 
-    /// Copies between `extents` and the buffer. Gives the result if it is there at once; otherwise
-    /// `poll` does.
+    /// Copies between `extents` and the buffer. Returns the result if it is there at once;
+    /// otherwise `poll` does.
     ///
     /// # Safety
     ///
@@ -252,11 +252,11 @@ impl Staging {
 
     pub fn copies_for(&self, id: u64) -> bool {
         self.copy_requests()
-            .any(|copy_request| matches!(copy_request.party, Party::Target { initiator, .. } if initiator == id))
+            .any(|copy_request| matches!(copy_request.owner, CopyOwner::Target { initiator, .. } if initiator == id))
     }
 
     /// Whether a GPU has work, and will probably end some soon.
-    pub fn expects_news(&self, now: Instant) -> bool {
+    pub fn expects_completion(&self, now: Instant) -> bool {
         let mut busy = self.gpus.iter().filter(|gpu| gpu.copy_requests().next().is_some());
         busy.any(|gpu| gpu.stall_timer.is_short(now))
     }

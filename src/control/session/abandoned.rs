@@ -1,4 +1,4 @@
-//! RMA that was cut off while the NIC had it in hand.
+//! RMA that was cut off while the NIC owned it.
 //!
 //! A NIC retries an operation from a buffer of its own, whatever became of its endpoint. So its transfer
 //! does not end until the target has changed its keys or has gone, or the NIC has given up. Each probe
@@ -13,13 +13,13 @@ use crate::wire::Generation;
 
 #[derive(Clone, Copy)]
 pub(super) struct Abandoned {
-    /// That of their keys.
+    /// The generation of the rkeys that the abandoned operations use.
     pub generation: Generation,
     until: Instant,
 }
 
 impl Session {
-    /// Says whether such an operation can still land.
+    /// Records an abandoned operation. Returns whether it can still land.
     pub(super) fn on_abandoned(&mut self, lane: usize, context: &Context) -> bool {
         let rail = self.peer_info.rail(lane);
         let (generation, until) = (self.generation, context.clock.now + rail.tuning.retry_window);
@@ -37,12 +37,12 @@ impl Session {
         rail.profile.changes_keys
     }
 
-    /// None of them can land any more.
+    /// Releases the requests that waited, once no abandoned operation can land any more.
     pub(super) fn forget_abandoned(&mut self, context: &mut Context) {
         if self.abandoned.take().is_some() {
             let requests = self.requests.all.iter_mut();
             let waiting = requests.filter_map(|(key, request)| {
-                std::mem::take(&mut request.has_strays).then_some(key)
+                std::mem::take(&mut request.has_abandoned_ops).then_some(key)
             });
             let keys: Vec<_> = waiting.collect();
             keys.into_iter().for_each(|key| self.settle(key, context));
@@ -54,7 +54,7 @@ impl Session {
             Some(Abandoned { until, .. }) if context.clock.now >= until => {
                 self.forget_abandoned(context)
             }
-            // That has a lane probed.
+            // Choosing a control lane opens and probes one if none is up.
             Some(_) => _ = self.lanes.choose_control(),
             None => {}
         }

@@ -1,8 +1,8 @@
-//! Tells a congested tcp path from a dead one.
+//! Distinguishes a congested tcp path from a dead one.
 //!
 //! A path is congested if it loses packets and then delivers them. One connection can get nothing
-//! through it for many seconds, and a new one would fare no better. So while the peer is heard on
-//! any lane, its connections are kept and its transfers wait.
+//! through it for many seconds, and a new one would fare no better. So while anything arrives from
+//! the peer on any lane, its connections are kept and its transfers wait.
 //!
 //! A full queue can also drop every large packet and no small one, as a wrong MTU does. So transfers
 //! wait too on a path that is only slow: its round trips are long, or its bytes trickle in.
@@ -15,18 +15,18 @@ use crate::request::Clock;
 use crate::request::Command;
 use crate::sys::bits;
 
-/// For this many timeouts a transfer may stand still on a congested or slow path. The path counts as
-/// such for one more.
+/// For this many timeouts a transfer may stand still on a congested or slow path. The path stays
+/// marked as such for one timeout longer.
 const CONGESTED_TIMEOUTS: u32 = 6;
-/// How often in a timeout the peer is asked for a sign of life, and on how many lanes at most.
+/// How many heartbeat probes are sent in a timeout, and on how many lanes at most.
 const HEARTBEATS_IN_A_TIMEOUT: u32 = 10;
 const HEARTBEAT_LANES: usize = 2;
-/// The shortest round trip of a new connection through a long queue.
+/// A minimum RTT from this up shows a long queue on a new connection.
 const QUEUED_MIN_RTT: Duration = Duration::from_millis(5);
-/// The smoothed one of an older connection. Delayed acknowledgements alone make that 40 ms.
+/// A smoothed RTT from this up shows one on an older connection. Delayed acks alone give 40 ms.
 const QUEUED_RTT: Duration = Duration::from_millis(50);
 
-/// Those of one connection.
+/// The packet losses of one connection.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Losses {
     /// The last reading, however many operations have completed since.
@@ -46,7 +46,7 @@ impl Losses {
         self.outbound || self.inbound
     }
 
-    /// Takes a reading. Says whether the connection has recovered from a loss.
+    /// Records a reading. Returns whether the connection has recovered from a loss.
     fn take(&mut self, link_stats: LinkStats, Clock { now, timeout, .. }: Clock) -> bool {
         let counted =
             self.counted.replace((link_stats, now)).filter(|(_, at)| now - *at <= timeout);
@@ -77,7 +77,7 @@ pub(super) struct PathState {
     congested_at: Option<Instant>,
     slow_at: Option<Instant>,
     /// When the peer's host last acknowledged or sent something on a quiet or a spare lane.
-    pub heard_at: Option<Instant>,
+    pub last_arrival: Option<Instant>,
     next_heartbeat: Option<Instant>,
 }
 
@@ -91,8 +91,8 @@ impl Session {
         bits::members(path).for_each(|lane| update(&mut self.lanes.states[lane].path));
     }
 
-    pub(super) fn on_path_heard(&mut self, lane: usize, now: Instant) {
-        self.update_path(lane, |path| path.heard_at = Some(now));
+    pub(super) fn on_path_alive(&mut self, lane: usize, now: Instant) {
+        self.update_path(lane, |path| path.last_arrival = Some(now));
     }
 
     /// An operation has completed on a lane that had lost packets.
@@ -103,7 +103,8 @@ impl Session {
         self.update_path(lane, |path| path.congested_at = Some(now));
     }
 
-    /// Takes a reading of a quiet lane, at which more than probes have arrived if it `has_progressed`.
+    /// Updates the path from a quiet lane's reading. `has_progressed` means that more than probes
+    /// arrived.
     pub(super) fn judge_path(
         &mut self,
         lane: usize,
@@ -119,9 +120,9 @@ impl Session {
             return;
         }
         self.update_path(lane, |path| path.congested_at = Some(clock.now));
-        // The peer cannot answer what has only now reached it.
+        // The probe has only now reached the peer, so its silence so far does not count.
         if is_handshake
-            && self.liveness.excuse_silence(clock.now, CONGESTED_TIMEOUTS * clock.timeout)
+            && self.liveness.restart_silence(clock.now, CONGESTED_TIMEOUTS * clock.timeout)
         {
             self.lanes.restart_quiet(lane, clock.now);
         }
@@ -151,8 +152,8 @@ impl Session {
         bits::has(self.lanes.up, lane) && self.is_slow(lane, clock) && self.spare_lanes(lane) == 0
     }
 
-    /// Probes the peer beside a lane that is slow or congested, where an answer would wait behind
-    /// the data. That also tells the peer that we are still there.
+    /// Probes the peer on spare lanes of a slow or congested path, since on the busy lane the
+    /// answer would wait behind the data. The probe also shows the peer that we are alive.
     pub(super) fn send_heartbeat(&mut self, lane: usize, context: &mut Context) {
         let Clock { now, timeout, .. } = context.clock;
         let next = self.lanes.states[lane].path.next_heartbeat;
@@ -167,7 +168,7 @@ impl Session {
         }
         for lane in bits::members(spare & self.lanes.up).take(HEARTBEAT_LANES) {
             let (on, probe) = (self.lanes.states[lane].opening, self.probe(lane));
-            self.lanes.command(lane, Command::Remind { on, probe }, &mut context.outbox);
+            self.lanes.command(lane, Command::Reprobe { on, probe }, &mut context.outbox);
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Writes that were cut off while the target's GPU may have had their bytes to copy.
 //!
-//! Such a copy cannot be stopped. The target answers a probe of the new epoch only once it has ended,
-//! and says `Busy` meanwhile. A transfer that has failed does not end while it goes on saying so.
+//! Such a copy cannot be stopped. The target answers a probe of the new epoch only once the copy
+//! has ended, and replies `Busy` meanwhile. A failed transfer does not end while those replies keep
+//! coming.
 
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
@@ -14,9 +15,9 @@ use crate::request::Command;
 use crate::sys::bits;
 use crate::wire::RegionKind;
 
-/// How long a target has for its first word, and how often it is asked again.
+/// How long a target has for its first reply, and how often it is probed again.
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
-/// A target that has said `Busy` may then be silent for as long as it had been busy, within these.
+/// After `Busy`, a target may be silent for as long as it had been busy, clamped to this range.
 const TIME_LIMIT: RangeInclusive<Duration> = Duration::from_millis(300)..=Duration::from_secs(5);
 
 pub(super) const GPU_IS_STUCK: &str = "its GPU finishes no copy; see what it runs";
@@ -58,8 +59,8 @@ impl Session {
         self.copies.is_some_and(|copies| copies.busy.is_some())
     }
 
-    /// Those that ran out of time before the target said why.
-    fn blame_the_gpu(&mut self) {
+    /// Corrects the reason of the requests that timed out before the target replied `Busy`.
+    fn report_stuck_gpu(&mut self) {
         for request in self.requests.all.values_mut().filter(|request| request.has_copies) {
             if let Some((Error::Stalled { reason, .. }, _)) = &mut request.failure {
                 *reason = GPU_IS_STUCK.into();
@@ -67,7 +68,7 @@ impl Session {
         }
     }
 
-    /// The target has answered, so none of them runs any more.
+    /// The target has answered a probe, so none of its copies runs any more.
     pub(super) fn forget_copies(&mut self, context: &mut Context) {
         if self.copies.take().is_some() {
             self.stop_waiting_for_copies(|_| true, context);
@@ -82,7 +83,7 @@ impl Session {
         }
         if let Some((_, due)) = copies.busy.as_mut().filter(|(_, due)| now >= *due) {
             *due = now + PROBE_INTERVAL;
-            self.blame_the_gpu();
+            self.report_stuck_gpu();
             if let Some(lane) = bits::members(self.lanes.open).next() {
                 let (on, body) = (self.lanes.states[lane].opening, self.probe(lane));
                 self.lanes.command(
@@ -92,7 +93,7 @@ impl Session {
                 );
             }
         }
-        // That has a lane probed.
+        // Choosing a control lane opens and probes one if none is up.
         self.lanes.choose_control();
     }
 

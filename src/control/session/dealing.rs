@@ -1,4 +1,4 @@
-//! Hands the workers what can go now: slices of the runs, and the notifications.
+//! Hands the workers what can go now: slices of the requests, and the notifications.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -27,8 +27,8 @@ fn slice_bytes(job: &Job, stretch: Stretch, rest: &Range<u64>, width: u64) -> u6
     let share = match rail.role {
         _ if stretch.mode == Mode::Mapped => return rail.tuning.launch_bytes as u64,
         Role::Hardware => job.bytes.div_ceil(width),
-        // A caller may come to help with a solo job.
-        _ if width == 1 && !job.is_solo => u64::MAX,
+        // A waiting caller may help to copy, so such a job is split even for one lane.
+        _ if width == 1 && !job.is_cpu_copy => u64::MAX,
         _ => (rest.end - rest.start) / (width * PARTS_OF_A_SHARE),
     };
     share.clamp(rail.tuning.stripe_bytes as u64, rail.tuning.slice_bytes as u64)
@@ -51,12 +51,12 @@ impl Session {
         self.open_wanted_lanes(context);
     }
 
-    /// The lanes that suit a job's size, given how much else there is.
+    /// The lanes that suit a job's size, given the session's backlog.
     fn tier(&self, job: &Job, stretch: Stretch) -> u64 {
         let (express, tuning) =
             (self.peer_info.express, &self.peer_info.rail_on(stretch.route).tuning);
         let load = || bits::members(express).map(|lane| self.lanes.states[lane].bytes).sum::<u64>();
-        // Counted twice, so that the larger ones leave room for the smallest.
+        // The job counts twice, so that larger small transfers leave room for the smallest.
         if job.size_class == SizeClass::Small
             && express & stretch.route.allowed != 0
             && load() + 2 * job.bytes <= (EXPRESS_LOAD + 1) * tuning.small_bytes as u64
@@ -67,7 +67,7 @@ impl Session {
         self.peer_info.tier(backlog / tuning.stripe_bytes as u64)
     }
 
-    /// Gives each suitable lane up to two slices of a run, so that its worker never waits for us.
+    /// Gives each suitable lane up to two slices of a request, so that its worker never waits for us.
     fn deal(&mut self, key: RequestKey, context: &mut Context) {
         while let Some((request, (rest, stretch))) =
             self.requests.all.get(key).and_then(|request| Some((request, request.peek()?)))
@@ -140,9 +140,9 @@ impl Session {
         out.command(worker, Command::Move { on, slice });
     }
 
-    /// Puts one slice of a solo job on an express lane, unless that has work already.
+    /// Puts one slice of a job that the CPU copies on an express lane, unless that has work already.
     pub fn lend(&mut self, job: &Job, context: &mut Context) {
-        let Some(key) = self.requests.key_of(job).filter(|_| job.is_solo) else { return };
+        let Some(key) = self.requests.key_of(job).filter(|_| job.is_cpu_copy) else { return };
         let request = &self.requests.all[key];
         let Some((rest, stretch)) = request.peek().filter(|_| !request.is_failing) else {
             return;
@@ -167,7 +167,8 @@ impl Session {
         self.lanes.send_list(lane, |region| Body::Release { region, number }, &regions, out);
     }
 
-    /// Spares the peer a change of keys when it deregisters, once we will not be there to be asked.
+    /// Returns all leases before we go away, which spares the peer a change of rkeys when it
+    /// deregisters.
     fn release_all(&mut self, out: &mut Outbox) {
         if let Some(lane) =
             self.lanes.control.filter(|&it| self.peer_info.rail(it).profile.changes_keys)

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::route::PeerInfo;
 use crate::sys::logging;
 
-/// Names the point in the streams that one transfer or notification waits for.
+/// Identifies the point in the GPU streams that one transfer or notification waits for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Trigger {
     pub peer: u64,
@@ -32,11 +32,11 @@ enum Entry {
     Request(RequestKey),
 }
 
-/// The first is a notification whose streams have yet to get there.
+/// The notifications that are held back, in order. The first always waits for its trigger.
 #[derive(Default)]
 pub(super) struct Deferred {
     queue: VecDeque<Entry>,
-    /// What its notifications will take of the peer's room.
+    /// How much of the peer's inbox the queued notifications will take.
     pub cost: usize,
 }
 
@@ -54,13 +54,13 @@ impl Deferred {
         self.queue.push_back(Entry::Note(note, trigger));
     }
 
-    pub fn push_run(&mut self, key: RequestKey) {
+    pub fn push_request(&mut self, key: RequestKey) {
         self.queue.push_back(Entry::Request(key));
     }
 }
 
 impl Session {
-    /// Its run may have been cancelled meanwhile.
+    /// Releases what waited for `trigger`. A request may have been cancelled meanwhile.
     pub fn on_trigger(&mut self, trigger: Trigger, result: Result<()>, context: &mut Context) {
         let is_its = |entry: &Entry| matches!(entry, Entry::Note(_, its) if *its == Some(trigger));
         if let Some(place) = self.deferred.queue.iter().position(is_its) {

@@ -19,15 +19,15 @@ const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct LaneState {
-    /// Zero while it is closed.
+    /// The serial of the current opening, or zero while the lane is closed.
     pub opening: Serial,
-    /// What its worker has in hand.
+    /// The load that the lane's worker has been given and has not finished.
     pub bytes: u64,
     pub slices: usize,
     pub message_slices: usize,
-    /// Since when it has had work and no progress. The watchdog sets it.
+    /// Since when the lane has had work and no progress. The watchdog sets this.
     pub quiet_since: Option<Instant>,
-    /// Since when its worker has only waited for our own GPU.
+    /// Since when the lane's worker has only waited for our own GPU.
     pub waiting_since: Option<Instant>,
     pub readings: Readings,
     pub losses: Losses,
@@ -36,35 +36,37 @@ pub(super) struct LaneState {
     backoff: Duration,
 }
 
-/// A lane is closed, then open while it is probed, and then up.
+/// A lane is closed, then open while it is probed, and then up. The `u64`s but `epoch` are sets of
+/// lanes.
 pub(super) struct Lanes {
     peer_info: Arc<PeerInfo>,
     pub epoch: u64,
     pub states: Vec<LaneState>,
     pub open: u64,
     pub up: u64,
-    /// Those whose path has not been up since it last failed, and those that have not themselves.
+    /// `failed`: the lane's path has not been up since it last failed. `shaky`: the lane itself has
+    /// not.
     pub failed: u64,
     shaky: u64,
-    /// Those whose path keeps us waiting for a connection, so that the others are tried beside it.
+    /// Lanes whose path is slow to connect, so that other paths are tried in parallel.
     pub slow: u64,
-    /// Those whose path has ever been up.
+    /// Lanes whose path has ever been up.
     pub proven: u64,
-    /// Those that some work would use, and those that some work has preferred.
+    /// `wanted`: lanes to open for pending work. `favoured`: lanes that some route has preferred.
     wanted: u64,
     pub favoured: u64,
-    /// Those whose path's last probe in this epoch was turned away, and those where it found no way.
+    /// Lanes whose path's last probe in this epoch was refused, and those where it found no route.
     pub refused: u64,
     pub unreachable: u64,
-    /// Since when the paths that count have all refused.
+    /// Since when all the paths that decide whether the peer is gone have refused.
     pub refused_since: Option<Instant>,
-    /// The way to a peer on this host that has lost its mailbox.
-    pub detour: Option<Route>,
+    /// The network route to a peer on this host that has lost its mailbox.
+    pub fallback_route: Option<Route>,
     /// The lane for leases and notifications. It stays the same throughout an epoch.
     pub control: Option<usize>,
-    /// The closed ones that had work, and have yet to report. No lane opens until they have.
+    /// Closed openings that had work, and have yet to report `Closed`. No lane opens until they have.
     draining: Vec<Serial>,
-    /// The last of the likeliest paths to fail. Its reason names the path.
+    /// The latest fault among the likeliest paths. Its reason names the path.
     pub last_fault: Option<(Standing, Fault)>,
 }
 
@@ -91,12 +93,12 @@ impl Lanes {
             slow: 0,
             proven: 0,
             refused_since: None,
-            detour: None,
+            fallback_route: None,
         }
     }
 
-    /// The lanes for work on `route`, within `tier` if that has sound ones. They may not be up yet,
-    /// and are opened, as are the preferred ones that have failed.
+    /// The lanes for work on `route`, within `tier` if that has healthy ones. They may not be up
+    /// yet. They are marked to be opened, as are the preferred lanes that have failed.
     #[inline]
     pub fn choose(&mut self, route: Route, tier: u64) -> u64 {
         let paths = or_else(route.preferred & !(self.failed | self.slow), route.allowed);
@@ -109,7 +111,8 @@ impl Lanes {
     pub fn choose_control(&mut self) -> Option<usize> {
         if self.control.is_none() {
             // One path is enough, and one that is on its way up will do.
-            let allowed = self.detour.map_or(self.peer_info.messages, |route| route.allowed);
+            let allowed =
+                self.fallback_route.map_or(self.peer_info.messages, |route| route.allowed);
             let coming = allowed & (self.open | self.wanted) & !self.failed;
             let first =
                 bits::members(or_else(allowed & self.up, or_else(coming, allowed))).next()?;
@@ -205,14 +208,15 @@ impl Lanes {
         (self.states[lane].quiet_since, self.states[lane].backoff) = (None, Duration::ZERO);
     }
 
-    /// The same where nothing has completed. Its last reading stays, for the next to be held against.
+    /// As `progressed`, for bytes that moved with no completion. The last reading stays as the
+    /// baseline.
     pub fn restart_quiet(&mut self, lane: usize, now: Instant) {
         let state = &mut self.states[lane];
         (state.quiet_since, state.readings.asked, state.backoff) = (Some(now), 0, Duration::ZERO);
     }
 
-    /// Work no longer waits for it.
-    pub fn shun(&mut self, lane: usize) {
+    /// Marks the lane and its path as failed, so that work no longer waits for them.
+    pub fn mark_failed(&mut self, lane: usize) {
         self.failed |= self.peer_info.lanes[lane].path;
         self.shaky |= 1 << lane;
     }
@@ -221,11 +225,11 @@ impl Lanes {
         let state = &mut self.states[lane];
         state.retry_at = Some(now + state.backoff);
         state.backoff = (2 * state.backoff).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
-        self.shun(lane);
+        self.mark_failed(lane);
     }
 
     pub fn forget_failures(&mut self) {
-        (self.failed, self.shaky, self.last_fault, self.detour) = (0, 0, None, None);
+        (self.failed, self.shaky, self.last_fault, self.fallback_route) = (0, 0, None, None);
     }
 
     pub fn close(&mut self, lane: usize, out: &mut Outbox) {

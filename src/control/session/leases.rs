@@ -1,4 +1,5 @@
-//! Our leave to reach the peer's regions, on rails whose keys do not stop RMA that is arriving.
+//! Leases: our permission to access the peer's regions, on rails where closing a registration does
+//! not stop RMA that is arriving.
 
 use std::collections::hash_map::Entry;
 
@@ -12,7 +13,7 @@ use crate::wire::Refusal;
 const REVOCATIONS_IN_A_SERIES: usize = 8;
 const SHARE_IN_A_SERIES: usize = 256;
 
-/// How far a run's legs are known to have their leases, and whether the rest have been asked for.
+/// How many of a request's legs are known to have leases, and whether the rest have been asked for.
 #[derive(Clone, Copy, Default)]
 pub(super) struct LeaseCheck {
     legs_granted: usize,
@@ -21,24 +22,24 @@ pub(super) struct LeaseCheck {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Lease {
-    /// By the request of this number.
+    /// Asked for by the message with this number, and not yet granted.
     Asked(u32),
     Granted {
         is_read_only: bool,
     },
 }
 
-/// Those of one epoch.
+/// The leases of one epoch.
 #[derive(Default)]
 pub(super) struct Leases {
     by_region: FxHashMap<u64, Lease>,
-    /// That of the last request or release.
+    /// The number of the last `Lease` or `Release` message.
     number: u32,
-    /// How many have no answer yet.
+    /// How many leases have been asked for and have no answer yet.
     pub asked: usize,
-    /// The regions to let go of, once no slice reaches them.
+    /// The regions whose leases are to be returned once no slice accesses them.
     pub revoked: FxHashSet<u64>,
-    /// Since all idle ones were last let go.
+    /// The revocations since all idle leases were last returned.
     revocations: usize,
 }
 
@@ -49,7 +50,7 @@ fn regions(job: &Job, first_leg: usize) -> impl Iterator<Item = (usize, u64)> {
 }
 
 impl Leases {
-    /// Whether the job has all that it needs. It is refused if it would write a read-only region.
+    /// Whether the job has all its leases. Fails if the job would write a read-only region.
     #[inline]
     pub fn cover(&self, job: &Job, check: &mut LeaseCheck) -> Result<bool, Refusal> {
         for (leg, region) in regions(job, check.legs_granted) {
@@ -73,7 +74,8 @@ impl Leases {
         self.number
     }
 
-    /// The job's regions that nobody has asked for yet, which the caller then does under this number.
+    /// The job's regions whose leases have yet to be asked for, and the number for the caller's
+    /// message.
     pub fn ask(&mut self, job: &Job, check: &mut LeaseCheck) -> (Vec<u64>, u32) {
         let mut lacking = Vec::new();
         if std::mem::replace(&mut check.has_asked, true) {
@@ -105,13 +107,14 @@ impl Leases {
         self.revocations += 1;
     }
 
-    /// No job runs.
+    /// Gives up every lease. No job may be running.
     pub fn release_all(&mut self) -> (Vec<u64>, u32) {
         self.asked = 0;
         (self.by_region.drain().map(|(region, _)| region).collect(), self.next_number())
     }
 
-    /// The regions to give back now. `jobs` are the running ones, each with whether it has slices out.
+    /// The regions whose leases to return now. `jobs` are the running ones, each with whether it
+    /// has slices in flight.
     ///
     /// Each revocation costs the peer a round trip, so after a series of them all idle leases go.
     pub fn release<'a>(

@@ -1,4 +1,4 @@
-//! Judges a quiet lane by what the network says: it may be slow, or its packets may be lost.
+//! Uses a quiet lane's link statistics to find out whether it is slow or loses its packets.
 
 use std::time::{Duration, Instant};
 
@@ -9,22 +9,22 @@ use crate::request::Clock;
 use crate::request::{Command, Opening};
 use crate::sys::bits;
 
-/// A quiet lane is gauged this many times in a timeout, or more.
+/// A quiet lane's statistics are read at least this many times in a timeout.
 const READINGS_IN_A_TIMEOUT: u32 = 20;
 const LONGEST_INTERVAL: Duration = Duration::from_millis(500);
 /// After this many intervals, a lane whose packets are lost is opened anew.
-const UNHEARD_INTERVALS: u32 = 4;
-/// The same on a congested path, and for a new connection, which may wait behind a full queue.
+const UNACKED_INTERVALS: u32 = 4;
+/// The limit on a congested path, and for a new connection, which may wait behind a full queue.
 const CONGESTED_INTERVALS: u32 = 10;
 
-/// Those of a lane, since an operation last completed on it.
+/// The readings of a lane's statistics since an operation last completed on it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Readings {
-    /// Since it last got on.
+    /// How many readings have been asked for since the lane last made progress.
     pub asked: u32,
     pub last: Option<LinkStats>,
     /// When any byte last arrived at either end.
-    heard_at: Option<Instant>,
+    last_arrival: Option<Instant>,
 }
 
 fn interval(timeout: Duration) -> Duration {
@@ -43,14 +43,14 @@ impl Session {
         let before = self.lanes.states[lane].readings.last.replace(link_stats);
         let arrived = before.map_or(0, |before| link_stats.bytes.saturating_sub(before.bytes));
         if arrived > 0 {
-            self.lanes.states[lane].readings.heard_at = Some(now);
-            self.on_path_heard(lane, now);
+            self.lanes.states[lane].readings.last_arrival = Some(now);
+            self.on_path_alive(lane, now);
         }
         let has_progressed = bits::has(self.lanes.up, lane) && arrived >= LinkStats::PROGRESS_BYTES;
         self.judge_path(lane, link_stats, has_progressed, clock);
         if has_progressed {
             let holds_leases = self.lanes.control == Some(lane) && self.leases.asked > 0;
-            self.excuse_wait(lane, now, |request| {
+            self.discount_wait(lane, now, |request| {
                 (holds_leases && request.is_blocked)
                     || request.dealt.iter().any(|dealt| dealt.lane == lane)
             });
@@ -59,8 +59,9 @@ impl Session {
         }
     }
 
-    /// A lane has got on, so its quiet time does not count against the runs that wait for it.
-    pub(super) fn excuse_wait(
+    /// A lane has made progress, so its quiet time does not count against the requests that wait
+    /// for it.
+    pub(super) fn discount_wait(
         &mut self,
         lane: usize,
         now: Instant,
@@ -74,8 +75,13 @@ impl Session {
         }
     }
 
-    /// Has a lane that is quiet `since` then gauged, if that is due.
-    pub(super) fn link_stats(&mut self, lane: usize, since: Instant, context: &mut Context) {
+    /// Asks for the statistics of a lane that has been quiet `since` then, if a reading is due.
+    pub(super) fn request_link_stats(
+        &mut self,
+        lane: usize,
+        since: Instant,
+        context: &mut Context,
+    ) {
         let Clock { now, timeout, .. } = context.clock;
         let state = &mut self.lanes.states[lane];
         if self.peer_info.lanes[lane].role.is_network()
@@ -96,11 +102,11 @@ impl Session {
         let intervals = if is_congested || link_stats.bytes == 0 {
             CONGESTED_INTERVALS
         } else {
-            UNHEARD_INTERVALS
+            UNACKED_INTERVALS
         };
         let time_limit = intervals * interval(timeout);
         let is_silent =
-            |heard: Option<Instant>| now - since.max(heard.unwrap_or(since)) >= time_limit;
+            |arrival: Option<Instant>| now - since.max(arrival.unwrap_or(since)) >= time_limit;
         // One connection can be crowded out by the others for a while.
         let is_moving = |other: usize| {
             let state = &self.lanes.states[other];
@@ -109,11 +115,11 @@ impl Session {
         let is_path_moving = || bits::members(self.peer_info.lanes[lane].path).any(is_moving);
         if is_congested {
             return !link_stats.is_acknowledged
-                && is_silent(state.path.heard_at)
+                && is_silent(state.path.last_arrival)
                 && !is_path_moving();
         }
         link_stats.is_unheard
-            && is_silent(state.readings.heard_at)
+            && is_silent(state.readings.last_arrival)
             && (now - since >= timeout / 2 || !is_path_moving())
     }
 }

@@ -39,13 +39,14 @@ use crate::sys::logging;
 use crate::sys::warnings::Warnings;
 use crate::wire::Generation;
 
-/// What outlasts any one session, so that nothing starts again when a peer is removed and added.
+/// The state that all sessions share. It outlasts them, so that epochs, notification numbers and
+/// counters do not restart when a peer is removed and added again.
 pub(super) struct Context {
     pub clock: Clock,
     pub outbox: Outbox,
-    /// For each rail.
+    /// The counters of each rail.
     pub counters: Vec<Counters>,
-    /// Of those that have ended.
+    /// The counts of the transfers that have ended.
     pub transfers: TransferCounts,
     pub latency: Latency,
     pub is_closing: bool,
@@ -75,9 +76,10 @@ impl Context {
     }
 }
 
+/// Our state as an initiator towards one peer: its lanes, requests, leases and notifications.
 pub(super) struct Session {
     pub peer_info: Arc<PeerInfo>,
-    /// How many of the application's handles name it. At none it stays only to finish.
+    /// How many of the application's handles name the peer. At zero the session only finishes its work.
     pub handles: usize,
     pub is_scheduled: bool,
     pub counters: Counters,
@@ -91,7 +93,7 @@ pub(super) struct Session {
     deferred: Deferred,
     refusals: Refusals,
     liveness: Liveness,
-    /// That of the peer's keys, as it last answered.
+    /// The generation of the peer's rkeys, as of its last answer.
     generation: Generation,
     abandoned: Option<Abandoned>,
     copies: Option<Copies>,
@@ -129,7 +131,7 @@ impl Session {
             || self.lanes.is_draining()
     }
 
-    /// How much a look at its deadlines has to go through.
+    /// The relative cost of checking the session's deadlines.
     pub fn weight(&self) -> usize {
         1 + self.requests.all.len()
     }
@@ -142,7 +144,7 @@ impl Session {
         !self.notes.is_empty()
     }
 
-    /// Of the notifications that have no transfer to report their loss.
+    /// The unacknowledged bytes of the notifications that have no transfer to report their loss.
     pub fn unconfirmed_bytes(&self) -> usize {
         self.notes.unconfirmed_bytes() + self.deferred.cost
     }
@@ -161,11 +163,11 @@ impl Session {
         }
         let key = self.requests.insert(Request::new(job, note, context.clock.now));
         let request = &mut self.requests.all[key];
-        (request.detour, request.trigger) = (self.lanes.detour, trigger);
+        (request.fallback_route, request.trigger) = (self.lanes.fallback_route, trigger);
         request.follows_note = request.note.is_some() && !self.deferred.is_empty();
         request.job.is_deferred.store(request.is_held(), Relaxed);
         if request.follows_note {
-            self.deferred.push_run(key);
+            self.deferred.push_request(key);
         }
         self.settle(key, context);
     }
@@ -214,7 +216,7 @@ impl Session {
         Ok(())
     }
 
-    /// Ends the run if nothing of it is left.
+    /// Ends the request if nothing of it is left.
     #[inline]
     fn settle(&mut self, key: RequestKey, context: &mut Context) {
         let Some(Request { job, note, failure, started, .. }) = self.requests.remove_if_over(key)
@@ -239,7 +241,7 @@ impl Session {
         }
     }
 
-    /// Starts nothing more of the run, which ends with `error` once it has drained.
+    /// Starts nothing more of the request, which ends with `error` once it has drained.
     fn fail(&mut self, key: RequestKey, error: Error, context: &mut Context) {
         let Some(request) =
             self.requests.all.get_mut(key).filter(|request| request.failure.is_none())
@@ -279,7 +281,7 @@ impl Session {
         self.refusals.end(|refused| std::ptr::eq(refused, job));
         match self.requests.key_of(job) {
             Some(key) => match &mut self.requests.all[key].failure {
-                // Nobody waits to hear whether the peer stays.
+                // A cancelled transfer does not wait to learn whether the peer is exiting.
                 Some((refusal @ Error::Refused { .. }, _)) => *refusal = error,
                 _ => self.fail(key, error, context),
             },

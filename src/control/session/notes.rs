@@ -13,21 +13,21 @@ use crate::route::Job;
 use crate::wire::{Ack, Fragment, Nack, Position};
 
 const WINDOW_FRAGMENTS: usize = 32;
-/// How long the peer's word on its room is believed.
+/// How long the free room that the peer last reported is trusted.
 const ROOM_LIFETIME: Duration = Duration::from_secs(1);
 const RETRY_WHEN_FULL: Duration = Duration::from_millis(100);
 
 struct QueuedNote {
     bytes: Arc<Vec<u8>>,
-    /// The transfer that ends when this is confirmed.
+    /// The transfer that ends when this notification is acknowledged.
     job: Option<Arc<Job>>,
-    /// It never had one.
+    /// The notification never had a transfer, unlike one whose transfer was cancelled.
     is_standalone: bool,
 }
 
 pub(super) struct Notes {
     queue: VecDeque<QueuedNote>,
-    /// The number of the first in the queue.
+    /// The number of the first notification in the queue.
     first: u64,
     cursor: Position,
     /// Where each unconfirmed fragment ends.
@@ -37,7 +37,7 @@ pub(super) struct Notes {
     standalone_cost: usize,
     limit: usize,
     room: Option<(usize, Instant)>,
-    /// Set while the peer has no room for the first.
+    /// When to send again. Set while the peer has no room for the first notification.
     retry_at: Option<Instant>,
 }
 
@@ -67,12 +67,12 @@ impl Notes {
         self.queue.is_empty()
     }
 
-    /// Whether some have no transfer that would report their loss.
+    /// Whether some notification has no transfer that would report its loss.
     pub fn has_standalone(&self) -> bool {
         self.queue.iter().any(|note| note.job.is_none())
     }
 
-    /// How much of the standalone ones is left. It shrinks with each fragment that gets through.
+    /// The bytes left of the standalone notifications, which shrink with each acknowledged fragment.
     pub fn unconfirmed_bytes(&self) -> usize {
         let next = self.in_flight.front().unwrap_or(&self.cursor);
         let is_begun =
@@ -84,7 +84,7 @@ impl Notes {
         !self.in_flight.is_empty()
     }
 
-    /// Whether it waits to try a full peer again, and so for nothing from it.
+    /// Whether sending is paused because the peer is full, so that no reply is expected.
     pub fn is_paused(&self, now: Instant) -> bool {
         self.retry_at.is_some_and(|at| now < at)
     }
@@ -151,7 +151,7 @@ impl Notes {
         match ack.nack.filter(|&(_, attempt)| attempt == self.attempt) {
             Some((Nack::Gap, _)) => self.rewind(),
             Some((Nack::Full, _)) => {
-                // None of the queue has been taken, so its notes can be numbered anew.
+                // The peer has accepted none of the queue, so the notifications can be renumbered.
                 for note in std::mem::take(&mut self.queue) {
                     match note.job {
                         Some(job) => {
@@ -184,7 +184,7 @@ impl Notes {
         true
     }
 
-    /// Ends the transfer, if it awaits its note. The note goes on.
+    /// Ends the transfer, if it only awaits its notification's ack. The notification is still sent.
     pub fn detach(&mut self, job: &Job, error: Error) {
         let place = job.place.load(Relaxed).wrapping_sub(self.first);
         let note = self.queue.get_mut(place as usize);
@@ -194,13 +194,13 @@ impl Notes {
         }
     }
 
-    /// The same for the transfers that pass `test`.
+    /// As `detach`, for all the transfers that pass `test`.
     pub fn detach_all(&mut self, test: impl Fn(&Job) -> bool, error: &Error) {
         let jobs = self.queue.iter_mut().filter_map(|note| note.job.take_if(|job| test(job)));
         jobs.for_each(|job| job.finish(Err(error.clone())));
     }
 
-    /// Drops them all. Gives the number that had no transfer to report that.
+    /// Drops all notifications. Returns how many had no transfer to report their loss.
     pub fn abandon(&mut self, error: &Error) -> usize {
         let unreported = self.queue.iter().filter(|note| note.job.is_none()).count();
         while !self.is_empty() {

@@ -14,7 +14,7 @@ use crate::sys::logging;
 use crate::wire::Body;
 
 pub(super) const RELOAD: &str = "once it is back, remove it and load its new metadata";
-/// How long unlikely paths get to answer, once the likely ones have said that nobody is there.
+/// How long unlikely paths get to answer, once the likely ones have refused the connection.
 const REFUSAL_GRACE: Duration = Duration::from_millis(300);
 
 impl Session {
@@ -39,7 +39,7 @@ impl Session {
 
     pub(super) fn on_lane_up(&mut self, lane: usize, context: &Context) {
         logging::debug!("lane from {} is up", self.describe(lane));
-        if self.lanes.detour.is_some() {
+        if self.lanes.fallback_route.is_some() {
             context.warnings.once(
                 "peers on this host are now reached through the network, which is slower, since \
                  engines' files have been removed from /dev/shm; if a logout did that, set \
@@ -49,10 +49,10 @@ impl Session {
         }
         // The first connection on a path is progress. Later ones could follow each other for ever.
         if self.peer_info.lanes[lane].way.is_some() && !bits::has(self.lanes.proven, lane) {
-            self.excuse_wait(lane, context.clock.now, |request| request.is_blocked);
+            self.discount_wait(lane, context.clock.now, |request| request.is_blocked);
         }
         self.lanes.came_up(lane);
-        self.requests.have_news = true;
+        self.requests.retry_waiting = true;
     }
 
     pub fn on_broken(&mut self, opening: Opening, fault: Fault, context: &mut Context) {
@@ -63,7 +63,7 @@ impl Session {
 
     pub fn on_closed(&mut self, opening: Opening) {
         self.lanes.on_closed(opening.serial);
-        self.requests.have_news = true;
+        self.requests.retry_waiting = true;
     }
 
     pub(super) fn has_alternative(&self, lane: usize) -> bool {
@@ -73,8 +73,8 @@ impl Session {
         bits::has(self.peer_info.network, lane) && alternatives != 0
     }
 
-    /// The lanes whose standing is believed. Behind NAT, a peer may be on another network that has
-    /// the same private addresses.
+    /// The lanes whose `Standing` can be trusted. Behind NAT, a peer may be on another network that
+    /// has the same private addresses.
     fn expected(&self) -> u64 {
         if self.peer_info.advertised == 0 { u64::MAX } else { self.lanes.proven }
     }
@@ -109,14 +109,14 @@ impl Session {
             true => {
                 bits::members(path).any(|lane| self.is_busy(lane)) && fault.cause != Cause::Rejected
             }
-            // It was down from the start, or the peer noticed before we did.
+            // The path was down from the start, or the peer noticed before we did.
             false => fault.cause == Cause::Unreachable && self.would_be_missed(lane),
         };
-        // A lane that delivers is sound, and its peer is slow.
-        let is_sound = way.is_none()
+        // A lane whose packets are acknowledged is healthy, and its peer is slow.
+        let is_healthy = way.is_none()
             && fault.cause == Cause::Aborted
             && self.lanes.states[lane].readings.last.is_some_and(|it| it.is_acknowledged);
-        if is_failover && !is_sound && self.has_alternative(lane) {
+        if is_failover && !is_healthy && self.has_alternative(lane) {
             self.report_failover(lane, &fault.reason, context);
         } else {
             logging::debug!("lane from {} failed: {}", self.describe(lane), fault.reason);
@@ -131,14 +131,14 @@ impl Session {
         if self.lanes.last_fault.as_ref().is_none_or(|(last, _)| standing <= *last) {
             self.lanes.last_fault = Some((standing, Fault { reason, ..fault }));
         }
-        self.requests.have_news = true;
+        self.requests.retry_waiting = true;
         // The peer's last acknowledgement may wait on another lane. The next probe finds it gone again.
         let may_be_confirmed = self.notes.awaits_ack() && self.lanes.control != Some(lane);
         if fault.cause == Cause::Gone && !may_be_confirmed {
             return self.lose(format!("{}; {RELOAD}", fault.reason), context);
         }
         if fault.cause == Cause::Displaced {
-            return self.take_detour(fault.reason, context);
+            return self.fall_back_to_network(fault.reason, context);
         }
         if was_up || fault.cause == Cause::Gone {
             return self.reset(context);
@@ -149,7 +149,7 @@ impl Session {
             Cause::Unreachable => self.lanes.unreachable |= path,
             _ => {}
         }
-        self.believe_refusals(context);
+        self.check_refused_paths(context);
     }
 
     /// What to add to an error about a tcp peer that has never been reached.
@@ -162,8 +162,8 @@ impl Session {
         }
     }
 
-    /// A link may come back, but a host that says that nobody is there is believed.
-    pub(super) fn believe_refusals(&mut self, context: &mut Context) {
+    /// Gives the peer up once its host refuses connections. A link that is only down may come back.
+    pub(super) fn check_refused_paths(&mut self, context: &mut Context) {
         let (all, now) = (self.peer_info.network, context.clock.now);
         let (refused, unreachable) = (self.lanes.refused & all, self.lanes.unreachable);
         if self.lanes.up != 0 || refused == 0 {
@@ -171,7 +171,7 @@ impl Session {
         }
         let proven = self.lanes.proven & self.peer_info.lanes_among(all, |lane| lane.way.is_some());
         let on_link = self.peer_info.lanes_among(all, |lane| lane.standing == Standing::OnLink);
-        let all_have_said =
+        let all_have_failed =
             bits::or_else(proven, on_link) & !refused == 0 && all & !(refused | unreachable) == 0;
         // A host's other addresses may never answer, and behind NAT they may be another host's.
         let decisive =
@@ -179,7 +179,7 @@ impl Session {
         let has_listen_addresses = self.peer_info.lanes.iter().any(|lane| lane.way.is_some());
         let since = &mut self.lanes.refused_since;
         *since = (has_listen_addresses && decisive & !refused == 0).then(|| since.unwrap_or(now));
-        if all_have_said || since.is_some_and(|since| now - since >= REFUSAL_GRACE) {
+        if all_have_failed || since.is_some_and(|since| now - since >= REFUSAL_GRACE) {
             let reason = self.lanes.last_fault.as_ref().map_or("", |(_, fault)| &fault.reason);
             let hint = self.nat_hint();
             let reason = format!("nobody is at its address any more ({reason}); {RELOAD}{hint}");
@@ -189,14 +189,14 @@ impl Session {
     }
 
     /// Turns to the network, since a peer on this host can no longer be reached through shared memory.
-    fn take_detour(&mut self, reason: String, context: &mut Context) {
+    fn fall_back_to_network(&mut self, reason: String, context: &mut Context) {
         if self.peer_info.network == 0 {
             let cure = "start both engines anew, or give them a network to fall back on";
             return self.lose(format!("{reason}; {cure}"), context);
         }
-        let detour = Some(self.peer_info.detour());
-        self.requests.all.values_mut().for_each(|request| request.detour = detour);
-        self.lanes.detour = detour;
+        let fallback_route = Some(self.peer_info.fallback_route());
+        self.requests.all.values_mut().for_each(|request| request.fallback_route = fallback_route);
+        self.lanes.fallback_route = fallback_route;
         self.reset(context);
     }
 
@@ -207,9 +207,9 @@ impl Session {
             (context.next_epoch(), 0, 0);
         (self.leases, self.lanes.refused_since) = Default::default();
         self.requests.all.values_mut().for_each(|request| request.leases = Default::default());
-        self.requests.have_news = true;
+        self.requests.retry_waiting = true;
         self.notes.rewind();
-        self.liveness.reminder = None;
+        self.liveness.reprobe_timer = None;
     }
 
     /// Fails all that is under way. Later work starts afresh.
@@ -217,8 +217,8 @@ impl Session {
         self.give_up(Error::PeerLost { peer: self.peer_info.name(), reason }, context);
     }
 
-    /// Fails the transfers with a peer that is only slow. Standalone notifications go on waiting.
-    pub(super) fn outwait(&mut self, error: Error, context: &mut Context) {
+    /// Fails the transfers to a peer that is only slow. Standalone notifications go on waiting.
+    pub(super) fn fail_stalled(&mut self, error: Error, context: &mut Context) {
         if self.handles == 0 || !self.notes.has_standalone() {
             return self.give_up(error, context);
         }

@@ -1,6 +1,7 @@
 //! Transfers that the peer has refused, and that end once it is known whether the peer stays.
 //!
-//! A process deregisters its memory just before it ends. Its peers have to hear that it has gone.
+//! A process deregisters its memory just before it exits. Its peers should then report a lost peer,
+//! not a refusal.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Refusals {
-    /// Oldest first. Nothing moves for any of them.
+    /// The refused transfers, oldest first. None has anything in flight.
     waiting: VecDeque<(Arc<Job>, Error, Instant)>,
     last_probe: Option<Instant>,
 }
@@ -40,7 +41,7 @@ impl Refusals {
         self.waiting.drain(..count).for_each(|(job, error, _)| job.finish(Err(error)));
     }
 
-    /// Ends those that pass `test` at once, as refused.
+    /// Ends the transfers that pass `test` at once, as refused.
     pub fn end(&mut self, test: impl Fn(&Job) -> bool) {
         self.waiting.retain(|(job, error, _)| {
             let ends = test(job);
@@ -61,7 +62,7 @@ impl Session {
         let now = context.clock.now;
         self.refusals.end_older_than(LONGEST_WAIT.min(context.clock.timeout), now);
         let Some(&(.., since)) = self.refusals.waiting.front() else { return };
-        // This also opens a lane if there is none, which shows whether anybody is there.
+        // This also opens a lane if there is none, which shows whether the peer still listens.
         let Some(lane) = self.lanes.choose_control() else { return };
         if now - since.max(self.refusals.last_probe.unwrap_or(since)) >= GRACE {
             self.refusals.last_probe = Some(now);

@@ -54,10 +54,10 @@ impl Session {
             counters,
             undone,
             has_failed,
-            has_strays,
+            has_abandoned_ops,
             error_kind,
         } = ended;
-        let has_strays = has_strays && self.on_abandoned(opening.lane, context);
+        let has_abandoned_ops = has_abandoned_ops && self.on_abandoned(opening.lane, context);
         self.lanes.states[opening.lane].waiting_since = None;
         match counters.operations {
             0 => self.count(opening.lane, &counters, context),
@@ -76,7 +76,7 @@ impl Session {
             (request.is_failing, request.stuck_since) = (false, None);
         }
         request.is_failing |= has_failed;
-        request.has_strays |= has_strays;
+        request.has_abandoned_ops |= has_abandoned_ops;
         request.has_copies |= has_copies;
         request.replay.extend(undone.into_iter().rev());
         match error_kind.map(|error_kind| *error_kind) {
@@ -97,7 +97,8 @@ impl Session {
             return;
         }
         if head.epoch != self.lanes.epoch {
-            // A peer that leaves on our notification breaks the other lanes as it confirms it.
+            // A peer that exits on our notification breaks the other lanes just as it acknowledges
+            // that.
             if let Reply::Ack(ack) = reply {
                 self.notes.confirm(Position { offset: 0, ..ack.next });
             }
@@ -111,7 +112,7 @@ impl Session {
             Reply::Grant { region, number, is_read_only } => {
                 wire::read_regions(region, tail)
                     .for_each(|id| self.leases.on_grant(id, number, is_read_only));
-                self.requests.have_news = true;
+                self.requests.retry_waiting = true;
                 self.control_progressed();
             }
             Reply::Revoke { region } => {
@@ -131,7 +132,7 @@ impl Session {
                     && let Some(lane) = self.lanes.control
                     && self.peer_info.lanes[lane].way.is_some()
                 {
-                    self.excuse_wait(lane, context.clock.now, |request| request.is_blocked);
+                    self.discount_wait(lane, context.clock.now, |request| request.is_blocked);
                 }
                 self.control_progressed();
             }
@@ -156,7 +157,7 @@ impl Session {
         context: &mut Context,
     ) {
         self.refusals.on_answer(context.clock.now);
-        self.on_path_heard(lane, context.clock.now);
+        self.on_path_alive(lane, context.clock.now);
         self.forget_copies(context);
         if !bits::has(self.lanes.open & !self.lanes.up, lane) {
             return;

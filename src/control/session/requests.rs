@@ -1,4 +1,4 @@
-//! A *run* is one posting of a job: the bytes that are left of it, and the slices that are out.
+//! A *request* is one posting of a job: the bytes that are left of it, and its slices in flight.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -19,13 +19,13 @@ slotmap::new_key_type! {
     pub(super) struct RequestKey;
 }
 
-/// A slice that a worker has.
+/// The control plane's record of a slice that it has given to a worker and that has not ended.
 #[derive(Clone, Copy)]
 pub(super) struct Dealt {
     pub serial: Serial,
     pub lane: usize,
     pub opening: Serial,
-    /// Those that its worker moves or posts.
+    /// The slice's load on its lane: the bytes that the worker copies or posts, so zero if mapped.
     pub bytes: u64,
     pub uses_messages: bool,
 }
@@ -34,39 +34,40 @@ pub(super) struct Request {
     pub job: Arc<Job>,
     pub note: Option<Vec<u8>>,
     pub started: Instant,
-    /// The first byte that has never been dealt, and the ranges that have to go again.
+    /// The first byte that has never been in a slice, and the ranges that have to be sent again.
     next: u64,
     pub replay: Vec<Range<u64>>,
     pub dealt: SmallVec<[Dealt; 1]>,
     pub leases: LeaseCheck,
-    /// The error with which it ends once no slice is out, and since when that is awaited.
+    /// The error with which the request ends once its slices have drained, and when it failed.
     pub failure: Option<(Error, Instant)>,
-    /// Why an operation was rejected. That counts against the run only if the peer proves alive.
+    /// Why an operation was rejected. That fails the request only if the peer proves alive.
     pub rejection: Option<String>,
-    /// Its last operation failed.
+    /// The request's last operation failed.
     pub is_failing: bool,
-    /// It last stopped for want of a lane or a lease.
+    /// The request last stopped for want of a lane or a lease.
     pub is_blocked: bool,
     pub trigger: Option<Trigger>,
-    /// Its notification must not pass one that waits for a stream.
+    /// The request's notification must not overtake one that waits for a GPU stream.
     pub follows_note: bool,
-    /// A NIC may yet retry one of its operations that was cut off, so it does not end.
-    pub has_strays: bool,
-    /// The target's GPU may yet copy bytes of it that were cut off, so it does not end.
+    /// A NIC may yet retry an operation that was cut off, so the request cannot end.
+    pub has_abandoned_ops: bool,
+    /// The target's GPU may yet copy bytes of a write that was cut off, so the request cannot end.
     pub has_copies: bool,
-    /// It has given up mapping.
+    /// Mapping has failed, so the request uses its fallback mode.
     pub is_unmapped: bool,
-    /// Its peer's shared memory is lost, so what was planned within the host takes this way.
-    pub detour: Option<Route>,
+    /// The route that replaces those within the host, once the peer's shared memory is lost.
+    pub fallback_route: Option<Route>,
     is_waiting: bool,
-    /// The watchdog sets it.
+    /// Since when the request has made no progress. The watchdog sets this.
     pub stuck_since: Option<Instant>,
 }
 
 impl Request {
     pub fn new(job: Arc<Job>, note: Option<Vec<u8>>, started: Instant) -> Self {
         let (next, replay, dealt, leases, failure, rejection, stuck_since) = Default::default();
-        let [is_failing, is_blocked, has_strays, has_copies, is_unmapped, is_waiting] = [false; 6];
+        let [is_failing, is_blocked, has_abandoned_ops, has_copies, is_unmapped, is_waiting] =
+            [false; 6];
         Self {
             job,
             note,
@@ -79,10 +80,10 @@ impl Request {
             rejection,
             is_failing,
             is_blocked,
-            has_strays,
+            has_abandoned_ops,
             has_copies,
             is_unmapped,
-            detour: None,
+            fallback_route: None,
             trigger: None,
             follows_note: false,
             is_waiting,
@@ -90,7 +91,7 @@ impl Request {
         }
     }
 
-    /// It could go on, but for a stream.
+    /// Whether the request waits for a GPU stream, its own or an earlier notification's.
     #[inline]
     pub fn is_held(&self) -> bool {
         self.trigger.is_some() || self.follows_note
@@ -107,21 +108,23 @@ impl Request {
     pub fn peek(&self) -> Option<(Range<u64>, Stretch)> {
         let start = (self.has_rest() && !self.is_held())
             .then(|| self.replay.last().map_or(self.next, |range| range.start))?;
-        let maps = !self.is_unmapped && self.detour.is_none();
+        let maps = !self.is_unmapped && self.fallback_route.is_none();
         let mut stretch = match self.job.mapped_at(start).filter(|_| maps) {
             Some(MappedStretch { bytes, .. }) => {
                 Stretch { end: bytes.end, mode: Mode::Mapped, route: self.job.peer_info.mapping }
             }
             None => self.job.stretch_at(start),
         };
-        if let Some(route) = self.detour.filter(|it| it.allowed & stretch.route.allowed == 0) {
+        if let Some(route) =
+            self.fallback_route.filter(|it| it.allowed & stretch.route.allowed == 0)
+        {
             (stretch.mode, stretch.route) = (Mode::Staged, route);
         }
         let end = self.replay.last().map_or(stretch.end, |range| range.end.min(stretch.end));
         Some((start..end, stretch))
     }
 
-    /// What `peek` gave has been dealt as far as `end`.
+    /// The range that `peek` returned has been given to workers as far as `end`.
     #[inline]
     pub fn advance(&mut self, end: u64) {
         match self.replay.pop() {
@@ -130,7 +133,7 @@ impl Request {
         }
     }
 
-    /// The lanes that have one of its slices, and those that have more.
+    /// The lanes that have at least one of the request's slices, and those that have at least two.
     #[inline]
     pub fn lanes_in_use(&self) -> (u64, u64) {
         self.dealt.iter().fold((0, 0), |(once, twice), dealt| {
@@ -142,13 +145,13 @@ impl Request {
 #[derive(Default)]
 pub(super) struct Requests {
     pub all: SlotMap<RequestKey, Request>,
-    /// The bytes of them all.
+    /// The total bytes of all requests.
     pub backlog: u128,
-    /// Those to deal to next, and those that can go on only when lanes or leases change.
+    /// The requests to slice next, and those that can go on only when lanes or leases change.
     pub ready: VecDeque<RequestKey>,
     waiting: Vec<RequestKey>,
-    /// Such a change has come.
-    pub have_news: bool,
+    /// Lanes or leases have changed, so the waiting requests are tried again.
+    pub retry_waiting: bool,
 }
 
 impl Requests {
@@ -173,7 +176,7 @@ impl Requests {
         self.all.get(key).filter(|request| {
             request.dealt.is_empty()
                 && !request.has_rest()
-                && !request.has_strays
+                && !request.has_abandoned_ops
                 && !request.has_copies
         })?;
         self.all.remove(key).inspect(|request| self.backlog -= u128::from(request.job.bytes))
@@ -191,7 +194,7 @@ impl Requests {
 
     #[inline]
     pub fn next_ready(&mut self) -> Option<RequestKey> {
-        if std::mem::take(&mut self.have_news) {
+        if std::mem::take(&mut self.retry_waiting) {
             for key in self.waiting.drain(..).rev() {
                 self.all.get_mut(key).into_iter().for_each(|request| request.is_waiting = false);
                 self.ready.push_front(key);

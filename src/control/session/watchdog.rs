@@ -1,4 +1,4 @@
-//! Keeps every deadline. The paths that run for each slice only clear what this sets.
+//! Checks all of a session's deadlines. The hot paths only clear the timestamps that are set here.
 
 use std::time::{Duration, Instant};
 
@@ -14,16 +14,16 @@ use crate::route::Lane;
 use crate::sys::bits;
 use crate::sys::descriptors::EXHAUSTED;
 
-/// How long a failed or cancelled run may take to drain before its peer's links are cut.
+/// How long a failed or cancelled request may take to drain before its peer's links are cut.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
 /// The part of the timeout after which a lane is given up, if there is another.
 const FAILOVER_DIVISOR: u32 = 5;
-/// The part of the timeout after which a peer that owes a reply is first asked for a sign.
-const REMINDER_DIVISOR: u32 = 10;
+/// The part of the timeout after which a peer that owes a reply is first probed again.
+const REPROBE_DIVISOR: u32 = 10;
 /// How long a connection may take before the peer's other addresses are tried beside it.
 const HEAD_START: Duration = Duration::from_millis(50);
-const UNHEARD: &str = "its host acknowledges nothing that we send";
-const UNHEARD_IN_BULK: &str = "its host has stopped acknowledging, as when a link is down, the MTUs \
+const UNACKED: &str = "its host acknowledges nothing that we send";
+const UNACKED_IN_BULK: &str = "its host has stopped acknowledging, as when a link is down, the MTUs \
                                on the way differ, or a firewall has forgotten the flow";
 const CONGESTED: &str = "the peer answers, but no data gets through a slow or congested network; \
                          lessen its load, check whether the MTUs on the way differ";
@@ -32,37 +32,38 @@ const CONGESTED: &str = "the peer answers, but no data gets through a slow or co
 pub(super) struct Liveness {
     /// Since when we have waited without a sign of life.
     silent_since: Option<Instant>,
-    /// Since when lost packets have stood in for such a sign.
-    excused_since: Option<Instant>,
-    /// Some lane has got on since the last look.
+    /// Since when packet loss has been accepted as the reason for the silence.
+    restarted_since: Option<Instant>,
+    /// Some lane has made progress since the last check.
     has_progressed: bool,
-    /// When a NIC last answered for the peer on a datagram lane. Lanes forget that as they fail over.
+    /// When the peer's NIC last acknowledged on a datagram lane. Kept here, since a failover resets
+    /// lanes.
     pub acknowledged_at: Option<Instant>,
     /// Since when a reply has been awaited, and when to probe next.
-    pub reminder: Option<(Instant, Instant)>,
+    pub reprobe_timer: Option<(Instant, Instant)>,
 }
 
 impl Liveness {
     pub fn on_progress(&mut self) {
-        (self.silent_since, self.excused_since, self.has_progressed) = (None, None, true);
+        (self.silent_since, self.restarted_since, self.has_progressed) = (None, None, true);
     }
 
     pub fn on_reply(&mut self) {
-        (self.silent_since, self.excused_since, self.reminder) = (None, None, None);
+        (self.silent_since, self.restarted_since, self.reprobe_timer) = (None, None, None);
     }
 
-    /// Starts the wait for a sign anew, unless that has gone on for `limit`. Says whether it did.
-    pub fn excuse_silence(&mut self, now: Instant, limit: Duration) -> bool {
-        let is_excused = now - *self.excused_since.get_or_insert(now) < limit;
-        self.silent_since = self.silent_since.filter(|_| !is_excused);
-        is_excused
+    /// Restarts the silence timer, unless restarts have gone on for `limit`. Returns whether it did.
+    pub fn restart_silence(&mut self, now: Instant, limit: Duration) -> bool {
+        let may_restart = now - *self.restarted_since.get_or_insert(now) < limit;
+        self.silent_since = self.silent_since.filter(|_| !may_restart);
+        may_restart
     }
 }
 
 impl Session {
-    /// Forgets how long we have waited, since there is nothing to wait for.
-    pub fn rest(&mut self, context: &mut Context) {
-        // Their probes may be lost, and later work would wait a whole timeout for them.
+    /// Clears the timers, since the session has nothing to wait for.
+    pub fn on_idle(&mut self, context: &mut Context) {
+        // The open lanes' probes may be lost, and later work would wait a whole timeout for them.
         if self.lanes.up == 0 && self.lanes.open != 0 {
             self.start_afresh(context);
         }
@@ -74,7 +75,7 @@ impl Session {
         let Clock { now, timeout, .. } = context.clock;
         let owes_ack = !self.notes.is_paused(now)
             && (!self.notes.is_empty() || !self.leases.revoked.is_empty());
-        // A run that has failed or is held waits only for our own side.
+        // A request that has failed or is held waits only for our own side.
         let awaits_peer = |request: &Request| request.failure.is_none() && !request.is_held();
         let is_expected = owes_ack || self.requests.all.values().any(awaits_peer);
         self.liveness.silent_since = is_expected.then(|| self.liveness.silent_since.unwrap_or(now));
@@ -82,13 +83,13 @@ impl Session {
         if silence >= timeout {
             return self.lose_to_silence(context);
         }
-        self.requests.have_news = true;
+        self.requests.retry_waiting = true;
         self.watch_abandoned(context);
         self.watch_copies(context);
         self.watch_lanes(silence, context);
-        self.believe_refusals(context);
+        self.check_refused_paths(context);
         self.watch_refusals(context);
-        self.remind(context);
+        self.reprobe(context);
         let is_overdue = |request: &Request| {
             request.failure.as_ref().is_some_and(|(_, since)| now - *since >= DRAIN_TIMEOUT)
                 && request
@@ -115,24 +116,24 @@ impl Session {
         }
     }
 
-    /// A target whose reply was lost ends the epoch, and the message that says so can be lost too.
-    /// It says so again to any request, so we probe, ever more rarely, while a reply is awaited.
-    fn remind(&mut self, context: &mut Context) {
+    /// A target whose reply was lost ends the epoch, and its `Stale` can be lost too. It answers
+    /// any request with `Stale` again, so we probe, ever more rarely, while a reply is awaited.
+    fn reprobe(&mut self, context: &mut Context) {
         let Lanes { states, open, up, control, .. } = &self.lanes;
         let control = control.filter(|_| self.leases.asked > 0 || self.notes.awaits_ack());
         let with_messages = bits::set_of(states, |state| state.message_slices > 0);
         let awaited = self.peer_info.network
             & (open & !up | with_messages | control.map_or(0, |lane| 1 << lane));
-        let (now, time_limit) = (context.clock.now, context.clock.timeout / REMINDER_DIVISOR);
-        let reminder = &mut self.liveness.reminder;
-        *reminder = (awaited != 0).then(|| reminder.unwrap_or((now, now + time_limit)));
-        let Some((since, _)) = reminder.filter(|&(_, due)| now >= due) else { return };
-        *reminder = Some((since, now + time_limit.max(now - since)));
+        let (now, time_limit) = (context.clock.now, context.clock.timeout / REPROBE_DIVISOR);
+        let reprobe_timer = &mut self.liveness.reprobe_timer;
+        *reprobe_timer = (awaited != 0).then(|| reprobe_timer.unwrap_or((now, now + time_limit)));
+        let Some((since, _)) = reprobe_timer.filter(|&(_, due)| now >= due) else { return };
+        *reprobe_timer = Some((since, now + time_limit.max(now - since)));
         for lane in bits::members(awaited) {
             let (state, probe) = (self.lanes.states[lane], self.probe(lane));
             let command = match state.quiet_since.is_none_or(|since| now - since < time_limit) {
                 true => Command::Send { on: state.opening, body: probe, tail: None },
-                false => Command::Remind { on: state.opening, probe },
+                false => Command::Reprobe { on: state.opening, probe },
             };
             self.lanes.command(lane, command, &mut context.outbox);
         }
@@ -155,7 +156,7 @@ impl Session {
                 return self.give_up(Error::System { action: "reach a peer", reason }, context);
             }
             Some(Fault { cause: Cause::Unreachable, .. })
-                if !is_host_up || last.contains(UNHEARD_IN_BULK) =>
+                if !is_host_up || last.contains(UNACKED_IN_BULK) =>
             {
                 format!(
                     "{last}; check that its host is up, and the routes, firewalls and MTUs between"
@@ -165,8 +166,10 @@ impl Session {
                 let reason = "only its host answers; see whether its process is suspended, stuck or \
                               out of descriptors";
                 let (peer, timeout) = (self.peer_info.name(), context.clock.timeout);
-                return self
-                    .outwait(Error::Stalled { peer, timeout, reason: reason.into() }, context);
+                return self.fail_stalled(
+                    Error::Stalled { peer, timeout, reason: reason.into() },
+                    context,
+                );
             }
             _ => format!("{last}; check that it runs, and the links with `slingrail selftest`"),
         };
@@ -191,7 +194,7 @@ impl Session {
             if way.is_some() && self.lanes.up & path == 0 && now - since >= HEAD_START {
                 self.lanes.slow |= path;
             }
-            self.link_stats(lane, since, context);
+            self.request_link_stats(lane, since, context);
             let (quiet, is_congested) = (now - since, self.is_congested(lane, context.clock));
             let is_suspect =
                 !is_congested && quiet >= timeout / FAILOVER_DIVISOR && self.has_alternative(lane);
@@ -207,8 +210,8 @@ impl Session {
                     .filter(is_on_it)
                     .for_each(|request| _ = request.stuck_since.get_or_insert(since));
                 let fault = match self.lanes.states[lane].readings.last.filter(|it| it.is_unheard) {
-                    Some(LinkStats { bytes: 0, .. }) => Fault::new(Cause::Unreachable, UNHEARD),
-                    Some(_) => Fault::new(Cause::Unreachable, UNHEARD_IN_BULK),
+                    Some(LinkStats { bytes: 0, .. }) => Fault::new(Cause::Unreachable, UNACKED),
+                    Some(_) => Fault::new(Cause::Unreachable, UNACKED_IN_BULK),
                     None => Fault::new(
                         Cause::Aborted,
                         format!("nothing completed for {:.1?}", now - since),
@@ -216,21 +219,22 @@ impl Session {
                 };
                 self.on_lane_failed(lane, fault, context);
             } else if is_suspect {
-                // A lane that delivers the probe is sound, and its peer is slow.
-                let is_sound =
+                // A lane that delivers the probe is healthy, and its peer is slow.
+                let is_healthy =
                     self.lanes.states[lane].readings.last.is_some_and(|it| it.is_acknowledged);
-                if self.would_be_missed(lane) && !(is_sound && way.is_none()) {
+                if self.would_be_missed(lane) && !(is_healthy && way.is_none()) {
                     self.report_failover(lane, "its probe has no answer", context);
                 }
-                // Its probe goes on.
-                self.lanes.shun(lane);
+                // The lane stays open, so its probe can still be answered.
+                self.lanes.mark_failed(lane);
             }
         }
     }
 
-    /// The runs that have been unable to go on for the whole `limit`, whatever the others did.
+    /// The requests that have been unable to go on for the whole `limit`, whatever the others did.
     fn stuck_requests(&mut self, now: Instant, limit: Duration) -> Vec<RequestKey> {
-        // Then no run is merely waiting for its turn. The rail may have no room for them, for good.
+        // With no progress at all, no request is merely waiting for its turn. The rail may never
+        // have room.
         let stands_still = !std::mem::take(&mut self.liveness.has_progressed);
         let is_stuck = |request: &mut Request| {
             let is_stopped = stands_still

@@ -39,7 +39,7 @@ impl Network {
     }
 
     pub(super) fn read_connections(&mut self, nic: usize) -> bool {
-        let is_ready = |link: &super::Cable| {
+        let is_ready = |link: &super::SimulatedLink| {
             link.to.nic == nic
                 && link.packets.front().is_some_and(|(due, _)| *due <= self.now)
                 && self.is_alive(link.to)

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::{Arrival, Defect, LinkEnd, Medium, Network, Outage, Packet, RmaAccess, Stray};
+use super::{AbandonedOp, Arrival, Defect, LinkEnd, Medium, Network, Outage, Packet, RmaAccess};
 use crate::plan::Operation;
 use crate::rail::{Cause, Fault, LinkId};
 use crate::simulation::{RETRY_WINDOW, TIMEOUT, millis};
@@ -61,19 +61,19 @@ impl Network {
             let Some((_, Packet::Message(bytes))) = self.links[id].packets.pop_front() else {
                 unreachable!("datagrams are messages");
             };
-            let is_heard = self.nics[to.nic].user != 0;
-            if is_heard && (outage.is_none() || self.rng.u8(..4) == 0) {
+            let is_listening = self.nics[to.nic].user != 0;
+            if is_listening && (outage.is_none() || self.rng.u8(..4) == 0) {
                 self.land(from, to.nic, bytes);
             }
             if outage.is_some() {
                 self.break_link(id, unreachable());
-            } else if !is_heard {
+            } else if !is_listening {
                 self.break_link(id, Fault::new(Cause::Refused, "nobody is there"));
             }
         }
     }
 
-    /// Says whether the NIC goes on with it.
+    /// Abandons an operation. Returns whether the NIC goes on retrying it.
     pub(super) fn abandon(&mut self, from: LinkEnd, to: LinkEnd, access: &RmaAccess) -> bool {
         let goes_on = self.kind == Medium::Slingshot;
         if goes_on && access.has_begun {
@@ -82,29 +82,37 @@ impl Network {
                 Operation::Read => (from, access.local.clone(), &access.remote),
             };
             let bytes = self.heap.load(source);
-            // It is reported with the next poll, and its time counts from then.
+            // The operation is reported with the next poll, and the initiator's wait counts from then.
             let until = self.now + RETRY_WINDOW - millis(200);
-            self.strays.push(Stray { from, to, mask: access.mask, pieces, owner, bytes, until });
+            self.abandoned_ops.push(AbandonedOp {
+                from,
+                to,
+                mask: access.mask,
+                pieces,
+                owner,
+                bytes,
+                until,
+            });
             self.abandoned += 1;
         }
         goes_on
     }
 
-    pub(super) fn retry_strays(&mut self) {
-        for stray in std::mem::take(&mut self.strays) {
-            let is_cancelled = self.nics[stray.to.nic].mask != stray.mask
+    pub(super) fn retry_abandoned(&mut self) {
+        for op in std::mem::take(&mut self.abandoned_ops) {
+            let is_cancelled = self.nics[op.to.nic].mask != op.mask
                 && self.defect != Some(Defect::RetriesUnderOldKeys);
-            if self.now >= stray.until
+            if self.now >= op.until
                 || is_cancelled
-                || !self.is_alive(stray.to)
-                || !self.is_alive(stray.owner)
+                || !self.is_alive(op.to)
+                || !self.is_alive(op.owner)
             {
                 continue;
             }
-            if self.outage(stray.from, stray.to).is_some() || self.rng.u8(..8) > 0 {
-                self.strays.push(stray);
+            if self.outage(op.from, op.to).is_some() || self.rng.u8(..8) > 0 {
+                self.abandoned_ops.push(op);
             } else {
-                self.heap.store(&stray.pieces, &stray.bytes);
+                self.heap.store(&op.pieces, &op.bytes);
             }
         }
     }

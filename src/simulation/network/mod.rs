@@ -24,10 +24,11 @@ use crate::wire::Head;
 pub(super) enum Medium {
     /// Like tcp: the target's CPU moves the bytes, and what a closed link has sent still arrives.
     Connected,
-    /// Like efa and verbs: the NIC moves them and checks keys, and a new process takes over the old address.
+    /// Like efa and verbs: the NIC moves the bytes and checks rkeys, and a new process takes over
+    /// the old address.
     Leased,
-    /// Like cxi: the same, and RMA that was cut off can land late, even under a key that has been
-    /// closed, until keys change.
+    /// Like cxi: as `Leased`, and RMA that was cut off can land late, even under an rkey that has
+    /// been closed, until the rkeys change.
     Slingshot,
     /// Like the rail within a host: RMA is over when the call returns, and a death is certain.
     Host,
@@ -35,9 +36,9 @@ pub(super) enum Medium {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Outage {
-    /// Nothing passes, and nothing says so.
+    /// Nothing passes, and no error is reported.
     Silent,
-    /// What is tried fails.
+    /// Every attempt fails with an error.
     Loud,
 }
 
@@ -55,15 +56,15 @@ enum Arrival {
     Event(Event),
 }
 
-/// Where one stream of a NIC is plugged in. Those of one NIC have consecutive numbers.
+/// The state of one stream of a NIC. The streams of one NIC have consecutive numbers.
 #[derive(Default)]
-struct Jack {
-    /// The process that has it open, or zero.
+struct NicStream {
+    /// The process that has the stream open, or zero.
     user: u64,
     arrivals: VecDeque<Arrival>,
     /// The address and length of each registration.
     keys: FxHashMap<u64, (usize, usize)>,
-    /// What peers have to combine those keys with.
+    /// The mask that peers have to combine those keys with, which a change of keys replaces.
     mask: u32,
     free_buffers: Vec<usize>,
     /// For datagrams, the link back to each NIC that has sent one.
@@ -83,14 +84,14 @@ struct RmaAccess {
     local_key: u64,
     remote_key: u64,
     mask: u32,
-    /// Its key was good as it set out.
+    /// The rkey was valid when the operation was posted.
     has_begun: bool,
     local: Vec<(usize, usize)>,
     remote: Vec<(usize, usize)>,
 }
 
 /// An operation that its NIC retries, although its initiator has given it up.
-struct Stray {
+struct AbandonedOp {
     from: LinkEnd,
     to: LinkEnd,
     mask: u32,
@@ -109,7 +110,7 @@ enum Packet {
     Hangup,
 }
 
-struct Cable {
+struct SimulatedLink {
     from: LinkEnd,
     to: LinkEnd,
     owner: Option<u64>,
@@ -127,7 +128,7 @@ pub(super) struct Network {
     pub kind: Medium,
     pub now: Duration,
     pub heap: Rc<Heap>,
-    /// For each NIC.
+    /// The current outage of each NIC.
     pub outages: Vec<Option<Outage>>,
     /// How many streams each NIC has.
     pub streams: usize,
@@ -139,19 +140,20 @@ pub(super) struct Network {
     pub depth: usize,
     /// Whether datagrams overtake each other, as when a real rail tires of waiting for a large one.
     pub reorders: bool,
-    /// Whether RMA is turned away for want of room.
+    /// Whether every RMA post returns `Busy`.
     pub is_jammed: bool,
-    /// If present, gets each datagram's two NICs and head.
+    /// If present, records each datagram's two NICs and head.
     pub tap: Option<Vec<(usize, usize, Head)>>,
     /// How often bytes have gone from one bounce pool to another.
     pub settlements: u64,
-    /// How many operations have been left to their NICs, and how often a rail has changed its keys.
+    /// How many operations have been abandoned to their NICs, and how often a rail has changed its
+    /// keys.
     pub abandoned: u64,
     pub key_changes: u64,
-    strays: Vec<Stray>,
+    abandoned_ops: Vec<AbandonedOp>,
     rng: Rng,
-    nics: Vec<Jack>,
-    links: SlotMap<LinkId, Cable>,
+    nics: Vec<NicStream>,
+    links: SlotMap<LinkId, SimulatedLink>,
     last_key: u64,
 }
 
@@ -165,7 +167,7 @@ impl Network {
             streams,
             gpus_stall_until: Duration::ZERO,
             gpus_hurry: false,
-            nics: (0..nics * streams).map(|_| Jack::default()).collect(),
+            nics: (0..nics * streams).map(|_| NicStream::default()).collect(),
             defect: None,
             depth: 64,
             reorders: false,
@@ -174,7 +176,7 @@ impl Network {
             settlements: 0,
             abandoned: 0,
             key_changes: 0,
-            strays: Vec::new(),
+            abandoned_ops: Vec::new(),
             rng: Rng::with_seed(seed),
             links: SlotMap::default(),
             last_key: 0,
@@ -184,7 +186,7 @@ impl Network {
     /// Moves the clock on, and does what needs no process.
     pub fn advance(&mut self, step: Duration) {
         self.now += step;
-        self.retry_strays();
+        self.retry_abandoned();
         let busy: Vec<_> = self.links.iter().filter(|(_, link)| self.needs_care(link)).collect();
         for id in busy.into_iter().map(|(id, _)| id).collect::<Vec<_>>() {
             match self.kind {
@@ -198,7 +200,7 @@ impl Network {
         }
     }
 
-    fn needs_care(&self, link: &Cable) -> bool {
+    fn needs_care(&self, link: &SimulatedLink) -> bool {
         !link.packets.is_empty()
             || !link.accesses.is_empty()
             || link.closed_at.is_some()
@@ -212,14 +214,14 @@ impl Network {
 
     /// The NICs at either end of the links that carry something.
     pub fn busy_nics(&self) -> Vec<usize> {
-        let is_busy = |link: &&Cable| !link.packets.is_empty() || !link.accesses.is_empty();
+        let is_busy = |link: &&SimulatedLink| !link.packets.is_empty() || !link.accesses.is_empty();
         let ends = self.links.values().filter(is_busy).flat_map(|link| [link.from, link.to]);
         ends.map(|end| end.nic / self.streams).collect()
     }
 
     /// What the processes still hold: links that they opened, registrations and buffers.
     pub fn held(&self) -> [usize; 3] {
-        let is_open = |link: &&Cable| link.owner.is_some() && link.closed_at.is_none();
+        let is_open = |link: &&SimulatedLink| link.owner.is_some() && link.closed_at.is_none();
         let nics = self.nics.iter().filter(|nic| nic.user != 0);
         [
             self.links.values().filter(is_open).count(),
@@ -243,7 +245,16 @@ impl Network {
 
     fn add_link(&mut self, from: LinkEnd, to: LinkEnd, owner: Option<u64>) -> LinkId {
         let (other, packets, accesses, closed_at, mask) = Default::default();
-        self.links.insert(Cable { from, to, owner, other, packets, accesses, closed_at, mask })
+        self.links.insert(SimulatedLink {
+            from,
+            to,
+            owner,
+            other,
+            packets,
+            accesses,
+            closed_at,
+            mask,
+        })
     }
 
     fn push(&mut self, id: LinkId, packet: Packet) {

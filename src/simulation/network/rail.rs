@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Arrival, Jack, LinkEnd, Medium, Network, Outage, Packet, RmaAccess, datagram};
+use super::{Arrival, LinkEnd, Medium, Network, NicStream, Outage, Packet, RmaAccess, datagram};
 use crate::fabric::{Exposure, HOST, Profile, Tuning};
 use crate::rail::{
     Arena, Cause, Event, Fault, LinkId, MessageBuffer, NoBuffer, Opened, Posted, Rail,
@@ -314,7 +314,7 @@ impl Rail for SimulatedRail {
 impl Drop for SimulatedRail {
     fn drop(&mut self) {
         let network = &mut *self.network.borrow_mut();
-        network.nics[self.end.nic] = Jack::default();
+        network.nics[self.end.nic] = NicStream::default();
         let ours = network.links.iter().filter(|(_, link)| link.from == self.end);
         for link in ours.map(|(id, _)| id).collect::<Vec<_>>() {
             let to = network.links[link].to;

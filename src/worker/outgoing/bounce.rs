@@ -1,7 +1,8 @@
-//! Packed flights whose bytes pass through the bounce pools of both sides, and never through the host.
+//! Packed operations whose bytes pass through both sides' GPU bounce pools, and never the host.
 //!
-//! A write gathers, offers, and settles once the target has fetched. A read asks the target to
-//! gather, fetches, settles, and scatters once the target has confirmed that it kept its slot.
+//! A write gathers into a slot, sends `Offer`, and sends `Settle` once the target has read the
+//! slot. A read sends `Gather`, reads the target's slot, sends `Settle`, and scatters once the
+//! target has confirmed that it kept its slot until then.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -17,13 +18,13 @@ use crate::sys::bits;
 use crate::wire::{Body, RemoteKey};
 use crate::worker::ports::Ports;
 
-/// How many messages go through the host once the peer's bounce pool has turned one away.
-pub(super) const SHUNNED_MESSAGES: u8 = 16;
+/// How many messages go through the host once the peer's bounce pool has refused one.
+pub(super) const BYPASS_MESSAGES: u8 = 16;
 
-/// What a flight has in our bounce pool.
+/// An operation's slot in our bounce pool.
 pub(super) struct Stored {
     pub slot: Arc<BounceSlot>,
-    /// Whoever wants its bytes has them.
+    /// The receiving side has read the bytes into its own slot.
     pub is_fetched: bool,
 }
 
@@ -53,21 +54,22 @@ impl Outgoing {
         }
     }
 
-    /// Starts the reads of the slots that peers have filled. Says whether any went.
+    /// Posts the reads of the slots that peers have filled. Returns whether any was posted.
     #[inline]
     pub(super) fn post_fetches(&mut self, ports: &mut Ports) -> bool {
         let waiting = self.fetches.len();
         for _ in 0..waiting {
             let Some((key, at)) = self.fetches.pop_front() else { break };
             let stored = self.stored.get(&key).filter(|stored| !stored.is_fetched);
-            let (Some(stored), Some(&Op { turn, span, stage: Stage::Relayed, .. })) =
+            let (Some(stored), Some(&Op { turn, span, stage: Stage::AwaitingReply, .. })) =
                 (stored, self.ops.get(key))
             else {
                 continue;
             };
             let Some(port) = self.endpoints[turn.endpoint].port else { continue };
             let rma = stored.slot.fetch(at, span.bytes());
-            // SAFETY: the flight keeps the slot until it has ended, and a bounce pool stays registered.
+            // SAFETY: the operation keeps the slot until it has ended, and a bounce pool stays
+            // registered.
             match unsafe { ports.rail(port).post(port.link, &rma, key.data().as_ffi()) } {
                 Posted::Busy => self.fetches.push_back((key, at)),
                 Posted::Pending => self.enter_stage(key, Stage::Rma),
@@ -77,7 +79,7 @@ impl Outgoing {
         self.fetches.len() < waiting
     }
 
-    /// The flight's bytes have gone from one bounce pool to the other.
+    /// Sends `Settle`, once the operation's bytes have gone from one bounce pool to the other.
     pub(super) fn settle(&mut self, key: OpKey, ports: &mut Ports) {
         let endpoint = &self.endpoints[self.ops[key].turn.endpoint];
         let (Some(port), Some(stored)) = (endpoint.port, self.stored.get_mut(&key)) else {
@@ -85,7 +87,7 @@ impl Outgoing {
         };
         stored.is_fetched = true;
         let body = Body::Settle { operation: key.data().as_ffi() };
-        ports.tell(port, endpoint.head(self.instance, body), None);
-        self.enter_stage(key, Stage::Relayed);
+        ports.send_or_queue(port, endpoint.head(self.instance, body), None);
+        self.enter_stage(key, Stage::AwaitingReply);
     }
 }

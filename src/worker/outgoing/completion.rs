@@ -1,7 +1,7 @@
-//! The completion path: what the rails, the GPU and the peer say of a flight.
+//! The completion path: ends operations on the rails' and the GPU's completions and the peer's replies.
 
 use super::Outgoing;
-use super::bounce::SHUNNED_MESSAGES;
+use super::bounce::BYPASS_MESSAGES;
 use super::state::{Op, OpKey, Stage, key_of};
 use crate::device::Packing;
 use crate::error::Error;
@@ -14,7 +14,7 @@ use crate::worker::ports::Ports;
 use crate::worker::staging::{Copied, CopyRequest, Staging};
 
 impl Outgoing {
-    /// Ends RMA. If it failed, its lane has failed too.
+    /// Handles an RMA completion. An error also fails the operation's lane.
     #[inline]
     pub fn on_completed(&mut self, token: Token, result: Result<(), Fault>, ports: &mut Ports) {
         let Err(fault) = result else {
@@ -31,10 +31,10 @@ impl Outgoing {
                 task.error_kind
                     .get_or_insert_with(|| Box::new(SliceError::Rejected(fault.reason.clone())));
             }
-            (Some(task), None, Cause::Abandoned) => task.has_strays = true,
+            (Some(task), None, Cause::Abandoned) => task.has_abandoned_ops = true,
             _ => {}
         }
-        self.break_off(turn.endpoint, fault);
+        self.fail_endpoint(turn.endpoint, fault);
         self.retire(key_of(token), false);
     }
 
@@ -94,7 +94,7 @@ impl Outgoing {
         in_stage[stage as usize] += 1;
     }
 
-    /// Ends a flight whose transfer cannot succeed.
+    /// Ends an operation whose transfer cannot succeed.
     pub(super) fn fail(&mut self, key: OpKey, error: Error) {
         let serial = self.ops[key].task;
         let task = self.tasks.get_mut(&serial).filter(|task| !task.is_halted);
@@ -114,7 +114,7 @@ impl Outgoing {
         let Op { task, turn, .. } = self.ops[key];
         let goes_on = !self.endpoints[turn.endpoint].is_stopped && !self.tasks[&task].is_halted;
         if goes_on && error.is_none() && packing == Packing::Gather {
-            self.enter_stage(key, Stage::Relayed);
+            self.enter_stage(key, Stage::AwaitingReply);
             return ports.rail(port).send(port.link, buffer);
         }
         ports.rail(port).recycle(buffer);
@@ -124,7 +124,7 @@ impl Outgoing {
         }
     }
 
-    /// Takes the reply to a relay. Gives the buffer back unless it has been used.
+    /// Handles the reply to an active message. Returns the buffer unless it has been consumed.
     pub fn on_message_reply(
         &mut self,
         head: &Head,
@@ -136,7 +136,8 @@ impl Outgoing {
     ) -> Option<MessageBuffer> {
         let key = key_of(token);
         let is_awaited = |op: &&Op| {
-            op.stage == Stage::Relayed && self.endpoints[op.turn.endpoint].is_answered_by(head)
+            op.stage == Stage::AwaitingReply
+                && self.endpoints[op.turn.endpoint].is_answered_by(head)
         };
         let Some(&Op { task, turn, span, .. }) = self.ops.get(key).filter(is_awaited) else {
             return Some(buffer);
@@ -156,7 +157,7 @@ impl Outgoing {
                 self.retire(key, false);
             }
             Reply::Relayed { refusal: Some(Refusal::NoBouncePool), .. } if is_fetched.is_some() => {
-                self.endpoints[turn.endpoint].skips_bounce_pools = SHUNNED_MESSAGES;
+                self.endpoints[turn.endpoint].skips_bounce_pools = BYPASS_MESSAGES;
                 self.retire(key, false);
             }
             Reply::Relayed { refusal: Some(refusal), .. } => {

@@ -1,4 +1,4 @@
-//! Mapped tasks, each of whose flights is one launch on our own GPU.
+//! Mapped tasks, each of whose operations is one launch on our own GPU.
 
 use slotmap::Key;
 
@@ -15,13 +15,13 @@ const MOST_LAUNCHES: usize = 32;
 
 impl Outgoing {
     pub(super) fn post_mapped(&mut self, serial: Serial, spent: &mut u64, clock: Clock) -> Pause {
-        let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Resting };
+        let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Idle };
         let (job, turn, Cursor { leg, span, .. }) = (&*task.job, task.turn, task.cursor);
         let (endpoint, bytes) = (&mut self.endpoints[turn.endpoint], task.cursor.rest(job));
         let window = job.peer_info.rail(endpoint.opening.lane).tuning.launch_bytes as u64;
         let queue = &mut endpoint.queues[turn.queue];
         if queue.bytes > window || queue.ops >= MOST_LAUNCHES {
-            return Pause::Resting;
+            return Pause::Idle;
         }
         let key = self.ops.insert(Op { task: serial, turn, leg, span, stage: Stage::Copying });
         // SAFETY: a slice lies in one stretch, and its job's regions stay until it has ended.
@@ -29,7 +29,7 @@ impl Outgoing {
             unsafe { self.launches.launch(job, bytes.clone(), key.data().as_ffi(), clock) };
         let error_kind = match launched {
             Launched::Until(end) => {
-                // Its span goes on past its first leg.
+                // A launch's span can extend past its first leg.
                 self.ops[key].span.end = span.start + (end - bytes.start);
                 *spent += OPERATION_COST;
                 queue.bytes += end - bytes.start;
@@ -42,7 +42,7 @@ impl Outgoing {
             Launched::Preparing | Launched::Waiting => {
                 endpoint.is_preparing |= matches!(launched, Launched::Preparing);
                 self.ops.remove(key);
-                return Pause::HeldUp;
+                return Pause::Busy;
             }
             Launched::Declined(reason) if job.has_to_map() => {
                 SliceError::Fatal(Error::StagingForbidden(reason))
@@ -56,7 +56,7 @@ impl Outgoing {
         Pause::None
     }
 
-    /// Ends the flights whose launches have ended. Says whether there were any.
+    /// Ends the operations whose launches have ended. Returns whether there were any.
     #[inline]
     pub fn collect_launches(&mut self, clock: Clock) -> bool {
         let mut any = false;

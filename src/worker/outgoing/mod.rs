@@ -24,8 +24,8 @@ use crate::request::{Opening, Payload, Port, Serial, Slice, WorkerEvent};
 use crate::route::{Lane, PeerInfo, SizeClass};
 use crate::wire::{Body, RemoteKey};
 
-/// How often a busy lane tells the control plane that it is getting on.
-const PULSE: Duration = Duration::from_millis(2);
+/// How often a busy lane reports progress to the control plane.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(2);
 
 pub(super) struct Outgoing {
     instance: u64,
@@ -35,25 +35,25 @@ pub(super) struct Outgoing {
     ops: SlotMap<OpKey, Op>,
     pub launches: Launches,
     stored: FxHashMap<OpKey, Stored>,
-    /// The flights whose bytes wait in a peer's bounce pool.
+    /// The operations whose bytes wait in a peer's bounce pool.
     fetches: VecDeque<(OpKey, RemoteKey)>,
     /// How many of the tasks are bulk.
     bulk: usize,
     /// The queues that have something to post and room in their windows, in order of turn.
     schedule: VecDeque<TurnKey>,
-    /// The endpoints that have had tasks since the last pulse.
-    pulsing: Vec<EndpointKey>,
-    next_pulse: Instant,
+    /// The endpoints that have had tasks since the last progress report.
+    reporting: Vec<EndpointKey>,
+    next_report: Instant,
     reports: Vec<WorkerEvent>,
     /// Scratch space.
-    held_up: Vec<TurnKey>,
+    busy_queues: Vec<TurnKey>,
     extents: Vec<Extent>,
 }
 
 impl Outgoing {
     pub fn new(instance: u64, now: Instant) -> Self {
         let (endpoints, by_serial, tasks, ops, schedule) = Default::default();
-        let (pulsing, reports, held_up, extents) = Default::default();
+        let (reporting, reports, busy_queues, extents) = Default::default();
         Self {
             instance,
             endpoints,
@@ -65,10 +65,10 @@ impl Outgoing {
             fetches: VecDeque::new(),
             bulk: 0,
             schedule,
-            pulsing,
-            next_pulse: now,
+            reporting,
+            next_report: now,
             reports,
-            held_up,
+            busy_queues,
             extents,
         }
     }
@@ -103,16 +103,16 @@ impl Outgoing {
         let port = link.as_ref().ok().map(|&link| ports.port(place, link));
         let key = self.endpoints.insert(Endpoint::new(opening, peer_info, epoch, port));
         self.by_serial.insert(opening.serial, key);
-        link.err().into_iter().for_each(|fault| self.break_off(key, fault));
+        link.err().into_iter().for_each(|fault| self.fail_endpoint(key, fault));
     }
 
     pub fn on_broken(&mut self, opening: Serial, fault: Fault) {
         if let Some((key, _)) = self.endpoint(opening) {
-            self.break_off(key, fault);
+            self.fail_endpoint(key, fault);
         }
     }
 
-    fn break_off(&mut self, key: EndpointKey, fault: Fault) {
+    fn fail_endpoint(&mut self, key: EndpointKey, fault: Fault) {
         let endpoint = &mut self.endpoints[key];
         if !std::mem::replace(&mut endpoint.is_stopped, true) {
             self.reports.push(WorkerEvent::Broken { opening: endpoint.opening, fault });
@@ -136,7 +136,7 @@ impl Outgoing {
             endpoint.queues.iter_mut().flat_map(|queue| queue.tasks.drain(..)).collect();
         queued.into_iter().for_each(|task| self.stop(task));
         let unanswered: Vec<_> = (self.ops.iter())
-            .filter(|(_, op)| op.turn.endpoint == key && op.stage == Stage::Relayed)
+            .filter(|(_, op)| op.turn.endpoint == key && op.stage == Stage::AwaitingReply)
             .map(|(op, _)| op)
             .collect();
         unanswered.into_iter().for_each(|op| self.retire(op, false));
@@ -161,16 +161,16 @@ impl Outgoing {
         if let Some((_, endpoint)) = self.endpoint(opening)
             && let Some(port) = endpoint.port
         {
-            ports.tell(port, endpoint.head(instance, body), tail);
+            ports.send_or_queue(port, endpoint.head(instance, body), tail);
         }
     }
 
-    pub fn remind(&mut self, opening: Serial, probe: Body, ports: &mut Ports) {
+    pub fn reprobe(&mut self, opening: Serial, probe: Body, ports: &mut Ports) {
         let instance = self.instance;
         if let Some((_, endpoint)) = self.endpoint(opening)
             && let Some(port) = endpoint.port.filter(|&port| !ports.is_busy(port))
         {
-            ports.tell(port, endpoint.head(instance, probe), None);
+            ports.send_or_queue(port, endpoint.head(instance, probe), None);
         }
     }
 
@@ -198,8 +198,8 @@ impl Outgoing {
                 _ => self.schedule.push_back(task.turn),
             }
         }
-        if !std::mem::replace(&mut endpoint.is_pulsing, true) {
-            self.pulsing.push(key);
+        if !std::mem::replace(&mut endpoint.is_reporting, true) {
+            self.reporting.push(key);
         }
         endpoint.tasks += 1;
         self.bulk += usize::from(task.is_bulk());
@@ -211,7 +211,7 @@ impl Outgoing {
         self.stop(serial);
     }
 
-    /// Starts no more of a task. Its queue finds that out in its turn.
+    /// Posts no more of a task. Its queue drops the entry when that reaches the front.
     fn stop(&mut self, serial: Serial) {
         if let Some(task) = self.tasks.get_mut(&serial) {
             task.drop_rest();
@@ -233,11 +233,11 @@ impl Outgoing {
     #[inline]
     pub fn report(&mut self, now: Instant, reports: &mut Vec<WorkerEvent>) {
         reports.append(&mut self.reports);
-        if self.pulsing.is_empty() || now < self.next_pulse {
+        if self.reporting.is_empty() || now < self.next_report {
             return;
         }
-        self.next_pulse = now + PULSE;
-        self.pulsing.retain(|&key| {
+        self.next_report = now + PROGRESS_INTERVAL;
+        self.reporting.retain(|&key| {
             let Some(endpoint) = self.endpoints.get_mut(key) else { return false };
             // A wait for our own GPU is not the peer's fault.
             let is_preparing = std::mem::take(&mut endpoint.is_preparing);
@@ -248,8 +248,8 @@ impl Outgoing {
                 let counters = std::mem::take(&mut endpoint.counters);
                 reports.push(WorkerEvent::Progress { opening: endpoint.opening, counters });
             }
-            endpoint.is_pulsing = endpoint.tasks > 0;
-            endpoint.is_pulsing
+            endpoint.is_reporting = endpoint.tasks > 0;
+            endpoint.is_reporting
         });
     }
 }

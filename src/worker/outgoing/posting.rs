@@ -15,7 +15,7 @@ use crate::sys::checked_copy;
 use crate::sys::maps::Protection;
 use crate::wire::{self, ActiveMessage, Body, HEAD_BYTES, MAX_ROWS, ROW_BYTES, Source};
 use crate::worker::ports::Ports;
-use crate::worker::staging::{CopyRequest, PackedAt, Party, Staging, bad_page};
+use crate::worker::staging::{CopyOwner, CopyRequest, PackedAt, Staging, bad_page};
 
 /// What an operation costs a turn at least, in bytes that the CPU could have moved.
 pub(super) const OPERATION_COST: u64 = 4096;
@@ -23,16 +23,16 @@ pub(super) const OPERATION_COST: u64 = 4096;
 /// Why a queue stopped posting.
 #[derive(PartialEq, Eq)]
 pub(super) enum Pause {
-    /// It could go on.
+    /// The queue has more to post.
     None,
-    /// The rail has no room, and no event will say when it has.
-    HeldUp,
-    /// It is empty, or its window is full.
-    Resting,
+    /// The rail has no room, and no event will signal when it has.
+    Busy,
+    /// The queue is empty, or its window is full.
+    Idle,
 }
 
 impl Outgoing {
-    /// Posts about `budget` bytes. Says whether anything went.
+    /// Posts about `budget` bytes. Returns whether anything was posted.
     #[inline]
     pub fn post(
         &mut self,
@@ -46,9 +46,9 @@ impl Outgoing {
         while let Some(turn) = (spent < budget).then(|| self.schedule.pop_front()).flatten() {
             let before = spent;
             match self.burst(turn, &mut spent, budget, clock, ports, staging) {
-                Pause::HeldUp if spent == before => self.held_up.push(turn),
-                Pause::HeldUp | Pause::None => self.schedule.push_back(turn),
-                Pause::Resting => {
+                Pause::Busy if spent == before => self.busy_queues.push(turn),
+                Pause::Busy | Pause::None => self.schedule.push_back(turn),
+                Pause::Idle => {
                     let endpoint = self.endpoints.get_mut(turn.endpoint);
                     endpoint
                         .into_iter()
@@ -56,8 +56,8 @@ impl Outgoing {
                 }
             }
         }
-        // Those that got nothing are the first to get the room that comes free.
-        while let Some(turn) = self.held_up.pop() {
+        // The queues that posted nothing are the first to get the room that comes free.
+        while let Some(turn) = self.busy_queues.pop() {
             self.schedule.push_front(turn);
         }
         spent > 0 || has_fetched
@@ -73,7 +73,7 @@ impl Outgoing {
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> Pause {
-        let Some(endpoint) = self.endpoints.get(turn.endpoint) else { return Pause::Resting };
+        let Some(endpoint) = self.endpoints.get(turn.endpoint) else { return Pause::Idle };
         let until = budget.min(
             *spent + endpoint.peer_info.rail(endpoint.opening.lane).tuning.operation_bytes as u64,
         );
@@ -82,7 +82,7 @@ impl Outgoing {
             let (port, queue) =
                 (endpoint.port.filter(|_| !endpoint.is_stopped), &mut endpoint.queues[turn.queue]);
             let (Some(port), Some(&serial)) = (port, queue.tasks.front()) else {
-                return Pause::Resting;
+                return Pause::Idle;
             };
             let pause = match self.tasks.get(&serial).filter(|task| !task.cursor.is_at_end()) {
                 None => {
@@ -102,7 +102,7 @@ impl Outgoing {
         }
     }
 
-    /// Posts a task's operations, as far as the end of the leg in hand.
+    /// Posts a task's operations, as far as the end of its current leg.
     #[inline]
     fn post_rma(
         &mut self,
@@ -112,7 +112,7 @@ impl Outgoing {
         until: u64,
         ports: &mut Ports,
     ) -> Pause {
-        let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Resting };
+        let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Idle };
         let (job, turn, number) = (&*task.job, task.turn, task.cursor.leg);
         let (endpoint, leg) = (&mut self.endpoints[turn.endpoint], &job.legs[number]);
         let (lane, attributes) = (
@@ -140,7 +140,7 @@ impl Outgoing {
             if rest.bytes() == 0 || *spent >= until {
                 break (Pause::None, None);
             } else if queue.bytes >= attributes.tuning.window_bytes as u64 {
-                break (Pause::Resting, None);
+                break (Pause::Idle, None);
             }
             let (span, _, after) = leg.group.split(
                 rest,
@@ -158,7 +158,7 @@ impl Outgoing {
                 is_sound.then(|| unsafe { rail.post(port.link, &rma, key.data().as_ffi()) });
             if let Some(Posted::Busy) = posted {
                 self.ops.remove(key);
-                break (Pause::HeldUp, None);
+                break (Pause::Busy, None);
             }
             *spent +=
                 OPERATION_COST.max(if lane.role == Role::Hardware { 0 } else { span.bytes() });
@@ -180,7 +180,8 @@ impl Outgoing {
         pause
     }
 
-    /// Asks the target to copy some pieces, whose bytes travel in this message or in its reply.
+    /// Sends an active message that has the target copy some pieces. Their bytes travel in the
+    /// message or in its reply.
     fn post_message(
         &mut self,
         serial: Serial,
@@ -190,12 +191,12 @@ impl Outgoing {
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> Pause {
-        let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Resting };
+        let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Idle };
         let (job, turn, number) = (&*task.job, task.turn, task.cursor.leg);
         let (endpoint, leg) = (&mut self.endpoints[turn.endpoint], &job.legs[number]);
         let lane = endpoint.opening.lane;
         if endpoint.queues[turn.queue].ops >= job.peer_info.rail(lane).tuning.window_messages {
-            return Pause::Resting;
+            return Pause::Idle;
         }
         let room = job.peer_info.lanes[lane].message_bytes - HEAD_BYTES - wire::table_bytes(1);
         let (slot, (budget, overhead, most_rows)) =
@@ -203,7 +204,7 @@ impl Outgoing {
                 Some((Vacancy::Taken(slot), bytes)) => {
                     (Some(slot), (bytes, 0, MAX_ROWS.min((room - Source::BYTES) / ROW_BYTES)))
                 }
-                Some((Vacancy::Wait, _)) => return Pause::HeldUp,
+                Some((Vacancy::Wait, _)) => return Pause::Busy,
                 Some((Vacancy::Full, _)) | None => (None, (room, ROW_BYTES, MAX_ROWS)),
             };
         let (span, rows, rest) =
@@ -215,18 +216,23 @@ impl Outgoing {
             None => span.bytes(),
         };
         let Ok(mut buffer) = ports.reserve(port, table_bytes + carried as usize) else {
-            return Pause::HeldUp;
+            return Pause::Busy;
         };
 
-        let key =
-            self.ops.insert(Op { task: serial, turn, leg: number, span, stage: Stage::Relayed });
+        let key = self.ops.insert(Op {
+            task: serial,
+            turn,
+            leg: number,
+            span,
+            stage: Stage::AwaitingReply,
+        });
         *spent += OPERATION_COST.max(carried + table_bytes as u64);
         endpoint.skips_bounce_pools = endpoint.skips_bounce_pools.saturating_sub(1);
         let queue = &mut endpoint.queues[turn.queue];
         queue.bytes += span.bytes();
         queue.ops += 1;
         task.ops += 1;
-        endpoint.in_stage[Stage::Relayed as usize] += 1;
+        endpoint.in_stage[Stage::AwaitingReply as usize] += 1;
         task.cursor.advance(job, rest);
         let (region, segment) = (job.remote(leg).id, leg.group.segments.remote_segment);
         let (operation, absences) = (key.data().as_ffi(), endpoint.absences);
@@ -255,7 +261,7 @@ impl Outgoing {
         Pause::None
     }
 
-    /// Copies between a flight's local pieces and its slot, or else the end of the buffer.
+    /// Copies between an operation's local pieces and its bounce slot, or else the end of the buffer.
     pub(super) fn copy(
         &mut self,
         key: OpKey,
@@ -284,7 +290,7 @@ impl Outgoing {
             None => PackedAt::Tail(buffer.bytes().len() - span.bytes() as usize),
         };
         let copy_request =
-            CopyRequest { party: Party::Initiator(token), packing, port, buffer, packed_at };
+            CopyRequest { owner: CopyOwner::Initiator(token), packing, port, buffer, packed_at };
         // SAFETY: the plan keeps pieces inside their region, which stays until the slice has ended.
         if let Some(copied) = unsafe { staging.copy(copy_request, local, &self.extents) } {
             self.on_copied(token, copied, ports);

@@ -1,4 +1,5 @@
-//! An open lane is an *endpoint*, a slice in hand a *task*, and each of its operations a *flight*.
+//! A worker's state as an initiator: an *endpoint* for each open lane, a *task* for each slice, and
+//! an *op* for each operation in flight.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -28,12 +29,13 @@ pub(super) struct TurnKey {
     pub queue: usize,
 }
 
-/// The tasks of one size class that are all direct or all relayed, or the mapped ones of one stream. Each has a window to itself.
+/// The tasks of one size class that all use RMA or all use active messages, or the mapped ones of
+/// one stream. Each queue has its own window.
 #[derive(Default)]
 pub(super) struct TaskQueue {
-    /// It may name some that have ended.
+    /// Some of these tasks may have ended.
     pub tasks: VecDeque<Serial>,
-    /// What is in flight.
+    /// The bytes and the operations in flight.
     pub bytes: u64,
     pub ops: usize,
     pub is_scheduled: bool,
@@ -43,32 +45,32 @@ pub(super) struct Endpoint {
     pub opening: Opening,
     pub peer_info: Arc<PeerInfo>,
     pub epoch: u64,
-    /// Absent if it never opened, and once it is closed.
+    /// `None` if the link never opened, and once it is closed.
     pub port: Option<Port>,
     pub queues: [TaskQueue; 8],
     pub tasks: usize,
-    /// How many flights are in each stage.
+    /// How many operations are in each stage.
     pub in_stage: [usize; 3],
-    /// Since the last report.
+    /// The counts since the last report.
     pub counters: Counters,
-    /// It has broken or been closed, and posts nothing more.
+    /// The endpoint has broken or been closed, and posts nothing more.
     pub is_stopped: bool,
-    /// It has been closed and has yet to say so.
+    /// The endpoint has been closed, and has yet to report `Closed`.
     pub is_closing: bool,
     pub is_closed: bool,
-    pub is_pulsing: bool,
+    pub is_reporting: bool,
     /// A mapped task has waited for our own side since the last report.
     pub is_preparing: bool,
-    /// For this many more messages.
+    /// How many more messages bypass the bounce pools.
     pub skips_bounce_pools: u8,
-    /// The target's, as far as it has told us.
+    /// How often the target has been suspended, as far as its replies have shown.
     pub absences: u32,
 }
 
 impl Endpoint {
     pub fn new(opening: Opening, peer_info: Arc<PeerInfo>, epoch: u64, port: Option<Port>) -> Self {
         let (queues, tasks, in_stage, counters) = Default::default();
-        let [is_stopped, is_closed, is_pulsing, is_closing] = [false; 4];
+        let [is_stopped, is_closed, is_reporting, is_closing] = [false; 4];
         Self {
             opening,
             peer_info,
@@ -81,7 +83,7 @@ impl Endpoint {
             is_stopped,
             is_closing,
             is_closed,
-            is_pulsing,
+            is_reporting,
             is_preparing: false,
             skips_bounce_pools: 0,
             absences: 0,
@@ -102,9 +104,9 @@ impl Endpoint {
 #[derive(Clone, Copy)]
 pub(super) struct Cursor {
     pub leg: usize,
-    /// Of that leg. It is empty only at the end.
+    /// What is left of that leg. Empty only at the end of the slice.
     pub span: Span,
-    /// In the job's bytes.
+    /// The slice's end, as an offset in the job's bytes.
     end: u64,
 }
 
@@ -119,7 +121,7 @@ impl Cursor {
         }
     }
 
-    /// Of its span, only `rest` is left.
+    /// Records that only `rest` is left of the span, and moves to the next leg if that is empty.
     #[inline]
     pub fn advance(&mut self, job: &Job, rest: Span) {
         self.span = rest;
@@ -131,7 +133,7 @@ impl Cursor {
         }
     }
 
-    /// In the job's bytes.
+    /// The range of the job's bytes that has yet to be posted.
     pub fn rest(&self, job: &Job) -> Range<u64> {
         job.legs[self.leg].start + self.span.start..self.end
     }
@@ -151,6 +153,7 @@ impl Cursor {
     }
 }
 
+/// A worker's state for one slice: what is left to post, the operations in flight, and the result.
 pub(super) struct Task {
     pub request: u64,
     pub job: Arc<Job>,
@@ -162,10 +165,10 @@ pub(super) struct Task {
     pub error_kind: Option<Box<SliceError>>,
     pub is_retry: bool,
     pub has_failed: bool,
-    pub has_strays: bool,
-    /// Nobody wants its bytes any more.
+    pub has_abandoned_ops: bool,
+    /// The task's request has failed or been cancelled.
     pub is_halted: bool,
-    /// The flight that is ending goes again at the target's wish, which counts as no retry.
+    /// The target has asked for the ending operation to be repeated, which counts as no retry.
     pub repeats: bool,
 }
 
@@ -180,7 +183,8 @@ impl Task {
             _ => 2 * job.size_class as usize + usize::from(mode.uses_messages()),
         };
         let turn = TurnKey { endpoint, queue };
-        let (ops, undone, error_kind, has_failed, has_strays, is_halted) = Default::default();
+        let (ops, undone, error_kind, has_failed, has_abandoned_ops, is_halted) =
+            Default::default();
         Self {
             request,
             job,
@@ -192,13 +196,13 @@ impl Task {
             error_kind,
             is_retry,
             has_failed,
-            has_strays,
+            has_abandoned_ops,
             is_halted,
             repeats: false,
         }
     }
 
-    /// Whether it keeps its worker busy for long.
+    /// Whether the task keeps its worker busy for long.
     pub fn is_bulk(&self) -> bool {
         self.job.size_class != SizeClass::Small && self.mode != Mode::Mapped
     }
@@ -216,7 +220,7 @@ impl Task {
     }
 
     pub fn into_report(self, serial: Serial, endpoint: &mut Endpoint) -> Ended {
-        let Self { request, mut undone, error_kind, has_failed, has_strays, .. } = self;
+        let Self { request, mut undone, error_kind, has_failed, has_abandoned_ops, .. } = self;
         undone.sort_unstable_by_key(|range| range.start);
         undone
             .dedup_by(|next, last| (last.end == next.start).then(|| last.end = next.end).is_some());
@@ -228,7 +232,7 @@ impl Task {
             counters,
             undone,
             has_failed,
-            has_strays,
+            has_abandoned_ops,
             error_kind,
         }
     }
@@ -236,12 +240,12 @@ impl Task {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
-    /// The rail will report it.
+    /// Waits for the rail's completion.
     Rma,
-    /// The GPU will.
+    /// Waits for a GPU's copy.
     Copying,
-    /// The peer may.
-    Relayed,
+    /// Waits for the peer's reply, which may never come.
+    AwaitingReply,
 }
 
 #[derive(Clone, Copy)]

@@ -14,9 +14,9 @@ use crate::request::Port;
 use crate::route::{BouncePool, BounceSlot, LocalRegion, Side, Vacancy};
 use crate::wire::{ActiveMessage, Body, Head, Refusal, Reply, Source};
 use crate::worker::ports::Ports;
-use crate::worker::staging::{CopyRequest, PackedAt, Party, Staging};
+use crate::worker::staging::{CopyOwner, CopyRequest, PackedAt, Staging};
 
-/// Marks the tokens of a target's own reads. No flight has so high an index.
+/// Marks the tokens of a target's own reads. No `OpKey` has so high an index.
 pub(in crate::worker) const FETCH: Token = 1 << 31;
 
 /// Names one operation of a remote initiator.
@@ -44,27 +44,27 @@ struct Queued {
     source: Option<Source>,
 }
 
-/// A slot that waits for its remote initiator to settle.
+/// A slot that waits for its remote initiator's `Settle`.
 struct Held {
     request: Request,
     slot: Arc<BounceSlot>,
-    /// Where its bytes then go, if they are a write's.
+    /// For a write, the pieces into which the slot is then scattered.
     pieces: Option<Pieces>,
-    /// The sweep sets it.
+    /// When the sweep first saw the slot held.
     since: Option<Instant>,
-    /// Those of the rail, when the remote initiator was last asked to settle a write.
+    /// The rail's count of suspensions when the remote initiator was last asked to settle a write.
     absences: u32,
 }
 
 #[derive(Default)]
-pub(super) struct Transits {
+pub(super) struct BounceRequests {
     queued: VecDeque<Queued>,
-    /// They stay until the rail has reported, whatever becomes of their remote initiators.
+    /// Slots with a read in flight. They stay until its completion, even if the initiator is evicted.
     fetching: Slab<Held>,
     held: Vec<Held>,
 }
 
-impl Transits {
+impl BounceRequests {
     pub fn is_idle(&self) -> bool {
         self.queued.is_empty() && self.fetching.is_empty() && self.held.is_empty()
     }
@@ -78,7 +78,7 @@ impl Transits {
         self.held.retain(|held| held.request.initiator != initiator);
     }
 
-    /// Frees the slots that have been held for too long. Gives the ports of their remote initiators.
+    /// Frees the slots that have been held for too long. Returns the ports of their remote initiators.
     pub fn overdue(&mut self, Clock { now, timeout, .. }: Clock) -> impl Iterator<Item = Port> {
         let is_overdue = move |held: &mut Held| now - *held.since.get_or_insert(now) >= 2 * timeout;
         self.held.extract_if(.., is_overdue).map(|held| held.request.port)
@@ -86,13 +86,13 @@ impl Transits {
 }
 
 impl Serving {
-    fn tell(&self, request: Request, refusal: Option<Refusal>, ports: &mut Ports) {
+    fn reply(&self, request: Request, refusal: Option<Refusal>, ports: &mut Ports) {
         let reply = Reply::Relayed { operation: request.operation, refusal };
-        ports.tell(request.port, self.own.reply(request.epoch, reply), None);
+        ports.send_or_queue(request.port, self.own.reply(request.epoch, reply), None);
     }
 
     /// Takes an `Offer` or a `Gather`.
-    pub fn on_transit(
+    pub fn on_bounce_request(
         &mut self,
         head: &Head,
         active_message: ActiveMessage,
@@ -121,37 +121,38 @@ impl Serving {
                 .bounce_pools
                 .iter()
                 .find(|bounce_pool| bounce_pool.owner == (port.worker, port.place));
-            let has_room = self.transits.queued.len() < MAX_WAITING_READS;
+            let has_room = self.bounce_requests.queued.len() < MAX_WAITING_READS;
             let bounce_pool = bounce_pool
                 .filter(|bounce_pool| (1..=bounce_pool.slot_bytes).contains(&bytes) && has_room);
             let bounce_pool = bounce_pool.ok_or(Refusal::NoBouncePool)?.clone();
             Ok(Queued { request, pieces: Pieces { region, extents, bytes }, bounce_pool, source })
         };
         match queue() {
-            Ok(queued) => self.transits.queued.push_back(queued),
-            Err(refusal) => self.tell(request, Some(refusal), ports),
+            Ok(queued) => self.bounce_requests.queued.push_back(queued),
+            Err(refusal) => self.reply(request, Some(refusal), ports),
         }
     }
 
-    /// Starts the requests for which there are slots. Says whether any went.
+    /// Starts the requests for which there are slots. Returns whether any started.
     #[inline]
-    pub fn start_transits(
+    pub fn start_bounce_requests(
         &mut self,
         now: Instant,
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> bool {
-        let waiting = self.transits.queued.len();
+        let waiting = self.bounce_requests.queued.len();
         for _ in 0..waiting {
-            let queued = self.transits.queued.pop_front();
-            let left = queued.and_then(|queued| self.start_transit(queued, now, ports, staging));
-            self.transits.queued.extend(left);
+            let queued = self.bounce_requests.queued.pop_front();
+            let left =
+                queued.and_then(|queued| self.start_bounce_request(queued, now, ports, staging));
+            self.bounce_requests.queued.extend(left);
         }
-        self.transits.queued.len() < waiting
+        self.bounce_requests.queued.len() < waiting
     }
 
-    /// Gives the request back if it has to wait.
-    fn start_transit(
+    /// Returns the request if it has to wait.
+    fn start_bounce_request(
         &mut self,
         queued: Queued,
         now: Instant,
@@ -164,12 +165,13 @@ impl Serving {
         } else {
             Side::Outbound { peer: request.initiator }
         };
-        // The top bit keeps it apart from the serials under which we hold slots as an initiator.
+        // The top bit keeps this holder apart from the serials under which we hold slots as an
+        // initiator.
         let slot = match queued.bounce_pool.take(side, request.initiator | 1 << 63, now) {
             Vacancy::Taken(slot) => slot,
             Vacancy::Wait => return Some(queued),
             Vacancy::Full => {
-                self.tell(request, Some(Refusal::NoBouncePool), ports);
+                self.reply(request, Some(Refusal::NoBouncePool), ports);
                 return None;
             }
         };
@@ -188,7 +190,7 @@ impl Serving {
             }
             return None;
         };
-        let token = FETCH | self.transits.fetching.vacant_key() as Token;
+        let token = FETCH | self.bounce_requests.fetching.vacant_key() as Token;
         source.target.inspect(|&target| ports.rail(port).set_rma_target(port.link, target));
         let rma = slot.fetch(source.at, queued.pieces.bytes as u64);
         // SAFETY: the slot is kept until the read has reported, and a bounce pool stays registered.
@@ -196,7 +198,7 @@ impl Serving {
         if let Posted::Busy = posted {
             return Some(queued);
         }
-        self.transits.fetching.insert(Held {
+        self.bounce_requests.fetching.insert(Held {
             request,
             slot,
             pieces: Some(queued.pieces),
@@ -210,14 +212,14 @@ impl Serving {
     }
 
     pub fn on_fetched(&mut self, token: Token, result: Result<(), Fault>, ports: &mut Ports) {
-        let held = self.transits.fetching.try_remove((token & !FETCH) as usize);
+        let held = self.bounce_requests.fetching.try_remove((token & !FETCH) as usize);
         if let (Some(held), Err(Fault { cause: Cause::Abandoned, .. })) = (&held, &result) {
             held.slot.abandon();
         }
         let is_awaited = |held: &Held| self.is_admitted(held.request.initiator, held.request.epoch);
         let Some(held @ Held { request, .. }) = held.filter(is_awaited) else { return };
         if result.is_err() {
-            return self.tell(request, Some(Refusal::NoBouncePool), ports);
+            return self.reply(request, Some(Refusal::NoBouncePool), ports);
         }
         self.ask_to_settle(held, ports);
     }
@@ -225,11 +227,11 @@ impl Serving {
     fn ask_to_settle(&mut self, held @ Held { request, .. }: Held, ports: &mut Ports) {
         let absences = ports.rail(request.port).absences();
         let reply = Reply::Fetched { operation: request.operation };
-        ports.tell(request.port, self.own.reply(request.epoch, reply), None);
-        self.transits.held.push(Held { absences, ..held });
+        ports.send_or_queue(request.port, self.own.reply(request.epoch, reply), None);
+        self.bounce_requests.held.push(Held { absences, ..held });
     }
 
-    /// Gives the buffer back unless it has been used.
+    /// Returns the buffer unless it has been consumed.
     pub fn on_settle(
         &mut self,
         head: &Head,
@@ -240,8 +242,8 @@ impl Serving {
         staging: &mut Staging,
     ) -> Option<MessageBuffer> {
         let request = Request { initiator: head.sender, epoch: head.epoch, operation, port };
-        let place = self.transits.held.iter().position(|held| held.request == request);
-        match place.map(|place| self.transits.held.swap_remove(place)) {
+        let place = self.bounce_requests.held.iter().position(|held| held.request == request);
+        match place.map(|place| self.bounce_requests.held.swap_remove(place)) {
             // The remote initiator may have given the write up since it sent this.
             Some(held) if held.pieces.is_some() && held.absences < ports.rail(port).absences() => {
                 self.ask_to_settle(held, ports)
@@ -250,8 +252,8 @@ impl Serving {
                 self.copy(request, (Packing::Scatter, pieces), slot, buffer, ports, staging);
                 return None;
             }
-            Some(_) => self.tell(request, None, ports),
-            None => self.tell(request, Some(Refusal::NoBouncePool), ports),
+            Some(_) => self.reply(request, None, ports),
+            None => self.reply(request, Some(Refusal::NoBouncePool), ports),
         }
         Some(buffer)
     }
@@ -267,12 +269,12 @@ impl Serving {
     ) {
         if !region.in_flight.enter() {
             ports.rail(port).recycle(buffer);
-            return self.tell(request, Some(Refusal::NoSuchRegion), ports);
+            return self.reply(request, Some(Refusal::NoSuchRegion), ports);
         }
-        let party = Party::Target { initiator, epoch, operation, region: region.clone() };
+        let owner = CopyOwner::Target { initiator, epoch, operation, region: region.clone() };
         let copy_request =
-            CopyRequest { party, packing, port, buffer, packed_at: PackedAt::BouncePool(slot) };
-        // SAFETY: the extents were checked against the region, whose gate we are inside, and the slot.
+            CopyRequest { owner, packing, port, buffer, packed_at: PackedAt::BouncePool(slot) };
+        // SAFETY: the extents were checked against the region, which counts this copy, and the slot.
         if let Some(copied) = unsafe { staging.copy(copy_request, &region, &extents) } {
             self.on_copied(copied, ports);
         }

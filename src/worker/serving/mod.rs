@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 pub(super) use self::bounce::FETCH;
-use self::bounce::{Request, Transits};
+use self::bounce::{BounceRequests, Request};
 use super::ports::Ports;
-use super::staging::{Copied, CopyRequest, PackedAt, Party, Staging};
+use super::staging::{Copied, CopyOwner, CopyRequest, PackedAt, Staging};
 use crate::device::{Extent, Packing};
 use crate::error::Error;
 use crate::rail::{MessageBuffer, NoBuffer};
@@ -24,7 +24,7 @@ use crate::wire::{self, ActiveMessage, Credentials, HEAD_BYTES, Head, Refusal, R
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// More than the windows of all the lanes of one initiator.
 const MAX_WAITING_READS: usize = 1024;
-/// The windows of four lanes.
+/// How many lists of extents are kept for reuse: enough for the windows of four lanes.
 const SPARE_TABLES: usize = 32;
 
 /// A read that waits for a buffer to answer in.
@@ -35,7 +35,7 @@ struct PendingRead {
     bytes: usize,
 }
 
-/// Fills `extents` from a message's table. Gives their total and the bytes after the table.
+/// Fills `extents` from a message's table. Returns their total and the bytes after the table.
 fn check<'a>(
     region: &LocalRegion,
     active_message: ActiveMessage,
@@ -65,14 +65,14 @@ fn check<'a>(
 struct RemoteInitiator {
     epoch: u64,
     reads: VecDeque<PendingRead>,
-    /// Whether it is among those that `reading` lists.
+    /// Whether the initiator is in `Serving::reading`.
     is_reading: bool,
-    /// When it last asked for a read or was given one.
+    /// When the initiator last asked for a read or had one answered.
     last_active: Instant,
 }
 
 pub(super) struct Serving {
-    /// It may still hold some whose gates are shut.
+    /// The exposed regions. Some may already be closed to new copies.
     pub regions: FxHashMap<u64, Arc<LocalRegion>>,
     own: Credentials,
     /// For each rail, the largest message that it sends.
@@ -80,8 +80,8 @@ pub(super) struct Serving {
     initiators: FxHashMap<u64, RemoteInitiator>,
     /// The remote initiators with reads that wait, and the evicted ones whose copies may still run.
     reading: VecDeque<u64>,
-    leaving: Vec<u64>,
-    transits: Transits,
+    evicting: Vec<u64>,
+    bounce_requests: BounceRequests,
     next_sweep: Instant,
     /// Scratch space, which spares each request its allocations.
     spare_extents: Vec<Vec<Extent>>,
@@ -90,15 +90,16 @@ pub(super) struct Serving {
 
 impl Serving {
     pub fn new(own: Credentials, message_bytes: Vec<usize>, now: Instant) -> Self {
-        let (regions, initiators, reading, leaving, spare_extents, busy_ports) = Default::default();
+        let (regions, initiators, reading, evicting, spare_extents, busy_ports) =
+            Default::default();
         Self {
             regions,
             own,
             message_bytes,
             initiators,
             reading,
-            leaving,
-            transits: Transits::default(),
+            evicting,
+            bounce_requests: BounceRequests::default(),
             next_sweep: now,
             spare_extents,
             busy_ports,
@@ -115,8 +116,8 @@ impl Serving {
         if self.initiators.remove(&initiator).is_some_and(|initiator| initiator.is_reading) {
             self.reading.retain(|&other| other != initiator);
         }
-        self.transits.evict(initiator);
-        self.leaving.push(initiator);
+        self.bounce_requests.evict(initiator);
+        self.evicting.push(initiator);
     }
 
     fn is_admitted(&self, initiator: u64, epoch: u64) -> bool {
@@ -128,7 +129,7 @@ impl Serving {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.reading.is_empty() || !self.transits.is_idle()
+        !self.reading.is_empty() || !self.bounce_requests.is_idle()
     }
 
     fn refuse(
@@ -140,7 +141,7 @@ impl Serving {
         ports: &mut Ports,
     ) {
         let reply = Reply::Relayed { operation: active_message.operation, refusal: Some(refusal) };
-        ports.tell(port, self.own.reply(epoch, reply), None);
+        ports.send_or_queue(port, self.own.reply(epoch, reply), None);
     }
 
     fn spare(&mut self, extents: Vec<Extent>) {
@@ -149,7 +150,7 @@ impl Serving {
         }
     }
 
-    /// Gives the buffer back unless it has been used.
+    /// Returns the buffer unless it has been consumed.
     pub fn on_write(
         &mut self,
         head: &Head,
@@ -164,7 +165,7 @@ impl Serving {
             return Some(buffer);
         } else if active_message.absences < absences {
             let reply = Reply::Repeat { operation: active_message.operation, absences };
-            ports.tell(port, self.own.reply(head.epoch, reply), None);
+            ports.send_or_queue(port, self.own.reply(head.epoch, reply), None);
             return Some(buffer);
         }
         let mut extents = self.spare_extents.pop().unwrap_or_default();
@@ -185,11 +186,11 @@ impl Serving {
             }
         };
         let (initiator, epoch, operation) = (head.sender, head.epoch, active_message.operation);
-        let party = Party::Target { initiator, epoch, operation, region: region.clone() };
+        let owner = CopyOwner::Target { initiator, epoch, operation, region: region.clone() };
         let packed_at = PackedAt::Tail(buffer.bytes().len() - total);
         let copy_request =
-            CopyRequest { party, packing: Packing::Scatter, port, buffer, packed_at };
-        // SAFETY: the extents were checked against the region, whose gate we are inside.
+            CopyRequest { owner, packing: Packing::Scatter, port, buffer, packed_at };
+        // SAFETY: the extents were checked against the region, which counts this copy as in flight.
         if let Some(copied) = unsafe { staging.copy(copy_request, region, &extents) } {
             self.on_copied(copied, ports);
         }
@@ -232,7 +233,8 @@ impl Serving {
         self.refuse(port, head.epoch, active_message, refusal, ports);
     }
 
-    /// Answers about `budget` bytes of reads, the remote initiators taking turns. Says whether any went.
+    /// Answers about `budget` bytes of reads, round robin by initiator. Returns whether it answered
+    /// any.
     #[inline]
     pub fn answer_reads(
         &mut self,
@@ -255,7 +257,7 @@ impl Serving {
         spent > 0
     }
 
-    /// Gives the size of the read that it dealt with, if it could.
+    /// Answers one of the initiator's reads and returns its size, unless none can get a buffer.
     fn answer_read(
         &mut self,
         initiator: u64,
@@ -264,7 +266,7 @@ impl Serving {
         staging: &mut Staging,
     ) -> Option<usize> {
         let admitted = self.initiators.get_mut(&initiator)?;
-        // A lane that has stalled must not hold up the guest's others.
+        // A lane that has stalled must not hold up the initiator's other lanes.
         let busy = &mut self.busy_ports;
         busy.clear();
         let (index, buffer) = admitted.reads.iter().enumerate().find_map(|(index, read)| {
@@ -279,21 +281,21 @@ impl Serving {
         admitted.last_active = now;
         match (self.regions.get(&active_message.region), buffer) {
             (Some(region), Some(buffer)) if region.in_flight.enter() => {
-                let party = Party::Target {
+                let owner = CopyOwner::Target {
                     initiator,
                     epoch,
                     operation: active_message.operation,
                     region: region.clone(),
                 };
                 let copy_request = CopyRequest {
-                    party,
+                    owner,
                     packing: Packing::Gather,
                     port,
                     buffer,
                     packed_at: PackedAt::Tail(HEAD_BYTES),
                 };
-                // SAFETY: the extents were checked against the region, whose gate we are inside,
-                // and the buffer was reserved for their total.
+                // SAFETY: the extents were checked against the region, which counts this copy as in
+                // flight, and the buffer was reserved for their total.
                 if let Some(copied) = unsafe { staging.copy(copy_request, region, &extents) } {
                     self.on_copied(copied, ports);
                 }
@@ -308,9 +310,9 @@ impl Serving {
     }
 
     pub fn on_copied(&mut self, Copied { copy_request, error }: Copied, ports: &mut Ports) {
-        let CopyRequest { party, packing, port, buffer, packed_at } = copy_request;
-        let Party::Target { initiator, epoch, operation, region } = party else { return };
-        region.in_flight.leave();
+        let CopyRequest { owner, packing, port, buffer, packed_at } = copy_request;
+        let CopyOwner::Target { initiator, epoch, operation, region } = owner else { return };
+        region.in_flight.exit();
         let refusal = error.map(|error| match (error, packing) {
             (error @ (Error::Device(_) | Error::System { .. }), _) => {
                 logging::error!("cannot serve a staged transfer: {error}");
@@ -326,7 +328,7 @@ impl Serving {
                 PackedAt::Tail(_) => head,
                 PackedAt::BouncePool(slot) => {
                     let at = slot.key;
-                    self.transits.hold(Request { initiator, epoch, operation, port }, slot);
+                    self.bounce_requests.hold(Request { initiator, epoch, operation, port }, slot);
                     self.own.reply(epoch, Reply::Gathered { operation, at })
                 }
             };
@@ -334,7 +336,7 @@ impl Serving {
         }
         ports.rail(port).recycle(buffer);
         if is_awaited {
-            ports.tell(port, head, None);
+            ports.send_or_queue(port, head, None);
         }
     }
 
@@ -347,15 +349,16 @@ impl Serving {
         staging: &Staging,
         reports: &mut Vec<WorkerEvent>,
     ) {
-        if !self.leaving.is_empty() {
-            let gone = self.leaving.extract_if(.., |&mut initiator| !staging.copies_for(initiator));
+        if !self.evicting.is_empty() {
+            let gone =
+                self.evicting.extract_if(.., |&mut initiator| !staging.copies_for(initiator));
             reports.extend(gone.map(|initiator| WorkerEvent::Evicted { initiator }));
         }
         if !self.has_work() || clock.now < self.next_sweep {
             return;
         }
         self.next_sweep = clock.now + SWEEP_INTERVAL;
-        reports.extend(self.transits.overdue(clock).map(WorkerEvent::Left));
+        reports.extend(self.bounce_requests.overdue(clock).map(WorkerEvent::Stalled));
         for initiator in &self.reading {
             let initiator = self.initiators.get_mut(initiator);
             if let Some(initiator) =
@@ -365,7 +368,11 @@ impl Serving {
                     |read: &PendingRead| ports.rails[read.port.place].watches_inbound_links();
                 if !initiator.reads.iter().all(has_stats) {
                     reports.extend(
-                        initiator.reads.drain(..).next().map(|read| WorkerEvent::Left(read.port)),
+                        initiator
+                            .reads
+                            .drain(..)
+                            .next()
+                            .map(|read| WorkerEvent::Stalled(read.port)),
                     );
                 }
             }
