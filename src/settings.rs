@@ -26,7 +26,7 @@ pub enum GpuPath {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TrafficClass {
-    /// What most traffic has.
+    /// The class of most traffic.
     BestEffort,
     /// For large transfers, at a lower priority.
     BulkData,
@@ -40,10 +40,10 @@ pub enum TrafficClass {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Overflow {
-    /// Its sender gets an error.
+    /// The sender gets an error.
     #[default]
     Refuse,
-    /// The oldest make room, for an application that never collects any.
+    /// The oldest notifications are dropped, for an application that never collects any.
     DropOldest,
 }
 
@@ -85,7 +85,7 @@ pub struct Settings {
     pub profile: Option<PathBuf>,
     /// The bytes of uncollected notifications beyond which senders get an error.
     pub notification_limit: usize,
-    /// What happens at that limit.
+    /// What happens at `notification_limit`.
     pub notification_overflow: Overflow,
     /// What the plugin and the program log. Other users install their own `tracing` subscriber.
     pub log: LevelFilter,
@@ -121,7 +121,7 @@ pub(crate) struct Setting {
     #[cfg_attr(not(any(test, feature = "plugin")), expect(dead_code, reason = "NIXL lists it"))]
     pub default: &'static str,
     takes: &'static str,
-    /// Gets the value trimmed; gives `None` if it is not what the setting takes.
+    /// Takes the trimmed value, and gives `None` if it is invalid.
     apply: fn(&mut Settings, &str) -> Option<()>,
 }
 

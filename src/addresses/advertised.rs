@@ -7,14 +7,14 @@ use crate::wire::{ListenAddress, ListenKind};
 
 pub(crate) const MAX_ADVERTISED: usize = 8;
 
-/// Whether another host could connect to it.
+/// Whether another host could connect to `ip`.
 pub(crate) fn can_be_advertised(ip: IpAddr) -> bool {
     let is_reserved = matches!(ip, IpAddr::V4(ip) if ip.is_broadcast() || ip.octets()[0] == 0);
     !(is_reserved || ip.is_unspecified() || ip.is_loopback() || ip.is_multicast() || is_scoped(ip))
 }
 
-/// Gives each to the interface that has it, or else to the one with the default route, by which a
-/// router's packets come. `outward` are the sources of the default routes.
+/// Assigns each public address to the interface that has it, or else to the one with the default
+/// route, where a NAT router's packets arrive. `outward` are the default routes' source addresses.
 pub(crate) fn place_advertised(
     interfaces: &mut [Interface],
     advertised: &[IpAddr],
@@ -34,8 +34,8 @@ pub(crate) fn place_advertised(
 }
 
 impl Interface {
-    /// Adds its public addresses to those at which it listens. They come last, so that a peer on the
-    /// same private network keeps off the router.
+    /// Appends the interface's public addresses. They come last, so that a peer on the same private
+    /// network bypasses the router.
     pub fn advertise(&self, listen_addresses: &mut Vec<ListenAddress>) {
         for &(public, own) in &self.advertised {
             let inner = listen_addresses

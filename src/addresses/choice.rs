@@ -1,19 +1,19 @@
-//! Which interfaces get rails, and which addresses are only kept in reserve.
+//! Chooses the interfaces that get rails, and the standby addresses.
 //!
-//! What an interface looks like only ranks it. One that is wrongly ranked low is still tried.
+//! Heuristics only rank an interface, so one that is wrongly ranked low is still tried.
 
 use std::net::IpAddr;
 
 use super::{Address, MAX_ADVERTISED, is_scoped};
 use crate::wire::MAX_LISTEN_ADDRESSES;
 
-/// More sockets than this gain nothing.
+/// More interfaces than this add no bandwidth.
 const MAX_INTERFACES: usize = 8;
 const MAX_ON_AN_INTERFACE: usize = 16;
 const MAX_STANDBY: usize = MAX_LISTEN_ADDRESSES - MAX_ON_AN_INTERFACE - MAX_ADVERTISED;
 
-/// How the interfaces of container and VM runtimes begin.
-const PLUMBING: &[&str] = &[
+/// Name prefixes of the interfaces that container and VM runtimes create.
+const VIRTUAL_PREFIXES: &[&str] = &[
     "cali",
     "cilium",
     "cni",
@@ -33,32 +33,32 @@ const PLUMBING: &[&str] = &[
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Usage {
     Rail,
-    /// Peers try it when no rail answers.
+    /// Peers try this address when no rail answers.
     Standby(&'static str),
     Unused(&'static str),
 }
 
-/// One that gets rails.
+/// An interface that gets rails.
 #[derive(Clone, Debug)]
 pub(crate) struct Interface {
     pub name: String,
     pub addresses: Vec<Address>,
-    /// Those of other interfaces, which its rails serve too.
+    /// Addresses of other interfaces, which this one's rails also serve.
     pub standby: Vec<Address>,
-    /// Public addresses, each with the one of ours that it most likely stands for.
+    /// Public addresses, each with the local address that it most likely maps to.
     pub advertised: Vec<(IpAddr, IpAddr)>,
     pub is_named: bool,
     /// Every address of this host.
     pub own: Vec<IpAddr>,
 }
 
-fn is_plumbing(name: &str) -> bool {
+fn is_virtual(name: &str) -> bool {
     let is_id = |id: &str| id.len() == 12 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
-    PLUMBING.iter().any(|prefix| name.starts_with(prefix))
+    VIRTUAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
         || name.strip_prefix("br-").is_some_and(is_id)
 }
 
-/// Lower is better. It comes with the reason why better ones are preferred.
+/// The address's rank (lower is better), and the reason to give if it gets no rail.
 fn rank(address: &Address, outward: &[IpAddr]) -> (u8, &'static str) {
     match address.ip {
         ip if ip.is_loopback() => (2, "loopback reaches no other host"),
@@ -66,14 +66,14 @@ fn rank(address: &Address, outward: &[IpAddr]) -> (u8, &'static str) {
         IpAddr::V4(ip) if ip.is_link_local() => (1, "it is link-local"),
         _ if address.is_tunnel => (1, "it is a tunnel"),
         _ if address.interface == "lo" => (1, "it is on the loopback interface"),
-        ip if is_plumbing(&address.interface) && !outward.contains(&ip) => {
+        ip if is_virtual(&address.interface) && !outward.contains(&ip) => {
             (1, "it looks like a bridge for containers")
         }
         _ => (0, "there are enough rails"),
     }
 }
 
-/// What becomes of each address. `outward` are the sources of the default routes.
+/// Decides how each address is used. `outward` are the default routes' source addresses.
 pub(crate) fn judge(all: &[Address], named: &[String], outward: &[IpAddr]) -> Vec<Usage> {
     let siblings = |name: String| all.iter().filter(move |other| other.interface == name);
     let exclusion = |address: &Address| {

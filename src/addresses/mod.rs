@@ -1,4 +1,4 @@
-//! Which IP addresses an engine listens on, and which of a peer's it tries from where.
+//! Chooses the IP addresses to listen on, and the address pairs by which to reach a peer.
 //!
 //! Both are pure functions of the interfaces and the routing table.
 
@@ -16,7 +16,7 @@ pub(crate) use self::advertised::{MAX_ADVERTISED, can_be_advertised, place_adver
 pub(crate) use self::choice::{Interface, Usage, interfaces, judge};
 pub(crate) use self::ways::{Router, Standing, ways};
 
-/// One of this host's.
+/// A local IP address.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Address {
     pub interface: String,

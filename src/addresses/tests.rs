@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::wire::{ListenAddress, ListenKind, MAX_LISTEN_ADDRESSES};
 
-/// Each is an interface and an address with its prefix.
+/// A host with loopback and the listed (interface, address/prefix) pairs.
 fn host(listed: &[(&str, &str)]) -> Vec<Address> {
     let address = |(index, (interface, text)): (usize, &(&str, &str))| {
         let (ip, prefix) = text.split_once('/').unwrap();
@@ -33,7 +33,7 @@ fn listen_addresses(interface: &Interface) -> Vec<ListenAddress> {
     interface.addresses.iter().map(listen_address(ListenKind::Rail)).chain(standby).collect()
 }
 
-/// The host has routes to its subnets, and a default one from `outward`.
+/// The candidate pairs, for a host with routes to its subnets and a default route from `outward`.
 fn all_ways(
     ours: &[Address],
     theirs: &[Address],
@@ -82,7 +82,7 @@ fn the_best_kind_of_interface_gets_the_rails_unless_one_is_named() {
 }
 
 #[test]
-fn a_bridge_that_both_hosts_have_is_no_way() {
+fn a_bridge_address_that_both_hosts_have_is_not_tried() {
     let side = |own| host(&[("docker0", "172.17.0.1/16"), ("eth0", own)]);
     let [from, to] = ["10.0.0.1", "10.0.1.1"].map(|ip| ip.parse().unwrap());
     let found = all_ways(&side("10.0.0.1/24"), &side("10.0.1.1/24"), &[], Some(from));
@@ -91,7 +91,7 @@ fn a_bridge_that_both_hosts_have_is_no_way() {
 }
 
 /// Interfaces that lead nowhere, with addresses that other hosts may have too.
-fn clutter() -> impl Strategy<Value = Vec<(String, String)>> {
+fn dead_end_interfaces() -> impl Strategy<Value = Vec<(String, String)>> {
     let kinds = select(vec!["docker", "virbr", "wg", "down", "aaa", "zzz"]);
     let address = |(form, subnet, last): (u8, u8, u8)| match form {
         0 => format!("172.{subnet}.0.{last}/16"),
@@ -107,15 +107,15 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn the_one_way_that_works_is_always_tried_and_we_never_call_ourselves(
-        clutters in [clutter(), clutter()],
+    fn the_one_working_pair_is_always_tried_and_we_never_connect_to_ourselves(
+        dead_ends in [dead_end_interfaces(), dead_end_interfaces()],
         name in select(vec!["eth0", "docker99", "wg99", "down99"]),
         (is_v6, is_routed, is_named) in any::<(bool, bool, bool)>(),
     ) {
         let [ours, theirs] = [0, 1].map(|side: usize| {
             let (subnet, last) = (side * usize::from(is_routed), side + 1);
             let real = if is_v6 { format!("fd00:{subnet}::{last}/64") } else { format!("10.0.{subnet}.{last}/24") };
-            let listed = clutters[side].iter().map(|(name, address)| (&name[..], &address[..]));
+            let listed = dead_ends[side].iter().map(|(name, address)| (&name[..], &address[..]));
             host(&listed.chain([(name, &real[..])]).collect::<Vec<_>>())
         });
         let [from, to] = [&ours, &theirs].map(|host| host[host.len() - 1].ip);

@@ -5,23 +5,24 @@ use std::net::IpAddr;
 use super::{Address, Interface, is_scoped};
 use crate::wire::{ListenAddress, ListenKind};
 
-/// The routing table: the source of packets to an address, if they have a way, and from that source.
+/// A route lookup: takes an optional source and a destination, and gives the source address that
+/// the kernel would use, or `None` if there is no route.
 pub(crate) type Router<'a> = &'a dyn Fn(Option<IpAddr>, IpAddr) -> Option<IpAddr>;
 
-/// How likely a way is to work, best first.
+/// How likely an address pair is to work, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Standing {
-    /// Its ends are on one subnet, or on a network that has none.
+    /// Both addresses are on one subnet, or on a network without subnets.
     OnLink,
-    /// The routing table chooses it.
+    /// The routing table chooses this source.
     Routed,
-    /// One of its ends is an address in reserve.
+    /// One end is a standby address.
     Standby,
-    /// The routing table only allows it.
+    /// The routing table allows this source, but prefers another.
     Unlikely,
 }
 
-/// Each with our address and the peer's. With `is_same_stack` the peer shares our interfaces.
+/// The candidate (local, remote) pairs. `is_same_stack` means that the peer shares our interfaces.
 pub(crate) fn ways<'a>(
     ours: &'a Interface,
     listen_addresses: &[ListenAddress],
@@ -32,9 +33,9 @@ pub(crate) fn ways<'a>(
     for &listen_address in listen_addresses {
         let (to, is_standby) = (listen_address.at.ip(), listen_address.kind == ListenKind::Standby);
         let is_useless = match listen_address.kind {
-            // It may be our own, if we forward ports to a container.
+            // An advertised address may be our own, if we forward ports to a container.
             ListenKind::Advertised => is_same_stack,
-            // Every host with containers has 172.17.0.1, and there it would lead to ourselves.
+            // Every host with containers has 172.17.0.1, so that would connect to this host.
             _ => !is_same_stack && (to.is_loopback() || ours.own.contains(&to)),
         };
         if is_useless {

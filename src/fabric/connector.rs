@@ -15,7 +15,7 @@ use super::queue::{CompletionQueue, EventQueue};
 use crate::sys::fork;
 use crate::sys::tcp::Socket;
 
-/// Holds the queues that all those connections share.
+/// Holds the queues that a domain's connections share.
 pub(crate) struct Connector {
     pub receiver: Arc<Endpoint>,
     pub events: Arc<EventQueue>,
@@ -38,7 +38,7 @@ impl Connector {
         endpoint.enable()
     }
 
-    /// Starts to connect. The outcome is an event.
+    /// Starts to connect. The outcome arrives on the event queue.
     pub fn connect(&self, from: SocketAddr, to: SocketAddr, data: &[u8]) -> Result<Endpoint> {
         let _until_claimed = fork::delay();
         let mut endpoint = self.connection(&self.domain.info.with_socket(from)?)?;
@@ -58,11 +58,11 @@ impl Connector {
         let _until_claimed = fork::delay();
         let answered = FabricError { call: "fi_accept", code: libc::EALREADY };
         let info = request.info.take().ok_or(answered)?;
-        // SAFETY: the description is ours alone. The provider leaves the shared context out of it.
+        // SAFETY: we own the `fi_info`. The provider omits `FI_SHARED_CONTEXT` from it.
         unsafe { (*(*info.raw()).ep_attr).rx_ctx_cnt = usize::MAX };
         let mut endpoint = self.connection(&info)?;
         let (ep, local) = (endpoint.handle.raw(), socket_address(&endpoint.name()?));
-        endpoint.socket = local.and_then(|local| Socket::find(local, info.caller(), false));
+        endpoint.socket = local.and_then(|local| Socket::find(local, info.peer_address(), false));
         // SAFETY: the endpoint was made from a connection request.
         let status = control_path(|| unsafe { call!((*ep).cm, accept(ep, ptr::null(), 0)) });
         check("fi_accept", status)?;

@@ -17,7 +17,7 @@ pub(crate) fn environment(name: &str) -> Option<String> {
     std::env::var(name).ok()
 }
 
-pub(crate) const NO_SERVICE_CURE: &str = "the launcher gave this process no Slingshot service; start it with \
+pub(crate) const NO_SERVICE_HINT: &str = "the launcher gave this process no Slingshot service; start it with \
     `srun --network=single_node_vni,job_vni`, or ask the site for one";
 
 pub(crate) const OTHER_VNI_CURE: &str = "steps of one job meet on the job's VNI: start both with \
@@ -54,8 +54,8 @@ const fn loss(code: i32, meaning: &'static str) -> ErrorCode {
     ErrorCode { code, is_refusal: false, meaning }
 }
 
-/// The NIC's return codes, which some releases print as if each were an `errno`. Nearly all are
-/// `FI_EIO` to libfabric. One that is not here counts as a loss.
+/// The NIC's return codes, which some releases print as if each were an `errno`. libfabric maps
+/// nearly all to `FI_EIO`. An unlisted code counts as a network loss.
 pub(super) const RETURN_CODES: &[ErrorCode] = &[
     loss(2, "UNDELIVERABLE, the peer's NIC cannot be reached"),
     loss(PT_DISABLED, "PT_DISABLED, the peer takes no more messages"),
@@ -82,7 +82,7 @@ pub(crate) struct Credentials {
     pub vni: u16,
 }
 
-/// The service that every NIC has from the start, where a site leaves it enabled.
+/// The service that every NIC starts with, unless the site disables it.
 const DEFAULT_SERVICE: u32 = 1;
 
 #[repr(C)]
@@ -95,7 +95,7 @@ struct NicAttributes {
 
 fn nic_attributes(info: &Info) -> Option<&NicAttributes> {
     // SAFETY: each pointer is null or to a record of `info`, and every version of the provider's
-    // own begins as `NicAttributes` does.
+    // attributes begins like `NicAttributes`.
     let nic = unsafe { (*info.raw()).nic.as_ref()?.prov_attr.cast::<NicAttributes>().as_ref()? };
     (nic.version > 0).then_some(nic)
 }
@@ -106,13 +106,13 @@ pub(crate) fn nic_address(info: &Info) -> Option<u32> {
 }
 
 impl Credentials {
-    /// What the provider would choose by itself, from the services that admit this user.
+    /// The credentials that the provider would choose, from the services that admit this user.
     pub fn default_of(info: &Info) -> Option<Self> {
         let nic = nic_attributes(info).filter(|nic| nic.service > 0)?;
         Some(Self { service: nic.service, vni: nic.vni as u16 })
     }
 
-    /// The launcher's credentials for `nic`, or else `default`. `None` means that it has no service.
+    /// The launcher's credentials for `nic`, or else `default`. `None` if the NIC has no service.
     pub fn find_or(
         nic: &str,
         vni: Option<u16>,
@@ -140,7 +140,7 @@ impl Credentials {
             .ok_or_else(|| format!("SLINGSHOT_VNIS holds {widest:?}, which is no VNI"))?;
         let position = list("SLINGSHOT_DEVICES").iter().position(|device| device == nic);
         let service = position.and_then(|position| services.get(position)).ok_or_else(|| {
-            format!("SLINGSHOT_DEVICES and SLINGSHOT_SVC_IDS do not cover it: {NO_SERVICE_CURE}")
+            format!("SLINGSHOT_DEVICES and SLINGSHOT_SVC_IDS do not cover it: {NO_SERVICE_HINT}")
         })?;
         let service = service
             .parse()
@@ -156,8 +156,8 @@ impl Credentials {
     }
 }
 
-/// Makes RMA trust our descriptors, which saves a cache lookup per operation. It has to come
-/// before the domain's first endpoint.
+/// Makes RMA use our MR descriptors, which saves an MR cache lookup per operation. Call this before
+/// opening the domain's first endpoint.
 pub(crate) fn trust_descriptors(domain: &Domain) -> Result<()> {
     #[repr(C)]
     struct Operations {
@@ -183,7 +183,7 @@ pub(crate) fn is_off(variables: Variables, name: &str) -> bool {
 }
 
 /// The variable that turns the registration cache off for this runtime's memory, if one does.
-pub(super) fn cache_switch(runtime: Runtime, variables: Variables) -> Option<&'static str> {
+pub(super) fn cache_disabled_by(runtime: Runtime, variables: Variables) -> Option<&'static str> {
     let monitor = match runtime {
         Runtime::Hip => "FI_MR_ROCR_CACHE_MONITOR_ENABLED",
         Runtime::Cuda => "FI_MR_CUDA_CACHE_MONITOR_ENABLED",
@@ -191,8 +191,8 @@ pub(super) fn cache_switch(runtime: Runtime, variables: Variables) -> Option<&'s
     ["FI_MR_CACHE_MAX_COUNT", monitor].into_iter().find(|name| is_off(variables, name))
 }
 
-/// An inherited setting under which cxi moves the wrong bytes for a GPU range that starts inside
-/// its allocation: its cache is off while it uses dma-buf. Gives that, and the switch for dma-buf.
+/// With its MR cache off and dma-buf on, cxi moves the wrong bytes for a GPU range that starts
+/// inside its allocation. In that case, gives the variables that control the cache and dma-buf.
 pub(crate) fn harmful_settings(
     runtime: Runtime,
     variables: Variables,
@@ -201,7 +201,7 @@ pub(crate) fn harmful_settings(
         Runtime::Hip => "FI_HMEM_ROCR_USE_DMABUF",
         Runtime::Cuda => "FI_HMEM_CUDA_USE_DMABUF",
     };
-    cache_switch(runtime, variables)
+    cache_disabled_by(runtime, variables)
         .filter(|_| !is_off(variables, dmabuf))
         .map(|cache| (cache, dmabuf))
 }
@@ -262,7 +262,7 @@ mod tests {
         assert_eq!(harm(Runtime::Hip, &cured), None);
         assert_eq!(harm(Runtime::Cuda, &cured), Some(off.0));
         assert_eq!(harm(Runtime::Hip, &[("FI_MR_CACHE_MAX_COUNT", "4096")]), None);
-        // That monitor watches only host memory.
+        // `FI_MR_CACHE_MONITOR` affects only host memory.
         assert_eq!(harm(Runtime::Hip, &[("FI_MR_CACHE_MONITOR", "disabled")]), None);
     }
 }

@@ -1,4 +1,4 @@
-//! A domain (one NIC) and its table of peers' addresses.
+//! A domain (one NIC) and its address vector.
 
 use std::ptr;
 use std::sync::{Arc, Mutex};
@@ -50,7 +50,7 @@ impl Domain {
         }
     }
 
-    /// Whether the descriptor of the queue `fid` will now signal its next event.
+    /// `fi_trywait`: whether the queue's descriptor will signal its next event.
     pub(super) fn try_wait<T>(&self, queue: &Handle<T>) -> bool {
         let (fabric, mut queue) = (self.fabric.raw(), queue.fid());
         // SAFETY: both are open.
@@ -61,7 +61,7 @@ impl Domain {
 /// The longest endpoint name of any provider.
 pub(super) const MAX_NAME: usize = 256;
 
-/// A copy of a peer's endpoint name that a provider can read in full, whatever its format.
+/// Zero-pads a peer's endpoint name, so that a provider cannot read past it in any format.
 pub(super) fn padded(name: &[u8]) -> Result<[u8; MAX_NAME + 1]> {
     let mut padded = [0; MAX_NAME + 1];
     let room = padded[..MAX_NAME].get_mut(..name.len());
@@ -70,7 +70,7 @@ pub(super) fn padded(name: &[u8]) -> Result<[u8; MAX_NAME + 1]> {
     Ok(padded)
 }
 
-/// Counts the users of each address itself, since providers disagree on inserting one twice.
+/// Reference-counts its addresses, since providers disagree on what inserting one twice does.
 pub(crate) struct AddressVector {
     pub(super) handle: Handle<fid_av>,
     entries: Mutex<FxHashMap<Vec<u8>, (fi_addr_t, usize)>>,

@@ -19,24 +19,24 @@ pub(crate) const MAX_IOV: usize = 4;
 pub(crate) type Context = [u64; 8];
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Verb {
+pub(crate) enum Opcode {
     #[default]
     Send,
-    /// Its tag is the request's key.
+    /// The tag is `Request::key`.
     TaggedSend,
     Read,
     Write,
 }
 
-/// One operation, as plain numbers.
+/// One work request, as plain numbers.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Request {
-    pub verb: Verb,
+    pub opcode: Opcode,
     pub pieces: usize,
     pub local: [usize; MAX_IOV],
     pub remote: [u64; MAX_IOV],
     pub len: [usize; MAX_IOV],
-    /// Of the local registration that covers all the pieces.
+    /// The MR descriptor that covers all the local pieces.
     pub descriptor: usize,
     pub key: u64,
 }
@@ -46,12 +46,12 @@ impl Request {
     #[inline]
     pub fn set_rma(
         &mut self,
-        verb: Verb,
+        opcode: Opcode,
         descriptor: usize,
         key: u64,
         pieces: impl Iterator<Item = (usize, u64, usize)>,
     ) {
-        (self.verb, self.descriptor, self.key, self.pieces) = (verb, descriptor, key, 0);
+        (self.opcode, self.descriptor, self.key, self.pieces) = (opcode, descriptor, key, 0);
         for (index, piece) in pieces.take(MAX_IOV).enumerate() {
             (self.local[index], self.remote[index], self.len[index]) = piece;
             self.pieces = index + 1;
@@ -62,10 +62,10 @@ impl Request {
 pub(super) type Parent = Arc<dyn Any + Send + Sync>;
 
 pub(crate) struct Endpoint {
-    /// That of a connection, if it was found. It goes before the handle closes it.
+    /// A connection's socket, if it was found. Drops before the handle closes the descriptor.
     pub socket: Option<Socket>,
     pub(super) handle: Handle<fid_ep>,
-    /// Keeps a child from getting the socket between the end of its claim and its closing.
+    /// Delays forks, so that no child inherits the socket after its claim ends and before it closes.
     closing: Option<Delay>,
     _parents: Vec<Parent>,
 }
@@ -114,7 +114,7 @@ impl Endpoint {
         endpoint.enable()
     }
 
-    /// The same, for one that only starts operations.
+    /// A datagram endpoint that only initiates operations.
     pub fn sender(
         domain: &Arc<Domain>,
         cq: &Arc<CompletionQueue>,
@@ -124,7 +124,7 @@ impl Endpoint {
             domain.profile.costly_receivers.then(|| domain.info.for_sending()).transpose()?;
         let endpoint = Self::datagram(domain, narrowed.as_ref().unwrap_or(&domain.info), cq, av)?;
         if let Some(rnr) = &domain.profile.rnr {
-            // The provider would spin while it tries again, so its caller does that instead.
+            // The provider would spin during RNR retries, so we disable them and retry ourselves.
             let mut no_time = 0u64;
             let mut value = fi_fid_var { name: rnr.retry_time, val: (&raw mut no_time).cast() };
             // SAFETY: the command takes such a record, and that value is a 64-bit number.
@@ -145,7 +145,7 @@ impl Endpoint {
                 call!((*parent).ops, srx_ctx(parent, attributes, out, ptr::null_mut()))
             })?
         };
-        // Only a receive that is cancelled reports there by this binding.
+        // This binding serves only for the completions of cancelled receives.
         handle.bind("fi_ep_bind", &cq.handle, FI_RECV.into())?;
         Ok(Self { socket: None, handle, closing: None, _parents: vec![cq.clone(), domain.clone()] })
     }
@@ -159,11 +159,11 @@ impl Endpoint {
         unsafe { name_of(&self.handle, (*self.handle.raw()).cm) }
     }
 
-    /// Posts a receive, for messages with `tag` or for those with none.
+    /// Posts a tagged receive, or an untagged one if `tag` is `None`.
     ///
     /// # Safety
     ///
-    /// The buffer and the context are the provider's until the completion or our closing.
+    /// The provider owns the buffer and the context until the completion or the endpoint's close.
     pub unsafe fn receive(
         &self,
         address: usize,
@@ -192,12 +192,12 @@ impl Endpoint {
         unsafe { call!((*self.handle.raw()).ops, cancel(self.handle.fid(), context.cast())) };
     }
 
-    /// Posts `request`. With `more`, it may not start until a post without that is accepted.
+    /// Posts `request`. With `more` (`FI_MORE`), it may wait until a post without `more` is accepted.
     ///
     /// # Safety
     ///
-    /// The local pieces stay registered, and they and the context stay the provider's, until the
-    /// completion or our closing.
+    /// The local pieces stay registered, and the provider owns them and the context, until the
+    /// completion or the endpoint's close.
     pub unsafe fn post(
         &self,
         request: &Request,
@@ -232,12 +232,12 @@ impl Endpoint {
         let flags = u64::from(FI_COMPLETION | if more { FI_MORE } else { 0 });
         // SAFETY: the caller's promise. The provider copies the lists before it returns.
         unsafe {
-            match request.verb {
-                Verb::Send => {
+            match request.opcode {
+                Opcode::Send => {
                     let message = fi_msg { msg_iov, desc, iov_count, addr: to, context, data: 0 };
                     check("fi_sendmsg", call!((*ep).msg, sendmsg(ep, &message, flags)))
                 }
-                Verb::TaggedSend => {
+                Opcode::TaggedSend => {
                     let (tag, ignore, data) = (request.key, 0, 0);
                     let message = fi_msg_tagged {
                         msg_iov,
@@ -251,8 +251,8 @@ impl Endpoint {
                     };
                     check("fi_tsendmsg", call!((*ep).tagged, sendmsg(ep, &message, flags)))
                 }
-                Verb::Read => check("fi_readmsg", call!((*ep).rma, readmsg(ep, &rma, flags))),
-                Verb::Write => check(
+                Opcode::Read => check("fi_readmsg", call!((*ep).rma, readmsg(ep, &rma, flags))),
+                Opcode::Write => check(
                     "fi_writemsg",
                     call!((*ep).rma, writemsg(ep, &rma, flags | u64::from(FI_DELIVERY_COMPLETE))),
                 ),

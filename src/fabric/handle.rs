@@ -14,7 +14,7 @@ pub(crate) const NIC_IS_FULL: &str =
 #[error("{call} failed: {}", describe(*.code))]
 pub(crate) struct FabricError {
     pub call: &'static str,
-    /// Positive, and the same as `errno` where that has one.
+    /// A positive libfabric error code, which equals the `errno` where one exists.
     pub code: i32,
 }
 
@@ -46,8 +46,7 @@ pub(super) fn check(call: &'static str, status: isize) -> Result<usize> {
     usize::try_from(status).map_err(|_| FabricError { call, code: -status as i32 })
 }
 
-/// Makes a call that is not on the data path. In any of those a provider may start threads, or take
-/// a lock of the whole process.
+/// Wraps a control-path call, in which a provider may start threads or take a process-wide lock.
 pub(super) fn control_path<T>(call: impl FnOnce() -> T) -> T {
     fork::delayed(|| signals::blocked(call))
 }
@@ -69,7 +68,7 @@ pub(super) unsafe fn text(string: *const c_char) -> String {
     unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }
 
-/// An open libfabric object, which begins with a `fid` as all do.
+/// An open libfabric object. Every such object begins with a `fid`.
 pub(super) struct Handle<T>(NonNull<T>);
 
 // SAFETY: every domain is opened with `FI_THREAD_SAFE`.
@@ -80,7 +79,7 @@ unsafe impl<T> Sync for Handle<T> {}
 impl<T> Handle<T> {
     /// # Safety
     ///
-    /// On success `open` leaves a new object that begins with a `fid` in its argument.
+    /// On success `open` stores in its argument a new object that begins with a `fid`.
     pub unsafe fn open(
         call: &'static str,
         open: impl FnOnce(*mut *mut T) -> isize,
@@ -119,7 +118,7 @@ impl<T> Handle<T> {
         check(call, control_path(run)).map(drop)
     }
 
-    /// Closes an object that the provider may still hold, after it failed to open a child.
+    /// Closes an object and ignores failure: the provider may still hold it after a failed child open.
     pub fn abandon(self) {
         let this = std::mem::ManuallyDrop::new(self);
         // SAFETY: the object is open, and is not closed again.

@@ -1,4 +1,4 @@
-//! Discovery: what a provider offers, one description per domain.
+//! Discovery: one `fi_info` for each domain that a provider offers.
 
 use std::ffi::CString;
 use std::net::SocketAddr;
@@ -14,7 +14,7 @@ use crate::sys::logging;
 use crate::sys::process::set_default;
 use crate::sys::signals::keeping_signal_handlers;
 
-/// Sends arrive in the order sent. A macro in the headers that the generator does not evaluate.
+/// Send-after-send ordering. bindgen does not evaluate this macro.
 const FI_ORDER_SAS: u64 = 1 << 8;
 
 /// One `fi_info`, owned. libfabric fills in all of its attribute records.
@@ -23,13 +23,13 @@ pub(crate) struct Info {
     pub(super) library: &'static Libfabric,
 }
 
-// SAFETY: it is plain memory that we own, and that changes only through `&mut self`.
+// SAFETY: the `fi_info` is plain memory that we own, and changes only through `&mut self`.
 unsafe impl Send for Info {}
 // SAFETY: as above.
 unsafe impl Sync for Info {}
 
 impl Info {
-    /// One description for each domain of `provider` that can do our work, in order of name.
+    /// One `fi_info` for each usable domain of `provider`, in order of name.
     pub fn domains(library: &'static Libfabric, provider: &str, profile: &Profile) -> Vec<Self> {
         let query = |gpu| {
             let found = Self::query(library, provider, profile, gpu);
@@ -39,10 +39,11 @@ impl Info {
         if found.is_empty() {
             found = query(false);
         }
-        if profile.needs_switch.is_some_and(|name| !found.is_empty() && set_default(name, "1")) {
+        if profile.required_variable.is_some_and(|name| !found.is_empty() && set_default(name, "1"))
+        {
             return Self::domains(library, provider, profile);
         }
-        // Link-local IPv6 addresses mean nothing to a peer, and rxd is RDMA in name only.
+        // Link-local IPv6 addresses mean nothing to a peer, and rxd only emulates RDMA.
         let has_ipv4 =
             !profile.connected && found.iter().any(|info| !info.is_ipv6() && !info.is_loopback());
         found.retain(|info| {
@@ -54,7 +55,7 @@ impl Info {
         found
     }
 
-    /// What `provider` offers that can do our work, with GPU memory if `gpu`.
+    /// The results of `fi_getinfo` for our hints, with `FI_HMEM` if `gpu`.
     pub fn query(
         library: &'static Libfabric,
         provider: &str,
@@ -149,7 +150,7 @@ impl Info {
     }
 
     fn get(&self) -> &fi_info {
-        // SAFETY: we own it.
+        // SAFETY: we own the `fi_info`.
         unsafe { self.raw.as_ref() }
     }
 
@@ -252,7 +253,7 @@ impl Info {
         Ok(copy)
     }
 
-    /// The same, for an IP address of either family.
+    /// A copy whose endpoint will bind to an IPv4 or IPv6 address.
     pub(super) fn with_socket(&self, source: SocketAddr) -> Result<Self> {
         let name = SocketAddrAny::from(source);
         // SAFETY: the name has that many bytes.
@@ -265,8 +266,8 @@ impl Info {
         Ok(copy)
     }
 
-    /// Where a connection request came from.
-    pub(super) fn caller(&self) -> Option<SocketAddr> {
+    /// The source address of a connection request.
+    pub(super) fn peer_address(&self) -> Option<SocketAddr> {
         let name = NonNull::new(self.get().dest_addr)?.as_ptr().cast();
         // SAFETY: the name has that many bytes, and lives as long as we do.
         socket_address(unsafe { std::slice::from_raw_parts(name, self.get().dest_addrlen) })
@@ -289,7 +290,7 @@ impl Info {
         };
     }
 
-    /// The provider's NICs that the kernel has and `domains` lacks.
+    /// The provider's NICs that the kernel lists but `domains` does not.
     pub fn unlisted_nics(domains: &[Self], profile: &Profile) -> Vec<String> {
         let mut nics = (profile.installed_nics)();
         nics.retain(|nic| domains.iter().all(|info| info.domain() != *nic));
@@ -337,7 +338,7 @@ unsafe fn replace(field: *mut *mut u8, bytes: &[u8]) -> usize {
 
 impl Drop for Info {
     fn drop(&mut self) {
-        // SAFETY: we own it, and it is no part of a list.
+        // SAFETY: we own the `fi_info`, which is not linked into a list.
         unsafe { (self.library.freeinfo)(self.raw()) }
     }
 }

@@ -1,8 +1,8 @@
 //! Keeps a forked child from using its parent's memory monitor.
 //!
-//! libfabric has one for all domains, and takes it to be running in a child. But its descriptor
-//! watches the parent's memory, so the child's cache would keep registrations of pages that are gone.
-//! Once the descriptor refuses every range, libfabric registers without caching.
+//! libfabric has one monitor for all domains, and assumes that it still runs in a child. But its
+//! descriptor watches the parent's memory, so the child's MR cache would keep stale registrations.
+//! With the descriptor disabled, libfabric registers without caching.
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
@@ -14,7 +14,7 @@ use crate::sys::sync::lock;
 
 const MONITORS: [&str; 2] = ["anon_inode:[userfaultfd]", super::monitor::KDREG2];
 
-/// Each with the generation that opened it. It is locked only while forks are delayed.
+/// The monitors' descriptors, with the fork generation that opened each. Lock only with forks delayed.
 static KNOWN: Mutex<BTreeMap<RawFd, (Identity, u64)>> = Mutex::new(BTreeMap::new());
 
 /// Runs `open`, which opens a domain with a registration cache, and may start the monitor.

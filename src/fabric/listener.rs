@@ -18,7 +18,7 @@ use crate::sys::tcp::Socket;
 struct PassiveEndpoint {
     socket: Option<Socket>,
     handle: Handle<fid_pep>,
-    /// Keeps a child from getting the socket between the end of its claim and its closing.
+    /// Delays forks, so that no child inherits the socket after its claim ends and before it closes.
     closing: Option<Delay>,
     _requests: Arc<EventQueue>,
 }
@@ -29,9 +29,9 @@ impl Drop for PassiveEndpoint {
     }
 }
 
-/// An endpoint of any tcp domain can accept it. It is rejected when dropped.
+/// A request that an endpoint of any tcp domain can accept. Dropping it rejects the connection.
 pub(crate) struct ConnectionRequest {
-    /// Absent once an endpoint has taken the connection.
+    /// `None` once an endpoint has accepted the connection.
     pub(super) info: Option<Info>,
     pub data: Vec<u8>,
     passive: Arc<PassiveEndpoint>,
@@ -47,7 +47,7 @@ impl Drop for ConnectionRequest {
 
 pub(crate) struct Listener {
     passive: Vec<Arc<PassiveEndpoint>>,
-    /// No connection reports here, so reading it leaves `errno` as it is.
+    /// No connection is bound to this queue, so reading it does not change `errno`.
     requests: Arc<EventQueue>,
     domain: Arc<Domain>,
 }
@@ -59,9 +59,9 @@ impl Listener {
     }
 
     pub fn poll(&self) -> Option<ConnectionRequest> {
-        // Up to 2.1, tcp reads `errno` when a caller hangs up without a word. If that is an old
-        // `EAGAIN`, it forgets the socket, which then stays open for good.
-        // SAFETY: it is this thread's own.
+        // Up to libfabric 2.1, tcp reads `errno` when a client disconnects without sending
+        // anything. A stale `EAGAIN` there makes it leak the socket.
+        // SAFETY: `errno` is thread-local.
         unsafe { *libc::__errno_location() = 0 };
         let Connection::Requested { request, data } = self.requests.poll()? else { return None };
         Some(ConnectionRequest {
@@ -76,7 +76,7 @@ impl Listener {
         self.requests.arm()
     }
 
-    /// Listens at one more address. Gives that with its port.
+    /// Listens at one more address, and returns it with the bound port.
     pub fn listen(&mut self, at: SocketAddr) -> Result<SocketAddr> {
         let _until_claimed = fork::delay();
         let (fabric, info) = (self.domain.fabric.raw(), self.domain.info.with_socket(at)?);

@@ -1,4 +1,4 @@
-//! Discovery as `fi_info` does it: everything that libfabric offers, in its own words.
+//! Unfiltered discovery, as the `fi_info` program does it, formatted by libfabric.
 
 use std::ffi::{CStr, CString, OsStr, c_int};
 use std::os::unix::ffi::OsStrExt;
@@ -19,7 +19,7 @@ const FI_TYPE_EP_TYPE: c_int = 1;
 const FI_TYPE_CAPS: c_int = 2;
 const FI_TYPE_PROTOCOL: c_int = 12;
 
-/// What an offer must match. The default matches everything.
+/// A filter for `fi_getinfo`. The default matches everything.
 #[derive(Default, PartialEq)]
 pub(crate) struct Hints<'a> {
     pub provider: Option<&'a str>,
@@ -84,7 +84,7 @@ fn get(library: &'static Libfabric, flags: u64, hints: Option<&Info>) -> Result<
 /// # Safety
 ///
 /// `value` is what libfabric expects for `kind`.
-unsafe fn spell<T>(library: &Libfabric, value: *const T, kind: c_int) -> String {
+unsafe fn to_text<T>(library: &Libfabric, value: *const T, kind: c_int) -> String {
     let Some(tostr_r) = library.tostr_r else { return String::new() };
     let mut buffer = vec![0; 16 << 10];
     // SAFETY: the caller's promise; the buffer's last byte stays a NUL.
@@ -97,7 +97,7 @@ unsafe fn spell<T>(library: &Libfabric, value: *const T, kind: c_int) -> String 
 /// The capabilities that this release knows, by name.
 pub(crate) fn capabilities(library: &Libfabric) -> Vec<(String, u64)> {
     // SAFETY: capabilities are a 64-bit word.
-    let name = |bit: u64| unsafe { spell(library, &bit, FI_TYPE_CAPS) };
+    let name = |bit: u64| unsafe { to_text(library, &bit, FI_TYPE_CAPS) };
     let named = (0..64).map(|shift| (name(1 << shift), 1 << shift));
     named.filter(|(name, _)| name.starts_with("FI_")).collect()
 }
@@ -128,18 +128,18 @@ impl Info {
 
     pub fn endpoint_type_name(&self) -> String {
         // SAFETY: the record is always there, and the field is of this kind.
-        unsafe { spell(self.library, &(*(*self.raw()).ep_attr).type_, FI_TYPE_EP_TYPE) }
+        unsafe { to_text(self.library, &(*(*self.raw()).ep_attr).type_, FI_TYPE_EP_TYPE) }
     }
 
     pub fn protocol_name(&self) -> String {
         // SAFETY: as for `endpoint_type_name`.
-        unsafe { spell(self.library, &(*(*self.raw()).ep_attr).protocol, FI_TYPE_PROTOCOL) }
+        unsafe { to_text(self.library, &(*(*self.raw()).ep_attr).protocol, FI_TYPE_PROTOCOL) }
     }
 
     /// Every attribute, as `fi_info -v` prints them.
     pub fn attributes(&self) -> String {
-        // SAFETY: it is an `fi_info`.
-        unsafe { spell(self.library, self.raw(), FI_TYPE_INFO) }
+        // SAFETY: the value is an `fi_info`.
+        unsafe { to_text(self.library, self.raw(), FI_TYPE_INFO) }
     }
 
     pub fn binds_regions(&self) -> bool {

@@ -11,7 +11,7 @@ use crate::device::{Device, DmaBuf, Runtime};
 use crate::sys::libfabric::*;
 use crate::sys::process::random;
 
-/// Below this, a cxi key takes a scarce table entry, and all peers must agree on a setting.
+/// A smaller cxi key takes a scarce table entry, and needs all peers to agree on a setting.
 const FIRST_KEY: u64 = 100;
 
 /// A range to register.
@@ -20,24 +20,24 @@ pub(crate) struct Exposure<'a> {
     pub address: usize,
     pub len: usize,
     pub device: Option<&'a Device>,
-    /// An export whose offset is that of `address`.
+    /// A dma-buf whose offset corresponds to `address`.
     pub dmabuf: Option<&'a DmaBuf>,
     pub access: Access,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Access {
-    /// Peers cannot reach it.
+    /// No remote access.
     Private,
-    /// Nobody writes it.
+    /// No local or remote writes.
     ReadOnly,
-    /// Both of those.
+    /// No remote access and no writes.
     PrivateReadOnly,
     Full,
 }
 
 impl Access {
-    /// The same, for our own operations alone.
+    /// This access without its remote rights.
     pub fn private(self) -> Self {
         match self {
             Self::ReadOnly | Self::PrivateReadOnly => Self::PrivateReadOnly,
@@ -48,14 +48,14 @@ impl Access {
 
 pub(crate) struct MemoryRegion {
     handle: Handle<fid_mr>,
-    /// What a peer calls the first byte.
+    /// The RMA address of the first byte: its virtual address, or zero.
     pub origin: u64,
     _endpoint: Option<Arc<Endpoint>>,
     _domain: Arc<Domain>,
 }
 
 impl MemoryRegion {
-    /// `endpoint` is the one through which peers reach it, where the provider binds regions.
+    /// With `FI_MR_ENDPOINT`, the region is bound to `endpoint`, through which peers then reach it.
     ///
     /// # Safety
     ///
@@ -117,7 +117,7 @@ impl MemoryRegion {
                 Runtime::Hip => FI_HMEM_ROCR,
                 Runtime::Cuda => FI_HMEM_CUDA,
             };
-            // ROCr's member, which older headers lack, is the same int.
+            // The union's `rocr` member, which older headers lack, is the same int.
             record.device.cuda = device.ordinal() as i32;
         }
         let uncached = if domain.profile.caches_keys { OFI_MR_NOCACHE } else { 0 };

@@ -1,8 +1,8 @@
 //! Owning handles over libfabric's objects, and the table of how providers differ.
 //!
 //! A child holds an `Arc` of its parents, so objects close in the order that providers demand.
-//! Domains are opened with `FI_THREAD_SAFE`, so that memory can be registered and an endpoint closed
-//! beside the worker that posts.
+//! Domains are opened with `FI_THREAD_SAFE`, so that other threads can register memory and close an
+//! endpoint while a worker posts.
 
 /// Calls `$operation` in one of a libfabric object's tables, as the C headers' inline functions do.
 macro_rules! call {
@@ -33,7 +33,7 @@ pub(crate) mod unlisted;
 
 pub(crate) use connector::Connector;
 pub(crate) use domain::{AddressVector, Domain};
-pub(crate) use endpoint::{Context, Endpoint, MAX_IOV, Request, Verb};
+pub(crate) use endpoint::{Context, Endpoint, MAX_IOV, Opcode, Request};
 pub(crate) use handle::{FabricError, NIC_IS_FULL};
 pub(crate) use info::Info;
 pub(crate) use listener::{ConnectionRequest, Listener};

@@ -1,6 +1,6 @@
 //! Chooses the memory monitor of libfabric's registration cache, on a machine with Slingshot.
 //!
-//! Left alone, libfabric takes `memhooks`, which can deadlock with ROCr and CUDA.
+//! libfabric's default is `memhooks`, which can deadlock with ROCr and CUDA.
 
 use std::fs::{self, OpenOptions};
 use std::sync::OnceLock;
@@ -13,11 +13,11 @@ use crate::sys::{fork, hip, process};
 const VARIABLE: &str = "FI_MR_CACHE_MONITOR";
 pub(super) const KDREG2: &str = "/dev/kdreg2";
 
-/// What a libfabric was built with. Its release does not tell, since HPE's 1.22 has much of 2.0.
+/// Features of a libfabric build. The version does not show them: HPE's 1.22 has much of 2.0.
 #[derive(Clone, Copy)]
 struct Build {
     has_kdreg2: bool,
-    /// It asks for a userfaultfd for user faults only, which needs no privilege.
+    /// The build opens its userfaultfd for user-mode faults only, which needs no privilege.
     is_user_only: bool,
 }
 
@@ -30,7 +30,7 @@ impl Build {
             let contents = contents.unwrap_or_default();
             let has =
                 |text: &str| contents.split(|&byte| byte == 0).any(|it| it == text.as_bytes());
-            // The releases that know that monitor by name are those that ask in this way.
+            // The releases that know the name "kdreg2" are those that open userfaultfd that way.
             Self { has_kdreg2: has(KDREG2), is_user_only: has("kdreg2") }
         })
     }
@@ -40,7 +40,7 @@ fn kdreg2_opens() -> bool {
     OpenOptions::new().read(true).write(true).open(KDREG2).is_ok()
 }
 
-/// Names the best monitor that works, unless one is named. It has to come before libfabric starts.
+/// Selects the best monitor that works, unless the user has chosen. Call before libfabric starts.
 pub(super) fn choose(library: &Libfabric) {
     if std::env::var_os(VARIABLE).is_some() {
         return;
@@ -56,7 +56,7 @@ pub(super) fn choose(library: &Libfabric) {
     }
 }
 
-/// Refuses a monitor that cannot start, where libfabric would then crash in ROCr's.
+/// Fails if the chosen monitor cannot start and libfabric would then crash in its ROCr monitor.
 pub(crate) fn check(library: &Libfabric) -> Result<(), String> {
     let monitor = cxi::environment(VARIABLE).unwrap_or_default();
     let lack = match monitor.as_str() {
@@ -67,7 +67,7 @@ pub(crate) fn check(library: &Libfabric) -> Result<(), String> {
         _ => return Ok(()),
     };
     if hip::HSA.loaded_path().is_none()
-        || cxi::cache_switch(Runtime::Hip, &cxi::environment).is_some()
+        || cxi::cache_disabled_by(Runtime::Hip, &cxi::environment).is_some()
     {
         return Ok(());
     }
@@ -77,7 +77,7 @@ pub(crate) fn check(library: &Libfabric) -> Result<(), String> {
     ))
 }
 
-/// What is wrong with the monitor in use, and the cure.
+/// A warning about the monitor in use, with the fix.
 pub(crate) fn drawback() -> Option<String> {
     (cxi::environment(VARIABLE)? == "memhooks").then(|| {
         format!("{VARIABLE} is memhooks, which can deadlock with GPU memory; unset {VARIABLE}")

@@ -12,13 +12,13 @@ const MIB: usize = 1 << 20;
 /// The sizes at which a path runs best.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tuning {
-    /// The most bytes in one operation: the unit of replay, and the most that a small transfer waits for.
+    /// The most bytes in one operation: the unit of replay, and a bound on a small transfer's wait.
     pub operation_bytes: usize,
-    /// The least that is worth another lane.
+    /// The smallest stripe that is worth another lane.
     pub stripe_bytes: usize,
-    /// The most that a worker is handed at once, and so the length of one transfer's turn.
+    /// The most bytes given to a worker at once, and so the length of one transfer's turn.
     pub slice_bytes: usize,
-    /// The most that one launch moves between GPUs, and so what a release has to wait for.
+    /// The most bytes in one GPU-to-GPU launch, which bounds the wait of a release.
     pub launch_bytes: usize,
     /// A transfer up to this size goes ahead of larger ones, on a lane of its own if there is one.
     pub small_bytes: usize,
@@ -39,15 +39,15 @@ pub(crate) struct Tuning {
     pub retry_window: Duration,
 }
 
-/// A protocol in which a message that finds no receive is refused: "receiver not ready". The provider
-/// then buffers nothing for a receiver, and sends keep no order.
+/// A "receiver not ready" protocol, which refuses a message that finds no posted receive. The
+/// provider then buffers no unexpected messages, and sends are unordered.
 #[derive(Debug)]
 pub(crate) struct Rnr {
-    /// Its number in `fi_ep_attr`.
+    /// The value for `fi_ep_attr::protocol`.
     pub protocol: u32,
-    /// The provider's own error codes for a message that the receiver's endpoint did not take.
+    /// The provider error codes that mean "receiver not ready".
     pub not_ready: &'static [i32],
-    /// The endpoint's value for how long the provider itself tries again, in microseconds.
+    /// The name of the `fi_set_val` option for the provider's own retry time, in microseconds.
     pub retry_time: i32,
 }
 
@@ -55,7 +55,7 @@ pub(crate) struct Rnr {
 #[derive(Debug)]
 pub(crate) struct ErrorCode {
     pub code: i32,
-    /// The target turned the operation away. Otherwise the network lost it, and it may work next time.
+    /// The target refused the operation. Otherwise the network lost it, and a retry may work.
     pub is_refusal: bool,
     pub meaning: &'static str,
 }
@@ -67,58 +67,58 @@ pub(crate) struct Profile {
     pub connected: bool,
     /// The CPU moves the bytes, so posting is work and the same-host path is always better.
     pub software: bool,
-    /// A NIC moves every byte of RMA, in pages that registering has pinned, except that the CPU reads
-    /// writes of up to this size. Otherwise the provider may copy any, and crash on a bad page.
+    /// If set, the NIC moves RMA by DMA on pinned pages, and the CPU reads only inline writes of up
+    /// to this size. Otherwise the provider may copy any operation, and crash on a bad page.
     pub inline_bytes: Option<u64>,
-    /// A target takes no part in RMA, and its keys are checked, unguessable and die with their
-    /// region. Without that, an initiator needs the target's leave for each region.
+    /// The target's CPU takes no part in RMA, and its rkeys are checked, unguessable and
+    /// invalidated with their region. Otherwise an initiator needs a lease on each region.
     pub one_sided: bool,
-    /// A target can stop a write that is arriving, by closing its link or its key. Otherwise writes
-    /// go by messages, or where those are forbidden the target has to wait for the writer's word.
+    /// A target can stop an incoming write by closing its link or its MR. Otherwise writes go as
+    /// active messages or, where those are forbidden, the target waits for the writer to confirm.
     pub stops_writes: bool,
     /// Offer `FI_MR_PROV_KEY` and `FI_MR_VIRT_ADDR`. On cxi and shm they turn key checks off.
     pub provider_keys: bool,
     /// Ask for `FI_DELIVERY_COMPLETE` in the hints. Every write asks for it regardless.
     pub hint_delivery: bool,
-    /// A write completes at the target's NIC, whatever is asked. Only a read behind it shows that
-    /// its bytes have crossed PCIe.
+    /// A write completes at the target's NIC, whatever the flags. Only a following read proves that
+    /// the data has crossed PCIe.
     pub flushes_by_read: bool,
-    /// It acts on `FI_MORE`.
+    /// The provider honours `FI_MORE`.
     pub batches: bool,
-    /// The protocol to ask for, where its usual one does not survive many senders.
+    /// The protocol to request, where the provider's default does not survive many senders.
     pub rnr: Option<Rnr>,
-    /// It uses a dma-buf that the caller exported.
+    /// The provider registers a dma-buf that the caller exported.
     pub takes_dmabuf: bool,
     /// A domain needs a service and a VNI, and reaches only peers on that VNI.
     pub virtual_networks: bool,
-    /// It looks up each operation's buffer, unless it is told to trust our descriptors.
+    /// The provider looks up each operation's buffer, unless told to use our MR descriptors.
     pub ignores_descriptors: bool,
-    /// It classifies and exports GPU memory itself, whole allocations at a time, and can pair one
-    /// with the wrong offset.
+    /// The provider classifies and exports GPU memory itself, by whole allocations, and can pair an
+    /// export with the wrong offset.
     pub exports_allocations: bool,
-    /// The NIC itself fails RMA that hangs, and gets this long for that before its endpoint is closed.
+    /// How long to let the NIC fail hung RMA by itself before its endpoint is closed.
     pub closing_wait: Option<Duration>,
-    /// The list entries that a job has on a NIC, for all its processes. Each registration for peers
-    /// takes one, and so does each receive.
+    /// A job's quota of list entries on a NIC, over all its processes. Each remotely accessible MR
+    /// takes one, and so does each posted receive.
     pub list_entries: Option<usize>,
-    /// Closing a key does not stop RMA that has begun to arrive, and closing its endpoint does.
-    /// So registrations have an endpoint to themselves, which is replaced, with every key, to cut off
-    /// an initiator that has not said that it is done.
+    /// Closing an MR does not stop incoming RMA, but closing its endpoint does. So MRs get a
+    /// dedicated endpoint, which is replaced, with all rkeys, to cut off an initiator that has not
+    /// confirmed that it is done.
     pub changes_keys: bool,
-    /// It caches registrations with their keys, which then outlive their regions, unless told not to.
+    /// By default the provider caches MRs, so that an rkey outlives its region.
     pub caches_keys: bool,
-    /// An endpoint that may receive takes more of the NIC than one that may not.
+    /// An endpoint with receive capabilities takes more NIC resources than one without.
     pub costly_receivers: bool,
-    /// The first release of libfabric that survives a connection's end in the middle of a read.
+    /// The first libfabric release that survives a disconnect in the middle of a read.
     pub reads_from: u32,
-    /// A variable that has to be on, or it can crash as a connection ends.
-    pub needs_switch: Option<&'static str>,
-    /// The name under which its fabric is opened. A domain that fails to open stays, freed, in its
-    /// fabric's list, and `fi_getinfo` would crash if it found that fabric by its usual name.
+    /// An environment variable without which the provider can crash on a disconnect.
+    pub required_variable: Option<&'static str>,
+    /// The name under which to open the fabric. A domain that fails to open is freed but stays in
+    /// its fabric's list, and `fi_getinfo` would crash if it found that fabric by its usual name.
     pub fabric_name: Option<&'static CStr>,
-    /// The meanings of its own error codes.
+    /// The meanings of the provider's error codes.
     pub error_codes: &'static [ErrorCode],
-    /// The NICs that the kernel has, for a network that users would miss if tcp stood in for it.
+    /// Lists the NICs that the kernel has, so that a fallback to tcp can be reported.
     pub installed_nics: fn() -> Vec<String>,
     pub tuning: Tuning,
 }
@@ -146,7 +146,7 @@ const OTHER: Profile = Profile {
     caches_keys: false,
     costly_receivers: false,
     reads_from: 0,
-    needs_switch: None,
+    required_variable: None,
     fabric_name: None,
     error_codes: &[],
     installed_nics: Vec::new,
@@ -176,8 +176,8 @@ const TCP: Profile = Profile {
     batches: false,
     reads_from: version(1, 18),
     tuning: Tuning {
-        // Linux sends in segments of just under 64 KiB, and heeds acknowledgements only between
-        // calls or after 16 segments. These sizes, with a header, fill 12 and 8 of them.
+        // Linux sends segments of just under 64 KiB, and processes ACKs only between calls or after
+        // 16 segments. These sizes, with a header, fill 12 and 8 segments.
         operation_bytes: 764 * KIB,
         stripe_bytes: 500 * KIB,
         slice_bytes: 4 * 764 * KIB,
@@ -233,20 +233,20 @@ pub(crate) const SHM: Profile = Profile {
 const NETWORKS: &[Profile] = &[
     Profile {
         name: "cxi",
-        // It sends writes inline only to the low keys, which we never use.
+        // cxi inlines writes only for keys below `FIRST_KEY`, which we never use.
         inline_bytes: Some(0),
         stops_writes: true,
         provider_keys: false,
-        // The flow control of its usual protocol aborts, or stays shut, if a sender has gone.
+        // The default protocol's flow control aborts, or stays blocked, if a sender has died.
         rnr: Some(cxi::RNR),
         virtual_networks: true,
         ignores_descriptors: true,
         exports_allocations: true,
         // Long enough for the first retry. The last one is half a minute away.
         closing_wait: Some(Duration::from_millis(1500)),
-        // What Slurm allows.
+        // Slurm's limit.
         list_entries: Some(16_384),
-        // The driver looks for such an operation by the wrong number.
+        // On closing an MR, the driver looks for its incoming operations by the wrong number.
         changes_keys: true,
         costly_receivers: true,
         error_codes: cxi::RETURN_CODES,
@@ -258,15 +258,15 @@ const NETWORKS: &[Profile] = &[
         name: "efa",
         stops_writes: true,
         takes_dmabuf: true,
-        // A message to itself, with which we end a run, would go through shm and ring no doorbell.
+        // A send to self, with which we end a batch, would go through shm and ring no doorbell.
         batches: false,
-        // Closing waits for ever for a send that is stuck, so the device is left to fail RMA.
+        // Closing blocks for ever on a stuck send, so the device is left to fail the RMA.
         closing_wait: Some(Duration::MAX),
         ..OTHER
     },
     Profile {
         name: "verbs",
-        // More than any device takes.
+        // Above any device's inline limit.
         inline_bytes: Some(1024),
         stops_writes: true,
         takes_dmabuf: true,
@@ -274,7 +274,7 @@ const NETWORKS: &[Profile] = &[
         hint_delivery: false,
         flushes_by_read: true,
         caches_keys: true,
-        needs_switch: Some("FI_OFI_RXM_USE_SRX"),
+        required_variable: Some("FI_OFI_RXM_USE_SRX"),
         ..OTHER
     },
     TCP,

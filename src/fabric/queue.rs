@@ -27,9 +27,9 @@ fn wait_descriptor<T>(queue: &Handle<T>) -> Option<RawFd> {
 /// Why an operation failed.
 pub(crate) struct Failure {
     pub code: i32,
-    /// The provider's own, or zero.
+    /// `prov_errno`, or zero.
     pub provider_code: i32,
-    /// The provider's own codes say that the network lost it, whatever `code` suggests.
+    /// `provider_code` shows a network loss, whatever `code` suggests.
     pub is_loss: bool,
     pub reason: String,
 }
@@ -40,7 +40,7 @@ impl From<FabricError> for Failure {
     }
 }
 
-/// The end of one operation.
+/// One completion queue entry.
 pub(crate) struct Completion {
     /// The address of the operation's context.
     pub context: usize,
@@ -51,14 +51,15 @@ pub(crate) struct Completion {
 pub(crate) struct CompletionQueue {
     pub(super) handle: Handle<fid_cq>,
     fd: Option<RawFd>,
-    /// Some releases of cxi give a descriptor that is always readable, whatever their number says.
-    /// This counts down the times that ours was readable when just armed, until once it was not.
+    /// Some cxi releases, regardless of version number, give a descriptor that is always readable.
+    /// This counts down each time it is readable right after arming, and is `PROVEN` once it is
+    /// not.
     trials: AtomicU8,
     domain: Arc<Domain>,
 }
 
 impl CompletionQueue {
-    /// Opens it with a descriptor to sleep on, if the provider has those.
+    /// Opens the queue with a wait descriptor, if the provider supports one.
     pub fn open(domain: &Arc<Domain>, size: usize) -> Result<Arc<Self>> {
         let parent = domain.handle.raw();
         let open = |wait_obj| {
@@ -83,7 +84,7 @@ impl CompletionQueue {
         Ok(Arc::new(Self { handle, fd, trials, domain: domain.clone() }))
     }
 
-    /// Drives the provider and hands over a bounded batch of completions. Gives their number.
+    /// Progresses the provider and passes a bounded batch of completions to `each`. Gives the count.
     pub fn poll(&self, mut each: impl FnMut(Completion)) -> usize {
         let cq = self.handle.raw();
         let mut entries = [MaybeUninit::<fi_cq_data_entry>::uninit(); 128];
@@ -105,10 +106,10 @@ impl CompletionQueue {
     #[cold]
     fn read_error(&self) -> Option<Completion> {
         let cq = self.handle.raw();
-        let (mut entry, mut words) = (Roomy::<fi_cq_err_entry>::default(), [0; 256]);
+        let (mut entry, mut message) = (Roomy::<fi_cq_err_entry>::default(), [0; 256]);
         let entry = &mut entry.record;
         // SAFETY: the entry has room for any release's fields, and its error data is passed back
-        // before the next read. The provider's words end in a NUL.
+        // before the next read. The provider's text ends in a NUL.
         let detail = unsafe {
             if call!((*cq).ops, readerr(cq, entry, 0)) != 1 {
                 return None;
@@ -119,8 +120,8 @@ impl CompletionQueue {
                     cq,
                     entry.prov_errno,
                     entry.err_data,
-                    words.as_mut_ptr(),
-                    words.len() - 1,
+                    message.as_mut_ptr(),
+                    message.len() - 1,
                 ))
             })
         };
@@ -141,7 +142,7 @@ impl CompletionQueue {
         self.fd.is_some() && self.trials.load(Relaxed) > 0
     }
 
-    /// Whether its descriptor has been seen to be quiet.
+    /// Whether the wait descriptor is known to work: it has been seen not readable.
     pub fn is_proven(&self) -> bool {
         self.trials.load(Relaxed) == PROVEN
     }
@@ -162,7 +163,7 @@ impl CompletionQueue {
     }
 }
 
-/// What happened to a connection. Endpoints are named by [`super::Endpoint::id`].
+/// A connection event. Endpoints are identified by [`super::Endpoint::id`].
 pub(crate) enum Connection {
     Requested { request: Info, data: Vec<u8> },
     Made { endpoint: usize },
@@ -191,25 +192,19 @@ impl EventQueue {
 
     pub fn poll(&self) -> Option<Connection> {
         #[repr(C)]
-        struct RawCompletion {
+        struct CmEntry {
             endpoint: *mut fid,
             request: *mut fi_info,
             data: [u8; 256],
         }
         let (eq, mut kind) = (self.handle.raw(), 0);
         let mut entry =
-            RawCompletion { endpoint: ptr::null_mut(), request: ptr::null_mut(), data: [0; 256] };
-        // SAFETY: `RawCompletion` is an `fi_eq_cm_entry` with room for the most connection data there is.
+            CmEntry { endpoint: ptr::null_mut(), request: ptr::null_mut(), data: [0; 256] };
+        // SAFETY: `CmEntry` is an `fi_eq_cm_entry` with room for the most connection data there is.
         let status = unsafe {
             call!(
                 (*eq).ops,
-                read(
-                    eq,
-                    &mut kind,
-                    ptr::from_mut(&mut entry).cast(),
-                    size_of::<RawCompletion>(),
-                    0
-                )
+                read(eq, &mut kind, ptr::from_mut(&mut entry).cast(), size_of::<CmEntry>(), 0)
             )
         };
         if status == ERROR_WAITING {
@@ -227,7 +222,7 @@ impl EventQueue {
         let endpoint = entry.endpoint as usize;
         match kind {
             FI_CONNREQ => Some(Connection::Requested {
-                // SAFETY: a request's description is the reader's to free.
+                // SAFETY: the reader of a connection request owns its `fi_info`.
                 request: unsafe { Info::adopt(self.domain.info.library, entry.request) }?,
                 data: entry.data.get(..data_len)?.to_vec(),
             }),

@@ -1,6 +1,6 @@
-//! What has to be settled before libfabric starts, since it reads its variables only once.
+//! Sets environment variables before libfabric starts, since it reads them only once.
 //!
-//! RCCL may share that libfabric, so a variable that has a value keeps it.
+//! RCCL may share the library, so a variable that has a value keeps it.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -15,12 +15,12 @@ use crate::sys::{fork, hip, process};
 
 const DMABUF: &str = "FI_HMEM_ROCR_USE_DMABUF";
 
-/// Whether nobody can have started libfabric with ROCr's dma-bufs on.
+/// Whether libfabric is known not to have started with ROCr's dma-bufs on.
 static STARTED_WITHOUT_DMABUF: OnceLock<bool> = OnceLock::new();
 
 static HAS_SET_DMABUF: AtomicBool = AtomicBool::new(false);
 
-/// A variable as another library would have found it, had that started libfabric.
+/// A variable's value without our own dma-buf default, as if another library had started libfabric.
 pub(crate) fn inherited(name: &str) -> Option<String> {
     cxi::environment(name).filter(|_| name != DMABUF || !HAS_SET_DMABUF.load(Relaxed))
 }
@@ -44,7 +44,7 @@ fn prepare() -> bool {
         && has_peer_memory()
         && process::set_default(DMABUF, "0");
     HAS_SET_DMABUF.store(has_set, Relaxed);
-    // Loading it does not start it.
+    // Loading libfabric does not initialize it.
     Libfabric::get().into_iter().for_each(monitor::choose);
     has_set || is_untouched || began_without_dmabuf()
 }
@@ -55,7 +55,7 @@ fn began_without_dmabuf() -> bool {
     initial.split(|&byte| byte == 0).any(|other| other == entry.as_bytes())
 }
 
-/// Whether cxi's driver can reach an AMD GPU without dma-bufs. With Linux's own amdgpu it cannot.
+/// Whether cxi's driver can reach an AMD GPU without dma-bufs. With upstream amdgpu it cannot.
 fn has_peer_memory() -> bool {
     let symbols =
         File::open("/proc/kallsyms").ok().filter(|_| Path::new("/sys/module/amdgpu").exists());
@@ -70,7 +70,7 @@ pub(crate) fn rocr_exports_are_off() -> bool {
     STARTED_WITHOUT_DMABUF.get() == Some(&true) && cxi::environment(DMABUF).as_deref() == Some("0")
 }
 
-/// Why libfabric may take AMD GPU memory for the host's, if there is a sign of it.
+/// A warning if several ROCr libraries are loaded: libfabric may then take GPU for host memory.
 pub(crate) fn rocr_mismatch() -> Option<String> {
     let copies: Vec<_> =
         hip::HSA.loaded_copies().iter().map(|path| path.display().to_string()).collect();

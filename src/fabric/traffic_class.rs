@@ -1,4 +1,4 @@
-//! Slingshot's traffic classes. cxi turns one that the service lacks into best effort, and succeeds.
+//! Slingshot's traffic classes. cxi silently uses best effort for a class that the service lacks.
 
 use super::cxi::Variables;
 use crate::settings::TrafficClass;
@@ -6,7 +6,7 @@ use crate::sys::libfabric::*;
 
 const GRANTED: &str = "SLINGSHOT_TCS";
 
-/// Each class with its name and libfabric's number, in the order of the launchers' bits.
+/// Each class with its name and `FI_TC_*` value, in the order of the bits in `SLINGSHOT_TCS`.
 const CLASSES: [(TrafficClass, &str, u32); 4] = [
     (TrafficClass::DedicatedAccess, "dedicated_access", FI_TC_DEDICATED_ACCESS),
     (TrafficClass::LowLatency, "low_latency", FI_TC_LOW_LATENCY),
@@ -14,7 +14,7 @@ const CLASSES: [(TrafficClass, &str, u32); 4] = [
     (TrafficClass::BestEffort, "best_effort", FI_TC_BEST_EFFORT),
 ];
 
-/// The classes that the launcher granted, if it says. Older Slurm repeats them for each NIC.
+/// The mask of classes that the launcher granted, if set. Older Slurm repeats it for each NIC.
 fn granted(variables: Variables) -> Option<u32> {
     let value = variables(GRANTED)?.to_lowercase();
     u32::from_str_radix(value.split(',').next()?.trim().trim_start_matches("0x"), 16).ok()
@@ -35,7 +35,7 @@ pub(crate) fn number(class: TrafficClass, variables: Variables) -> Result<u32, S
 }
 
 /// A warning, if cxi might replace the class unnoticed.
-pub(crate) fn doubt(class: TrafficClass, variables: Variables) -> Option<String> {
+pub(crate) fn downgrade_warning(class: TrafficClass, variables: Variables) -> Option<String> {
     (class != TrafficClass::BestEffort && granted(variables).is_none()).then(|| {
         format!(
             "{GRANTED} does not say which traffic classes the service allows, and cxi uses best \

@@ -1,4 +1,4 @@
-//! Why libfabric does not list a Cassini NIC that the kernel has. It tells only its own log.
+//! Explains why libfabric omits a Cassini NIC that the kernel has. libfabric only logs the reason.
 
 use std::fs;
 use std::path::Path;
@@ -14,7 +14,7 @@ pub(crate) fn is_filtered_out(nic: &str) -> bool {
     cxi::environment(FILTER).is_some_and(|names| !names.contains(nic))
 }
 
-/// The cause and its cure, found by the tests that the provider makes, in its order.
+/// The cause and its fix, found by repeating the provider's checks in their order.
 pub(crate) fn explain(nic: &str) -> String {
     if is_filtered_out(nic) {
         return format!("{FILTER} leaves it out; add it to {FILTER}, or unset that");

@@ -1,18 +1,18 @@
-//! Pieces that travel alike, laid end to end, so that any part of them is named by two offsets.
+//! A group concatenates the pieces between two segments, so that two offsets name any part of it.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Few, Piece, Segments};
 
-/// A piece: the local and the remote offset that the group's first byte would have, were it part of
-/// it, and where it ends within the group. A GPU reads these words as they are.
+/// One piece: its local and remote offsets, each minus the piece's start within the group, and its
+/// end within the group. GPU kernels read this layout directly.
 pub(super) type Row = [u64; 3];
 const END: usize = 2;
-/// Up to this many are quicker to walk through than to search.
+/// Up to this many pieces, a linear scan beats a binary search.
 const FEW_PIECES: usize = 16;
 
-/// The offsets of its pieces count from the starts of the two segments.
+/// Pieces between one pair of segments. Their offsets count from the segments' starts.
 #[derive(Debug)]
 pub(crate) struct Group {
     pub segments: Segments,
@@ -21,7 +21,7 @@ pub(crate) struct Group {
     /// Added to the local and the remote offset of every row, with wrapping.
     pub origin: [u64; 2],
     own_rows: Few<Row>,
-    /// In place of those, where many groups are alike but for their segments and origins.
+    /// Replaces `own_rows` where many groups differ only in their segments and origins.
     shared_rows: Option<Arc<[Row]>>,
 }
 
@@ -48,7 +48,7 @@ fn next_row(bytes: &mut u64, Piece { local, remote, len }: Piece) -> Row {
 }
 
 impl Group {
-    /// `room` is empty.
+    /// `room` is an empty list with spare capacity.
     pub(super) fn new(segments: Segments, small: bool, room: Few<Row>) -> Self {
         Self { segments, small, bytes: 0, origin: [0; 2], own_rows: room, shared_rows: None }
     }
@@ -67,7 +67,7 @@ impl Group {
         (self.own_rows, self.bytes) = (rows.into(), bytes);
     }
 
-    /// The same pieces elsewhere, at no cost for each.
+    /// A group that shares this one's rows, with other segments and another origin.
     pub(super) fn moved_to(&mut self, segments: Segments, origin: [u64; 2]) -> Self {
         let own_rows = std::mem::take(&mut self.own_rows);
         let shared_rows = Some(self.shared_rows.get_or_insert_with(|| own_rows[..].into()).clone());
@@ -90,13 +90,13 @@ impl Group {
         group
     }
 
-    /// Its rows, which leave out the origin.
+    /// The rows as flat words, without `origin` added.
     pub fn words(&self) -> &[u64] {
         self.rows().as_flattened()
     }
 
-    /// The first row's offsets, and the gaps that follow each piece on the two sides, if those and all
-    /// lengths are the same. A gap can wrap.
+    /// If all pieces have one length and are evenly spaced: the first row's offsets, and the local
+    /// and remote gap after each piece. A gap can wrap.
     pub fn strides(&self) -> Option<[[u64; 2]; 2]> {
         let &[local, remote, len] = self.rows().first()?;
         let step = |[before, after]: [Row; 2]| {
@@ -178,20 +178,20 @@ impl Group {
     #[inline]
     pub fn pieces(&self, span: Span) -> impl Iterator<Item = Piece> + Clone {
         let rows = self.rows()[span.row as usize..].iter();
-        rows.map(self.trimmer(span)).take_while(|piece| piece.len > 0)
+        rows.map(self.row_to_piece(span)).take_while(|piece| piece.len > 0)
     }
 
-    /// The same after a search for the last one, which makes a long list far quicker to copy.
+    /// Like `pieces`, but searches for the last piece first. A known length makes copying far faster.
     #[inline]
     pub fn counted_pieces(&self, span: Span) -> impl ExactSizeIterator<Item = Piece> {
         let rows = &self.rows()[span.row as usize..];
         let whole = rows.partition_point(|row| row[END] < span.end);
-        rows[..if span.bytes() > 0 { whole + 1 } else { 0 }].iter().map(self.trimmer(span))
+        rows[..if span.bytes() > 0 { whole + 1 } else { 0 }].iter().map(self.row_to_piece(span))
     }
 
     /// Turns the span's rows, in their order, into pieces.
     #[inline]
-    fn trimmer(&self, span: Span) -> impl FnMut(&Row) -> Piece + Clone + use<> {
+    fn row_to_piece(&self, span: Span) -> impl FnMut(&Row) -> Piece + Clone + use<> {
         let (mut at, origin) = (span.start, self.origin);
         move |&[local, remote, end]| {
             let start = std::mem::replace(&mut at, end.min(span.end));

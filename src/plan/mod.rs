@@ -1,7 +1,7 @@
-//! Turns descriptors into a plan: plain data that rails drain, as often as it is posted.
+//! Turns descriptors into a plan: plain data that rails execute each time the transfer is posted.
 //!
-//! Neighbours are merged, pieces are cut at the segment bounds between registrations, and what is left is
-//! grouped by the segments of registrations that it joins and by whether it is small enough to pack.
+//! Adjacent descriptors are merged, and cut where a region's registrations meet. The pieces are
+//! grouped by their local and remote segment, and by whether they are small enough to pack.
 
 #![forbid(unsafe_code)]
 
@@ -49,7 +49,7 @@ impl SegmentBounds {
     }
 }
 
-/// Finds a region's segments. They are mostly of one size, so a guess spares the search.
+/// Finds the segment for an offset. Segments are mostly of one size, so a guess avoids the search.
 #[derive(Clone, Copy)]
 struct Locator<'a> {
     ends: &'a [u64],
@@ -111,9 +111,9 @@ pub(crate) struct Segments {
 
 const RECENT: usize = 4096;
 
-/// The group that took the last piece, and what the next must be like to follow it there.
+/// The group that took the last piece, and the bounds within which the next piece joins it too.
 #[derive(Clone, Default)]
-struct Track {
+struct CurrentGroup {
     group: usize,
     regions: Regions,
     local: Range<u64>,
@@ -121,8 +121,8 @@ struct Track {
     lens: Range<u64>,
 }
 
-impl Track {
-    /// The piece as its group would hold it, if it follows. It is of the track's regions.
+impl CurrentGroup {
+    /// The piece relative to the group's segments, if it fits. The caller checks the regions.
     #[inline(always)]
     fn take(&self, Piece { local, remote, len }: Piece) -> Option<Piece> {
         let follows = self.lens.contains(&len)
@@ -143,16 +143,16 @@ pub(crate) struct Planner<'a> {
     /// The last descriptor, held back in case the next continues it.
     pending: (Regions, Piece),
     pending_small_below: u64,
-    track: Track,
-    /// By their segments, and whether their pieces are small.
+    current: CurrentGroup,
+    /// Group indexes, by segment pair and by whether the pieces are small.
     group_of: TinyMap<(Segments, bool), usize>,
-    /// Guesses at that, for pieces that hop between the many segments of VMM memory.
+    /// A direct-mapped cache of `group_of`, for pieces that hop between many VMM segments.
     recent: Vec<u32>,
     groups: Few<Group>,
-    /// By the address of a pattern, and the size below which pieces are small.
+    /// Planned patterns, by the pattern's address and the size below which pieces are small.
     patterns: FxHashMap<(usize, u64), Few<Group>>,
     repeated: Vec<Group>,
-    /// For the descriptors that may come, which saves the first group from growing step by step.
+    /// Rows preallocated for the expected descriptors, so that the first group need not grow.
     room: Few<Row>,
 }
 
@@ -161,7 +161,7 @@ impl<'a> Planner<'a> {
         Self { room: Few::with_capacity(expected), ..Self::default() }
     }
 
-    /// The addresses of the memory that the first pieces will fill.
+    /// The address range of the preallocated rows.
     pub fn room(&self) -> Range<usize> {
         let start = self.room.as_ptr() as usize;
         start..start + self.room.capacity() * size_of::<Row>()
@@ -177,7 +177,7 @@ impl<'a> Planner<'a> {
         self.remotes.len() as u32 - 1
     }
 
-    /// Adds descriptors that lie inside their regions. `small_below` depends on those alone.
+    /// Adds descriptors that lie inside their regions. `small_below` must depend only on `regions`.
     #[inline]
     pub fn extend(
         &mut self,
@@ -193,21 +193,21 @@ impl<'a> Planner<'a> {
             if *last_regions == regions && last.len > 0 && last.leads_into(piece) {
                 last.len += piece.len;
             } else if piece.len > 0 {
-                has_followed = self.flush() && self.track.regions == regions;
+                has_followed = self.flush() && self.current.regions == regions;
                 (self.pending, self.pending_small_below) = ((regions, piece), small_below);
             }
             next = if has_followed { self.follow(&mut pieces) } else { pieces.next() };
         }
     }
 
-    /// Adds pieces for as long as the track takes them as they are, in a loop whose state fits the
-    /// registers. Gives the first that needs more thought.
+    /// The fast path: adds pieces while they fit the current group unchanged, in a loop whose state
+    /// fits in registers. Gives the first piece that needs the general path.
     #[inline(never)]
     fn follow(&mut self, pieces: &mut impl Iterator<Item = Piece>) -> Option<Piece> {
-        let (track, mut last, mut other) = (self.track.clone(), self.pending.1, None);
-        self.groups[track.group].extend(std::iter::from_fn(|| {
+        let (current, mut last, mut other) = (self.current.clone(), self.pending.1, None);
+        self.groups[current.group].extend(std::iter::from_fn(|| {
             let piece = pieces.next()?;
-            let taken = track.take(last).filter(|_| piece.len > 0 && !last.leads_into(piece));
+            let taken = current.take(last).filter(|_| piece.len > 0 && !last.leads_into(piece));
             if taken.is_some() {
                 last = piece
             } else {
@@ -257,19 +257,19 @@ impl<'a> Planner<'a> {
         self.groups
     }
 
-    /// Adds the pending piece, and says whether the track took it.
+    /// Adds the pending piece. Returns whether it fitted the current group.
     #[inline(always)]
     fn flush(&mut self) -> bool {
         let (regions, piece) = self.pending;
-        let taken = self.track.take(piece).filter(|_| self.track.regions == regions);
+        let taken = self.current.take(piece).filter(|_| self.current.regions == regions);
         match taken {
-            Some(taken) => self.groups[self.track.group].push(taken),
+            Some(taken) => self.groups[self.current.group].push(taken),
             None => self.cut(regions, piece),
         }
         taken.is_some()
     }
 
-    /// Cuts a piece at the segment bounds, and finds a track for each part.
+    /// Cuts a piece at the segment bounds, and adds each part to its group.
     #[inline(always)]
     fn cut(&mut self, regions: Regions, mut rest: Piece) {
         while rest.len > 0 {
@@ -291,7 +291,7 @@ impl<'a> Planner<'a> {
             let (at, there) = (rest.local - local.start, rest.remote - remote.start);
             self.groups[group].push(Piece { local: at, remote: there, len });
             let lens = if small { 1..below } else { below.max(1)..u64::MAX };
-            self.track = Track { group, regions, local, remote, lens };
+            self.current = CurrentGroup { group, regions, local, remote, lens };
             rest =
                 Piece { local: rest.local + len, remote: rest.remote + len, len: rest.len - len };
         }

@@ -2,14 +2,14 @@
 
 use super::{Few, Group, Piece, Planner, Regions, SegmentBounds};
 
-/// Pieces that lie alike in many pairs of regions, as one request's pages do in every layer of a KV
+/// Pieces with the same offsets in many pairs of regions, like a request's pages in every layer of a KV
 /// cache. [`Peer::prepare_repeated`](crate::Peer::prepare_repeated) plans them once for all the pairs.
 ///
 /// It is collected from `(local offset, remote offset, length)`.
 #[derive(Clone, Debug, Default)]
 pub struct Pattern {
     pub(crate) pieces: Vec<Piece>,
-    /// The first offset and the last end on each side, which saturate. Empty pieces do not count.
+    /// The lowest offset and the highest end (saturating) on each side, ignoring empty pieces.
     pub(crate) starts: [u64; 2],
     pub(crate) ends: [u64; 2],
     pub(crate) bytes: u64,
@@ -33,7 +33,7 @@ impl FromIterator<(usize, usize, usize)> for Pattern {
 }
 
 impl Pattern {
-    /// Its groups between two regions without segment bounds.
+    /// The pattern's groups, planned as if each region were a single segment.
     pub(super) fn plan(&self, small_below: u64) -> Few<Group> {
         let (segment_bounds, mut planner) =
             (SegmentBounds([u64::MAX].into()), Planner::new(self.pieces.len()));

@@ -14,7 +14,7 @@ struct Pins {
     pages: Arc<Pages>,
 }
 
-/// The pins that have been asked for, and where they are undone.
+/// The pins requested so far, and the pool on which they are released.
 struct Pinning {
     pins: Arc<Pins>,
     asked: Vec<(Runtime, BlockingCall)>,
@@ -31,8 +31,8 @@ impl Arena {
         Arc::new(Self { pinning: Mutex::default(), pages: Arc::new(pages) })
     }
 
-    /// Whether the device can copy to and from it without blocking, or never will. The first call
-    /// has it page-locked, aside.
+    /// Whether pinning for `device` has finished, successfully or not. Only pinned memory can be
+    /// copied without blocking. The first call starts the pinning on the blocking pool.
     pub fn is_ready_for(&self, device: &Device, blocking_pool: &BlockingPool) -> bool {
         let mut pinning = lock(&self.pinning);
         let Pinning { pins, asked, .. } = pinning.get_or_insert_with(|| Pinning {
@@ -68,12 +68,12 @@ impl Drop for Arena {
     }
 }
 
-/// The sole right to some bytes of an arena.
+/// Exclusive access to a range of an arena.
 pub(crate) struct MessageBuffer {
     pub arena: Arc<Arena>,
-    /// Its number on its rail.
+    /// The buffer's index in its rail's pool or mailbox.
     pub slot: usize,
-    /// It should not pass the earlier ones on its link that are marked so.
+    /// The message should not overtake earlier ones on its link that have this flag.
     pub keeps_order: bool,
     address: usize,
     len: usize,

@@ -1,9 +1,9 @@
-//! Which providers the user has left open, and whether the one in use is a fallback.
+//! Which providers the user allows, and whether the one in use is a fallback.
 
 use crate::fabric::{Profile, SHM, cxi, listing, startup, unlisted};
 use crate::settings::Settings;
 
-/// The providers that the settings and `FI_PROVIDER` leave open.
+/// The providers that the settings and `FI_PROVIDER` allow.
 #[derive(Debug, PartialEq)]
 pub(super) struct Choice {
     /// Best first.
@@ -33,7 +33,7 @@ impl Choice {
         let known = Profile::networks().map(|profile| profile.name).filter(|name| allows(name));
         let others =
             names.iter().copied().filter(|name| !excluding && Profile::of(name).name.is_empty());
-        // Sites name their RDMA network for every job. tcp is named to force the network.
+        // Sites set their RDMA provider for every job, while naming tcp is meant to force the network.
         let names_rdma = !excluding
             && Profile::networks()
                 .any(|profile| !profile.software && names.contains(&profile.name));
@@ -46,7 +46,7 @@ impl Choice {
     }
 }
 
-/// Whether the user would have had an engine use this NIC, which libfabric does not list.
+/// Whether the settings would select this NIC, had libfabric listed it.
 pub(crate) fn is_missed(nic: &String, settings: &Settings) -> bool {
     settings.nics.contains(nic) || settings.nics.is_empty() && !unlisted::is_filtered_out(nic)
 }

@@ -1,4 +1,4 @@
-//! This host's IP addresses, and those that the settings leave to a provider.
+//! This host's IP addresses, and those that the settings let a provider use.
 
 use std::net::IpAddr;
 
@@ -24,7 +24,7 @@ fn listed() -> Vec<Address> {
     all.into_iter().flatten().map(describe).collect()
 }
 
-/// The interfaces that `nics` names, or else libfabric's own variable.
+/// The interfaces that `nics` names, or else those that `FI_TCP_IFACE` allows.
 fn named(domains: &[Info], nics: &[String]) -> Vec<String> {
     let by_name = |nic: &String| {
         let is_at = |info: &&Info| nic.parse().is_ok_and(|pci| info.pci_address() == Some(pci));
@@ -36,14 +36,14 @@ fn named(domains: &[Info], nics: &[String]) -> Vec<String> {
     }
 }
 
-/// Every address, and what becomes of it.
+/// Every local address, and how it is used.
 pub(crate) fn judged(domains: &[Info], nics: &[String]) -> Vec<(Address, Usage)> {
     let all = listed();
     let usages = addresses::judge(&all, &named(domains, nics), &outward_addresses());
     all.into_iter().zip(usages).collect()
 }
 
-/// Those to open, each with a description to open it by. `None` if one of `nics` has no address.
+/// The interfaces to open, each with its `fi_info`. `None` if one of `nics` has no address.
 ///
 /// libfabric lists neither tunnels nor links that have yet to come up, but it can use them.
 pub(super) fn chosen(

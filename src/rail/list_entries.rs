@@ -1,9 +1,10 @@
 //! Shares a NIC's list entries between the processes of a node.
 //!
-//! cxi aborts a process whose receive finds no entry, and up to SHS 14.0.0 it registers nothing more
-//! once they have run out. Nothing tells how many are left, so our processes keep count. Each holds
-//! blocks of entries, and holds a block by binding an abstract socket of its name. That needs no file,
-//! ends with the process, and reaches all who can use the NIC, since they share its network namespace.
+//! cxi aborts a process whose receive finds no entry, and up to SHS 14.0.0 it registers nothing
+//! more once they have run out. The free count cannot be queried, so our processes keep it. A
+//! process claims a block of entries by binding an abstract socket named after the block. That
+//! needs no file, ends with the process, and is visible to all users of the NIC, who share its
+//! network namespace.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsRawFd;
@@ -17,10 +18,10 @@ use crate::sys::fork::{self, PerProcess};
 use crate::sys::sync::lock;
 
 const BLOCK: usize = 128;
-/// How long it is believed that no block is free.
+/// How long to wait before searching again after no block was free.
 const FULL_FOR: Duration = Duration::from_millis(100);
 
-/// Those of this process, by NIC.
+/// This process's accounts, by NIC.
 static ACCOUNTS: PerProcess<Mutex<BTreeMap<String, Weak<Mutex<Account>>>>> = PerProcess::new();
 
 struct Account {
@@ -29,7 +30,7 @@ struct Account {
     blocks: usize,
     held: BTreeMap<usize, (Claim, UnixDatagram)>,
     used: usize,
-    /// When none was last found, for a nearest NIC and for a spare one.
+    /// When a search last found no free block, for a nearest NIC and for a spare one.
     full_at: [Option<Instant>; 2],
 }
 
@@ -69,7 +70,7 @@ impl Account {
     }
 }
 
-/// What one rail has taken, which goes back when this is dropped.
+/// One rail's list entries, which are returned on drop.
 pub(crate) struct ListEntries {
     account: Arc<Mutex<Account>>,
     taken: Mutex<usize>,
@@ -88,7 +89,7 @@ impl ListEntries {
         Self { account, taken: Mutex::new(0) }
     }
 
-    /// For what cannot do without them, such as receives.
+    /// Takes entries even beyond the quota, for essentials such as receives.
     pub fn take_anyway(&self, count: usize) {
         let mut account = lock(&self.account);
         account.cover(count, false);
@@ -96,7 +97,7 @@ impl ListEntries {
         *lock(&self.taken) += count;
     }
 
-    /// Says whether there was one. `is_spare` if the memory has a nearer NIC.
+    /// Takes one entry, if one is free. `is_spare` means that the memory has a nearer NIC.
     pub fn take(&self, is_spare: bool) -> bool {
         let mut account = lock(&self.account);
         let has_room = account.cover(1, is_spare);
@@ -121,7 +122,7 @@ impl Drop for ListEntries {
 mod tests {
     use super::*;
 
-    /// As if each were in a process of its own.
+    /// Accounts on one NIC, as if each were in its own process.
     fn processes<const N: usize>() -> [ListEntries; N] {
         let nic = crate::sys::process::random().to_string();
         [(); N].map(|()| {

@@ -1,4 +1,4 @@
-//! Rails: the ways out of this process, each a state machine with one owner.
+//! Rails: the transports out of this process, each a state machine owned by one worker.
 //!
 //! A rail offers links, which carry RMA and messages and can be cut off one by one. It knows
 //! nothing of peers, transfers or retries.
@@ -50,7 +50,7 @@ pub(crate) enum Role {
     Software,
     /// Messages and host memory, between the processes of one host.
     Host,
-    /// GPU memory between the processes of one host. It carries no large messages.
+    /// GPU memory between the processes of one host. Such a rail carries no large messages.
     HostGpu,
 }
 
@@ -59,30 +59,30 @@ impl Role {
         matches!(self, Self::Hardware | Self::Software)
     }
 
-    /// Whether posting RMA only asks for it, and leaves the bytes to a NIC or to the peer.
+    /// Whether a post returns without moving the data, and leaves that to a NIC or to the peer.
     pub fn offloads(self, operation: Operation) -> bool {
         matches!((self, operation), (Self::Hardware, _) | (Self::Software, Operation::Read))
     }
 }
 
-/// What never changes about a rail.
+/// A rail's fixed properties.
 #[derive(Clone, Debug)]
 pub(crate) struct RailAttributes {
     pub name: String,
     pub role: Role,
     pub address: RailAddress,
-    /// If it has doors.
+    /// Present if the rail has listen addresses.
     pub interface: Option<Arc<Interface>>,
     pub pci: Option<PciAddress>,
     pub bits_per_second: Option<u64>,
     pub profile: &'static Profile,
     pub takes_gpu: bool,
-    /// Whether RMA reads are safe on it. If not, the target sends the bytes in messages.
+    /// Whether RMA reads are safe. If not, the target sends the data in active messages.
     pub can_read: bool,
     pub max_pieces: usize,
-    /// The profile's, within this NIC's limits.
+    /// The profile's tuning, clamped to this NIC's limits.
     pub tuning: Tuning,
-    /// The worker that owns it, and its place among that worker's rails.
+    /// The worker that owns the rail, and the rail's index among that worker's rails.
     pub worker: usize,
     pub place: usize,
 }
@@ -93,27 +93,27 @@ pub(crate) struct Opened {
     pub registrar: Arc<dyn Registrar>,
 }
 
-/// The two ends of a connection.
+/// The local and remote addresses of a connection.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Way {
     pub from: SocketAddr,
     pub to: SocketAddr,
-    /// It carries nothing until a packet of full size has crossed it in each direction.
+    /// The connection carries nothing until a full-size packet has crossed it in each direction.
     pub is_vetted: bool,
-    /// It leads to the peer's router, which translates it.
+    /// `to` is the public address of the peer's NAT router.
     pub is_advertised: bool,
 }
 
-/// What the network itself says of a link.
+/// Transport-level statistics of a link.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct LinkStats {
-    /// Those that have arrived so far, at either end.
+    /// The bytes delivered so far, in both directions.
     pub bytes: u64,
     /// The other host does not acknowledge what we send.
     pub is_unheard: bool,
-    /// It does, so it is up and the peer's endpoint is open.
+    /// The other host acknowledges, so it is up and the peer's endpoint is open.
     pub is_acknowledged: bool,
-    /// Counts of the packets that we have sent again, and of those that arrived behind a lost one.
+    /// Counts of the packets that we retransmitted, and of those that arrived after a lost one.
     pub retransmissions: u32,
     pub out_of_order: u32,
     /// The smoothed round trip and the shortest, or zero before the first.
@@ -122,7 +122,7 @@ pub(crate) struct LinkStats {
 }
 
 impl LinkStats {
-    /// More than probes and their answers add between two readings.
+    /// Growth that counts as progress: more than probes and their answers add between two readings.
     pub const PROGRESS_BYTES: u64 = 1024;
 }
 
@@ -139,14 +139,14 @@ pub(crate) struct Registration {
     pub handle: usize,
     pub descriptor: usize,
     pub key: RemoteKey,
-    /// What is added to an address, with wrapping, to get the one under which it is registered.
+    /// Added to an address, with wrapping, to get the address under which it is registered.
     pub shift: usize,
 }
 
-/// The bytes by which a registration is checked.
+/// The bytes that are read back to verify a registration.
 pub(crate) type Sample = [u8; 1024];
 
-/// Comes back with an operation's end.
+/// The caller's id for an operation, returned in its completion.
 pub(crate) type Token = u64;
 
 /// One RMA operation between two segments.
@@ -158,7 +158,7 @@ pub(crate) struct Rma<'a> {
     pub local: usize,
     pub descriptor: usize,
     pub remote: RemoteKey,
-    /// No more of its slice goes to that remote segment.
+    /// This is the slice's last operation on the remote segment.
     pub is_last: bool,
 }
 
@@ -178,7 +178,7 @@ impl Rma<'_> {
 }
 
 pub(crate) enum Posted {
-    /// An event will report it.
+    /// A completion event will follow.
     Pending,
     Delivered,
     /// Nothing was done; try again later.
@@ -191,17 +191,17 @@ pub(crate) enum Cause {
     Gone,
     /// The peer may live, but no longer shares memory with us.
     Displaced,
-    /// Our own process has no descriptor for it.
+    /// This process has run out of file descriptors.
     Exhausted,
-    /// Nobody, or somebody else, is at that address.
+    /// Nothing listens at the address, or another process does.
     Refused,
-    /// The way there is down.
+    /// The network path is down.
     Unreachable,
     /// The operation's key or range was not accepted. On cxi a dead peer looks the same.
     Rejected,
     /// The link was closed, at either end.
     Aborted,
-    /// The same, for RMA that the NIC still had in hand, and may retry.
+    /// The link was closed while the NIC still held the RMA operation, which it may retry.
     Abandoned,
 }
 
@@ -224,11 +224,11 @@ impl Fault {
 pub(crate) enum Event {
     /// The operation will touch memory no more, unless it was abandoned.
     Completed { token: Token, result: Result<(), Fault> },
-    /// The buffer has to be recycled. The link leads back to the sender.
+    /// The buffer has to be recycled. Replies go out on `link`.
     Received { link: LinkId, buffer: MessageBuffer },
     /// Messages may have been lost, so the link has to be closed. Inbound links have no owner.
     Broken { link: LinkId, owner: Option<u64>, fault: Fault },
-    /// Nothing lands under its old keys any more.
+    /// The rail has changed its rkeys, and no RMA lands under the old ones any more.
     KeysChanged,
 }
 
@@ -237,18 +237,18 @@ pub(crate) enum NoBuffer {
     Closed,
 }
 
-/// What any thread may ask of a rail, beside its worker. These calls can block.
+/// The calls that any thread may make on a rail, concurrently with its worker. They can block.
 pub(crate) trait Registrar: Send + Sync {
     /// # Safety
     ///
     /// The range stays mapped until it is deregistered, and peers may change it until then.
     unsafe fn register(&self, range: Exposure) -> Result<Registration, String>;
 
-    /// None of our operations may still use it. Unless the rail is one-sided, nor may any peer's.
-    /// Once it returns, or the rail has been dropped, no peer moves anything there.
+    /// No local operation may still use the region, nor any peer's unless the rail is one-sided.
+    /// Once this returns, or the rail has been dropped, no peer accesses the memory.
     fn deregister(&self, handle: usize);
 
-    /// Reads up to a sample of one of our registrations as a peer would. `None` says nothing.
+    /// Reads up to a `Sample` of a local registration by RMA, as a peer would. `None` is inconclusive.
     fn read_back(&self, _from: RemoteKey, _len: usize) -> Result<Option<Sample>, String> {
         Ok(None)
     }
@@ -263,12 +263,12 @@ pub(crate) trait Registrar: Send + Sync {
     }
 }
 
-/// What its worker does with a rail. No call waits for a peer or a device.
+/// The calls that a rail's worker makes. None waits for a peer or a device.
 pub(crate) trait Rail: Send {
-    /// Makes it the one that takes the connection requests for all the engine's tcp streams.
+    /// Makes this rail take the connection requests for all the engine's tcp streams.
     fn listen_for_all(&mut self, _acceptor: Acceptor) {}
 
-    /// Starts a link, which takes messages at once. An address that has doors needs a `way`.
+    /// Opens a link, which accepts messages at once. A rail with listen addresses needs a `way`.
     fn open(
         &mut self,
         address: &RailAddress,
@@ -276,38 +276,38 @@ pub(crate) trait Rail: Send {
         owner: u64,
     ) -> Result<LinkId, Fault>;
 
-    /// Cuts the link off. Each of its operations then reports soon, whatever the peer does.
+    /// Cuts the link off. Each of its operations then completes soon, whatever the peer does.
     fn close(&mut self, link: LinkId);
 
-    /// Keeps the target from carrying out the writes that wait for it, if the rail can tell it so.
-    /// The link is closed next.
+    /// Keeps the target from carrying out the link's queued writes, if the rail can signal that.
+    /// The caller closes the link next.
     fn withdraw_writes(&mut self, _link: LinkId) {}
 
-    /// Whether its sender has done that to a message that has arrived.
+    /// Whether the sender has called `withdraw_writes` for a received message.
     fn is_withdrawn(&mut self, _link: LinkId, _message: &MessageBuffer) -> bool {
         false
     }
 
-    /// Where senders cannot do that: how often the rail has gone unread for so long that one may
-    /// have given a write up.
+    /// For rails that cannot withdraw writes: how often the rail has gone unpolled for so long that
+    /// a sender may have abandoned a write.
     fn absences(&mut self) -> u32 {
         0
     }
 
     /// # Safety
     ///
-    /// The local pieces stay registered until the operation has reported.
+    /// The local pieces stay registered until the operation has completed.
     unsafe fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted;
 
-    /// Where peers find its registrations now, if it can change their keys.
+    /// Where peers now reach the rail's registrations, if it can change their rkeys.
     fn rma_target(&self) -> Option<RmaTarget> {
         None
     }
 
-    /// Says where the link's RMA goes from now on.
+    /// Sets the destination of the link's later RMA.
     fn set_rma_target(&mut self, _link: LinkId, _target: RmaTarget) {}
 
-    /// Starts to move its registrations to another target. It is not asked again until it has.
+    /// Starts to move the registrations to a new RMA target. Not called again before `KeysChanged`.
     fn change_keys(&mut self) {}
 
     /// Room for a message of `len` bytes, which has to be sent or recycled.
@@ -317,31 +317,31 @@ pub(crate) trait Rail: Send {
 
     fn recycle(&mut self, buffer: MessageBuffer);
 
-    /// Whether the link still has something that it was given.
+    /// Whether the link has queued or posted operations.
     fn is_busy(&self, link: LinkId) -> bool;
 
-    /// Whether it tells a slow inbound link from one that takes nothing, and breaks only that.
+    /// Whether the rail itself breaks stalled inbound links, and spares those that are only slow.
     fn watches_inbound_links(&self) -> bool {
         false
     }
 
-    /// Looks at a link on which nothing completes, if the network can be asked.
+    /// The statistics of a link on which nothing completes, if the transport has any.
     fn link_stats(&mut self, _link: LinkId) -> Option<LinkStats> {
         None
     }
 
-    /// Closes the registrations, if that alone keeps it off the application's memory. Then it can
-    /// be dropped at leisure.
+    /// Closes the registrations, if that alone stops all access to the application's memory. If it
+    /// returns true, the rail can be dropped later.
     fn let_go(&mut self) -> bool {
         false
     }
 
-    /// Starts whatever was held back to share a doorbell.
+    /// Posts the operations that were held back to share a doorbell.
     fn flush(&mut self) {}
 
-    /// Makes progress. Says whether there was any that shows in no event.
+    /// Makes progress. Returns whether there was any that produced no event.
     fn poll(&mut self, now: Instant, events: &mut Vec<Event>) -> bool;
 
-    /// Prepares for sleep: adds the descriptors that end it, and gives the longest that it may last.
+    /// Prepares for sleep: adds the descriptors to wait on, and gives the longest allowed sleep.
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration;
 }

@@ -1,4 +1,4 @@
-//! Opens the first rail on one NIC, and names the cure if that fails.
+//! Opens the first rail on one NIC, and suggests a fix if that fails.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::sys::blocking::BlockingPool;
 use crate::sys::libfabric::Libfabric;
 use crate::sys::{descriptors, fork, logging};
 
-/// A NIC's first rail, and what opens more.
+/// A NIC's first rail, and the `fi_info` with which to open more.
 pub(super) struct FirstStream {
     pub opened: Opened,
     pub info: Info,
@@ -23,16 +23,20 @@ pub(super) fn warn_of_settings(profile: &Profile, settings: &Settings) {
         fork::delayed(|| ONCE.call_once(|| logging::warn!("{drawback}")));
     }
     let class = settings.traffic_class.filter(|_| profile.virtual_networks);
-    if let Some(doubt) = class.and_then(|class| traffic_class::doubt(class, &cxi::environment)) {
-        logging::warn!("{doubt}");
+    if let Some(downgrade_warning) =
+        class.and_then(|class| traffic_class::downgrade_warning(class, &cxi::environment))
+    {
+        logging::warn!("{downgrade_warning}");
     }
-    if let Some(name) = profile.needs_switch.filter(|name| cxi::is_off(&cxi::environment, name)) {
+    if let Some(name) =
+        profile.required_variable.filter(|name| cxi::is_off(&cxi::environment, name))
+    {
         logging::warn!("with {name} off, libfabric can crash as a connection ends; unset it");
     }
 }
 
-/// Checks that the domain can be opened, and gives it its service and traffic class. Names its VNI,
-/// if it has those.
+/// Checks that the domain can be opened, and sets its service and traffic class. Gives the VNI as a
+/// network name, if the provider has VNIs.
 pub(crate) fn prepare_nic(
     library: &Libfabric,
     info: &mut Info,
@@ -84,7 +88,7 @@ pub(super) fn open_nic(
     opened.map(|opened| FirstStream { opened, info }).map_err(|error| match network {
         _ if descriptors::are_exhausted() => descriptors::EXHAUSTED.into(),
         Some(vni) if error.call == "fi_domain" && vni.is_empty() => {
-            format!("{error}: {}", cxi::NO_SERVICE_CURE)
+            format!("{error}: {}", cxi::NO_SERVICE_HINT)
         }
         Some(_) if error.code == libc::ENOSPC => format!(
             "{error}: the job has used up its endpoints or list entries on this NIC; give each \
@@ -92,7 +96,7 @@ pub(super) fn open_nic(
         ),
         Some(vni) if matches!(error.call, "fi_domain" | "fi_enable") => format!(
             "{error}: no service may be there, or none with {vni}; {}",
-            cxi::NO_SERVICE_CURE
+            cxi::NO_SERVICE_HINT
         ),
         _ => network::explain_full_range(&error).unwrap_or_else(|| error.to_string()),
     })

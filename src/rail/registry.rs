@@ -28,10 +28,10 @@ impl<T, P> Registry<T, P> {
     }
 
     pub fn remove(&self, handle: usize) {
-        // On a closed rail it has gone already.
+        // A closed rail has already deregistered everything.
         let _ = self.while_open(|entries, _| {
             let entry = lock(entries).try_remove(handle);
-            // Outside the lock, since that can take long.
+            // Outside the lock, since deregistering can take long.
             drop(entry);
             Ok(())
         });
@@ -43,14 +43,14 @@ impl<T, P> Registry<T, P> {
         open.iter_mut().for_each(|(entries, _)| *entries = Mutex::default());
     }
 
-    /// Deregisters all that is left. Whoever finds it closed may free the memory.
+    /// Deregisters all that is left. A thread that finds the registry closed may free the memory.
     pub fn close(&self) {
         *self.0.write().unwrap_or_else(PoisonError::into_inner) = None;
     }
 }
 
 impl Registration {
-    /// Describes what libfabric has registered, which `regions` then holds.
+    /// Stores a new memory region in `regions`, and describes it.
     pub(super) fn keep(
         registered: Result<MemoryRegion, FabricError>,
         regions: &Mutex<Slab<MemoryRegion>>,

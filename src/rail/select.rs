@@ -82,7 +82,7 @@ fn open_all(
             file.apply(&mut stream.attributes.tuning, info.max_bytes());
         }
     }
-    // The express worker is kept free of bulk, so it is the quickest to pass a request on.
+    // The express worker carries no bulk, so it dispatches connection requests soonest.
     if let Some(opened) = rails.rails.iter_mut().min_by_key(|opened| opened.attributes.worker) {
         opened.rail.listen_for_all(acceptor);
     }
@@ -91,7 +91,7 @@ fn open_all(
             Ok(first) => {
                 rails.add(first, &worker_layout.copiers(), host::open_another_copier);
                 if let Some(shm) = (!nic_takes_gpu).then(|| host::open_shm(library)).flatten() {
-                    rails.add(shm, &[worker_layout.loner()], || Err(String::new()));
+                    rails.add(shm, &[worker_layout.dedicated_worker()], || Err(String::new()));
                 }
             }
             Err(error) if rails.rails.is_empty() => return Err(error),
@@ -177,7 +177,7 @@ fn open_network(
         }
         let unplugged = |nic: String| Error::Fabric { reason: unlisted::explain(&nic), nic };
         failures.extend(down.into_iter().map(unplugged));
-        // Whoever has Slingshot wants it, and would not notice a fall to tcp.
+        // A Slingshot user would not notice a fallback to tcp, so fail instead.
         if let Some(error) = failures
             .first()
             .filter(|_| rails.is_empty() && (profile.virtual_networks || providers.len() == 1))

@@ -34,7 +34,7 @@ pub(crate) struct TuningFile {
     retry_seconds: Number,
 }
 
-/// What a profile is tied to, besides its provider.
+/// The hardware description that a profile is tied to, besides its provider.
 pub(crate) fn hardware(nics: usize) -> String {
     let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
@@ -96,7 +96,8 @@ impl TuningFile {
         Ok(file)
     }
 
-    /// Whether it applies to that network. It warns unless it was measured on just such a one.
+    /// Whether the file applies to `provider`. Warns if it was measured on another provider or
+    /// hardware.
     pub fn suits(&self, provider: &str, nics: usize) -> bool {
         let (theirs, ours) = (self.hardware.as_ref(), hardware(nics));
         let is_for_provider = self.provider.eq_ignore_ascii_case(provider);

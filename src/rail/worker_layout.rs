@@ -2,11 +2,11 @@
 //!
 //! Worker 0 has the express rails, and the others move the bulk.
 
-/// Beyond about this many, sockets and copies are bound by memory and no longer by cores.
+/// Beyond about this many streams, memory bandwidth is the limit and not cores.
 const USEFUL_STREAMS: usize = 8;
-/// Beside NICs that move the bytes themselves, the host's own traffic gets this many workers.
+/// With offloading NICs, same-host copies get this many more workers.
 const USEFUL_COPIERS: usize = 4;
-/// Over all interfaces. Each stream costs descriptors, and a key in every region's metadata.
+/// The limit over all interfaces. Each stream costs descriptors, and an rkey in all region metadata.
 const MAX_STREAMS: usize = 16;
 
 /// How many threads may move bulk.
@@ -22,7 +22,7 @@ pub(crate) enum Threads {
 
 #[derive(Debug)]
 pub(super) struct WorkerLayout {
-    /// The workers beside worker 0.
+    /// The number of workers other than worker 0.
     workers: usize,
     nics: usize,
     /// The NICs move the bytes themselves, so that one stream fills each.
@@ -44,7 +44,7 @@ impl WorkerLayout {
         Self { workers, nics, offloaded }
     }
 
-    /// The worker of each stream on a NIC. The first is the one that the NIC cannot do without.
+    /// The worker of each stream on a NIC. Only the first stream is essential.
     pub fn streams(&self, nic: usize) -> Vec<usize> {
         let each = if self.offloaded { 1 } else { MAX_STREAMS / self.nics };
         match each.max(1).min(self.workers) {
@@ -56,15 +56,15 @@ impl WorkerLayout {
         }
     }
 
-    /// The same for the rails within the host. A copy can wait for a page, so copiers keep off the
-    /// workers of NICs where there are others.
+    /// The worker of each same-host rail. A copy can block on a page fault, so copiers avoid the
+    /// NICs' workers where there are others.
     pub fn copiers(&self) -> Vec<usize> {
         let first = if self.offloaded && self.workers > self.nics { self.nics + 1 } else { 1 };
         (first..=self.workers).take(MAX_STREAMS).chain([0]).collect()
     }
 
-    /// The worker for a rail whose every call can wait for a GPU.
-    pub fn loner(&self) -> usize {
+    /// A dedicated worker for a rail on which any call can block on a GPU.
+    pub fn dedicated_worker(&self) -> usize {
         if self.workers == 0 { 0 } else { self.workers + 1 }
     }
 
@@ -111,7 +111,7 @@ mod tests {
             let streams = (0..nics).flat_map(|nic| worker_layout.streams(nic));
             let rails: Vec<_> = streams.chain(worker_layout.copiers()).collect();
             assert!(rails.len() < crate::wire::MAX_RAILS && worker_layout.workers <= count);
-            assert!((0..worker_layout.loner()).all(|worker| rails.contains(&worker)));
+            assert!((0..worker_layout.dedicated_worker()).all(|worker| rails.contains(&worker)));
         }
     }
 }

@@ -12,7 +12,7 @@ pub(crate) const HEAD_BYTES: usize = 64;
 pub(crate) const ROW_BYTES: usize = 12;
 pub(crate) const MAX_ROWS: usize = 16_384;
 pub(crate) const MAX_NOTIFICATION_BYTES: usize = 16 << 20;
-/// A notification with its sender's name.
+/// The largest note, which is a notification plus its sender's name.
 pub(crate) const MAX_NOTE_BYTES: usize = MAX_NOTIFICATION_BYTES + super::MAX_NAME_BYTES + 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,16 +34,16 @@ pub(crate) enum Body {
     /// Asks whether a lane works.
     Probe {
         lane: u8,
-        /// The sender's NIC may yet retry RMA under the keys of this generation.
+        /// The sender's NIC may still retry RMA under the rkeys of this generation.
         abandoned: Option<Generation>,
     },
-    /// Asks for leave to reach a region by RMA. Here and in the other words on leases, the tail
-    /// lists further regions, and `number` counts them in an epoch, since they can pass each other.
+    /// Requests RMA access to a region. In all lease messages the tail lists further regions, and
+    /// `number` is a sequence number within the epoch, since the messages can be reordered.
     Lease {
         region: u64,
         number: u32,
     },
-    /// Says that nothing more will reach a region.
+    /// Returns a lease: no more RMA will reach the region.
     Release {
         region: u64,
         number: u32,
@@ -55,11 +55,11 @@ pub(crate) enum Body {
     /// The tail is part of a notification.
     Note(Fragment),
     Reply(Reply),
-    /// A write through bounce pools. The tail is a table of rows, and then where to fetch their bytes.
+    /// A write through bounce pools. The tail is a table of rows, and then a `Source`.
     Offer(ActiveMessage),
     /// A read through bounce pools. The tail is a table of rows.
     Gather(ActiveMessage),
-    /// The initiator has kept its slot while the target fetched from it, or is done with the target's.
+    /// The initiator kept its bounce slot while the target read it, or is done with the target's slot.
     Settle {
         operation: u64,
     },
@@ -74,16 +74,16 @@ pub(crate) enum Reply {
     },
     Grant {
         region: u64,
-        /// That of the request.
+        /// The `number` of the `Lease`.
         number: u32,
-        /// Their keys refuse a write too, but not every provider reports that.
+        /// The regions' rkeys refuse a write too, but not every provider reports that.
         is_read_only: bool,
     },
-    /// The region is gone, or is going.
+    /// The region has been deregistered, or is being deregistered.
     Revoke {
         region: u64,
     },
-    /// After a read, the tail is the bytes.
+    /// Completes an active message. After a read, the tail is the data.
     Relayed {
         operation: u64,
         refusal: Option<Refusal>,
@@ -93,8 +93,8 @@ pub(crate) enum Reply {
     Stale,
     /// The secret is not the target's: the request was meant for a process that has ended.
     Stranger,
-    /// The bytes of a `Gather` wait in the target's bounce pool. They count once `Relayed` has confirmed
-    /// that they stayed there.
+    /// The data of a `Gather` is in the target's bounce pool. It is valid only once `Relayed` has
+    /// confirmed that the slot was not reused.
     Gathered {
         operation: u64,
         at: RemoteKey,
@@ -103,25 +103,25 @@ pub(crate) enum Reply {
     Fetched {
         operation: u64,
     },
-    /// A `Write` was dropped, since its sender may have given it up while the target was absent.
-    /// One that still wants it sends it again, with this count.
+    /// A `Write` was dropped, since its sender may have abandoned it while the target was not
+    /// polling. A sender that still wants the write resends it with this count.
     Repeat {
         operation: u64,
         absences: u32,
     },
-    /// The answer to a probe waits, since copies of an earlier epoch may still run.
+    /// The answer to a probe is delayed, since copies of an earlier epoch may still run.
     Busy,
 }
 
-/// How often an engine has changed its keys.
+/// How many times an engine has changed its rkeys.
 pub(crate) type Generation = u32;
 
-/// Where a rail's registrations are in one generation, if it can change its keys.
+/// Where a rail's registrations are in one generation, if the rail can change its rkeys.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct RmaTarget {
     /// The endpoint's name, padded with zeroes.
     pub endpoint: [u8; 16],
-    /// Each key in metadata is combined with this by exclusive or.
+    /// Each rkey in metadata is XORed with this.
     pub mask: u32,
 }
 
@@ -132,7 +132,7 @@ pub(crate) struct ActiveMessage {
     pub region: u64,
     pub segment: u32,
     pub rows: u32,
-    /// How many of the target's absences the sender knows of.
+    /// How many of the target's polling gaps the sender knows of. See `Reply::Repeat`.
     pub absences: u32,
 }
 
@@ -173,7 +173,7 @@ pub(crate) enum Refusal {
     ReadOnly,
 }
 
-/// A place in the stream of notifications from one engine to another.
+/// A position in the stream of notifications from one engine to another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Position {
     pub note: u64,
@@ -185,14 +185,14 @@ pub(crate) struct Fragment {
     pub at: Position,
     /// The size of the whole note.
     pub total: u32,
-    /// How many earlier notes the sender still holds. Those before them will never come again.
+    /// How many earlier notes the sender still holds. Older ones will never be resent.
     pub held: u32,
-    /// Counts the sender's restarts, so that it can ignore complaints about earlier ones.
+    /// Counts the sender's retransmission rounds, so that it can ignore NACKs of earlier ones.
     pub attempt: u32,
 }
 
 impl Fragment {
-    /// Where the stream goes on if the fragment has `len` bytes, which lie inside its note.
+    /// The position after this fragment, if it has `len` bytes, which lie inside its note.
     pub fn end(&self, len: usize) -> Position {
         match self.at.offset + len as u32 {
             offset if offset < self.total => Position { offset, ..self.at },
@@ -217,7 +217,7 @@ pub(crate) enum Nack {
     Full,
 }
 
-/// What an engine's messages say of it.
+/// The identity that an engine puts in its messages.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Credentials {
     pub instance: u64,
@@ -266,7 +266,7 @@ pub(crate) fn write_table(table: &mut [u8], rows: impl Iterator<Item = (u64, u32
     table[used..].fill(0);
 }
 
-/// Splits a relay's tail into its (offset, length) rows and the bytes after them.
+/// Splits an active message's tail into its (offset, length) rows and the bytes after them.
 pub(crate) fn read_table(
     tail: &[u8],
     rows: u32,
@@ -279,7 +279,7 @@ pub(crate) fn read_table(
     Some((table.as_chunks().0[..rows].iter().map(decode), rest))
 }
 
-/// For each message that it takes to list `regions`, its first one and its tail.
+/// Splits `regions` over messages, and gives each message's first region and its tail.
 pub(crate) fn write_regions(regions: &[u64]) -> impl Iterator<Item = (u64, Vec<u8>)> {
     let lists = regions.chunks((super::MIN_MESSAGE_BYTES as usize - HEAD_BYTES) / 8);
     lists.map(|list| (list[0], list[1..].iter().flat_map(|id| id.to_le_bytes()).collect()))
@@ -289,7 +289,7 @@ pub(crate) fn read_regions(first: u64, tail: &[u8]) -> impl Iterator<Item = u64>
     [first].into_iter().chain(tail.as_chunks().0.iter().map(|&id| u64::from_le_bytes(id)))
 }
 
-/// Where the bytes of an offer are. It follows the table.
+/// Where the target reads the data of an `Offer`. Follows the table in the tail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Source {
     pub at: RemoteKey,

@@ -1,4 +1,4 @@
-//! What an engine tells its peers about itself and its regions.
+//! The metadata that an engine exports about itself and its regions.
 //!
 //! A blob is four bytes of magic, the version, a postcard record, and a CRC-32 of all that.
 
@@ -62,22 +62,22 @@ pub(crate) struct RailAddress {
     pub provider: String,
     /// Rails with the same network are known to reach each other: a subnet, or a VNI.
     pub network: String,
-    /// Empty if it has doors.
+    /// The endpoint's name. Empty if the rail has listen addresses.
     pub endpoint: Vec<u8>,
-    /// What a link has to show to be let in.
+    /// The token that a peer has to present to open a link.
     pub token: u64,
-    /// The largest message that it receives.
+    /// The largest message that the rail receives.
     pub message_bytes: u32,
     /// Rails with the same number are streams on one NIC, and fail together.
     pub nic: u8,
-    /// It is kept free for small transfers and for the protocol's own messages.
+    /// The rail is reserved for small transfers and control messages.
     pub express: bool,
-    /// The same for the rails that share their host's interfaces. Zero if it does not matter.
+    /// Identifies the network stack: equal for rails that share interfaces. Zero if irrelevant.
     pub stack: u64,
     pub listen_addresses: Vec<ListenAddress>,
 }
 
-/// Where a rail takes connections. The streams on one interface have the same ones.
+/// Where a rail accepts connections. The streams on one interface share their addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct ListenAddress {
     pub at: SocketAddr,
@@ -87,9 +87,9 @@ pub(crate) struct ListenAddress {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum ListenKind {
     Rail,
-    /// It is to be tried when no other answers.
+    /// Tried when no other address answers.
     Standby,
-    /// It is a router's, which translates it to one of the others.
+    /// A NAT router's address, which maps to one of the others.
     Advertised,
 }
 
@@ -115,17 +115,17 @@ pub(crate) struct RegionMetadata {
     pub id: u64,
     pub address: u64,
     pub kind: RegionKind,
-    /// The rails that serve it best, by their place in the engine's metadata.
+    /// The region's nearest rails, as a mask of indexes into the engine's metadata.
     pub near: u64,
-    /// The rails on which it is registered.
+    /// The rails on which the region is registered.
     pub rails: u64,
-    /// The rails on which its small pieces can be packed without leaving the GPU.
+    /// The rails on which small pieces can be packed without leaving the GPU.
     pub bounce_pools: u64,
     /// Where each segment ends, as an offset.
     pub segment_bounds: Vec<u64>,
     /// For each segment in turn, one key for each of `rails`.
     pub keys: Vec<RemoteKey>,
-    /// It lets an initiator refuse a write early. The owner does not rely on that.
+    /// Lets an initiator refuse a write early. The owner does not rely on that.
     pub is_read_only: bool,
 }
 
@@ -133,20 +133,20 @@ pub(crate) struct RegionMetadata {
 pub(crate) enum RegionKind {
     Host,
     Gpu {
-        /// Its owner lets it pass through host buffers.
+        /// The owner allows staging through host buffers.
         may_stage: bool,
-        /// Peers on its host may ask to map it.
+        /// Peers on the same host may map the region.
         may_map: bool,
     },
     /// Host memory of which some cannot be written.
     WriteProtected,
 }
 
-/// How one rail reaches one segment.
+/// The rkey and base address by which one rail reaches one segment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct RemoteKey {
     pub key: u64,
-    /// What the rail calls the segment's first byte.
+    /// The RMA address of the segment's first byte.
     pub origin: u64,
 }
 

@@ -1,46 +1,46 @@
-//! What an importer and an exporter of GPU memory say over their socket. Descriptors travel beside it.
+//! The records on the socket between a GPU importer and exporter. Descriptors are ancillary data.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{VERSION, WireError};
 
-/// More than any record takes.
+/// An upper bound on a record's size.
 pub(crate) const MAX_BYTES: usize = 4096;
 
-/// The first record. It comes with the importer's board, the revocation page, and the pipe for revocations.
+/// The first record. It carries the importer's fence page, revocation page and revocation pipe.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub secret: u64,
-    /// Tells the importer's process from all others, whatever their namespaces.
+    /// Identifies the importer's process, across namespaces.
     pub process: u64,
 }
 
 /// Asks for the chunk under one segment of a region.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Ask {
+pub(crate) struct ChunkRequest {
     pub region: u64,
     pub segment: u32,
     pub runtime: String,
-    /// The PCI address of the GPU that is to reach it.
+    /// The PCI address of the GPU that will access the chunk.
     pub gpu: String,
-    /// The importer could not open its IPC handle.
+    /// The importer could not open an IPC handle, and needs another form.
     pub avoids_handle: bool,
-    /// The importer was told that it has the chunk already, and has no mapping of it for this GPU.
+    /// The importer got `SentBefore`, but has no mapping of the chunk for this GPU.
     pub lacks_chunk: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Answer {
+pub(crate) enum ChunkReply {
     Chunk {
-        /// The same for as long as the importer has been lent a region in this chunk, and never again.
+        /// Stable while any region in this chunk is exported to the importer, and never reused.
         id: u64,
         len: u64,
-        /// Where the segment begins in it.
+        /// The segment's offset in the chunk.
         offset: u64,
         gpu: String,
-        form: Form,
-        /// The region's, whatever the importer's metadata says.
+        form: HandleKind,
+        /// The region's real access, whatever the importer's metadata says.
         is_read_only: bool,
     },
     NoSuchRegion,
@@ -51,12 +51,12 @@ pub(crate) enum Answer {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Form {
+pub(crate) enum HandleKind {
     /// Within one process.
     Address(u64),
     Ipc(Vec<u8>),
     Fabric(Vec<u8>),
-    /// These two come with a descriptor.
+    /// This and `Descriptor` come with a file descriptor.
     DmaBuf {
         offset: u64,
     },

@@ -213,7 +213,7 @@ fn earlier_versions_and_this_one_refuse_each_other_by_name() {
     let blob = [&of_version_1[..], &crc32fast::hash(of_version_1).to_le_bytes()].concat();
     let message = EngineMetadata::decode(&blob).unwrap_err().to_string();
     assert!(message.contains("wire version 1") && message.contains("speaks version 4"));
-    // That is the byte which they check, and name.
+    // Earlier releases check and report the version in this byte.
     assert_eq!([engine().encode()[4], region().encode()[4]], [4, 4]);
 }
 

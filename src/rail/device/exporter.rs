@@ -1,4 +1,4 @@
-//! The owner's half: a thread that exports a chunk when a peer asks for it, and no sooner.
+//! The owner's side: a thread that exports a chunk only when a peer requests it.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
@@ -18,68 +18,65 @@ use crate::sys::files::Unlink;
 use crate::sys::local_socket::{self, Connection};
 use crate::sys::sync::lock;
 use crate::sys::{logging, process};
-use crate::wire::sharing::{self, Answer, Ask, Form, Hello};
+use crate::wire::sharing::{self, ChunkReply, ChunkRequest, HandleKind, Hello};
 
-/// How often the thread looks at what no descriptor announces.
+/// The polling interval for conditions that no descriptor signals.
 const RETRY: Duration = Duration::from_millis(100);
 
-struct Offered {
+struct Exportable {
     device: Device,
     address: usize,
-    /// One for each segment.
+    /// One chunk for each segment.
     chunks: Vec<Chunk>,
     is_read_only: bool,
 }
 
-/// The latest export's descriptor, kept open for the next export of a burst. CUDA takes 1.1 ms for one
-/// while no other is open, and otherwise 0.04 ms. It keeps its memory, so it goes with its region.
+/// The latest export's descriptor, kept open during a burst: a CUDA export takes 1.1 ms if no other
+/// is open, and otherwise 0.04 ms. It keeps the memory allocated, so it is closed with its region.
 struct LastExport {
     region: u64,
     made_at: Instant,
     _descriptor: OwnedFd,
 }
 
-struct ListenAddress {
+struct Listening {
     listener: OwnedFd,
-    /// Written to when the thread is to end.
-    bell: OwnedFd,
+    /// An eventfd that stops the thread.
+    stop: OwnedFd,
 }
 
 pub(crate) struct Exporter {
     secret: u64,
     path: Option<std::path::PathBuf>,
     /// Opened for the first region.
-    listen_address: OnceLock<Option<Arc<ListenAddress>>>,
-    /// Held during an export, so that the memory stays.
-    regions: Mutex<FxHashMap<u64, Offered>>,
+    listening: OnceLock<Option<Arc<Listening>>>,
+    /// Locked during an export, so that the memory cannot be deregistered meanwhile.
+    regions: Mutex<FxHashMap<u64, Exportable>>,
     /// Set only while `regions` is held.
     last_export: Mutex<Option<LastExport>>,
     initiators: Mutex<Vec<Arc<RemoteInitiator>>>,
     is_closed: AtomicBool,
 }
 
-/// A connection, and its importer once that has said hello.
-struct Visit(Connection, Option<Arc<RemoteInitiator>>);
+/// A connection, and its importer once the `Hello` has arrived.
+struct Client(Connection, Option<Arc<RemoteInitiator>>);
 
 impl Exporter {
     pub fn new(rails: &[RailAttributes], secret: u64) -> Arc<Self> {
         let path = host::file_beside(rails.iter().map(|rail| &rail.address), SOCKET);
-        let (listen_address, regions, last_export, initiators, is_closed) = Default::default();
-        Arc::new(Self { secret, path, listen_address, regions, last_export, initiators, is_closed })
+        let (listening, regions, last_export, initiators, is_closed) = Default::default();
+        Arc::new(Self { secret, path, listening, regions, last_export, initiators, is_closed })
     }
 
-    /// Says whether peers can ask for GPU memory.
+    /// Starts listening. Returns whether peers can request GPU memory.
     pub fn open(self: &Arc<Self>, blocking_pool: &BlockingPool) -> bool {
         let Some(path) = &self.path else { return false };
         let open = || -> io::Result<_> {
             let file = Unlink(path.clone());
-            let bell = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)?;
-            let listen_address =
-                Arc::new(ListenAddress { listener: local_socket::listen(path)?, bell });
-            let (exporter, its_listen_address) = (self.clone(), listen_address.clone());
-            blocking_pool
-                .spawn(move || exporter.serve(&its_listen_address, file))
-                .map(|_| listen_address)
+            let stop = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)?;
+            let listening = Arc::new(Listening { listener: local_socket::listen(path)?, stop });
+            let (exporter, for_thread) = (self.clone(), listening.clone());
+            blocking_pool.spawn(move || exporter.serve(&for_thread, file)).map(|_| listening)
         };
         let warn = |error: &io::Error| {
             logging::warn!(
@@ -88,7 +85,7 @@ impl Exporter {
                 path.display()
             );
         };
-        self.listen_address.get_or_init(|| open().inspect_err(warn).ok()).is_some()
+        self.listening.get_or_init(|| open().inspect_err(warn).ok()).is_some()
     }
 
     /// # Safety
@@ -103,10 +100,10 @@ impl Exporter {
         is_read_only: bool,
     ) {
         lock(&self.regions)
-            .insert(region, Offered { device: device.clone(), address, chunks, is_read_only });
+            .insert(region, Exportable { device: device.clone(), address, chunks, is_read_only });
     }
 
-    /// Returns once no peer's GPU moves anything in the region any more.
+    /// Revokes the region, and returns once no peer's GPU accesses it any more.
     pub fn withdraw(&self, region: u64) {
         if lock(&self.regions).remove(&region).is_some() {
             lock(&self.last_export).take_if(|export| export.region == region);
@@ -115,11 +112,11 @@ impl Exporter {
                 .iter()
                 .filter_map(|initiator| Some((initiator, initiator.revoke(region)?)))
                 .collect();
-            revoked.into_iter().for_each(|(initiator, revocation)| initiator.outwait(revocation));
+            revoked.into_iter().for_each(|(initiator, revocation)| initiator.wait_for(revocation));
         }
     }
 
-    /// The same for every region.
+    /// Revokes every region, as `withdraw` does, and stops the thread.
     pub fn close(&self) {
         self.is_closed.store(true, SeqCst);
         // No export is under way after this.
@@ -128,23 +125,21 @@ impl Exporter {
         let initiators = lock(&self.initiators).clone();
         let revoked: Vec<_> =
             initiators.iter().map(|initiator| (initiator, initiator.revoke_all())).collect();
-        revoked.into_iter().for_each(|(initiator, revocation)| initiator.outwait(revocation));
-        if let Some(listen_address) = self.listen_address.get_or_init(|| None) {
-            let _ = rustix::io::write(&listen_address.bell, &1u64.to_ne_bytes());
+        revoked.into_iter().for_each(|(initiator, revocation)| initiator.wait_for(revocation));
+        if let Some(listening) = self.listening.get_or_init(|| None) {
+            let _ = rustix::io::write(&listening.stop, &1u64.to_ne_bytes());
         }
     }
 
-    fn serve(&self, listen_address: &ListenAddress, _file: Unlink) {
-        let (mut visits, mut is_full) = (Vec::<Visit>::new(), false);
+    fn serve(&self, listening: &Listening, _file: Unlink) {
+        let (mut clients, mut is_full) = (Vec::<Client>::new(), false);
         loop {
             // Without a descriptor to spare, the listener would stay readable.
-            let listener = if is_full { &listen_address.bell } else { &listen_address.listener };
-            let mut watched = vec![listen_address.bell.as_fd(), listener.as_fd()];
-            for Visit(Connection { socket, process }, _) in &visits {
-                watched.extend([
-                    socket.as_fd(),
-                    process.as_ref().unwrap_or(&listen_address.bell).as_fd(),
-                ]);
+            let listener = if is_full { &listening.stop } else { &listening.listener };
+            let mut watched = vec![listening.stop.as_fd(), listener.as_fd()];
+            for Client(Connection { socket, process }, _) in &clients {
+                watched
+                    .extend([socket.as_fd(), process.as_ref().unwrap_or(&listening.stop).as_fd()]);
             }
             let mut last_export = lock(&self.last_export);
             last_export.take_if(|export| export.made_at.elapsed() >= RETRY);
@@ -154,31 +149,32 @@ impl Exporter {
             initiators.retain(|initiator| !initiator.has_gone());
             let is_due = is_full
                 || keeps_export
-                || initiators.iter().any(|initiator| initiator.left_at.get().is_some());
+                || initiators.iter().any(|initiator| initiator.disconnected_at.get().is_some());
             drop(initiators);
             let ready = local_socket::ready(&watched, if is_due { RETRY } else { Duration::MAX });
             if ready[0] {
                 return;
             }
-            let mut news = ready[2..].chunks(2);
-            visits.retain_mut(|visit| {
-                let goes_on = match news.next() {
+            let mut readiness = ready[2..].chunks(2);
+            clients.retain_mut(|client| {
+                let goes_on = match readiness.next() {
                     Some([_, true]) => false,
-                    Some([true, _]) => self.hear(visit).is_ok(),
+                    Some([true, _]) => self.handle_request(client).is_ok(),
                     _ => true,
                 };
-                if let Some(initiator) = visit.1.as_ref().filter(|_| !goes_on) {
-                    initiator.left_at.get_or_init(Instant::now);
+                if let Some(initiator) = client.1.as_ref().filter(|_| !goes_on) {
+                    initiator.disconnected_at.get_or_init(Instant::now);
                 }
                 goes_on
             });
-            let accepted = ready[1].then(|| Connection::accept(&listen_address.listener));
+            let accepted = ready[1].then(|| Connection::accept(&listening.listener));
             is_full = matches!(accepted, Some(Err(_)));
-            visits.extend(accepted.and_then(Result::ok).map(|connection| Visit(connection, None)));
+            clients
+                .extend(accepted.and_then(Result::ok).map(|connection| Client(connection, None)));
         }
     }
 
-    fn hear(&self, Visit(connection, initiator): &mut Visit) -> io::Result<()> {
+    fn handle_request(&self, Client(connection, initiator): &mut Client) -> io::Result<()> {
         let mut record = [0; sharing::MAX_BYTES];
         let (len, descriptors) = connection.receive(&mut record)?;
         let Some(initiator) = initiator else {
@@ -193,9 +189,9 @@ impl Exporter {
         let ask = sharing::decode(&record[..len]).map_err(io::Error::other)?;
         let (answer, descriptor) = self.answer(&ask, initiator).unwrap_or_else(|error| {
             let is_lasting = !matches!(error, DeviceError::OutOfMemory { .. });
-            (Answer::Refused { reason: error.to_string(), is_lasting }, None)
+            (ChunkReply::Refused { reason: error.to_string(), is_lasting }, None)
         });
-        // An importer that cannot be told finds out by itself. Its launches still count.
+        // An importer notices a failed send by itself. Its launches still have to be waited for.
         let descriptor = descriptor.as_ref().map(AsFd::as_fd);
         let _ = connection.send(&sharing::encode(&answer), descriptor.as_slice());
         Ok(())
@@ -203,40 +199,40 @@ impl Exporter {
 
     fn answer(
         &self,
-        ask: &Ask,
+        ask: &ChunkRequest,
         initiator: &RemoteInitiator,
-    ) -> Result<(Answer, Option<OwnedFd>), DeviceError> {
+    ) -> Result<(ChunkReply, Option<OwnedFd>), DeviceError> {
         let regions = lock(&self.regions);
         let region = regions.get(&ask.region).filter(|_| !self.is_closed.load(SeqCst));
-        let Some((Offered { device, address, is_read_only, .. }, chunk)) =
+        let Some((Exportable { device, address, is_read_only, .. }, chunk)) =
             region.and_then(|region| Some((region, region.chunks.get(ask.segment as usize)?)))
         else {
-            return Ok((Answer::NoSuchRegion, None));
+            return Ok((ChunkReply::NoSuchRegion, None));
         };
         if device.runtime().to_string() != ask.runtime {
             return Err(DeviceError::invalid(format!("it is memory of {}", device.runtime())));
         }
-        // Another GPU needs a grant for VMM memory, and those are the application's to give.
-        let is_at_hand =
+        // Another GPU needs an access grant for VMM memory, which only the application may give.
+        let is_addressable =
             initiator.is_this_process && (!chunk.vmm || device.pci_bus_id() == ask.gpu);
-        let is_wanted = !is_at_hand && (ask.lacks_chunk || !initiator.has_on_loan(chunk.base));
+        let is_wanted = !is_addressable && (ask.lacks_chunk || !initiator.has_exported(chunk.base));
         let share = is_wanted.then(|| device.share(chunk, ask.avoids_handle)).transpose()?;
         let (form, descriptor) = match share {
-            None if is_at_hand => (Form::Address(chunk.base as u64), None),
-            None => (Form::SentBefore, None),
-            Some(Share::Ipc(handle)) => (Form::Ipc(handle.into()), None),
-            Some(Share::Fabric(handle)) => (Form::Fabric(handle.into()), None),
+            None if is_addressable => (HandleKind::Address(chunk.base as u64), None),
+            None => (HandleKind::SentBefore, None),
+            Some(Share::Ipc(handle)) => (HandleKind::Ipc(handle.into()), None),
+            Some(Share::Fabric(handle)) => (HandleKind::Fabric(handle.into()), None),
             Some(Share::DmaBuf(dmabuf)) => {
-                (Form::DmaBuf { offset: dmabuf.offset }, Some(dmabuf.fd))
+                (HandleKind::DmaBuf { offset: dmabuf.offset }, Some(dmabuf.fd))
             }
-            Some(Share::Descriptor(descriptor)) => (Form::Descriptor, Some(descriptor)),
+            Some(Share::Descriptor(descriptor)) => (HandleKind::Descriptor, Some(descriptor)),
         };
         if let Some(Ok(_descriptor)) = descriptor.as_ref().map(OwnedFd::try_clone) {
             let export = LastExport { region: ask.region, made_at: Instant::now(), _descriptor };
             *lock(&self.last_export) = Some(export);
         }
-        let answer = Answer::Chunk {
-            id: initiator.lend(ask.region, chunk.base),
+        let answer = ChunkReply::Chunk {
+            id: initiator.record_export(ask.region, chunk.base),
             len: chunk.len as u64,
             offset: address.saturating_sub(chunk.base) as u64,
             gpu: device.pci_bus_id().into(),

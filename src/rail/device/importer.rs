@@ -1,4 +1,4 @@
-//! The initiator's half: its streams, and its links to the peers whose memory it maps.
+//! The initiator's side: its streams, and its links to the peers whose memory it maps.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -39,18 +39,18 @@ impl Importer {
         }
     }
 
-    /// A mover whose progress exporters can see, and its number among those. It can wait for the device.
+    /// Creates a mover that reports to the fence page, and gives its index there. Can block on the GPU.
     pub fn mover(&self, device: &Device) -> Result<(Mover, usize)> {
         let number = self.streams.fetch_add(1, Relaxed);
         Error::check_limit("the number of an engine's GPU streams", MAX_STREAMS, number + 1)?;
         let fence_page = self.fence_page().map_err(Error::system("make a shared page"))?;
         let (stream, counter) = (Stream::urgent(device)?, fence_page.counter(number, device)?);
-        // SAFETY: the word is this stream's alone, and the board keeps it pinned.
+        // SAFETY: the word is this stream's alone, and the fence page keeps it pinned.
         let timeline = unsafe { Timeline::counting_at(stream, counter, fence_page) }?;
         Ok((Mover::new(timeline)?, number))
     }
 
-    /// It never waits.
+    /// The link to `peer`, started if necessary. Never blocks.
     pub fn link_to(&self, peer: &EngineMetadata) -> Result<Arc<Link>, Obstacle> {
         let mut links = lock(&self.links);
         if let Some(link) = links.get(&peer.instance).filter(|link| !link.has_ended()) {
@@ -65,7 +65,7 @@ impl Importer {
         Ok(link)
     }
 
-    /// Has the peer's memory unmapped.
+    /// Starts to unmap the peer's memory.
     pub fn forget(&self, peer: u64) {
         let link = lock(&self.links).remove(&peer);
         link.inspect(|link| link.end(None));

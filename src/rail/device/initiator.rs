@@ -1,4 +1,4 @@
-//! One importer as its exporter sees it: what it has been lent, and how that is taken back.
+//! The exporter's state for one importer: the chunks exported to it, and their revocation.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -14,37 +14,37 @@ use crate::sys::logging;
 use crate::sys::sync::lock;
 
 /// A dead process's launches end, or are thrown away by the driver, well within this.
-const AFTERLIFE: Duration = Duration::from_secs(1);
-/// How long a deregistration waits for an importer to unmap. Freeing before that is undefined, though
-/// in practice the memory only stays allocated until then.
+const DEAD_PEER_GRACE: Duration = Duration::from_secs(1);
+/// How long a deregistration waits for an importer to unmap. Freeing earlier is undefined, though
+/// in practice the memory merely stays allocated until the unmap.
 const UNMAPPING_TIMEOUT: Duration = Duration::from_millis(250);
-const WORTH_A_WARNING: Duration = Duration::from_secs(1);
+const WARN_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-struct Loans {
-    /// For each region, the bases of its chunks that have been lent.
+struct Exports {
+    /// For each region, the base addresses of its exported chunks.
     regions: FxHashMap<u64, FxHashSet<usize>>,
-    /// For each of those, its id and how many regions lie in it.
+    /// By base address: the chunk's id, and how many exported regions lie in it.
     chunks: FxHashMap<usize, (u64, usize)>,
     last_id: u64,
-    /// Closed if it fills up, which tells the importer to let go of everything.
+    /// Carries revoked region ids. Closed if it fills up, which makes the importer unmap everything.
     pipe: Option<File>,
-    /// A revocation whose unmapping was not waited out. No later one is, until it has been done.
+    /// The last revocation whose unmapping was awaited. While it is not done, no later one is awaited.
     overdue: u64,
 }
 
 pub(super) struct RemoteInitiator {
     pub is_this_process: bool,
-    pub left_at: OnceLock<Instant>,
+    pub disconnected_at: OnceLock<Instant>,
     fence_page: FencePage,
     revocation_page: RevocationPage,
-    loans: Mutex<Loans>,
+    exports: Mutex<Exports>,
 }
 
 /// A revocation that has yet to take effect.
 pub(super) struct Revocation {
     claims: Claims,
-    /// Its number, if it leaves the importer something to unmap.
+    /// The revocation's sequence number, if the importer has something to unmap.
     unmaps: Option<u64>,
 }
 
@@ -55,20 +55,21 @@ impl RemoteInitiator {
     ) -> io::Result<Self> {
         Ok(Self {
             is_this_process,
-            left_at: OnceLock::new(),
+            disconnected_at: OnceLock::new(),
             fence_page: FencePage::open(fence_page.into())?,
             revocation_page: RevocationPage::open(&revocation_page.into())?,
-            loans: Mutex::new(Loans { pipe: Some(pipe.into()), ..Loans::default() }),
+            exports: Mutex::new(Exports { pipe: Some(pipe.into()), ..Exports::default() }),
         })
     }
 
-    pub fn has_on_loan(&self, base: usize) -> bool {
-        lock(&self.loans).chunks.contains_key(&base)
+    pub fn has_exported(&self, base: usize) -> bool {
+        lock(&self.exports).chunks.contains_key(&base)
     }
 
-    /// Gives the chunk's id. While it is on loan it is registered, and so is the same memory.
-    pub fn lend(&self, region: u64, base: usize) -> u64 {
-        let Loans { regions, chunks, last_id, .. } = &mut *lock(&self.loans);
+    /// Records an export and gives the chunk's id. An exported chunk is still registered, so its
+    /// base address still names the same memory.
+    pub fn record_export(&self, region: u64, base: usize) -> u64 {
+        let Exports { regions, chunks, last_id, .. } = &mut *lock(&self.exports);
         let (id, users) = chunks.entry(base).or_insert_with(|| {
             *last_id += 1;
             (*last_id, 0)
@@ -77,9 +78,9 @@ impl RemoteInitiator {
         *id
     }
 
-    /// `None` if the region was never lent to it.
+    /// `None` if the region was never exported to this importer.
     pub fn revoke(&self, region: u64) -> Option<Revocation> {
-        let Loans { regions, chunks, pipe, .. } = &mut *lock(&self.loans);
+        let Exports { regions, chunks, pipe, .. } = &mut *lock(&self.exports);
         let held = chunks.len();
         for base in regions.remove(&region)? {
             let users = chunks.get_mut(&base).map(|(_, users)| users);
@@ -96,24 +97,24 @@ impl RemoteInitiator {
     }
 
     pub fn revoke_all(&self) -> Revocation {
-        lock(&self.loans).pipe = None;
+        lock(&self.exports).pipe = None;
         self.revocation_page.revoked().fetch_add(1, SeqCst);
         Revocation { claims: self.revocation_page.claims(), unmaps: Some(u64::MAX) }
     }
 
-    /// Whether it has left, and its GPU moves nothing any more.
+    /// Whether the importer has disconnected and its GPU copies have ended.
     pub fn has_gone(&self) -> bool {
-        self.left_at.get().is_some_and(|left_at| {
-            left_at.elapsed() >= AFTERLIFE
+        self.disconnected_at.get().is_some_and(|disconnected_at| {
+            disconnected_at.elapsed() >= DEAD_PEER_GRACE
                 || self.fence_page.has_passed(&self.revocation_page.claims())
         })
     }
 
-    /// Returns once nothing that was launched before the revocation moves any more.
-    pub fn outwait(&self, Revocation { mut claims, unmaps }: Revocation) {
+    /// Returns once every launch from before the revocation has ended.
+    pub fn wait_for(&self, Revocation { mut claims, unmaps }: Revocation) {
         let mut has_warned = false;
         wait_until(|waited| {
-            if waited >= WORTH_A_WARNING && !std::mem::replace(&mut has_warned, true) {
+            if waited >= WARN_AFTER && !std::mem::replace(&mut has_warned, true) {
                 logging::warn!(
                     "a deregistration waits for the GPU of a peer on this host, whose copy cannot be \
                      stopped; if that peer is suspended, resume or end it"
@@ -122,12 +123,13 @@ impl RemoteInitiator {
             self.revocation_page.is_settled(&mut claims, &self.fence_page) || self.has_gone()
         });
         let has_unmapped = |number| {
-            self.revocation_page.unmapped().load(SeqCst) >= number || self.left_at.get().is_some()
+            self.revocation_page.unmapped().load(SeqCst) >= number
+                || self.disconnected_at.get().is_some()
         };
-        let overdue = lock(&self.loans).overdue;
+        let overdue = lock(&self.exports).overdue;
         if let Some(number) = unmaps.filter(|_| has_unmapped(overdue)) {
             wait_until(|waited| has_unmapped(number) || waited >= UNMAPPING_TIMEOUT);
-            lock(&self.loans).overdue = number;
+            lock(&self.exports).overdue = number;
         }
     }
 }

@@ -1,6 +1,6 @@
-//! What we have mapped of one peer's memory.
+//! Our mappings of one peer's GPU memory.
 //!
-//! Mapping and unmapping can each wait for the model's streams, and hearing of a revocation must not.
+//! Mapping and unmapping can each block on the model's streams, and receiving revocations must not.
 //! So each of the three has a thread.
 
 use std::fs::File;
@@ -29,7 +29,7 @@ use crate::wire::sharing::{self, Hello};
 #[derive(Clone, Debug)]
 pub(crate) enum Obstacle {
     NoSuchRegion,
-    /// The peer may have ended, which other rails find out too.
+    /// The peer may have exited, which other rails detect too.
     NoAnswer,
     Declined {
         reason: String,
@@ -64,52 +64,54 @@ impl From<DeviceError> for Obstacle {
 pub(crate) struct Mapping {
     pub address: usize,
     pub needs_kernel: bool,
-    /// The exporter has lent it only to be read.
+    /// The exporter allows only reads.
     pub is_read_only: bool,
 }
 
 pub(crate) enum Lookup {
     Mapped(Mapping),
-    /// It has been asked for.
+    /// The mapping has been requested.
     Pending,
-    /// It is said once, and the next lookup asks again.
+    /// Reported once; the next lookup requests the mapping again.
     Failed(Obstacle),
 }
 
 /// A segment of a region, for one of our GPUs.
-pub(super) type Place = (u32, Device);
-/// Within one process there is nothing to import.
+pub(super) type SegmentOnGpu = (u32, Device);
+/// A mapping and its import. Within one process there is no import.
 pub(super) type Opened = (Mapping, Option<Arc<Import>>);
 
-/// Imports to drop, and how many revocations are then done with.
+/// Imports to drop, and the count of revocations that are complete after that.
 type Unmapping = (Vec<Arc<Import>>, u64);
 
-struct Ledger {
-    /// `None` while it is being asked for.
-    regions: FxHashMap<u64, FxHashMap<Place, Option<Result<Opened, Obstacle>>>>,
-    /// The region that the opener is asking for, unless that has been revoked since.
-    in_hand: Option<u64>,
-    asks: Sender<(u64, Place)>,
+struct MappingTable {
+    /// The mappings of each region. An entry is `None` while its request is pending.
+    regions: FxHashMap<u64, FxHashMap<SegmentOnGpu, Option<Result<Opened, Obstacle>>>>,
+    /// The region that the opener is requesting, unless it has been revoked since.
+    in_progress: Option<u64>,
+    requests: Sender<(u64, SegmentOnGpu)>,
     unmappings: Sender<Unmapping>,
 }
 
 pub(crate) struct Link {
-    /// Tells it from every other.
+    /// A random id, unique to this link.
     id: u64,
     revocation_page: RevocationPage,
     fence_page: Arc<FencePage>,
-    /// How many revocations the ledger reflects.
-    heard: AtomicU64,
-    /// Absent once the link has ended, which ends two of the threads.
-    ledger: Mutex<Option<Ledger>>,
+    /// How many revocations have been applied to `table`.
+    applied: AtomicU64,
+    /// `None` once the link has ended, which stops the opener and unmapper threads.
+    table: Mutex<Option<MappingTable>>,
     has_ended: AtomicBool,
     failure: OnceLock<Obstacle>,
     connection: OnceLock<Connection>,
-    /// When the opener took up what it has in hand.
+    /// When the opener started its current request.
     busy_since: Mutex<Option<Instant>>,
 }
 
-fn imports_of(places: FxHashMap<Place, Option<Result<Opened, Obstacle>>>) -> Vec<Arc<Import>> {
+fn imports_of(
+    places: FxHashMap<SegmentOnGpu, Option<Result<Opened, Obstacle>>>,
+) -> Vec<Arc<Import>> {
     places.into_values().filter_map(|opened| opened?.ok()?.1).collect()
 }
 
@@ -121,21 +123,21 @@ impl Link {
         blocking_pool: &BlockingPool,
     ) -> io::Result<Arc<Self>> {
         let (revocation_page, revocation_file) = RevocationPage::create()?;
-        let ((asks, asked), (unmappings, to_unmap)) = (mpsc::channel(), mpsc::channel());
-        let ledger = Mutex::new(Some(Ledger {
+        let ((requests, to_open), (unmappings, to_unmap)) = (mpsc::channel(), mpsc::channel());
+        let table = Mutex::new(Some(MappingTable {
             regions: FxHashMap::default(),
-            in_hand: None,
-            asks,
+            in_progress: None,
+            requests,
             unmappings,
         }));
-        let (heard, has_ended, failure, connection, busy_since) = Default::default();
+        let (applied, has_ended, failure, connection, busy_since) = Default::default();
         let id = process::random();
         let link = Arc::new(Self {
             id,
             revocation_page,
             fence_page,
-            heard,
-            ledger,
+            applied,
+            table,
             has_ended,
             failure,
             connection,
@@ -143,7 +145,7 @@ impl Link {
         });
         let (unmapper, opener, more) = (link.clone(), link.clone(), blocking_pool.clone());
         let open = move || match opener.connect(path, secret, &revocation_file, &more) {
-            Ok(connection) => opener.open_all(Opener::new(connection), &asked),
+            Ok(connection) => opener.open_all(Opener::new(connection), &to_open),
             Err(error) => opener.end(Some(error.into())),
         };
         let started = blocking_pool
@@ -152,20 +154,22 @@ impl Link {
         started.inspect_err(|_| link.end(None)).map(|_| link)
     }
 
-    /// What is looked up after this was read stays mapped for as long as `claim` accepts it.
+    /// Read this before a lookup: the mapping stays valid for as long as `claim` accepts the stamp.
     pub fn stamp(&self) -> (u64, u64) {
-        (self.id, self.heard.load(SeqCst))
+        (self.id, self.applied.load(SeqCst))
     }
 
-    /// Says whether the launch that is to get `ticket` on a stream may go ahead. If so, it has to.
+    /// Whether the launch with `ticket` on `stream` may proceed. If so, the caller must launch it.
     #[must_use]
-    pub fn claim(&self, stream: usize, ticket: Ticket, (id, heard): (u64, u64)) -> bool {
-        id == self.id && self.revocation_page.claim(stream, ticket.0, heard)
+    pub fn claim(&self, stream: usize, ticket: Ticket, (id, applied): (u64, u64)) -> bool {
+        id == self.id && self.revocation_page.claim(stream, ticket.0, applied)
     }
 
     pub fn look_up(&self, region: u64, segment: u32, device: &Device) -> Lookup {
-        let mut ledger = lock(&self.ledger);
-        let Some(Ledger { regions, asks, .. }) = &mut *ledger else { return Lookup::Pending };
+        let mut table = lock(&self.table);
+        let Some(MappingTable { regions, requests, .. }) = &mut *table else {
+            return Lookup::Pending;
+        };
         let (places, place) = (regions.entry(region).or_default(), (segment, device.clone()));
         match places.get(&place) {
             Some(Some(Ok((mapping, _)))) => return Lookup::Mapped(*mapping),
@@ -180,13 +184,13 @@ impl Link {
             Some(None) => {}
             None => {
                 places.insert(place.clone(), None);
-                let _ = asks.send((region, place));
+                let _ = requests.send((region, place));
             }
         }
         Lookup::Pending
     }
 
-    /// For how long the mapping in hand has been under way.
+    /// How long the current mapping request has been running.
     pub fn delay(&self) -> Duration {
         lock(&self.busy_since).map_or(Duration::ZERO, |since| since.elapsed())
     }
@@ -199,11 +203,13 @@ impl Link {
         self.failure.get().cloned()
     }
 
-    /// Stops all launches, and has everything unmapped once those under way have ended.
+    /// Stops new launches, and unmaps everything once the running ones have ended.
     pub(super) fn end(&self, failure: Option<Obstacle>) {
         failure.map(|failure| self.failure.set(failure));
-        let Some(Ledger { regions, unmappings, .. }) = lock(&self.ledger).take() else { return };
-        // One that the ledger never reflects.
+        let Some(MappingTable { regions, unmappings, .. }) = lock(&self.table).take() else {
+            return;
+        };
+        // This revocation is never applied, so every later claim fails.
         self.revocation_page.revoked().fetch_add(1, SeqCst);
         self.has_ended.store(true, SeqCst);
         let _ = unmappings.send((regions.into_values().flat_map(imports_of).collect(), u64::MAX));
@@ -225,7 +231,7 @@ impl Link {
             &hello,
             &[self.fence_page.file.as_fd(), revocation_page.as_fd(), far_end.as_fd()],
         )?;
-        // The unmapper may have ended without a connection to hang up.
+        // The unmapper may have exited before there was a connection for it to close.
         if self.has_ended() {
             return Err(ErrorKind::UnexpectedEof.into());
         }
@@ -233,27 +239,27 @@ impl Link {
         blocking_pool.spawn(move || link.watch(pipe)).map(|_| connection)
     }
 
-    fn open_all(&self, mut opener: Opener, asks: &Receiver<(u64, Place)>) {
-        for (region, place) in asks.iter().take_while(|_| !self.has_ended()) {
+    fn open_all(&self, mut opener: Opener, requests: &Receiver<(u64, SegmentOnGpu)>) {
+        for (region, place) in requests.iter().take_while(|_| !self.has_ended()) {
             *lock(&self.busy_since) = Some(Instant::now());
-            lock(&self.ledger).iter_mut().for_each(|ledger| ledger.in_hand = Some(region));
+            lock(&self.table).iter_mut().for_each(|table| table.in_progress = Some(region));
             let opened = opener.open(region, &place);
             *lock(&self.busy_since) = None;
             if let Err(Obstacle::NoAnswer) = opened {
                 return self.end(Some(Obstacle::NoAnswer));
             }
-            let mut ledger = lock(&self.ledger);
-            // If the region was revoked meanwhile, the entry has gone, or is that of a later ask.
-            let ledger_now = ledger.as_mut().filter(|ledger| ledger.in_hand.is_some());
-            let entry = ledger_now.and_then(|ledger| ledger.regions.get_mut(&region));
+            let mut table = lock(&self.table);
+            // If the region was revoked meanwhile, the entry is gone or belongs to a later request.
+            let live_table = table.as_mut().filter(|table| table.in_progress.is_some());
+            let entry = live_table.and_then(|table| table.regions.get_mut(&region));
             match entry.and_then(|places| places.get_mut(&place)).filter(|entry| entry.is_none()) {
                 Some(entry) => *entry = Some(opened),
-                None => drop(ledger),
+                None => drop(table),
             }
         }
     }
 
-    /// Hears revocations, until the exporter or the link ends.
+    /// Reads revocations until the exporter or the link ends.
     fn watch(&self, pipe: OwnedFd) {
         let (mut pipe, mut regions) = (File::from(pipe), [0; 4096]);
         while let Some(connection) = self.connection.get() {
@@ -267,21 +273,23 @@ impl Link {
     }
 
     fn forget(&self, revoked: &[[u8; 8]]) {
-        let mut ledger = lock(&self.ledger);
-        let Some(Ledger { regions, in_hand, unmappings, .. }) = &mut *ledger else { return };
-        in_hand.take_if(|region| revoked.contains(&region.to_le_bytes()));
+        let mut table = lock(&self.table);
+        let Some(MappingTable { regions, in_progress, unmappings, .. }) = &mut *table else {
+            return;
+        };
+        in_progress.take_if(|region| revoked.contains(&region.to_le_bytes()));
         let places = revoked.iter().filter_map(|&id| regions.remove(&u64::from_le_bytes(id)));
         let imports = places.flat_map(imports_of).collect();
-        let heard = self.heard.fetch_add(revoked.len() as u64, SeqCst) + revoked.len() as u64;
-        let _ = unmappings.send((imports, heard));
+        let applied = self.applied.fetch_add(revoked.len() as u64, SeqCst) + revoked.len() as u64;
+        let _ = unmappings.send((imports, applied));
     }
 
     fn unmap_all(&self, unmappings: &Receiver<Unmapping>) {
-        for (imports, heard) in unmappings {
+        for (imports, applied) in unmappings {
             let mut claims = self.revocation_page.claims();
             wait_until(|_| self.revocation_page.is_settled(&mut claims, &self.fence_page));
             drop(imports);
-            self.revocation_page.unmapped().store(heard, SeqCst);
+            self.revocation_page.unmapped().store(applied, SeqCst);
         }
         self.connection.get().inspect(|connection| connection.hang_up());
     }

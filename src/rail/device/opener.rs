@@ -6,16 +6,16 @@ use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
-use super::link::{Mapping, Obstacle, Opened, Place};
+use super::link::{Mapping, Obstacle, Opened, SegmentOnGpu};
 use crate::device::{Device, DeviceError, DmaBuf, Import, Share};
 use crate::sys::local_socket::Connection;
-use crate::wire::sharing::{self, Answer, Ask, Form};
+use crate::wire::sharing::{self, ChunkReply, ChunkRequest, HandleKind};
 
 pub(super) struct Opener<'a> {
     connection: &'a Connection,
-    /// By the exporter's id for the chunk, our GPU, and whether that can only read it.
+    /// By the exporter's chunk id, our GPU, and whether the import is read-only.
     imports: FxHashMap<(u64, Device, bool), Weak<Import>>,
-    /// The exporter's IPC handles have been of no use to us.
+    /// Importing one of the exporter's IPC handles has failed.
     avoids_handles: bool,
 }
 
@@ -24,23 +24,23 @@ impl<'a> Opener<'a> {
         Self { connection, imports: FxHashMap::default(), avoids_handles: false }
     }
 
-    pub fn open(&mut self, region: u64, place: &Place) -> Result<Opened, Obstacle> {
+    pub fn open(&mut self, region: u64, place: &SegmentOnGpu) -> Result<Opened, Obstacle> {
         self.try_open(region, place, false)
     }
 
     fn try_open(
         &mut self,
         region: u64,
-        place: &Place,
+        place: &SegmentOnGpu,
         lacks_chunk: bool,
     ) -> Result<Opened, Obstacle> {
         let (device, (answer, descriptor)) = (&place.1, self.ask(region, place, lacks_chunk)?);
         let (id, len, offset, gpu, form, is_read_only) = match answer {
-            Answer::Chunk { id, len, offset, gpu, form, is_read_only } => {
+            ChunkReply::Chunk { id, len, offset, gpu, form, is_read_only } => {
                 (id, len, offset as usize, gpu, form, is_read_only)
             }
-            Answer::NoSuchRegion => return Err(Obstacle::NoSuchRegion),
-            Answer::Refused { reason, is_lasting } => {
+            ChunkReply::NoSuchRegion => return Err(Obstacle::NoSuchRegion),
+            ChunkReply::Refused { reason, is_lasting } => {
                 let reason = format!("it cannot export it: {reason}");
                 return Err(Obstacle::Declined { reason, is_lasting });
             }
@@ -48,12 +48,12 @@ impl<'a> Opener<'a> {
         let known = |is_read_only| self.imports.get(&(id, device.clone(), is_read_only))?.upgrade();
         let import = match known(is_read_only).or_else(|| known(false)) {
             Some(import) => import,
-            None if matches!(form, Form::SentBefore) && !lacks_chunk => {
+            None if matches!(form, HandleKind::SentBefore) && !lacks_chunk => {
                 return self.try_open(region, place, true);
             }
             None => {
                 let owner = reachable_owner(device, &gpu)?;
-                if let Form::Address(base) = form {
+                if let HandleKind::Address(base) = form {
                     owner.map(|owner| device.enable_peer_access(&owner)).transpose()?;
                     let address = (base as usize).wrapping_add(offset);
                     return Ok((Mapping { address, needs_kernel: false, is_read_only }, None));
@@ -76,10 +76,10 @@ impl<'a> Opener<'a> {
     fn ask(
         &self,
         region: u64,
-        (segment, device): &Place,
+        (segment, device): &SegmentOnGpu,
         lacks_chunk: bool,
-    ) -> io::Result<(Answer, Option<OwnedFd>)> {
-        let ask = Ask {
+    ) -> io::Result<(ChunkReply, Option<OwnedFd>)> {
+        let ask = ChunkRequest {
             region,
             segment: *segment,
             runtime: device.runtime().to_string(),
@@ -104,8 +104,8 @@ impl<'a> Opener<'a> {
     }
 }
 
-/// The GPU at that PCI address, unless it is hidden from us. Then only mapping tells whether it is
-/// within reach.
+/// The other GPU that owns the memory, unless it is hidden from this process. In that case only an
+/// attempt to map shows whether it is reachable.
 fn reachable_owner(device: &Device, pci_bus_id: &str) -> Result<Option<Device>, DeviceError> {
     if device.pci_bus_id() == pci_bus_id {
         return Ok(None);
@@ -119,12 +119,12 @@ fn reachable_owner(device: &Device, pci_bus_id: &str) -> Result<Option<Device>, 
     }
 }
 
-fn share_of(form: Form, descriptor: Option<OwnedFd>) -> io::Result<Share> {
+fn share_of(form: HandleKind, descriptor: Option<OwnedFd>) -> io::Result<Share> {
     let share = match (form, descriptor) {
-        (Form::Ipc(handle), _) => handle.try_into().ok().map(Share::Ipc),
-        (Form::Fabric(handle), _) => handle.try_into().ok().map(Share::Fabric),
-        (Form::DmaBuf { offset }, Some(fd)) => Some(Share::DmaBuf(DmaBuf { fd, offset })),
-        (Form::Descriptor, Some(fd)) => Some(Share::Descriptor(fd)),
+        (HandleKind::Ipc(handle), _) => handle.try_into().ok().map(Share::Ipc),
+        (HandleKind::Fabric(handle), _) => handle.try_into().ok().map(Share::Fabric),
+        (HandleKind::DmaBuf { offset }, Some(fd)) => Some(Share::DmaBuf(DmaBuf { fd, offset })),
+        (HandleKind::Descriptor, Some(fd)) => Some(Share::Descriptor(fd)),
         _ => None,
     };
     share.ok_or(io::ErrorKind::InvalidData.into())

@@ -12,7 +12,7 @@ use crate::sys::files;
 use crate::sys::pages::Pages;
 use crate::sys::sync::lock;
 
-/// Over all of an importer's GPUs.
+/// The limit on streams over all of an importer's GPUs.
 pub(super) const MAX_STREAMS: usize = 254;
 const WORDS: usize = MAX_STREAMS + 2;
 const BYTES: usize = WORDS * size_of::<u64>();
@@ -39,7 +39,7 @@ impl Words {
     }
 }
 
-/// For each of an importer's streams, the last ticket that it has passed. The GPU writes it.
+/// The last completed ticket of each of an importer's streams, written by the GPU.
 #[derive(Debug)]
 pub(super) struct FencePage {
     /// Declared first, so that the page is unpinned before it is unmapped.
@@ -61,7 +61,7 @@ impl FencePage {
     pub fn counter(&self, stream: usize, device: &Device) -> Result<usize, DeviceError> {
         let (mut pins, Words(pages)) = (lock(&self.pins), &self.words);
         if !pins.iter().any(|(runtime, _)| *runtime == device.runtime()) {
-            // SAFETY: the page outlives the pin, and each stream's timeline keeps the board.
+            // SAFETY: the page outlives the pin, and each stream's timeline holds the fence page.
             pins.push((device.runtime(), unsafe { device.pin(pages.address(), pages.len()) }?));
         }
         Ok(self.words.all()[stream].as_ptr() as usize)
@@ -75,7 +75,7 @@ impl FencePage {
 /// Streams, each with the ticket of its last launch in one exporter's memory.
 pub(super) type Claims = Vec<(usize, u64)>;
 
-/// What one importer and one exporter know of each other at every instant.
+/// The launch claims and revocation counts that one importer and one exporter share.
 pub(super) struct RevocationPage(Words);
 
 impl RevocationPage {
@@ -87,35 +87,35 @@ impl RevocationPage {
         Words::open(file).map(Self)
     }
 
-    /// How many regions have been revoked. Nothing is launched until the importer has heard of all.
+    /// The count of revocations. The importer launches nothing until it has applied them all.
     pub fn revoked(&self) -> &AtomicU64 {
         &self.0.all()[MAX_STREAMS]
     }
 
-    /// For how many of those the importer has unmapped what it no longer needs.
+    /// The count of revocations for which the importer has finished unmapping.
     pub fn unmapped(&self) -> &AtomicU64 {
         &self.0.all()[MAX_STREAMS + 1]
     }
 
-    /// Says whether the launch that is to have `ticket` may go ahead, with mappings that were looked
-    /// up when `heard` revocations had been dealt with.
-    pub fn claim(&self, stream: usize, ticket: u64, heard: u64) -> bool {
+    /// Whether the launch with `ticket` may proceed, using mappings that were looked up when
+    /// `applied` revocations had been applied.
+    pub fn claim(&self, stream: usize, ticket: u64, applied: u64) -> bool {
         let claim = &self.0.all()[stream];
         let earlier = claim.swap(ticket, SeqCst);
-        let is_current = self.revoked().load(SeqCst) == heard;
+        let is_current = self.revoked().load(SeqCst) == applied;
         if !is_current {
             claim.store(earlier, SeqCst);
         }
         is_current
     }
 
-    /// Called after a revocation, it gives every launch that can still reach the region.
+    /// After a revocation, the claims cover every launch that can still reach the region.
     pub fn claims(&self) -> Claims {
         let tickets = self.0.all()[..MAX_STREAMS].iter().map(|claim| claim.load(SeqCst));
         tickets.enumerate().filter(|&(_, ticket)| ticket > 0).collect()
     }
 
-    /// Whether those launches have ended. A claim that has been taken back stands for the one before.
+    /// Whether the claimed launches have ended. A retracted claim falls back to the previous ticket.
     pub fn is_settled(&self, claims: &mut Claims, fence_page: &FencePage) -> bool {
         for (stream, ticket) in claims.iter_mut() {
             *ticket = self.0.all()[*stream].load(SeqCst).min(*ticket);
@@ -124,12 +124,12 @@ impl RevocationPage {
     }
 }
 
-/// Polls, ever more rarely, until `is_over`, which is told how long that has taken.
+/// Polls with backoff until `is_over`, which gets the time waited so far.
 pub(super) fn wait_until(mut is_over: impl FnMut(Duration) -> bool) {
     let began = Instant::now();
     while !is_over(began.elapsed()) {
-        let nap = began.elapsed() / 8;
-        std::thread::sleep(nap.clamp(Duration::from_micros(20), Duration::from_millis(2)));
+        let pause = began.elapsed() / 8;
+        std::thread::sleep(pause.clamp(Duration::from_micros(20), Duration::from_millis(2)));
     }
 }
 
@@ -143,7 +143,7 @@ fn a_launch_is_either_refused_or_waited_for() {
     let mut claims = exporter.claims();
     assert!(!importer.claim(3, 8, 0) && !exporter.is_settled(&mut claims, &fence_page));
     fence_page.words.all()[3].store(7, SeqCst);
-    // One that was seen in the instant before it was refused.
+    // A claim that the exporter read just before the importer retracted it.
     claims[0].1 = 8;
     assert!(exporter.is_settled(&mut claims, &fence_page));
     assert!(importer.claim(3, 8, 1));

@@ -5,14 +5,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
-use super::Mover;
+use super::RmaBackend;
 use super::mailbox::Mailbox;
-use super::rkey_table::{Keys, MAX_PIECES, RkeyTable, Visit};
+use super::rkey_table::{CopySlot, Keys, MAX_PIECES, RkeyTable};
 use crate::plan::Operation;
 use crate::rail::{Cause, Event, Fault, LinkId, Posted, Rma, Token};
 use crate::wire::{Refusal, UNWRITABLE_PAGE};
 
-/// Far too short for a process to end and its pid to be given to another.
+/// How long a pid check stays valid: far too short for a process to exit and its pid to be reused.
 const CHECK_LIFETIME: Duration = Duration::from_micros(200);
 
 pub(super) struct KernelCopy {
@@ -34,7 +34,7 @@ impl KernelCopy {
             local: Box::new([[0; 2]; MAX_PIECES]),
             checked: None,
             failures: Vec::new(),
-            _proof: RkeyTable::of(own).sign(),
+            _proof: RkeyTable::of(own).set_owner(),
         }
     }
 
@@ -56,22 +56,22 @@ impl KernelCopy {
     /// # Safety
     ///
     /// The local pieces are registered memory.
-    unsafe fn copy(&mut self, peer: &Mailbox, visit: &Visit, rma: &Rma) -> Result<(), Fault> {
+    unsafe fn copy(&mut self, peer: &Mailbox, slot: &CopySlot, rma: &Rma) -> Result<(), Fault> {
         let (pid, target, mut count) = (self.pid_of(peer)?, RkeyTable::of(peer), 0);
-        let lists = self.local.iter_mut().zip(&visit.pieces);
+        let lists = self.local.iter_mut().zip(&slot.pieces);
         for ((local, remote, len), (ours, theirs)) in rma.pieces().zip(lists) {
             *ours = [local, len];
             theirs[0].store(remote, Relaxed);
             theirs[1].store(len as u64, Relaxed);
             count += 1;
         }
-        visit.announce(rma.remote.key);
+        slot.announce(rma.remote.key);
         fence(SeqCst);
         let call = match rma.operation {
             Operation::Read => libc::process_vm_readv,
             Operation::Write => libc::process_vm_writev,
         };
-        let (local, remote) = (self.local.as_ptr().cast(), visit.pieces.as_ptr().cast());
+        let (local, remote) = (self.local.as_ptr().cast(), slot.pieces.as_ptr().cast());
         // SAFETY: the caller's promise. The kernel reads both lists once, as the call begins.
         let copy = || unsafe { call(pid, local, count, remote, count, 0) };
         match target.allows(rma.remote.key, rma.operation).then(copy) {
@@ -92,14 +92,14 @@ impl KernelCopy {
     }
 }
 
-impl Mover for KernelCopy {
+impl RmaBackend for KernelCopy {
     unsafe fn post(&mut self, _: LinkId, peer: &Mailbox, rma: &Rma, token: Token) -> Posted {
-        let Some(visit) = RkeyTable::of(peer).enter(self.own.address.id) else {
+        let Some(slot) = RkeyTable::of(peer).acquire(self.own.address.id) else {
             return Posted::Busy;
         };
         // SAFETY: the caller's promise.
-        let result = unsafe { self.copy(peer, visit, rma) };
-        visit.leave(rma.remote.key);
+        let result = unsafe { self.copy(peer, slot, rma) };
+        slot.release(rma.remote.key);
         if result.is_ok() {
             return Posted::Delivered;
         }

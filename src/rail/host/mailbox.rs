@@ -1,4 +1,4 @@
-//! A file in shared memory through which the processes of one host send a rail messages.
+//! A rail's message queue in a shared-memory file, to which the processes of one host send.
 //!
 //! Senders claim a slot, fill it in place and mark it ready. No lock is involved, so a sender that
 //! is suspended or killed ties up only the slots that it holds.
@@ -24,7 +24,7 @@ const SLOTS: usize = 64;
 const SMALL_SLOTS: usize = 48;
 pub(super) const SMALL_BYTES: usize = 4096;
 
-/// The sizes of the parts that differ between rails.
+/// The sizes of the mailbox parts that differ between rails.
 #[derive(Clone, Copy)]
 pub(super) struct MailboxLayout {
     pub large_bytes: usize,
@@ -43,7 +43,7 @@ impl MailboxLayout {
     }
 }
 
-/// Enough to find a mailbox and to be let in.
+/// A mailbox's id, and the token that grants access to it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Address {
     pub id: u64,
@@ -58,24 +58,24 @@ impl From<&RailAddress> for Address {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(super) enum MessageKind {
     /// The first message of a link.
-    Hello,
+    Open,
     Message,
     /// The link has been closed.
-    Goodbye,
+    Close,
 }
 
-/// Says where a message came from.
+/// A message's kind, link and sender.
 #[derive(Clone, Copy)]
 pub(super) struct Label {
-    pub kind: Purpose,
+    pub kind: MessageKind,
     pub nonce: u64,
     pub sender: Address,
 }
 
 #[repr(C, align(64))]
-struct Pigeonhole {
+struct SlotHeader {
     /// The id of the sender's own mailbox, or zero if the slot is free.
     holder: AtomicU64,
     token: AtomicU64,
@@ -83,19 +83,19 @@ struct Pigeonhole {
     nonce: AtomicU64,
     kind: AtomicU64,
     len: AtomicU64,
-    /// The nonce of a link whose sender no longer wants its writes carried out.
+    /// The nonce of a link whose sender has cancelled its writes.
     withdrawn: AtomicU64,
 }
 
 #[repr(C)]
 struct Header {
-    slots: [Pigeonhole; SLOTS],
+    slots: [SlotHeader; SLOTS],
     /// One bit for each slot that waits to be read.
     ready: AtomicU64,
     tickets: AtomicU64,
     asleep: AtomicU64,
-    nudged: AtomicU64,
-    /// Zero once the owner has closed it.
+    notified: AtomicU64,
+    /// The access token, or zero once the owner has closed the mailbox.
     token: AtomicU64,
 }
 
@@ -104,11 +104,11 @@ const _: () = assert!(size_of::<Header>() <= HEADER_BYTES);
 /// The bytes that are free for more mailboxes.
 pub(super) fn room() -> io::Result<u64> {
     let status = rustix::fs::statvfs(DIRECTORY)?;
-    // A file system without a limit says that it has no blocks.
+    // A file system without a limit reports zero blocks.
     Ok(if status.f_blocks == 0 { u64::MAX } else { status.f_bavail * status.f_frsize })
 }
 
-/// A mailbox, ours or another's, as mapped here.
+/// A mapping of our own or a peer's mailbox.
 pub(super) struct Mailbox {
     pub address: Address,
     pub arena: Arc<Arena>,
@@ -120,7 +120,7 @@ impl Mailbox {
         let file = options().open(path(address.id, ""))?;
         let gone = || io::Error::from(io::ErrorKind::NotFound);
         let status = file.metadata()?;
-        // Root could open it, but its owner could not answer.
+        // Root could open another user's mailbox, but that user could not reply.
         if status.uid() != rustix::process::geteuid().as_raw() {
             return Err(io::ErrorKind::PermissionDenied.into());
         } else if status.len() != layout.len() as u64 {
@@ -135,7 +135,7 @@ impl Mailbox {
         header_of(&self.arena)
     }
 
-    /// The address of the part that the rail may lay out as it likes. It starts as zeroes.
+    /// The address of the rkey table, whose layout is up to the rail. It starts zeroed.
     pub fn rkey_table(&self) -> usize {
         self.arena.pages.address() + self.layout.offset(SLOTS)
     }
@@ -175,7 +175,7 @@ impl Mailbox {
                 && slots[slot].holder.compare_exchange(0, sender, Acquire, Relaxed).is_ok()
         };
         let slot = class.take_while(|_| held < free).find(claimed)?;
-        // SAFETY: we have just claimed it.
+        // SAFETY: we have just claimed the slot.
         Some(unsafe { self.buffer(slot, len) })
     }
 
@@ -188,28 +188,28 @@ impl Mailbox {
         slot.len.store(buffer.bytes().len() as u64, Relaxed);
         slot.ticket.store(header.tickets.fetch_add(1, Relaxed), Relaxed);
         header.ready.fetch_or(1 << buffer.slot, SeqCst);
-        self.ring();
+        self.wake();
     }
 
-    /// Marks the messages of a link that is about to close. It needs no free slot, as a goodbye does.
+    /// Cancels the messages of a link that is about to close. Unlike `Close`, this needs no free slot.
     pub fn withdraw(&self, nonce: u64) {
         let its = self.header().slots.iter().filter(|slot| slot.nonce.load(Relaxed) == nonce);
         its.for_each(|slot| slot.withdrawn.store(nonce, SeqCst));
     }
 
-    /// Tells the owner that something other than a message needs its attention.
-    pub fn nudge(&self) {
-        self.header().nudged.store(1, SeqCst);
-        self.ring();
+    /// Wakes the owner for something other than a message.
+    pub fn notify(&self) {
+        self.header().notified.store(1, SeqCst);
+        self.wake();
     }
 
-    fn ring(&self) {
+    fn wake(&self) {
         let asleep = &self.header().asleep;
         if asleep.load(SeqCst) != 0 && asleep.swap(0, SeqCst) != 0 {
             // Opened anew each time, so that a peer costs no descriptor.
             let _ = options()
                 .open(path(self.address.id, "-bell"))
-                .and_then(|mut bell| bell.write(&[0]));
+                .and_then(|mut wake_pipe| wake_pipe.write(&[0]));
         }
     }
 }
@@ -233,7 +233,7 @@ pub(super) fn is_withdrawn(buffer: &MessageBuffer) -> bool {
 /// Our own mailbox.
 pub(super) struct OwnMailbox {
     pub mailbox: Arc<Mailbox>,
-    bell: File,
+    wake_pipe: File,
     armed: bool,
     files: [Unlink; 2],
     _lock: (Claim, File),
@@ -242,50 +242,51 @@ pub(super) struct OwnMailbox {
 impl OwnMailbox {
     pub fn create(layout: MailboxLayout) -> io::Result<Self> {
         let address = Address { id: presence::new_id(), token: process::random() };
-        let (main, bell) = (path(address.id, ""), path(address.id, "-bell"));
+        let (main, wake_pipe) = (path(address.id, ""), path(address.id, "-bell"));
         let file = options().create_new(true).open(&main)?;
-        let files = [Unlink(bell.clone()), Unlink(main.clone())];
-        // Opened apart, since a forked child's mapping would hold the lock too.
+        let files = [Unlink(wake_pipe.clone()), Unlink(main.clone())];
+        // The lock gets its own open file, or a forked child's mapping would hold it too.
         let open = || options().open(main).map(|lock| (Claim::new(lock.as_raw_fd()), lock));
         let lock = fork::delayed(open)?;
         files::lock(&lock.1)?;
         files::allocate(&file, layout.len())?;
-        files::make_pipe(&bell)?;
+        files::make_pipe(&wake_pipe)?;
         let mailbox =
             Mailbox { address, arena: Arena::new(Pages::shared(&file, layout.len())?), layout };
         mailbox.header().token.store(address.token, Release);
         Ok(Self {
             mailbox: Arc::new(mailbox),
-            bell: options().open(&bell)?,
+            wake_pipe: options().open(&wake_pipe)?,
             armed: false,
             files,
             _lock: lock,
         })
     }
 
-    /// Whether others can still find it. If they could not wake us, that is made plain to them.
+    /// Whether peers can still find the mailbox. If its wake pipe has been removed, the mailbox's
+    /// file is removed too, so that peers notice.
     pub fn is_intact(&self) -> bool {
-        let [bell, main] = &self.files;
+        let [wake_pipe, main] = &self.files;
         let is_there = |Unlink(path): &Unlink| path.try_exists().unwrap_or(true);
-        if !is_there(bell) {
+        if !is_there(wake_pipe) {
             let _ = fs::remove_file(&main.0);
         }
         is_there(main)
     }
 
-    /// Hands over the messages that wait, each sender's in order. Says whether we were nudged.
+    /// Takes the ready messages, each sender's in order. Returns whether a peer called `notify`.
     pub fn collect(&mut self, messages: &mut Vec<(u64, Label, MessageBuffer)>) -> bool {
         let header = self.mailbox.header();
         if std::mem::take(&mut self.armed) && header.asleep.swap(0, SeqCst) == 0 {
-            let _ = self.bell.read(&mut [0; 64]);
+            let _ = self.wake_pipe.read(&mut [0; 64]);
         }
         let take =
             |word: &AtomicU64| if word.load(Relaxed) == 0 { 0 } else { word.swap(0, SeqCst) };
         for index in crate::sys::bits::members(take(&header.ready)) {
             let slot = &header.slots[index];
-            let kinds = [Purpose::Hello, Purpose::Message, Purpose::Goodbye];
+            let kinds = [MessageKind::Open, MessageKind::Message, MessageKind::Close];
             let kind =
-                kinds.get(slot.kind.load(Relaxed) as usize).copied().unwrap_or(Purpose::Goodbye);
+                kinds.get(slot.kind.load(Relaxed) as usize).copied().unwrap_or(MessageKind::Close);
             let sender = Address {
                 id: slot.holder.swap(self.mailbox.address.id, Relaxed),
                 token: slot.token.load(Relaxed),
@@ -299,17 +300,18 @@ impl OwnMailbox {
             ));
         }
         messages.sort_unstable_by_key(|(ticket, ..)| *ticket);
-        take(&header.nudged) != 0
+        take(&header.notified) != 0
     }
 
     /// The descriptor that signals the next message, or `None` if one waits already.
     pub fn arm(&mut self) -> Option<RawFd> {
         let header = self.mailbox.header();
-        // A sender that saw us asleep last time may have rung only after we had looked.
-        let _ = self.bell.read(&mut [0; 64]);
+        // A sender that saw us asleep last time may have written only after we drained the pipe.
+        let _ = self.wake_pipe.read(&mut [0; 64]);
         self.armed = true;
         header.asleep.store(1, SeqCst);
-        (header.ready.load(SeqCst) | header.nudged.load(SeqCst) == 0).then(|| self.bell.as_raw_fd())
+        (header.ready.load(SeqCst) | header.notified.load(SeqCst) == 0)
+            .then(|| self.wake_pipe.as_raw_fd())
     }
 
     /// Frees the slots that senders had claimed when they died.

@@ -1,4 +1,4 @@
-//! Rails between the processes of one host. Messages go by mailbox, and a mover does the RMA.
+//! Rails between the processes of one host. Messages go by mailbox, and an `RmaBackend` does the RMA.
 
 mod copy;
 mod mailbox;
@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
 use self::copy::KernelCopy;
-use self::mailbox::{Address, Label, Mailbox, MailboxLayout, OwnMailbox, Purpose};
+use self::mailbox::{Address, Label, Mailbox, MailboxLayout, MessageKind, OwnMailbox};
 use self::presence::Presence;
 use self::rkey_table::Keys;
 use self::shm::Shm;
@@ -30,14 +30,14 @@ use crate::sys::process::random;
 use crate::sys::{descriptors, logging, network};
 use crate::wire::RailAddress;
 
-/// How often we look whether the processes at the other ends still run.
+/// How often to check that peer processes are still running.
 const LIVENESS_INTERVAL: Duration = Duration::from_millis(500);
 
-/// A rail that the engine can do without is opened only while this many more would fit.
+/// An optional rail is opened only while `/dev/shm` has room for this many mailboxes.
 const ROOM_TO_LEAVE: u64 = 16;
 
 /// The RMA half of a rail. Methods without a comment are as in [`Rail`].
-trait Mover: Send {
+trait RmaBackend: Send {
     /// Prepares a new link for RMA.
     fn attach(
         &mut self,
@@ -58,30 +58,30 @@ trait Mover: Send {
 }
 
 struct HostLink {
-    /// Absent if the sender had ended by the time that we read its messages.
+    /// `None` if the sender had exited before we read its messages.
     peer: Option<Arc<Mailbox>>,
     owner: Option<u64>,
-    /// Marks the messages that arrive here. The other end's differs in its lowest bit.
+    /// Identifies this link's incoming messages. The other end's nonce differs in its lowest bit.
     nonce: u64,
-    next_kind: Purpose,
+    next_kind: MessageKind,
 }
 
 struct HostRail {
-    mover: Box<dyn Mover>,
+    backend: Box<dyn RmaBackend>,
     links: SlotMap<LinkId, HostLink>,
     by_nonce: FxHashMap<u64, LinkId>,
     mapped: FxHashMap<Address, Weak<Mailbox>>,
-    /// Goodbyes that found the mailbox full.
-    farewells: Vec<(Arc<Mailbox>, u64)>,
+    /// `Close` messages that found the peer's mailbox full.
+    pending_closes: Vec<(Arc<Mailbox>, u64)>,
     collected: Vec<(u64, Label, MessageBuffer)>,
-    /// The messages of senders whose mailboxes cannot be opened for want of a descriptor.
+    /// Messages whose senders' mailboxes cannot be opened yet, for lack of a file descriptor.
     deferred: Vec<(Label, MessageBuffer)>,
     layout: MailboxLayout,
     next_check: Option<Instant>,
     inbox: OwnMailbox,
 }
 
-/// A place for another file of the engine that has these rails. It is swept with their mailboxes.
+/// A path for another file of the engine that has these rails. It is swept with their mailboxes.
 pub(super) fn file_beside<'a>(
     mut rails: impl Iterator<Item = &'a RailAddress>,
     suffix: &str,
@@ -109,10 +109,10 @@ fn open_copier() -> io::Result<Opened> {
     let inbox = OwnMailbox::create(rkey_table::LAYOUT)?;
     let attributes = attributes_of(&inbox, &HOST, HOST.tuning.message_bytes);
     let keys = Arc::new(Keys::new(&inbox.mailbox));
-    let mover = Box::new(KernelCopy::new(&inbox.mailbox, keys.clone()));
+    let backend = Box::new(KernelCopy::new(&inbox.mailbox, keys.clone()));
     Ok(Opened {
         attributes,
-        rail: HostRail::new(mover, inbox, rkey_table::LAYOUT),
+        rail: HostRail::new(backend, inbox, rkey_table::LAYOUT),
         registrar: keys,
     })
 }
@@ -131,7 +131,7 @@ pub(super) fn open_shm(library: &'static Libfabric) -> Option<Opened> {
         ..attributes_of(&inbox, &SHM, mailbox::SMALL_BYTES)
     };
     let shm = Shm::new(info, &inbox.mailbox).inspect_err(|error| match error.code {
-        // A libfabric with GPU support says this on a host without a GPU.
+        // A libfabric with GPU support returns this on a host without a GPU.
         libc::ENOSYS => logging::debug!("skipping the shm provider: {error}"),
         _ => logging::warn!("skipping the shm provider: {error}"),
     });
@@ -184,16 +184,20 @@ fn is_exhaustion(error: &io::Error) -> bool {
 
 impl HostRail {
     #[allow(clippy::new_ret_no_self)]
-    fn new(mover: Box<dyn Mover>, inbox: OwnMailbox, layout: MailboxLayout) -> Box<dyn Rail> {
+    fn new(
+        backend: Box<dyn RmaBackend>,
+        inbox: OwnMailbox,
+        layout: MailboxLayout,
+    ) -> Box<dyn Rail> {
         let mapped =
             FxHashMap::from_iter([(inbox.mailbox.address, Arc::downgrade(&inbox.mailbox))]);
-        let (links, by_nonce, farewells, collected) = Default::default();
+        let (links, by_nonce, pending_closes, collected) = Default::default();
         Box::new(Self {
-            mover,
+            backend,
             links,
             by_nonce,
             mapped,
-            farewells,
+            pending_closes,
             collected,
             deferred: Vec::new(),
             layout,
@@ -217,18 +221,18 @@ impl HostRail {
         nonce: u64,
         owner: Option<u64>,
     ) -> Result<LinkId, Fault> {
-        let next_kind = if owner.is_some() { Purpose::Hello } else { Purpose::Message };
+        let next_kind = if owner.is_some() { MessageKind::Open } else { MessageKind::Message };
         let link = self.links.insert(HostLink { peer: peer.clone(), owner, nonce, next_kind });
         self.by_nonce.insert(nonce, link);
         let attached =
-            peer.map_or(Ok(()), |peer| self.mover.attach(link, &peer, nonce, owner.is_some()));
+            peer.map_or(Ok(()), |peer| self.backend.attach(link, &peer, nonce, owner.is_some()));
         attached.inspect_err(|_| self.close(link)).map(|()| link)
     }
 
-    fn say_goodbyes(&mut self) {
+    fn send_closes(&mut self) {
         let sender = self.inbox.mailbox.address;
-        self.farewells.retain(|(peer, nonce)| {
-            let label = Label { kind: Purpose::Goodbye, nonce: *nonce, sender };
+        self.pending_closes.retain(|(peer, nonce)| {
+            let label = Label { kind: MessageKind::Close, nonce: *nonce, sender };
             peer.claim(sender.id, 0).map(|empty| peer.deliver(empty, label)).is_none()
         });
     }
@@ -237,7 +241,7 @@ impl HostRail {
         let mut link = self.by_nonce.get(&label.nonce).copied();
         if link.is_none() && self.deferred.iter().any(|(first, _)| first.nonce == label.nonce) {
             return self.deferred.push((label, buffer));
-        } else if link.is_none() && label.kind == Purpose::Hello {
+        } else if link.is_none() && label.kind == MessageKind::Open {
             let peer = self.map(label.sender);
             if peer.as_ref().is_err_and(is_exhaustion) {
                 return self.deferred.push((label, buffer));
@@ -245,7 +249,7 @@ impl HostRail {
             link = self.add(peer.ok(), label.nonce, None).ok();
         }
         match link {
-            Some(link) if label.kind != Purpose::Goodbye => {
+            Some(link) if label.kind != MessageKind::Close => {
                 return events.push(Event::Received { link, buffer });
             }
             Some(link) => {
@@ -255,15 +259,15 @@ impl HostRail {
                     owner,
                     fault: Fault::new(Cause::Aborted, reason),
                 });
-                // Polling the mover would carry out the writes that the peer has left there.
-                self.mover.detach(link);
+                // Otherwise polling the backend would carry out the peer's queued writes.
+                self.backend.detach(link);
             }
             None => {}
         }
         mailbox::free(buffer);
     }
 
-    /// Why nothing more can be done with that mailbox, if so.
+    /// The fault that makes the peer's mailbox unusable, if any.
     fn check(peer: &Mailbox) -> Option<Fault> {
         match presence::of(peer.address.id) {
             Presence::There => None,
@@ -272,17 +276,17 @@ impl HostRail {
         }
     }
 
-    /// The links whose other end has died, or can no longer be rung.
+    /// The links whose other end has died, or can no longer be woken.
     fn check_liveness(&mut self, now: Instant) -> Vec<(LinkId, Fault)> {
         self.next_check = Some(now + LIVENESS_INTERVAL);
         self.inbox.reclaim();
-        self.mover.reclaim();
+        self.backend.reclaim();
         let mut faults = FxHashMap::default();
         self.mapped.retain(|&address, mailbox| {
             let fault = mailbox.upgrade().map_or_else(|| Some(gone()), |it| Self::check(&it));
             fault.map(|fault| faults.insert(address, fault)).is_none()
         });
-        self.farewells.retain(|(peer, _)| self.mapped.contains_key(&peer.address));
+        self.pending_closes.retain(|(peer, _)| self.mapped.contains_key(&peer.address));
         let is_intact = self.links.is_empty() || self.inbox.is_intact();
         let fault = |link: &HostLink| match &link.peer {
             Some(peer) if self.mapped.contains_key(&peer.address) => (!is_intact).then(displaced),
@@ -320,13 +324,13 @@ impl Rail for HostRail {
     fn close(&mut self, id: LinkId) {
         let Some(link) = self.links.remove(id) else { return };
         self.by_nonce.remove(&link.nonce);
-        self.mover.detach(id);
-        self.farewells.extend(
+        self.backend.detach(id);
+        self.pending_closes.extend(
             link.peer
-                .filter(|_| link.next_kind != Purpose::Hello)
+                .filter(|_| link.next_kind != MessageKind::Open)
                 .map(|peer| (peer, link.nonce ^ 1)),
         );
-        self.say_goodbyes();
+        self.send_closes();
     }
 
     fn withdraw_writes(&mut self, link: LinkId) {
@@ -344,7 +348,7 @@ impl Rail for HostRail {
             return Posted::Busy;
         };
         // SAFETY: the caller's promise.
-        unsafe { self.mover.post(link, peer, rma, token) }
+        unsafe { self.backend.post(link, peer, rma, token) }
     }
 
     fn reserve(&mut self, link: LinkId, len: usize) -> Result<MessageBuffer, NoBuffer> {
@@ -358,7 +362,7 @@ impl Rail for HostRail {
         else {
             return mailbox::free(buffer);
         };
-        let kind = std::mem::replace(next_kind, Purpose::Message);
+        let kind = std::mem::replace(next_kind, MessageKind::Message);
         peer.deliver(buffer, Label { kind, nonce: *nonce ^ 1, sender: self.inbox.mailbox.address });
     }
 
@@ -382,7 +386,7 @@ impl Rail for HostRail {
             self.accept(label, buffer, events);
         }
         let mut collected = std::mem::take(&mut self.collected);
-        let nudged = self.inbox.collect(&mut collected);
+        let notified = self.inbox.collect(&mut collected);
         collected.drain(..).for_each(|(_, label, buffer)| self.accept(label, buffer, events));
         self.collected = collected;
         if !was_exhausted && !self.deferred.is_empty() {
@@ -390,13 +394,13 @@ impl Rail for HostRail {
         }
         let broken = |(link, fault)| Event::Broken { link, owner: self.links[link].owner, fault };
         events.extend(dead.into_iter().map(broken));
-        self.say_goodbyes();
-        self.mover.poll(now, events) || nudged
+        self.send_closes();
+        self.backend.poll(now, events) || notified
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration {
         let descriptor = self.inbox.arm();
         descriptors.extend(descriptor);
-        descriptor.map_or(Duration::ZERO, |_| self.mover.longest_sleep().min(LIVENESS_INTERVAL))
+        descriptor.map_or(Duration::ZERO, |_| self.backend.longest_sleep().min(LIVENESS_INTERVAL))
     }
 }

@@ -1,7 +1,7 @@
 //! Whether the process behind a mailbox is still there.
 //!
-//! A lock on its file tells, unless someone has removed that. Then the mailbox's id does, which
-//! holds the process's number and a part of its PID namespace's.
+//! The owner holds a lock on the mailbox's file. If the file has been removed, the check uses the
+//! mailbox's id, which holds the pid and part of the PID namespace's id.
 
 use std::fs::{self, OpenOptions};
 use std::io;
@@ -23,7 +23,7 @@ const PID_BITS: u32 = 22;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Presence {
     There,
-    /// Its file has gone, but its process may run.
+    /// The mailbox's file is gone, but its process may still run.
     Missing,
     Ended,
 }
@@ -59,7 +59,7 @@ pub(super) fn of(id: u64) -> Presence {
     let has_exited =
         || shares_pids(id) && pid.is_none_or(|pid| test_kill_process(pid) == Err(Errno::SRCH));
     match options().open(path(id, "")) {
-        // An empty one is being made, and is about to be locked.
+        // An empty file is being created, and is about to be locked.
         Ok(file) if files::is_locked(&file) || file.metadata().is_ok_and(|it| it.len() == 0) => {
             Presence::There
         }

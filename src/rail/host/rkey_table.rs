@@ -1,9 +1,9 @@
 //! The part of a mailbox that guards its owner's memory against the kernel's cross-process copy.
 //!
-//! The kernel checks no keys, so the target keeps a table of live ones. An initiator puts its list
-//! of remote pieces here too, and only then checks the key. A target that has struck a key out
-//! empties such lists, so even an initiator that was suspended in between copies nothing. One that
-//! is inside its copy cannot be stopped, and is waited for.
+//! The kernel checks no rkeys, so the target keeps a table of live ones. An initiator writes its
+//! remote iovec list here too, and only then checks the rkey. A target that invalidates an rkey
+//! zeroes such lists, so even an initiator that was suspended in between copies nothing. A copy
+//! that is already in the kernel cannot be stopped, and is waited for.
 
 use std::io;
 use std::sync::Arc;
@@ -25,13 +25,13 @@ use crate::wire::{RailAddress, RemoteKey};
 
 pub(super) const MAX_PIECES: usize = 512;
 const MAX_REGIONS: usize = 16_384;
-/// In place of a visit's key while the target empties its list. No key has its top bit clear.
+/// Replaces a copy slot's key while the target zeroes its list. Real keys have the top bit set.
 const INVALIDATED: u64 = 1;
-/// Set in a key that allows writes. With this bit changed, a key is no longer the live one.
+/// Set in a key that allows writes. Flipping the bit gives a key that is not live.
 const WRITABLE: u64 = 1 << 62;
 /// Longer than nearly every copy takes.
 const USUAL_COPY: Duration = Duration::from_millis(2);
-const WORTH_A_WARNING: Duration = Duration::from_secs(1);
+const WARN_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) const LAYOUT: MailboxLayout = MailboxLayout {
     large_bytes: HOST.tuning.message_bytes,
@@ -40,7 +40,7 @@ pub(super) const LAYOUT: MailboxLayout = MailboxLayout {
 
 /// One copy in progress.
 #[repr(C, align(64))]
-pub(super) struct Visit {
+pub(super) struct CopySlot {
     /// The id of the initiator's mailbox, or zero.
     initiator: AtomicU64,
     thread: AtomicU64,
@@ -51,13 +51,13 @@ pub(super) struct Visit {
 
 #[repr(C)]
 pub(super) struct RkeyTable {
-    visits: [Visit; 16],
-    /// A key's low bits are its place here.
+    copy_slots: [CopySlot; 16],
+    /// The live rkeys, indexed by their low bits.
     live: [AtomicU64; MAX_REGIONS],
     pid: AtomicU64,
     user_namespace: AtomicU64,
-    /// A word of the owner's private memory, and its value. The pid may mean another process in
-    /// our namespace, or by now.
+    /// The address and value of a word in the owner's private memory. Reading it verifies `pid`,
+    /// which may name another process in our namespace, or have been reused.
     proof_address: AtomicU64,
     proof: AtomicU64,
 }
@@ -68,8 +68,8 @@ impl RkeyTable {
         unsafe { &*(mailbox.rkey_table() as *const Self) }
     }
 
-    /// Marks it as this process's, for as long as the result lives.
-    pub fn sign(&self) -> Box<u64> {
+    /// Marks the table as this process's, for as long as the result lives.
+    pub fn set_owner(&self) -> Box<u64> {
         let proof = Box::new(random());
         self.pid.store(std::process::id().into(), Relaxed);
         self.user_namespace.store(namespace("user"), Relaxed);
@@ -99,41 +99,41 @@ impl RkeyTable {
         }
     }
 
-    pub fn enter(&self, initiator: u64) -> Option<&Visit> {
-        self.visits.iter().find(|visit| visit.enter(initiator))
+    pub fn acquire(&self, initiator: u64) -> Option<&CopySlot> {
+        self.copy_slots.iter().find(|slot| slot.acquire(initiator))
     }
 
     /// Frees what dead initiators held.
     pub fn reclaim(&self) {
-        for visit in &self.visits {
-            let initiator = visit.initiator.load(SeqCst);
+        for slot in &self.copy_slots {
+            let initiator = slot.initiator.load(SeqCst);
             if initiator != 0
                 && !presence::is_alive(initiator)
-                && visit.initiator.load(SeqCst) == initiator
+                && slot.initiator.load(SeqCst) == initiator
             {
-                visit.key.store(0, SeqCst);
-                visit.initiator.store(0, SeqCst);
+                slot.key.store(0, SeqCst);
+                slot.initiator.store(0, SeqCst);
             }
         }
     }
 
     /// Returns once no copy under `key` can move a byte any more.
     fn invalidate(&self, key: u64) {
-        // Its place may have gone to another already.
+        // The entry may already have been reused for another key.
         let _ = self.live[key as usize % MAX_REGIONS].compare_exchange(key, 0, SeqCst, SeqCst);
-        for visit in self.visits.iter().filter(|visit| visit.key.load(SeqCst) == key) {
-            // Taking the key keeps the visit from being reused while we empty it.
-            if visit.key.compare_exchange(key, INVALIDATED, SeqCst, SeqCst).is_ok() {
-                visit.pieces.iter().for_each(|[_, len]| len.store(0, SeqCst));
-                visit.outwait();
-                let _ = visit.key.compare_exchange(INVALIDATED, 0, SeqCst, SeqCst);
+        for slot in self.copy_slots.iter().filter(|slot| slot.key.load(SeqCst) == key) {
+            // Replacing the key keeps the slot from being reused while we zero its list.
+            if slot.key.compare_exchange(key, INVALIDATED, SeqCst, SeqCst).is_ok() {
+                slot.pieces.iter().for_each(|[_, len]| len.store(0, SeqCst));
+                slot.wait_for_copy();
+                let _ = slot.key.compare_exchange(INVALIDATED, 0, SeqCst, SeqCst);
             }
         }
     }
 }
 
-impl Visit {
-    fn enter(&self, initiator: u64) -> bool {
+impl CopySlot {
+    fn acquire(&self, initiator: u64) -> bool {
         if self.key.load(SeqCst) != 0
             || self.initiator.compare_exchange(0, initiator, SeqCst, Relaxed).is_err()
         {
@@ -152,13 +152,14 @@ impl Visit {
         self.key.store(key, SeqCst);
     }
 
-    pub fn leave(&self, key: u64) {
+    pub fn release(&self, key: u64) {
         let _ = self.key.compare_exchange(key, 0, SeqCst, SeqCst);
         self.initiator.store(0, SeqCst);
     }
 
-    /// Waits until the initiator has left, or is outside the kernel, which has yet to read the list.
-    fn outwait(&self) {
+    /// Waits until the initiator has released the slot, or is halted outside the kernel, which then
+    /// has yet to read the list.
+    fn wait_for_copy(&self) {
         let (began, thread) = (Instant::now(), self.thread.load(Relaxed) as u32);
         let mut has_warned = false;
         loop {
@@ -168,7 +169,7 @@ impl Visit {
             if initiator == 0 || is_reclaimed || (waited > USUAL_COPY && has_halted()) {
                 return;
             }
-            if waited > WORTH_A_WARNING && !std::mem::replace(&mut has_warned, true) {
+            if waited > WARN_AFTER && !std::mem::replace(&mut has_warned, true) {
                 logging::warn!(
                     "a deregistration waits for thread {thread} of a peer on this host, whose copy \
                      waits for a page and cannot be stopped"
@@ -209,7 +210,7 @@ impl Keys {
         self.live.close();
     }
 
-    /// A peer's mailbox. If there is none for us, the reason, unless the peer is elsewhere or gone.
+    /// Opens a peer's mailbox. The error has a reason, unless the peer is on another host or gone.
     fn find(&self, rail: &RailAddress) -> Result<Mailbox, Option<String>> {
         if network::are_hosts_apart(rail.stack, self.stack) {
             return Err(None);

@@ -1,9 +1,9 @@
 //! RMA on GPU memory by libfabric's shm provider.
 //!
-//! That provider cannot cut one peer off, lets a stalled one block the rest, and has room for 256.
-//! So each link gets a pair of endpoints to itself, named after its nonce. Two endpoints of one
-//! process share their mappings and cannot be closed apart. So the process has one domain, and a
-//! link within it is a single endpoint that talks to itself.
+//! The provider cannot cut off one peer, lets a stalled peer block the rest, and takes at most 256.
+//! So each link gets its own pair of endpoints, named after its nonce. Two endpoints of one process
+//! share their mappings and cannot be closed separately. So the process has one domain, and a link
+//! within the process is a single loopback endpoint.
 
 use std::cell::UnsafeCell;
 use std::io;
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use slotmap::SecondaryMap;
 
-use super::Mover;
+use super::RmaBackend;
 use super::mailbox::{self, Mailbox, MailboxLayout};
 use super::presence;
 use crate::fabric::{
@@ -37,7 +37,7 @@ const DEPTH: usize = 16;
 /// The size of an endpoint's file in libfabric 2.1.
 const FILE_BYTES: u64 = 16 << 20;
 /// Progress within an operation shows in no completion, so we keep polling for this long.
-const EAGERNESS: Duration = Duration::from_millis(50);
+const BUSY_POLL_TIME: Duration = Duration::from_millis(50);
 
 struct ShmEnd {
     endpoint: Endpoint,
@@ -48,14 +48,14 @@ struct ShmEnd {
     contexts: Box<[UnsafeCell<Context>; DEPTH]>,
 }
 
-/// What the engines of a process share.
+/// The domain and endpoints that the engines of a process share.
 struct SharedDomain {
     /// By nonce, whose lowest bit differs between the two ends of a link.
     ends: FxHashMap<u64, ShmEnd>,
     domain: Arc<Domain>,
 }
 
-/// One engine's registrations in that domain.
+/// One engine's registrations in the shared domain.
 pub(super) struct ShmRegions(Registry<MemoryRegion, Arc<Domain>>);
 
 impl Registrar for ShmRegions {
@@ -103,7 +103,7 @@ impl ShmEnd {
         nonce: u64,
         other_name: Vec<u8>,
     ) -> io::Result<Self> {
-        // Opening already touches some of its pages.
+        // Opening the endpoint already touches some of the file's pages.
         if mailbox::room()? < FILE_BYTES {
             return Err(io::ErrorKind::StorageFull.into());
         }
@@ -113,7 +113,7 @@ impl ShmEnd {
         files::allocate(&file, file.metadata()?.len() as usize).map(|()| end)
     }
 
-    /// Looked up late, since the other end is made only when our first message arrives.
+    /// The peer's address. Inserted late, since its endpoint opens only on our first message.
     fn other(&mut self) -> Result<u64, FabricError> {
         match self.other {
             Some(address) => Ok(address),
@@ -123,14 +123,14 @@ impl ShmEnd {
 }
 
 struct ShmLink {
-    /// Names its end in [`SharedDomain::ends`].
+    /// The key of the link's endpoint in [`SharedDomain::ends`].
     nonce: u64,
     peer: Arc<Mailbox>,
-    /// The end is that of an initiator in this process. We may close it, but not poll it.
+    /// The endpoint belongs to an initiator in this process. We may close it, but not poll it.
     borrowed: bool,
     operations: [Option<Token>; DEPTH],
-    /// The provider turns posts away until the target has seen our name.
-    turned_away: bool,
+    /// The provider returns `FI_EAGAIN` until the target has seen our name.
+    was_busy: bool,
     quiet_since: Option<Instant>,
 }
 
@@ -143,7 +143,7 @@ pub(super) struct Shm {
     warnings: Warnings,
 }
 
-/// Holds the mark of the mailbox's process.
+/// The shared word that identifies the mailbox's process.
 fn mark_of(mailbox: &Mailbox) -> &AtomicU64 {
     // SAFETY: the mailbox was opened with our layout, whose rkey table is this one word.
     unsafe { &*(mailbox.rkey_table() as *const _) }
@@ -176,7 +176,7 @@ impl Shm {
     }
 }
 
-impl Mover for Shm {
+impl RmaBackend for Shm {
     fn attach(
         &mut self,
         link: LinkId,
@@ -214,7 +214,7 @@ impl Mover for Shm {
                 peer: peer.clone(),
                 borrowed,
                 operations,
-                turned_away: false,
+                was_busy: false,
                 quiet_since: None,
             },
         );
@@ -244,11 +244,11 @@ impl Mover for Shm {
         let result = end.other().and_then(|other| unsafe {
             end.endpoint.post(&request, other, end.contexts[slot].get(), false)
         });
-        link.turned_away = result.as_ref().is_err_and(FabricError::is_busy);
-        link.peer.nudge();
+        link.was_busy = result.as_ref().is_err_and(FabricError::is_busy);
+        link.peer.notify();
         match result {
             Ok(()) => link.operations[slot] = Some(token),
-            Err(_) if link.turned_away => return Posted::Busy,
+            Err(_) if link.was_busy => return Posted::Busy,
             Err(error) => self
                 .events
                 .push(Event::Completed { token, result: Err(Fault::new(Cause::Rejected, error)) }),
@@ -282,10 +282,9 @@ impl Mover for Shm {
             if completed > 0 {
                 link.quiet_since = None;
             }
-            if std::mem::take(&mut link.turned_away) || link.operations.iter().any(Option::is_some)
-            {
-                link.peer.nudge();
-                eager |= now - *link.quiet_since.get_or_insert(now) < EAGERNESS;
+            if std::mem::take(&mut link.was_busy) || link.operations.iter().any(Option::is_some) {
+                link.peer.notify();
+                eager |= now - *link.quiet_since.get_or_insert(now) < BUSY_POLL_TIME;
             }
         }
         eager

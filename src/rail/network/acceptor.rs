@@ -17,7 +17,7 @@ use crate::sys::waker::Waker;
 use crate::sys::{descriptors, logging};
 use crate::wire::{ListenAddress, ListenKind};
 
-/// How often a connection that waits for a descriptor is tried.
+/// The retry interval for a connection that waits for a free file descriptor.
 const EXHAUSTED_INTERVAL: Duration = Duration::from_millis(50);
 /// Processes that start together can bind the same port, and only one of them can then listen.
 const LISTEN_ATTEMPTS: usize = 64;
@@ -31,7 +31,7 @@ pub(super) struct Backlog {
 
 impl Backlog {
     pub fn take(&self) -> Option<ConnectionRequest> {
-        // Reset first, so that a request that comes just after the look ends the next sleep.
+        // Reset first, so that a request that arrives just after the check ends the next sleep.
         self.waker.reset();
         self.requests.try_recv().ok()
     }
@@ -44,12 +44,12 @@ impl Backlog {
 
 #[derive(Default)]
 pub(crate) struct Acceptor {
-    /// By their tokens.
+    /// Each stream's request queue and waker, by its token.
     streams: FxHashMap<u64, (Sender<ConnectionRequest>, Arc<Waker>)>,
     listener: Option<Listener>,
-    /// By the names of the interfaces.
+    /// By interface name.
     listen_addresses: FxHashMap<String, Vec<ListenAddress>>,
-    /// That of the first address. The others take it too, so a router may forward it to any of them.
+    /// The first address's port. The others use it too, so a router may forward it to any of them.
     port: Option<u16>,
     is_exhausted: bool,
 }
@@ -70,7 +70,7 @@ pub(crate) fn explain_full_range(error: &FabricError) -> Option<String> {
 }
 
 impl Acceptor {
-    /// Adds a stream on `interface`. Gives where peers reach it, and where their requests arrive.
+    /// Adds a stream on `interface`. Gives its listen addresses and its queue of connection requests.
     pub(super) fn add_stream(
         &mut self,
         domain: &Arc<Domain>,
@@ -90,7 +90,7 @@ impl Acceptor {
         Ok((listen_addresses, Backlog { requests, waker }))
     }
 
-    /// An address can be refused for a while, as a new one of IPv6 is. One is enough.
+    /// Succeeds if any address works, since binding can fail for a while, as for a new IPv6 address.
     fn listen_on(
         &mut self,
         domain: &Arc<Domain>,
@@ -144,7 +144,7 @@ impl Acceptor {
         }
         match outcome {
             Ok(at) => self.port = self.port.or(Some(at.port())),
-            // libfabric has one code for a full range and for an address that is not ready.
+            // libfabric returns this both for a full port range and for an address that is not ready.
             Err(FabricError { call, code: libc::EADDRNOTAVAIL }) if can_bind(any_port) => {
                 return Err(FabricError { call, code: libc::EADDRINUSE });
             }
@@ -153,7 +153,7 @@ impl Acceptor {
         outcome
     }
 
-    /// Hands the requests that have arrived to their streams. Says whether there were any.
+    /// Dispatches connection requests to their streams. Returns whether there were any.
     pub(super) fn poll(&self) -> bool {
         let requests = std::iter::from_fn(|| self.listener.as_ref()?.poll());
         let mut any = false;

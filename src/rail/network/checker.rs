@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::fabric::{
-    AddressVector, CompletionQueue, Context, Domain, Endpoint, FabricError, Request, Verb,
+    AddressVector, CompletionQueue, Context, Domain, Endpoint, FabricError, Opcode, Request,
 };
 use crate::rail::Sample;
 use crate::wire::RemoteKey;
@@ -18,7 +18,7 @@ pub(super) struct Checker {
     cq: Arc<CompletionQueue>,
     target: u64,
     memory: Box<(Context, Sample)>,
-    /// A read has yet to end, and owns the memory.
+    /// A read is still in flight, and owns `memory`.
     is_busy: bool,
 }
 
@@ -38,7 +38,7 @@ impl Checker {
         let (context, bytes) = (&raw mut self.memory.0, &raw mut self.memory.1);
         let (mut request, piece) =
             (Request::default(), (bytes as usize, from.origin, len.min(size_of::<Sample>())));
-        request.set_rma(Verb::Read, 0, from.key, std::iter::once(piece));
+        request.set_rma(Opcode::Read, 0, from.key, std::iter::once(piece));
         let (deadline, mut outcome) = (Instant::now() + TIME_LIMIT, None);
         self.is_busy = false;
         while outcome.is_none() && Instant::now() < deadline {

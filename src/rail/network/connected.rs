@@ -1,4 +1,4 @@
-//! Links as connections, which is how tcp is used: only closing one stops the bytes on it.
+//! Links as connections, for tcp, where only closing a connection stops its data.
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use slotmap::{Key, SecondaryMap};
 
-use super::absence::Absence;
 use super::acceptor::{Acceptor, Backlog};
+use super::poll_gap::PollGap;
 use super::pool::{ENVELOPE_BYTES, Envelope};
-use super::traffic::{Exit, Traffic};
+use super::traffic::{PostTarget, Traffic};
 use super::{Transport, arm_queue};
 use crate::fabric::{
     CompletionQueue, Connection, ConnectionRequest, Connector, Endpoint, FabricError,
@@ -21,32 +21,32 @@ use crate::sys::tcp::{Flow, Socket};
 use crate::sys::{descriptors, logging};
 use crate::wire::RailAddress;
 
-/// How often connection events are looked for while the rail is being polled without a pause. Each
-/// look costs two system calls, so it is rarer while no connection is being made.
+/// How often a busy-polled rail reads connection events. Each read costs two system calls, so it is
+/// rarer while no connection is being made.
 const EVENT_INTERVAL: Duration = Duration::from_millis(2);
 const EVENT_INTERVAL_WHILE_CONNECTING: Duration = Duration::from_micros(100);
-/// How long every receive may be held in mid-message, before room is made.
-const JAM_TIMEOUT: Duration = Duration::from_millis(250);
-/// After this long without a look, the connections are asked for resets before they are read.
-const ABSENCE: Duration = Duration::from_millis(20);
+/// How long partial messages may hold every receive before more are posted or freed.
+const RECEIVE_STARVATION_TIMEOUT: Duration = Duration::from_millis(250);
+/// After this long without a poll, connections are checked for resets before they are read.
+const POLL_GAP: Duration = Duration::from_millis(20);
 
-struct End {
+struct LinkEndpoint {
     endpoint: Arc<Endpoint>,
-    /// Marks the messages that arrive here. The other end's differs in its lowest bit.
+    /// Identifies this link's incoming messages. The other end's nonce differs in its lowest bit.
     nonce: u64,
     is_vetted: bool,
-    /// The bytes that had arrived when it was last asked whether it moves.
-    odometer: u64,
+    /// The byte count at the last call of `has_moved`.
+    last_bytes: u64,
 }
 
-impl End {
+impl LinkEndpoint {
     fn flow(&self) -> Option<Flow> {
         self.endpoint.socket.as_ref().map(Socket::flow)
     }
 }
 
 pub(super) struct Connected {
-    ends: SecondaryMap<LinkId, End>,
+    ends: SecondaryMap<LinkId, LinkEndpoint>,
     by_endpoint: FxHashMap<usize, LinkId>,
     by_nonce: FxHashMap<u64, LinkId>,
     backlog: Backlog,
@@ -54,13 +54,13 @@ pub(super) struct Connected {
     acceptor: Option<Acceptor>,
     connector: Connector,
     cq: Arc<CompletionQueue>,
-    next_look: Option<Instant>,
-    /// While links outnumber receives: when to look for a jam, and the messages received so far.
-    jam_watch: Option<(Instant, u64)>,
-    absence: Absence,
+    next_event_poll: Option<Instant>,
+    /// While links outnumber receives: when to check for starvation next, and the messages so far.
+    starvation_check: Option<(Instant, u64)>,
+    poll_gap: PollGap,
 }
 
-/// Each link has an endpoint to itself.
+/// Each link has its own endpoint, so the link's id serves as the endpoint's serial.
 fn serial_of(link: LinkId) -> u64 {
     link.data().as_ffi()
 }
@@ -76,9 +76,9 @@ impl Connected {
             acceptor: None,
             connector,
             cq,
-            next_look: None,
-            jam_watch: None,
-            absence: Absence::of_at_least(ABSENCE),
+            next_event_poll: None,
+            starvation_check: None,
+            poll_gap: PollGap::of_at_least(POLL_GAP),
         }
     }
 
@@ -89,36 +89,41 @@ impl Connected {
         (nonce, is_vetted): (u64, bool),
         owner: Option<u64>,
     ) -> LinkId {
-        self.next_look = None;
+        self.next_event_poll = None;
         let mut envelope = [0; ENVELOPE_BYTES];
         envelope[..8].copy_from_slice(&(nonce ^ 1).to_le_bytes());
         let link = traffic.add_link(owner, envelope, None);
         self.by_endpoint.insert(endpoint.id(), link);
         self.by_nonce.insert(nonce, link);
-        self.ends.insert(link, End { endpoint: Arc::new(endpoint), nonce, is_vetted, odometer: 0 });
+        self.ends.insert(
+            link,
+            LinkEndpoint { endpoint: Arc::new(endpoint), nonce, is_vetted, last_bytes: 0 },
+        );
         link
     }
 
     fn answer(&mut self, traffic: &mut Traffic, request: ConnectionRequest) {
-        // The token comes first, and has led the request here.
-        let terms = (request.data.get(size_of::<u64>()..))
+        // Skip the token, by which the acceptor has already routed the request.
+        let parameters = (request.data.get(size_of::<u64>()..))
             .and_then(<[u8]>::split_first_chunk)
             .map(|(nonce, is_vetted)| (u64::from_le_bytes(*nonce), is_vetted == [1]));
-        let Some(terms) = terms.filter(|(nonce, _)| !self.by_nonce.contains_key(nonce)) else {
+        let Some(parameters) = parameters.filter(|(nonce, _)| !self.by_nonce.contains_key(nonce))
+        else {
             return;
         };
         match self.connector.accept(request) {
-            Ok(endpoint) => drop(self.add(traffic, endpoint, terms, None)),
+            Ok(endpoint) => drop(self.add(traffic, endpoint, parameters, None)),
             Err(error) => logging::debug!("cannot accept a connection: {error}"),
         }
     }
 
-    fn on_made(&mut self, traffic: &mut Traffic, link: LinkId) {
-        let End { endpoint, is_vetted, .. } = &self.ends[link];
-        let exit = Exit { endpoint: endpoint.clone(), address: 0, serial: serial_of(link) };
-        traffic.links[link].path = Some(exit);
+    fn on_connected(&mut self, traffic: &mut Traffic, link: LinkId) {
+        let LinkEndpoint { endpoint, is_vetted, .. } = &self.ends[link];
+        let post_target =
+            PostTarget { endpoint: endpoint.clone(), address: 0, serial: serial_of(link) };
+        traffic.links[link].path = Some(post_target);
         let Some(socket) = &endpoint.socket else { return };
-        // Only now, since the provider turns it off as the connection is made.
+        // Not earlier, since the provider turns keepalive off while it connects.
         socket.keep_alive();
         if *is_vetted && traffic.send_filler(link, socket.segment_bytes()).is_err() {
             traffic.report(link, Fault::new(Cause::Aborted, "no buffer is free"));
@@ -126,10 +131,12 @@ impl Connected {
     }
 
     /// A sender that is slow or stalls in mid-message holds a receive, so each connection gets one.
-    /// Where they are too many for that, the silent ones are closed, and the healthy connect again.
+    /// If there are too many for that, the silent connections are closed, and healthy peers
+    /// reconnect.
     #[cold]
-    fn clear_jam(&mut self, traffic: &mut Traffic, now: Instant) {
-        let last = self.jam_watch.replace((now + JAM_TIMEOUT, traffic.received));
+    fn relieve_receive_starvation(&mut self, traffic: &mut Traffic, now: Instant) {
+        let last =
+            self.starvation_check.replace((now + RECEIVE_STARVATION_TIMEOUT, traffic.received));
         let Some((_, received)) = last else { return };
         if !traffic.are_receives_taken(&self.connector.receiver, &self.cq)
             || traffic.overflow_receives(&self.connector.receiver)
@@ -137,15 +144,17 @@ impl Connected {
         {
             return;
         }
-        let is_silent = |end: &End| end.flow().is_some_and(|it| it.since_last_data >= JAM_TIMEOUT);
+        let is_silent = |end: &LinkEndpoint| {
+            end.flow().is_some_and(|it| it.since_last_data >= RECEIVE_STARVATION_TIMEOUT)
+        };
         for (link, _) in self.ends.iter().filter(|(_, end)| is_silent(end)) {
             let reason = "silent connections held every receive buffer";
             traffic.report(link, Fault::new(Cause::Aborted, reason));
         }
     }
 
-    /// Closes a link's connection, and reads no other. Says whether it was open.
-    fn hang_up(&mut self, traffic: &mut Traffic, id: LinkId) -> bool {
+    /// Closes a link's connection without reading any other. Returns whether it was open.
+    fn disconnect(&mut self, traffic: &mut Traffic, id: LinkId) -> bool {
         let Some(end) = self.ends.remove(id) else { return false };
         self.by_endpoint.remove(&end.endpoint.id());
         self.by_nonce.remove(&end.nonce);
@@ -164,11 +173,11 @@ impl Connected {
         traffic.links.remove(id);
     }
 
-    /// An initiator resets a connection on which it leaves writes behind. The kernel would still
-    /// hand those to the provider, so this comes before any call that reads the connections.
+    /// An initiator resets a connection on which it abandons writes. The kernel would still deliver
+    /// their data to the provider, so this precedes any call that reads the connections.
     #[inline]
     fn drop_reset_links(&mut self, traffic: &mut Traffic) {
-        if !self.absence.has_ended() {
+        if !self.poll_gap.has_ended() {
             return;
         }
         let inbound = self.ends.iter().filter(|(link, _)| traffic.links[*link].owner.is_none());
@@ -176,7 +185,7 @@ impl Connected {
         let reset = Socket::those_reset(sockets.collect());
         for &link in &reset {
             traffic.report(link, Fault::new(Cause::Aborted, "the peer reset the connection"));
-            self.hang_up(traffic, link);
+            self.disconnect(traffic, link);
         }
         reset.into_iter().for_each(|link| self.forget(traffic, link));
     }
@@ -196,12 +205,12 @@ impl Connected {
                 Connection::Requested { .. } => {}
                 Connection::Made { endpoint } => {
                     if let Some(&link) = self.by_endpoint.get(&endpoint) {
-                        self.on_made(traffic, link);
+                        self.on_connected(traffic, link);
                     }
                 }
                 Connection::Lost { endpoint, code, reason } => {
                     if let Some(&link) = self.by_endpoint.get(&endpoint) {
-                        // What arrived before the end still counts.
+                        // Messages that arrived before the disconnect are still delivered.
                         while traffic.reap(&self.cq) > 0 {}
                         let fault = traffic.fault(code, reason);
                         let cause = if fault.cause == Cause::Rejected {
@@ -252,7 +261,7 @@ impl Transport for Connected {
 
     fn close(&mut self, traffic: &mut Traffic, id: LinkId) {
         self.drop_reset_links(traffic);
-        if self.hang_up(traffic, id) {
+        if self.disconnect(traffic, id) {
             self.forget(traffic, id);
         }
     }
@@ -272,16 +281,16 @@ impl Transport for Connected {
 
     fn poll(&mut self, traffic: &mut Traffic, now: Instant) -> bool {
         self.drop_reset_links(traffic);
-        let due = self.next_look.is_none_or(|next| now >= next);
+        let due = self.next_event_poll.is_none_or(|next| now >= next);
         if due {
             let is_connecting = traffic.links.values().any(|link| link.path.is_none());
             let interval =
                 if is_connecting { EVENT_INTERVAL_WHILE_CONNECTING } else { EVENT_INTERVAL };
-            self.next_look = Some(now + interval);
+            self.next_event_poll = Some(now + interval);
             if self.ends.len() < traffic.receives {
-                self.jam_watch = None;
-            } else if self.jam_watch.is_none_or(|(next, _)| now >= next) {
-                self.clear_jam(traffic, now);
+                self.starvation_check = None;
+            } else if self.starvation_check.is_none_or(|(next, _)| now >= next) {
+                self.relieve_receive_starvation(traffic, now);
             }
         }
         let completed = (due || !self.ends.is_empty()) && traffic.reap(&self.cq) > 0;
@@ -295,7 +304,7 @@ impl Transport for Connected {
     fn link_stats(&mut self, traffic: &mut Traffic, link: LinkId) -> Option<LinkStats> {
         let flow = self.ends.get(link)?.flow()?;
         let Flow { bytes, is_unheard, retransmissions, out_of_order, rtt, min_rtt, .. } = flow;
-        // A flow that has been forgotten on the way shows only once something is sent on it.
+        // A flow that a middlebox has dropped is noticed only when something is sent on it.
         if flow.is_drained && traffic.links[link].path.is_some() {
             let _ = traffic.send_filler(link, 0);
         }
@@ -314,13 +323,13 @@ impl Transport for Connected {
     fn has_moved(&mut self, link: LinkId) -> bool {
         let Some(end) = self.ends.get_mut(link) else { return false };
         let bytes = end.flow().unwrap_or_default().bytes;
-        bytes >= std::mem::replace(&mut end.odometer, bytes) + LinkStats::PROGRESS_BYTES
+        bytes >= std::mem::replace(&mut end.last_bytes, bytes) + LinkStats::PROGRESS_BYTES
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration {
-        self.next_look = None;
+        self.next_event_poll = None;
         let limit = arm_queue(&self.cq, descriptors);
-        let limit = self.jam_watch.map_or(limit, |_| limit.min(JAM_TIMEOUT));
+        let limit = self.starvation_check.map_or(limit, |_| limit.min(RECEIVE_STARVATION_TIMEOUT));
         let limit = self.acceptor.as_mut().map_or(limit, |it| limit.min(it.arm(descriptors)));
         let armed = [self.connector.events.arm(), self.backlog.arm()];
         descriptors.extend(armed.iter().flatten());

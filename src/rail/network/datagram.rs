@@ -1,8 +1,9 @@
 //! Links over reliable datagrams, which is how cxi, efa and verbs are used.
 //!
-//! A stable endpoint holds the receives. Everything leaves by a second one.
-//! RMA cannot be cancelled, so when a closed link's operations hang, that one is replaced. Closing
-//! the old one can take seconds, so it has a completion queue to itself, and is closed aside.
+//! A stable endpoint holds the receives, and an outbound endpoint posts everything else. RMA cannot
+//! be cancelled, so when a closed link's operations hang, the outbound endpoint is replaced.
+//! Closing the old one can take seconds, so it has its own completion queue and is closed on the
+//! blocking pool.
 
 use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
@@ -12,9 +13,9 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use slotmap::SecondaryMap;
 
-use super::absence::Absence;
+use super::poll_gap::PollGap;
 use super::pool::{ENVELOPE_BYTES, Envelope};
-use super::traffic::{Exit, Traffic};
+use super::traffic::{PostTarget, Traffic};
 use super::{Transport, arm_queue};
 use crate::fabric::{AddressVector, CompletionQueue, Domain, Endpoint, FabricError, Profile};
 use crate::rail::{Cause, Fault, LinkId, LinkStats, Way};
@@ -24,11 +25,11 @@ use crate::wire::{MAX_PEERS, RailAddress, RmaTarget};
 
 /// cxi documents a race in which a wake-up is lost, so sleeps grow only as the rail stays idle.
 const SLEEPS: RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(1);
-/// A long sleep counts as an absence, which costs the next write that comes as a message a round
-/// trip. So sleeps stay short for this long after one.
+/// A long sleep counts as a polling gap, which costs the next active-message write a round trip. So
+/// sleeps stay short for this long after such a write.
 const WRITES_EXPECTED_FOR: Duration = Duration::from_secs(60);
-/// Longer than a short sleep, and shorter than an initiator waits for a write that it has cancelled.
-const ABSENCE: Duration = Duration::from_millis(80);
+/// Longer than a short sleep, and shorter than an initiator waits for a cancelled write.
+const POLL_GAP: Duration = Duration::from_millis(80);
 const SLEEP_WHILE_REPLACING: Duration = Duration::from_millis(1);
 /// How long healthy links' operations on a replaced endpoint may go without a completion.
 const GRACE: Duration = Duration::from_millis(250);
@@ -40,12 +41,12 @@ struct Outbound {
 }
 
 impl Outbound {
-    fn exit(&self, address: u64) -> Exit {
-        Exit { endpoint: self.endpoint.clone(), address, serial: self.serial }
+    fn post_target(&self, address: u64) -> PostTarget {
+        PostTarget { endpoint: self.endpoint.clone(), address, serial: self.serial }
     }
 }
 
-/// An outbound endpoint that has been replaced, and takes nothing new.
+/// An outbound endpoint that has been replaced, and takes no new operations.
 struct Retired {
     /// Present while operations of healthy links are left to complete.
     endpoint: Option<Arc<Endpoint>>,
@@ -75,13 +76,13 @@ pub(super) struct Datagram {
     inbound: FxHashMap<Vec<u8>, LinkId>,
     /// The closed links that have yet to drain, and when they were closed.
     closing: FxHashMap<LinkId, Instant>,
-    /// A link to ourselves, for when a run has to be ended and there is nothing else to post.
-    doorbell: Option<LinkId>,
-    absence: Absence,
+    /// A link to ourselves, to ring the doorbell for an open batch when nothing else is to be posted.
+    loopback: Option<LinkId>,
+    poll_gap: PollGap,
     absences: u32,
     now: Instant,
     last_completion: Instant,
-    /// When a write last came as a message.
+    /// When a write last arrived as an active message.
     last_write: Option<Instant>,
 }
 
@@ -96,7 +97,7 @@ impl Datagram {
         blocking_pool: &BlockingPool,
     ) -> Result<Self, FabricError> {
         let (av, cq) = (AddressVector::open(domain)?, CompletionQueue::open(domain, cq_entries)?);
-        // It has a table to itself: rxm crashes if one grows while a message waits for a receive.
+        // A separate address vector, since rxm crashes if one grows while a message is unexpected.
         let stable =
             Arc::new(Endpoint::datagram(domain, &domain.info, &cq, &AddressVector::open(domain)?)?);
         let (name, mut envelope) = (stable.name()?, [0; ENVELOPE_BYTES]);
@@ -121,8 +122,8 @@ impl Datagram {
             rma_targets,
             inbound,
             closing,
-            doorbell: None,
-            absence: Absence::of_at_least(ABSENCE),
+            loopback: None,
+            poll_gap: PollGap::of_at_least(POLL_GAP),
             absences: 0,
             now,
             last_completion: now,
@@ -155,7 +156,7 @@ impl Datagram {
         let link = traffic.add_link(
             owner,
             self.envelope,
-            self.outbound.as_ref().map(|outbound| outbound.exit(address)),
+            self.outbound.as_ref().map(|outbound| outbound.post_target(address)),
         );
         self.destinations.insert(link, (name.to_vec(), address));
         Ok(link)
@@ -178,8 +179,8 @@ impl Datagram {
         }
     }
 
-    /// Whether the link's operations, which hang, are worth the closing of the endpoint.
-    fn has_to_cut(&self, traffic: &Traffic, id: LinkId) -> bool {
+    /// Whether the link's hung operations justify closing the outbound endpoint.
+    fn needs_new_endpoint(&self, traffic: &Traffic, id: LinkId) -> bool {
         let serial = self.outbound.as_ref().map(|outbound| outbound.serial);
         if !serial.is_some_and(|serial| traffic.users_of(serial).any(|user| user == id)) {
             return false;
@@ -189,7 +190,7 @@ impl Datagram {
         if traffic.links[id].holds_rma() {
             return self.closing.get(&id).is_none_or(|since| since.elapsed() >= closing_wait);
         }
-        // Messages that nobody receives cost only buffers.
+        // Hung sends cost only buffers.
         let unwatched = traffic.links.values().filter(|link| link.closing || link.owner.is_none());
         2 * unwatched.map(|link| link.posted).sum::<usize>() >= self.profile.tuning.send_buffers
     }
@@ -199,22 +200,22 @@ impl Datagram {
             let endpoint = Some(endpoint);
             self.retired.push(Retired { endpoint, closing: None, cq, serial, quiet_since: None });
         }
-        traffic.run_is_open = false;
-        // Opened first, it gets another name. A peer that wakes and fetches an abandoned message
-        // then finds nobody, where it would find a later message under the same number.
+        traffic.batch_is_open = false;
+        // Opened before the old one closes, the new endpoint gets another name. Otherwise a peer
+        // that resumes and fetches an abandoned message would get a later one with the same number.
         let nic = self.domain.info.domain();
         self.outbound = (self.open_outbound())
             .inspect_err(|error| logging::warn!("cannot reopen an endpoint on {nic}: {error}"))
             .ok();
         for (link, &(_, address)) in &self.destinations {
             traffic.links[link].path =
-                self.outbound.as_ref().map(|outbound| outbound.exit(address));
+                self.outbound.as_ref().map(|outbound| outbound.post_target(address));
         }
     }
 
-    /// Takes each retired endpoint a step further. Says whether anything completed on one.
+    /// Drains and closes the retired endpoints. Returns whether anything completed on one.
     #[cold]
-    fn tend_retired(&mut self, traffic: &mut Traffic, now: Instant) -> bool {
+    fn progress_retired(&mut self, traffic: &mut Traffic, now: Instant) -> bool {
         let (before, mut completed) = (self.retired.len(), false);
         self.retired.retain_mut(|retired| {
             if let Some(closing) = &retired.closing {
@@ -236,15 +237,15 @@ impl Datagram {
             }
             true
         });
-        // The NIC may have had no room for another until now.
+        // The NIC may have had no room for another endpoint until now.
         if self.outbound.is_none() && self.retired.len() < before {
             self.replace_outbound(traffic);
         }
         completed
     }
 
-    fn count_absence(&mut self) {
-        self.absences = self.absences.saturating_add(self.absence.has_ended().into());
+    fn count_poll_gap(&mut self) {
+        self.absences = self.absences.saturating_add(self.poll_gap.has_ended().into());
     }
 
     fn longest_sleep(&self) -> Duration {
@@ -257,12 +258,12 @@ impl Datagram {
         }
     }
 
-    fn end_run(&mut self, traffic: &mut Traffic) {
-        if self.doorbell.is_none() {
+    fn end_batch(&mut self, traffic: &mut Traffic) {
+        if self.loopback.is_none() {
             let name = self.name().to_vec();
-            self.doorbell = self.add(traffic, &name, None).ok();
+            self.loopback = self.add(traffic, &name, None).ok();
         }
-        let Some(link) = self.doorbell.filter(|&link| !traffic.links[link].is_busy()) else {
+        let Some(link) = self.loopback.filter(|&link| !traffic.links[link].is_busy()) else {
             return;
         };
         if let Ok(empty) = traffic.reserve(link, 0) {
@@ -302,7 +303,7 @@ impl Transport for Datagram {
     }
 
     fn absences(&mut self) -> u32 {
-        self.count_absence();
+        self.count_poll_gap();
         self.last_write = Some(self.now);
         self.absences
     }
@@ -321,17 +322,17 @@ impl Transport for Datagram {
     }
 
     fn poll(&mut self, traffic: &mut Traffic, now: Instant) -> bool {
-        self.count_absence();
+        self.count_poll_gap();
         let sent = self.outbound.as_ref().map_or(0, |outbound| traffic.reap(&outbound.cq));
         let mut completed = sent + traffic.reap(&self.cq) > 0;
         if !self.retired.is_empty() {
-            completed |= self.tend_retired(traffic, now);
+            completed |= self.progress_retired(traffic, now);
         }
-        if traffic.run_is_open {
+        if traffic.batch_is_open {
             traffic.flush();
         }
-        if traffic.run_is_open {
-            self.end_run(traffic);
+        if traffic.batch_is_open {
+            self.end_batch(traffic);
         }
         if !self.closing.is_empty() {
             let drained: Vec<_> =
@@ -347,7 +348,7 @@ impl Transport for Datagram {
 
     fn give_up(&mut self, traffic: &mut Traffic, link: LinkId) {
         traffic.drop_queued(link);
-        if self.has_to_cut(traffic, link) || self.outbound.is_none() {
+        if self.needs_new_endpoint(traffic, link) || self.outbound.is_none() {
             logging::info!(
                 "replacing an endpoint on {}, to stop operations that hang",
                 self.domain.info.domain()

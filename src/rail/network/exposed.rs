@@ -1,8 +1,8 @@
-//! The registrations that peers reach, on a provider where they have an endpoint to themselves.
+//! The remotely accessible MRs, on a provider where they have a dedicated endpoint.
 //!
-//! Closing that endpoint stops every operation that is arriving, and the NIC's late retries of it. The
-//! registrations then move to a new one, under new keys. No worker posts on it, so none waits for its
-//! lock, which the provider holds while its driver closes a registration.
+//! Closing that endpoint stops all incoming RMA, including the NIC's late retries. The MRs then
+//! move to a new endpoint, under new rkeys. No worker posts on the endpoint, so none waits for its
+//! lock, which the provider holds while its driver closes an MR.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use crate::sys::process::random;
 use crate::sys::{descriptors, logging};
 use crate::wire::{RemoteKey, RmaTarget};
 
-/// It is set in every key and in no mask, so that no key is one of the low ones that cxi treats apart.
+/// Set in every key and in no mask, so that no key is one of the low ones that cxi treats specially.
 const TOP_BIT: u32 = 1 << 31;
 
 struct Entry {
@@ -26,9 +26,9 @@ struct Entry {
     len: usize,
     device: Option<Device>,
     access: Access,
-    /// As metadata has it.
+    /// The rkey in the region's metadata, before masking.
     key: u32,
-    /// Absent while keys change, or if it could not be registered again.
+    /// `None` while rkeys change, or if registering again failed.
     region: Option<MemoryRegion>,
 }
 
@@ -49,7 +49,7 @@ impl Entry {
 
 /// The endpoint of one generation.
 struct Bound {
-    /// Opened when it is first needed.
+    /// Opened on first use.
     checker: Option<Checker>,
     endpoint: Arc<Endpoint>,
     cq: Arc<CompletionQueue>,
@@ -70,15 +70,15 @@ impl Bound {
     }
 }
 
-pub(super) struct Exposed {
-    /// By the handle of the same range's registration for our own operations.
+pub(super) struct RemoteRegions {
+    /// By the handle of the same range's local-only registration.
     entries: FxHashMap<usize, Entry>,
     keys: FxHashSet<u32>,
     bound: Result<Bound, FabricError>,
     domain: Arc<Domain>,
 }
 
-impl Exposed {
+impl RemoteRegions {
     pub fn open(domain: &Arc<Domain>) -> Result<Self, FabricError> {
         let ((entries, keys), bound) = (Default::default(), Ok(Bound::open(domain)?));
         Ok(Self { entries, keys, bound, domain: domain.clone() })
@@ -88,7 +88,7 @@ impl Exposed {
         self.bound.as_ref().ok().map(|bound| bound.target)
     }
 
-    /// Gives its key, as metadata has it.
+    /// Registers the range, and gives the rkey for its metadata.
     ///
     /// # Safety
     ///
@@ -110,13 +110,13 @@ impl Exposed {
         self.entries.remove(&handle).inspect(|entry| _ = self.keys.remove(&entry.key));
     }
 
-    /// Whatever fails, nothing lands under the old keys once this returns.
+    /// Even on failure, nothing lands under the old rkeys once this returns.
     pub fn change_keys(&mut self) -> Result<(), FabricError> {
         self.entries.values_mut().for_each(|entry| entry.region = None);
         self.bound = Err(FabricError { call: "fi_endpoint", code: libc::EAGAIN });
         self.bound = descriptors::sealing(|| Bound::open(&self.domain));
         let bound = self.bound.as_ref().map_err(Clone::clone)?;
-        // SAFETY: what was promised as each was added.
+        // SAFETY: the promise made to `add`.
         let register = |entry: &mut Entry| unsafe { entry.register(&self.domain, bound) };
         self.entries.values_mut().map(register).fold(Ok(()), Result::and)
     }

@@ -1,12 +1,12 @@
 //! A rail on one libfabric domain.
 
-mod absence;
 mod acceptor;
 mod checker;
 mod connected;
 mod datagram;
 mod exposed;
 mod order;
+mod poll_gap;
 mod pool;
 mod regions;
 mod resend;
@@ -32,7 +32,7 @@ use super::{
 use crate::addresses::Interface;
 use crate::fabric::{
     Access, CompletionQueue, Connector, Domain, Endpoint, Exposure, FabricError, Info,
-    MemoryRegion, Profile, Verb, cxi,
+    MemoryRegion, Opcode, Profile, cxi,
 };
 use crate::plan::Operation;
 use crate::sys::blocking::BlockingPool;
@@ -43,10 +43,10 @@ use crate::wire::{RailAddress, RmaTarget};
 
 /// The most operations that we keep in the provider's queue.
 const MAX_DEPTH: usize = 1024;
-/// How long the RMA of a closed link may go without a completion before it is cut off.
+/// How long the RMA of a closed link may go without a completion before it is aborted.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long a link may hold buffers without a completion while others have none.
-const HOARDING_TIMEOUT: Duration = Duration::from_millis(250);
+const BUFFER_HOLD_TIMEOUT: Duration = Duration::from_millis(250);
 const SLEEP_WHILE_KEYS_CHANGE: Duration = Duration::from_micros(200);
 /// The list entries that a rail's endpoints take themselves.
 const ENTRIES_OF_ENDPOINTS: usize = 16;
@@ -74,13 +74,13 @@ trait Transport: Send {
     }
     fn link_of(&mut self, traffic: &mut Traffic, envelope: &Envelope) -> Option<LinkId>;
     fn poll(&mut self, traffic: &mut Traffic, now: Instant) -> bool;
-    /// Frees what a link holds, since nothing on it completes and no owner watches it.
+    /// Frees the resources of a stalled link that no owner watches.
     fn give_up(&mut self, traffic: &mut Traffic, link: LinkId);
     fn set_rma_target(&mut self, _: &mut Traffic, _: LinkId, _: RmaTarget) {}
     fn link_stats(&mut self, _: &mut Traffic, _: LinkId) -> Option<LinkStats> {
         None
     }
-    /// Whether bytes have arrived on a link since this was last asked.
+    /// Whether bytes have arrived on a link since the last call.
     fn has_moved(&mut self, _: LinkId) -> bool {
         false
     }
@@ -96,7 +96,7 @@ struct NetworkRail {
     timeout: Duration,
     next_upkeep: Option<Instant>,
     rma_target: Option<RmaTarget>,
-    /// Gives the new target, while keys change.
+    /// Delivers the new RMA target, while rkeys change.
     new_target: Option<Receiver<Option<RmaTarget>>>,
     blocking_pool: BlockingPool,
 }
@@ -118,13 +118,13 @@ fn arm_queue(cq: &CompletionQueue, descriptors: &mut Vec<RawFd>) -> Duration {
             Duration::MAX
         }
         None if cq.is_proven() => Duration::ZERO,
-        // To be woken at once would look like traffic, and earn a long spin.
+        // Returning at once would look like traffic, and cause a long spin.
         None if cq.can_wait() => Duration::from_micros(50),
         None => Duration::from_millis(1),
     }
 }
 
-impl From<Operation> for Verb {
+impl From<Operation> for Opcode {
     fn from(operation: Operation) -> Self {
         match operation {
             Operation::Read => Self::Read,
@@ -133,8 +133,8 @@ impl From<Operation> for Verb {
     }
 }
 
-/// `network` names the network where the provider's own name for it says too little. A provider
-/// of connections needs an `interface`, on which `acceptor` listens for it.
+/// `network` overrides the provider's fabric name where that is not specific enough. A connected
+/// provider needs an `interface`, on which `acceptor` listens for the rail.
 pub(super) fn open(
     info: Info,
     profile: &'static Profile,
@@ -190,7 +190,7 @@ pub(super) fn open(
             dmabuf: None,
             access: Access::Private,
         };
-        // Receives use its descriptor until their endpoint has closed, which a bound one would precede.
+        // Bind only if required: a bound MR closes before its endpoint, whose receives still use it.
         let endpoint = Some(transport.receiver()).filter(|_| info.needs_local_registration());
         // SAFETY: the pool is dropped after the regions.
         let region = unsafe { MemoryRegion::register(&domain, endpoint, range) }?;
@@ -247,8 +247,9 @@ pub(super) fn open(
 }
 
 impl NetworkRail {
-    /// Keeps the deadlines of the links that no owner watches: inbound and closed ones. When stalled
-    /// links hold all the buffers between them, it also breaks those that an owner still waits for.
+    /// Enforces the deadlines of the links that no owner watches: inbound and closed ones. When
+    /// stalled links together hold all the buffers, it also breaks those that an owner still waits
+    /// for.
     fn upkeep(&mut self, now: Instant) {
         self.next_upkeep = Some(now + UPKEEP_INTERVAL);
         self.regions.0.poll();
@@ -258,7 +259,7 @@ impl NetworkRail {
         for (id, link) in self.traffic.links.iter_mut().filter(|(_, link)| link.is_busy()) {
             let is_watched = link.owner.is_some() && !link.closing;
             let time_limit = match is_watched {
-                _ if is_starved && link.holds_buffers() => HOARDING_TIMEOUT,
+                _ if is_starved && link.holds_buffers() => BUFFER_HOLD_TIMEOUT,
                 true => Duration::MAX,
                 false if link.closing && link.holds_rma() => DRAIN_TIMEOUT,
                 false => self.timeout,
@@ -383,7 +384,7 @@ impl Rail for NetworkRail {
     }
 
     fn poll(&mut self, now: Instant, events: &mut Vec<Event>) -> bool {
-        if self.regions.0.wants_the_provider() {
+        if self.regions.0.has_waiting_callers() {
             return true;
         }
         self.traffic.now = now;

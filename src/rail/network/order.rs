@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 const TIME_LIMIT: Duration = Duration::from_millis(20);
 
 pub(super) struct Order<T> {
-    /// The receives in the order posted, by slot, each with its message once that is whole.
+    /// The receives' slots in posting order, each with its message once that has completed.
     receives: VecDeque<(usize, Option<T>)>,
     held_since: Option<Instant>,
 }
@@ -24,7 +24,7 @@ impl<T> Order<T> {
         self.receives.push_back((slot, None));
     }
 
-    /// Ends a receive, which may have failed. Gives its message back if that has no turn to wait for.
+    /// Completes a receive, which may have failed. Returns the message if its order is not tracked.
     pub fn complete(&mut self, slot: usize, message: Option<T>) -> Option<T> {
         let Some(place) = self.receives.iter().position(|(other, _)| *other == slot) else {
             return message;
@@ -40,7 +40,7 @@ impl<T> Order<T> {
         self.receives.iter().any(|(_, message)| message.is_some())
     }
 
-    /// Hands over the messages whose turn has come.
+    /// Appends the messages that are now in order.
     pub fn release(&mut self, now: Instant, messages: &mut Vec<T>) {
         while self.is_holding() {
             let is_whole = self.receives[0].1.is_some();

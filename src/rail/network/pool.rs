@@ -12,16 +12,16 @@ use crate::fabric::{Context, Profile, Tuning};
 use crate::rail::buffer::{Arena, MessageBuffer};
 use crate::sys::pages::Pages;
 
-/// Precedes each message, and tells the receiving rail which link it came by.
+/// The header of each message, which identifies its link to the receiving rail.
 pub(super) type Envelope = [u8; ENVELOPE_BYTES];
 pub(super) const ENVELOPE_BYTES: usize = 64;
 
 const SMALL_BYTES: usize = 4096;
 const SMALL_BUFFERS: usize = 128;
-/// Where nothing else holds the messages that wait. Each takes one of the NIC's list entries.
+/// With RNR, only posted receives hold waiting messages. Each takes one of the NIC's list entries.
 const SMALL_RECEIVES: usize = 64;
 const OVERFLOW_SLOTS: usize = 1024;
-/// How long their buffers stay after the last was taken.
+/// How long overflow buffers stay mapped after the last one was taken.
 const OVERFLOW_LIFETIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,7 +45,7 @@ impl SlotKind {
         matches!(self, Self::Receive | Self::SmallReceive)
     }
 
-    /// Where messages are tagged, this leads each to a receive of its size.
+    /// Where messages are tagged, the tag matches each with a receive of its size class.
     pub fn tag(self) -> u64 {
         matches!(self, Self::Receive | Self::Large).into()
     }
@@ -77,7 +77,7 @@ impl SlotPool {
                 SlotKind::Receive => (tuning.receive_buffers, large),
                 SlotKind::SmallReceive => (small_receives, small),
                 SlotKind::Large => (tuning.send_buffers, large),
-                // Replies to all that waited there may hang, since their senders have died.
+                // A reply to each small receive's message may hang, if the senders have died.
                 SlotKind::Small => (SMALL_BUFFERS + 2 * small_receives, small),
                 SlotKind::Rma => (operations, 0),
             };
@@ -106,7 +106,7 @@ impl SlotPool {
         })
     }
 
-    /// The address of a byte that nobody looks at.
+    /// The address of a byte whose value is never used.
     pub fn scratch(&self) -> usize {
         self.arena.pages.address() + self.arena.pages.len() - 1
     }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::exposed::Exposed;
+use super::exposed::RemoteRegions;
 use crate::fabric::{Domain, Endpoint, Exposure, FabricError, MemoryRegion};
 use crate::rail::registry::Registry;
 use crate::rail::{ListEntries, Registrar, Registration, Sample};
@@ -11,12 +11,12 @@ use crate::sys::sync::lock;
 use crate::wire::{RemoteKey, RmaTarget};
 
 pub(super) struct DomainRegions {
-    /// Where keys can change, this has the registrations for peers, and the registry only our own.
-    exposed: Mutex<Option<Exposed>>,
+    /// Where rkeys can change, the remotely accessible MRs. `registry` then has only local ones.
+    exposed: Mutex<Option<RemoteRegions>>,
     registry: Registry<MemoryRegion, (Arc<Endpoint>, Arc<Domain>)>,
     changes_keys: bool,
     list_entries: Option<ListEntries>,
-    /// The calls under way, counted where a poll holds the provider's lock while it moves bytes.
+    /// Calls in progress. Counted only where a poll holds the provider's lock while it moves data.
     callers: Option<AtomicUsize>,
 }
 
@@ -28,7 +28,7 @@ impl DomainRegions {
     ) -> Result<Self, FabricError> {
         let changes_keys = domain.profile.changes_keys;
         Ok(Self {
-            exposed: changes_keys.then(|| Exposed::open(domain)).transpose()?.into(),
+            exposed: changes_keys.then(|| RemoteRegions::open(domain)).transpose()?.into(),
             registry: Registry::new((receiver.clone(), domain.clone())),
             changes_keys,
             list_entries,
@@ -47,29 +47,29 @@ impl DomainRegions {
         self.registry.clear();
     }
 
-    /// It waits for a change of keys, as all but `poll` do.
+    /// Blocks during a change of rkeys, as every method but `poll` does.
     pub fn rma_target(&self) -> Option<RmaTarget> {
         lock(&self.exposed).as_ref()?.target()
     }
 
     pub fn change_keys(&self) -> Result<(), FabricError> {
-        lock(&self.exposed).as_mut().map_or(Ok(()), Exposed::change_keys)
+        lock(&self.exposed).as_mut().map_or(Ok(()), RemoteRegions::change_keys)
     }
 
     pub fn poll(&self) {
         if let Ok(exposed) = self.exposed.try_lock() {
-            exposed.iter().for_each(Exposed::poll);
+            exposed.iter().for_each(RemoteRegions::poll);
         }
     }
 
     /// Whether the worker should skip a poll. The provider's lock is not fair, so a busy worker
-    /// would keep it for good.
+    /// would starve registration.
     #[inline]
-    pub fn wants_the_provider(&self) -> bool {
+    pub fn has_waiting_callers(&self) -> bool {
         self.callers.as_ref().is_some_and(|callers| callers.load(Relaxed) > 0)
     }
 
-    fn ahead_of_the_worker<T>(&self, call: impl FnOnce() -> T) -> T {
+    fn with_worker_paused<T>(&self, call: impl FnOnce() -> T) -> T {
         self.callers.iter().for_each(|callers| _ = callers.fetch_add(1, Relaxed));
         let result = call();
         self.callers.iter().for_each(|callers| _ = callers.fetch_sub(1, Relaxed));
@@ -84,11 +84,12 @@ impl Registrar for DomainRegions {
             let range = Exposure { access, ..range };
             // SAFETY: the caller's promise.
             let register = || unsafe { MemoryRegion::register(domain, Some(receiver), range) };
-            Registration::keep(self.ahead_of_the_worker(register), regions)
+            Registration::keep(self.with_worker_paused(register), regions)
         })?;
         if access != range.access {
             // SAFETY: the caller's promise.
-            let add = |exposed: &mut Exposed| unsafe { exposed.add(registration.handle, range) };
+            let add =
+                |exposed: &mut RemoteRegions| unsafe { exposed.add(registration.handle, range) };
             let key = match lock(&self.exposed).as_mut().map(add) {
                 Some(added) => added.map_err(|error| error.explain_registration()),
                 None => Err("the engine has been closed".into()),
@@ -105,7 +106,7 @@ impl Registrar for DomainRegions {
 
     fn deregister(&self, handle: usize) {
         lock(&self.exposed).iter_mut().for_each(|exposed| exposed.remove(handle));
-        self.ahead_of_the_worker(|| self.registry.remove(handle));
+        self.with_worker_paused(|| self.registry.remove(handle));
     }
 
     fn list_entries(&self) -> Option<&ListEntries> {

@@ -1,5 +1,5 @@
-//! A link's messages that wait to be sent, or sent again, where a receiver refuses those for which it
-//! has no receive. It does no I/O.
+//! A link's send queues for RNR retry, where a receiver refuses a message for which it has no
+//! posted receive. This module does no I/O.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -8,16 +8,16 @@ const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) enum Message {
-    /// In this slot of the pool.
+    /// The message is in this slot of the pool.
     Slot(usize),
-    /// A small one gives its slot back while it waits, so that any number of paused peers keep none.
+    /// A small message frees its slot while it waits, so that paused peers hold no slots.
     Copied(Box<[u8]>),
 }
 
-/// Each has a queue to itself, since a receiver runs out of large receives and of small ones apart.
+/// Each class has its own queue, since a receiver runs out of large and small receives separately.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Class {
-    /// One at a time, since a later message would pass one that is refused.
+    /// Sent one at a time, since a later message would overtake a refused one.
     Ordered,
     #[default]
     Small,
@@ -47,13 +47,13 @@ impl SendQueue {
         self.in_flight += 1;
     }
 
-    /// It has been delivered, or has failed for good.
+    /// A message has been delivered, or has failed for good.
     pub fn on_ended(&mut self) {
         self.in_flight -= 1;
         self.refused = None;
     }
 
-    /// `jitter`, from 0 to 1, keeps the senders that were refused together from returning together.
+    /// `jitter`, from 0 to 1, keeps senders that were refused together from retrying together.
     pub fn on_refused(&mut self, message: Message, now: Instant, jitter: f32) {
         self.in_flight -= 1;
         self.waiting.push_front(message);

@@ -1,6 +1,6 @@
 //! The one posting path and the one completion path of a network rail.
 //!
-//! Each link queues what it is given, so one that the provider keeps refusing holds up no other.
+//! Each link has its own queue, so one that the provider keeps refusing holds up no other.
 //! A link takes a slot only while it holds fewer than are free, so a stalled one starves no other.
 
 mod receives;
@@ -15,43 +15,43 @@ use slotmap::SlotMap;
 use super::order::Order;
 use super::pool::{ENVELOPE_BYTES, Envelope, SlotKind, SlotPool};
 use super::resend::{Class, Message, SendQueue};
-use crate::fabric::{Completion, CompletionQueue, Endpoint, Failure, Profile, Request, Verb};
+use crate::fabric::{Completion, CompletionQueue, Endpoint, Failure, Opcode, Profile, Request};
 use crate::plan::Operation;
 use crate::rail::{Cause, Event, Fault, LinkId, MessageBuffer, NoBuffer, Posted, Rma, Token};
 use crate::sys::logging;
 
 /// The most operations that share a doorbell.
-const RUN_LENGTH: usize = 32;
+const MAX_BATCH: usize = 32;
 /// A link that has this many messages waiting for its receiver takes no more.
 const MAX_WAITING: usize = 128;
 
-/// Its envelope names no link, so it is dropped where it arrives.
+/// Padding data. Its envelope names no link, so the receiver drops it.
 static FILLER: [u8; 64 << 10] = [0; 64 << 10];
 
 /// Where a link's operations are posted.
-pub(super) struct Exit {
+pub(super) struct PostTarget {
     pub endpoint: Arc<Endpoint>,
     pub address: u64,
-    /// Tells the endpoint from all others that the rail has had. Never zero.
+    /// Distinguishes the endpoint from all others that the rail has had. Never zero.
     pub serial: u64,
 }
 
 pub(super) struct LinkQueue {
     /// Absent until the link can be posted on.
-    pub path: Option<Exit>,
-    /// Where its RMA goes, if not where its messages do, and what masks the keys there.
+    pub path: Option<PostTarget>,
+    /// The address for RMA, if it differs from that for messages, and the mask for its rkeys.
     pub rma_target: Option<(u64, u32)>,
     pub owner: Option<u64>,
     envelope: Envelope,
     queue: VecDeque<usize>,
-    /// By class, where the receiver can refuse them. Messages pass from there to the queue.
+    /// The RNR retry queues, by class. Messages pass from these to `queue`.
     sends: [SendQueue; 3],
     is_resending: bool,
     held: [usize; SlotKind::ALL.len()],
     pub posted: usize,
-    /// How many messages the peer's NIC has taken or refused, and how many when that was last asked.
+    /// How many messages the peer's NIC has accepted or refused: now, and at the last check.
     acknowledgements: (u64, u64),
-    /// Since when it has had work and no completion. The transport's upkeep sets it.
+    /// Since when the link has had work and no completion. Set by `NetworkRail::upkeep`.
     pub quiet_since: Option<Instant>,
     pub closing: bool,
 }
@@ -65,7 +65,7 @@ impl LinkQueue {
         self.sends.iter().map(|sends| sends.waiting.len()).sum()
     }
 
-    /// Whether the peer's NIC has answered for all that was sent, or for some since this was last asked.
+    /// Whether the peer's NIC has acknowledged all that was sent, or anything since the last call.
     pub fn is_acknowledged(&mut self) -> bool {
         let (count, before) = &mut self.acknowledgements;
         let has_news = std::mem::replace(before, *count) != *count;
@@ -87,11 +87,11 @@ struct SlotUse {
     token: Token,
     request: Request,
     class: Class,
-    /// Where it goes, if not to its link's own address. Only RMA has that.
+    /// The destination, if not the link's own address. Only RMA sets this.
     address: Option<u64>,
-    /// It is a write, and a read has to follow it.
+    /// The operation is a write that a flushing read has to follow.
     needs_flush: bool,
-    /// The serial of the endpoint that has it, or zero.
+    /// The serial of the endpoint on which the operation is posted, or zero.
     posted_on: u64,
 }
 
@@ -101,13 +101,13 @@ pub(super) struct Traffic {
     /// Messages whose link has yet to be found.
     pub arrived: Vec<(Envelope, MessageBuffer)>,
     pub order: Order<(Envelope, MessageBuffer)>,
-    /// Whether the last post that was accepted withheld the doorbell.
-    pub run_is_open: bool,
+    /// Whether the last accepted post had `FI_MORE`, so that the doorbell has yet to be rung.
+    pub batch_is_open: bool,
     /// A link that had no buffer has been refused one.
     pub is_starved: bool,
-    /// That of the last poll.
+    /// The time of the last poll.
     pub now: Instant,
-    /// The links whose messages wait for their turn, and when the first of those comes.
+    /// The links with messages to resend, and the earliest time at which one is due.
     resending: Vec<LinkId>,
     next_resend: Option<Instant>,
     slots: Vec<SlotUse>,
@@ -119,7 +119,7 @@ pub(super) struct Traffic {
     pub received: u64,
     newest_receive: usize,
     depth: usize,
-    /// Of the pool, where the provider needs it registered.
+    /// The pool's MR descriptor, where the provider needs the pool registered.
     descriptor: usize,
     pub profile: &'static Profile,
     has_warned: bool,
@@ -133,7 +133,7 @@ impl Traffic {
             events: Vec::new(),
             arrived: Vec::new(),
             order: Order::new(),
-            run_is_open: false,
+            batch_is_open: false,
             is_starved: false,
             now: Instant::now(),
             resending: Vec::new(),
@@ -156,7 +156,7 @@ impl Traffic {
         &mut self,
         owner: Option<u64>,
         envelope: Envelope,
-        path: Option<Exit>,
+        path: Option<PostTarget>,
     ) -> LinkId {
         let queue = VecDeque::new();
         self.links.insert(LinkQueue {
@@ -219,7 +219,7 @@ impl Traffic {
         if len > self.pool.message_bytes {
             return Err(NoBuffer::Closed);
         }
-        // A connection that never comes about must not tie up a buffer.
+        // A connection that is never established must not tie up a buffer.
         let has_to_wait =
             |link: &LinkQueue| link.path.is_none() || link.waiting_messages() >= MAX_WAITING;
         if self.links.get(link).is_some_and(|link| !link.closing && has_to_wait(link)) {
@@ -251,20 +251,20 @@ impl Traffic {
         self.schedule_resend(id, class);
     }
 
-    /// Makes a request of the `len` bytes in a slot.
+    /// Builds the send request for the `len` bytes in a slot.
     fn prepare_send(&mut self, id: LinkId, slot: usize, len: usize, class: Class) {
         let envelope = self.pool.envelope(slot);
         // SAFETY: the envelope belongs to the slot, which the link holds.
         unsafe { envelope.write(self.links[id].envelope) };
         self.slots[slot].class = class;
         let request = &mut self.slots[slot].request;
-        request.verb = if self.profile.rnr.is_some() { Verb::TaggedSend } else { Verb::Send };
+        request.opcode = if self.profile.rnr.is_some() { Opcode::TaggedSend } else { Opcode::Send };
         (request.key, request.descriptor) = (self.pool.kind(slot).tag(), self.descriptor);
         (request.pieces, request.local[0], request.len[0]) =
             (1, envelope as usize, ENVELOPE_BYTES + len);
     }
 
-    /// It leaves at once, since its link may be closed next.
+    /// Posts the send without batching, since its link may be closed next.
     fn start_send(&mut self, id: LinkId, slot: usize) {
         if self.profile.rnr.is_some() {
             self.links[id].sends[self.slots[slot].class as usize].on_sent();
@@ -275,11 +275,11 @@ impl Traffic {
         }
     }
 
-    /// Sends about `len` bytes that mean nothing. The provider needs no registration for them.
+    /// Sends about `len` bytes of padding, for which the provider needs no registration.
     pub fn send_filler(&mut self, id: LinkId, len: usize) -> Result<(), NoBuffer> {
         let slot = self.take(id, SlotKind::Small)?;
         let request = &mut self.slots[slot].request;
-        (request.verb, request.pieces, request.descriptor) = (Verb::Send, 1, 0);
+        (request.opcode, request.pieces, request.descriptor) = (Opcode::Send, 1, 0);
         (request.local[0], request.len[0]) =
             (FILLER.as_ptr() as usize, len.clamp(ENVELOPE_BYTES, FILLER.len()));
         self.enqueue(id, slot);
@@ -311,7 +311,7 @@ impl Traffic {
         }
         link.queue.push_back(slot);
         // Without batching there is nothing to wait for, and the bytes are still in the cache.
-        if !self.profile.batches || link.queue.len() == RUN_LENGTH {
+        if !self.profile.batches || link.queue.len() == MAX_BATCH {
             self.flush_link(id);
         }
     }
@@ -322,47 +322,47 @@ impl Traffic {
         self.waiting = waiting;
     }
 
-    /// Whether the provider has turned away something that is ready to go.
+    /// Whether the provider has refused a post that is ready to go.
     pub fn is_backed_up(&self) -> bool {
-        self.run_is_open
+        self.batch_is_open
             || self
                 .waiting
                 .iter()
                 .any(|&id| self.links.get(id).is_some_and(|link| link.path.is_some()))
     }
 
-    /// Says whether the link's queue is now empty.
+    /// Posts the link's queued operations. Returns whether its queue is now empty.
     fn flush_link(&mut self, id: LinkId) -> bool {
-        // A run that a refusal left open is ended by the very next post.
-        let mut run = if self.run_is_open { RUN_LENGTH } else { 0 };
+        // A batch that `FI_EAGAIN` left open is ended by the very next post.
+        let mut batch = if self.batch_is_open { MAX_BATCH } else { 0 };
         loop {
             let Some(link) = self.links.get_mut(id) else { return true };
             let Some(&slot) = link.queue.front() else { return true };
-            let Some(exit) = link.path.as_ref().filter(|_| self.posted < self.depth) else {
+            let Some(post_target) = link.path.as_ref().filter(|_| self.posted < self.depth) else {
                 return false;
             };
-            run += 1;
+            batch += 1;
             let more = self.profile.batches
-                && run < RUN_LENGTH
+                && batch < MAX_BATCH
                 && link.queue.len() > 1
                 && self.posted + 1 < self.depth;
             // SAFETY: the slot is not reused until it has completed or its endpoint has closed, and
             // the caller of `Rail::post` vouched for the pieces.
             match unsafe {
-                exit.endpoint.post(
+                post_target.endpoint.post(
                     &self.slots[slot].request,
-                    self.slots[slot].address.unwrap_or(exit.address),
+                    self.slots[slot].address.unwrap_or(post_target.address),
                     self.pool.context(slot),
                     more,
                 )
             } {
                 Ok(()) => {
-                    self.slots[slot].posted_on = exit.serial;
+                    self.slots[slot].posted_on = post_target.serial;
                     link.queue.pop_front();
                     link.posted += 1;
                     self.posted += 1;
-                    self.run_is_open = more;
-                    run = if more { run } else { 0 };
+                    self.batch_is_open = more;
+                    batch = if more { batch } else { 0 };
                 }
                 Err(error) if error.is_busy() => return false,
                 Err(error) => {
@@ -401,7 +401,7 @@ impl Traffic {
             self.arrived.extend(self.order.complete(slot, message));
         } else if self.slots[slot].posted_on != 0 {
             match completion.result {
-                Ok(_) if self.slots[slot].needs_flush => self.read_behind(slot),
+                Ok(_) if self.slots[slot].needs_flush => self.flush_by_read(slot),
                 Ok(_) => self.finish(slot, Ok(())),
                 Err(failure) if self.is_not_ready(slot, &failure) => self.on_refused(slot),
                 Err(failure) => self.finish(slot, Err(self.fault_of(failure))),
@@ -411,19 +411,19 @@ impl Traffic {
 
     /// Turns a write that has completed into a read of its first byte. On PCIe that read cannot pass
     /// this write, nor the link's earlier ones to the same memory.
-    fn read_behind(&mut self, slot: usize) {
+    fn flush_by_read(&mut self, slot: usize) {
         let SlotUse { link: id, request, posted_on, needs_flush, .. } = &mut self.slots[slot];
         let Some(link) = self.links.get_mut(*id).filter(|link| !link.closing) else {
             return self.finish(slot, Err(Fault::closed()));
         };
         (link.posted, link.quiet_since, self.posted) = (link.posted - 1, None, self.posted - 1);
         let (id, byte) = (*id, (self.pool.scratch(), request.remote[0], 1));
-        request.set_rma(Verb::Read, self.descriptor, request.key, [byte].into_iter());
+        request.set_rma(Opcode::Read, self.descriptor, request.key, [byte].into_iter());
         (*posted_on, *needs_flush) = (0, false);
         self.enqueue(id, slot);
     }
 
-    /// Its sender finds out too, and sends it again.
+    /// Only logs, since the sender also sees the failure and resends.
     #[cold]
     fn note_lost_message(&mut self, code: i32, reason: &str) {
         let is_closing = self.fault(code, String::new()).cause == Cause::Aborted;
@@ -445,7 +445,7 @@ impl Traffic {
             link.posted -= usize::from(was_posted);
             link.quiet_since = None;
             link.acknowledgements.0 += u64::from(result.is_ok());
-            if self.slots[slot].request.verb == Verb::TaggedSend {
+            if self.slots[slot].request.opcode == Opcode::TaggedSend {
                 let class = self.slots[slot].class;
                 link.sends[class as usize].on_ended();
                 self.schedule_resend(id, class);
@@ -483,12 +483,12 @@ impl Traffic {
         }
     }
 
-    /// The links that have operations on an endpoint, once for each.
+    /// The link of each operation that is posted on an endpoint.
     pub fn users_of(&self, serial: u64) -> impl Iterator<Item = LinkId> {
         self.slots.iter().filter(move |slot| slot.posted_on == serial).map(|slot| slot.link)
     }
 
-    /// Ends what was posted on an endpoint that has been closed.
+    /// Fails the operations that were posted on an endpoint that has been closed.
     pub fn abort_posted(&mut self, serial: u64, cq: &CompletionQueue) {
         // Closing can write completions, which must not be taken for those of a slot's next use.
         while self.reap(cq) > 0 {}

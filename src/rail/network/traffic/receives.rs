@@ -5,12 +5,12 @@ use crate::fabric::{CompletionQueue, Endpoint};
 use crate::rail::network::pool::{ENVELOPE_BYTES, SlotKind};
 
 impl Traffic {
-    /// Few, but more than stalled links can tie up in mid-message.
+    /// Few receives are kept posted, but more than stalled links can tie up in mid-message.
     fn lacks_receives(&self) -> bool {
         self.receives < 2 + self.links.len().max(2)
     }
 
-    /// Posts as many as it lacks. Where a message that finds none is refused, it posts them all.
+    /// Posts the missing receives. With RNR, posts every free receive buffer.
     pub fn receive_on(&mut self, endpoint: &Endpoint) {
         while self.profile.rnr.is_some() || self.lacks_receives() {
             let kinds = [SlotKind::Receive, SlotKind::SmallReceive];
@@ -21,7 +21,7 @@ impl Traffic {
         }
     }
 
-    /// The same with overflow slots, each of which serves for one message. Says whether any went.
+    /// Posts the missing receives from single-use overflow slots. Returns whether any was posted.
     pub fn overflow_receives(&mut self, endpoint: &Endpoint) -> bool {
         let before = self.receives;
         while self.lacks_receives()
@@ -49,8 +49,8 @@ impl Traffic {
         true
     }
 
-    /// Whether a message has begun in every receive. They are taken in order, and the provider
-    /// tells of a free one only by letting it be cancelled.
+    /// Whether every receive holds a partial message. Receives are matched in order, and the only
+    /// test for a free one is to cancel it, so this cancels the newest.
     pub fn are_receives_taken(&mut self, receiver: &Endpoint, cq: &CompletionQueue) -> bool {
         let before = self.receives;
         receiver.cancel(self.pool.context(self.newest_receive));

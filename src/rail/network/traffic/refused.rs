@@ -1,9 +1,9 @@
-//! Sends again the messages that a receiver has refused, each at its turn.
+//! RNR retry: resends the messages that a receiver has refused, when each is due.
 
 use std::time::Duration;
 
 use super::{SlotUse, Traffic};
-use crate::fabric::{Failure, Verb};
+use crate::fabric::{Failure, Opcode};
 use crate::rail::network::pool::{ENVELOPE_BYTES, SlotKind};
 use crate::rail::network::resend::{Class, Message};
 use crate::rail::{LinkId, NoBuffer};
@@ -34,7 +34,7 @@ impl Traffic {
         }
     }
 
-    /// Sends the waiting messages whose turn has come.
+    /// Sends the waiting messages that are due.
     #[inline]
     pub fn resend(&mut self) {
         if self.next_resend.take_if(|next| *next <= self.now).is_none() {
@@ -79,7 +79,7 @@ impl Traffic {
     }
 
     pub(super) fn is_not_ready(&self, slot: usize, failure: &Failure) -> bool {
-        self.slots[slot].request.verb == Verb::TaggedSend
+        self.slots[slot].request.opcode == Opcode::TaggedSend
             && self
                 .profile
                 .rnr
