@@ -14,7 +14,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 pub(crate) use self::advertised::{MAX_ADVERTISED, can_be_advertised, place_advertised};
 pub(crate) use self::choice::{Interface, Usage, interfaces, judge};
-pub(crate) use self::ways::{Router, Standing, ways};
+pub(crate) use self::ways::{PathRank, Router, ways};
 
 /// A local IP address.
 #[derive(Clone, Debug, PartialEq, Eq)]

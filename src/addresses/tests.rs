@@ -39,7 +39,7 @@ fn all_ways(
     theirs: &[Address],
     named: &[String],
     outward: Option<IpAddr>,
-) -> Vec<(IpAddr, IpAddr, Standing)> {
+) -> Vec<(IpAddr, IpAddr, PathRank)> {
     let route = |from: Option<IpAddr>, to: IpAddr| {
         let nearest = ours.iter().filter(|it| it.is_on_link(to)).max_by_key(|it| it.prefix);
         let source = nearest.map(|it| it.ip).or(outward.filter(|it| it.is_ipv4() == to.is_ipv4()));
@@ -49,10 +49,10 @@ fn all_ways(
     for near in interfaces(ours, named, outward.as_slice()) {
         for far in interfaces(theirs, &[], &[]) {
             let ways = ways(&near, &listen_addresses(&far), false, &route).into_iter();
-            found.extend(ways.map(|(from, to, standing)| (from.ip, to.at.ip(), standing)));
+            found.extend(ways.map(|(from, to, path_rank)| (from.ip, to.at.ip(), path_rank)));
         }
     }
-    found.sort_by_key(|&(.., standing)| standing);
+    found.sort_by_key(|&(.., path_rank)| path_rank);
     found
 }
 
@@ -86,7 +86,7 @@ fn a_bridge_address_that_both_hosts_have_is_not_tried() {
     let side = |own| host(&[("docker0", "172.17.0.1/16"), ("eth0", own)]);
     let [from, to] = ["10.0.0.1", "10.0.1.1"].map(|ip| ip.parse().unwrap());
     let found = all_ways(&side("10.0.0.1/24"), &side("10.0.1.1/24"), &[], Some(from));
-    assert_eq!(found, [(from, to, Standing::Routed)]);
+    assert_eq!(found, [(from, to, PathRank::Routed)]);
     assert_eq!(all_ways(&side("10.0.0.1/24"), &side("10.0.1.1/24"), &[], None), []);
 }
 

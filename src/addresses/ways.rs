@@ -11,7 +11,7 @@ pub(crate) type Router<'a> = &'a dyn Fn(Option<IpAddr>, IpAddr) -> Option<IpAddr
 
 /// How likely an address pair is to work, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Standing {
+pub(crate) enum PathRank {
     /// Both addresses are on one subnet, or on a network without subnets.
     OnLink,
     /// The routing table chooses this source.
@@ -28,7 +28,7 @@ pub(crate) fn ways<'a>(
     listen_addresses: &[ListenAddress],
     is_same_stack: bool,
     route: Router,
-) -> Vec<(&'a Address, ListenAddress, Standing)> {
+) -> Vec<(&'a Address, ListenAddress, PathRank)> {
     let mut ways = Vec::new();
     for &listen_address in listen_addresses {
         let (to, is_standby) = (listen_address.at.ip(), listen_address.kind == ListenKind::Standby);
@@ -43,8 +43,8 @@ pub(crate) fn ways<'a>(
         }
         let on_link = ours.addresses.iter().find(|from| from.is_on_link(to));
         ways.extend(on_link.map(|from| match is_standby {
-            true => (from, listen_address, Standing::Standby),
-            false => (from, listen_address, Standing::OnLink),
+            true => (from, listen_address, PathRank::Standby),
+            false => (from, listen_address, PathRank::OnLink),
         }));
         if on_link.is_some() || is_scoped(to) {
             continue;
@@ -59,13 +59,13 @@ pub(crate) fn ways<'a>(
             route(Some(from.ip), to).map(|_| from)
         };
         let way = match (among(&ours.addresses), among(&ours.standby)) {
-            (Some(from), _) if is_standby => Some((from, Standing::Unlikely)),
-            (Some(from), _) => Some((from, Standing::Routed)),
-            (_, Some(from)) => Some((from, Standing::Standby)),
-            _ if ours.is_named && !is_standby => allowed().map(|from| (from, Standing::Routed)),
-            _ => allowed().map(|from| (from, Standing::Unlikely)),
+            (Some(from), _) if is_standby => Some((from, PathRank::Unlikely)),
+            (Some(from), _) => Some((from, PathRank::Routed)),
+            (_, Some(from)) => Some((from, PathRank::Standby)),
+            _ if ours.is_named && !is_standby => allowed().map(|from| (from, PathRank::Routed)),
+            _ => allowed().map(|from| (from, PathRank::Unlikely)),
         };
-        ways.extend(way.map(|(from, standing)| (from, listen_address, standing)));
+        ways.extend(way.map(|(from, path_rank)| (from, listen_address, path_rank)));
     }
     ways
 }

@@ -52,7 +52,7 @@ impl Assembler {
         self.next = fragment.end(bytes.len());
         if let Some((mut note, _)) = self.partial.take_if(|(note, _)| note.len() == total) {
             note.shrink_to_fit();
-            match wire::open_note(note) {
+            match wire::decode_note(note) {
                 Some((sender, message)) => {
                     inbox.deliver(Notification { sender, message }, cost(total))
                 }
@@ -87,7 +87,7 @@ mod tests {
     use super::*;
 
     fn offer(assembler: &mut Assembler, inbox: &Inbox, note: u64, attempt: u32, message: &[u8]) {
-        let (bytes, at) = (wire::seal_note("", message), Position { note, offset: 0 });
+        let (bytes, at) = (wire::encode_note("", message), Position { note, offset: 0 });
         let fragment = Fragment { at, total: bytes.len() as u32, held: note as u32, attempt };
         assembler.take(fragment, &bytes, inbox);
     }

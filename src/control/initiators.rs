@@ -90,8 +90,10 @@ impl RemoteInitiators {
     ) {
         let (own, id, epoch) = (self.own, head.sender, head.epoch);
         if head.secret != own.secret {
-            return out
-                .answer(port, Head { secret: head.secret, ..own.reply(epoch, Reply::Stranger) });
+            return out.answer(
+                port,
+                Head { secret: head.secret, ..own.reply(epoch, Reply::WrongSecret) },
+            );
         }
         let is_current = self.enter(head, port, now, out);
         let Some(initiator) = self.by_instance.get_mut(&id).filter(|_| is_current) else { return };
@@ -136,7 +138,7 @@ impl RemoteInitiators {
             | Body::Read(_)
             | Body::Offer(_)
             | Body::Gather(_)
-            | Body::Settle { .. } => self.cut_off(id, out),
+            | Body::BounceDone { .. } => self.cut_off(id, out),
             Body::Note(fragment) => {
                 initiator.control = Some(port);
                 initiator.notes.take(fragment, tail, &self.inbox);

@@ -13,7 +13,7 @@ use crate::wire::{EngineMetadata, Head, MAX_PEERS, Reply};
 #[derive(Default)]
 pub(super) struct Sessions {
     by_instance: FxHashMap<u64, Session>,
-    /// Each peer's instance by its secret, since a `Stranger` reply carries only the secret.
+    /// Each peer's instance by its secret, since a `WrongSecret` reply carries only the secret.
     by_secret: FxHashMap<u64, u64>,
     /// The sessions that have work, and those that have had an event since they were last driven.
     working: FxHashSet<u64>,
@@ -108,7 +108,7 @@ impl Sessions {
 
     pub fn on_reply(&mut self, head: &Head, reply: Reply, tail: &[u8], context: &mut Context) {
         let id = match reply {
-            Reply::Stranger => self.by_secret.get(&head.secret).copied(),
+            Reply::WrongSecret => self.by_secret.get(&head.secret).copied(),
             _ => Some(head.sender),
         };
         if let Some(session) = id.and_then(|id| self.schedule(id)) {

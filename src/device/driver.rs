@@ -186,7 +186,7 @@ pub(crate) trait Driver: Send + Sync {
     }
 
     /// Whether `kernel_image` needs no compiler.
-    fn has_kernel_at_hand(&self, _ordinal: u32) -> bool {
+    fn has_compiled_kernel(&self, _ordinal: u32) -> bool {
         true
     }
     /// The kernels, in a form that `load_module` takes.

@@ -216,8 +216,8 @@ impl Device {
     }
 
     /// Whether a [`Copier`](super::Copier) gets its kernel without a compiler.
-    pub(crate) fn has_kernel_at_hand(&self) -> bool {
-        self.0.driver.has_kernel_at_hand(self.ordinal())
+    pub(crate) fn has_compiled_kernel(&self) -> bool {
+        self.0.driver.has_compiled_kernel(self.ordinal())
     }
 
     /// Returns `None` where the runtime, the OS kernel or this kind of memory has no dma-buf

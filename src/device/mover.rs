@@ -49,7 +49,7 @@ impl MoverResources {
 /// flight.
 #[derive(Debug)]
 pub(crate) struct Mover {
-    pub supplies: Arc<MoverResources>,
+    pub resources: Arc<MoverResources>,
     /// Pinned buffers, oldest first, each with the ticket of the copy that last used it.
     uploads: VecDeque<(HostAllocation, Ticket)>,
     timeline: Timeline,
@@ -64,21 +64,21 @@ impl Mover {
             Ok((buffer, Ticket::default()))
         };
         let uploads = (0..UPLOADS).map(upload).collect::<Result<_>>()?;
-        let supplies = Arc::new(MoverResources { stream, kernel, slabs });
-        if supplies.stream.device().has_kernel_at_hand() {
-            supplies.load_kernel();
-            supplies.grow(0)?;
+        let resources = Arc::new(MoverResources { stream, kernel, slabs });
+        if resources.stream.device().has_compiled_kernel() {
+            resources.load_kernel();
+            resources.grow(0)?;
         }
-        Ok(Self { supplies, uploads, timeline })
+        Ok(Self { resources, uploads, timeline })
     }
 
     /// Whether the kernel loaded, or `None` before the first attempt has ended.
     pub fn has_kernel(&self) -> Option<bool> {
-        self.supplies.kernel.get().map(Option::is_some)
+        self.resources.kernel.get().map(Option::is_some)
     }
 
     pub fn take_table(&self, words: usize) -> Option<Table> {
-        self.supplies.slabs.take(words)
+        self.resources.slabs.take(words)
     }
 
     /// Uploads as much more of a table as the free buffers hold. `parts` are all of the table's
@@ -168,7 +168,7 @@ impl Mover {
         let blocks = (end - start).div_ceil(tile * groups).min(MAX_BLOCKS) as u32;
         let arguments = [table.address as u64, legs as u64, start, end, tile, reads.into()];
         let function =
-            self.supplies.kernel.get().and_then(|kernel| Some(kernel.as_ref()?.function));
+            self.resources.kernel.get().and_then(|kernel| Some(kernel.as_ref()?.function));
         self.queue(|driver, stream| {
             let function = function.ok_or_else(|| DeviceError::invalid("there is no kernel"))?;
             let launch = Launch { function, blocks, threads: THREADS_PER_BLOCK as u32, arguments };
@@ -181,7 +181,7 @@ impl Mover {
         &mut self,
         work: impl FnOnce(&dyn Driver, usize) -> Result<()> + Send,
     ) -> Result<Ticket> {
-        let (timeline, stream) = (&mut self.timeline, &self.supplies.stream);
+        let (timeline, stream) = (&mut self.timeline, &self.resources.stream);
         let queued = stream.device().enter(|driver| {
             // SAFETY: the stream is live.
             unsafe { driver.fence(stream.handle()) }?;
@@ -210,7 +210,7 @@ impl Drop for Mover {
     fn drop(&mut self) {
         if let Err(error) = self.timeline.wait(self.timeline.latest(), Timeline::TIME_LIMIT) {
             logging::warn!("leaking a mover's buffers, which may still be in use: {error}");
-            std::mem::forget((self.supplies.clone(), std::mem::take(&mut self.uploads)));
+            std::mem::forget((self.resources.clone(), std::mem::take(&mut self.uploads)));
         }
     }
 }

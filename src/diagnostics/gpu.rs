@@ -9,7 +9,7 @@ use crate::device::Memory;
 use crate::device::{Chunk, Device, DeviceBuffer, Runtime};
 use crate::error::{Error, Result};
 use crate::fabric::{
-    Access, AddressVector, CompletionQueue, Domain, Endpoint, Exposure, FabricError, Info,
+    Access, AddressVector, CompletionQueue, Domain, Endpoint, FabricError, Info, MemoryRange,
     MemoryRegion, Profile, startup,
 };
 use crate::settings::Settings;
@@ -54,7 +54,7 @@ pub fn try_gpu_memory(
     let dmabuf =
         profile.takes_dmabuf.then(|| device.export_dmabuf(&chunk).ok().flatten()).flatten();
     let (opened, endpoint) = open(info).map_err(|error| refused(error.to_string()))?;
-    let range = Exposure {
+    let range = MemoryRange {
         address,
         len,
         device: Some(device),

@@ -133,6 +133,6 @@ impl Core {
             MAX_NOTIFICATION_BYTES,
             message.len(),
         )?;
-        Ok(wire::seal_note(&self.name, message))
+        Ok(wire::encode_note(&self.name, message))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use rustc_hash::FxHashMap;
 
 use crate::device::{Chunk, Device, DmaBuf, Runtime};
-use crate::fabric::{Access, Exposure, NIC_IS_FULL, Profile, startup};
+use crate::fabric::{Access, MemoryRange, NIC_IS_FULL, Profile, startup};
 use crate::rail::{Registrar, Registration};
 use crate::sys::sync::lock;
 
@@ -174,7 +174,7 @@ impl Registrations {
         let dmabuf = export
             .map(|export| DmaBuf { offset: export.offset + (start - chunk.base) as u64, ..export });
         let (address, len) = (start.wrapping_add(shift), segment.address + segment.len - start);
-        let range = Exposure { address, len, device, dmabuf: dmabuf.as_ref(), access };
+        let range = MemoryRange { address, len, device, dmabuf: dmabuf.as_ref(), access };
         // SAFETY: the caller's promise, and what precedes the range in its chunk is mapped too.
         let mut registration = unsafe { self.registrar.register(range) }?;
         registration.key.origin += (segment.address - start) as u64;

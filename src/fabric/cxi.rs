@@ -20,7 +20,7 @@ pub(crate) fn environment(name: &str) -> Option<String> {
 pub(crate) const NO_SERVICE_HINT: &str = "the launcher gave this process no Slingshot service; start it with \
     `srun --network=single_node_vni,job_vni`, or ask the site for one";
 
-pub(crate) const OTHER_VNI_CURE: &str = "steps of one job meet on the job's VNI: start both with \
+pub(crate) const OTHER_VNI_HINT: &str = "steps of one job meet on the job's VNI: start both with \
     `srun --network=job_vni`, or set `vni` to one that both services allow";
 
 pub(super) const SYSFS: &str = "/sys/class/cxi";

@@ -25,7 +25,7 @@ impl Domain {
         let profile = Profile::of(&info.provider());
         // SAFETY: the description came from `fi_getinfo`, and the fabric outlives the domain.
         unsafe {
-            let mut attributes = Roomy::<fi_fabric_attr>::default();
+            let mut attributes = Padded::<fi_fabric_attr>::default();
             attributes.record = (*raw).fabric_attr.read();
             if let Some(name) = profile.fabric_name {
                 attributes.record.name = name.as_ptr().cast_mut();
@@ -79,7 +79,7 @@ pub(crate) struct AddressVector {
 
 impl AddressVector {
     pub fn open(domain: &Arc<Domain>) -> Result<Arc<Self>> {
-        let mut attributes = Roomy::<fi_av_attr>::default();
+        let mut attributes = Padded::<fi_av_attr>::default();
         attributes.record.type_ = domain.info.domain_attr().av_type;
         let parent = domain.handle.raw();
         // SAFETY: the domain is open, and we keep it so.

@@ -91,7 +91,7 @@ impl Listener {
         };
         let name = socket_address(&name)
             .ok_or(FabricError { call: "fi_getname", code: libc::EAFNOSUPPORT })?;
-        let socket = Socket::find(name, None, true).inspect(Socket::outlive_clients);
+        let socket = Socket::find(name, None, true).inspect(Socket::set_listener_timeouts);
         let _requests = self.requests.clone();
         self.passive.push(Arc::new(PassiveEndpoint { socket, handle, closing: None, _requests }));
         Ok((name.ip(), name.port()).into())

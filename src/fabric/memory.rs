@@ -16,7 +16,7 @@ const FIRST_KEY: u64 = 100;
 
 /// A range to register.
 #[derive(Clone, Copy)]
-pub(crate) struct Exposure<'a> {
+pub(crate) struct MemoryRange<'a> {
     pub address: usize,
     pub len: usize,
     pub device: Option<&'a Device>,
@@ -63,7 +63,7 @@ impl MemoryRegion {
     pub unsafe fn register(
         domain: &Arc<Domain>,
         endpoint: Option<&Arc<Endpoint>>,
-        range: Exposure,
+        range: MemoryRange,
     ) -> Result<Self> {
         let taken = |result: &Result<Self>| {
             result.as_ref().is_err_and(|error| error.code == FI_ENOKEY as i32)
@@ -84,7 +84,7 @@ impl MemoryRegion {
     pub unsafe fn with_key(
         domain: &Arc<Domain>,
         endpoint: Option<&Arc<Endpoint>>,
-        range: Exposure,
+        range: MemoryRange,
         key: u64,
     ) -> Result<Self> {
         let info = &domain.info;
@@ -105,7 +105,7 @@ impl MemoryRegion {
             Access::Full => FI_RECV | FI_READ | FI_REMOTE_READ | FI_REMOTE_WRITE,
         };
 
-        let mut attributes = Roomy::<fi_mr_attr>::default();
+        let mut attributes = Padded::<fi_mr_attr>::default();
         let record = &mut attributes.record;
         record.mr_iov =
             dmabuf.as_ref().map_or(&raw const iov, |dmabuf| ptr::from_ref(dmabuf).cast());

@@ -37,6 +37,6 @@ pub(crate) use endpoint::{Context, Endpoint, MAX_IOV, Opcode, Request};
 pub(crate) use handle::{FabricError, NIC_IS_FULL};
 pub(crate) use info::Info;
 pub(crate) use listener::{ConnectionRequest, Listener};
-pub(crate) use memory::{Access, Exposure, MemoryRegion};
+pub(crate) use memory::{Access, MemoryRange, MemoryRegion};
 pub(crate) use profile::{HOST, Profile, SHM, Tuning};
 pub(crate) use queue::{Completion, CompletionQueue, Connection, Failure};

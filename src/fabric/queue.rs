@@ -63,7 +63,7 @@ impl CompletionQueue {
     pub fn open(domain: &Arc<Domain>, size: usize) -> Result<Arc<Self>> {
         let parent = domain.handle.raw();
         let open = |wait_obj| {
-            let mut attributes = Roomy::<fi_cq_attr>::default();
+            let mut attributes = Padded::<fi_cq_attr>::default();
             attributes.record =
                 fi_cq_attr { size, format: FI_CQ_FORMAT_DATA, wait_obj, ..attributes.record };
             // SAFETY: the domain is open, and we keep it so.
@@ -106,7 +106,7 @@ impl CompletionQueue {
     #[cold]
     fn read_error(&self) -> Option<Completion> {
         let cq = self.handle.raw();
-        let (mut entry, mut message) = (Roomy::<fi_cq_err_entry>::default(), [0; 256]);
+        let (mut entry, mut message) = (Padded::<fi_cq_err_entry>::default(), [0; 256]);
         let entry = &mut entry.record;
         // SAFETY: the entry has room for any release's fields, and its error data is passed back
         // before the next read. The provider's text ends in a NUL.
@@ -178,7 +178,7 @@ pub(crate) struct EventQueue {
 
 impl EventQueue {
     pub fn open(domain: &Arc<Domain>) -> Result<Arc<Self>> {
-        let mut attributes = Roomy::<fi_eq_attr>::default();
+        let mut attributes = Padded::<fi_eq_attr>::default();
         attributes.record.wait_obj = FI_WAIT_FD;
         let parent = domain.fabric.raw();
         // SAFETY: the fabric is open, and the domain keeps it so.
@@ -208,7 +208,7 @@ impl EventQueue {
             )
         };
         if status == ERROR_WAITING {
-            let mut error = Roomy::<fi_eq_err_entry>::default();
+            let mut error = Padded::<fi_eq_err_entry>::default();
             // SAFETY: the entry has room for any release's fields.
             let status = unsafe { call!((*eq).ops, readerr(eq, &mut error.record, 0)) };
             let (endpoint, code) = (error.record.fid as usize, error.record.err.abs());

@@ -32,7 +32,7 @@ pub(crate) fn libfabric() -> Result<&'static Libfabric, &'static str> {
 }
 
 fn prepare() -> bool {
-    hip::present_hsa();
+    hip::preload_hsa();
     if cxi::installed_nics().is_empty() {
         return false;
     }

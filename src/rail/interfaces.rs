@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use crate::addresses::{self, Address, Interface, Usage};
 use crate::fabric::{Info, cxi};
 use crate::sys::logging;
-use crate::sys::network::outward_addresses;
+use crate::sys::network::default_route_addresses;
 
 fn listed() -> Vec<Address> {
     let all = if_addrs::get_if_addrs()
@@ -39,7 +39,7 @@ fn named(domains: &[Info], nics: &[String]) -> Vec<String> {
 /// Every local address, and how it is used.
 pub(crate) fn judged(domains: &[Info], nics: &[String]) -> Vec<(Address, Usage)> {
     let all = listed();
-    let usages = addresses::judge(&all, &named(domains, nics), &outward_addresses());
+    let usages = addresses::judge(&all, &named(domains, nics), &default_route_addresses());
     all.into_iter().zip(usages).collect()
 }
 
@@ -58,7 +58,7 @@ pub(super) fn chosen(
         let own = domains.iter().find(|info| info.domain() == interface.name);
         Some((own.or(domains.last())?.try_clone().ok()?, Some(interface)))
     };
-    let outward = outward_addresses();
+    let outward = default_route_addresses();
     let mut interfaces = addresses::interfaces(&all, &named, &outward);
     addresses::place_advertised(&mut interfaces, advertised, &outward);
     interfaces.into_iter().map(describe).collect()

@@ -33,7 +33,7 @@ use slingrail_topology::PciAddress;
 pub(crate) use worker_layout::Threads;
 
 use crate::addresses::Interface;
-use crate::fabric::{Exposure, Profile, Tuning};
+use crate::fabric::{MemoryRange, Profile, Tuning};
 use crate::plan::{Group, Operation, Piece, Span};
 use crate::wire::{RailAddress, RemoteKey, RmaTarget};
 
@@ -95,11 +95,11 @@ pub(crate) struct Opened {
 
 /// The local and remote addresses of a connection.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Way {
+pub(crate) struct SocketPath {
     pub from: SocketAddr,
     pub to: SocketAddr,
     /// The connection carries nothing until a full-size packet has crossed it in each direction.
-    pub is_vetted: bool,
+    pub needs_mtu_check: bool,
     /// `to` is the public address of the peer's NAT router.
     pub is_advertised: bool,
 }
@@ -110,7 +110,7 @@ pub(crate) struct LinkStats {
     /// The bytes delivered so far, in both directions.
     pub bytes: u64,
     /// The other host does not acknowledge what we send.
-    pub is_unheard: bool,
+    pub is_retransmitting: bool,
     /// The other host acknowledges, so it is up and the peer's endpoint is open.
     pub is_acknowledged: bool,
     /// Counts of the packets that we retransmitted, and of those that arrived after a lost one.
@@ -190,7 +190,7 @@ pub(crate) enum Cause {
     /// The peer has certainly ended.
     Gone,
     /// The peer may live, but no longer shares memory with us.
-    Displaced,
+    SharedMemoryLost,
     /// This process has run out of file descriptors.
     Exhausted,
     /// Nothing listens at the address, or another process does.
@@ -242,7 +242,7 @@ pub(crate) trait Registrar: Send + Sync {
     /// # Safety
     ///
     /// The range stays mapped until it is deregistered, and peers may change it until then.
-    unsafe fn register(&self, range: Exposure) -> Result<Registration, String>;
+    unsafe fn register(&self, range: MemoryRange) -> Result<Registration, String>;
 
     /// No local operation may still use the region, nor any peer's unless the rail is one-sided.
     /// Once this returns, or the rail has been dropped, no peer accesses the memory.
@@ -272,7 +272,7 @@ pub(crate) trait Rail: Send {
     fn open(
         &mut self,
         address: &RailAddress,
-        way: Option<Way>,
+        way: Option<SocketPath>,
         owner: u64,
     ) -> Result<LinkId, Fault>;
 
@@ -290,7 +290,7 @@ pub(crate) trait Rail: Send {
 
     /// For rails that cannot withdraw writes: how often the rail has gone unpolled for so long that
     /// a sender may have abandoned a write.
-    fn absences(&mut self) -> u32 {
+    fn poll_gaps(&mut self) -> u32 {
         0
     }
 
@@ -332,7 +332,7 @@ pub(crate) trait Rail: Send {
 
     /// Closes the registrations, if that alone stops all access to the application's memory. If it
     /// returns true, the rail can be dropped later.
-    fn let_go(&mut self) -> bool {
+    fn close_registrations(&mut self) -> bool {
         false
     }
 

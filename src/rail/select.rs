@@ -23,7 +23,7 @@ pub(crate) fn open_rails(
     threads: Threads,
     blocking_pool: &BlockingPool,
 ) -> Result<Vec<Opened>> {
-    descriptors::sealing(|| open_all(settings, threads, blocking_pool))
+    descriptors::with_cloexec(|| open_all(settings, threads, blocking_pool))
 }
 
 fn open_all(

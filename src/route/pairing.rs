@@ -4,10 +4,10 @@
 
 use std::collections::BTreeSet;
 
-use crate::addresses::{self, Address, Router, Standing};
+use crate::addresses::{self, Address, PathRank, Router};
 use crate::error::{Error, Result};
 use crate::fabric::cxi;
-use crate::rail::{RailAttributes, Reach, Role, Way};
+use crate::rail::{RailAttributes, Reach, Role, SocketPath};
 use crate::sys::bits::set_of;
 use crate::wire::{EngineMetadata, ListenAddress, ListenKind, RailAddress};
 
@@ -25,8 +25,8 @@ pub(crate) struct Lane {
     pub rank: Option<u8>,
     pub role: Role,
     pub rma: bool,
-    pub standing: Standing,
-    pub way: Option<Way>,
+    pub path_rank: PathRank,
+    pub way: Option<SocketPath>,
     /// The size of the largest message that both ends accept.
     pub message_bytes: usize,
 }
@@ -65,14 +65,14 @@ pub(crate) fn pair_rails(
     reach: impl Fn(usize, &RailAddress) -> Reach,
     route: Router,
 ) -> Result<Vec<Lane>> {
-    let path = |near: &Streams, far: &Streams, way: Option<(&Address, ListenAddress, Standing)>| {
+    let path = |near: &Streams, far: &Streams, way: Option<(&Address, ListenAddress, PathRank)>| {
         let (ours, theirs) = (&rails[near.first()], &peer.rails[far.first()]);
         let reach = (ours.address.provider == theirs.provider)
             .then(|| reach(near.first(), theirs))
             .filter(|&reach| reach != Reach::Nothing)?;
         let networks = [&ours.address.network, &theirs.network];
         let spare = networks[0] != networks[1] && !networks.iter().any(|name| name.is_empty());
-        let standing = if spare { Standing::Routed } else { Standing::OnLink };
+        let path_rank = if spare { PathRank::Routed } else { PathRank::OnLink };
         let lane = |local: usize, remote: usize, rank| Lane {
             local,
             remote,
@@ -80,12 +80,12 @@ pub(crate) fn pair_rails(
             rank,
             role: ours.role,
             rma: reach == Reach::Rma,
-            standing: way.map_or(standing, |(.., standing)| standing),
-            way: way.map(|(from, ListenAddress { at, kind }, _)| Way {
+            path_rank: way.map_or(path_rank, |(.., path_rank)| path_rank),
+            way: way.map(|(from, ListenAddress { at, kind }, _)| SocketPath {
                 from: from.socket(from.ip, 0),
                 to: from.socket(at.ip(), at.port()),
                 is_advertised: kind == ListenKind::Advertised,
-                is_vetted: ours.address.stack != theirs.stack,
+                needs_mtu_check: ours.address.stack != theirs.stack,
             }),
             message_bytes: ours.tuning.message_bytes.min(peer.rails[remote].message_bytes as usize),
         };
@@ -131,14 +131,14 @@ pub(crate) fn pair_rails(
     };
     let pairs = diagonals(&network, &theirs.iter().filter(has_provider).collect::<Vec<_>>());
     let mut across: Vec<_> = pairs.into_iter().flat_map(paths_between).collect();
-    across.sort_by_key(|lanes| lanes[0].standing);
+    across.sort_by_key(|lanes| lanes[0].path_rank);
     // On one host, a software network is only a fallback for lost shared memory, so one path will do.
     if !paths.is_empty() && across.first().is_some_and(|lanes| lanes[0].role == Role::Software) {
         across.truncate(1);
     }
     // With no other path to take, one that carries only small packets is better than none.
     if let [only] = &mut across[..] {
-        only.iter_mut().flat_map(|lane| &mut lane.way).for_each(|way| way.is_vetted = false);
+        only.iter_mut().flat_map(|lane| &mut lane.way).for_each(|way| way.needs_mtu_check = false);
     }
     paths.extend(across);
     if paths.is_empty() {
@@ -185,7 +185,7 @@ fn why_unreachable(rails: &[RailAttributes], metadata: &EngineMetadata) -> Strin
             "it is on {} and we are on {}; {}",
             theirs.network,
             ours.address.network,
-            cxi::OTHER_VNI_CURE
+            cxi::OTHER_VNI_HINT
         );
     }
     let listen_addresses = |rails: &mut dyn Iterator<Item = &RailAddress>| {

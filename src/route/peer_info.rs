@@ -199,8 +199,8 @@ impl PeerInfo {
 
     /// The lanes of `set` that are the likeliest to work.
     pub fn likeliest(&self, set: u64) -> u64 {
-        let best = bits::members(set).map(|lane| self.lanes[lane].standing).min();
-        self.lanes_among(set, |lane| Some(lane.standing) == best)
+        let best = bits::members(set).map(|lane| self.lanes[lane].path_rank).min();
+        self.lanes_among(set, |lane| Some(lane.path_rank) == best)
     }
 
     /// The route for messages once a peer on this host has lost its mailbox.

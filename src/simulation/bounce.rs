@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::memory::Heap;
-use crate::fabric::{Access, Exposure};
+use crate::fabric::{Access, MemoryRange};
 use crate::rail::{Registrar, Registration};
 use crate::route::{BounceMemory, BouncePool, OnRenewed};
 
@@ -36,7 +36,7 @@ impl SimulatedSlots {
 
     fn register(&self, index: usize, len: usize) -> Registration {
         let address = self.outbound(index);
-        let range = Exposure { address, len, device: None, dmabuf: None, access: Access::Full };
+        let range = MemoryRange { address, len, device: None, dmabuf: None, access: Access::Full };
         // SAFETY: the heap outlives every process.
         let registration = unsafe { self.registrar.register(range) }.unwrap();
         let old = self.registrations.borrow_mut()[index].replace(registration);

@@ -58,7 +58,7 @@ impl Bench {
             let Some(job) = plan(&peer_info, operation, (&local, remote), pieces.clone()) else {
                 return;
             };
-            self.processes[side].post(&job, Some(wire::seal_note("sender", &[2; 1200])));
+            self.processes[side].post(&job, Some(wire::encode_note("sender", &[2; 1200])));
             self.jobs.push(job);
         }
     }
@@ -125,7 +125,7 @@ pub fn region_metadata(input: &[u8]) {
 
 /// Decodes a message's head, and its tail as a table and as a note.
 pub fn message(input: &[u8]) {
-    if let Some((sender, message)) = wire::open_note(input.to_vec()) {
+    if let Some((sender, message)) = wire::decode_note(input.to_vec()) {
         assert!(input.starts_with(&message) && sender.len() <= 3 * input.len());
     }
     let Ok((head, tail)) = Head::decode(input) else { return };

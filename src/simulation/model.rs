@@ -187,7 +187,7 @@ impl Oracle {
     fn begin_note(&mut self, [from, to]: [Rc<Life>; 2], len: usize, fate: Fate) -> Vec<u8> {
         let number = self.notes.len();
         let message = [&number.to_le_bytes()[..], &pattern(number, len)].concat();
-        let sealed = wire::seal_note(&from.metadata.name, &message);
+        let sealed = wire::encode_note(&from.metadata.name, &message);
         let (sent_at, ended_before) = (self.now, usize::MAX);
         self.notes.push(ModelNote {
             from,

@@ -13,7 +13,7 @@ use super::gpu::{SimulatedGpu, Unmappable};
 use super::network::{Network, open_rail};
 use crate::control::{Control, Deregistration, Inbox};
 use crate::error::Result;
-use crate::fabric::{Access, Exposure};
+use crate::fabric::{Access, MemoryRange};
 use crate::plan::{Operation, Piece};
 use crate::rail::{RailAttributes, Reach, Registrar, Role};
 use crate::request::Clock;
@@ -245,7 +245,7 @@ impl Process {
             let register = |(&start, &end): (&u64, &u64)| {
                 let (address, len) = (address + start as usize, (end - start) as usize);
                 let range =
-                    Exposure { address, len, device: None, dmabuf: None, access: Access::Full };
+                    MemoryRange { address, len, device: None, dmabuf: None, access: Access::Full };
                 // SAFETY: the heap outlives every process.
                 unsafe { self.registrars[rail].register(range) }.unwrap()
             };

@@ -11,7 +11,7 @@ use super::{TIMEOUT, millis};
 use crate::error::Error;
 use crate::plan::{Operation, Piece};
 use crate::route::{Job, PeerInfo};
-use crate::wire::{Body, Reply, seal_note};
+use crate::wire::{Body, Reply, encode_note};
 
 /// The initiator has the first `rails` NICs, and the target the others.
 struct Pair {
@@ -55,7 +55,7 @@ impl Pair {
     fn notify(&mut self) {
         self.initiator
             .tick()
-            .notify(&self.peer_info, seal_note("initiator", b"hello"), None)
+            .notify(&self.peer_info, encode_note("initiator", b"hello"), None)
             .unwrap();
     }
 
@@ -292,7 +292,7 @@ fn a_transfer_succeeds_although_another_worker_sees_the_peer_leave_first() {
     let mut pair = Pair::with_streams(Medium::Host, 1, 3);
     let job = pair.write_bytes(5000, false);
     pair.run(millis(500));
-    pair.initiator.post(&job, Some(seal_note("initiator", b"the last")));
+    pair.initiator.post(&job, Some(encode_note("initiator", b"the last")));
     while pair.arrived() == 0 {
         pair.run(millis(10));
     }

@@ -133,7 +133,7 @@ fn inheritable() -> impl Iterator<Item = RawFd> {
 }
 
 /// Runs `foreign`, and sets `FD_CLOEXEC` on the descriptors that it opened.
-pub(crate) fn sealing<T>(foreign: impl FnOnce() -> T) -> T {
+pub(crate) fn with_cloexec<T>(foreign: impl FnOnce() -> T) -> T {
     let before: HashSet<_> = inheritable().collect();
     let result = foreign();
     inheritable().filter(|descriptor| !before.contains(descriptor)).for_each(close_on_exec);

@@ -106,7 +106,7 @@ impl Connection {
 
     /// Waits until `other` is readable. Returns false if the connection or the peer process ends
     /// first.
-    pub fn outlasts(&self, other: BorrowedFd) -> bool {
+    pub fn wait_for_readable(&self, other: BorrowedFd) -> bool {
         let watch = |fd, events| PollFd::from_borrowed_fd(fd, events);
         let mut watched =
             vec![watch(other, PollFlags::IN), watch(self.socket.as_fd(), PollFlags::RDHUP)];

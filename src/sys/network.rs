@@ -22,7 +22,7 @@ pub(crate) fn can_bind(at: SocketAddr) -> bool {
 }
 
 /// The source addresses of the default routes.
-pub(crate) fn outward_addresses() -> Vec<IpAddr> {
+pub(crate) fn default_route_addresses() -> Vec<IpAddr> {
     let nowhere: [IpAddr; 2] = [[192, 0, 2, 1].into(), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()];
     nowhere.into_iter().filter_map(|to| route(None, to)).collect()
 }
@@ -35,7 +35,7 @@ pub(crate) fn stack() -> u64 {
 
 /// Whether two results of [`stack`] are known to come from different hosts. A host that hides its
 /// boot id may be any host.
-pub(crate) fn are_hosts_apart(one: u64, other: u64) -> bool {
+pub(crate) fn are_different_hosts(one: u64, other: u64) -> bool {
     let boots = [one >> 32, other >> 32];
     boots[0] != boots[1] && !boots.contains(&0)
 }

@@ -55,7 +55,7 @@ pub(crate) fn random() -> u64 {
 
 /// A random id that differs from that of every other process, in any namespace, and of a forked
 /// child.
-pub(crate) fn mark() -> u64 {
+pub(crate) fn unique_id() -> u64 {
     static MARK: PerProcess<OnceLock<u64>> = PerProcess::new();
     *MARK.get().get_or_init(random)
 }

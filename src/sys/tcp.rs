@@ -21,13 +21,13 @@ const LONGEST_RETRANSMISSION_MS: libc::c_int = 1000;
 
 /// The kernel's statistics of a connection.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Flow {
+pub(crate) struct TcpStats {
     /// The bytes that have arrived, at either end.
     pub bytes: u64,
     /// Whether the kernel is retransmitting data that the other host has not acknowledged.
-    pub is_unheard: bool,
+    pub is_retransmitting: bool,
     /// Whether the kernel's probes go unanswered, as when there is no route to the other host.
-    pub is_probing_in_vain: bool,
+    pub has_unanswered_probes: bool,
     /// Whether no data is unsent or unacknowledged.
     pub is_drained: bool,
     pub since_last_data: Duration,
@@ -116,7 +116,7 @@ impl Socket {
 
     /// Sets timeouts on a listener, for its accepted connections to inherit. No deadline of ours
     /// covers those connections.
-    pub fn outlive_clients(&self) {
+    pub fn set_listener_timeouts(&self) {
         self.keep_alive();
         self.limit_backoff();
         let _ = sockopt::set_tcp_user_timeout(self, UNACKNOWLEDGED_LIMIT_MS);
@@ -137,7 +137,7 @@ impl Socket {
     }
 
     /// The keys of the sockets that the other end has reset without an orderly close before.
-    pub fn those_reset<T>(sockets: Vec<(T, &Self)>) -> Vec<T> {
+    pub fn reset_by_peer<T>(sockets: Vec<(T, &Self)>) -> Vec<T> {
         let mut polled: Vec<_> =
             sockets.iter().map(|&(_, socket)| PollFd::new(socket, PollFlags::empty())).collect();
         let at_once = Some(&Default::default());
@@ -162,13 +162,13 @@ impl Socket {
         unsafe { self.option::<u32>(libc::TCP_MAXSEG) as usize }
     }
 
-    pub fn flow(&self) -> Flow {
+    pub fn flow(&self) -> TcpStats {
         // SAFETY: the record is all numbers.
         let info: TcpInfo = unsafe { self.option(libc::TCP_INFO) };
-        Flow {
+        TcpStats {
             bytes: info.bytes_acked + info.bytes_received,
-            is_unheard: info.retransmits > 0 && info.unacked > 0,
-            is_probing_in_vain: info.probes > 1,
+            is_retransmitting: info.retransmits > 0 && info.unacked > 0,
+            has_unanswered_probes: info.probes > 1,
             is_drained: info.unacked == 0 && info.notsent_bytes == 0,
             since_last_data: Duration::from_millis(info.last_data_recv_ms.into()),
             retransmissions: info.total_retrans,

@@ -60,7 +60,7 @@ pub(crate) enum Body {
     /// A read through bounce pools. The tail is a table of rows.
     Gather(ActiveMessage),
     /// The initiator kept its bounce slot while the target read it, or is done with the target's slot.
-    Settle {
+    BounceDone {
         operation: u64,
     },
 }
@@ -84,7 +84,7 @@ pub(crate) enum Reply {
         region: u64,
     },
     /// Completes an active message. After a read, the tail is the data.
-    Relayed {
+    Completed {
         operation: u64,
         refusal: Option<Refusal>,
     },
@@ -92,14 +92,14 @@ pub(crate) enum Reply {
     /// The target has cut this epoch off, so the initiator has to start another.
     Stale,
     /// The secret is not the target's: the request was meant for a process that has ended.
-    Stranger,
-    /// The data of a `Gather` is in the target's bounce pool. It is valid only once `Relayed` has
+    WrongSecret,
+    /// The data of a `Gather` is in the target's bounce pool. It is valid only once `Completed` has
     /// confirmed that the slot was not reused.
     Gathered {
         operation: u64,
         at: RemoteKey,
     },
-    /// The bytes of an `Offer` are in the target's bounce pool, and wait for `Settle`.
+    /// The bytes of an `Offer` are in the target's bounce pool, and wait for `BounceDone`.
     Fetched {
         operation: u64,
     },
@@ -107,7 +107,7 @@ pub(crate) enum Reply {
     /// polling. A sender that still wants the write resends it with this count.
     Repeat {
         operation: u64,
-        absences: u32,
+        poll_gaps: u32,
     },
     /// The answer to a probe is delayed, since copies of an earlier epoch may still run.
     Busy,
@@ -133,7 +133,7 @@ pub(crate) struct ActiveMessage {
     pub segment: u32,
     pub rows: u32,
     /// How many of the target's polling gaps the sender knows of. See `Reply::Repeat`.
-    pub absences: u32,
+    pub poll_gaps: u32,
 }
 
 macro_rules! bad_page {
@@ -312,12 +312,12 @@ impl Source {
 }
 
 /// A note is a message, its sender's name, and the name's length in two bytes.
-pub(crate) fn seal_note(sender: &str, message: &[u8]) -> Vec<u8> {
+pub(crate) fn encode_note(sender: &str, message: &[u8]) -> Vec<u8> {
     [message, sender.as_bytes(), &(sender.len() as u16).to_le_bytes()].concat()
 }
 
 /// Gives the sender's name and the message.
-pub(crate) fn open_note(mut note: Vec<u8>) -> Option<(String, Vec<u8>)> {
+pub(crate) fn decode_note(mut note: Vec<u8>) -> Option<(String, Vec<u8>)> {
     let (rest, name_len) = note.split_last_chunk()?;
     let message_len = rest.len().checked_sub(u16::from_le_bytes(*name_len).into())?;
     let sender = String::from_utf8_lossy(&rest[message_len..]).into_owned();

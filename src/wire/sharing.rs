@@ -46,7 +46,7 @@ pub(crate) enum ChunkReply {
     NoSuchRegion,
     Refused {
         reason: String,
-        is_lasting: bool,
+        is_permanent: bool,
     },
 }
 

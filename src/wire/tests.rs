@@ -57,20 +57,20 @@ fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
         region: wide,
         segment: narrow,
         rows: narrow,
-        absences: narrow,
+        poll_gaps: narrow,
     };
     let target = Some(RmaTarget { endpoint: [narrow as u8; 16], mask: narrow });
     let replies = [
         Reply::Answer { lane: narrow as u8, generation: narrow, target },
         Reply::Grant { region: wide, number: narrow, is_read_only: true },
         Reply::Revoke { region: wide },
-        Reply::Relayed { operation: wide, refusal: Some(Refusal::Overloaded) },
+        Reply::Completed { operation: wide, refusal: Some(Refusal::Overloaded) },
         Reply::Ack(Ack { next: at, room: wide, nack: Some((Nack::Full, narrow)) }),
         Reply::Stale,
-        Reply::Stranger,
+        Reply::WrongSecret,
         Reply::Gathered { operation: wide, at: RemoteKey { key: wide, origin: wide } },
         Reply::Fetched { operation: wide },
-        Reply::Repeat { operation: wide, absences: narrow },
+        Reply::Repeat { operation: wide, poll_gaps: narrow },
         Reply::Busy,
     ];
     let requests = [
@@ -82,7 +82,7 @@ fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
         Body::Note(Fragment { at, total: narrow, held: narrow, attempt: narrow }),
         Body::Offer(active_message),
         Body::Gather(active_message),
-        Body::Settle { operation: wide },
+        Body::BounceDone { operation: wide },
     ];
     requests.into_iter().chain(replies.map(Body::Reply)).collect()
 }
@@ -193,7 +193,7 @@ fn lengths_beyond_the_input_are_refused() {
     assert_eq!(decode_record::<RegionMetadata>(&segment_bounds), Err(WireError::Damaged));
     assert_eq!(decode_record::<EngineMetadata>(&huge), Err(WireError::Damaged));
     assert!(read_table(&vec![0; table_bytes(MAX_ROWS + 1)], MAX_ROWS as u32 + 1).is_none());
-    assert_eq!((open_note(vec![0]), open_note(vec![b'a', 2, 0])), (None, None));
+    assert_eq!((decode_note(vec![0]), decode_note(vec![b'a', 2, 0])), (None, None));
     assert_eq!(Head::decode(&[VERSION; HEAD_BYTES - 1]), Err(WireError::Damaged));
 }
 
@@ -257,7 +257,7 @@ proptest! {
 
     #[test]
     fn notes_round_trip(sender: String, message: Vec<u8>) {
-        prop_assert_eq!(open_note(seal_note(&sender, &message)), Some((sender, message)));
+        prop_assert_eq!(decode_note(encode_note(&sender, &message)), Some((sender, message)));
     }
 
     #[test]

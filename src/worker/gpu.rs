@@ -20,7 +20,7 @@ pub(crate) struct StreamCopies {
 impl StreamCopies {
     /// This call can block on the device.
     pub fn new(device: &Device, blocking_pool: &BlockingPool) -> Result<Self, DeviceError> {
-        let lacks_kernel = !device.has_kernel_at_hand();
+        let lacks_kernel = !device.has_compiled_kernel();
         let copier =
             if lacks_kernel { Copier::without_kernel(device) } else { Copier::new(device) };
         Ok(Self {

@@ -9,7 +9,7 @@ use super::launches::{Launched, Launcher, stream_for};
 use crate::device::{Device, DeviceError, Mover, TableLeg, Ticket};
 use crate::error::{Error, Result};
 use crate::plan::{Operation, TinyMap};
-use crate::rail::device::{Importer, Link, Lookup, Obstacle};
+use crate::rail::device::{Importer, Link, Lookup, MapError};
 use crate::request::Clock;
 use crate::route::{Job, Leg, LocalRegion, MappedStretch, Resident};
 use crate::sys::blocking::BlockingPool;
@@ -75,13 +75,13 @@ impl GpuLauncher {
         Launched::Declined(reason)
     }
 
-    fn on_obstacle(&self, obstacle: Obstacle, job: &Job, leg: &Leg) -> Launched {
-        match obstacle {
-            Obstacle::NoSuchRegion => refused(job, Refusal::NoSuchRegion),
-            Obstacle::NoAnswer => Launched::Declined("the peer's engine cannot be reached".into()),
-            Obstacle::Declined { reason, is_lasting } => {
+    fn on_obstacle(&self, error: MapError, job: &Job, leg: &Leg) -> Launched {
+        match error {
+            MapError::NoSuchRegion => refused(job, Refusal::NoSuchRegion),
+            MapError::NoAnswer => Launched::Declined("the peer's engine cannot be reached".into()),
+            MapError::Declined { reason, is_permanent } => {
                 let declined = self.decline(&reason);
-                if let (Launched::Declined(reason), true) = (&declined, is_lasting) {
+                if let (Launched::Declined(reason), true) = (&declined, is_permanent) {
                     job.remote(leg).unmappable.get_or_init(|| reason.clone());
                 }
                 declined
@@ -116,7 +116,7 @@ impl GpuLauncher {
                     return Err(refused(job, Refusal::ReadOnly));
                 }
                 Lookup::Mapped(mapping) => mapping,
-                Lookup::Failed(obstacle) => return Err(self.on_obstacle(obstacle, job, leg)),
+                Lookup::Failed(error) => return Err(self.on_obstacle(error, job, leg)),
                 Lookup::Pending => {
                     if !std::mem::replace(&mut resident.has_asked, true) {
                         legs[resident.checked + 1..].iter().for_each(|leg| drop(look_up(leg)));
@@ -158,10 +158,10 @@ impl GpuLauncher {
             Some(false) if resident.needs_kernel => return Err(self.decline("there is no kernel")),
             Some(false) => return Ok(false),
             None => {
-                let supplies = launch_stream.mover.supplies.clone();
+                let resources = launch_stream.mover.resources.clone();
                 launch_stream
                     .kernel
-                    .call_once(|| drop(self.blocking_pool.start(move || supplies.load_kernel())));
+                    .call_once(|| drop(self.blocking_pool.start(move || resources.load_kernel())));
                 return Err(Launched::Preparing);
             }
         }
@@ -203,11 +203,11 @@ impl GpuLauncher {
                 }
             }
             None => {
-                let ((sender, growth), supplies) =
-                    (mpsc::channel(), launch_stream.mover.supplies.clone());
+                let ((sender, growth), resources) =
+                    (mpsc::channel(), launch_stream.mover.resources.clone());
                 launch_stream.growth = Some(growth);
                 self.blocking_pool.start(move || {
-                    let spare = supplies.grow(words);
+                    let spare = resources.grow(words);
                     let _ = sender.send(spare.as_ref().map(drop).map_err(Clone::clone));
                 });
             }
@@ -222,7 +222,7 @@ impl GpuLauncher {
         let stretch = job.mapped_at(bytes.start).ok_or(Launched::Waiting)?;
         let (legs, resident) = (&job.legs[stretch.legs.clone()], &mut *lock(&stretch.resident));
         let link = self.importer.link_to(&job.peer_info.metadata);
-        let link = link.map_err(|obstacle| self.on_obstacle(obstacle, job, &legs[0]))?;
+        let link = link.map_err(|error| self.on_obstacle(error, job, &legs[0]))?;
         self.find(&link, job, legs, resident, clock)?;
         let has_table = self.ready_kernel(job, stretch, resident)?;
 

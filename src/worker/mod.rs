@@ -199,7 +199,7 @@ impl Worker {
         };
         let tail = match head.body {
             Body::Reply(
-                reply @ (Reply::Relayed { operation, .. }
+                reply @ (Reply::Completed { operation, .. }
                 | Reply::Gathered { operation, .. }
                 | Reply::Fetched { operation }
                 | Reply::Repeat { operation, .. }),
@@ -226,7 +226,7 @@ impl Worker {
                 serving.on_bounce_request(&head, active_message, port, &buffer, ports);
                 return Some(buffer);
             }
-            Body::Settle { operation } if serving.has_admitted(&head) => {
+            Body::BounceDone { operation } if serving.has_admitted(&head) => {
                 return serving.on_settle(&head, operation, port, buffer, ports, staging);
             }
             Body::Note(_)
@@ -278,6 +278,6 @@ impl Worker {
                 self.clock.tick(Instant::now());
             }
         }
-        self.ports.rails.extract_if(.., |rail| rail.let_go()).collect()
+        self.ports.rails.extract_if(.., |rail| rail.close_registrations()).collect()
     }
 }

@@ -19,7 +19,7 @@ mod window;
 
 use std::process::ExitCode;
 
-use private::{device, memory, sys};
+use private::{device, sys};
 
 fn main() -> ExitCode {
     if std::env::var_os("GPU_REQUIRED").is_some() && !rig::is_child() {

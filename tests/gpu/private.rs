@@ -1,14 +1,10 @@
 //! A second copy of the crate's device layer, to reach the calls that only the engine may make.
 //!
-//! The including crate's root must import `device`, `memory` and `sys`.
+//! The including crate's root must import `device` and `sys`.
 #![allow(dead_code, unused_imports, unused_macros, reason = "only a part is used")]
 
 #[path = "../../src/device/mod.rs"]
 pub mod device;
-
-pub mod memory {
-    pub use slingrail::Memory;
-}
 
 #[path = "../../src/sys"]
 pub mod sys {

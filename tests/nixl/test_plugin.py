@@ -1,4 +1,4 @@
-"""The plugin as a guest in NIXL and in an application: settings, logs, signals and installation."""
+"""The plugin inside NIXL and an application: settings, logs, signals and installation."""
 
 import json
 import shutil

@@ -51,18 +51,18 @@ impl Losses {
         let counted =
             self.counted.replace((link_stats, now)).filter(|(_, at)| now - *at <= timeout);
         let Some((before, _)) = counted else {
-            (self.outbound, self.inbound) = (link_stats.is_unheard, false);
+            (self.outbound, self.inbound) = (link_stats.is_retransmitting, false);
             return false;
         };
         let has_resent =
-            link_stats.is_unheard || link_stats.retransmissions != before.retransmissions;
+            link_stats.is_retransmitting || link_stats.retransmissions != before.retransmissions;
         let arrived = link_stats.bytes.saturating_sub(before.bytes);
         // Small packets also cross a link that drops all large ones. And a loss that is new may
         // have come after the bytes, as when the link was cut.
         let has_recovered = (self.are_pending() && arrived >= LinkStats::PROGRESS_BYTES)
-            || ((self.outbound || has_resent) && arrived > 0 && !link_stats.is_unheard);
+            || ((self.outbound || has_resent) && arrived > 0 && !link_stats.is_retransmitting);
         if has_recovered {
-            (self.outbound, self.inbound) = (link_stats.is_unheard, false);
+            (self.outbound, self.inbound) = (link_stats.is_retransmitting, false);
         } else {
             self.outbound |= has_resent;
             self.inbound |= link_stats.out_of_order != before.out_of_order;
@@ -182,13 +182,13 @@ mod tests {
     fn recovers(readings: &[(u64, u32, u32, bool)]) -> bool {
         let mut clock = Clock::new(Instant::now(), Duration::from_secs(10));
         let mut losses = Losses::since(clock.now);
-        readings.iter().any(|&(bytes, retransmissions, out_of_order, is_unheard)| {
+        readings.iter().any(|&(bytes, retransmissions, out_of_order, is_retransmitting)| {
             clock.now += Duration::from_millis(500);
             let link_stats = LinkStats {
                 bytes,
                 retransmissions,
                 out_of_order,
-                is_unheard,
+                is_retransmitting,
                 ..LinkStats::default()
             };
             losses.take(link_stats, clock)

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::congestion::{Losses, PathState};
 use super::link_stats::Readings;
 use super::requests::Dealt;
-use crate::addresses::Standing;
+use crate::addresses::PathRank;
 use crate::control::outbox::Outbox;
 use crate::rail::Fault;
 use crate::request::{Command, Opening, Payload, Serial};
@@ -67,7 +67,7 @@ pub(super) struct Lanes {
     /// Closed openings that had work, and have yet to report `Closed`. No lane opens until they have.
     draining: Vec<Serial>,
     /// The latest fault among the likeliest paths. Its reason names the path.
-    pub last_fault: Option<(Standing, Fault)>,
+    pub last_fault: Option<(PathRank, Fault)>,
 }
 
 impl Lanes {

@@ -118,7 +118,7 @@ impl Session {
                 && is_silent(state.path.last_arrival)
                 && !is_path_moving();
         }
-        link_stats.is_unheard
+        link_stats.is_retransmitting
             && is_silent(state.readings.last_arrival)
             && (now - since >= timeout / 2 || !is_path_moving())
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Context, Session};
-use crate::addresses::Standing;
+use crate::addresses::PathRank;
 use crate::error::Error;
 use crate::rail::{Cause, Fault};
 use crate::request::Opening;
@@ -68,12 +68,12 @@ impl Session {
 
     pub(super) fn has_alternative(&self, lane: usize) -> bool {
         let others = self.peer_info.network & !self.peer_info.lanes[lane].path;
-        let likely = self.peer_info.lanes_among(others, |lane| lane.standing <= Standing::Routed);
+        let likely = self.peer_info.lanes_among(others, |lane| lane.path_rank <= PathRank::Routed);
         let alternatives = likely & self.expected() | others & self.lanes.proven;
         bits::has(self.peer_info.network, lane) && alternatives != 0
     }
 
-    /// The lanes whose `Standing` can be trusted. Behind NAT, a peer may be on another network that
+    /// The lanes whose `PathRank` can be trusted. Behind NAT, a peer may be on another network that
     /// has the same private addresses.
     fn expected(&self) -> u64 {
         if self.peer_info.advertised == 0 { u64::MAX } else { self.lanes.proven }
@@ -81,7 +81,7 @@ impl Session {
 
     pub(super) fn would_be_missed(&self, lane: usize) -> bool {
         bits::has(self.lanes.favoured & !self.lanes.failed & self.expected(), lane)
-            && self.peer_info.lanes[lane].standing == Standing::OnLink
+            && self.peer_info.lanes[lane].path_rank == PathRank::OnLink
     }
 
     pub(super) fn report_failover(&mut self, lane: usize, reason: &str, context: &mut Context) {
@@ -101,7 +101,7 @@ impl Session {
     }
 
     pub(super) fn on_lane_failed(&mut self, lane: usize, fault: Fault, context: &mut Context) {
-        let (Lane { path, standing, way, .. }, was_up) =
+        let (Lane { path, path_rank, way, .. }, was_up) =
             (self.peer_info.lanes[lane], bits::has(self.lanes.up, lane));
         let to = way.map(|way| format!(" to {}", way.to.ip())).unwrap_or_default();
         let reason = format!("{}{to}: {}", self.peer_info.rail(lane).name, fault.reason);
@@ -123,13 +123,13 @@ impl Session {
         }
         self.lanes.fail(lane, context.clock.now);
         let is_likeliest = bits::has(self.lanes.proven | self.peer_info.advertised, lane);
-        let standing = match standing {
-            _ if is_likeliest => Standing::OnLink,
-            Standing::OnLink if self.peer_info.advertised != 0 => Standing::Routed,
-            standing => standing,
+        let path_rank = match path_rank {
+            _ if is_likeliest => PathRank::OnLink,
+            PathRank::OnLink if self.peer_info.advertised != 0 => PathRank::Routed,
+            path_rank => path_rank,
         };
-        if self.lanes.last_fault.as_ref().is_none_or(|(last, _)| standing <= *last) {
-            self.lanes.last_fault = Some((standing, Fault { reason, ..fault }));
+        if self.lanes.last_fault.as_ref().is_none_or(|(last, _)| path_rank <= *last) {
+            self.lanes.last_fault = Some((path_rank, Fault { reason, ..fault }));
         }
         self.requests.retry_waiting = true;
         // The peer's last acknowledgement may wait on another lane. The next probe finds it gone again.
@@ -137,7 +137,7 @@ impl Session {
         if fault.cause == Cause::Gone && !may_be_confirmed {
             return self.lose(format!("{}; {RELOAD}", fault.reason), context);
         }
-        if fault.cause == Cause::Displaced {
+        if fault.cause == Cause::SharedMemoryLost {
             return self.fall_back_to_network(fault.reason, context);
         }
         if was_up || fault.cause == Cause::Gone {
@@ -170,7 +170,7 @@ impl Session {
             return self.lanes.refused_since = None;
         }
         let proven = self.lanes.proven & self.peer_info.lanes_among(all, |lane| lane.way.is_some());
-        let on_link = self.peer_info.lanes_among(all, |lane| lane.standing == Standing::OnLink);
+        let on_link = self.peer_info.lanes_among(all, |lane| lane.path_rank == PathRank::OnLink);
         let all_have_failed =
             bits::or_else(proven, on_link) & !refused == 0 && all & !(refused | unreachable) == 0;
         // A host's other addresses may never answer, and behind NAT they may be another host's.

@@ -138,11 +138,11 @@ impl Session {
             }
             Reply::Busy => self.on_busy(context),
             Reply::Stale => self.reset(context),
-            Reply::Stranger => {
+            Reply::WrongSecret => {
                 self.lose(format!("another process has taken its address; {RELOAD}"), context);
                 self.forget_abandoned(context);
             }
-            Reply::Relayed { .. }
+            Reply::Completed { .. }
             | Reply::Gathered { .. }
             | Reply::Fetched { .. }
             | Reply::Repeat { .. } => {}

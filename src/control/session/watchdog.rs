@@ -209,14 +209,15 @@ impl Session {
                     .values_mut()
                     .filter(is_on_it)
                     .for_each(|request| _ = request.stuck_since.get_or_insert(since));
-                let fault = match self.lanes.states[lane].readings.last.filter(|it| it.is_unheard) {
-                    Some(LinkStats { bytes: 0, .. }) => Fault::new(Cause::Unreachable, UNACKED),
-                    Some(_) => Fault::new(Cause::Unreachable, UNACKED_IN_BULK),
-                    None => Fault::new(
-                        Cause::Aborted,
-                        format!("nothing completed for {:.1?}", now - since),
-                    ),
-                };
+                let fault =
+                    match self.lanes.states[lane].readings.last.filter(|it| it.is_retransmitting) {
+                        Some(LinkStats { bytes: 0, .. }) => Fault::new(Cause::Unreachable, UNACKED),
+                        Some(_) => Fault::new(Cause::Unreachable, UNACKED_IN_BULK),
+                        None => Fault::new(
+                            Cause::Aborted,
+                            format!("nothing completed for {:.1?}", now - since),
+                        ),
+                    };
                 self.on_lane_failed(lane, fault, context);
             } else if is_suspect {
                 // A lane that delivers the probe is healthy, and its peer is slow.

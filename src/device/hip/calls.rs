@@ -315,7 +315,7 @@ impl Driver for Hip {
         unsafe { call!(self.hipMemcpyAsync(to as _, from as _, len, kind, stream as _)) }
     }
 
-    fn has_kernel_at_hand(&self, ordinal: u32) -> bool {
+    fn has_compiled_kernel(&self, ordinal: u32) -> bool {
         self.kernels.get(ordinal as usize).is_some_and(|kernel| kernel.get().is_some())
     }
 

@@ -182,14 +182,14 @@ impl Exporter {
             let descriptors = descriptors.try_into().ok().filter(|_| hello.secret == self.secret);
             let descriptors = descriptors.ok_or(ErrorKind::PermissionDenied)?;
             let new =
-                Arc::new(RemoteInitiator::new(descriptors, hello.process == process::mark())?);
+                Arc::new(RemoteInitiator::new(descriptors, hello.process == process::unique_id())?);
             lock(&self.initiators).push(initiator.insert(new).clone());
             return Ok(());
         };
         let ask = sharing::decode(&record[..len]).map_err(io::Error::other)?;
         let (answer, descriptor) = self.answer(&ask, initiator).unwrap_or_else(|error| {
-            let is_lasting = !matches!(error, DeviceError::OutOfMemory { .. });
-            (ChunkReply::Refused { reason: error.to_string(), is_lasting }, None)
+            let is_permanent = !matches!(error, DeviceError::OutOfMemory { .. });
+            (ChunkReply::Refused { reason: error.to_string(), is_permanent }, None)
         });
         // An importer notices a failed send by itself. Its launches still have to be waited for.
         let descriptor = descriptor.as_ref().map(AsFd::as_fd);

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use rustc_hash::FxHashMap;
 
 use super::SOCKET;
-use super::link::{Link, Obstacle};
+use super::link::{Link, MapError};
 use super::pages::{FencePage, MAX_STREAMS};
 use crate::device::{Device, Mover, Stream, Timeline};
 use crate::error::{Error, Result};
@@ -51,13 +51,13 @@ impl Importer {
     }
 
     /// The link to `peer`, started if necessary. Never blocks.
-    pub fn link_to(&self, peer: &EngineMetadata) -> Result<Arc<Link>, Obstacle> {
+    pub fn link_to(&self, peer: &EngineMetadata) -> Result<Arc<Link>, MapError> {
         let mut links = lock(&self.links);
         if let Some(link) = links.get(&peer.instance).filter(|link| !link.has_ended()) {
             return Ok(link.clone());
         }
-        if let Some(obstacle) = links.remove(&peer.instance).and_then(|link| link.failure()) {
-            return Err(obstacle);
+        if let Some(error) = links.remove(&peer.instance).and_then(|link| link.failure()) {
+            return Err(error);
         }
         let path = host::file_beside(peer.rails.iter(), SOCKET).unwrap_or_default();
         let link = Link::start(path, peer.secret, self.fence_page()?, &self.blocking_pool)?;

@@ -27,17 +27,17 @@ use crate::wire::sharing::{self, Hello};
 
 /// Why memory is not mapped.
 #[derive(Clone, Debug)]
-pub(crate) enum Obstacle {
+pub(crate) enum MapError {
     NoSuchRegion,
     /// The peer may have exited, which other rails detect too.
     NoAnswer,
     Declined {
         reason: String,
-        is_lasting: bool,
+        is_permanent: bool,
     },
 }
 
-impl From<io::Error> for Obstacle {
+impl From<io::Error> for MapError {
     fn from(error: io::Error) -> Self {
         use ErrorKind::*;
         match error.kind() {
@@ -46,16 +46,16 @@ impl From<io::Error> for Obstacle {
             }
             kind => Self::Declined {
                 reason: format!("cannot talk to its engine: {error}"),
-                is_lasting: kind == PermissionDenied,
+                is_permanent: kind == PermissionDenied,
             },
         }
     }
 }
 
-impl From<DeviceError> for Obstacle {
+impl From<DeviceError> for MapError {
     fn from(error: DeviceError) -> Self {
-        let is_lasting = !matches!(error, DeviceError::OutOfMemory { .. });
-        Self::Declined { reason: error.to_string(), is_lasting }
+        let is_permanent = !matches!(error, DeviceError::OutOfMemory { .. });
+        Self::Declined { reason: error.to_string(), is_permanent }
     }
 }
 
@@ -73,7 +73,7 @@ pub(crate) enum Lookup {
     /// The mapping has been requested.
     Pending,
     /// Reported once; the next lookup requests the mapping again.
-    Failed(Obstacle),
+    Failed(MapError),
 }
 
 /// A segment of a region, for one of our GPUs.
@@ -86,7 +86,7 @@ type Unmapping = (Vec<Arc<Import>>, u64);
 
 struct MappingTable {
     /// The mappings of each region. An entry is `None` while its request is pending.
-    regions: FxHashMap<u64, FxHashMap<SegmentOnGpu, Option<Result<Opened, Obstacle>>>>,
+    regions: FxHashMap<u64, FxHashMap<SegmentOnGpu, Option<Result<Opened, MapError>>>>,
     /// The region that the opener is requesting, unless it has been revoked since.
     in_progress: Option<u64>,
     requests: Sender<(u64, SegmentOnGpu)>,
@@ -103,14 +103,14 @@ pub(crate) struct Link {
     /// `None` once the link has ended, which stops the opener and unmapper threads.
     table: Mutex<Option<MappingTable>>,
     has_ended: AtomicBool,
-    failure: OnceLock<Obstacle>,
+    failure: OnceLock<MapError>,
     connection: OnceLock<Connection>,
     /// When the opener started its current request.
     busy_since: Mutex<Option<Instant>>,
 }
 
 fn imports_of(
-    places: FxHashMap<SegmentOnGpu, Option<Result<Opened, Obstacle>>>,
+    places: FxHashMap<SegmentOnGpu, Option<Result<Opened, MapError>>>,
 ) -> Vec<Arc<Import>> {
     places.into_values().filter_map(|opened| opened?.ok()?.1).collect()
 }
@@ -173,13 +173,13 @@ impl Link {
         let (places, place) = (regions.entry(region).or_default(), (segment, device.clone()));
         match places.get(&place) {
             Some(Some(Ok((mapping, _)))) => return Lookup::Mapped(*mapping),
-            Some(Some(Err(obstacle))) => {
-                let obstacle = obstacle.clone();
+            Some(Some(Err(error))) => {
+                let error = error.clone();
                 places.remove(&place);
                 if places.is_empty() {
                     regions.remove(&region);
                 }
-                return Lookup::Failed(obstacle);
+                return Lookup::Failed(error);
             }
             Some(None) => {}
             None => {
@@ -199,12 +199,12 @@ impl Link {
         self.has_ended.load(SeqCst)
     }
 
-    pub(super) fn failure(&self) -> Option<Obstacle> {
+    pub(super) fn failure(&self) -> Option<MapError> {
         self.failure.get().cloned()
     }
 
     /// Stops new launches, and unmaps everything once the running ones have ended.
-    pub(super) fn end(&self, failure: Option<Obstacle>) {
+    pub(super) fn end(&self, failure: Option<MapError>) {
         failure.map(|failure| self.failure.set(failure));
         let Some(MappingTable { regions, unmappings, .. }) = lock(&self.table).take() else {
             return;
@@ -226,7 +226,7 @@ impl Link {
         let (pipe, far_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let connection = Connection::to(&path)?;
         let connection = self.connection.get_or_init(|| connection);
-        let hello = sharing::encode(&Hello { secret, process: process::mark() });
+        let hello = sharing::encode(&Hello { secret, process: process::unique_id() });
         connection.send(
             &hello,
             &[self.fence_page.file.as_fd(), revocation_page.as_fd(), far_end.as_fd()],
@@ -245,8 +245,8 @@ impl Link {
             lock(&self.table).iter_mut().for_each(|table| table.in_progress = Some(region));
             let opened = opener.open(region, &place);
             *lock(&self.busy_since) = None;
-            if let Err(Obstacle::NoAnswer) = opened {
-                return self.end(Some(Obstacle::NoAnswer));
+            if let Err(MapError::NoAnswer) = opened {
+                return self.end(Some(MapError::NoAnswer));
             }
             let mut table = lock(&self.table);
             // If the region was revoked meanwhile, the entry is gone or belongs to a later request.
@@ -263,7 +263,7 @@ impl Link {
     fn watch(&self, pipe: OwnedFd) {
         let (mut pipe, mut regions) = (File::from(pipe), [0; 4096]);
         while let Some(connection) = self.connection.get() {
-            match connection.outlasts(pipe.as_fd()).then(|| pipe.read(&mut regions)) {
+            match connection.wait_for_readable(pipe.as_fd()).then(|| pipe.read(&mut regions)) {
                 Some(Ok(len @ 1..)) => self.forget(regions[..len].as_chunks().0),
                 Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
                 _ => break,

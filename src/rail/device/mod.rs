@@ -17,6 +17,6 @@ mod pages;
 
 pub(crate) use exporter::Exporter;
 pub(crate) use importer::Importer;
-pub(crate) use link::{Link, Lookup, Mapping, Obstacle};
+pub(crate) use link::{Link, Lookup, MapError, Mapping};
 
 const SOCKET: &str = "-gpu";

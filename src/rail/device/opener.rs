@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
-use super::link::{Mapping, Obstacle, Opened, SegmentOnGpu};
+use super::link::{MapError, Mapping, Opened, SegmentOnGpu};
 use crate::device::{Device, DeviceError, DmaBuf, Import, Share};
 use crate::sys::local_socket::Connection;
 use crate::wire::sharing::{self, ChunkReply, ChunkRequest, HandleKind};
@@ -24,7 +24,7 @@ impl<'a> Opener<'a> {
         Self { connection, imports: FxHashMap::default(), avoids_handles: false }
     }
 
-    pub fn open(&mut self, region: u64, place: &SegmentOnGpu) -> Result<Opened, Obstacle> {
+    pub fn open(&mut self, region: u64, place: &SegmentOnGpu) -> Result<Opened, MapError> {
         self.try_open(region, place, false)
     }
 
@@ -33,16 +33,16 @@ impl<'a> Opener<'a> {
         region: u64,
         place: &SegmentOnGpu,
         lacks_chunk: bool,
-    ) -> Result<Opened, Obstacle> {
+    ) -> Result<Opened, MapError> {
         let (device, (answer, descriptor)) = (&place.1, self.ask(region, place, lacks_chunk)?);
         let (id, len, offset, gpu, form, is_read_only) = match answer {
             ChunkReply::Chunk { id, len, offset, gpu, form, is_read_only } => {
                 (id, len, offset as usize, gpu, form, is_read_only)
             }
-            ChunkReply::NoSuchRegion => return Err(Obstacle::NoSuchRegion),
-            ChunkReply::Refused { reason, is_lasting } => {
+            ChunkReply::NoSuchRegion => return Err(MapError::NoSuchRegion),
+            ChunkReply::Refused { reason, is_permanent } => {
                 let reason = format!("it cannot export it: {reason}");
-                return Err(Obstacle::Declined { reason, is_lasting });
+                return Err(MapError::Declined { reason, is_permanent });
             }
         };
         let known = |is_read_only| self.imports.get(&(id, device.clone(), is_read_only))?.upgrade();

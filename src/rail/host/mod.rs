@@ -21,7 +21,7 @@ use self::rkey_table::Keys;
 use self::shm::Shm;
 use super::{
     Cause, Event, Fault, LinkId, MessageBuffer, NoBuffer, Opened, Posted, Rail, RailAttributes,
-    Rma, Role, Token, Way,
+    Rma, Role, SocketPath, Token,
 };
 use crate::error::{Error, Result};
 use crate::fabric::{HOST, Info, Profile, SHM};
@@ -175,7 +175,10 @@ fn gone() -> Fault {
 }
 
 fn displaced() -> Fault {
-    Fault::new(Cause::Displaced, "its engine has closed, or files have been removed from /dev/shm")
+    Fault::new(
+        Cause::SharedMemoryLost,
+        "its engine has closed, or files have been removed from /dev/shm",
+    )
 }
 
 fn is_exhaustion(error: &io::Error) -> bool {
@@ -305,13 +308,18 @@ impl Drop for HostRail {
 }
 
 impl Rail for HostRail {
-    fn open(&mut self, address: &RailAddress, _: Option<Way>, owner: u64) -> Result<LinkId, Fault> {
+    fn open(
+        &mut self,
+        address: &RailAddress,
+        _: Option<SocketPath>,
+        owner: u64,
+    ) -> Result<LinkId, Fault> {
         let address = Address::from(address);
         let peer = self.map(address).map_err(|error| match error.kind() {
             io::ErrorKind::NotFound if presence::of(address.id) == Presence::Missing => displaced(),
             io::ErrorKind::NotFound => gone(),
             _ if is_exhaustion(&error) => Fault::new(Cause::Exhausted, descriptors::EXHAUSTED),
-            _ => Fault::new(Cause::Displaced, format!("cannot map its mailbox: {error}")),
+            _ => Fault::new(Cause::SharedMemoryLost, format!("cannot map its mailbox: {error}")),
         })?;
         match Self::check(&peer) {
             Some(fault) => Err(fault),

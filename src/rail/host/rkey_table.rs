@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use super::mailbox::{Address, Mailbox, MailboxLayout};
 use super::presence::{self, Presence};
-use crate::fabric::{Access, Exposure, HOST};
+use crate::fabric::{Access, HOST, MemoryRange};
 use crate::plan::Operation;
 use crate::rail::registry::Registry;
 use crate::rail::{Reach, Registrar, Registration};
@@ -212,7 +212,7 @@ impl Keys {
 
     /// Opens a peer's mailbox. The error has a reason, unless the peer is on another host or gone.
     fn find(&self, rail: &RailAddress) -> Result<Mailbox, Option<String>> {
-        if network::are_hosts_apart(rail.stack, self.stack) {
+        if network::are_different_hosts(rail.stack, self.stack) {
             return Err(None);
         }
         let address = Address::from(rail);
@@ -230,7 +230,7 @@ impl Keys {
 }
 
 impl Registrar for Keys {
-    unsafe fn register(&self, range: Exposure) -> Result<Registration, String> {
+    unsafe fn register(&self, range: MemoryRange) -> Result<Registration, String> {
         self.live.while_open(|keys, own| {
             let mut keys = lock(keys);
             let place = keys.vacant_key();

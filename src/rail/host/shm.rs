@@ -18,7 +18,7 @@ use super::RmaBackend;
 use super::mailbox::{self, Mailbox, MailboxLayout};
 use super::presence;
 use crate::fabric::{
-    AddressVector, CompletionQueue, Context, Domain, Endpoint, Exposure, FabricError, Info,
+    AddressVector, CompletionQueue, Context, Domain, Endpoint, FabricError, Info, MemoryRange,
     MemoryRegion, Request,
 };
 use crate::rail::registry::Registry;
@@ -59,7 +59,7 @@ struct SharedDomain {
 pub(super) struct ShmRegions(Registry<MemoryRegion, Arc<Domain>>);
 
 impl Registrar for ShmRegions {
-    unsafe fn register(&self, range: Exposure) -> Result<Registration, String> {
+    unsafe fn register(&self, range: MemoryRange) -> Result<Registration, String> {
         self.0.while_open(|regions, domain| {
             // SAFETY: the caller's promise.
             let region = unsafe { MemoryRegion::register(domain, None, range) };
@@ -163,7 +163,7 @@ impl Shm {
             })),
         };
         *shared = Arc::downgrade(&provider);
-        mark_of(own).store(process::mark(), Relaxed);
+        mark_of(own).store(process::unique_id(), Relaxed);
         let regions = Arc::new(ShmRegions(Registry::new(lock(&provider).domain.clone())));
         Ok(Self {
             provider,
@@ -184,7 +184,7 @@ impl RmaBackend for Shm {
         mut nonce: u64,
         outbound: bool,
     ) -> Result<(), Fault> {
-        let within_process = mark_of(peer).load(Relaxed) == process::mark();
+        let within_process = mark_of(peer).load(Relaxed) == process::unique_id();
         let borrowed = within_process && !outbound;
         if borrowed {
             nonce ^= 1;

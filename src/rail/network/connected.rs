@@ -15,9 +15,9 @@ use super::{Transport, arm_queue};
 use crate::fabric::{
     CompletionQueue, Connection, ConnectionRequest, Connector, Endpoint, FabricError,
 };
-use crate::rail::{Cause, Fault, LinkId, LinkStats, Way};
+use crate::rail::{Cause, Fault, LinkId, LinkStats, SocketPath};
 use crate::sys::process::random;
-use crate::sys::tcp::{Flow, Socket};
+use crate::sys::tcp::{Socket, TcpStats};
 use crate::sys::{descriptors, logging};
 use crate::wire::RailAddress;
 
@@ -34,13 +34,13 @@ struct LinkEndpoint {
     endpoint: Arc<Endpoint>,
     /// Identifies this link's incoming messages. The other end's nonce differs in its lowest bit.
     nonce: u64,
-    is_vetted: bool,
+    needs_mtu_check: bool,
     /// The byte count at the last call of `has_moved`.
     last_bytes: u64,
 }
 
 impl LinkEndpoint {
-    fn flow(&self) -> Option<Flow> {
+    fn flow(&self) -> Option<TcpStats> {
         self.endpoint.socket.as_ref().map(Socket::flow)
     }
 }
@@ -86,7 +86,7 @@ impl Connected {
         &mut self,
         traffic: &mut Traffic,
         endpoint: Endpoint,
-        (nonce, is_vetted): (u64, bool),
+        (nonce, needs_mtu_check): (u64, bool),
         owner: Option<u64>,
     ) -> LinkId {
         self.next_event_poll = None;
@@ -97,7 +97,7 @@ impl Connected {
         self.by_nonce.insert(nonce, link);
         self.ends.insert(
             link,
-            LinkEndpoint { endpoint: Arc::new(endpoint), nonce, is_vetted, last_bytes: 0 },
+            LinkEndpoint { endpoint: Arc::new(endpoint), nonce, needs_mtu_check, last_bytes: 0 },
         );
         link
     }
@@ -106,7 +106,7 @@ impl Connected {
         // Skip the token, by which the acceptor has already routed the request.
         let parameters = (request.data.get(size_of::<u64>()..))
             .and_then(<[u8]>::split_first_chunk)
-            .map(|(nonce, is_vetted)| (u64::from_le_bytes(*nonce), is_vetted == [1]));
+            .map(|(nonce, needs_mtu_check)| (u64::from_le_bytes(*nonce), needs_mtu_check == [1]));
         let Some(parameters) = parameters.filter(|(nonce, _)| !self.by_nonce.contains_key(nonce))
         else {
             return;
@@ -118,14 +118,14 @@ impl Connected {
     }
 
     fn on_connected(&mut self, traffic: &mut Traffic, link: LinkId) {
-        let LinkEndpoint { endpoint, is_vetted, .. } = &self.ends[link];
+        let LinkEndpoint { endpoint, needs_mtu_check, .. } = &self.ends[link];
         let post_target =
             PostTarget { endpoint: endpoint.clone(), address: 0, serial: serial_of(link) };
         traffic.links[link].path = Some(post_target);
         let Some(socket) = &endpoint.socket else { return };
         // Not earlier, since the provider turns keepalive off while it connects.
         socket.keep_alive();
-        if *is_vetted && traffic.send_filler(link, socket.segment_bytes()).is_err() {
+        if *needs_mtu_check && traffic.send_filler(link, socket.segment_bytes()).is_err() {
             traffic.report(link, Fault::new(Cause::Aborted, "no buffer is free"));
         }
     }
@@ -160,7 +160,7 @@ impl Connected {
         self.by_nonce.remove(&end.nonce);
         (traffic.links[id].path, traffic.links[id].closing) = (None, true);
         let socket = end.endpoint.socket.iter();
-        socket.filter(|socket| socket.flow().is_unheard).for_each(Socket::give_up);
+        socket.filter(|socket| socket.flow().is_retransmitting).for_each(Socket::give_up);
         true
     }
 
@@ -182,7 +182,7 @@ impl Connected {
         }
         let inbound = self.ends.iter().filter(|(link, _)| traffic.links[*link].owner.is_none());
         let sockets = inbound.filter_map(|(link, end)| Some((link, end.endpoint.socket.as_ref()?)));
-        let reset = Socket::those_reset(sockets.collect());
+        let reset = Socket::reset_by_peer(sockets.collect());
         for &link in &reset {
             traffic.report(link, Fault::new(Cause::Aborted, "the peer reset the connection"));
             self.disconnect(traffic, link);
@@ -240,14 +240,17 @@ impl Transport for Connected {
         &mut self,
         traffic: &mut Traffic,
         address: &RailAddress,
-        way: Option<Way>,
+        way: Option<SocketPath>,
         owner: u64,
     ) -> Result<LinkId, Fault> {
-        let Way { from, to, is_vetted, .. } =
+        let SocketPath { from, to, needs_mtu_check, .. } =
             way.ok_or_else(|| Fault::new(Cause::Unreachable, "it has no address"))?;
         let nonce = random();
-        let data =
-            [&address.token.to_le_bytes()[..], &(nonce ^ 1).to_le_bytes(), &[is_vetted.into()]];
+        let data = [
+            &address.token.to_le_bytes()[..],
+            &(nonce ^ 1).to_le_bytes(),
+            &[needs_mtu_check.into()],
+        ];
         let fault = |error: FabricError| match error.code {
             libc::ECONNREFUSED => Fault::new(Cause::Refused, error),
             code if descriptors::is_exhaustion(code) => {
@@ -256,7 +259,7 @@ impl Transport for Connected {
             _ => Fault::new(Cause::Unreachable, error),
         };
         let endpoint = self.connector.connect(from, to, &data.concat()).map_err(fault)?;
-        Ok(self.add(traffic, endpoint, (nonce, is_vetted), Some(owner)))
+        Ok(self.add(traffic, endpoint, (nonce, needs_mtu_check), Some(owner)))
     }
 
     fn close(&mut self, traffic: &mut Traffic, id: LinkId) {
@@ -303,15 +306,17 @@ impl Transport for Connected {
 
     fn link_stats(&mut self, traffic: &mut Traffic, link: LinkId) -> Option<LinkStats> {
         let flow = self.ends.get(link)?.flow()?;
-        let Flow { bytes, is_unheard, retransmissions, out_of_order, rtt, min_rtt, .. } = flow;
+        let TcpStats {
+            bytes, is_retransmitting, retransmissions, out_of_order, rtt, min_rtt, ..
+        } = flow;
         // A flow that a middlebox has dropped is noticed only when something is sent on it.
         if flow.is_drained && traffic.links[link].path.is_some() {
             let _ = traffic.send_filler(link, 0);
         }
-        let is_acknowledged = bytes > 0 && !is_unheard && !flow.is_probing_in_vain;
+        let is_acknowledged = bytes > 0 && !is_retransmitting && !flow.has_unanswered_probes;
         Some(LinkStats {
             bytes,
-            is_unheard,
+            is_retransmitting,
             is_acknowledged,
             retransmissions,
             out_of_order,

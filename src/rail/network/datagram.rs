@@ -18,7 +18,7 @@ use super::pool::{ENVELOPE_BYTES, Envelope};
 use super::traffic::{PostTarget, Traffic};
 use super::{Transport, arm_queue};
 use crate::fabric::{AddressVector, CompletionQueue, Domain, Endpoint, FabricError, Profile};
-use crate::rail::{Cause, Fault, LinkId, LinkStats, Way};
+use crate::rail::{Cause, Fault, LinkId, LinkStats, SocketPath};
 use crate::sys::blocking::{BlockingCall, BlockingPool};
 use crate::sys::{descriptors, logging};
 use crate::wire::{MAX_PEERS, RailAddress, RmaTarget};
@@ -79,7 +79,7 @@ pub(super) struct Datagram {
     /// A link to ourselves, to ring the doorbell for an open batch when nothing else is to be posted.
     loopback: Option<LinkId>,
     poll_gap: PollGap,
-    absences: u32,
+    poll_gaps: u32,
     now: Instant,
     last_completion: Instant,
     /// When a write last arrived as an active message.
@@ -124,7 +124,7 @@ impl Datagram {
             closing,
             loopback: None,
             poll_gap: PollGap::of_at_least(POLL_GAP),
-            absences: 0,
+            poll_gaps: 0,
             now,
             last_completion: now,
             last_write: None,
@@ -134,7 +134,7 @@ impl Datagram {
     }
 
     fn open_outbound(&mut self) -> Result<Outbound, FabricError> {
-        let (endpoint, cq) = descriptors::sealing(|| {
+        let (endpoint, cq) = descriptors::with_cloexec(|| {
             let cq = CompletionQueue::open(&self.domain, self.cq_entries)?;
             Endpoint::sender(&self.domain, &cq, &self.av).map(|endpoint| (endpoint, cq))
         })?;
@@ -245,7 +245,7 @@ impl Datagram {
     }
 
     fn count_poll_gap(&mut self) {
-        self.absences = self.absences.saturating_add(self.poll_gap.has_ended().into());
+        self.poll_gaps = self.poll_gaps.saturating_add(self.poll_gap.has_ended().into());
     }
 
     fn longest_sleep(&self) -> Duration {
@@ -281,7 +281,7 @@ impl Transport for Datagram {
         &mut self,
         traffic: &mut Traffic,
         address: &RailAddress,
-        _: Option<Way>,
+        _: Option<SocketPath>,
         owner: u64,
     ) -> Result<LinkId, Fault> {
         if self.outbound.is_none() {
@@ -302,10 +302,10 @@ impl Transport for Datagram {
         }
     }
 
-    fn absences(&mut self) -> u32 {
+    fn poll_gaps(&mut self) -> u32 {
         self.count_poll_gap();
         self.last_write = Some(self.now);
-        self.absences
+        self.poll_gaps
     }
 
     fn link_of(&mut self, traffic: &mut Traffic, envelope: &Envelope) -> Option<LinkId> {

@@ -11,7 +11,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::checker::Checker;
 use crate::device::Device;
 use crate::fabric::{
-    Access, AddressVector, CompletionQueue, Domain, Endpoint, Exposure, FabricError, MemoryRegion,
+    Access, AddressVector, CompletionQueue, Domain, Endpoint, FabricError, MemoryRange,
+    MemoryRegion,
 };
 use crate::rail::Sample;
 use crate::sys::process::random;
@@ -38,7 +39,8 @@ impl Entry {
     /// The range is still mapped.
     unsafe fn register(&mut self, domain: &Arc<Domain>, at: &Bound) -> Result<(), FabricError> {
         let Self { address, len, access, .. } = *self;
-        let range = Exposure { address, len, device: self.device.as_ref(), dmabuf: None, access };
+        let range =
+            MemoryRange { address, len, device: self.device.as_ref(), dmabuf: None, access };
         let key = (self.key ^ at.target.mask).into();
         // SAFETY: the caller's promise.
         self.region =
@@ -93,11 +95,11 @@ impl RemoteRegions {
     /// # Safety
     ///
     /// The range stays mapped until it is removed.
-    pub unsafe fn add(&mut self, handle: usize, range: Exposure) -> Result<u64, FabricError> {
+    pub unsafe fn add(&mut self, handle: usize, range: MemoryRange) -> Result<u64, FabricError> {
         let bound = self.bound.as_ref().map_err(Clone::clone)?;
         let mut keys = std::iter::repeat_with(|| random() as u32 | TOP_BIT);
         let key = keys.find(|key| !self.keys.contains(key)).unwrap_or(TOP_BIT);
-        let Exposure { address, len, device, access, .. } = range;
+        let MemoryRange { address, len, device, access, .. } = range;
         let mut entry = Entry { address, len, device: device.cloned(), access, key, region: None };
         // SAFETY: the caller's promise.
         unsafe { entry.register(&self.domain, bound) }?;
@@ -114,7 +116,7 @@ impl RemoteRegions {
     pub fn change_keys(&mut self) -> Result<(), FabricError> {
         self.entries.values_mut().for_each(|entry| entry.region = None);
         self.bound = Err(FabricError { call: "fi_endpoint", code: libc::EAGAIN });
-        self.bound = descriptors::sealing(|| Bound::open(&self.domain));
+        self.bound = descriptors::with_cloexec(|| Bound::open(&self.domain));
         let bound = self.bound.as_ref().map_err(Clone::clone)?;
         // SAFETY: the promise made to `add`.
         let register = |entry: &mut Entry| unsafe { entry.register(&self.domain, bound) };
@@ -129,7 +131,7 @@ impl RemoteRegions {
     pub fn read_back(&mut self, from: RemoteKey, len: usize) -> Result<Option<Sample>, String> {
         let Ok(Bound { checker, endpoint, target, .. }) = &mut self.bound else { return Ok(None) };
         if checker.is_none() {
-            let opened = descriptors::sealing(|| Checker::new(&self.domain, endpoint));
+            let opened = descriptors::with_cloexec(|| Checker::new(&self.domain, endpoint));
             *checker = opened.inspect_err(|error| logging::debug!("no checker: {error}")).ok();
         }
         let from = RemoteKey { key: from.key ^ u64::from(target.mask), ..from };

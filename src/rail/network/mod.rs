@@ -27,11 +27,11 @@ use self::regions::DomainRegions;
 use self::traffic::Traffic;
 use super::{
     Cause, Event, Fault, LinkId, LinkStats, ListEntries, MessageBuffer, NoBuffer, Opened, Posted,
-    Rail, RailAttributes, Rma, Role, Token, Way,
+    Rail, RailAttributes, Rma, Role, SocketPath, Token,
 };
 use crate::addresses::Interface;
 use crate::fabric::{
-    Access, CompletionQueue, Connector, Domain, Endpoint, Exposure, FabricError, Info,
+    Access, CompletionQueue, Connector, Domain, Endpoint, FabricError, Info, MemoryRange,
     MemoryRegion, Opcode, Profile, cxi,
 };
 use crate::plan::Operation;
@@ -61,7 +61,7 @@ trait Transport: Send {
         &mut self,
         traffic: &mut Traffic,
         address: &RailAddress,
-        way: Option<Way>,
+        way: Option<SocketPath>,
         owner: u64,
     ) -> Result<LinkId, Fault>;
     fn close(&mut self, traffic: &mut Traffic, link: LinkId);
@@ -69,7 +69,7 @@ trait Transport: Send {
     fn is_withdrawn(&mut self, _: &mut Traffic, _: LinkId) -> bool {
         false
     }
-    fn absences(&mut self) -> u32 {
+    fn poll_gaps(&mut self) -> u32 {
         0
     }
     fn link_of(&mut self, traffic: &mut Traffic, envelope: &Envelope) -> Option<LinkId>;
@@ -183,7 +183,7 @@ pub(super) fn open(
     let (mut pool_region, mut descriptor) = (None, 0);
     if info.needs_local_registration() || profile.ignores_descriptors {
         let mapping = &pool.arena.pages;
-        let range = Exposure {
+        let range = MemoryRange {
             address: mapping.address(),
             len: mapping.len(),
             device: None,
@@ -296,7 +296,7 @@ impl Rail for NetworkRail {
     fn open(
         &mut self,
         address: &RailAddress,
-        way: Option<Way>,
+        way: Option<SocketPath>,
         owner: u64,
     ) -> Result<LinkId, Fault> {
         self.transport.open(&mut self.traffic, address, way, owner)
@@ -314,8 +314,8 @@ impl Rail for NetworkRail {
         self.transport.is_withdrawn(&mut self.traffic, link)
     }
 
-    fn absences(&mut self) -> u32 {
-        self.transport.absences()
+    fn poll_gaps(&mut self) -> u32 {
+        self.transport.poll_gaps()
     }
 
     unsafe fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted {
@@ -369,7 +369,7 @@ impl Rail for NetworkRail {
         self.traffic.profile.connected
     }
 
-    fn let_go(&mut self) -> bool {
+    fn close_registrations(&mut self) -> bool {
         let is_free = !self.traffic.links.values().any(|link| link.holds_rma());
         // Closing a connection is what stops a peer's write, and takes no time.
         let may_block = self.traffic.profile.closing_wait.is_some();

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::exposed::RemoteRegions;
-use crate::fabric::{Domain, Endpoint, Exposure, FabricError, MemoryRegion};
+use crate::fabric::{Domain, Endpoint, FabricError, MemoryRange, MemoryRegion};
 use crate::rail::registry::Registry;
 use crate::rail::{ListEntries, Registrar, Registration, Sample};
 use crate::sys::sync::lock;
@@ -78,10 +78,10 @@ impl DomainRegions {
 }
 
 impl Registrar for DomainRegions {
-    unsafe fn register(&self, range: Exposure) -> Result<Registration, String> {
+    unsafe fn register(&self, range: MemoryRange) -> Result<Registration, String> {
         let access = if self.changes_keys { range.access.private() } else { range.access };
         let mut registration = self.registry.while_open(|regions, (receiver, domain)| {
-            let range = Exposure { access, ..range };
+            let range = MemoryRange { access, ..range };
             // SAFETY: the caller's promise.
             let register = || unsafe { MemoryRegion::register(domain, Some(receiver), range) };
             Registration::keep(self.with_worker_paused(register), regions)

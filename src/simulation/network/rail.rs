@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Arrival, LinkEnd, Medium, Network, NicStream, Outage, Packet, RmaAccess, datagram};
-use crate::fabric::{Exposure, HOST, Profile, Tuning};
+use crate::fabric::{HOST, MemoryRange, Profile, Tuning};
 use crate::rail::{
     Arena, Cause, Event, Fault, LinkId, MessageBuffer, NoBuffer, Opened, Posted, Rail,
-    RailAttributes, Registrar, Registration, Rma, Role, Token, Way,
+    RailAttributes, Registrar, Registration, Rma, Role, SocketPath, Token,
 };
 use crate::simulation::RETRY_WINDOW;
 use crate::sys::pages::Pages;
@@ -56,7 +56,7 @@ struct SimulatedRail {
     end: LinkEnd,
     arena: Arc<Arena>,
     last_look: Duration,
-    absences: u32,
+    poll_gaps: u32,
 }
 
 /// Gives the NIC to the process `user`.
@@ -95,9 +95,9 @@ pub(in super::super) fn open_rail(network: &Rc<RefCell<Network>>, nic: usize, us
         tuning: TUNING,
     };
     let arena = Arena::new(Pages::anonymous(BUFFERS * TUNING.message_bytes).unwrap());
-    let (end, last_look, absences) = (LinkEnd { nic, user }, Duration::ZERO, 0);
+    let (end, last_look, poll_gaps) = (LinkEnd { nic, user }, Duration::ZERO, 0);
     let rail =
-        Box::new(SimulatedRail { network: network.clone(), end, arena, last_look, absences });
+        Box::new(SimulatedRail { network: network.clone(), end, arena, last_look, poll_gaps });
     Opened {
         attributes,
         rail,
@@ -136,7 +136,7 @@ impl Network {
 }
 
 impl Registrar for SimulatedKeys {
-    unsafe fn register(&self, range: Exposure) -> Result<Registration, String> {
+    unsafe fn register(&self, range: MemoryRange) -> Result<Registration, String> {
         let network = &mut *self.network.borrow_mut();
         network.last_key += 1;
         let key = network.last_key;
@@ -152,7 +152,12 @@ impl Registrar for SimulatedKeys {
 }
 
 impl Rail for SimulatedRail {
-    fn open(&mut self, address: &RailAddress, _: Option<Way>, owner: u64) -> Result<LinkId, Fault> {
+    fn open(
+        &mut self,
+        address: &RailAddress,
+        _: Option<SocketPath>,
+        owner: u64,
+    ) -> Result<LinkId, Fault> {
         let network = &mut *self.network.borrow_mut();
         let nic = address.endpoint.first().map(|&nic| usize::from(nic));
         let Some(nic) = nic.filter(|&nic| nic < network.nics.len()) else {
@@ -259,7 +264,7 @@ impl Rail for SimulatedRail {
         if !matches!(network.has_room(link), Err(NoBuffer::Closed)) {
             let (head, _) = Head::decode(buffer.bytes()).unwrap();
             let to = network.links[link].to.nic;
-            network.settlements += u64::from(matches!(head.body, Body::Settle { .. }));
+            network.settlements += u64::from(matches!(head.body, Body::BounceDone { .. }));
             network.tap.iter_mut().for_each(|tap| tap.push((self.end.nic, to, head)));
             network.push(link, Packet::Message(buffer.bytes().to_vec()));
         }
@@ -281,15 +286,15 @@ impl Rail for SimulatedRail {
         })
     }
 
-    fn absences(&mut self) -> u32 {
+    fn poll_gaps(&mut self) -> u32 {
         let Network { now, kind, .. } = *self.network.borrow();
         let is_long = now - std::mem::replace(&mut self.last_look, now) >= ABSENCE;
-        self.absences += u32::from(is_long && !matches!(kind, Medium::Connected | Medium::Host));
-        self.absences
+        self.poll_gaps += u32::from(is_long && !matches!(kind, Medium::Connected | Medium::Host));
+        self.poll_gaps
     }
 
     fn poll(&mut self, _: Instant, events: &mut Vec<Event>) -> bool {
-        self.absences();
+        self.poll_gaps();
         let (network, nic) = (&mut *self.network.borrow_mut(), self.end.nic);
         let active = network.kind == Medium::Connected && network.read_connections(nic);
         while network.nics[nic].free_buffers.len() > 2 {

@@ -34,7 +34,7 @@ pub fn open_hsa() -> Result<Library, String> {
 
 /// libfabric opens ROCr once, as it starts, and by an unversioned name that PyTorch's wheels lack.
 /// So this loads the copy that the application has or will have, and gives it that name.
-pub fn present_hsa() {
+pub fn preload_hsa() {
     const IN_WHEELS: [&str; 2] =
         ["_rocm_sdk_core/lib/libhsa-runtime64.so.1", "torch/lib/libhsa-runtime64.so"];
     let is_site = |path: &&Path| path.ends_with("site-packages") || path.ends_with("dist-packages");

@@ -168,12 +168,12 @@ fn the_records_that_we_allocate_are_large_enough() {
     let exact =
         sizes!("==": fi_cq_data_entry fi_eq_cm_entry fi_msg fi_msg_tagged fi_msg_rma fi_rma_iov);
     let roomy = sizes!("<=":
-        fi_av_attr as Roomy<fi_av_attr>,
-        fi_cq_attr as Roomy<fi_cq_attr>,
-        fi_eq_attr as Roomy<fi_eq_attr>,
-        fi_mr_attr as Roomy<fi_mr_attr>,
-        fi_cq_err_entry as Roomy<fi_cq_err_entry>,
-        fi_eq_err_entry as Roomy<fi_eq_err_entry>,
+        fi_av_attr as Padded<fi_av_attr>,
+        fi_cq_attr as Padded<fi_cq_attr>,
+        fi_eq_attr as Padded<fi_eq_attr>,
+        fi_mr_attr as Padded<fi_mr_attr>,
+        fi_cq_err_entry as Padded<fi_cq_err_entry>,
+        fi_eq_err_entry as Padded<fi_eq_err_entry>,
         fi_context2 as [u64; 8]
     );
     assert_in_c(&[exact, roomy].concat());

@@ -48,7 +48,7 @@ pub(crate) const OFI_MR_NOCACHE: u64 = 1 << 60;
 /// A record that we allocate, with zeroed room for the fields that later releases append.
 #[repr(C)]
 #[derive(Default)]
-pub(crate) struct Roomy<T> {
+pub(crate) struct Padded<T> {
     pub record: T,
     room: [u64; 16],
 }

@@ -1,7 +1,7 @@
 //! Packed operations whose bytes pass through both sides' GPU bounce pools, and never the host.
 //!
-//! A write gathers into a slot, sends `Offer`, and sends `Settle` once the target has read the
-//! slot. A read sends `Gather`, reads the target's slot, sends `Settle`, and scatters once the
+//! A write gathers into a slot, sends `Offer`, and sends `BounceDone` once the target has read the
+//! slot. A read sends `Gather`, reads the target's slot, sends `BounceDone`, and scatters once the
 //! target has confirmed that it kept its slot until then.
 
 use std::sync::Arc;
@@ -79,14 +79,14 @@ impl Outgoing {
         self.fetches.len() < waiting
     }
 
-    /// Sends `Settle`, once the operation's bytes have gone from one bounce pool to the other.
+    /// Sends `BounceDone`, once the operation's bytes have gone from one bounce pool to the other.
     pub(super) fn settle(&mut self, key: OpKey, ports: &mut Ports) {
         let endpoint = &self.endpoints[self.ops[key].turn.endpoint];
         let (Some(port), Some(stored)) = (endpoint.port, self.stored.get_mut(&key)) else {
             return self.retire(key, false);
         };
         stored.is_fetched = true;
-        let body = Body::Settle { operation: key.data().as_ffi() };
+        let body = Body::BounceDone { operation: key.data().as_ffi() };
         ports.send_or_queue(port, endpoint.head(self.instance, body), None);
         self.enter_stage(key, Stage::AwaitingReply);
     }

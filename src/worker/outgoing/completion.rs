@@ -150,17 +150,19 @@ impl Outgoing {
         match reply {
             Reply::Gathered { at, .. } => self.on_gathered(key, at),
             Reply::Fetched { .. } if is_write => self.settle(key, ports),
-            Reply::Repeat { absences, .. } => {
-                let known = &mut self.endpoints[turn.endpoint].absences;
-                *known = absences.max(*known);
+            Reply::Repeat { poll_gaps, .. } => {
+                let known = &mut self.endpoints[turn.endpoint].poll_gaps;
+                *known = poll_gaps.max(*known);
                 self.tasks.entry(self.ops[key].task).and_modify(|task| task.repeats = true);
                 self.retire(key, false);
             }
-            Reply::Relayed { refusal: Some(Refusal::NoBouncePool), .. } if is_fetched.is_some() => {
+            Reply::Completed { refusal: Some(Refusal::NoBouncePool), .. }
+                if is_fetched.is_some() =>
+            {
                 self.endpoints[turn.endpoint].skips_bounce_pools = BYPASS_MESSAGES;
                 self.retire(key, false);
             }
-            Reply::Relayed { refusal: Some(refusal), .. } => {
+            Reply::Completed { refusal: Some(refusal), .. } => {
                 self.fail(key, refused(refusal.to_string()))
             }
             _ if is_write => self.retire(key, true),

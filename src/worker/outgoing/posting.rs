@@ -235,9 +235,9 @@ impl Outgoing {
         endpoint.in_stage[Stage::AwaitingReply as usize] += 1;
         task.cursor.advance(job, rest);
         let (region, segment) = (job.remote(leg).id, leg.group.segments.remote_segment);
-        let (operation, absences) = (key.data().as_ffi(), endpoint.absences);
+        let (operation, poll_gaps) = (key.data().as_ffi(), endpoint.poll_gaps);
         let active_message =
-            ActiveMessage { operation, region, segment, rows: rows as u32, absences };
+            ActiveMessage { operation, region, segment, rows: rows as u32, poll_gaps };
         let body = match (is_write, &slot) {
             (true, None) => Body::Write(active_message),
             (false, None) => Body::Read(active_message),

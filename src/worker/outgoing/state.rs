@@ -64,7 +64,7 @@ pub(super) struct Endpoint {
     /// How many more messages bypass the bounce pools.
     pub skips_bounce_pools: u8,
     /// How often the target has been suspended, as far as its replies have shown.
-    pub absences: u32,
+    pub poll_gaps: u32,
 }
 
 impl Endpoint {
@@ -86,7 +86,7 @@ impl Endpoint {
             is_reporting,
             is_preparing: false,
             skips_bounce_pools: 0,
-            absences: 0,
+            poll_gaps: 0,
         }
     }
 

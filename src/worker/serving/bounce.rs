@@ -44,7 +44,7 @@ struct Queued {
     source: Option<Source>,
 }
 
-/// A slot that waits for its remote initiator's `Settle`.
+/// A slot that waits for its remote initiator's `BounceDone`.
 struct Held {
     request: Request,
     slot: Arc<BounceSlot>,
@@ -53,7 +53,7 @@ struct Held {
     /// When the sweep first saw the slot held.
     since: Option<Instant>,
     /// The rail's count of suspensions when the remote initiator was last asked to settle a write.
-    absences: u32,
+    poll_gaps: u32,
 }
 
 #[derive(Default)]
@@ -70,7 +70,7 @@ impl BounceRequests {
     }
 
     pub fn hold(&mut self, request: Request, slot: Arc<BounceSlot>) {
-        self.held.push(Held { request, slot, pieces: None, since: None, absences: 0 });
+        self.held.push(Held { request, slot, pieces: None, since: None, poll_gaps: 0 });
     }
 
     pub fn evict(&mut self, initiator: u64) {
@@ -87,7 +87,7 @@ impl BounceRequests {
 
 impl Serving {
     fn reply(&self, request: Request, refusal: Option<Refusal>, ports: &mut Ports) {
-        let reply = Reply::Relayed { operation: request.operation, refusal };
+        let reply = Reply::Completed { operation: request.operation, refusal };
         ports.send_or_queue(request.port, self.own.reply(request.epoch, reply), None);
     }
 
@@ -203,7 +203,7 @@ impl Serving {
             slot,
             pieces: Some(queued.pieces),
             since: None,
-            absences: 0,
+            poll_gaps: 0,
         });
         if let Posted::Delivered = posted {
             self.on_fetched(token, Ok(()), ports);
@@ -225,10 +225,10 @@ impl Serving {
     }
 
     fn ask_to_settle(&mut self, held @ Held { request, .. }: Held, ports: &mut Ports) {
-        let absences = ports.rail(request.port).absences();
+        let poll_gaps = ports.rail(request.port).poll_gaps();
         let reply = Reply::Fetched { operation: request.operation };
         ports.send_or_queue(request.port, self.own.reply(request.epoch, reply), None);
-        self.bounce_requests.held.push(Held { absences, ..held });
+        self.bounce_requests.held.push(Held { poll_gaps, ..held });
     }
 
     /// Returns the buffer unless it has been consumed.
@@ -245,7 +245,9 @@ impl Serving {
         let place = self.bounce_requests.held.iter().position(|held| held.request == request);
         match place.map(|place| self.bounce_requests.held.swap_remove(place)) {
             // The remote initiator may have given the write up since it sent this.
-            Some(held) if held.pieces.is_some() && held.absences < ports.rail(port).absences() => {
+            Some(held)
+                if held.pieces.is_some() && held.poll_gaps < ports.rail(port).poll_gaps() =>
+            {
                 self.ask_to_settle(held, ports)
             }
             Some(Held { slot, pieces: Some(pieces), .. }) => {

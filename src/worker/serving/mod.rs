@@ -140,7 +140,8 @@ impl Serving {
         refusal: Refusal,
         ports: &mut Ports,
     ) {
-        let reply = Reply::Relayed { operation: active_message.operation, refusal: Some(refusal) };
+        let reply =
+            Reply::Completed { operation: active_message.operation, refusal: Some(refusal) };
         ports.send_or_queue(port, self.own.reply(epoch, reply), None);
     }
 
@@ -160,11 +161,11 @@ impl Serving {
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> Option<MessageBuffer> {
-        let absences = ports.rail(port).absences();
+        let poll_gaps = ports.rail(port).poll_gaps();
         if ports.rail(port).is_withdrawn(port.link, &buffer) {
             return Some(buffer);
-        } else if active_message.absences < absences {
-            let reply = Reply::Repeat { operation: active_message.operation, absences };
+        } else if active_message.poll_gaps < poll_gaps {
+            let reply = Reply::Repeat { operation: active_message.operation, poll_gaps };
             ports.send_or_queue(port, self.own.reply(head.epoch, reply), None);
             return Some(buffer);
         }
@@ -321,7 +322,7 @@ impl Serving {
             (_, Packing::Gather) => Refusal::Unreadable,
             (_, Packing::Scatter) => Refusal::Unwritable,
         });
-        let head = self.own.reply(epoch, Reply::Relayed { operation, refusal });
+        let head = self.own.reply(epoch, Reply::Completed { operation, refusal });
         let is_awaited = self.is_admitted(initiator, epoch);
         if is_awaited && refusal.is_none() && packing == Packing::Gather {
             let head = match packed_at {

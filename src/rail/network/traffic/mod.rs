@@ -515,7 +515,7 @@ impl Traffic {
     pub fn fault(&self, code: i32, reason: String) -> Fault {
         match code {
             libc::ENOTCONN if self.profile.virtual_networks => {
-                let cure = crate::fabric::cxi::OTHER_VNI_CURE;
+                let cure = crate::fabric::cxi::OTHER_VNI_HINT;
                 Fault::new(
                     Cause::Refused,
                     format!("{reason}; the peer has ended or is on another VNI ({cure})"),
