@@ -163,6 +163,32 @@ fn operations_per_second(total: usize) -> Result<f64> {
     Ok(own.0.counters().operations as f64 / cost.time.as_secs_f64())
 }
 
+/// Reposts one READ of 4 KiB. With a notification, this thread also does the target's part.
+fn small_transfers(count: usize, notification: Option<&[u8]>) -> Result<()> {
+    let (near, far) = (Side::new()?, Side::new()?);
+    let (peer, remote) = near.meet(&far)?;
+    let piece = Descriptor {
+        local: &near.pool,
+        local_offset: 0,
+        remote: &remote,
+        remote_offset: 0,
+        len: 4096,
+    };
+    let transfer = peer.prepare(Operation::Read, [piece])?;
+    for _ in 0..count {
+        transfer.post(notification)?;
+        if notification.is_some() {
+            // The first poll completes the read, and sends the notification.
+            while transfer.wait_for(Duration::from_nanos(1)).is_pending()
+                && far.engine.wait_for_notifications(Duration::from_nanos(1))?.is_empty()
+            {
+            }
+        }
+        transfer.wait()?;
+    }
+    Ok(())
+}
+
 /// The best of several tries, with a NIC for each worker. The caller sleeps, and so takes no core.
 fn operations_per_second_with(workers: usize) -> Result<f64> {
     let mut settings = Settings::default();
@@ -266,11 +292,13 @@ fn main() -> Result<()> {
     if std::env::args().any(|word| word == "--footprint") {
         return footprint();
     }
-    if let Some(total) = std::env::args().skip_while(|word| word != "--operations").nth(1) {
-        let total = total
-            .parse()
-            .map_err(|_| slingrail::Error::InvalidArgument("--operations takes a number".into()))?;
+    let count_of = |flag| std::env::args().skip_while(|word| word != flag).nth(1)?.parse().ok();
+    if let Some(total) = count_of("--operations") {
         return operations_per_second(total).map(drop);
+    } else if let Some(count) = count_of("--small") {
+        return small_transfers(count, None);
+    } else if let Some(count) = count_of("--notified") {
+        return small_transfers(count, Some(b"request 7"));
     }
     println!(
         "million operations a second on one core: {:.1}",

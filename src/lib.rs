@@ -36,10 +36,10 @@ pub mod diagnostics;
 mod engine;
 mod error;
 mod fabric;
-mod handover;
 #[cfg(feature = "plugin")]
 mod nixl;
 mod plan;
+mod progress;
 mod rail;
 mod request;
 mod route;
@@ -52,7 +52,6 @@ pub mod vmm;
 mod wire;
 mod worker;
 
-pub use control::Notification;
 pub use device::{Device, DeviceBuffer, DeviceError, Memory, Runtime, RuntimeInfo};
 pub use engine::{
     Descriptor, Engine, Heap, HostBuffer, Path, Peer, RailInfo, Region, RemoteRegion, Repeat, Slot,
@@ -60,7 +59,7 @@ pub use engine::{
 };
 pub use error::{Error, Result};
 pub use plan::{Operation, Pattern};
-pub use route::Estimate;
+pub use request::{Estimate, Notification};
 pub use settings::{GpuPath, Overflow, Settings, TrafficClass};
 #[cfg(fuzzing)]
 pub use simulation::fuzz;

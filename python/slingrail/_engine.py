@@ -1,6 +1,5 @@
 """The engine."""
 
-import time
 import weakref
 from typing import Any, NamedTuple
 
@@ -41,6 +40,8 @@ class Engine(Closing):
         self._resource = self._open = _process.OpenEngine(self._native)
         when_collected(self, self._open.close_soon)
         self._peers: weakref.WeakValueDictionary[bytes, Peer] = weakref.WeakValueDictionary()
+        self._number = next(_events.numbers)
+        weakref.finalize(self, _events.forget, self._number).atexit = False
         self.name: str = name
 
     @property
@@ -90,13 +91,15 @@ class Engine(Closing):
 
         If there are none, it waits for up to `timeout` seconds, or for ever if that is `None`.
         """
-        began, time_limit = time.monotonic(), _arguments.seconds(timeout)
-        while not (arrived := self._native.notifications()):
-            waited = time.monotonic() - began
-            if waited >= time_limit:
-                break
-            time.sleep(min(waited / 16, 0.001))
-        return [Notification(*it) for it in arrived]
+        return [Notification(*it) for it in self._native.notifications(_arguments.seconds(timeout))]
+
+    async def next_notifications(self) -> list[Notification]:
+        """As `notifications(timeout=None)`, for asyncio. Cancelling the task loses none."""
+        while True:
+            with _events.awaiting(self._number) as event:
+                if arrived := self._native.watch_notifications(self._number):
+                    return [Notification(*it) for it in arrived]
+                await event.wait()
 
     @property
     def rails(self) -> dict[str, dict[str, int]]:

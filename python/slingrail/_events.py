@@ -1,10 +1,13 @@
 """Brings the engines' log lines, and the completions of awaited transfers, into Python."""
 
+import asyncio
+import contextlib
+import itertools
 import logging
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from . import _arguments, _native
 
@@ -12,6 +15,25 @@ logger = logging.getLogger("slingrail")
 
 # Completion callbacks, by the number that was passed to `Transfer.watch`.
 waiters: dict[int, Callable[[], None]] = {}
+numbers = itertools.count()
+# The asyncio events to set, each with its loop, when the native side reports that number.
+_awaited: dict[int, dict[asyncio.Event, asyncio.AbstractEventLoop]] = {}
+
+
+@contextlib.contextmanager
+def awaiting(number: int) -> Iterator[asyncio.Event]:
+    """An event that is set once `number` is reported. Tasks of any loop can await one number."""
+    event, events = asyncio.Event(), _awaited.setdefault(number, {})
+    events[event] = asyncio.get_running_loop()
+    try:
+        yield event
+    finally:
+        del events[event]
+
+
+def forget(number: int) -> None:
+    """Nobody will await `number` again."""
+    _awaited.pop(number, None)
 
 
 def start_thread(work: Callable[[], None]) -> None:
@@ -44,3 +66,6 @@ def deliver() -> None:
     for number in ended:
         if waiter := waiters.pop(number, None):
             waiter()
+        for event, loop in _awaited.get(number, {}).copy().items():
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(event.set)

@@ -1,9 +1,6 @@
 """A planned transfer."""
 
-import asyncio
-import contextlib
 import functools
-import itertools
 from collections.abc import Generator
 from typing import Any
 
@@ -17,7 +14,6 @@ from ._streams import After, Stream, raw, to_follow
 # For each transfer, the resources whose `close` waits for it, and the handles that it needs. This
 # global keeps them alive if a running `Transfer` is garbage-collected.
 _needs: dict[_native.Transfer, tuple[tuple[Resource, ...], object]] = {}
-_numbers = itertools.count()
 
 
 def _forget(native: _native.Transfer) -> None:
@@ -94,22 +90,16 @@ class Transfer(Handle):
 
     def __await__(self) -> Generator[Any, None, None]:
         """As `wait`. Cancelling the task that awaits it leaves the transfer running."""
-        loop, ended, number = asyncio.get_running_loop(), asyncio.Event(), next(_numbers)
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(ended.set)
-
+        number = next(_events.numbers)
         try:
             while True:
-                _events.waiters[number] = wake
-                if self._native.watch(number):
-                    yield from ended.wait().__await__()
-                    ended.clear()
-                elif self.done():
-                    return
+                with _events.awaiting(number) as ended:
+                    if self._native.watch(number):
+                        yield from ended.wait().__await__()
+                    elif self.done():
+                        return
         finally:
-            _events.waiters.pop(number, None)
+            _events.forget(number)
 
     def cancel(self) -> None:
         """Stops the transfer, which can be reposted. Returns once it cannot touch our memory."""
@@ -129,7 +119,7 @@ class Transfer(Handle):
     def __del__(self) -> None:
         native = self._native
         if native.is_running():
-            number = next(_numbers)
+            number = next(_events.numbers)
             _events.waiters[number] = functools.partial(_forget, native)
             if native.watch(number):
                 return

@@ -1,13 +1,18 @@
 //! Engines and peers.
 
 use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+use std::task::{Poll, Waker};
+use std::time::Instant;
 
 use pyo3::prelude::*;
-use slingrail::{Counters, Settings};
+use slingrail::{Counters, Notification, Settings};
 
 use crate::closable::Closable;
 use crate::errors::Result;
+use crate::events::CompletionWaker;
 use crate::streams::{self, RawStream};
+use crate::transfer::{SIGNAL_INTERVAL, duration};
 
 fn named(counters: Counters) -> HashMap<&'static str, u64> {
     HashMap::from([
@@ -21,8 +26,16 @@ fn named(counters: Counters) -> HashMap<&'static str, u64> {
     ])
 }
 
+/// Each notification's sender and message.
+type Pairs = Vec<(String, Vec<u8>)>;
+
+fn pairs(notifications: Vec<Notification>) -> Pairs {
+    notifications.into_iter().map(|it| (it.sender, it.message)).collect()
+}
+
+/// The waker is that of all who await its notifications.
 #[pyclass(frozen)]
-pub struct Engine(pub Closable<slingrail::Engine>);
+pub struct Engine(pub Closable<slingrail::Engine>, OnceLock<Waker>);
 
 #[pymethods]
 impl Engine {
@@ -31,7 +44,7 @@ impl Engine {
         let mut settings = Settings::default();
         given.iter().try_for_each(|(name, value)| settings.set(name, value))?;
         let engine = py.detach(|| slingrail::Engine::new(name, settings))?;
-        Ok(Self(Closable::new(engine, "the engine has")))
+        Ok(Self(Closable::new(engine, "the engine has"), OnceLock::new()))
     }
 
     fn metadata(&self) -> Result<Vec<u8>> {
@@ -56,9 +69,31 @@ impl Engine {
         Ok(Peer(Closable::new(peer, "the peer has")))
     }
 
-    fn notifications(&self, py: Python) -> Result<Vec<(String, Vec<u8>)>> {
-        let arrived = py.detach(|| Result::Ok(self.0.get()?.notifications()))?;
-        Ok(arrived.into_iter().map(|it| (it.sender, it.message)).collect())
+    /// Waits for up to `seconds` if there are none.
+    fn notifications(&self, py: Python, seconds: f64) -> Result<Pairs> {
+        if seconds <= 0.0 {
+            return py.detach(|| Ok(pairs(self.0.get()?.notifications())));
+        }
+        let (timeout, began) = (duration(seconds), Instant::now());
+        loop {
+            let left = timeout.saturating_sub(began.elapsed());
+            let arrived = py.detach(|| {
+                Result::Ok(self.0.get()?.wait_for_notifications(left.min(SIGNAL_INTERVAL))?)
+            })?;
+            if !arrived.is_empty() || left <= SIGNAL_INTERVAL {
+                return Ok(pairs(arrived));
+            }
+            py.check_signals()?;
+        }
+    }
+
+    /// If there are none, `number` is among the events once there are. It is the same at each call.
+    fn watch_notifications(&self, py: Python, number: u64) -> Result<Pairs> {
+        let waker = self.1.get_or_init(|| Arc::new(CompletionWaker(number)).into());
+        py.detach(|| match self.0.get()?.poll_notifications(waker) {
+            Poll::Ready(arrived) => Ok(pairs(arrived?)),
+            Poll::Pending => Ok(Vec::new()),
+        })
     }
 
     fn rails(&self, py: Python) -> Result<Vec<(String, HashMap<&'static str, u64>)>> {

@@ -1,7 +1,7 @@
 //! Reassembles one remote initiator's notifications from fragments, each once and in order.
 
-use super::inbox::{Inbox, Notification, cost};
-use crate::wire::{self, Ack, Fragment, MAX_NOTE_BYTES, Nack, Position};
+use crate::request::{Inbox, cost};
+use crate::wire::{Ack, Fragment, MAX_NOTE_BYTES, Nack, Position};
 
 #[derive(Default)]
 pub(super) struct Assembler {
@@ -14,7 +14,7 @@ pub(super) struct Assembler {
 }
 
 impl Assembler {
-    pub fn take(&mut self, fragment: Fragment, bytes: &[u8], inbox: &Inbox) {
+    pub fn take(&mut self, initiator: u64, fragment: Fragment, bytes: &[u8], inbox: &Inbox) {
         let Fragment { at, total, held, attempt } = fragment;
         let total = total as usize;
         if total > MAX_NOTE_BYTES || at.offset as usize + bytes.len() > total || at.note == u64::MAX
@@ -52,12 +52,7 @@ impl Assembler {
         self.next = fragment.end(bytes.len());
         if let Some((mut note, _)) = self.partial.take_if(|(note, _)| note.len() == total) {
             note.shrink_to_fit();
-            match wire::decode_note(note) {
-                Some((sender, message)) => {
-                    inbox.deliver(Notification { sender, message }, cost(total))
-                }
-                None => inbox.unreserve(cost(total)),
-            }
+            inbox.deliver(initiator, note);
         }
     }
 
@@ -85,11 +80,12 @@ impl Assembler {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire;
 
     fn offer(assembler: &mut Assembler, inbox: &Inbox, note: u64, attempt: u32, message: &[u8]) {
         let (bytes, at) = (wire::encode_note("", message), Position { note, offset: 0 });
         let fragment = Fragment { at, total: bytes.len() as u32, held: note as u32, attempt };
-        assembler.take(fragment, &bytes, inbox);
+        assembler.take(1, fragment, &bytes, inbox);
     }
 
     fn messages(inbox: &Inbox) -> Vec<Vec<u8>> {

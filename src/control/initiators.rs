@@ -7,18 +7,15 @@ use std::time::{Duration, Instant};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::assembler::Assembler;
-use super::inbox::Inbox;
 use super::keys::Keys;
 use super::outbox::Outbox;
 use crate::rail::RailAttributes;
-use crate::request::Clock;
-use crate::request::{Command, Payload, Port};
-use crate::route::LocalRegion;
+use crate::request::{Clock, Command, Inbox, LocalRegion, Payload, Port};
 use crate::sys::bits;
 use crate::wire::{self, Body, Credentials, Generation, Head, MAX_PEERS, Reply};
 
 /// Far longer than any sender retransmits, so that forgetting an initiator duplicates no notification.
-const INITIATOR_LIFETIME: Duration = Duration::from_secs(3600);
+pub(super) const INITIATOR_LIFETIME: Duration = Duration::from_secs(3600);
 
 struct RemoteInitiator {
     epoch: u64,
@@ -138,10 +135,11 @@ impl RemoteInitiators {
             | Body::Read(_)
             | Body::Offer(_)
             | Body::Gather(_)
-            | Body::BounceDone { .. } => self.cut_off(id, out),
+            | Body::BounceDone { .. }
+            | Body::Notify { .. } => self.cut_off(id, out),
             Body::Note(fragment) => {
                 initiator.control = Some(port);
-                initiator.notes.take(fragment, tail, &self.inbox);
+                initiator.notes.take(id, fragment, tail, &self.inbox);
                 if self.owed.last() != Some(&id) {
                     self.owed.push(id);
                 }
@@ -252,6 +250,11 @@ impl RemoteInitiators {
         initiator.notes.end_epoch(&self.inbox);
     }
 
+    fn forget(&mut self, id: u64) {
+        self.by_instance.remove(&id);
+        self.inbox.forget(id);
+    }
+
     pub fn on_evicted(&mut self, id: u64, out: &mut Outbox) {
         let Some(initiator) = self.by_instance.get_mut(&id) else { return };
         let is_last = |eviction: &mut Box<Eviction>| {
@@ -259,7 +262,7 @@ impl RemoteInitiators {
             eviction.awaited == 0
         };
         match initiator.eviction.take_if(is_last) {
-            Some(eviction) if eviction.then_forget => drop(self.by_instance.remove(&id)),
+            Some(eviction) if eviction.then_forget => self.forget(id),
             Some(eviction) => eviction
                 .probes
                 .into_iter()
@@ -393,7 +396,7 @@ impl RemoteInitiators {
             self.short.remove(&id);
             match self.by_instance.get_mut(&id).and_then(|initiator| initiator.eviction.as_mut()) {
                 Some(eviction) => eviction.then_forget = true,
-                None => drop(self.by_instance.remove(&id)),
+                None => self.forget(id),
             }
         }
     }

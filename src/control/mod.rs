@@ -11,33 +11,30 @@
 #![forbid(unsafe_code)]
 
 mod assembler;
-mod inbox;
 mod initiators;
 mod keys;
 mod outbox;
 mod session;
 mod sessions;
+mod totals;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub(crate) use self::inbox::Inbox;
-pub use self::inbox::Notification;
 use self::initiators::RemoteInitiators;
 pub(crate) use self::session::Trigger;
 use self::session::{Context, Session};
 use self::sessions::Sessions;
+use self::totals::EngineTotals;
 use crate::error::{Error, Result};
 use crate::rail::{RailAttributes, Role};
-use crate::request::Clock;
-use crate::request::{Command, Port, WorkerEvent};
-use crate::route::{Job, Lane, LocalRegion, PeerInfo};
-use crate::status::Counters;
-use crate::status::{EngineStatus, PeerStatus};
+use crate::request::{Clock, Command, Inbox, Job, LoadedPeer, LocalRegion, Port, WorkerEvent};
+use crate::route::{Lane, PeerInfo};
+use crate::status::PeerStatus;
 use crate::sys::bits;
 use crate::wire::{Body, Credentials, EngineMetadata};
 
-pub(crate) const WATCH_INTERVAL: Duration = Duration::from_millis(5);
+const WATCH_INTERVAL: Duration = Duration::from_millis(5);
 const LONGEST_WATCH_INTERVAL: Duration = Duration::from_millis(200);
 /// Added to the interval for each peer and transfer, so that checking deadlines takes a fixed share
 /// of the time.
@@ -45,6 +42,34 @@ const WATCH_INTERVAL_EACH: Duration = Duration::from_micros(1);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a remote initiator has to return a revoked lease before its links are cut.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// An input that can be queued for whichever thread runs the control plane.
+pub(crate) enum ControlEvent {
+    /// With a trigger, the job moves nothing until the event for that has come.
+    Start(Arc<Job>, Option<Vec<u8>>, Option<Trigger>),
+    Trigger(Trigger, Result<()>),
+    /// A caller that awaits the job has nothing else to do, and can copy a slice as worker 0.
+    Lend(Arc<Job>),
+    Worker(WorkerEvent),
+    /// Time has passed. The set of workers is that of those inside one call for long.
+    Tick {
+        blocked_workers: u64,
+    },
+}
+
+impl ControlEvent {
+    /// Ends the request that the event would have started, since the control plane has closed.
+    pub fn refuse(self) {
+        match self {
+            Self::Start(job, ..) => job.finish(Err(Error::Closed)),
+            Self::Worker(WorkerEvent::HandOver(request)) => {
+                request.job.exit_fast_path();
+                request.job.finish(Err(Error::Closed));
+            }
+            _ => {}
+        }
+    }
+}
 
 /// A deregistration that waits for all access to the region to stop.
 pub(crate) struct Deregistration {
@@ -83,10 +108,27 @@ impl Control {
     }
 
     pub fn tick(&mut self, now: Instant) {
-        self.context.clock.tick(now);
+        let Self { sessions, context, .. } = self;
+        let gap = now.saturating_duration_since(context.clock.real());
+        context.clock.tick(now);
+        if let Some(error) = session::suspension_error(gap) {
+            sessions.with_working(|session| session.on_long_suspension(&error, context));
+        }
     }
 
-    pub fn take(&mut self, report: WorkerEvent) {
+    pub fn handle(&mut self, event: ControlEvent) {
+        match event {
+            ControlEvent::Start(job, note, trigger) => self.start(job, note, trigger),
+            ControlEvent::Trigger(trigger, result) => self.on_trigger(trigger, result),
+            ControlEvent::Lend(job) => self.lend(&job),
+            ControlEvent::Worker(event) => self.take(event),
+            ControlEvent::Tick { blocked_workers } => {
+                self.context.blocked_workers = blocked_workers
+            }
+        }
+    }
+
+    fn take(&mut self, event: WorkerEvent) {
         let Self { sessions, initiators, context, rails, .. } = self;
         // Nothing tells the sender of datagrams that a reply to it was lost.
         let has_datagrams = |port: Port| {
@@ -94,7 +136,7 @@ impl Control {
                 |rail: &&RailAttributes| (rail.worker, rail.place) == (port.worker, port.place);
             rails.iter().find(is_its).is_some_and(|rail| rail.role == Role::Hardware)
         };
-        match report {
+        match event {
             WorkerEvent::Received { port, head, tail } => match head.body {
                 Body::Reply(reply) => sessions.on_reply(&head, reply, &tail, context),
                 _ => initiators.on_request(
@@ -129,6 +171,12 @@ impl Control {
             }
             WorkerEvent::Ended(ended) => {
                 sessions.with(ended.opening.peer, |session| session.on_ended(ended, context));
+            }
+            // A session lasts for as long as it has requests on the fast path.
+            WorkerEvent::HandOver(request) => {
+                sessions.with(request.job.peer.metadata.instance, |session| {
+                    session.take_over(request, context)
+                });
             }
             WorkerEvent::Broken { opening, fault } => {
                 sessions.with(opening.peer, |session| session.on_broken(opening, fault, context));
@@ -175,33 +223,23 @@ impl Control {
         self.sessions.working().next().is_some()
     }
 
-    pub fn rail_counters(&self) -> &[Counters] {
-        &self.context.counters
+    /// Whether something has happened so recently that its deadlines are close.
+    pub fn is_busy(&self) -> bool {
+        self.period() == Some(WATCH_INTERVAL)
     }
 
-    pub fn peer_counters(&self) -> impl Iterator<Item = (&PeerInfo, Counters)> {
-        self.sessions.loaded().map(|session| (&*session.peer_info, session.counters))
+    pub fn totals(&self) -> EngineTotals {
+        let mut totals = self.context.ended.clone();
+        self.sessions.all().for_each(|session| totals.add(session));
+        totals
     }
 
-    /// The part of the engine's status that the control plane knows.
-    pub fn status(&self) -> EngineStatus {
-        let mut transfers = self.context.transfers;
-        for running in self.sessions.working().map(Session::transfers) {
-            transfers.running += running.running;
-            transfers.running_bytes = transfers.running_bytes.saturating_add(running.running_bytes);
-        }
-        let peer = |session: &Session| PeerStatus {
-            name: session.peer_info.name(),
-            transfers: session.transfers(),
-            counters: session.counters,
+    pub fn peers(&self) -> Vec<PeerStatus> {
+        let peer = |session: &Session| {
+            let (name, transfers) = (session.peer_info.name(), session.transfers());
+            PeerStatus { name, transfers, counters: session.state.totals().counters() }
         };
-        let (latency, peers) =
-            (self.context.latency.clone(), self.sessions.loaded().map(peer).collect());
-        EngineStatus { transfers, latency, peers, ..EngineStatus::default() }
-    }
-
-    pub fn counters_of(&self, peer_info: &PeerInfo) -> Counters {
-        self.sessions.of(peer_info).map(|session| session.counters).unwrap_or_default()
+        self.sessions.loaded().map(peer).collect()
     }
 
     /// A peer that is loaded already keeps its lanes.
@@ -209,7 +247,7 @@ impl Control {
         &mut self,
         metadata: EngineMetadata,
         lanes: Result<Vec<Lane>>,
-    ) -> Result<Arc<PeerInfo>> {
+    ) -> Result<Arc<LoadedPeer>> {
         self.sessions.add(&self.rails, metadata, lanes, &mut self.context)
     }
 
@@ -217,41 +255,40 @@ impl Control {
     /// false.
     ///
     /// Returns whether that was the peer's last handle.
-    pub fn remove_peer(&mut self, peer_info: &Arc<PeerInfo>) -> bool {
+    pub fn remove_peer(&mut self, peer: &Arc<LoadedPeer>) -> bool {
         let remove = |session: &mut Session| {
-            session.remove(peer_info, &mut self.context);
+            session.remove(peer, &mut self.context);
             session.handles == 0
         };
-        self.sessions.with(peer_info.metadata.instance, remove).unwrap_or(true)
+        self.sessions.with(peer.metadata.instance, remove).unwrap_or(true)
     }
 
-    pub fn is_in_use(&self, peer_info: &Arc<PeerInfo>) -> bool {
-        let is_its = |job: &Job| Arc::ptr_eq(&job.peer_info, peer_info);
-        self.sessions.of(peer_info).is_some_and(|session| session.has_request(is_its))
+    pub fn is_in_use(&self, peer: &Arc<LoadedPeer>) -> bool {
+        let is_its = |job: &Job| Arc::ptr_eq(&job.peer, peer);
+        peer.state.routes.is_draining()
+            || self.sessions.of(peer).is_some_and(|session| session.has_request(is_its))
     }
 
-    /// With a `trigger`, the job moves nothing until `on_trigger` is called for that.
-    pub fn start(&mut self, job: Arc<Job>, note: Option<Vec<u8>>, trigger: Option<Trigger>) {
-        match self.sessions.schedule(job.peer_info.metadata.instance) {
+    fn start(&mut self, job: Arc<Job>, note: Option<Vec<u8>>, trigger: Option<Trigger>) {
+        match self.sessions.schedule(job.peer.metadata.instance) {
             Some(session) => session.start(job, note, trigger, &mut self.context),
             None => job.finish(Err(Error::Cancelled(Job::PEER_REMOVED))),
         }
     }
 
-    pub fn on_trigger(&mut self, trigger: Trigger, result: Result<()>) {
+    fn on_trigger(&mut self, trigger: Trigger, result: Result<()>) {
         self.sessions
             .with(trigger.peer, |session| session.on_trigger(trigger, result, &mut self.context));
     }
 
-    /// Gives worker 0 a slice of the job, for an otherwise idle caller that awaits the job to copy.
-    pub fn lend(&mut self, job: &Job) {
+    fn lend(&mut self, job: &Job) {
         self.sessions
-            .with(job.peer_info.metadata.instance, |session| session.lend(job, &mut self.context));
+            .with(job.peer.metadata.instance, |session| session.lend(job, &mut self.context));
     }
 
     /// The job has stopped once it is no longer running.
     pub fn cancel(&mut self, job: &Job, reason: &'static str) {
-        self.sessions.with(job.peer_info.metadata.instance, |session| {
+        self.sessions.with(job.peer.metadata.instance, |session| {
             session.cancel(job, Error::Cancelled(reason), &mut self.context)
         });
     }
@@ -307,6 +344,7 @@ impl Control {
         self.context.is_closing = true;
         self.sessions.schedule_all();
         self.sessions.with_working(|session| {
+            session.withdraw_routes(&mut self.context);
             session.fail_requests(|_| true, &Error::Closed, &mut self.context)
         });
     }
@@ -327,7 +365,11 @@ impl Control {
 
     /// Whether closing now would cut off an operation or lose a notification.
     pub fn is_unfinished(&self) -> bool {
-        self.sessions.working().any(|session| session.has_request(|_| true) || session.owes_notes())
+        self.sessions.working().any(|session| {
+            session.has_request(|_| true)
+                || session.owes_notes()
+                || session.state.routes.is_draining()
+        })
     }
 
     /// Ends the transfers that are left. The workers have closed, so nothing moves any more.

@@ -1,5 +1,6 @@
 //! The sessions with all peers, and which of them have something to do.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -7,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::session::{Context, Session};
 use crate::error::{Error, Result};
 use crate::rail::RailAttributes;
+use crate::request::LoadedPeer;
 use crate::route::{Lane, PeerInfo};
 use crate::wire::{EngineMetadata, Head, MAX_PEERS, Reply};
 
@@ -27,29 +29,32 @@ impl Sessions {
         metadata: EngineMetadata,
         lanes: Result<Vec<Lane>>,
         context: &mut Context,
-    ) -> Result<Arc<PeerInfo>> {
-        let (instance, secret) = (metadata.instance, metadata.secret);
-        let lanes = match self.by_instance.get(&instance) {
-            Some(known) if known.peer_info.metadata == metadata => known.peer_info.lanes.clone(),
-            Some(_) => {
+    ) -> Result<Arc<LoadedPeer>> {
+        let count = self.by_instance.len();
+        let session = match self.by_instance.entry(metadata.instance) {
+            Entry::Occupied(known) if known.get().peer_info.metadata == metadata => {
+                known.into_mut()
+            }
+            Entry::Occupied(_) => {
                 return Err(Error::Metadata(
                     "it differs from what the same engine exported before; export it again".into(),
                 ));
             }
-            None => {
-                Error::check_limit("the number of peers", MAX_PEERS, self.by_instance.len() + 1)
-                    .and(lanes)?
+            Entry::Vacant(new) => {
+                let lanes =
+                    Error::check_limit("the number of peers", MAX_PEERS, count + 1).and(lanes)?;
+                self.by_secret.insert(metadata.secret, metadata.instance);
+                new.insert(Session::new(Arc::new(PeerInfo::new(rails, metadata, lanes)), context))
             }
         };
-        let peer_info = Arc::new(PeerInfo::new(rails, metadata, lanes));
-        let session = self
-            .by_instance
-            .entry(instance)
-            .or_insert_with(|| Session::new(peer_info.clone(), context));
-        self.by_secret.insert(secret, instance);
         session.handles += 1;
         session.undelivered = None;
-        Ok(peer_info)
+        let (info, state) = (session.peer_info.clone(), session.state.clone());
+        Ok(Arc::new(LoadedPeer { info, state, is_removed: false.into() }))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Session> {
+        self.by_instance.values()
     }
 
     pub fn of(&self, peer_info: &PeerInfo) -> Option<&Session> {
@@ -126,6 +131,7 @@ impl Sessions {
                 session.on_idle(context);
                 if session.handles == 0 {
                     session.reset(context);
+                    context.ended.add(session);
                     self.by_secret.remove(&session.peer_info.metadata.secret);
                     self.by_instance.remove(&id);
                 }

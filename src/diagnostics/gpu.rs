@@ -5,8 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::load;
-use crate::device::Memory;
-use crate::device::{Chunk, Device, DeviceBuffer, Runtime};
+use crate::device::{Chunk, Device, DeviceBuffer, Memory, Runtime};
 use crate::error::{Error, Result};
 use crate::fabric::{
     Access, AddressVector, CompletionQueue, Domain, Endpoint, FabricError, Info, MemoryRange,

@@ -4,11 +4,10 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use super::registrations::{Registrations, Segment};
-use crate::device::Memory;
-use crate::device::{Chunk, Device, DeviceBuffer};
+use crate::device::{Chunk, Device, DeviceBuffer, Memory};
 use crate::fabric::Access;
 use crate::rail::Registration;
-use crate::route::{BounceMemory, BouncePool, OnRenewed};
+use crate::request::{BounceMemory, BouncePool, OnRenewed};
 use crate::sys::blocking::BlockingPool;
 use crate::sys::sync::lock;
 use crate::sys::warnings::Warnings;

@@ -3,20 +3,17 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use super::deadlock::DeadlockWatchdog;
 use super::gpu_resources::Gpus;
 use super::placement::Locality;
-use super::pool::{Staff, WorkerPool};
-use super::progress::ProgressEngine;
 use super::registrations::Registrations;
-use super::slot::WorkerSlot;
 use super::vmm_route::Aliases;
 use super::{cores, exit, monitor};
-use crate::control::{Control, Inbox};
+use crate::control::Control;
 use crate::error::{Error, Result};
-use crate::rail::device::Exporter;
+use crate::progress::{DeadlockWatchdog, ProgressEngine, Sharing};
+use crate::rail::device::{Exporter, Importer};
 use crate::rail::{self, Opened, RailAttributes, Role};
-use crate::request::Clock;
+use crate::request::{Clock, Inbox};
 use crate::settings::Settings;
 use crate::sys::blocking::BlockingPool;
 use crate::sys::fork;
@@ -26,7 +23,9 @@ use crate::wire::{self, Credentials, MAX_NOTIFICATION_BYTES};
 use crate::worker::Worker;
 
 pub(super) struct Core {
-    pub pool: Arc<WorkerPool>,
+    pub progress: Arc<ProgressEngine>,
+    pub exporter: Arc<Exporter>,
+    pub importer: Arc<Importer>,
     pub name: String,
     pub credentials: Credentials,
     pub settings: Settings,
@@ -34,7 +33,6 @@ pub(super) struct Core {
     pub registrations: Vec<Arc<Registrations>>,
     pub aliases: Aliases,
     pub locality: Locality,
-    pub inbox: Arc<Inbox>,
     pub gpus: Gpus,
     pub warnings: Warnings,
     pub deadlock_watchdog: DeadlockWatchdog,
@@ -72,30 +70,31 @@ impl Core {
         let locality = Locality::new(&settings, &rails)?;
 
         let clock = Clock::new(Instant::now(), settings.timeout);
-        let slots = Worker::share(opened, credentials, clock)
-            .map(WorkerSlot::new)
-            .collect::<Result<_, _>>();
-        let slots = slots.map_err(Error::system("make an event descriptor"))?;
         let inbox = Arc::new(
             Inbox::new(settings.notification_limit).with_overflow(settings.notification_overflow),
         );
-        let progress = ProgressEngine::new(
-            Control::new(credentials, rails.clone(), inbox.clone(), clock),
-            slots,
-        );
-        let staff = match (message_workers(&rails) >> 1).count_ones() {
-            _ if !settings.progress_thread => Staff::One,
-            ..=1 => Staff::Few,
-            _ => Staff::Many,
-        };
+        let control = Control::new(credentials, rails.clone(), inbox.clone(), clock);
         let cpus = |worker| locality.cpus_near(rails.iter().filter(|rail| rail.worker == worker));
-        let exporter = Exporter::new(&rails, credentials.secret);
-        let pool = WorkerPool::start(progress, exporter, blocking_pool, staff, cpus)?;
-        exit::close_at_exit(&pool);
-        monitor::start(&pool, name, &rails, &inbox);
+        let workers = Worker::share(opened, credentials, inbox.clone(), clock).zip((0..).map(cpus));
+        let sharing = Sharing {
+            may_spin: settings.progress_thread,
+            is_short_of_cores: (message_workers(&rails) >> 1).count_ones() <= 1,
+        };
+        let progress = ProgressEngine::start(control, workers, inbox, blocking_pool, sharing)?;
+        let (exporter, importer) =
+            (Exporter::new(&rails, credentials.secret), Importer::new(&progress.blocking_pool));
+        monitor::start(&progress, name, &rails);
+        let device_rail = (exporter.clone(), importer.clone());
+        progress.at_close(move || {
+            device_rail.1.close();
+            device_rail.0.close();
+        });
+        exit::close_at_exit(&progress);
         let (name, (gpus, warnings, deadlock_watchdog)) = (name.into(), Default::default());
         Ok(Self {
-            pool,
+            progress,
+            exporter,
+            importer,
             name,
             credentials,
             settings,
@@ -103,7 +102,6 @@ impl Core {
             registrations,
             aliases: Aliases::default(),
             locality,
-            inbox,
             gpus,
             warnings,
             deadlock_watchdog,
@@ -114,13 +112,13 @@ impl Core {
     /// Fails in a forked child, where any of the engine's locks may be held for good.
     #[inline]
     pub fn check_not_inherited(&self) -> Result<()> {
-        if self.pool.progress.is_inherited() { Err(Error::Closed) } else { Ok(()) }
+        if self.progress.is_inherited() { Err(Error::Closed) } else { Ok(()) }
     }
 
     /// Called as a handle is dropped. In a forked child, leaks the engine and the handle's `part`,
     /// whose files, sockets and registrations are the parent's, and returns true.
     pub fn leak_if_inherited<T>(self: &Arc<Self>, part: &Arc<T>) -> bool {
-        let is_inherited = self.pool.progress.is_inherited();
+        let is_inherited = self.progress.is_inherited();
         if is_inherited {
             std::mem::forget((self.clone(), part.clone()));
         }

@@ -6,7 +6,7 @@
 use std::sync::{Arc, Mutex, Once, Weak};
 use std::time::Duration;
 
-use super::pool::WorkerPool;
+use crate::progress::ProgressEngine;
 use crate::sys::fork::{self, PerProcess};
 use crate::sys::process;
 use crate::sys::sync::lock;
@@ -15,16 +15,16 @@ use crate::sys::sync::lock;
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 
 /// The open engines, each with its pid, in case a child was made without running the fork handlers.
-type Open = Vec<(u32, Weak<WorkerPool>)>;
+type Open = Vec<(u32, Weak<ProgressEngine>)>;
 
 static OPEN: PerProcess<Mutex<Open>> = PerProcess::new();
 
-pub(super) fn close_at_exit(pool: &Arc<WorkerPool>) {
+pub(super) fn close_at_exit(progress: &Arc<ProgressEngine>) {
     static HANDLER: Once = Once::new();
     fork::delayed(|| HANDLER.call_once(|| process::at_exit(close_all)));
     let mut open = lock(OPEN.get());
-    open.retain(|(_, pool)| pool.strong_count() > 0);
-    open.push((std::process::id(), Arc::downgrade(pool)));
+    open.retain(|(_, progress)| progress.strong_count() > 0);
+    open.push((std::process::id(), Arc::downgrade(progress)));
 }
 
 /// Handlers run in reverse order, and the GPU runtime may have added its own since ours.
@@ -36,9 +36,9 @@ pub(super) fn close_before_gpu_runtime() {
 extern "C" fn close_all() {
     let Ok(mut open) = OPEN.get().try_lock() else { return };
     open.retain(|(owner, _)| *owner == std::process::id());
-    for pool in open.drain(..).filter_map(|(_, pool)| pool.upgrade()) {
+    for progress in open.drain(..).filter_map(|(_, progress)| progress.upgrade()) {
         let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(move || {
-            pool.close(Some(TIME_LIMIT))
+            progress.close(Some(TIME_LIMIT))
         }));
     }
 }

@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 
 use super::bounce_memory::{GpuSlots, SLOT_BYTES};
 use super::core::{Core, message_workers};
-use super::progress::HOME;
 use crate::device::Device;
 use crate::error::Result;
+use crate::progress::EXPRESS_WORKER;
 use crate::rail::Role;
-use crate::route::BouncePool;
+use crate::request::BouncePool;
 use crate::settings::GpuPath;
 use crate::sys::bits;
 use crate::sys::sync::lock;
@@ -38,24 +38,22 @@ impl Core {
     }
 
     fn equip(&self, device: &Device, near: u64) -> Result<Equipped> {
-        let (pool, path) = (&self.pool, self.settings.gpu_path);
+        let (progress, path) = (&self.progress, self.settings.gpu_path);
         let workers = if path == GpuPath::Direct { 0 } else { message_workers(&self.rails) };
         let copies = |worker| {
             Ok((
                 worker,
-                GpuResource::Copies(Box::new(StreamCopies::new(device, &pool.blocking_pool)?)),
+                GpuResource::Copies(Box::new(StreamCopies::new(device, &progress.blocking_pool)?)),
             ))
         };
         let mut resource = bits::members(workers).map(copies).collect::<Result<Vec<_>>>()?;
-        let maps = path != GpuPath::Staged && pool.exporter.open(&pool.blocking_pool);
+        let maps = path != GpuPath::Staged && self.exporter.open(&progress.blocking_pool);
         if maps {
             let launcher =
-                GpuLauncher::new(device, &pool.importer, &pool.blocking_pool, &self.warnings)?;
-            resource.push((HOME, GpuResource::Launcher(Box::new(launcher))));
+                GpuLauncher::new(device, &self.importer, &progress.blocking_pool, &self.warnings)?;
+            resource.push((EXPRESS_WORKER, GpuResource::Launcher(Box::new(launcher))));
         }
-        resource
-            .into_iter()
-            .for_each(|(worker, resource)| pool.progress.slots[worker].equip(resource));
+        resource.into_iter().for_each(|(worker, resource)| progress.add_gpu(worker, resource));
 
         let packs = |&rail: &usize| {
             let attributes = self.rails.get(rail);
@@ -72,7 +70,7 @@ impl Core {
         let slots = GpuSlots::new(
             device,
             &self.registrations[rail],
-            &self.pool.blocking_pool,
+            &self.progress.blocking_pool,
             &self.warnings,
         )?;
         let owner = (self.rails[rail].worker, self.rails[rail].place);

@@ -1,26 +1,20 @@
 //! The public API: an engine, and handles to its regions, peers and transfers.
 
 mod bounce_memory;
-mod callers;
 mod core;
 mod cores;
-mod deadlock;
 mod exit;
 mod gpu_resources;
 mod heap;
 mod host_buffer;
 mod monitor;
+mod notifications;
 mod offer;
 mod peer;
 mod placement;
-mod pool;
-mod progress;
 mod region;
 mod register;
 mod registrations;
-mod slot;
-mod spin;
-mod thread;
 mod transfer;
 mod vmm_route;
 
@@ -36,9 +30,7 @@ pub use self::peer::{Descriptor, Peer, Repeat};
 pub use self::region::{Region, RemoteRegion};
 pub use self::register::Path;
 pub use self::transfer::Transfer;
-use crate::control::Notification;
-use crate::device::Device;
-use crate::device::Memory;
+use crate::device::{Device, Memory};
 use crate::error::{Error, Result};
 use crate::fabric::Access;
 use crate::rail::RailAttributes;
@@ -97,7 +89,7 @@ impl Engine {
         let engine = Self(Arc::new(affinity::of_process(|| Core::open(name, settings))?));
         let describe = |rail: &RailInfo| format!("{} ({})", rail.name, rail.provider);
         let names: Vec<_> = engine.rails().iter().map(describe).collect();
-        let threads = engine.0.pool.progress.slots.len();
+        let threads = engine.0.progress.workers();
         logging::info!("engine {name:?} has {threads} threads and the rails {}", names.join(", "));
         Ok(engine)
     }
@@ -198,7 +190,7 @@ impl Engine {
     pub fn add_peer(&self, metadata: &[u8]) -> Result<Peer> {
         self.check_not_inherited()?;
         let metadata = EngineMetadata::decode(metadata)?;
-        let Core { credentials, rails, registrations, pool, .. } = &*self.0;
+        let Core { credentials, rails, registrations, progress, .. } = &*self.0;
         let lanes = pair_rails(
             credentials.instance,
             rails,
@@ -206,49 +198,36 @@ impl Engine {
             |rail, theirs| registrations[rail].registrar.reach(theirs),
             &network::route,
         );
-        let peer_info = pool.with_control(|control| control.add_peer(metadata, lanes))??;
-        let mut rails: Vec<_> = (0..peer_info.lanes.len())
-            .filter(|&lane| !bits::has(peer_info.reserve, lane))
-            .map(|lane| peer_info.rail(lane).name.as_str())
+        let loaded = progress.with_control(|control| control.add_peer(metadata, lanes))??;
+        let mut rails: Vec<_> = (0..loaded.lanes.len())
+            .filter(|&lane| !bits::has(loaded.reserve, lane))
+            .map(|lane| loaded.rail(lane).name.as_str())
             .collect();
         rails.sort_unstable();
         rails.dedup();
-        logging::info!("peer {:?} is reached by {}", peer_info.metadata.name, rails.join(", "));
-        Ok(Peer { core: self.0.clone(), peer_info })
-    }
-
-    /// Takes the notifications that have arrived, each sender's in order. It does not wait.
-    pub fn notifications(&self) -> Vec<Notification> {
-        if self.check_not_inherited().is_err() {
-            return Vec::new();
-        }
-        self.0.pool.poll(None);
-        let (notifications, owes_acks) = self.0.inbox.collect();
-        if owes_acks {
-            let _ = self.0.pool.with_control(|_| ());
-        }
-        notifications
+        logging::info!("peer {:?} is reached by {}", loaded.metadata.name, rails.join(", "));
+        Ok(Peer { core: self.0.clone(), loaded })
     }
 
     /// Waits until the peers have confirmed what [`Peer::notify`] has sent, for up to `timeout`
     /// without progress. Dropping the engine does this too.
     pub fn flush(&self) {
-        self.0.pool.flush();
+        self.0.progress.flush();
     }
 
     /// Whether [`flush`](Self::flush) has nothing to wait for.
     pub fn is_flushed(&self) -> bool {
-        self.0.pool.with_control(|control| control.unconfirmed_bytes() == 0).unwrap_or(true)
+        self.0.progress.with_control(|control| control.unconfirmed_bytes() == 0).unwrap_or(true)
     }
 
     /// Lends the engine this thread for one bounded turn of work. Transfers progress without this too.
     pub fn progress(&self) {
-        self.0.pool.poll(None);
+        self.0.progress.poll(None);
     }
 
     /// The engine's rails, with their counters.
     pub fn rails(&self) -> Vec<RailInfo> {
-        let counters = self.0.pool.with_control(|control| control.rail_counters().to_vec());
+        let counters = self.0.progress.with_control(|control| control.totals().rails);
         describe_rails(&self.0.rails, counters.unwrap_or_default())
     }
 
@@ -257,23 +236,16 @@ impl Engine {
         self.rails()
             .iter()
             .for_each(|rail| logging::info!("rail {}: {:?}", rail.name, rail.counters));
-        let peers = self.0.pool.with_control(|control| {
-            control
-                .peer_counters()
-                .map(|(peer_info, counters)| (peer_info.name(), counters))
-                .collect::<Vec<_>>()
-        });
-        peers
-            .iter()
-            .flatten()
-            .for_each(|(name, counters)| logging::info!("peer {name:?}: {counters:?}"));
+        for peer in self.0.progress.with_control(|control| control.peers()).unwrap_or_default() {
+            logging::info!("peer {:?}: {:?}", peer.name, peer.counters);
+        }
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        if !self.0.leak_if_inherited(&self.0.pool) {
-            self.0.pool.close(None);
+        if !self.0.leak_if_inherited(&self.0.progress) {
+            self.0.progress.close(None);
         }
     }
 }

@@ -9,12 +9,10 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::pool::WorkerPool;
-use crate::control::Inbox;
+use crate::progress::ProgressEngine;
 use crate::rail::RailAttributes;
 use crate::status::{EngineStatus, RailStatus};
 use crate::sys::descriptors::Claim;
-use crate::sys::sync::lock;
 use crate::sys::{fork, logging, process, status_socket};
 
 /// How long a client has to read its answer, and the pause after a failed `accept`.
@@ -29,21 +27,15 @@ impl Drop for Monitor {
     }
 }
 
-pub(super) fn start(
-    pool: &Arc<WorkerPool>,
-    name: &str,
-    rails: &Arc<[RailAttributes]>,
-    inbox: &Arc<Inbox>,
-) {
+pub(super) fn start(progress: &Arc<ProgressEngine>, name: &str, rails: &Arc<[RailAttributes]>) {
     static ENGINES: AtomicU64 = AtomicU64::new(0);
     let (name, number) = (name.to_owned(), ENGINES.fetch_add(1, Relaxed));
-    let (weak, rails, inbox) = (Arc::downgrade(pool), rails.clone(), inbox.clone());
+    let (weak, rails) = (Arc::downgrade(progress), rails.clone());
     let status = move || {
-        let pool = weak.upgrade()?;
-        let (status, counters) = pool
-            .with_control(|control| (control.status(), control.rail_counters().to_vec()))
-            .ok()?;
-        let rail = |it: crate::RailInfo| RailStatus {
+        let progress = weak.upgrade()?;
+        let (totals, peers) =
+            progress.with_control(|control| (control.totals(), control.peers())).ok()?;
+        let rail = |it: super::RailInfo| RailStatus {
             name: it.name,
             provider: it.provider,
             counters: it.counters,
@@ -53,9 +45,11 @@ pub(super) fn start(
             pid: std::process::id(),
             number,
             is_answering: true,
-            notifications: inbox.counts(),
-            rails: super::describe_rails(&rails, counters).into_iter().map(rail).collect(),
-            ..status
+            notifications: progress.inbox.counts(),
+            rails: super::describe_rails(&rails, totals.rails).into_iter().map(rail).collect(),
+            transfers: totals.transfers,
+            latency: totals.latency,
+            peers,
         })
     };
     let open = || -> io::Result<Monitor> {
@@ -64,11 +58,12 @@ pub(super) fn start(
         listener.set_nonblocking(true)?;
         let socket = Arc::new((Claim::new(listener.as_raw_fd()), listener));
         let served = socket.clone();
-        pool.blocking_pool.spawn(move || serve(&served.1, status)).map(|_| Monitor(socket))
+        progress.blocking_pool.spawn(move || serve(&served.1, status)).map(|_| Monitor(socket))
     };
-    *lock(&pool.monitor) = open()
-        .inspect_err(|error| logging::warn!("`slingrail top` will not see this engine: {error}"))
-        .ok();
+    match open() {
+        Ok(monitor) => progress.at_close(move || drop(monitor)),
+        Err(error) => logging::warn!("`slingrail top` will not see this engine: {error}"),
+    }
 }
 
 fn serve(listener: &UnixListener, status: impl Fn() -> Option<EngineStatus>) {

@@ -6,11 +6,10 @@ use std::sync::Arc;
 use super::core::Core;
 use super::region::{Region, RemoteRegion};
 use super::transfer::Transfer;
-use crate::control::Trigger;
 use crate::device::{BusyStreams, Stream};
 use crate::error::{Error, Result};
 use crate::plan::{Operation, Pattern, Piece};
-use crate::route::{JobBuilder, PeerInfo};
+use crate::request::{JobBuilder, LoadedPeer};
 use crate::status::Counters;
 use crate::wire::{Metadata, RegionMetadata};
 
@@ -67,20 +66,20 @@ pub struct Repeat<'a> {
 /// that were sent still arrive.
 pub struct Peer {
     pub(super) core: Arc<Core>,
-    pub(super) peer_info: Arc<PeerInfo>,
+    pub(super) loaded: Arc<LoadedPeer>,
 }
 
 impl Peer {
     /// The name of the peer's engine.
     pub fn name(&self) -> &str {
-        &self.peer_info.metadata.name
+        &self.loaded.metadata.name
     }
 
     /// Loads what [`Region::metadata`] gave the peer.
     pub fn load_region(&self, metadata: &[u8]) -> Result<RemoteRegion> {
         self.core.check_not_inherited()?;
         let metadata = RegionMetadata::decode(metadata)?;
-        if metadata.instance != self.peer_info.metadata.instance {
+        if metadata.instance != self.loaded.metadata.instance {
             let name = self.name();
             return Err(Error::Metadata(format!(
                 "the region is not of this instance of {name:?}; export its engine and regions again"
@@ -108,7 +107,7 @@ impl Peer {
     ) -> Result<Transfer> {
         check_count(expected)?;
         self.core.check_not_inherited()?;
-        let mut builder = JobBuilder::new(&self.peer_info, operation, expected);
+        let mut builder = JobBuilder::new(&self.loaded, operation, expected);
         let (mut descriptors, mut total) = (descriptors.fuse().enumerate(), 0usize);
         let mut next = descriptors.next();
         while let Some((index, first)) = next.take() {
@@ -156,7 +155,7 @@ impl Peer {
         repeats: impl IntoIterator<Item = Repeat<'a>>,
     ) -> Result<Transfer> {
         self.core.check_not_inherited()?;
-        let mut builder = JobBuilder::new(&self.peer_info, operation, 0);
+        let mut builder = JobBuilder::new(&self.loaded, operation, 0);
         let (mut count, mut total) = (0, 0usize);
         for (index, repeat) in repeats.into_iter().enumerate() {
             let Repeat { local, local_offset, remote, remote_offset, pattern } = repeat;
@@ -186,7 +185,7 @@ impl Peer {
         if !Arc::ptr_eq(&local.core, &self.core) {
             return Err(Error::InvalidArgument("a local region belongs to another engine".into()));
         }
-        if remote.instance != self.peer_info.metadata.instance {
+        if remote.instance != self.loaded.metadata.instance {
             return Err(Error::InvalidArgument(format!(
                 "a remote region is not one of peer {:?}",
                 self.name()
@@ -204,7 +203,7 @@ impl Peer {
     pub fn notify(&self, message: &[u8]) -> Result<()> {
         self.core.check_not_inherited()?;
         let note = self.core.seal(message)?;
-        self.core.pool.send(note.len(), |control| control.notify(&self.peer_info, note, None))?
+        self.core.progress.notify(&self.loaded, note)
     }
 
     /// As [`notify`](Self::notify), but the notification is sent only once `streams` have done all
@@ -212,18 +211,15 @@ impl Peer {
     pub fn notify_after(&self, streams: &[Stream], message: &[u8]) -> Result<()> {
         self.core.check_not_inherited()?;
         let Some(streams) = BusyStreams::among(streams)? else { return self.notify(message) };
-        let (pool, trigger, note) =
-            (&self.core.pool, Trigger::new(&self.peer_info), self.core.seal(message)?);
-        pool.with_control(|control| control.notify(&self.peer_info, note, Some(trigger)))??;
-        pool.trigger_after(streams, trigger);
-        Ok(())
+        self.core.progress.notify_after(streams, &self.loaded, self.core.seal(message)?)
     }
 
     /// The totals of our transfers with this peer.
     pub fn counters(&self) -> Counters {
+        // In a forked child, the totals may be locked.
         self.core
-            .pool
-            .with_control(|control| control.counters_of(&self.peer_info))
+            .check_not_inherited()
+            .map(|()| self.loaded.state.totals().counters())
             .unwrap_or_default()
     }
 }
@@ -250,14 +246,14 @@ fn outside(index: usize, descriptor: &Descriptor) -> Error {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        if self.core.leak_if_inherited(&self.peer_info) {
+        if self.core.leak_if_inherited(&self.loaded) {
             return;
         }
-        let pool = &self.core.pool;
-        let was_last = pool.with_control(|control| control.remove_peer(&self.peer_info));
-        pool.drive_until(|control| !control.is_in_use(&self.peer_info));
+        let progress = &self.core.progress;
+        let was_last = progress.with_control(|control| control.remove_peer(&self.loaded));
+        progress.wait_for_control(|control| !control.is_in_use(&self.loaded));
         if let Ok(true) = was_last {
-            pool.importer.forget(self.peer_info.metadata.instance);
+            self.core.importer.forget(self.loaded.metadata.instance);
         }
     }
 }

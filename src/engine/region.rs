@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use super::core::Core;
 use super::register::Path;
-use crate::device::Memory;
-use crate::device::{Alias, Device};
-use crate::route::{LocalRegion, PeerRegion};
+use crate::device::{Alias, Device, Memory};
+use crate::request::{LocalRegion, PeerRegion};
 use crate::wire::Metadata;
 
 /// Registered memory.

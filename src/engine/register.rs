@@ -13,7 +13,7 @@ use crate::device::{Alias, Chunk, Device};
 use crate::error::{Error, Result};
 use crate::fabric::{Access, NIC_IS_FULL, startup};
 use crate::rail::Role;
-use crate::route::LocalRegion;
+use crate::request::LocalRegion;
 use crate::settings::GpuPath;
 use crate::sys::bits;
 use crate::sys::maps::{self, Protection};
@@ -67,7 +67,7 @@ impl Core {
         if len == 0 {
             let empty = LocalRegion::new(address, RegionKind::Host, Vec::new(), 0, None);
             let empty = Arc::new(empty.with_access(access));
-            return self.pool.with_control(|_| (empty, Path::Direct, Vec::new()));
+            return self.progress.with_control(|_| (empty, Path::Direct, Vec::new()));
         }
         let chunks = match &device {
             Some(device) => device.chunks(address, len)?,
@@ -80,7 +80,7 @@ impl Core {
                 )));
             }
         };
-        self.pool.with_control(|_| ())?;
+        self.progress.with_control(|_| ())?;
         let near = self.locality.rails_near(address, device.as_ref());
         let protection =
             if device.is_some() { Protection::PLAIN } else { maps::protection(address, len) };
@@ -130,12 +130,10 @@ impl Core {
         });
         if let Some(device) = region.device.as_ref().filter(|_| region.may_map()) {
             // SAFETY: the caller's promise.
-            unsafe {
-                self.pool.exporter.offer(region.id, device, address, chunks, region.is_read_only)
-            };
+            unsafe { self.exporter.offer(region.id, device, address, chunks, region.is_read_only) };
         }
         let added = self.classify_path(&region, &refusals).and_then(|path| {
-            self.pool.with_control(|control| control.add_region(&region)).map(|()| path)
+            self.progress.with_control(|control| control.add_region(&region)).map(|()| path)
         });
         added.inspect_err(|_| self.withdraw(&region)).map(|path| (region, path, aliases))
     }
@@ -215,13 +213,13 @@ impl Core {
 
     /// Returns once nothing moves in the region any more.
     pub(super) fn withdraw(&self, region: &Arc<LocalRegion>) {
-        let Ok(mut deregistration) = self.pool.with_control(|control| control.withdraw(region))
+        let Ok(mut deregistration) = self.progress.with_control(|control| control.withdraw(region))
         else {
             return;
         };
-        self.pool.drive_until(|control| control.is_withdrawn(&mut deregistration));
+        self.progress.wait_for_control(|control| control.is_withdrawn(&mut deregistration));
         if region.may_map() {
-            self.pool.exporter.withdraw(region.id);
+            self.exporter.withdraw(region.id);
         }
         region.registrations().for_each(|(rail, handle)| self.registrations[rail].remove(handle));
     }

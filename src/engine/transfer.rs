@@ -1,18 +1,16 @@
 //! The handle to a prepared transfer.
 
 use std::fmt;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Poll, Waker};
-use std::time::{Duration, Instant};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use super::core::Core;
-use super::pool::pause;
-use super::progress::ControlEvent;
-use crate::control::Trigger;
 use crate::device::{BusyStreams, Stream};
 use crate::error::Result;
-use crate::route::{Estimate, Job, Meter};
+use crate::request::{Estimate, Job, Meter};
 use crate::sys::bits;
 
 /// A planned transfer. Dropping it cancels it.
@@ -31,7 +29,7 @@ impl Transfer {
         self.core.check_not_inherited()?;
         let note = notification.map(|message| self.core.seal(message)).transpose()?;
         self.job.begin()?;
-        self.core.pool.post(&self.job, note);
+        self.core.progress.post(&self.job, note);
         Ok(())
     }
 
@@ -46,13 +44,8 @@ impl Transfer {
         self.core.check_not_inherited()?;
         let Some(streams) = BusyStreams::among(streams)? else { return self.post(notification) };
         let note = notification.map(|message| self.core.seal(message)).transpose()?;
-        let (pool, trigger) = (&self.core.pool, Trigger::new(&self.job.peer_info));
         self.job.begin()?;
-        pool.progress.wake(
-            pool.progress
-                .tell(ControlEvent::Start(self.job.clone(), note, Some(trigger)), Instant::now()),
-        );
-        pool.trigger_after(streams, trigger);
+        self.core.progress.post_after(streams, &self.job, note);
         Ok(())
     }
 
@@ -73,9 +66,9 @@ impl Transfer {
             return result;
         }
         // The stream goes on when the latch is dropped, as it is if the job has ended by now.
-        let (latch, Core { deadlock_watchdog, settings, pool, .. }) =
+        let (latch, Core { deadlock_watchdog, settings, progress, .. }) =
             (Arc::new(stream.latch()?), &*self.core);
-        deadlock_watchdog.watch(&self.job, &latch, settings.timeout, pool)?;
+        deadlock_watchdog.watch(&self.job, &latch, settings.timeout, progress)?;
         self.job.wake_at_end(&latch.into());
         Ok(())
     }
@@ -89,38 +82,35 @@ impl Transfer {
     /// How it stands. Success means that the bytes are in the memory that they were meant for.
     pub fn poll(&self) -> Poll<Result<()>> {
         if self.job.is_running() {
-            self.core.pool.poll(Some(&self.job));
+            self.core.progress.poll(Some(&self.job));
         }
         self.status()
     }
 
-    /// Waits for it to end, which it does with an error after `timeout` without progress.
+    /// Waits for it to end, which it does with an error after `timeout` without progress. The thread
+    /// sleeps once it has nothing to do. In asynchronous code, write `(&transfer).await`.
     pub fn wait(&self) -> Result<()> {
-        let mut last_active = Instant::now();
         loop {
-            if let Poll::Ready(result) = self.status() {
+            if let Poll::Ready(result) = self.wait_for(Duration::MAX) {
                 return result;
             }
-            pause(self.core.pool.poll(Some(&self.job)), &mut last_active);
         }
     }
 
     /// The same, but it gives up waiting after `time_limit`. The transfer then goes on.
     pub fn wait_for(&self, time_limit: Duration) -> Poll<Result<()>> {
         self.core.check_not_inherited()?;
-        let (began, mut last_active) = (Instant::now(), Instant::now());
-        while self.job.is_running() && began.elapsed() < time_limit {
-            pause(self.core.pool.poll(Some(&self.job)), &mut last_active);
-        }
+        self.core.progress.wait_for_job(&self.job, time_limit);
         self.status()
     }
 
-    /// How it stands, for asynchronous code. If it is pending, `waker`
-    /// is woken at its end, from inside the engine, which it must not call.
+    /// How it stands, for code that has its own wakers. If it is pending, `waker` is woken at its end,
+    /// on any thread, and while that thread holds none of the engine's locks.
     pub fn poll_with(&self, waker: &Waker) -> Poll<Result<()>> {
         self.core.check_not_inherited()?;
         loop {
             if self.job.wake_at_end(waker) {
+                self.core.progress.stop_polling(Some(&self.job));
                 return Poll::Pending;
             } else if let Poll::Ready(result) = self.status() {
                 return Poll::Ready(result);
@@ -132,7 +122,7 @@ impl Transfer {
     pub fn cancel(&self) {
         if self.job.is_running() {
             // Cancelled anew on each turn, since another thread may post it again meanwhile.
-            self.core.pool.drive_until(|control| {
+            self.core.progress.wait_for_control(|control| {
                 control.cancel(&self.job, "its owner cancelled or released it");
                 !self.job.is_running()
             });
@@ -146,18 +136,29 @@ impl Transfer {
 
     /// How long it should take, going by the transfers with this peer so far.
     pub fn estimate(&self) -> Estimate {
-        let Job { peer_info, stretches, bytes, pieces, .. } = &*self.job;
+        let Job { peer, stretches, bytes, pieces, .. } = &*self.job;
         let lanes = stretches.iter().fold(0, |set, stretch| set | stretch.route.preferred);
         // One stream stands for its NIC.
-        let lanes = bits::members(lanes & peer_info.tier(1));
-        let rails = lanes.fold(0, |set, lane| set | 1 << peer_info.lanes[lane].local);
+        let lanes = bits::members(lanes & peer.tier(1));
+        let rails = lanes.fold(0, |set, lane| set | 1 << peer.lanes[lane].local);
         let speed = bits::members(rails)
             .map(|rail| self.core.rails[rail].bits_per_second)
             .sum::<Option<u64>>();
-        // In a forked child, the peer's meter may be locked.
-        let unused = Meter::default();
-        let meter = if self.core.pool.progress.is_inherited() { &unused } else { &peer_info.meter };
-        meter.estimate(*bytes, *pieces, speed.filter(|&speed| speed > 0))
+        let speed = speed.filter(|&speed| speed > 0);
+        // In a forked child, the peer's totals may be locked.
+        match self.core.progress.is_inherited() {
+            true => Meter::default().estimate(*bytes, *pieces, speed),
+            false => peer.state.totals().meter.estimate(*bytes, *pieces, speed),
+        }
+    }
+}
+
+/// Ends with the running posting. Any executor will do, and dropping the future leaves the transfer running.
+impl Future for &Transfer {
+    type Output = Result<()>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
+        self.poll_with(context.waker())
     }
 }
 
@@ -171,11 +172,11 @@ impl Drop for Transfer {
 
 impl fmt::Debug for Transfer {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let Job { operation, bytes, pieces, peer_info, .. } = &*self.job;
+        let Job { operation, bytes, pieces, peer, .. } = &*self.job;
         write!(
             formatter,
             "{operation:?} of {bytes} bytes in {pieces} pieces with peer {:?}",
-            peer_info.metadata.name
+            peer.metadata.name
         )
     }
 }

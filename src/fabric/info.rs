@@ -9,9 +9,9 @@ use slingrail_topology::PciAddress;
 
 use super::handle::{FabricError, Result, check, text};
 use super::profile::Profile;
+use crate::sys::environment::set_default;
 use crate::sys::libfabric::*;
 use crate::sys::logging;
-use crate::sys::process::set_default;
 use crate::sys::signals::keeping_signal_handlers;
 
 /// Send-after-send ordering. bindgen does not evaluate this macro.

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use super::{cxi, listing};
 use crate::device::Runtime;
 use crate::sys::libfabric::Libfabric;
-use crate::sys::{fork, hip, process};
+use crate::sys::{environment, fork, hip, process};
 
 const VARIABLE: &str = "FI_MR_CACHE_MONITOR";
 pub(super) const KDREG2: &str = "/dev/kdreg2";
@@ -47,12 +47,12 @@ pub(super) fn choose(library: &Libfabric) {
     }
     let build = Build::of(library);
     if build.has_kdreg2 && kdreg2_opens() {
-        process::set_default(VARIABLE, "kdreg2");
+        environment::set_default(VARIABLE, "kdreg2");
     } else if process::can_watch_faults(build.is_user_only) {
-        process::set_default(VARIABLE, "userfaultfd");
+        environment::set_default(VARIABLE, "userfaultfd");
     } else {
         // Host memory is then not cached. GPU memory still is, under its runtime's own monitor.
-        process::set_default(VARIABLE, "disabled");
+        environment::set_default(VARIABLE, "disabled");
     }
 }
 

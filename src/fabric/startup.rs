@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::{cxi, monitor};
 use crate::sys::libfabric::Libfabric;
 use crate::sys::library::Family;
-use crate::sys::{fork, hip, process};
+use crate::sys::{environment, fork, hip};
 
 const DMABUF: &str = "FI_HMEM_ROCR_USE_DMABUF";
 
@@ -37,12 +37,12 @@ fn prepare() -> bool {
         return false;
     }
     // Before 2.2, a full cache maps a whole allocation again for each region inside it.
-    process::set_default("FI_MR_CACHE_MAX_SIZE", &(1u64 << 56).to_string());
+    environment::set_default("FI_MR_CACHE_MAX_SIZE", &(1u64 << 56).to_string());
     // ROCr exports no VMM memory. cxi sets the variable as it starts, so unset means never on.
     let is_untouched = Family::new("libfabric").loaded_path().is_none();
     let has_set = std::env::var_os(DMABUF).is_none()
         && has_peer_memory()
-        && process::set_default(DMABUF, "0");
+        && environment::set_default(DMABUF, "0");
     HAS_SET_DMABUF.store(has_set, Relaxed);
     // Loading libfabric does not initialize it.
     Libfabric::get().into_iter().for_each(monitor::choose);

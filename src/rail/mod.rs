@@ -177,10 +177,14 @@ impl Rma<'_> {
     }
 }
 
+pub(crate) type CpuCopy = Box<dyn FnOnce() -> Result<(), Fault> + Send>;
+
 pub(crate) enum Posted {
     /// A completion event will follow.
     Pending,
-    Delivered,
+    /// The CPU moves the bytes when this is called. That can wait for a page, so it is done outside
+    /// the worker. No event follows.
+    Copy(CpuCopy),
     /// Nothing was done; try again later.
     Busy,
 }

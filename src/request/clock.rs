@@ -19,6 +19,12 @@ impl Clock {
         Self { now, timeout, longest_step, last_tick: now }
     }
 
+    /// The real time of the last tick.
+    #[inline]
+    pub fn real(&self) -> Instant {
+        self.last_tick
+    }
+
     #[inline]
     pub fn tick(&mut self, real: Instant) {
         if real > self.last_tick {

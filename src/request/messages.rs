@@ -2,10 +2,14 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
+use super::fast_path::FastRequest;
+use super::job::Job;
+use super::region::LocalRegion;
 use crate::error::Error;
 use crate::rail::{Fault, LinkId, LinkStats};
-use crate::route::{Job, LocalRegion, Mode, PeerInfo};
+use crate::route::{Mode, PeerInfo};
 use crate::status::Counters;
 use crate::wire::{Body, Head, RmaTarget};
 
@@ -42,16 +46,51 @@ impl Payload {
     }
 }
 
-/// The unit of work that the control plane gives a worker: a byte range of a job, within one
-/// stretch. The job's local regions stay registered until the slice has ended.
+/// A worker's unit of work: a byte range of a job, within one stretch. The job's local regions stay
+/// registered until the slice has ended.
 pub(crate) struct Slice {
-    pub serial: Serial,
-    pub request: u64,
     pub job: Arc<Job>,
     pub bytes: Range<u64>,
     pub mode: Mode,
-    /// The request has had a failure, so this slice is queued first and its first success is reported.
-    pub is_retry: bool,
+    pub owner: SliceOwner,
+}
+
+/// Who finishes a slice's request.
+pub(crate) enum SliceOwner {
+    Control {
+        serial: Serial,
+        /// The request has had a failure, so this slice is queued first and its first success is reported.
+        is_retry: bool,
+    },
+    /// The slice is a whole request on the fast path.
+    Worker(FastRequest),
+}
+
+/// A request that leaves the fast path. It is still counted there.
+pub(crate) struct HandOver {
+    pub job: Arc<Job>,
+    pub note: Option<Vec<u8>>,
+    /// By the real clock.
+    pub started: Instant,
+    pub stage: HandOverStage,
+}
+
+pub(crate) enum HandOverStage {
+    /// Its lane had closed, and nothing was posted.
+    NotStarted,
+    /// The worker keeps the slice under this serial, and reports its end.
+    Moving { opening: Opening, serial: Serial, mode: Mode },
+    /// The bytes have been delivered, and only the notification is unconfirmed.
+    Delivered,
+}
+
+impl Slice {
+    /// For a slice that cannot be started, the event that the control plane needs, if any.
+    pub fn into_refusal(self) -> Option<WorkerEvent> {
+        let SliceOwner::Worker(FastRequest { started, note }) = self.owner else { return None };
+        let (job, stage) = (self.job, HandOverStage::NotStarted);
+        Some(WorkerEvent::HandOver(HandOver { job, note, started, stage }))
+    }
 }
 
 pub(crate) enum Command {
@@ -127,7 +166,7 @@ pub(crate) enum SliceError {
 pub(crate) struct Ended {
     pub opening: Opening,
     pub serial: Serial,
-    pub request: u64,
+    pub job: Arc<Job>,
     /// As for [`WorkerEvent::Progress`].
     pub counters: Counters,
     pub undone: Vec<Range<u64>>,
@@ -135,6 +174,8 @@ pub(crate) struct Ended {
     pub has_failed: bool,
     /// An operation was cut off while the NIC owned it, so the NIC may still retry it.
     pub has_abandoned_ops: bool,
+    /// The request's notification went with its bytes, and has arrived.
+    pub is_notified: bool,
     pub error_kind: Option<Box<SliceError>>,
 }
 
@@ -154,6 +195,7 @@ pub(crate) enum WorkerEvent {
         request: u64,
     },
     Ended(Ended),
+    HandOver(HandOver),
     /// Nothing more is posted on the lane, which has to be closed.
     Broken {
         opening: Opening,

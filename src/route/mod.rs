@@ -1,18 +1,11 @@
-//! What both planes read and neither changes: the lanes to a peer, regions, and planned transfers.
+//! What never changes once it is made: the lanes to a peer, the keys of a region, and the parts of a plan.
 
-mod bounce_pool;
-mod job;
-mod mapped;
-mod meter;
+mod legs;
 mod pairing;
 mod peer_info;
 mod region;
 
-pub(crate) use bounce_pool::{BounceMemory, BouncePool, BounceSlot, OnRenewed, Side, Vacancy};
-pub(crate) use job::{Job, JobBuilder, Leg, SizeClass, Stretch};
-pub(crate) use mapped::{MappedStretch, Resident};
-pub use meter::Estimate;
-pub(crate) use meter::Meter;
+pub(crate) use legs::{Leg, SizeClass, Stretch};
 pub(crate) use pairing::{Lane, pair_rails};
-pub(crate) use peer_info::{Mode, PeerInfo, Route};
-pub(crate) use region::{LocalRegion, PeerRegion};
+pub(crate) use peer_info::{Mode, PeerInfo, Route, Ways};
+pub(crate) use region::Registered;

@@ -2,16 +2,14 @@
 //! them suit two regions.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
-use super::meter::Meter;
 use super::pairing::Lane;
-use super::region::{LocalRegion, PeerRegion};
+use super::region::Registered;
 use crate::error::{Error, Result};
 use crate::plan::Operation;
-use crate::rail::{RailAttributes, Role};
+use crate::rail::{RailAttributes, Registration, Role};
 use crate::sys::bits::{self, set_of};
-use crate::wire::{EngineMetadata, RegionKind};
+use crate::wire::{EngineMetadata, RegionKind, RemoteKey};
 
 /// The lanes that a transfer may take, as bit sets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,6 +45,9 @@ pub(crate) struct Ways {
     /// Pieces below this size are packed. Zero where packing is not possible.
     pub pack_below: u64,
     pub pack_from_pieces: usize,
+    /// A small transfer is packed too. The provider would copy it under its own lock, where a page
+    /// that is slow to come in would stop every link of the rail.
+    pub packs_small_transfers: bool,
     /// Mapping is tried first, and the other fields are the fallback.
     pub maps: bool,
 }
@@ -65,8 +66,6 @@ pub(crate) struct PeerInfo {
     pub reserve: u64,
     /// The lanes for mapped slices, which cost a worker next to nothing and so all go to worker 0.
     pub mapping: Route,
-    pub meter: Meter,
-    pub removed: AtomicBool,
     rails: Arc<[RailAttributes]>,
     /// For each number of streams from one up, the bulk lanes that are then in use.
     tiers: Vec<u64>,
@@ -75,7 +74,7 @@ pub(crate) struct PeerInfo {
 
 impl PeerInfo {
     pub fn new(rails: &Arc<[RailAttributes]>, metadata: EngineMetadata, lanes: Vec<Lane>) -> Self {
-        let highest = lanes.iter().filter_map(|lane| lane.rank).max().unwrap_or(0);
+        let highest = lanes.iter().map(|lane| lane.rank.unwrap_or(0)).max().unwrap_or(0);
         let tier = |last| set_of(&lanes, |lane| lane.rank.is_some_and(|rank| rank <= last));
         let network = set_of(&lanes, |lane| lane.role.is_network());
         let mapping =
@@ -89,8 +88,6 @@ impl PeerInfo {
             network,
             advertised: set_of(&lanes, |lane| lane.way.is_some_and(|way| way.is_advertised)),
             messages: bits::or_else(mailboxes, network),
-            meter: Meter::default(),
-            removed: AtomicBool::new(false),
             rails: rails.clone(),
             tiers: (0..=highest).map(tier).collect(),
             within_host: set_of(&lanes, |lane| !lane.role.is_network()),
@@ -120,6 +117,12 @@ impl PeerInfo {
         self.tiers[streams.clamp(1, self.tiers.len() as u64) as usize - 1]
     }
 
+    /// The lanes of `route` that a small transfer takes while they are all healthy.
+    pub fn lanes_for_small(&self, route: Route) -> u64 {
+        let tier = if self.express & route.allowed != 0 { self.express } else { self.tier(1) };
+        bits::or_else(route.preferred & tier, route.preferred)
+    }
+
     #[inline]
     pub fn lanes_among(&self, set: u64, test: impl Fn(&Lane) -> bool) -> u64 {
         bits::members(set).fold(0, |found, lane| found | u64::from(test(&self.lanes[lane])) << lane)
@@ -127,8 +130,8 @@ impl PeerInfo {
 
     fn check_writable(
         &self,
-        local: &LocalRegion,
-        remote: &PeerRegion,
+        local: &Registered<Registration>,
+        remote: &Registered<RemoteKey>,
         operation: Operation,
     ) -> Result<()> {
         let (action, address) = match operation {
@@ -146,9 +149,10 @@ impl PeerInfo {
 
     pub fn ways(
         &self,
-        local: &LocalRegion,
-        remote: &PeerRegion,
+        local: &Registered<Registration>,
+        remote: &Registered<RemoteKey>,
         operation: Operation,
+        unmappable: Option<&String>,
     ) -> Result<Ways> {
         self.check_writable(local, remote, operation)?;
         let has_gpu = local.is_gpu() || remote.is_gpu();
@@ -161,9 +165,21 @@ impl PeerInfo {
             });
         let may_stage = local.may_stage() && remote.may_stage();
         let packed = self.route(self.messages, local.near, remote.near);
-        let maps = self.mapping.allowed != 0 && local.may_map() && remote.may_map();
-        let only = |usual| Ok(Ways { usual, packed, pack_below: 0, pack_from_pieces: 0, maps });
-        match (direct, remote.unmappable.get()) {
+        let maps = self.mapping.allowed != 0
+            && local.may_map()
+            && remote.may_map()
+            && unmappable.is_none();
+        let only = |usual| {
+            Ok(Ways {
+                usual,
+                packed,
+                pack_below: 0,
+                pack_from_pieces: 0,
+                packs_small_transfers: false,
+                maps,
+            })
+        };
+        match (direct, unmappable) {
             (0, _) if may_stage => return only((Mode::Staged, packed)),
             (0, _) if maps => return only((Mode::Mapped, self.mapping)),
             (0, Some(reason)) => return Err(Error::StagingForbidden(reason.clone())),
@@ -193,6 +209,7 @@ impl PeerInfo {
             packed,
             pack_below: if may_stage { tuning.pack_below as u64 } else { 0 },
             pack_from_pieces: tuning.pack_from_pieces,
+            packs_small_transfers: *role == Role::Software && !has_gpu,
             maps,
         })
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::memory::Heap;
 use crate::fabric::{Access, MemoryRange};
 use crate::rail::{Registrar, Registration};
-use crate::route::{BounceMemory, BouncePool, OnRenewed};
+use crate::request::{BounceMemory, BouncePool, OnRenewed};
 
 pub(super) const SLOT_BYTES: usize = 400;
 

@@ -8,7 +8,7 @@ use super::network::{Medium, Network};
 use super::process::{Kind, Process, plan};
 use super::{TIMEOUT, millis};
 use crate::plan::{Operation, Piece};
-use crate::route::{Job, LocalRegion, PeerRegion};
+use crate::request::{Job, LocalRegion, PeerRegion};
 use crate::wire::{
     self, EngineMetadata, HEAD_BYTES, Head, MIN_MESSAGE_BYTES, Metadata, RegionMetadata,
 };
@@ -125,7 +125,7 @@ pub fn region_metadata(input: &[u8]) {
 
 /// Decodes a message's head, and its tail as a table and as a note.
 pub fn message(input: &[u8]) {
-    if let Some((sender, message)) = wire::decode_note(input.to_vec()) {
+    if let Some((sender, message, _)) = wire::decode_note(input.to_vec()) {
         assert!(input.starts_with(&message) && sender.len() <= 3 * input.len());
     }
     let Ok((head, tail)) = Head::decode(input) else { return };

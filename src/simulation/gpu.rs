@@ -9,8 +9,7 @@ use std::time::Duration;
 use super::network::Network;
 use crate::device::{DeviceError, Extent, Packed, Packing};
 use crate::rail::MessageBuffer;
-use crate::request::Clock;
-use crate::route::{Job, LocalRegion};
+use crate::request::{Clock, Job, LocalRegion};
 use crate::worker::{GpuCopies, Launched, Launcher, stream_for};
 
 const DEPTH: usize = 2;

@@ -13,10 +13,9 @@ use std::time::Duration;
 use super::TIMEOUT;
 use super::memory::Heap;
 use super::process::ROOMY_INBOX;
-use crate::control::Notification;
 use crate::error::{Error, Result};
 use crate::plan::Operation;
-use crate::route::{Job, LocalRegion, PeerRegion};
+use crate::request::{Job, LocalRegion, Notification, PeerRegion};
 use crate::wire::{self, EngineMetadata};
 
 /// What overwrites the local ranges of a transfer that has ended, and a deregistered region.
@@ -241,7 +240,7 @@ impl Oracle {
         let source = if job.operation == Operation::Read { &*remote } else { &*local };
         source.fill(&bytes, &self.heap);
         *posting = Some(Posting {
-            must_fail: job.peer_info.removed.load(Relaxed)
+            must_fail: job.peer.is_removed.load(Relaxed)
                 || local.is_withdrawn()
                 || (remote.is_freed() && job.bytes > 0),
             bytes,
@@ -298,7 +297,7 @@ impl Oracle {
             }
             Err(Error::Cancelled(_)) => (
                 "cancelled",
-                is_cancelled || job.peer_info.removed.load(Relaxed) || local.is_withdrawn(),
+                is_cancelled || job.peer.is_removed.load(Relaxed) || local.is_withdrawn(),
             ),
             Err(Error::Refused { .. }) => ("refused", remote.is_withdrawn() || to.has_ended.get()),
             Err(Error::NotificationsFull(_)) => ("full", has_small_inbox(to)),
@@ -313,7 +312,7 @@ impl Oracle {
         local.fill(&reused, heap);
         local.settled = Some(reused);
         // After an error, writes that the target's worker copies may still land. A NIC's RMA may not.
-        let is_by_nic = job.peer_info.rail(0).profile.changes_keys
+        let is_by_nic = job.peer.rail(0).profile.changes_keys
             && job.legs.iter().all(|leg| !leg.mode.uses_messages());
         remote.settled = match result {
             Ok(()) => (!local.is_freed()).then_some(bytes),

@@ -11,17 +11,18 @@ use super::TIMEOUT;
 use super::bounce::{SLOT_BYTES, SimulatedSlots};
 use super::gpu::{SimulatedGpu, Unmappable};
 use super::network::{Network, open_rail};
-use crate::control::{Control, Deregistration, Inbox};
+use crate::control::{Control, ControlEvent, Deregistration};
 use crate::error::Result;
 use crate::fabric::{Access, MemoryRange};
 use crate::plan::{Operation, Piece};
 use crate::rail::{RailAttributes, Reach, Registrar, Role};
-use crate::request::Clock;
-use crate::request::Command;
-use crate::route::{BouncePool, Job, JobBuilder, LocalRegion, PeerInfo, PeerRegion, pair_rails};
+use crate::request::{
+    BouncePool, Clock, Command, Inbox, Job, JobBuilder, LoadedPeer, LocalRegion, PeerRegion,
+};
+use crate::route::pair_rails;
 use crate::sys::bits;
 use crate::wire::{Credentials, EngineMetadata, RegionKind};
-use crate::worker::{GpuResource, Worker};
+use crate::worker::{GpuResource, Input, Worker};
 
 pub(super) const ROOMY_INBOX: usize = 64 << 20;
 
@@ -37,6 +38,8 @@ pub(super) struct Process {
     pub control: Control,
     pub inbox: Arc<Inbox>,
     pub metadata: EngineMetadata,
+    /// How many requests have taken the fast path.
+    pub fast_requests: u64,
     /// Each worker with the commands that it has yet to handle.
     workers: Vec<(Worker, VecDeque<Command>)>,
     rails: Arc<[RailAttributes]>,
@@ -89,12 +92,13 @@ impl Process {
         };
         let (inbox, born) = (Arc::new(Inbox::new(inbox_bytes)), Instant::now());
         let clock = Clock::new(born + network.borrow().now, TIMEOUT);
-        let equip = |mut worker: Worker| {
-            worker.equip(GpuResource::Copies(Box::new(SimulatedGpu::new(network))));
-            worker.equip(GpuResource::Launcher(Box::new(Unmappable::new(network))));
+        let with_gpu = |mut worker: Worker| {
+            worker.accept(Input::Gpu(GpuResource::Copies(Box::new(SimulatedGpu::new(network)))));
+            worker.accept(Input::Gpu(GpuResource::Launcher(Box::new(Unmappable::new(network)))));
             (worker, VecDeque::new())
         };
-        let workers = Worker::share(opened, credentials, clock).map(equip).collect();
+        let workers =
+            Worker::share(opened, credentials, inbox.clone(), clock).map(with_gpu).collect();
         let control = Control::new(credentials, rails.clone(), inbox.clone(), clock);
         Self {
             control,
@@ -105,6 +109,7 @@ impl Process {
             registrars,
             network: network.clone(),
             born,
+            fast_requests: 0,
             regions: 0,
             shared: Vec::new(),
             bounce_pools: None,
@@ -134,10 +139,17 @@ impl Process {
         {
             let (worker, commands) = &mut self.workers[number];
             worker.tick(self.born + self.network.borrow().now);
-            active |= (listens && worker.listen()) | !commands.is_empty();
-            commands.drain(..).for_each(|command| worker.handle(command));
-            active |= worker.act(budget);
-            worker.reports().for_each(|report| self.control.take(report));
+            active |= (listens && worker.poll_rails()) | !commands.is_empty();
+            commands.drain(..).for_each(|command| worker.accept(Input::Command(command)));
+            active |= worker.progress(budget);
+            while let Some(copy) = worker.take_copy() {
+                worker.accept(Input::Copied(copy.run()));
+                worker.resume();
+            }
+            worker
+                .reports()
+                .drain(..)
+                .for_each(|event| self.control.handle(ControlEvent::Worker(event)));
             self.deliver();
         }
         active || self.has_commands()
@@ -158,7 +170,7 @@ impl Process {
             || self.workers.iter().any(|(worker, _)| worker.has_work())
     }
 
-    pub fn add_peer(&mut self, metadata: EngineMetadata) -> Result<Arc<PeerInfo>> {
+    pub fn add_peer(&mut self, metadata: EngineMetadata) -> Result<Arc<LoadedPeer>> {
         let lanes = pair_rails(
             self.metadata.instance,
             &self.rails,
@@ -191,7 +203,12 @@ impl Process {
         // Closing blocks until the GPU is done, which no virtual clock would bring about.
         self.network.borrow_mut().gpus_hurry = true;
         for (mut worker, commands) in self.workers {
-            commands.into_iter().for_each(|command| worker.handle(command));
+            commands.into_iter().for_each(|command| worker.accept(Input::Command(command)));
+            assert!(worker.stop());
+            worker
+                .reports()
+                .drain(..)
+                .for_each(|event| self.control.handle(ControlEvent::Worker(event)));
             worker.close();
         }
         self.network.borrow_mut().gpus_hurry = false;
@@ -279,15 +296,22 @@ impl Process {
         Arc::new(region.metadata(self.metadata.instance).into())
     }
 
-    pub fn post(&mut self, job: &Arc<Job>, note: Option<Vec<u8>>) {
+    pub fn post(&mut self, job: &Arc<Job>, mut note: Option<Vec<u8>>) {
         job.begin().unwrap();
-        self.tick().start(job.clone(), note, None);
+        let now = self.born + self.network.borrow().now;
+        match job.enter_fast_path(&mut note, now) {
+            Some((worker, command)) => {
+                self.fast_requests += 1;
+                self.workers[worker].1.push_back(command)
+            }
+            None => self.tick().handle(ControlEvent::Start(job.clone(), note, None)),
+        }
     }
 }
 
 /// Plans a transfer between one pair of regions, unless no route joins them.
 pub(super) fn plan(
-    peer_info: &Arc<PeerInfo>,
+    peer_info: &Arc<LoadedPeer>,
     operation: Operation,
     (local, remote): (&Arc<LocalRegion>, &Arc<PeerRegion>),
     pieces: impl IntoIterator<Item = Piece>,

@@ -10,14 +10,14 @@ use super::process::{Kind, Process, ROOMY_INBOX, plan};
 use super::{TIMEOUT, millis};
 use crate::error::Error;
 use crate::plan::{Operation, Piece};
-use crate::route::{Job, PeerInfo};
+use crate::request::{Job, LoadedPeer};
 use crate::wire::{Body, Reply, encode_note};
 
 /// The initiator has the first `rails` NICs, and the target the others.
 struct Pair {
     initiator: Process,
     target: Process,
-    peer_info: Arc<PeerInfo>,
+    peer_info: Arc<LoadedPeer>,
     network: Rc<RefCell<Network>>,
     target_runs: bool,
 }
@@ -136,7 +136,7 @@ fn a_rail_that_returns_is_taken_back() {
                 pair.write();
                 pair.run(TIMEOUT / 3);
             }
-            pair.initiator.control.rail_counters().iter().map(|rail| rail.bytes).collect::<Vec<_>>()
+            pair.initiator.control.totals().rails.iter().map(|rail| rail.bytes).collect::<Vec<_>>()
         };
         assert_eq!(bytes_after(&mut pair, None, 1), [64, 0]);
         assert_eq!(bytes_after(&mut pair, Some(Outage::Silent), 2), [64, 128]);

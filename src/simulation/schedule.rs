@@ -12,9 +12,9 @@ use super::model::{Life, ModelRegion, ModelSide, Occurrences, Oracle};
 use super::network::{Defect, Medium, Network, Outage};
 use super::process::{Kind, Process, ROOMY_INBOX};
 use super::{RETRY_WINDOW, TIMEOUT, millis};
-use crate::control::Deregistration;
+use crate::control::{ControlEvent, Deregistration};
 use crate::plan::{Operation, Piece};
-use crate::route::{Job, JobBuilder, PeerInfo};
+use crate::request::{Job, JobBuilder, LoadedPeer};
 
 const REGION_BYTES: u64 = 16 << 10;
 const SMALL_INBOX: usize = 8 << 10;
@@ -25,14 +25,14 @@ const CLOSING_TIMEOUT: Duration = millis(1000);
 /// A call that blocks one of the application's threads.
 enum Call {
     Cancel(Arc<Job>),
-    RemovePeer(Arc<PeerInfo>),
+    RemovePeer(Arc<LoadedPeer>),
     Deregister(Rc<ModelRegion>, Deregistration),
 }
 
 struct Application {
     process: Process,
     life: Rc<Life>,
-    peers: Vec<(Arc<PeerInfo>, Rc<Life>)>,
+    peers: Vec<(Arc<LoadedPeer>, Rc<Life>)>,
     /// The blocked calls, with their deadlines in the process's time awake.
     calls: Vec<(Call, Duration)>,
     closes_by: Option<Duration>,
@@ -258,7 +258,7 @@ impl World {
     }
 
     /// A peer that is loaded already, or any process that has ever run, this one included.
-    fn some_peer(&mut self, host: usize) -> (Arc<PeerInfo>, Rc<Life>) {
+    fn some_peer(&mut self, host: usize) -> (Arc<LoadedPeer>, Rc<Life>) {
         let Application { process, peers, .. } = self.hosts[host].application.as_mut().unwrap();
         if peers.is_empty() || self.rng.u8(..5) == 0 {
             let life = self.rng.choice(&self.lives).unwrap().clone();
@@ -347,7 +347,7 @@ impl World {
             "posts transfer {index}: {:?} of {} bytes with {} by {:?}, and a note of {note_len:?}",
             job.operation,
             job.bytes,
-            job.peer_info.name(),
+            job.peer.name(),
             job.legs.iter().map(|leg| leg.mode).collect::<Vec<_>>()
         );
         self.application(host).process.post(&job, note);
@@ -437,9 +437,7 @@ impl World {
                 && has_returned
             {
                 let mut jobs = model.transfers.iter().map(|transfer| &transfer.job);
-                assert!(
-                    !jobs.any(|job| Arc::ptr_eq(&job.peer_info, peer_info) && job.is_running())
-                );
+                assert!(!jobs.any(|job| Arc::ptr_eq(&job.peer, peer_info) && job.is_running()));
             } else if let Call::Cancel(job) = call {
                 // The job may have been posted again meanwhile.
                 let index = model.transfers.iter().position(|other| Arc::ptr_eq(&other.job, job));
@@ -455,7 +453,7 @@ impl World {
         }
         for transfer in model.transfers.iter().filter(|transfer| Rc::ptr_eq(&transfer.from, life)) {
             if transfer.job.is_cpu_copy && transfer.is_running() && rng.bool() {
-                process.control.lend(&transfer.job);
+                process.control.handle(ControlEvent::Lend(transfer.job.clone()));
             }
         }
         let is_finished = closes_by.is_some() && !process.control.is_unfinished();
@@ -506,7 +504,8 @@ impl World {
             else {
                 continue;
             };
-            for counters in process.control.rail_counters() {
+            self.model.count("fast requests", process.fast_requests);
+            for counters in process.control.totals().rails {
                 self.model.count("retries", counters.retries);
                 self.model.count("failovers", counters.failovers);
                 self.model.count("packed bytes", counters.packed_bytes);

@@ -32,8 +32,17 @@ fn run(kind: Medium, expected: &[&str]) {
     }
     println!("{kind:?}: {total:?}");
     assert!(failed.is_empty(), "the schedules {failed:?} failed; SEED=<number> reruns one");
-    let always =
-        ["done", "cancelled", "refused", "lost", "full", "notes", "packed bytes", "staged bytes"];
+    let always = [
+        "done",
+        "cancelled",
+        "refused",
+        "lost",
+        "full",
+        "notes",
+        "packed bytes",
+        "staged bytes",
+        "fast requests",
+    ];
     for what in always.iter().chain(expected) {
         assert!(total.get(what) >= Some(&20), "the schedules hardly reach {what:?}");
     }

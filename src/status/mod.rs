@@ -77,6 +77,16 @@ pub struct TransferCounts {
     pub cancelled: u64,
 }
 
+impl TransferCounts {
+    pub(crate) fn add(&mut self, more: &Self) {
+        self.running += more.running;
+        self.running_bytes = self.running_bytes.saturating_add(more.running_bytes);
+        self.done += more.done;
+        self.failed += more.failed;
+        self.cancelled += more.cancelled;
+    }
+}
+
 /// Notifications that have arrived.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -111,6 +121,12 @@ impl Latency {
         }
         self.counts[bucket] += 1;
         self.seconds += time.as_secs_f64();
+    }
+
+    pub(crate) fn add(&mut self, more: &Self) {
+        self.counts.resize(self.counts.len().max(more.counts.len()), 0);
+        self.counts.iter_mut().zip(&more.counts).for_each(|(count, more)| *count += more);
+        self.seconds += more.seconds;
     }
 
     /// Each bucket's longest time, with its count.

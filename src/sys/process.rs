@@ -1,13 +1,11 @@
 //! The few things that we ask of the host process and the kernel.
 
-use std::ffi::CString;
 use std::sync::OnceLock;
 
 use rustix::io::Errno;
 use rustix::mm::{MsyncFlags, msync};
 
-use super::fork::{self, PerProcess};
-use super::logging;
+use super::fork::PerProcess;
 
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: glibc runs the handler no later than when our library is unloaded.
@@ -58,28 +56,6 @@ pub(crate) fn random() -> u64 {
 pub(crate) fn unique_id() -> u64 {
     static MARK: PerProcess<OnceLock<u64>> = PerProcess::new();
     *MARK.get().get_or_init(random)
-}
-
-/// Sets an environment variable unless it is set already, and returns whether it did.
-pub(crate) fn set_default(name: &str, value: &str) -> bool {
-    let _delay = fork::delay();
-    let is_unset = std::env::var_os(name).is_none();
-    if is_unset {
-        logging::info!("setting {name}={value}");
-        // SAFETY: libfabric has no other switch. Its providers set variables in the same way as
-        // they start, so a process that uses it has to allow for this at that moment.
-        unsafe {
-            match (CString::new(name), CString::new(value)) {
-                // In a forked child, the standard library's environment lock may be held by a
-                // thread of the parent.
-                (Ok(name), Ok(value)) if fork::generation() > 0 => {
-                    libc::setenv(name.as_ptr(), value.as_ptr(), 0);
-                }
-                _ => std::env::set_var(name, value),
-            }
-        }
-    }
-    is_unset
 }
 
 /// Whether the kernel gives this process a userfaultfd, which may be one for user faults only.

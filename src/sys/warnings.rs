@@ -13,7 +13,9 @@ pub(crate) struct Warnings(Arc<Mutex<HashSet<String>>>);
 impl Warnings {
     pub fn once(&self, warning: String) {
         let mut given = lock(&self.0);
-        if given.len() < 64 && given.insert(warning.clone()) {
+        let is_new = given.len() < 64 && given.insert(warning.clone());
+        drop(given);
+        if is_new {
             logging::warn!("{warning}");
         }
     }

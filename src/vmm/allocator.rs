@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use super::support::Support;
 use super::{Allocation, Mapping, Reservation};
-use crate::device::Memory;
-use crate::device::{Access, Device, DeviceError, Result, Stream};
+use crate::device::{Access, Device, DeviceError, Memory, Result, Stream};
 
 /// Makes VMM buffers on one device. Cheap to clone.
 #[derive(Clone, Debug)]

@@ -5,8 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Allocation, Allocator, Reservation};
-use crate::device::Memory;
-use crate::device::{Device, Result, Stream};
+use crate::device::{Device, Memory, Result, Stream};
 use crate::sys::fork::PerProcess;
 
 /// The size of the trial copy, and so the largest automatic cutoff. The cutoff is capped since a

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use super::reservation::Lease;
 use super::{Allocation, Reservation};
-use crate::device::Memory;
-use crate::device::{Access, Device, DeviceError, Result, Stream, warn_if_failed};
+use crate::device::{Access, Device, DeviceError, Memory, Result, Stream, warn_if_failed};
 
 /// Allocations, its *slices*, mapped end to end. They are unmapped on drop.
 ///

@@ -6,8 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use crossbeam::queue::SegQueue;
 
 use super::{Allocator, Mapping};
-use crate::device::Memory;
-use crate::device::{Device, DeviceError, Result, Stream, Ticket, Timeline};
+use crate::device::{Device, DeviceError, Memory, Result, Stream, Ticket, Timeline};
 use crate::sys::logging;
 
 /// How much physical memory a [`Pool`] may hold.

@@ -4,8 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::{Allocation, Allocator, Buffer, Cutoff, Mapping, Reservation};
-use crate::device::Memory;
-use crate::device::{DeviceError, Result, Stream, Ticket, Timeline};
+use crate::device::{DeviceError, Memory, Result, Stream, Ticket, Timeline};
 use crate::sys::logging;
 
 /// Slots at fixed addresses, such as a captured graph needs, that show different buffers over time.

@@ -11,9 +11,6 @@ pub(crate) const HEAD_BYTES: usize = 64;
 /// An offset of eight bytes and a length of four.
 pub(crate) const ROW_BYTES: usize = 12;
 pub(crate) const MAX_ROWS: usize = 16_384;
-pub(crate) const MAX_NOTIFICATION_BYTES: usize = 16 << 20;
-/// The largest note, which is a notification plus its sender's name.
-pub(crate) const MAX_NOTE_BYTES: usize = MAX_NOTIFICATION_BYTES + super::MAX_NAME_BYTES + 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Head {
@@ -48,7 +45,8 @@ pub(crate) enum Body {
         region: u64,
         number: u32,
     },
-    /// The tail is a table of rows and then their bytes.
+    /// The tail is a table of rows and then their bytes. A tagged note can lie between the two, and is
+    /// delivered after the bytes. A tag alone says to drop the write if that note has been delivered.
     Write(ActiveMessage),
     /// The tail is a table of rows.
     Read(ActiveMessage),
@@ -61,6 +59,10 @@ pub(crate) enum Body {
     Gather(ActiveMessage),
     /// The initiator kept its bounce slot while the target read it, or is done with the target's slot.
     BounceDone {
+        operation: u64,
+    },
+    /// The tail is a whole note, with a tag.
+    Notify {
         operation: u64,
     },
 }
@@ -111,6 +113,15 @@ pub(crate) enum Reply {
     },
     /// The answer to a probe is delayed, since copies of an earlier epoch may still run.
     Busy,
+    /// In place of `Completed`: the bytes of a `Write` and the note of its tag have been delivered.
+    WrittenAndNotified {
+        operation: u64,
+    },
+    /// The reply to `Notify`. A note for which there was no room has been dropped.
+    Notified {
+        operation: u64,
+        had_room: bool,
+    },
 }
 
 /// How many times an engine has changed its rkeys.
@@ -309,18 +320,4 @@ impl Source {
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         postcard::from_bytes(bytes).ok().filter(|source: &Self| source.at.is_sound())
     }
-}
-
-/// A note is a message, its sender's name, and the name's length in two bytes.
-pub(crate) fn encode_note(sender: &str, message: &[u8]) -> Vec<u8> {
-    [message, sender.as_bytes(), &(sender.len() as u16).to_le_bytes()].concat()
-}
-
-/// Gives the sender's name and the message.
-pub(crate) fn decode_note(mut note: Vec<u8>) -> Option<(String, Vec<u8>)> {
-    let (rest, name_len) = note.split_last_chunk()?;
-    let message_len = rest.len().checked_sub(u16::from_le_bytes(*name_len).into())?;
-    let sender = String::from_utf8_lossy(&rest[message_len..]).into_owned();
-    note.truncate(message_len);
-    Some((sender, note))
 }

@@ -6,12 +6,14 @@
 
 mod message;
 mod metadata;
+mod note;
 pub(crate) mod sharing;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use message::*;
 pub(crate) use metadata::*;
+pub(crate) use note::*;
 
 /// The one version that this release speaks. Any change to metadata or messages raises it.
 pub(crate) const VERSION: u8 = 4;

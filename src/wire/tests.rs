@@ -72,6 +72,8 @@ fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
         Reply::Fetched { operation: wide },
         Reply::Repeat { operation: wide, poll_gaps: narrow },
         Reply::Busy,
+        Reply::WrittenAndNotified { operation: wide },
+        Reply::Notified { operation: wide, had_room: true },
     ];
     let requests = [
         Body::Probe { lane: narrow as u8, abandoned: Some(narrow) },
@@ -83,6 +85,7 @@ fn bodies(wide: u64, narrow: u32) -> Vec<Body> {
         Body::Offer(active_message),
         Body::Gather(active_message),
         Body::BounceDone { operation: wide },
+        Body::Notify { operation: wide },
     ];
     requests.into_iter().chain(replies.map(Body::Reply)).collect()
 }
@@ -123,7 +126,7 @@ fn version_4_keeps_its_bytes() {
         encoded[0][..25],
         [[4].as_slice(), &1u64.to_le_bytes(), &2u64.to_le_bytes(), &3u64.to_le_bytes()].concat()
     );
-    let bodies: [&[u8]; 19] = [
+    let bodies: [&[u8]; 23] = [
         &[0, 8, 1, 8],
         &[1, 9, 8],
         &[2, 9, 8],
@@ -133,6 +136,7 @@ fn version_4_keeps_its_bytes() {
         &[7, 9, 9, 8, 8, 8],
         &[8, 9, 9, 8, 8, 8],
         &[9, 9],
+        &[10, 9],
         &[&[6, 0, 8, 8, 1][..], &[8; 17]].concat(),
         &[6, 1, 9, 8, 1],
         &[6, 2, 9],
@@ -143,6 +147,9 @@ fn version_4_keeps_its_bytes() {
         &[6, 7, 9, 9, 9],
         &[6, 8, 9],
         &[6, 9, 9, 8],
+        &[6, 10],
+        &[6, 11, 9],
+        &[6, 12, 9, 1],
     ];
     for (head, body) in encoded.iter().zip(bodies) {
         assert_eq!(head[25..][..body.len() + 1], [body, &[0]].concat());
@@ -193,7 +200,10 @@ fn lengths_beyond_the_input_are_refused() {
     assert_eq!(decode_record::<RegionMetadata>(&segment_bounds), Err(WireError::Damaged));
     assert_eq!(decode_record::<EngineMetadata>(&huge), Err(WireError::Damaged));
     assert!(read_table(&vec![0; table_bytes(MAX_ROWS + 1)], MAX_ROWS as u32 + 1).is_none());
-    assert_eq!((decode_note(vec![0]), decode_note(vec![b'a', 2, 0])), (None, None));
+    assert_eq!(
+        (decode_note(vec![0]), decode_note([&b"a\x02\x00"[..], &[0; 8]].concat())),
+        (None, None)
+    );
     assert_eq!(Head::decode(&[VERSION; HEAD_BYTES - 1]), Err(WireError::Damaged));
 }
 
@@ -257,7 +267,7 @@ proptest! {
 
     #[test]
     fn notes_round_trip(sender: String, message: Vec<u8>) {
-        prop_assert_eq!(decode_note(encode_note(&sender, &message)), Some((sender, message)));
+        prop_assert_eq!(decode_note(encode_note(&sender, &message)), Some((sender, message, None)));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::staging::GpuCopies;
 use crate::device::{Copier, Device, DeviceError, Extent, Packed, Packing, Ticket};
 use crate::rail::MessageBuffer;
-use crate::route::LocalRegion;
+use crate::request::LocalRegion;
 use crate::sys::blocking::BlockingPool;
 
 pub(crate) struct StreamCopies {

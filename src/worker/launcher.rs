@@ -10,8 +10,8 @@ use crate::device::{Device, DeviceError, Mover, TableLeg, Ticket};
 use crate::error::{Error, Result};
 use crate::plan::{Operation, TinyMap};
 use crate::rail::device::{Importer, Link, Lookup, MapError};
-use crate::request::Clock;
-use crate::route::{Job, Leg, LocalRegion, MappedStretch, Resident};
+use crate::request::{Clock, Job, LocalRegion, MappedStretch, Resident};
+use crate::route::Leg;
 use crate::sys::blocking::BlockingPool;
 use crate::sys::sync::lock;
 use crate::sys::warnings::Warnings;
@@ -221,7 +221,7 @@ impl GpuLauncher {
     unsafe fn try_launch(&mut self, job: &Job, bytes: Range<u64>, clock: Clock) -> Step<u64> {
         let stretch = job.mapped_at(bytes.start).ok_or(Launched::Waiting)?;
         let (legs, resident) = (&job.legs[stretch.legs.clone()], &mut *lock(&stretch.resident));
-        let link = self.importer.link_to(&job.peer_info.metadata);
+        let link = self.importer.link_to(&job.peer.metadata);
         let link = link.map_err(|error| self.on_obstacle(error, job, &legs[0]))?;
         self.find(&link, job, legs, resident, clock)?;
         let has_table = self.ready_kernel(job, stretch, resident)?;
@@ -251,7 +251,7 @@ impl GpuLauncher {
 }
 
 fn refused(job: &Job, refusal: Refusal) -> Launched {
-    Launched::Failed(Error::Refused { peer: job.peer_info.name(), reason: refusal.to_string() })
+    Launched::Failed(Error::Refused { peer: job.peer.name(), reason: refusal.to_string() })
 }
 
 fn local_address(job: &Job, leg: &Leg) -> usize {

@@ -8,8 +8,7 @@ use super::stall_timer::StallTimer;
 use crate::device::DeviceError;
 use crate::error::Error;
 use crate::rail::Token;
-use crate::request::Clock;
-use crate::route::{Job, LocalRegion};
+use crate::request::{Clock, Job, LocalRegion};
 
 /// A transfer up to this size has a stream of its own, and so waits for no larger one.
 const BRIEF_BYTES: u64 = 8 << 20;
@@ -58,7 +57,7 @@ pub(super) struct Launches {
 }
 
 impl Launches {
-    pub fn equip(&mut self, launcher: Box<dyn Launcher>) {
+    pub fn add_gpu(&mut self, launcher: Box<dyn Launcher>) {
         self.gpus.push(Gpu { launcher, started: Default::default() });
     }
 

@@ -1,7 +1,8 @@
-//! The data plane. A worker owns some rails, posts the slices that the control plane gives it, and
-//! serves the remote initiators that it admits. Any one thread at a time may run a worker.
+//! The data plane. A worker owns some rails, posts the slices that it is given, and serves the remote
+//! initiators that the control plane admits. Any one thread at a time may run a worker.
 
 mod gpu;
+mod host_copy;
 mod launcher;
 mod launches;
 mod outgoing;
@@ -11,9 +12,12 @@ mod staging;
 mod stall_timer;
 
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use self::gpu::StreamCopies;
+use self::host_copy::Finished;
+pub(crate) use self::host_copy::{HostCopy, HostCopyResult};
 pub(crate) use self::launcher::GpuLauncher;
 pub(crate) use self::launches::Launcher;
 #[cfg(any(test, fuzzing))]
@@ -22,10 +26,9 @@ use self::outgoing::Outgoing;
 use self::ports::Ports;
 use self::serving::{FETCH, Serving};
 pub(crate) use self::staging::GpuCopies;
-use self::staging::{CopyOwner, Staging};
+use self::staging::{Copied, CopyOwner, Staging};
 use crate::rail::{Event, MessageBuffer, Opened, Rail};
-use crate::request::Clock;
-use crate::request::{Command, Port, WorkerEvent};
+use crate::request::{Clock, Command, Inbox, Port, WorkerEvent};
 use crate::sys::logging;
 use crate::wire::{Body, Credentials, HEAD_BYTES, Head, Reply};
 
@@ -35,16 +38,33 @@ pub(crate) enum GpuResource {
     Launcher(Box<dyn Launcher>),
 }
 
+/// What other threads queue for a worker.
+pub(crate) enum Input {
+    Command(Command),
+    Gpu(GpuResource),
+    Copied(HostCopyResult),
+}
+
+impl Input {
+    /// For an input to a worker that has closed, the event that the control plane needs, if any.
+    pub fn into_refusal(self) -> Option<WorkerEvent> {
+        match self {
+            Self::Command(Command::Move { slice, .. }) => slice.into_refusal(),
+            _ => None,
+        }
+    }
+}
+
 pub(crate) struct Worker {
     /// Declared before the rails, so that its copies end before their buffers go.
     staging: Staging,
     ports: Ports,
     outgoing: Outgoing,
     serving: Serving,
-    clock: Clock,
+    /// How many more bytes this turn may post.
+    budget: u64,
     /// For each rail, the events that have been polled and not yet handled.
     events: Vec<Vec<Event>>,
-    reports: Vec<WorkerEvent>,
 }
 
 impl Worker {
@@ -52,6 +72,7 @@ impl Worker {
     pub fn share(
         mut rails: Vec<Opened>,
         own: Credentials,
+        inbox: Arc<Inbox>,
         clock: Clock,
     ) -> impl Iterator<Item = Self> {
         let last = rails.iter().map(|opened| opened.attributes.worker).max().unwrap_or(0);
@@ -63,37 +84,56 @@ impl Worker {
                 staging: Staging::default(),
                 events: rails.iter().map(|_| Vec::new()).collect(),
                 ports: Ports::new(number, rails),
-                outgoing: Outgoing::new(own.instance, clock.now),
-                serving: Serving::new(own, message_bytes, clock.now),
-                clock,
-                reports: Vec::new(),
+                outgoing: Outgoing::new(own.instance, number, clock),
+                serving: Serving::new(own, inbox.clone(), message_bytes, clock.now),
+                budget: 0,
             }
         })
     }
 
-    pub fn equip(&mut self, resource: GpuResource) {
-        match resource {
-            GpuResource::Copies(copies) => self.staging.equip(copies),
-            GpuResource::Launcher(launcher) => self.outgoing.launches.equip(launcher),
+    #[inline]
+    pub fn accept(&mut self, input: Input) {
+        match input {
+            Input::Command(command) => self.handle(command),
+            Input::Gpu(GpuResource::Copies(copies)) => self.staging.add_gpu(copies),
+            Input::Gpu(GpuResource::Launcher(launcher)) => self.outgoing.launches.add_gpu(launcher),
+            Input::Copied(HostCopyResult(Finished::Rma(token, result))) => {
+                self.staging.host.on_rma_finished();
+                self.outgoing.on_completed(token, result, &mut self.ports);
+            }
+            Input::Copied(HostCopyResult(Finished::Staged(copy))) => {
+                if let Some(copied) = self.staging.host.on_staged_finished(copy) {
+                    self.on_copied(copied);
+                }
+            }
+        }
+    }
+
+    fn on_copied(&mut self, copied: Copied) {
+        match copied.copy_request.owner {
+            CopyOwner::Initiator(op) => self.outgoing.on_copied(op, copied, &mut self.ports),
+            CopyOwner::Target { .. } => self.serving.on_copied(copied, &mut self.ports),
         }
     }
 
     pub fn tick(&mut self, now: Instant) {
-        self.clock.tick(now);
+        self.outgoing.clock.tick(now);
     }
 
-    /// Polls the rails for events, which `act` handles. Returns whether anything happened.
+    /// Polls the rails for events, which `progress` handles. Returns whether anything happened.
     ///
     /// Commands are handled in between, since a message can name a region that has just been exposed.
-    pub fn listen(&mut self) -> bool {
+    pub fn poll_rails(&mut self) -> bool {
         let rails = self.ports.rails.iter_mut().zip(&mut self.events);
         rails.fold(false, |active, (rail, events)| {
-            active | rail.poll(self.clock.now, events) | !events.is_empty()
+            active | rail.poll(self.outgoing.clock.now, events) | !events.is_empty()
         })
     }
 
-    pub fn handle(&mut self, command: Command) {
+    #[inline]
+    fn handle(&mut self, command: Command) {
         let Self { outgoing, serving, ports, .. } = self;
+        let now = outgoing.clock.now;
         match command {
             Command::Open { opening, peer_info, epoch } => {
                 outgoing.open(opening, peer_info, epoch, ports)
@@ -101,7 +141,7 @@ impl Worker {
             Command::Close(opening) => {
                 // Another worker may have seen the peer exit before we polled its last acknowledgement.
                 if let Some(Port { place, .. }) = outgoing.port_of(opening) {
-                    ports.rails[place].poll(self.clock.now, &mut self.events[place]);
+                    ports.rails[place].poll(now, &mut self.events[place]);
                 }
                 outgoing.close(opening, ports);
             }
@@ -121,7 +161,7 @@ impl Worker {
                 }
                 ports.send_or_queue(port, head, tail)
             }
-            Command::Admit { initiator, epoch } => serving.admit(initiator, epoch, self.clock.now),
+            Command::Admit { initiator, epoch } => serving.admit(initiator, epoch, now),
             Command::Evict { initiator, ports: its } => {
                 its.into_iter().for_each(|port| ports.close(port));
                 serving.evict(initiator);
@@ -133,31 +173,47 @@ impl Worker {
     }
 
     /// Handles the polled events, and then posts about `budget` bytes. Returns whether anything moved.
-    pub fn act(&mut self, budget: usize) -> bool {
+    pub fn progress(&mut self, budget: usize) -> bool {
         for place in 0..self.events.len() {
-            let mut events = std::mem::take(&mut self.events[place]);
-            events.drain(..).for_each(|event| self.on_event(place, event));
-            self.events[place] = events;
-        }
-        let Self { outgoing, serving, ports, staging, clock, reports, .. } = self;
-        let mut active = outgoing.collect_launches(*clock);
-        while let Some(copied) = staging.poll(*clock) {
-            active = true;
-            match copied.copy_request.owner {
-                CopyOwner::Initiator(op) => outgoing.on_copied(op, copied, ports),
-                CopyOwner::Target { .. } => serving.on_copied(copied, ports),
+            if !self.events[place].is_empty() {
+                let mut events = std::mem::take(&mut self.events[place]);
+                events.drain(..).for_each(|event| self.on_event(place, event));
+                self.events[place] = events;
             }
         }
+        let clock = self.outgoing.clock;
+        let mut active = self.outgoing.collect_launches(clock);
+        while let Some(copied) = self.staging.poll(clock) {
+            active = true;
+            self.on_copied(copied);
+        }
+        let Self { outgoing, serving, ports, staging, .. } = self;
         // The target's and the initiator's half each have a budget, so that neither starves the other.
-        active |= serving.answer_reads(budget, clock.now, ports, staging);
-        active |= serving.start_bounce_requests(clock.now, ports, staging);
-        active |= outgoing.post(budget, *clock, ports, staging);
+        if serving.has_work() {
+            active |= serving.answer_reads(budget, clock.now, ports, staging);
+            active |= serving.start_bounce_requests(clock.now, ports, staging);
+        }
+        active |= staging.expects_completion(clock.now)
+            || outgoing.launches.expects_completion(clock.now);
+        self.budget = budget as u64;
+        self.resume() || active
+    }
+
+    /// Goes on with the turn that `progress` began, after a host copy. Returns whether anything moved.
+    #[inline]
+    pub fn resume(&mut self) -> bool {
+        let Self { outgoing, serving, ports, staging, budget, .. } = self;
+        let active = outgoing.post(budget, ports, staging);
         ports.flush();
-        serving.report(*clock, ports, staging, reports);
-        outgoing.report(clock.now, reports);
+        serving.report(outgoing.clock, ports, staging, &mut outgoing.reports);
+        outgoing.report();
         active
-            || staging.expects_completion(clock.now)
-            || outgoing.launches.expects_completion(clock.now)
+    }
+
+    /// The next copy that the CPU has to make, outside the worker.
+    #[inline]
+    pub fn take_copy(&mut self) -> Option<HostCopy> {
+        self.staging.host.take()
     }
 
     #[inline]
@@ -181,15 +237,15 @@ impl Worker {
             Event::Broken { link, owner: None, .. } => {
                 let port = self.ports.port(place, link);
                 self.ports.close(port);
-                self.reports.push(WorkerEvent::Disconnected(port));
+                self.outgoing.reports.push(WorkerEvent::Disconnected(port));
             }
-            Event::KeysChanged => self.reports.push(WorkerEvent::KeysChanged),
+            Event::KeysChanged => self.outgoing.reports.push(WorkerEvent::KeysChanged),
         }
     }
 
     /// Returns the buffer unless it has been consumed.
     fn on_message(&mut self, port: Port, buffer: MessageBuffer) -> Option<MessageBuffer> {
-        let Self { outgoing, serving, ports, staging, clock, .. } = self;
+        let Self { outgoing, serving, ports, staging, .. } = self;
         let head = match Head::decode(buffer.bytes()) {
             Ok((head, _)) => head,
             Err(error) => {
@@ -202,6 +258,7 @@ impl Worker {
                 reply @ (Reply::Completed { operation, .. }
                 | Reply::Gathered { operation, .. }
                 | Reply::Fetched { operation }
+                | Reply::WrittenAndNotified { operation }
                 | Reply::Repeat { operation, .. }),
             ) => {
                 return outgoing.on_message_reply(
@@ -217,7 +274,7 @@ impl Worker {
                 return serving.on_write(&head, active_message, port, buffer, ports, staging);
             }
             Body::Read(active_message) if serving.has_admitted(&head) => {
-                serving.on_read(&head, active_message, port, &buffer, clock.now, ports);
+                serving.on_read(&head, active_message, port, &buffer, outgoing.clock.now, ports);
                 return Some(buffer);
             }
             Body::Offer(active_message) | Body::Gather(active_message)
@@ -229,6 +286,14 @@ impl Worker {
             Body::BounceDone { operation } if serving.has_admitted(&head) => {
                 return serving.on_settle(&head, operation, port, buffer, ports, staging);
             }
+            Body::Notify { operation } if serving.has_admitted(&head) => {
+                serving.on_notify(&head, operation, port, &buffer.bytes()[HEAD_BYTES..], ports);
+                return Some(buffer);
+            }
+            Body::Reply(Reply::Notified { operation, had_room }) => {
+                outgoing.on_notified(&head, operation, had_room);
+                return Some(buffer);
+            }
             Body::Note(_)
             | Body::Lease { .. }
             | Body::Release { .. }
@@ -237,12 +302,14 @@ impl Worker {
             }
             _ => Vec::new(),
         };
-        self.reports.push(WorkerEvent::Received { port, head, tail });
+        self.outgoing.reports.push(WorkerEvent::Received { port, head, tail });
         Some(buffer)
     }
 
-    pub fn reports(&mut self) -> std::vec::Drain<'_, WorkerEvent> {
-        self.reports.drain(..)
+    /// The events for the control plane, which whoever runs the worker takes out in order.
+    #[inline]
+    pub fn reports(&mut self) -> &mut Vec<WorkerEvent> {
+        &mut self.outgoing.reports
     }
 
     /// Whether work is pending that no file descriptor would signal.
@@ -264,18 +331,24 @@ impl Worker {
         rails.map(|rail| rail.arm(descriptors)).min().unwrap_or(Duration::MAX)
     }
 
-    /// Blocks until the worker has no copy in flight, however long that takes.
+    /// Starts no more copies, and hands every request over. Returns whether the CPU's copies have ended.
+    pub fn stop(&mut self) -> bool {
+        self.outgoing.hand_over_requests(|_| true);
+        self.ports.flush();
+        self.staging.drop_waiting();
+        self.staging.host.is_idle()
+    }
+
+    /// Follows `stop`, and blocks until the GPUs' copies have ended, however long that takes.
     ///
     /// Returns the rails that are done with the application's memory, and may yet take long to close.
     pub fn close(mut self) -> Vec<Box<dyn Rail>> {
-        self.ports.flush();
-        self.staging.drop_waiting();
+        let mut clock = self.outgoing.clock;
         while !self.staging.is_idle() || !self.outgoing.launches.is_idle() {
-            let (copied, launched) =
-                (self.staging.poll(self.clock), self.outgoing.launches.poll(self.clock));
+            let (copied, launched) = (self.staging.poll(clock), self.outgoing.launches.poll(clock));
             if copied.is_none() && launched.is_none() {
                 std::thread::sleep(Duration::from_micros(100));
-                self.clock.tick(Instant::now());
+                clock.tick(Instant::now());
             }
         }
         self.ports.rails.extract_if(.., |rail| rail.close_registrations()).collect()

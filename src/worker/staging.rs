@@ -1,22 +1,18 @@
-//! Copies between registered memory and message buffers: by the CPU at once, or by a GPU later.
+//! Copies between registered memory and message buffers: by the CPU, or by a GPU.
 //!
 //! A GPU's copy cannot be stopped, so it is never given up, however long it takes.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::host_copy::HostCopies;
 use super::stall_timer::StallTimer;
 use crate::device::{DeviceError, Extent, Packed, Packing};
 use crate::error::Error;
 use crate::rail::{MessageBuffer, Token};
-use crate::request::Clock;
-use crate::request::Port;
-use crate::route::{BounceSlot, LocalRegion};
-use crate::sys::checked_copy::{self, CheckedCopier};
-use crate::sys::maps::Protection;
-use crate::sys::scatter;
-use crate::wire::{UNREADABLE_PAGE, UNWRITABLE_PAGE};
+use crate::request::{BounceSlot, Clock, LocalRegion, Port};
 
 /// The half of the worker that asked for a copy.
 #[derive(Clone)]
@@ -28,6 +24,8 @@ pub(super) enum CopyOwner {
         epoch: u64,
         operation: u64,
         region: Arc<LocalRegion>,
+        /// Where the buffer has a note to deliver after the copy. It is empty if there is none.
+        note: Range<usize>,
     },
 }
 
@@ -146,59 +144,19 @@ impl GpuQueue {
     }
 }
 
-/// The error for a local page that cannot be accessed.
-pub(super) fn bad_page(packing: Packing) -> Error {
-    Error::InvalidArgument(match packing {
-        Packing::Gather => format!("some of the local memory cannot be read: {UNREADABLE_PAGE}"),
-        Packing::Scatter => {
-            format!("some of the local memory cannot be written: {UNWRITABLE_PAGE}")
-        }
-    })
-}
-
-/// # Safety
-///
-/// As for [`Staging::copy`].
-#[inline]
-unsafe fn copy_on_host(
-    checked: &mut CheckedCopier,
-    packing: Packing,
-    protection: Protection,
-    extents: &[Extent],
-    packed: &mut [u8],
-) -> Result<(), Error> {
-    let pieces = extents.iter().map(|extent| (extent.address, extent.len));
-    let gathers = packing == Packing::Gather;
-    if protection != Protection::PLAIN {
-        // SAFETY: the caller's promise.
-        return unsafe { checked.copy(pieces, packed, gathers) }.map_err(|error| {
-            match checked_copy::is_bad_page(&error) {
-                true => bad_page(packing),
-                false => Error::system("copy memory that is mapped from a file")(error),
-            }
-        });
-    }
-    // SAFETY: the caller's promise.
-    unsafe {
-        if gathers { scatter::gather(pieces, packed) } else { scatter::scatter(packed, pieces) }
-    }
-    Ok(())
-}
-
 #[derive(Default)]
 pub(super) struct Staging {
     gpus: Vec<GpuQueue>,
-    checked: CheckedCopier,
+    pub host: HostCopies,
 }
 
 impl Staging {
-    pub fn equip(&mut self, copies: Box<dyn GpuCopies>) {
+    pub fn add_gpu(&mut self, copies: Box<dyn GpuCopies>) {
         let (waiting, started) = Default::default();
         self.gpus.push(GpuQueue { copies, waiting, started, stall_timer: StallTimer::default() });
     }
 
-    /// Copies between `extents` and the buffer. Returns the result if it is there at once;
-    /// otherwise `poll` does.
+    /// Starts a copy between `extents` and the buffer. Returns the result only of one that cannot start.
     ///
     /// # Safety
     ///
@@ -206,23 +164,14 @@ impl Staging {
     /// dropped unstarted. Their total is the number of packed bytes.
     pub unsafe fn copy(
         &mut self,
-        mut copy_request: CopyRequest,
+        copy_request: CopyRequest,
         region: &LocalRegion,
         extents: &[Extent],
     ) -> Option<Copied> {
-        if let (false, PackedAt::Tail(offset)) = (region.is_gpu(), &copy_request.packed_at) {
-            let packed = &mut copy_request.buffer.bytes_mut()[*offset..];
+        if let (false, &PackedAt::Tail(offset)) = (region.is_gpu(), &copy_request.packed_at) {
             // SAFETY: the caller's promise.
-            let result = unsafe {
-                copy_on_host(
-                    &mut self.checked,
-                    copy_request.packing,
-                    region.protection,
-                    extents,
-                    packed,
-                )
-            };
-            return Some(Copied { copy_request, error: result.err() });
+            unsafe { self.host.push_staged(copy_request, offset, region.protection, extents) };
+            return None;
         }
         let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.copies.serves(region)) else {
             let error = Error::StagingForbidden("no other way to the peer is left".into());
@@ -247,11 +196,11 @@ impl Staging {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.copy_requests().next().is_none()
+        self.host.is_idle() && self.copy_requests().next().is_none()
     }
 
     pub fn copies_for(&self, id: u64) -> bool {
-        self.copy_requests()
+        self.host.writes_for(id) ||        self.copy_requests()
             .any(|copy_request| matches!(copy_request.owner, CopyOwner::Target { initiator, .. } if initiator == id))
     }
 
@@ -263,6 +212,7 @@ impl Staging {
 
     /// Starts no more copies.
     pub fn drop_waiting(&mut self) {
+        self.host.drop_waiting();
         self.gpus.iter_mut().for_each(|gpu| gpu.waiting.clear());
     }
 }

@@ -9,6 +9,7 @@ pub mod device;
 #[path = "../../src/sys"]
 pub mod sys {
     pub mod affinity;
+    pub mod critical;
     pub mod cuda;
     pub mod fork;
     pub mod hip;
@@ -19,6 +20,7 @@ pub mod sys {
     pub mod process;
     pub mod signals;
     pub mod soname;
+    pub mod sync;
     pub mod threads;
 }
 

@@ -11,8 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::{Context, Session};
 use crate::rail::LinkStats;
-use crate::request::Clock;
-use crate::request::Command;
+use crate::request::{Clock, Command};
 use crate::sys::bits;
 
 /// For this many timeouts a transfer may stand still on a congested or slow path. The path stays
@@ -115,7 +114,7 @@ impl Session {
         if has_progressed || link_stats.min_rtt >= QUEUED_MIN_RTT || link_stats.rtt >= QUEUED_RTT {
             self.update_path(lane, |path| path.slow_at = Some(clock.now));
         }
-        let is_handshake = !bits::has(self.lanes.up, lane);
+        let is_handshake = !self.lanes.is_up(lane);
         if !self.lanes.states[lane].losses.take(link_stats, clock) {
             return;
         }
@@ -149,7 +148,7 @@ impl Session {
 
     /// Whether only a new connection can show that the peer lives, as data waits on every lane.
     pub(super) fn blocks_heartbeats(&self, lane: usize, clock: Clock) -> bool {
-        bits::has(self.lanes.up, lane) && self.is_slow(lane, clock) && self.spare_lanes(lane) == 0
+        self.lanes.is_up(lane) && self.is_slow(lane, clock) && self.spare_lanes(lane) == 0
     }
 
     /// Probes the peer on spare lanes of a slow or congested path, since on the busy lane the
@@ -163,10 +162,10 @@ impl Session {
         let due = now + timeout / HEARTBEATS_IN_A_TIMEOUT;
         self.update_path(lane, |path| path.next_heartbeat = Some(due));
         let (path, spare) = (self.peer_info.lanes[lane].path, self.spare_lanes(lane));
-        if spare & self.lanes.up == 0 && path & self.lanes.open & !self.lanes.up == 0 {
+        if spare & self.lanes.up() == 0 && path & self.lanes.probing() == 0 {
             bits::members(spare).take(1).for_each(|lane| self.lanes.want(lane));
         }
-        for lane in bits::members(spare & self.lanes.up).take(HEARTBEAT_LANES) {
+        for lane in bits::members(spare & self.lanes.up()).take(HEARTBEAT_LANES) {
             let (on, probe) = (self.lanes.states[lane].opening, self.probe(lane));
             self.lanes.command(lane, Command::Reprobe { on, probe }, &mut context.outbox);
         }

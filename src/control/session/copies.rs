@@ -50,7 +50,7 @@ impl Session {
         let (since, _) = *copies.busy.get_or_insert((now, now + PROBE_INTERVAL));
         copies.until = now + (now - since).clamp(*TIME_LIMIT.start(), *TIME_LIMIT.end());
         // The lanes are not at fault.
-        for lane in bits::members(self.lanes.open & !self.lanes.up) {
+        for lane in bits::members(self.lanes.probing()) {
             self.lanes.states[lane].quiet_since = None;
         }
     }
@@ -84,7 +84,7 @@ impl Session {
         if let Some((_, due)) = copies.busy.as_mut().filter(|(_, due)| now >= *due) {
             *due = now + PROBE_INTERVAL;
             self.report_stuck_gpu();
-            if let Some(lane) = bits::members(self.lanes.open).next() {
+            if let Some(lane) = bits::members(self.lanes.opened()).next() {
                 let (on, body) = (self.lanes.states[lane].opening, self.probe(lane));
                 self.lanes.command(
                     lane,

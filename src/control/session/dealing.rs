@@ -3,27 +3,23 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use slotmap::Key;
-
 use super::requests::{Dealt, RequestKey};
 use super::{Context, Session};
 use crate::control::outbox::Outbox;
 use crate::error::Error;
 use crate::rail::Role;
-use crate::request::{Command, Slice};
-use crate::route::{Job, Mode, SizeClass, Stretch};
+use crate::request::{Command, EXPRESS_LOAD, Job, Slice, SliceOwner};
+use crate::route::{Mode, SizeClass, Stretch};
 use crate::sys::bits;
 use crate::wire::{Body, HEAD_BYTES};
 
 /// Workers that move bytes themselves differ in speed. So each takes its share in this many parts
 /// or more, the later ones smaller, and they finish together.
 const PARTS_OF_A_SHARE: u64 = 4;
-/// The express lanes hold at most this many of the largest small transfers.
-const EXPRESS_LOAD: u64 = 3;
 
 /// How much of `rest` one of `width` lanes gets next.
 fn slice_bytes(job: &Job, stretch: Stretch, rest: &Range<u64>, width: u64) -> u64 {
-    let rail = job.peer_info.rail_on(stretch.route);
+    let rail = job.peer.rail_on(stretch.route);
     let share = match rail.role {
         _ if stretch.mode == Mode::Mapped => return rail.tuning.launch_bytes as u64,
         Role::Hardware => job.bytes.div_ceil(width),
@@ -39,16 +35,21 @@ impl Session {
         while let Some(key) = self.requests.next_ready() {
             self.deal(key, context);
         }
-        if !self.leases.revoked.is_empty() {
+        // Requests on the fast path may still use any lease.
+        let may_release = !self.state.routes.is_draining();
+        if !self.leases.revoked.is_empty() && may_release {
             self.release_drained_regions(&mut context.outbox);
+            self.withdraw_routes(context);
         }
         if !self.notes.is_empty() {
             self.send_notes(context);
         }
-        if (self.handles == 0 || context.is_closing) && self.requests.all.is_empty() {
+        if (self.handles == 0 || context.is_closing) && self.requests.all.is_empty() && may_release
+        {
             self.release_all(&mut context.outbox);
         }
         self.open_wanted_lanes(context);
+        self.publish_routes(context);
     }
 
     /// The lanes that suit a job's size, given the session's backlog.
@@ -73,7 +74,7 @@ impl Session {
             self.requests.all.get(key).and_then(|request| Some((request, request.peek()?)))
         {
             let chosen = self.lanes.choose(stretch.route, self.tier(&request.job, stretch));
-            let usable = chosen & self.lanes.up;
+            let usable = chosen & self.lanes.up();
             let request = &mut self.requests.all[key];
             let is_covered = match (request.rejection.take_if(|_| usable != 0), stretch.mode) {
                 (Some(reason), _) => Err(reason),
@@ -90,6 +91,13 @@ impl Session {
                     return self.fail(key, error, context);
                 }
             };
+            let holds_leases = !lacks_lease && stretch.mode == Mode::Direct { leased: true };
+            if holds_leases && request.job.fast_route.is_some() {
+                let (job, generation) = (&request.job, self.state.routes.generation());
+                job.remotes
+                    .iter()
+                    .for_each(|region| region.publish_lease(job.operation, generation));
+            }
             if let Some(lane) = lacks_lease.then(|| self.lanes.choose_control()).flatten() {
                 let (regions, number) = self.leases.ask(&request.job, &mut request.leases);
                 let body = |region| Body::Lease { region, number };
@@ -117,26 +125,14 @@ impl Session {
     ) {
         let (request, serial, on) =
             (&mut self.requests.all[key], out.next_serial(), self.lanes.states[lane].opening);
-        let dealt = Dealt {
-            serial,
-            lane,
-            opening: on,
-            bytes: if mode == Mode::Mapped { 0 } else { bytes.end - bytes.start },
-            uses_messages: mode.uses_messages(),
-        };
+        let dealt = Dealt::new(serial, lane, on, bytes.end - bytes.start, mode);
         request.advance(bytes.end);
         request.dealt.push(dealt);
         self.lanes.load(dealt);
         let (job, worker) = (request.job.clone(), self.peer_info.rail(lane).worker);
         job.workers.store(job.workers.load(Relaxed) | 1 << worker, Relaxed);
-        let slice = Slice {
-            serial,
-            request: key.data().as_ffi(),
-            job,
-            bytes,
-            mode,
-            is_retry: request.is_failing,
-        };
+        let owner = SliceOwner::Control { serial, is_retry: request.is_failing };
+        let slice = Slice { job, bytes, mode, owner };
         out.command(worker, Command::Move { on, slice });
     }
 
@@ -148,7 +144,7 @@ impl Session {
             return;
         };
         let express = self.peer_info.express;
-        let usable = self.lanes.choose(stretch.route, express) & express & self.lanes.up;
+        let usable = self.lanes.choose(stretch.route, express) & express & self.lanes.up();
         if let Some(lane) = bits::members(usable).find(|&lane| self.lanes.states[lane].slices == 0)
         {
             // One operation, so that the caller is soon back and small transfers hardly wait.

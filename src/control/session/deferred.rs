@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::requests::RequestKey;
 use super::{Context, Session};
-use crate::control::inbox::cost;
 use crate::error::Result;
+use crate::request::cost;
 use crate::route::PeerInfo;
 use crate::sys::logging;
 

@@ -17,8 +17,41 @@ use crate::wire::{self, Body};
 const FIRST_BACKOFF: Duration = Duration::from_millis(2);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Phase {
+    #[default]
+    Closed,
+    /// Open, and its probe has no answer yet.
+    Probing,
+    Up,
+    /// As `Closed` and `Probing`, for a lane that has not been up since it last failed.
+    Failed,
+    Reprobing,
+}
+
+/// What the last attempts say of a lane's path. Each outweighs those before it, until a lane of the
+/// path comes up.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum PathHealth {
+    #[default]
+    Good,
+    /// The path is slow to connect, so that others are tried in parallel.
+    Slow,
+    Failed,
+    /// Failed in this epoch, since there is no route.
+    Unreachable,
+    /// Failed in this epoch, since nobody is at the address.
+    Refused,
+}
+
 #[derive(Clone, Copy, Default)]
 pub(super) struct LaneState {
+    phase: Phase,
+    /// The two are the same for all lanes of a path.
+    health: PathHealth,
+    pub was_path_up: bool,
+    /// Some route has preferred the lane.
+    pub is_preferred: bool,
     /// The serial of the current opening, or zero while the lane is closed.
     pub opening: Serial,
     /// The load that the lane's worker has been given and has not finished.
@@ -36,28 +69,12 @@ pub(super) struct LaneState {
     backoff: Duration,
 }
 
-/// A lane is closed, then open while it is probed, and then up. The `u64`s but `epoch` are sets of
-/// lanes.
 pub(super) struct Lanes {
     peer_info: Arc<PeerInfo>,
     pub epoch: u64,
     pub states: Vec<LaneState>,
-    pub open: u64,
-    pub up: u64,
-    /// `failed`: the lane's path has not been up since it last failed. `shaky`: the lane itself has
-    /// not.
-    pub failed: u64,
-    shaky: u64,
-    /// Lanes whose path is slow to connect, so that other paths are tried in parallel.
-    pub slow: u64,
-    /// Lanes whose path has ever been up.
-    pub proven: u64,
-    /// `wanted`: lanes to open for pending work. `favoured`: lanes that some route has preferred.
+    /// The set of lanes to open at the end of this `drive`.
     wanted: u64,
-    pub favoured: u64,
-    /// Lanes whose path's last probe in this epoch was refused, and those where it found no route.
-    pub refused: u64,
-    pub unreachable: u64,
     /// Since when all the paths that decide whether the peer is gone have refused.
     pub refused_since: Option<Instant>,
     /// The network route to a peer on this host that has lost its mailbox.
@@ -72,28 +89,68 @@ pub(super) struct Lanes {
 
 impl Lanes {
     pub fn new(peer_info: Arc<PeerInfo>, epoch: u64) -> Self {
-        let [open, up, failed, shaky, wanted, favoured, refused, unreachable] = [0; 8];
-        let (states, (control, draining, last_fault)) =
-            (vec![LaneState::default(); peer_info.lanes.len()], Default::default());
+        let (refused_since, fallback_route, control, draining, last_fault) = Default::default();
+        let states = vec![LaneState::default(); peer_info.lanes.len()];
         Self {
             peer_info,
             epoch,
             states,
-            open,
-            up,
-            failed,
-            shaky,
-            wanted,
-            favoured,
-            refused,
-            unreachable,
+            wanted: 0,
+            refused_since,
+            fallback_route,
             control,
             draining,
             last_fault,
-            slow: 0,
-            proven: 0,
-            refused_since: None,
-            fallback_route: None,
+        }
+    }
+
+    /// The set of lanes that pass `test`.
+    #[inline]
+    pub fn all_where(&self, test: impl Fn(&LaneState) -> bool) -> u64 {
+        bits::set_of(&self.states, test)
+    }
+
+    pub fn is_up(&self, lane: usize) -> bool {
+        self.states[lane].phase == Phase::Up
+    }
+
+    pub fn is_probing(&self, lane: usize) -> bool {
+        self.states
+            .get(lane)
+            .is_some_and(|it| matches!(it.phase, Phase::Probing | Phase::Reprobing))
+    }
+
+    pub fn up(&self) -> u64 {
+        self.all_where(|it| it.phase == Phase::Up)
+    }
+
+    pub fn probing(&self) -> u64 {
+        self.all_where(|it| matches!(it.phase, Phase::Probing | Phase::Reprobing))
+    }
+
+    /// The lanes that are probing or up.
+    pub fn opened(&self) -> u64 {
+        self.all_where(|it| it.opening != 0)
+    }
+
+    /// The lanes that are up, on a path with no recent fault.
+    pub fn healthy(&self) -> u64 {
+        self.all_where(|it| it.phase == Phase::Up && it.health == PathHealth::Good)
+    }
+
+    /// The lanes whose path has ever been up.
+    pub fn proven(&self) -> u64 {
+        self.all_where(|it| it.was_path_up)
+    }
+
+    /// The lanes whose path has this health, or a worse one.
+    pub fn no_better_than(&self, health: PathHealth) -> u64 {
+        self.all_where(|it| it.health >= health)
+    }
+
+    pub fn degrade_path(&mut self, lane: usize, health: PathHealth) {
+        for other in bits::members(self.peer_info.lanes[lane].path) {
+            self.states[other].health = self.states[other].health.max(health);
         }
     }
 
@@ -101,10 +158,17 @@ impl Lanes {
     /// yet. They are marked to be opened, as are the preferred lanes that have failed.
     #[inline]
     pub fn choose(&mut self, route: Route, tier: u64) -> u64 {
-        let paths = or_else(route.preferred & !(self.failed | self.slow), route.allowed);
-        let chosen = or_else(paths & tier & !self.shaky, paths);
+        let (mut good, mut has_failed) = (0, 0);
+        for lane in bits::members(route.allowed | route.preferred) {
+            let state = &mut self.states[lane];
+            good |= u64::from(state.health == PathHealth::Good) << lane;
+            has_failed |=
+                u64::from(matches!(state.phase, Phase::Failed | Phase::Reprobing)) << lane;
+            state.is_preferred |= bits::has(route.preferred, lane);
+        }
+        let paths = or_else(route.preferred & good, route.allowed);
+        let chosen = or_else(paths & tier & !has_failed, paths);
         self.wanted |= chosen | route.preferred & tier;
-        self.favoured |= route.preferred;
         chosen
     }
 
@@ -113,12 +177,13 @@ impl Lanes {
             // One path is enough, and one that is on its way up will do.
             let allowed =
                 self.fallback_route.map_or(self.peer_info.messages, |route| route.allowed);
-            let coming = allowed & (self.open | self.wanted) & !self.failed;
+            let coming =
+                allowed & (self.opened() | self.wanted) & !self.no_better_than(PathHealth::Failed);
             let first =
-                bits::members(or_else(allowed & self.up, or_else(coming, allowed))).next()?;
+                bits::members(or_else(allowed & self.up(), or_else(coming, allowed))).next()?;
             let route = Route { preferred: self.peer_info.lanes[first].path, allowed };
             let chosen = self.choose(route, or_else(self.peer_info.express, u64::MAX));
-            self.control = bits::members(chosen & self.up).next();
+            self.control = bits::members(chosen & self.up()).next();
         }
         self.control
     }
@@ -130,11 +195,12 @@ impl Lanes {
     /// The wanted lanes that are closed and have waited out their backoff.
     #[inline]
     pub fn take_due(&mut self, now: Instant) -> u64 {
-        let closed = std::mem::take(&mut self.wanted) & !self.open;
+        let wanted = std::mem::take(&mut self.wanted);
         let is_due = |&lane: &usize| {
-            self.draining.is_empty() && self.states[lane].retry_at.is_none_or(|at| now >= at)
+            let LaneState { opening, retry_at, .. } = &self.states[lane];
+            *opening == 0 && self.draining.is_empty() && retry_at.is_none_or(|at| now >= at)
         };
-        bits::members(closed).filter(is_due).fold(0, |set, lane| set | 1 << lane)
+        bits::members(wanted).filter(is_due).fold(0, |set, lane| set | 1 << lane)
     }
 
     #[inline]
@@ -147,7 +213,8 @@ impl Lanes {
             Opening { peer: self.peer_info.metadata.instance, lane, serial: out.next_serial() };
         (self.states[lane].opening, self.states[lane].quiet_since) = (opening.serial, None);
         self.states[lane].losses = Losses::since(now);
-        self.open |= 1 << lane;
+        let phase = &mut self.states[lane].phase;
+        *phase = if *phase == Phase::Failed { Phase::Reprobing } else { Phase::Probing };
         self.command(
             lane,
             Command::Open { opening, peer_info: self.peer_info.clone(), epoch: self.epoch },
@@ -176,21 +243,20 @@ impl Lanes {
     }
 
     pub fn came_up(&mut self, lane: usize) {
-        self.states[lane].quiet_since = None;
-        self.up |= 1 << lane;
-        self.shaky &= !(1 << lane);
-        self.proven |= self.peer_info.lanes[lane].path;
-        for set in [&mut self.failed, &mut self.slow, &mut self.refused, &mut self.unreachable] {
-            *set &= !self.peer_info.lanes[lane].path;
+        (self.states[lane].phase, self.states[lane].quiet_since) = (Phase::Up, None);
+        for other in bits::members(self.peer_info.lanes[lane].path) {
+            (self.states[other].health, self.states[other].was_path_up) = (PathHealth::Good, true);
         }
     }
 
     #[inline]
     pub fn load(&mut self, dealt: Dealt) {
         let state = &mut self.states[dealt.lane];
-        state.bytes += dealt.bytes;
-        state.slices += 1;
-        state.message_slices += usize::from(dealt.uses_messages);
+        if state.opening == dealt.opening {
+            state.bytes += dealt.bytes;
+            state.slices += 1;
+            state.message_slices += usize::from(dealt.uses_messages);
+        }
     }
 
     #[inline]
@@ -217,8 +283,9 @@ impl Lanes {
 
     /// Marks the lane and its path as failed, so that work no longer waits for them.
     pub fn mark_failed(&mut self, lane: usize) {
-        self.failed |= self.peer_info.lanes[lane].path;
-        self.shaky |= 1 << lane;
+        self.degrade_path(lane, PathHealth::Failed);
+        let state = &mut self.states[lane];
+        state.phase = if state.opening == 0 { Phase::Failed } else { Phase::Reprobing };
     }
 
     pub fn fail(&mut self, lane: usize, now: Instant) {
@@ -228,18 +295,45 @@ impl Lanes {
         self.mark_failed(lane);
     }
 
-    pub fn forget_failures(&mut self) {
-        (self.failed, self.shaky, self.last_fault, self.fallback_route) = (0, 0, None, None);
+    /// The lanes must have been closed.
+    pub fn start_epoch(&mut self, epoch: u64) {
+        (self.epoch, self.refused_since) = (epoch, None);
+        self.states.iter_mut().for_each(|it| it.health = it.health.min(PathHealth::Failed));
     }
 
-    pub fn close(&mut self, lane: usize, out: &mut Outbox) {
-        let LaneState { opening, slices, retry_at, backoff, path, .. } = self.states[lane];
-        self.states[lane] = LaneState { retry_at, backoff, path, ..LaneState::default() };
-        for set in [&mut self.open, &mut self.up] {
-            *set &= !(1 << lane);
+    /// The lanes must have been closed.
+    pub fn forget_failures(&mut self) {
+        (self.last_fault, self.fallback_route) = (None, None);
+        for state in &mut self.states {
+            state.phase = Phase::Closed;
+            if state.health >= PathHealth::Failed {
+                state.health = PathHealth::Good;
+            }
         }
+    }
+
+    /// `has_fast_requests` says that the lane may have work of which the control plane knows nothing.
+    pub fn close(&mut self, lane: usize, has_fast_requests: bool, out: &mut Outbox) {
+        let old = self.states[lane];
+        let LaneState {
+            opening, health, was_path_up, is_preferred, path, retry_at, backoff, ..
+        } = old;
+        let phase = if old.phase == Phase::Reprobing { Phase::Failed } else { Phase::Closed };
+        self.states[lane] = LaneState {
+            phase,
+            health,
+            was_path_up,
+            is_preferred,
+            path,
+            retry_at,
+            backoff,
+            ..LaneState::default()
+        };
         // The control lane may still hold an acknowledgement.
-        if self.control.take_if(|control| *control == lane).is_some() || slices > 0 {
+        if self.control.take_if(|control| *control == lane).is_some()
+            || old.slices > 0
+            || has_fast_requests
+        {
             self.draining.push(opening);
         }
         self.command(lane, Command::Close(opening), out);

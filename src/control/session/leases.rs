@@ -6,7 +6,8 @@ use std::collections::hash_map::Entry;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::plan::Operation;
-use crate::route::{Job, Mode};
+use crate::request::Job;
+use crate::route::Mode;
 use crate::wire::Refusal;
 
 /// A peer that has revoked this many leases, and this share of them, is taken to revoke the rest too.

@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 use super::requests::Request;
 use super::{Context, Session};
 use crate::rail::LinkStats;
-use crate::request::Clock;
-use crate::request::{Command, Opening};
+use crate::request::{Clock, Command, Opening};
 use crate::sys::bits;
 
 /// A quiet lane's statistics are read at least this many times in a timeout.
@@ -46,7 +45,7 @@ impl Session {
             self.lanes.states[lane].readings.last_arrival = Some(now);
             self.on_path_alive(lane, now);
         }
-        let has_progressed = bits::has(self.lanes.up, lane) && arrived >= LinkStats::PROGRESS_BYTES;
+        let has_progressed = self.lanes.is_up(lane) && arrived >= LinkStats::PROGRESS_BYTES;
         self.judge_path(lane, link_stats, has_progressed, clock);
         if has_progressed {
             let holds_leases = self.lanes.control == Some(lane) && self.leases.asked > 0;

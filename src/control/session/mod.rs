@@ -5,6 +5,7 @@ mod congestion;
 mod copies;
 mod dealing;
 mod deferred;
+mod fast_path;
 mod lanes;
 mod leases;
 mod link_stats;
@@ -17,6 +18,7 @@ mod watchdog;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use self::abandoned::Abandoned;
 use self::copies::Copies;
@@ -28,27 +30,39 @@ use self::notes::Notes;
 use self::refusals::Refusals;
 use self::requests::{Request, RequestKey, Requests};
 use self::watchdog::Liveness;
+use super::initiators::INITIATOR_LIFETIME;
 use super::outbox::Outbox;
+use super::totals::EngineTotals;
 use crate::error::{Error, Result};
-use crate::request::Clock;
-use crate::request::Command;
-use crate::route::{Job, PeerInfo};
-use crate::status::Counters;
-use crate::status::{Latency, TransferCounts};
+use crate::request::{Clock, Command, Job, LoadedPeer, PeerState, PublishedRoutes};
+use crate::route::PeerInfo;
+use crate::status::TransferCounts;
 use crate::sys::logging;
 use crate::sys::warnings::Warnings;
 use crate::wire::Generation;
+
+/// The error for notifications that were unconfirmed while this process stood still for `gap`, if that
+/// is so long that the peer may have forgotten them. Sending them again could deliver them twice.
+pub(super) fn suspension_error(gap: Duration) -> Option<Error> {
+    (gap >= INITIATOR_LIFETIME / 2).then(|| Error::System {
+        action: "confirm a notification",
+        reason: format!(
+            "this process was suspended for {} minutes, so the peer may no longer know whether it \
+             has arrived; ask the peer before sending it again",
+            gap.as_secs() / 60
+        ),
+    })
+}
 
 /// The state that all sessions share. It outlasts them, so that epochs, notification numbers and
 /// counters do not restart when a peer is removed and added again.
 pub(super) struct Context {
     pub clock: Clock,
     pub outbox: Outbox,
-    /// The counters of each rail.
-    pub counters: Vec<Counters>,
-    /// The counts of the transfers that have ended.
-    pub transfers: TransferCounts,
-    pub latency: Latency,
+    /// The totals of the sessions that have ended.
+    pub ended: EngineTotals,
+    /// The set of workers that have been inside one call for long.
+    pub blocked_workers: u64,
     pub is_closing: bool,
     warnings: Warnings,
     last_epoch: u64,
@@ -60,9 +74,8 @@ impl Context {
         Self {
             clock,
             outbox: Outbox::default(),
-            counters: vec![Counters::default(); rails],
-            transfers: TransferCounts::default(),
-            latency: Latency::default(),
+            ended: EngineTotals::new(rails),
+            blocked_workers: 0,
             is_closing: false,
             warnings: Warnings::default(),
             last_epoch: crate::sys::process::random() >> 1,
@@ -79,13 +92,12 @@ impl Context {
 /// Our state as an initiator towards one peer: its lanes, requests, leases and notifications.
 pub(super) struct Session {
     pub peer_info: Arc<PeerInfo>,
+    pub state: Arc<PeerState>,
     /// How many of the application's handles name the peer. At zero the session only finishes its work.
     pub handles: usize,
     pub is_scheduled: bool,
-    pub counters: Counters,
     /// Why standalone notifications were lost, kept for the next caller that sends one.
     pub undelivered: Option<Error>,
-    ended: TransferCounts,
     lanes: Lanes,
     requests: Requests,
     leases: Leases,
@@ -103,11 +115,13 @@ impl Session {
     pub fn new(peer_info: Arc<PeerInfo>, context: &mut Context) -> Self {
         let limit = usize::try_from(peer_info.metadata.notification_limit).unwrap_or(usize::MAX);
         Self {
+            state: Arc::new(PeerState::new(PublishedRoutes::new(
+                peer_info.lanes.len(),
+                context.next_epoch(),
+            ))),
             handles: 0,
             is_scheduled: false,
-            counters: Counters::default(),
             undelivered: None,
-            ended: TransferCounts::default(),
             lanes: Lanes::new(peer_info.clone(), context.next_epoch()),
             requests: Requests::default(),
             leases: Leases::default(),
@@ -129,6 +143,7 @@ impl Session {
             || !self.refusals.is_empty()
             || !self.leases.revoked.is_empty()
             || self.lanes.is_draining()
+            || self.state.routes.is_draining()
     }
 
     /// The relative cost of checking the session's deadlines.
@@ -158,7 +173,7 @@ impl Session {
     ) {
         let has_room = || note.as_ref().map_or(Ok(()), |note| self.check_room(note, context));
         if let Err(error) = job.check_is_current().and_then(|()| has_room()) {
-            self.count_end(Some(&error), context);
+            self.state.totals().count_failure(&error);
             return job.finish(Err(error));
         }
         let key = self.requests.insert(Request::new(job, note, context.clock.now));
@@ -174,18 +189,8 @@ impl Session {
 
     pub fn transfers(&self) -> TransferCounts {
         let running_bytes = self.requests.backlog.try_into().unwrap_or(u64::MAX);
-        TransferCounts { running: self.requests.all.len() as u64, running_bytes, ..self.ended }
-    }
-
-    #[inline]
-    fn count_end(&mut self, error: Option<&Error>, context: &mut Context) {
-        for counts in [&mut self.ended, &mut context.transfers] {
-            match error {
-                None => counts.done += 1,
-                Some(Error::Cancelled(_) | Error::Closed) => counts.cancelled += 1,
-                Some(_) => counts.failed += 1,
-            }
-        }
+        let running = (self.requests.all.len() + self.state.routes.in_flight()) as u64;
+        TransferCounts { running, running_bytes, ..self.state.totals().transfers }
     }
 
     fn check_room(&self, note: &[u8], context: &Context) -> Result<()> {
@@ -194,6 +199,7 @@ impl Session {
     }
 
     fn queue_note(&mut self, note: Vec<u8>, job: Option<Arc<Job>>, context: &mut Context) {
+        self.state.routes.set_takes_notes(false);
         context.notes_sent += 1;
         if let Some((job, lane)) = job.as_ref().zip(self.lanes.control) {
             job.workers.fetch_or(1 << self.peer_info.rail(lane).worker, Relaxed);
@@ -219,12 +225,13 @@ impl Session {
     /// Ends the request if nothing of it is left.
     #[inline]
     fn settle(&mut self, key: RequestKey, context: &mut Context) {
-        let Some(Request { job, note, failure, started, .. }) = self.requests.remove_if_over(key)
+        let Some(Request { job, note, failure, started, is_counted, .. }) =
+            self.requests.remove_if_over(key)
         else {
             return;
         };
-        self.count_end(failure.as_ref().map(|(error, _)| error), context);
         if let Some((error, _)) = failure {
+            self.state.totals().count_failure(&error);
             return match error {
                 Error::Refused { .. } if job.check_is_current().is_ok() => {
                     self.refusals.push(job, error, context.clock.now)
@@ -232,9 +239,9 @@ impl Session {
                 _ => job.finish(Err(error)),
             };
         }
-        let took = context.clock.now - started;
-        context.latency.record(took);
-        job.peer_info.meter.record(job.bytes, job.pieces, took);
+        if !is_counted {
+            self.state.totals().count_delivery(&job, context.clock.now - started);
+        }
         match note {
             Some(note) => self.queue_note(note, Some(job), context),
             None => job.finish(Ok(())),
@@ -290,20 +297,28 @@ impl Session {
     }
 
     /// Drops one handle, and cancels its transfers, even those that only await their notification.
-    pub fn remove(&mut self, peer_info: &Arc<PeerInfo>, context: &mut Context) {
-        peer_info.removed.store(true, Relaxed);
+    pub fn remove(&mut self, peer: &Arc<LoadedPeer>, context: &mut Context) {
+        peer.is_removed.store(true, Relaxed);
+        self.withdraw_routes(context);
         self.handles -= 1;
-        let (is_its, error) = (
-            |job: &Job| Arc::ptr_eq(&job.peer_info, peer_info),
-            Error::Cancelled(Job::PEER_REMOVED),
-        );
+        let (is_its, error) =
+            (|job: &Job| Arc::ptr_eq(&job.peer, peer), Error::Cancelled(Job::PEER_REMOVED));
         self.fail_requests(is_its, &error, context);
         self.notes.detach_all(is_its, &error);
     }
 
+    /// Fails whatever might repeat a notification that has arrived.
+    pub fn on_long_suspension(&mut self, error: &Error, context: &mut Context) {
+        self.fail_requests(|job| job.note_tag().is_some(), error, context);
+        if !self.notes.is_empty() {
+            self.abandon_notes(error.clone());
+            self.reset(context);
+        }
+    }
+
     /// Ends every transfer at once. The rails have gone, so nothing moves any more.
     pub fn abandon(mut self, error: &Error) {
-        self.requests.all.values().for_each(|request| request.job.finish(Err(error.clone())));
+        self.requests.all.drain().for_each(|(_, request)| request.job.finish(Err(error.clone())));
         self.refusals.end(|_| true);
         let (name, count) = (self.peer_info.name(), self.notes.len() + self.deferred.notes());
         if count > 0 {

@@ -6,10 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::control::inbox::cost;
 use crate::error::Error;
-use crate::request::Payload;
-use crate::route::Job;
+use crate::request::cost;
+use crate::request::{Job, Payload};
 use crate::wire::{Ack, Fragment, Nack, Position};
 
 const WINDOW_FRAGMENTS: usize = 32;
@@ -180,7 +179,9 @@ impl Notes {
         self.first += 1;
         self.queued_cost -= cost(note.bytes.len());
         self.standalone_cost -= usize::from(note.is_standalone) * cost(note.bytes.len());
-        note.job.inspect(|job| job.finish(result));
+        if let Some(job) = note.job {
+            job.finish(result);
+        }
         true
     }
 

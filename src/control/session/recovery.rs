@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::lanes::PathHealth;
 use super::{Context, Session};
 use crate::addresses::PathRank;
 use crate::error::Error;
@@ -48,7 +49,7 @@ impl Session {
             );
         }
         // The first connection on a path is progress. Later ones could follow each other for ever.
-        if self.peer_info.lanes[lane].way.is_some() && !bits::has(self.lanes.proven, lane) {
+        if self.peer_info.lanes[lane].way.is_some() && !self.lanes.states[lane].was_path_up {
             self.discount_wait(lane, context.clock.now, |request| request.is_blocked);
         }
         self.lanes.came_up(lane);
@@ -69,40 +70,41 @@ impl Session {
     pub(super) fn has_alternative(&self, lane: usize) -> bool {
         let others = self.peer_info.network & !self.peer_info.lanes[lane].path;
         let likely = self.peer_info.lanes_among(others, |lane| lane.path_rank <= PathRank::Routed);
-        let alternatives = likely & self.expected() | others & self.lanes.proven;
+        let alternatives = likely & self.expected() | others & self.lanes.proven();
         bits::has(self.peer_info.network, lane) && alternatives != 0
     }
 
     /// The lanes whose `PathRank` can be trusted. Behind NAT, a peer may be on another network that
     /// has the same private addresses.
     fn expected(&self) -> u64 {
-        if self.peer_info.advertised == 0 { u64::MAX } else { self.lanes.proven }
+        if self.peer_info.advertised == 0 { u64::MAX } else { self.lanes.proven() }
     }
 
     pub(super) fn would_be_missed(&self, lane: usize) -> bool {
-        bits::has(self.lanes.favoured & !self.lanes.failed & self.expected(), lane)
+        self.lanes.states[lane].is_preferred
+            && bits::has(!self.lanes.no_better_than(PathHealth::Failed) & self.expected(), lane)
             && self.peer_info.lanes[lane].path_rank == PathRank::OnLink
     }
 
-    pub(super) fn report_failover(&mut self, lane: usize, reason: &str, context: &mut Context) {
+    pub(super) fn report_failover(&mut self, lane: usize, reason: &str) {
         logging::warn!(
             "lane from {} failed, so the others take over: {reason}",
             self.describe(lane)
         );
-        self.count(lane, &Counters { failovers: 1, ..Counters::default() }, context);
+        self.count(lane, &Counters { failovers: 1, ..Counters::default() });
     }
 
     /// Whether the lane has something under way.
     pub(super) fn is_busy(&self, lane: usize) -> bool {
         let awaits_reply = || self.leases.asked > 0 || self.notes.awaits_ack();
         self.lanes.states[lane].slices > 0
-            || bits::has(self.lanes.open & !self.lanes.up, lane)
+            || self.lanes.is_probing(lane)
             || (self.lanes.control == Some(lane) && awaits_reply())
     }
 
     pub(super) fn on_lane_failed(&mut self, lane: usize, fault: Fault, context: &mut Context) {
         let (Lane { path, path_rank, way, .. }, was_up) =
-            (self.peer_info.lanes[lane], bits::has(self.lanes.up, lane));
+            (self.peer_info.lanes[lane], self.lanes.is_up(lane));
         let to = way.map(|way| format!(" to {}", way.to.ip())).unwrap_or_default();
         let reason = format!("{}{to}: {}", self.peer_info.rail(lane).name, fault.reason);
         let is_failover = match was_up {
@@ -117,12 +119,12 @@ impl Session {
             && fault.cause == Cause::Aborted
             && self.lanes.states[lane].readings.last.is_some_and(|it| it.is_acknowledged);
         if is_failover && !is_healthy && self.has_alternative(lane) {
-            self.report_failover(lane, &fault.reason, context);
+            self.report_failover(lane, &fault.reason);
         } else {
             logging::debug!("lane from {} failed: {}", self.describe(lane), fault.reason);
         }
         self.lanes.fail(lane, context.clock.now);
-        let is_likeliest = bits::has(self.lanes.proven | self.peer_info.advertised, lane);
+        let is_likeliest = bits::has(self.lanes.proven() | self.peer_info.advertised, lane);
         let path_rank = match path_rank {
             _ if is_likeliest => PathRank::OnLink,
             PathRank::OnLink if self.peer_info.advertised != 0 => PathRank::Routed,
@@ -143,10 +145,10 @@ impl Session {
         if was_up || fault.cause == Cause::Gone {
             return self.reset(context);
         }
-        self.lanes.close(lane, &mut context.outbox);
+        self.lanes.close(lane, false, &mut context.outbox);
         match fault.cause {
-            Cause::Refused | Cause::Rejected => self.lanes.refused |= path,
-            Cause::Unreachable => self.lanes.unreachable |= path,
+            Cause::Refused | Cause::Rejected => self.lanes.degrade_path(lane, PathHealth::Refused),
+            Cause::Unreachable => self.lanes.degrade_path(lane, PathHealth::Unreachable),
             _ => {}
         }
         self.check_refused_paths(context);
@@ -156,7 +158,7 @@ impl Session {
     pub(super) fn nat_hint(&self) -> &'static str {
         let has_addresses = self.peer_info.lanes.iter().any(|lane| lane.way.is_some());
         match self.peer_info.advertised {
-            _ if !has_addresses || self.lanes.proven != 0 => "",
+            _ if !has_addresses || self.lanes.proven() != 0 => "",
             0 => "; if it is behind NAT, give it its public address in `advertise`",
             _ => "; see that its `advertise` is right, and that its router forwards its port",
         }
@@ -165,14 +167,15 @@ impl Session {
     /// Gives the peer up once its host refuses connections. A link that is only down may come back.
     pub(super) fn check_refused_paths(&mut self, context: &mut Context) {
         let (all, now) = (self.peer_info.network, context.clock.now);
-        let (refused, unreachable) = (self.lanes.refused & all, self.lanes.unreachable);
-        if self.lanes.up != 0 || refused == 0 {
+        let refused = self.lanes.no_better_than(PathHealth::Refused) & all;
+        if refused == 0 || self.lanes.up() != 0 {
             return self.lanes.refused_since = None;
         }
-        let proven = self.lanes.proven & self.peer_info.lanes_among(all, |lane| lane.way.is_some());
+        let proven =
+            self.lanes.proven() & self.peer_info.lanes_among(all, |lane| lane.way.is_some());
         let on_link = self.peer_info.lanes_among(all, |lane| lane.path_rank == PathRank::OnLink);
-        let all_have_failed =
-            bits::or_else(proven, on_link) & !refused == 0 && all & !(refused | unreachable) == 0;
+        let all_have_failed = bits::or_else(proven, on_link) & !refused == 0
+            && all & !self.lanes.no_better_than(PathHealth::Unreachable) == 0;
         // A host's other addresses may never answer, and behind NAT they may be another host's.
         let decisive =
             bits::or_else(proven, self.peer_info.likeliest(all) | self.peer_info.advertised);
@@ -202,10 +205,13 @@ impl Session {
 
     /// Closes every lane and starts a new epoch. What was in flight is replayed in it.
     pub fn reset(&mut self, context: &mut Context) {
-        bits::members(self.lanes.open).for_each(|lane| self.lanes.close(lane, &mut context.outbox));
-        (self.lanes.epoch, self.lanes.refused, self.lanes.unreachable) =
-            (context.next_epoch(), 0, 0);
-        (self.leases, self.lanes.refused_since) = Default::default();
+        self.withdraw_routes(context);
+        let has_fast_requests = self.state.routes.is_draining();
+        for lane in bits::members(self.lanes.opened()) {
+            self.lanes.close(lane, has_fast_requests, &mut context.outbox);
+        }
+        self.lanes.start_epoch(context.next_epoch());
+        self.leases = Default::default();
         self.requests.all.values_mut().for_each(|request| request.leases = Default::default());
         self.requests.retry_waiting = true;
         self.notes.rewind();
@@ -232,12 +238,16 @@ impl Session {
         if matches!(error, Error::PeerLost { .. }) {
             self.refusals.on_lost(&error);
         }
+        self.abandon_notes(error);
+        self.start_afresh(context);
+    }
+
+    pub(super) fn abandon_notes(&mut self, error: Error) {
         let dropped = self.notes.abandon(&error);
         if dropped > 0 {
             logging::warn!("{dropped} notifications may not have arrived: {error}");
             self.undelivered = Some(error);
         }
-        self.start_afresh(context);
     }
 
     pub(super) fn start_afresh(&mut self, context: &mut Context) {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::{Context, Session};
 use crate::error::Error;
-use crate::route::Job;
+use crate::request::Job;
 
 /// A peer that answers this long after a refusal is not about to end.
 const GRACE: Duration = Duration::from_millis(100);
@@ -46,7 +46,7 @@ impl Refusals {
         self.waiting.retain(|(job, error, _)| {
             let ends = test(job);
             if ends {
-                job.finish(Err(error.clone()));
+                job.clone().finish(Err(error.clone()));
             }
             !ends
         });

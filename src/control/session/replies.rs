@@ -6,16 +6,14 @@ use slotmap::KeyData;
 use super::recovery::RELOAD;
 use super::{Context, Session};
 use crate::error::Error;
-use crate::request::{Command, Ended, Opening, SliceError};
-use crate::route::Job;
+use crate::request::{Command, Ended, Job, Opening, SliceError};
 use crate::status::Counters;
-use crate::sys::bits;
 use crate::wire::{self, Generation, Head, Position, Refusal, Reply, RmaTarget};
 
 impl Session {
     #[inline]
     pub fn on_progress(&mut self, opening: Opening, counters: &Counters, context: &mut Context) {
-        self.count(opening.lane, counters, context);
+        self.count(opening.lane, counters);
         self.liveness.on_progress();
         if self.lanes.is_current(opening) {
             self.lanes.progressed(opening.lane);
@@ -35,9 +33,8 @@ impl Session {
     }
 
     #[inline]
-    pub(super) fn count(&mut self, lane: usize, counters: &Counters, context: &mut Context) {
-        self.counters.add(counters);
-        context.counters[self.peer_info.lanes[lane].local].add(counters);
+    pub(super) fn count(&self, lane: usize, counters: &Counters) {
+        self.state.totals().count(lane, counters);
     }
 
     pub fn on_moved(&mut self, request: u64) {
@@ -50,7 +47,8 @@ impl Session {
         let Ended {
             opening,
             serial,
-            request,
+            job,
+            is_notified,
             counters,
             undone,
             has_failed,
@@ -60,11 +58,12 @@ impl Session {
         let has_abandoned_ops = has_abandoned_ops && self.on_abandoned(opening.lane, context);
         self.lanes.states[opening.lane].waiting_since = None;
         match counters.operations {
-            0 => self.count(opening.lane, &counters, context),
+            0 => self.count(opening.lane, &counters),
             _ => self.on_progress(opening, &counters, context),
         }
-        let key = KeyData::from_ffi(request).into();
-        let Some(request) = self.requests.all.get_mut(key) else { return };
+        let Some(key) = self.requests.key_of(&job) else { return };
+        drop(job);
+        let request = &mut self.requests.all[key];
         let Some(place) = request.dealt.iter().position(|dealt| dealt.serial == serial) else {
             return;
         };
@@ -75,6 +74,7 @@ impl Session {
         if undone.is_empty() {
             (request.is_failing, request.stuck_since) = (false, None);
         }
+        request.note.take_if(|_| is_notified);
         request.is_failing |= has_failed;
         request.has_abandoned_ops |= has_abandoned_ops;
         request.has_copies |= has_copies;
@@ -116,6 +116,7 @@ impl Session {
                 self.control_progressed();
             }
             Reply::Revoke { region } => {
+                self.withdraw_routes(context);
                 let gone: FxHashSet<_> = wire::read_regions(region, tail).collect();
                 gone.iter().for_each(|&id| self.leases.on_revoke(id));
                 let reason = Refusal::NoSuchRegion.to_string();
@@ -145,7 +146,9 @@ impl Session {
             Reply::Completed { .. }
             | Reply::Gathered { .. }
             | Reply::Fetched { .. }
-            | Reply::Repeat { .. } => {}
+            | Reply::Repeat { .. }
+            | Reply::WrittenAndNotified { .. }
+            | Reply::Notified { .. } => {}
         }
     }
 
@@ -159,12 +162,12 @@ impl Session {
         self.refusals.on_answer(context.clock.now);
         self.on_path_alive(lane, context.clock.now);
         self.forget_copies(context);
-        if !bits::has(self.lanes.open & !self.lanes.up, lane) {
+        if !self.lanes.is_probing(lane) {
             return;
         }
         if generation != self.generation {
             // The lanes that are up have the old keys.
-            if self.lanes.up != 0 {
+            if self.lanes.up() != 0 {
                 return self.reset(context);
             }
             self.generation = generation;

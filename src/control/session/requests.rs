@@ -12,8 +12,8 @@ use smallvec::SmallVec;
 use super::deferred::Trigger;
 use super::leases::LeaseCheck;
 use crate::error::Error;
-use crate::request::Serial;
-use crate::route::{Job, MappedStretch, Mode, Route, Stretch};
+use crate::request::{Job, MappedStretch, Serial};
+use crate::route::{Mode, Route, Stretch};
 
 slotmap::new_key_type! {
     pub(super) struct RequestKey;
@@ -28,6 +28,13 @@ pub(super) struct Dealt {
     /// The slice's load on its lane: the bytes that the worker copies or posts, so zero if mapped.
     pub bytes: u64,
     pub uses_messages: bool,
+}
+
+impl Dealt {
+    pub fn new(serial: Serial, lane: usize, opening: Serial, bytes: u64, mode: Mode) -> Self {
+        let bytes = if mode == Mode::Mapped { 0 } else { bytes };
+        Self { serial, lane, opening, bytes, uses_messages: mode.uses_messages() }
+    }
 }
 
 pub(super) struct Request {
@@ -58,6 +65,8 @@ pub(super) struct Request {
     pub is_unmapped: bool,
     /// The route that replaces those within the host, once the peer's shared memory is lost.
     pub fallback_route: Option<Route>,
+    /// A worker has counted the delivery, on the fast path.
+    pub is_counted: bool,
     is_waiting: bool,
     /// Since when the request has made no progress. The watchdog sets this.
     pub stuck_since: Option<Instant>,
@@ -85,6 +94,7 @@ impl Request {
             is_unmapped,
             fallback_route: None,
             trigger: None,
+            is_counted: false,
             follows_note: false,
             is_waiting,
             stuck_since,
@@ -111,7 +121,7 @@ impl Request {
         let maps = !self.is_unmapped && self.fallback_route.is_none();
         let mut stretch = match self.job.mapped_at(start).filter(|_| maps) {
             Some(MappedStretch { bytes, .. }) => {
-                Stretch { end: bytes.end, mode: Mode::Mapped, route: self.job.peer_info.mapping }
+                Stretch { end: bytes.end, mode: Mode::Mapped, route: self.job.peer.mapping }
             }
             None => self.job.stretch_at(start),
         };

@@ -3,13 +3,12 @@
 use std::time::{Duration, Instant};
 
 use super::copies::GPU_IS_STUCK;
-use super::lanes::Lanes;
+use super::lanes::PathHealth;
 use super::requests::{Request, RequestKey};
 use super::{Context, Session};
 use crate::error::Error;
 use crate::rail::{Cause, Fault, LinkStats};
-use crate::request::Clock;
-use crate::request::Command;
+use crate::request::{Clock, Command};
 use crate::route::Lane;
 use crate::sys::bits;
 use crate::sys::descriptors::EXHAUSTED;
@@ -25,6 +24,8 @@ const HEAD_START: Duration = Duration::from_millis(50);
 const UNACKED: &str = "its host acknowledges nothing that we send";
 const UNACKED_IN_BULK: &str = "its host has stopped acknowledging, as when a link is down, the MTUs \
                                on the way differ, or a firewall has forgotten the flow";
+const WORKER_IS_BLOCKED: &str = "our own worker is blocked in a call; see whether this process waits \
+                                 for a page or for its GPU";
 const CONGESTED: &str = "the peer answers, but no data gets through a slow or congested network; \
                          lessen its load, check whether the MTUs on the way differ";
 
@@ -64,15 +65,17 @@ impl Session {
     /// Clears the timers, since the session has nothing to wait for.
     pub fn on_idle(&mut self, context: &mut Context) {
         // The open lanes' probes may be lost, and later work would wait a whole timeout for them.
-        if self.lanes.up == 0 && self.lanes.open != 0 {
+        if self.lanes.up() == 0 && self.lanes.opened() != 0 {
             self.start_afresh(context);
         }
         self.liveness.on_reply();
-        bits::members(self.lanes.open).for_each(|lane| self.lanes.states[lane].quiet_since = None);
+        bits::members(self.lanes.opened())
+            .for_each(|lane| self.lanes.states[lane].quiet_since = None);
     }
 
     pub fn watch(&mut self, context: &mut Context) {
         let Clock { now, timeout, .. } = context.clock;
+        self.note_fast_progress();
         let owes_ack = !self.notes.is_paused(now)
             && (!self.notes.is_empty() || !self.leases.revoked.is_empty());
         // A request that has failed or is held waits only for our own side.
@@ -119,11 +122,11 @@ impl Session {
     /// A target whose reply was lost ends the epoch, and its `Stale` can be lost too. It answers
     /// any request with `Stale` again, so we probe, ever more rarely, while a reply is awaited.
     fn reprobe(&mut self, context: &mut Context) {
-        let Lanes { states, open, up, control, .. } = &self.lanes;
-        let control = control.filter(|_| self.leases.asked > 0 || self.notes.awaits_ack());
-        let with_messages = bits::set_of(states, |state| state.message_slices > 0);
+        let control =
+            self.lanes.control.filter(|_| self.leases.asked > 0 || self.notes.awaits_ack());
+        let with_messages = self.lanes.all_where(|state| state.message_slices > 0);
         let awaited = self.peer_info.network
-            & (open & !up | with_messages | control.map_or(0, |lane| 1 << lane));
+            & (self.lanes.probing() | with_messages | control.map_or(0, |lane| 1 << lane));
         let (now, time_limit) = (context.clock.now, context.clock.timeout / REPROBE_DIVISOR);
         let reprobe_timer = &mut self.liveness.reprobe_timer;
         *reprobe_timer = (awaited != 0).then(|| reprobe_timer.unwrap_or((now, now + time_limit)));
@@ -140,6 +143,15 @@ impl Session {
     }
 
     fn lose_to_silence(&mut self, context: &mut Context) {
+        let is_blocked =
+            |lane| bits::has(context.blocked_workers, self.peer_info.rail(lane).worker);
+        if bits::members(self.lanes.opened()).any(is_blocked) {
+            let (peer, timeout) = (self.peer_info.name(), context.clock.timeout);
+            return self.fail_stalled(
+                Error::Stalled { peer, timeout, reason: WORKER_IS_BLOCKED.into() },
+                context,
+            );
+        }
         let fault = self.lanes.last_fault.as_ref().map(|(_, fault)| fault);
         let is_acknowledged = |lane: usize| {
             let last = self.lanes.states[lane].readings.last;
@@ -148,7 +160,7 @@ impl Session {
         };
         let is_recent = |at| context.clock.now - at < context.clock.timeout / 2;
         let is_host_up = self.liveness.acknowledged_at.is_some_and(is_recent)
-            || bits::members(self.lanes.open).any(is_acknowledged);
+            || bits::members(self.lanes.opened()).any(is_acknowledged);
         let last = fault.map(|fault| format!(" ({})", fault.reason)).unwrap_or_default();
         let rest = match fault {
             Some(Fault { cause: Cause::Exhausted, .. }) if !is_host_up => {
@@ -179,9 +191,9 @@ impl Session {
 
     fn watch_lanes(&mut self, silence: Duration, context: &mut Context) {
         let Clock { now, timeout, .. } = context.clock;
-        for lane in bits::members(self.lanes.open) {
-            let is_up = bits::has(self.lanes.up, lane);
-            if !bits::has(self.lanes.open, lane) || (is_up && !self.is_busy(lane)) {
+        for lane in bits::members(self.lanes.opened()) {
+            let is_up = self.lanes.is_up(lane);
+            if self.lanes.states[lane].opening == 0 || (is_up && !self.is_busy(lane)) {
                 self.lanes.states[lane].quiet_since = None;
                 continue;
             }
@@ -191,8 +203,8 @@ impl Session {
                 state.readings = Default::default();
             }
             let since = *state.quiet_since.get_or_insert(now);
-            if way.is_some() && self.lanes.up & path == 0 && now - since >= HEAD_START {
-                self.lanes.slow |= path;
+            if way.is_some() && self.lanes.up() & path == 0 && now - since >= HEAD_START {
+                self.lanes.degrade_path(lane, PathHealth::Slow);
             }
             self.request_link_stats(lane, since, context);
             let (quiet, is_congested) = (now - since, self.is_congested(lane, context.clock));
@@ -224,7 +236,7 @@ impl Session {
                 let is_healthy =
                     self.lanes.states[lane].readings.last.is_some_and(|it| it.is_acknowledged);
                 if self.would_be_missed(lane) && !(is_healthy && way.is_none()) {
-                    self.report_failover(lane, "its probe has no answer", context);
+                    self.report_failover(lane, "its probe has no answer");
                 }
                 // The lane stays open, so its probe can still be answered.
                 self.lanes.mark_failed(lane);

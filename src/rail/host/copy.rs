@@ -1,13 +1,16 @@
 //! RMA on host memory by the kernel's cross-process copy, which the initiator runs alone.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
+use smallvec::SmallVec;
+
 use super::RmaBackend;
 use super::mailbox::Mailbox;
-use super::rkey_table::{CopySlot, Keys, MAX_PIECES, RkeyTable};
+use super::rkey_table::{Keys, RkeyTable};
 use crate::plan::Operation;
 use crate::rail::{Cause, Event, Fault, LinkId, Posted, Rma, Token};
 use crate::wire::{Refusal, UNWRITABLE_PAGE};
@@ -15,74 +18,62 @@ use crate::wire::{Refusal, UNWRITABLE_PAGE};
 /// How long a pid check stays valid: far too short for a process to exit and its pid to be reused.
 const CHECK_LIFETIME: Duration = Duration::from_micros(200);
 
-pub(super) struct KernelCopy {
-    own: Arc<Mailbox>,
-    keys: Arc<Keys>,
-    /// Laid out as `iovec`s.
-    local: Box<[[usize; 2]; MAX_PIECES]>,
-    /// The mailbox whose owner was last checked, its pid, and when that was.
-    checked: Option<(u64, libc::pid_t, Instant)>,
-    failures: Vec<Event>,
-    _proof: Box<u64>,
+thread_local! {
+    /// The mailbox whose owner this thread last checked, its pid, and when that was.
+    static CHECKED: Cell<Option<(u64, libc::pid_t, Instant)>> = const { Cell::new(None) };
 }
 
-impl KernelCopy {
-    pub fn new(own: &Arc<Mailbox>, keys: Arc<Keys>) -> Self {
-        Self {
-            own: own.clone(),
-            keys,
-            local: Box::new([[0; 2]; MAX_PIECES]),
-            checked: None,
-            failures: Vec::new(),
-            _proof: RkeyTable::of(own).set_owner(),
-        }
+/// The target's pid, checked anew unless that has only just been done.
+fn pid_of(target: &Mailbox) -> Result<libc::pid_t, Fault> {
+    let (id, now) = (target.address.id, Instant::now());
+    if let Some((_, pid, _)) =
+        CHECKED.get().filter(|&(last, _, at)| last == id && now - at < CHECK_LIFETIME)
+    {
+        return Ok(pid);
     }
+    let gone = |error| Fault::new(Cause::Gone, format!("its process cannot be reached: {error}"));
+    let pid = RkeyTable::of(target).check_owner().map_err(gone)?;
+    CHECKED.set(Some((id, pid, now)));
+    Ok(pid)
+}
 
-    /// The target's pid, checked anew unless that has only just been done.
-    fn pid_of(&mut self, target: &Mailbox) -> Result<libc::pid_t, Fault> {
-        let (id, now) = (target.address.id, Instant::now());
-        if let Some((_, pid, _)) =
-            self.checked.filter(|&(last, _, at)| last == id && now - at < CHECK_LIFETIME)
-        {
-            return Ok(pid);
-        }
-        let gone =
-            |error| Fault::new(Cause::Gone, format!("its process cannot be reached: {error}"));
-        let pid = RkeyTable::of(target).check_owner().map_err(gone)?;
-        self.checked = Some((id, pid, now));
-        Ok(pid)
-    }
+/// One operation, whose remote pieces are in a copy slot of the target. Dropping it frees the slot.
+struct PreparedCopy {
+    target: Arc<Mailbox>,
+    slot: usize,
+    /// Laid out as `iovec`s.
+    local: SmallVec<[[usize; 2]; 1]>,
+    operation: Operation,
+    key: u64,
+    bytes: u64,
+}
 
+impl PreparedCopy {
     /// # Safety
     ///
     /// The local pieces are registered memory.
-    unsafe fn copy(&mut self, peer: &Mailbox, slot: &CopySlot, rma: &Rma) -> Result<(), Fault> {
-        let (pid, target, mut count) = (self.pid_of(peer)?, RkeyTable::of(peer), 0);
-        let lists = self.local.iter_mut().zip(&slot.pieces);
-        for ((local, remote, len), (ours, theirs)) in rma.pieces().zip(lists) {
-            *ours = [local, len];
-            theirs[0].store(remote, Relaxed);
-            theirs[1].store(len as u64, Relaxed);
-            count += 1;
-        }
-        slot.announce(rma.remote.key);
+    unsafe fn run(&self) -> Result<(), Fault> {
+        let (pid, table) = (pid_of(&self.target)?, RkeyTable::of(&self.target));
+        let slot = table.copy_slot(self.slot);
+        slot.announce(self.key);
         fence(SeqCst);
-        let call = match rma.operation {
+        let call = match self.operation {
             Operation::Read => libc::process_vm_readv,
             Operation::Write => libc::process_vm_writev,
         };
-        let (local, remote) = (self.local.as_ptr().cast(), slot.pieces.as_ptr().cast());
+        let (local, remote, count) =
+            (self.local.as_ptr().cast(), slot.pieces.as_ptr().cast(), self.local.len() as _);
         // SAFETY: the caller's promise. The kernel reads both lists once, as the call begins.
         let copy = || unsafe { call(pid, local, count, remote, count, 0) };
-        match target.allows(rma.remote.key, rma.operation).then(copy) {
-            Some(bytes) if bytes as u64 == rma.span.bytes() => Ok(()),
-            _ if !target.is_live(rma.remote.key) => {
+        match table.allows(self.key, self.operation).then(copy) {
+            Some(bytes) if bytes as u64 == self.bytes => Ok(()),
+            _ if !table.is_live(self.key) => {
                 Err(Fault::new(Cause::Rejected, Refusal::NoSuchRegion))
             }
             None => Err(Fault::new(Cause::Rejected, Refusal::ReadOnly)),
             _ => {
-                self.checked = None;
-                self.pid_of(peer)?;
+                CHECKED.set(None);
+                pid_of(&self.target)?;
                 let reason = format!(
                     "a page of the source cannot be read, or one of the destination written: {UNWRITABLE_PAGE}"
                 );
@@ -92,28 +83,54 @@ impl KernelCopy {
     }
 }
 
+impl Drop for PreparedCopy {
+    fn drop(&mut self) {
+        RkeyTable::of(&self.target).copy_slot(self.slot).release(self.key);
+    }
+}
+
+pub(super) struct KernelCopy {
+    own: Arc<Mailbox>,
+    keys: Arc<Keys>,
+    _proof: Box<u64>,
+}
+
+impl KernelCopy {
+    pub fn new(own: &Arc<Mailbox>, keys: Arc<Keys>) -> Self {
+        Self { own: own.clone(), keys, _proof: RkeyTable::of(own).set_owner() }
+    }
+}
+
 impl RmaBackend for KernelCopy {
-    unsafe fn post(&mut self, _: LinkId, peer: &Mailbox, rma: &Rma, token: Token) -> Posted {
-        let Some(slot) = RkeyTable::of(peer).acquire(self.own.address.id) else {
-            return Posted::Busy;
+    unsafe fn post(&mut self, _: LinkId, peer: &Arc<Mailbox>, rma: &Rma, _: Token) -> Posted {
+        let table = RkeyTable::of(peer);
+        let Some(slot) = table.acquire(self.own.address.id) else { return Posted::Busy };
+        let local = rma.pieces().zip(&table.copy_slot(slot).pieces).map(
+            |((local, remote, len), theirs)| {
+                theirs[0].store(remote, Relaxed);
+                theirs[1].store(len as u64, Relaxed);
+                [local, len]
+            },
+        );
+        let (operation, key, bytes) = (rma.operation, rma.remote.key, rma.span.bytes());
+        let copy = PreparedCopy {
+            target: peer.clone(),
+            slot,
+            local: local.collect(),
+            operation,
+            key,
+            bytes,
         };
-        // SAFETY: the caller's promise.
-        let result = unsafe { self.copy(peer, slot, rma) };
-        slot.release(rma.remote.key);
-        if result.is_ok() {
-            return Posted::Delivered;
-        }
-        self.failures.push(Event::Completed { token, result });
-        Posted::Pending
+        // SAFETY: the caller's promise lasts until the operation has ended.
+        Posted::Copy(Box::new(move || unsafe { copy.run() }))
     }
 
-    fn poll(&mut self, _: Instant, events: &mut Vec<Event>) -> bool {
-        events.append(&mut self.failures);
+    fn poll(&mut self, _: Instant, _: &mut Vec<Event>) -> bool {
         false
     }
 
     fn longest_sleep(&self) -> Duration {
-        if self.failures.is_empty() { Duration::MAX } else { Duration::ZERO }
+        Duration::MAX
     }
 
     fn reclaim(&mut self) {

@@ -50,7 +50,8 @@ trait RmaBackend: Send {
     }
     /// Stops a link's RMA.
     fn detach(&mut self, _link: LinkId) {}
-    unsafe fn post(&mut self, link: LinkId, peer: &Mailbox, rma: &Rma, token: Token) -> Posted;
+    unsafe fn post(&mut self, link: LinkId, peer: &Arc<Mailbox>, rma: &Rma, token: Token)
+    -> Posted;
     fn poll(&mut self, now: Instant, events: &mut Vec<Event>) -> bool;
     fn longest_sleep(&self) -> Duration;
     /// Frees what dead initiators held.

@@ -99,8 +99,12 @@ impl RkeyTable {
         }
     }
 
-    pub fn acquire(&self, initiator: u64) -> Option<&CopySlot> {
-        self.copy_slots.iter().find(|slot| slot.acquire(initiator))
+    pub fn acquire(&self, initiator: u64) -> Option<usize> {
+        self.copy_slots.iter().position(|slot| slot.acquire(initiator))
+    }
+
+    pub fn copy_slot(&self, index: usize) -> &CopySlot {
+        &self.copy_slots[index]
     }
 
     /// Frees what dead initiators held.

@@ -229,7 +229,7 @@ impl RmaBackend for Shm {
             .extend(aborted.map(|token| Event::Completed { token, result: Err(Fault::closed()) }));
     }
 
-    unsafe fn post(&mut self, link: LinkId, _: &Mailbox, rma: &Rma, token: Token) -> Posted {
+    unsafe fn post(&mut self, link: LinkId, _: &Arc<Mailbox>, rma: &Rma, token: Token) -> Posted {
         let mut provider = lock(&self.provider);
         let Some(link) = self.links.get_mut(link) else { return Posted::Busy };
         let (Some(end), Some(slot)) =

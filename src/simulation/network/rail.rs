@@ -217,7 +217,7 @@ impl Rail for SimulatedRail {
         let due = network.due();
         if network.kind == Medium::Host {
             let result = match network.access(self.end, to, &access) {
-                Ok(()) => return Posted::Delivered,
+                Ok(()) => return Posted::Copy(Box::new(|| Ok(()))),
                 Err(_) if !network.is_alive(to) => Err(datagram::gone()),
                 rejected => rejected,
             };

@@ -13,7 +13,8 @@ use super::Outgoing;
 use super::state::{Endpoint, Op, OpKey, Stage};
 use crate::plan::Operation;
 use crate::rail::Posted;
-use crate::route::{BounceSlot, Job, Leg, Side, Vacancy};
+use crate::request::{BounceSlot, Job, Side, Vacancy};
+use crate::route::Leg;
 use crate::sys::bits;
 use crate::wire::{Body, RemoteKey};
 use crate::worker::ports::Ports;
@@ -35,7 +36,7 @@ pub(super) fn vacancy(
     endpoint: &Endpoint,
     now: Instant,
 ) -> Option<(Vacancy, usize)> {
-    let lane = &job.peer_info.lanes[endpoint.opening.lane];
+    let lane = &job.peer.lanes[endpoint.opening.lane];
     let bounce_pool =
         job.local(leg).bounce_pools.iter().find(|bounce_pool| bounce_pool.rail == lane.local)?;
     let side = if job.operation == Operation::Write {
@@ -72,8 +73,8 @@ impl Outgoing {
             // registered.
             match unsafe { ports.rail(port).post(port.link, &rma, key.data().as_ffi()) } {
                 Posted::Busy => self.fetches.push_back((key, at)),
-                Posted::Pending => self.enter_stage(key, Stage::Rma),
-                Posted::Delivered => self.settle(key, ports),
+                // Only NICs have bounce pools, so no CPU makes the copy.
+                _ => self.enter_stage(key, Stage::Rma),
             }
         }
         self.fetches.len() < waiting

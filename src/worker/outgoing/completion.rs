@@ -1,5 +1,7 @@
 //! The completion path: ends operations on the rails' and the GPU's completions and the peer's replies.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::Outgoing;
 use super::bounce::BYPASS_MESSAGES;
 use super::state::{Op, OpKey, Stage, key_of};
@@ -69,7 +71,7 @@ impl Outgoing {
             if std::mem::take(&mut task.is_retry) {
                 self.reports.push(WorkerEvent::Moved {
                     peer: endpoint.opening.peer,
-                    request: task.request,
+                    request: task.job.place.load(Relaxed),
                 });
             }
         } else {
@@ -144,7 +146,7 @@ impl Outgoing {
         };
         let (task, is_fetched) =
             (&self.tasks[&task], self.stored.get(&key).map(|it| it.is_fetched));
-        let refused = |reason: String| Error::Refused { peer: task.job.peer_info.name(), reason };
+        let refused = |reason: String| Error::Refused { peer: task.job.peer.name(), reason };
         let is_write = task.job.operation == Operation::Write;
         let carried = if is_fetched.is_some() { 0 } else { span.bytes() as usize };
         match reply {
@@ -164,6 +166,10 @@ impl Outgoing {
             }
             Reply::Completed { refusal: Some(refusal), .. } => {
                 self.fail(key, refused(refusal.to_string()))
+            }
+            Reply::WrittenAndNotified { .. } if is_write => {
+                self.tasks.entry(self.ops[key].task).and_modify(|task| task.is_notified = true);
+                self.retire(key, true)
             }
             _ if is_write => self.retire(key, true),
             _ if task.is_halted => self.retire(key, false),

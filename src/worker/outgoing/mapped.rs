@@ -6,8 +6,7 @@ use super::Outgoing;
 use super::posting::{OPERATION_COST, Pause};
 use super::state::{Cursor, Op, Stage, key_of};
 use crate::error::Error;
-use crate::request::Clock;
-use crate::request::{Serial, SliceError};
+use crate::request::{Clock, Serial, SliceError};
 use crate::worker::launches::Launched;
 
 /// Keeps the runtime's own queue from filling, where a launch would block.
@@ -18,7 +17,7 @@ impl Outgoing {
         let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Idle };
         let (job, turn, Cursor { leg, span, .. }) = (&*task.job, task.turn, task.cursor);
         let (endpoint, bytes) = (&mut self.endpoints[turn.endpoint], task.cursor.rest(job));
-        let window = job.peer_info.rail(endpoint.opening.lane).tuning.launch_bytes as u64;
+        let window = job.peer.rail(endpoint.opening.lane).tuning.launch_bytes as u64;
         let queue = &mut endpoint.queues[turn.queue];
         if queue.bytes > window || queue.ops >= MOST_LAUNCHES {
             return Pause::Idle;

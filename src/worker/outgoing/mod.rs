@@ -2,6 +2,7 @@
 
 mod bounce;
 mod completion;
+mod fast_path;
 mod mapped;
 mod posting;
 mod state;
@@ -14,13 +15,14 @@ use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
 use self::bounce::Stored;
+use self::fast_path::FastPath;
 use self::state::{Endpoint, EndpointKey, Op, OpKey, Stage, Task, TurnKey};
 use super::launches::Launches;
 use super::ports::Ports;
 use crate::device::Extent;
 use crate::plan::Operation;
 use crate::rail::Fault;
-use crate::request::{Opening, Payload, Port, Serial, Slice, WorkerEvent};
+use crate::request::{Clock, Opening, Payload, Port, Serial, Slice, SliceOwner, WorkerEvent};
 use crate::route::{Lane, PeerInfo, SizeClass};
 use crate::wire::{Body, RemoteKey};
 
@@ -33,6 +35,7 @@ pub(super) struct Outgoing {
     by_serial: FxHashMap<Serial, EndpointKey>,
     tasks: FxHashMap<Serial, Task>,
     ops: SlotMap<OpKey, Op>,
+    fast: FastPath,
     pub launches: Launches,
     stored: FxHashMap<OpKey, Stored>,
     /// The operations whose bytes wait in a peer's bounce pool.
@@ -44,14 +47,17 @@ pub(super) struct Outgoing {
     /// The endpoints that have had tasks since the last progress report.
     reporting: Vec<EndpointKey>,
     next_report: Instant,
-    reports: Vec<WorkerEvent>,
+    /// The worker's, as of its last tick.
+    pub clock: Clock,
+    /// All of the worker's events for the control plane, in order.
+    pub reports: Vec<WorkerEvent>,
     /// Scratch space.
     busy_queues: Vec<TurnKey>,
     extents: Vec<Extent>,
 }
 
 impl Outgoing {
-    pub fn new(instance: u64, now: Instant) -> Self {
+    pub fn new(instance: u64, worker: usize, clock: Clock) -> Self {
         let (endpoints, by_serial, tasks, ops, schedule) = Default::default();
         let (reporting, reports, busy_queues, extents) = Default::default();
         Self {
@@ -60,13 +66,15 @@ impl Outgoing {
             by_serial,
             tasks,
             ops,
+            fast: FastPath::new(worker),
             launches: Launches::default(),
             stored: FxHashMap::default(),
             fetches: VecDeque::new(),
             bulk: 0,
             schedule,
             reporting,
-            next_report: now,
+            clock,
+            next_report: clock.now,
             reports,
             busy_queues,
             extents,
@@ -74,7 +82,7 @@ impl Outgoing {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.tasks.is_empty()
+        !self.tasks.is_empty() || self.fast.is_notifying()
     }
 
     pub fn has_bulk(&self) -> bool {
@@ -115,12 +123,16 @@ impl Outgoing {
     fn fail_endpoint(&mut self, key: EndpointKey, fault: Fault) {
         let endpoint = &mut self.endpoints[key];
         if !std::mem::replace(&mut endpoint.is_stopped, true) {
-            self.reports.push(WorkerEvent::Broken { opening: endpoint.opening, fault });
+            let opening = endpoint.opening;
+            // The control plane judges a fault by the work that it hit.
+            self.hand_over_tasks(|task| task.turn.endpoint == key);
+            self.reports.push(WorkerEvent::Broken { opening, fault });
         }
     }
 
     pub fn close(&mut self, opening: Serial, ports: &mut Ports) {
         let Some(key) = self.by_serial.remove(&opening) else { return };
+        self.hand_over_tasks(|task| task.turn.endpoint == key);
         let endpoint = &mut self.endpoints[key];
         endpoint.is_stopped = true;
         if let Some(port) = endpoint.port.take() {
@@ -182,10 +194,24 @@ impl Outgoing {
         }
     }
 
+    #[inline]
     pub fn accept(&mut self, opening: Serial, slice: Slice) {
-        let Some(&key) = self.by_serial.get(&opening) else { return };
-        let (endpoint, serial) = (&mut self.endpoints[key], slice.serial);
-        let task = Task::new(slice, key);
+        let Some(&key) = self.by_serial.get(&opening) else {
+            return self.reports.extend(slice.into_refusal());
+        };
+        let (endpoint, Slice { job, bytes, mode, owner }) = (&mut self.endpoints[key], slice);
+        let mut task = Task::new(job, bytes, mode, key);
+        let serial = match owner {
+            SliceOwner::Control { serial, is_retry } => {
+                task.is_retry = is_retry;
+                endpoint.start_reporting(key, &mut self.reporting);
+                serial
+            }
+            SliceOwner::Worker(request) => {
+                task.fast = Some(request);
+                self.fast.admit()
+            }
+        };
         let queue = &mut endpoint.queues[task.turn.queue];
         if task.is_retry {
             queue.tasks.push_front(serial)
@@ -197,9 +223,6 @@ impl Outgoing {
                 SizeClass::Small => self.schedule.push_front(task.turn),
                 _ => self.schedule.push_back(task.turn),
             }
-        }
-        if !std::mem::replace(&mut endpoint.is_reporting, true) {
-            self.reporting.push(key);
         }
         endpoint.tasks += 1;
         self.bulk += usize::from(task.is_bulk());
@@ -222,21 +245,31 @@ impl Outgoing {
     }
 
     fn end(&mut self, serial: Serial) {
-        let Some(task) = self.tasks.remove(&serial) else { return };
+        let Some(mut task) = self.tasks.remove(&serial) else { return };
         let endpoint = &mut self.endpoints[task.turn.endpoint];
         endpoint.tasks -= 1;
+        if task.undone.is_empty()
+            && let Some(request) = task.fast.take()
+        {
+            return self.on_delivered(task, request);
+        }
+        self.reports.extend(self.fast.hand_over(serial, &mut task, endpoint.opening));
         self.bulk -= usize::from(task.is_bulk());
         self.reports.push(WorkerEvent::Ended(task.into_report(serial, endpoint)));
     }
 
-    /// Hands over what has happened in this turn.
+    /// Reports the progress of the lanes, and hands slow requests over, if that is due.
     #[inline]
-    pub fn report(&mut self, now: Instant, reports: &mut Vec<WorkerEvent>) {
-        reports.append(&mut self.reports);
-        if self.reporting.is_empty() || now < self.next_report {
-            return;
+    pub fn report(&mut self) {
+        if self.clock.now >= self.next_report {
+            self.report_now();
         }
-        self.next_report = now + PROGRESS_INTERVAL;
+    }
+
+    #[cold]
+    fn report_now(&mut self) {
+        self.next_report = self.clock.now + PROGRESS_INTERVAL;
+        self.hand_over_slow_requests();
         self.reporting.retain(|&key| {
             let Some(endpoint) = self.endpoints.get_mut(key) else { return false };
             // A wait for our own GPU is not the peer's fault.
@@ -246,7 +279,7 @@ impl Outgoing {
                 || matches!(endpoint.in_stage, [0, (1..), 0])
             {
                 let counters = std::mem::take(&mut endpoint.counters);
-                reports.push(WorkerEvent::Progress { opening: endpoint.opening, counters });
+                self.reports.push(WorkerEvent::Progress { opening: endpoint.opening, counters });
             }
             endpoint.is_reporting = endpoint.tasks > 0;
             endpoint.is_reporting

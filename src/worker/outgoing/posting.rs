@@ -8,14 +8,14 @@ use super::state::{Op, OpKey, Stage, TurnKey};
 use crate::device::{Extent, Packing};
 use crate::plan::Operation;
 use crate::rail::{MessageBuffer, Posted, Registration, Rma, Role};
-use crate::request::Clock;
-use crate::request::{Port, Serial};
-use crate::route::{Mode, Vacancy};
+use crate::request::{Port, Serial, Vacancy};
+use crate::route::Mode;
 use crate::sys::checked_copy;
 use crate::sys::maps::Protection;
 use crate::wire::{self, ActiveMessage, Body, HEAD_BYTES, MAX_ROWS, ROW_BYTES, Source};
+use crate::worker::host_copy::bad_page;
 use crate::worker::ports::Ports;
-use crate::worker::staging::{CopyOwner, CopyRequest, PackedAt, Staging, bad_page};
+use crate::worker::staging::{CopyOwner, CopyRequest, PackedAt, Staging};
 
 /// What an operation costs a turn at least, in bytes that the CPU could have moved.
 pub(super) const OPERATION_COST: u64 = 4096;
@@ -29,25 +29,31 @@ pub(super) enum Pause {
     Busy,
     /// The queue is empty, or its window is full.
     Idle,
+    /// The CPU has a copy to make first. Each holds one of the target's few copy slots.
+    Copy,
 }
 
 impl Outgoing {
-    /// Posts about `budget` bytes. Returns whether anything was posted.
+    /// Posts about `budget` bytes, and takes them from it. Returns whether anything was posted.
     #[inline]
     pub fn post(
         &mut self,
-        budget: usize,
-        clock: Clock,
+        budget_left: &mut u64,
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> bool {
+        self.send_notes(ports);
         let has_fetched = self.post_fetches(ports);
-        let (budget, mut spent) = (budget as u64, 0);
+        let (budget, mut spent) = (*budget_left, 0);
         while let Some(turn) = (spent < budget).then(|| self.schedule.pop_front()).flatten() {
             let before = spent;
-            match self.burst(turn, &mut spent, budget, clock, ports, staging) {
+            match self.burst(turn, &mut spent, budget, ports, staging) {
                 Pause::Busy if spent == before => self.busy_queues.push(turn),
                 Pause::Busy | Pause::None => self.schedule.push_back(turn),
+                Pause::Copy => {
+                    self.schedule.push_back(turn);
+                    break;
+                }
                 Pause::Idle => {
                     let endpoint = self.endpoints.get_mut(turn.endpoint);
                     endpoint
@@ -60,6 +66,7 @@ impl Outgoing {
         while let Some(turn) = self.busy_queues.pop() {
             self.schedule.push_front(turn);
         }
+        *budget_left = budget.saturating_sub(spent);
         spent > 0 || has_fetched
     }
 
@@ -69,7 +76,6 @@ impl Outgoing {
         turn: TurnKey,
         spent: &mut u64,
         budget: u64,
-        clock: Clock,
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> Pause {
@@ -91,10 +97,12 @@ impl Outgoing {
                 }
                 Some(_) if *spent >= until => return Pause::None,
                 Some(task) if task.mode.uses_messages() => {
-                    self.post_message(serial, port, spent, clock, ports, staging)
+                    self.post_message(serial, port, spent, ports, staging)
                 }
-                Some(task) if task.mode == Mode::Mapped => self.post_mapped(serial, spent, clock),
-                Some(_) => self.post_rma(serial, port, spent, until, ports),
+                Some(task) if task.mode == Mode::Mapped => {
+                    self.post_mapped(serial, spent, self.clock)
+                }
+                Some(_) => self.post_rma(serial, port, spent, until, ports, staging),
             };
             if pause != Pause::None {
                 return pause;
@@ -111,14 +119,13 @@ impl Outgoing {
         spent: &mut u64,
         until: u64,
         ports: &mut Ports,
+        staging: &mut Staging,
     ) -> Pause {
         let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Idle };
         let (job, turn, number) = (&*task.job, task.turn, task.cursor.leg);
         let (endpoint, leg) = (&mut self.endpoints[turn.endpoint], &job.legs[number]);
-        let (lane, attributes) = (
-            &job.peer_info.lanes[endpoint.opening.lane],
-            job.peer_info.rail(endpoint.opening.lane),
-        );
+        let (lane, attributes) =
+            (&job.peer.lanes[endpoint.opening.lane], job.peer.rail(endpoint.opening.lane));
         let (local, segments, queue) =
             (job.local(leg), leg.group.segments, &mut endpoint.queues[turn.queue]);
         let Registration { descriptor, shift, .. } = local.key(segments.local_segment, lane.local);
@@ -136,7 +143,7 @@ impl Outgoing {
         // The provider itself reads the smallest writes, and would crash on a bad page.
         let may_fault = job.operation == Operation::Write && local.protection != Protection::PLAIN;
         let checked_bytes = attributes.profile.inline_bytes.filter(|_| may_fault).unwrap_or(0);
-        let (pause, ended) = loop {
+        let (pause, unreadable) = loop {
             if rest.bytes() == 0 || *spent >= until {
                 break (Pause::None, None);
             } else if queue.bytes >= attributes.tuning.window_bytes as u64 {
@@ -166,16 +173,20 @@ impl Outgoing {
             queue.bytes += span.bytes();
             queue.ops += 1;
             task.ops += 1;
+            if let Some(Posted::Copy(copy)) = posted {
+                self.ops[key].stage = Stage::Copying;
+                endpoint.in_stage[Stage::Copying as usize] += 1;
+                staging.host.push_rma(key.data().as_ffi(), copy);
+                break (Pause::Copy, None);
+            }
             endpoint.in_stage[Stage::Rma as usize] += 1;
-            if let Some(Posted::Delivered) | None = posted {
-                break (Pause::None, Some((key, is_sound)));
+            if posted.is_none() {
+                break (Pause::None, Some(key));
             }
         };
         task.cursor.advance(job, rest);
-        match ended {
-            Some((key, true)) => self.retire(key, true),
-            Some((key, false)) => self.fail(key, bad_page(Packing::Gather)),
-            None => {}
+        if let Some(key) = unreadable {
+            self.fail(key, bad_page(Packing::Gather));
         }
         pause
     }
@@ -187,7 +198,6 @@ impl Outgoing {
         serial: Serial,
         port: Port,
         spent: &mut u64,
-        clock: Clock,
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> Pause {
@@ -195,25 +205,37 @@ impl Outgoing {
         let (job, turn, number) = (&*task.job, task.turn, task.cursor.leg);
         let (endpoint, leg) = (&mut self.endpoints[turn.endpoint], &job.legs[number]);
         let lane = endpoint.opening.lane;
-        if endpoint.queues[turn.queue].ops >= job.peer_info.rail(lane).tuning.window_messages {
+        if endpoint.queues[turn.queue].ops >= job.peer.rail(lane).tuning.window_messages {
             return Pause::Idle;
         }
-        let room = job.peer_info.lanes[lane].message_bytes - HEAD_BYTES - wire::table_bytes(1);
+        let room = job.peer.lanes[lane].message_bytes - HEAD_BYTES - wire::table_bytes(1);
+        let is_write = job.operation == Operation::Write;
+        // A write that may be replayed through a bounce pool could not be stopped by its tag.
+        let tag = job.note_tag().filter(|_| is_write && job.local(leg).bounce_pools.is_empty());
+        let tag = tag.map(|tag| tag.to_bits().to_le_bytes());
+        let is_one_message = |note: &&[u8]| {
+            job.bytes + (job.pieces * ROW_BYTES + note.len()) as u64 <= room as u64
+                && job.pieces <= MAX_ROWS
+                && job.legs.len() == 1
+        };
+        let own_note = task.fast.as_ref().and_then(|request| request.note.as_deref());
+        let note =
+            tag.as_ref().map_or(&[][..], |tag| own_note.filter(is_one_message).unwrap_or(tag));
         let (slot, (budget, overhead, most_rows)) =
-            match bounce::vacancy(job, leg, endpoint, clock.now) {
+            match bounce::vacancy(job, leg, endpoint, self.clock.now) {
                 Some((Vacancy::Taken(slot), bytes)) => {
                     (Some(slot), (bytes, 0, MAX_ROWS.min((room - Source::BYTES) / ROW_BYTES)))
                 }
                 Some((Vacancy::Wait, _)) => return Pause::Busy,
-                Some((Vacancy::Full, _)) | None => (None, (room, ROW_BYTES, MAX_ROWS)),
+                Some((Vacancy::Full, _)) | None => (None, (room - note.len(), ROW_BYTES, MAX_ROWS)),
             };
         let (span, rows, rest) =
             leg.group.split(task.cursor.span, budget as u64, overhead as u64, most_rows);
-        let (table_bytes, is_write) = (wire::table_bytes(rows), job.operation == Operation::Write);
+        let table_bytes = wire::table_bytes(rows);
         let carried = match slot {
             _ if !is_write => 0,
             Some(_) => Source::BYTES as u64,
-            None => span.bytes(),
+            None => note.len() as u64 + span.bytes(),
         };
         let Ok(mut buffer) = ports.reserve(port, table_bytes + carried as usize) else {
             return Pause::Busy;
@@ -248,6 +270,7 @@ impl Outgoing {
         head_bytes.copy_from_slice(&endpoint.head(self.instance, body).encode());
         let rows = leg.group.counted_pieces(span).map(|piece| (piece.remote, piece.len as u32));
         wire::write_table(&mut tail[..table_bytes], rows);
+        tail[table_bytes..][..note.len()].copy_from_slice(note);
         if let Some(slot) = slot {
             let source = Source { at: slot.key, target: ports.rail(port).rma_target() };
             tail[table_bytes..].copy_from_slice(&source.encode()[..carried as usize]);

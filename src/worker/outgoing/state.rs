@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use crate::plan::Span;
 use crate::rail::Token;
-use crate::request::{Ended, Opening, Port, Serial, Slice, SliceError};
-use crate::route::{Job, Mode, PeerInfo, SizeClass};
+use crate::request::{Ended, FastRequest, Job, Opening, Port, Serial, SliceError};
+use crate::route::{Mode, PeerInfo, SizeClass};
 use crate::status::Counters;
 use crate::wire::{Body, Head};
 use crate::worker::launches::stream_for;
@@ -90,6 +90,13 @@ impl Endpoint {
         }
     }
 
+    /// Puts the endpoint, whose key is `key`, on the list of those that report their progress.
+    pub fn start_reporting(&mut self, key: EndpointKey, reporting: &mut Vec<EndpointKey>) {
+        if !std::mem::replace(&mut self.is_reporting, true) {
+            reporting.push(key);
+        }
+    }
+
     pub fn head(&self, sender: u64, body: Body) -> Head {
         Head { secret: self.peer_info.metadata.secret, sender, epoch: self.epoch, body }
     }
@@ -155,8 +162,10 @@ impl Cursor {
 
 /// A worker's state for one slice: what is left to post, the operations in flight, and the result.
 pub(super) struct Task {
-    pub request: u64,
     pub job: Arc<Job>,
+    /// Present while the worker, and not the control plane, has the request.
+    pub fast: Option<FastRequest>,
+    pub is_notified: bool,
     pub turn: TurnKey,
     pub mode: Mode,
     pub cursor: Cursor,
@@ -173,10 +182,7 @@ pub(super) struct Task {
 }
 
 impl Task {
-    pub fn new(
-        Slice { request, job, bytes, mode, is_retry, .. }: Slice,
-        endpoint: EndpointKey,
-    ) -> Self {
+    pub fn new(job: Arc<Job>, bytes: Range<u64>, mode: Mode, endpoint: EndpointKey) -> Self {
         let cursor = Cursor::new(&job, bytes);
         let queue = match mode {
             Mode::Mapped => 6 + stream_for(&job),
@@ -186,15 +192,16 @@ impl Task {
         let (ops, undone, error_kind, has_failed, has_abandoned_ops, is_halted) =
             Default::default();
         Self {
-            request,
             job,
+            fast: None,
+            is_notified: false,
             turn,
             mode,
             cursor,
             ops,
             undone,
             error_kind,
-            is_retry,
+            is_retry: false,
             has_failed,
             has_abandoned_ops,
             is_halted,
@@ -220,7 +227,9 @@ impl Task {
     }
 
     pub fn into_report(self, serial: Serial, endpoint: &mut Endpoint) -> Ended {
-        let Self { request, mut undone, error_kind, has_failed, has_abandoned_ops, .. } = self;
+        let Self {
+            job, is_notified, mut undone, error_kind, has_failed, has_abandoned_ops, ..
+        } = self;
         undone.sort_unstable_by_key(|range| range.start);
         undone
             .dedup_by(|next, last| (last.end == next.start).then(|| last.end = next.end).is_some());
@@ -228,7 +237,8 @@ impl Task {
         Ended {
             opening: endpoint.opening,
             serial,
-            request,
+            job,
+            is_notified,
             counters,
             undone,
             has_failed,

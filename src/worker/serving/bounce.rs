@@ -9,9 +9,7 @@ use slab::Slab;
 use super::{MAX_WAITING_READS, Serving, check};
 use crate::device::{Extent, Packing};
 use crate::rail::{Cause, Fault, MessageBuffer, NoBuffer, Posted, Token};
-use crate::request::Clock;
-use crate::request::Port;
-use crate::route::{BouncePool, BounceSlot, LocalRegion, Side, Vacancy};
+use crate::request::{BouncePool, BounceSlot, Clock, LocalRegion, Port, Side, Vacancy};
 use crate::wire::{ActiveMessage, Body, Head, Refusal, Reply, Source};
 use crate::worker::ports::Ports;
 use crate::worker::staging::{CopyOwner, CopyRequest, PackedAt, Staging};
@@ -205,9 +203,6 @@ impl Serving {
             since: None,
             poll_gaps: 0,
         });
-        if let Posted::Delivered = posted {
-            self.on_fetched(token, Ok(()), ports);
-        }
         None
     }
 
@@ -273,7 +268,8 @@ impl Serving {
             ports.rail(port).recycle(buffer);
             return self.reply(request, Some(Refusal::NoSuchRegion), ports);
         }
-        let owner = CopyOwner::Target { initiator, epoch, operation, region: region.clone() };
+        let owner =
+            CopyOwner::Target { initiator, epoch, operation, region: region.clone(), note: 0..0 };
         let copy_request =
             CopyRequest { owner, packing, port, buffer, packed_at: PackedAt::BouncePool(slot) };
         // SAFETY: the extents were checked against the region, which counts this copy, and the slot.

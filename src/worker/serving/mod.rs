@@ -15,11 +15,12 @@ use super::staging::{Copied, CopyOwner, CopyRequest, PackedAt, Staging};
 use crate::device::{Extent, Packing};
 use crate::error::Error;
 use crate::rail::{MessageBuffer, NoBuffer};
-use crate::request::Clock;
-use crate::request::{Port, WorkerEvent};
-use crate::route::LocalRegion;
+use crate::request::{Clock, Inbox, LocalRegion, Port, WorkerEvent};
 use crate::sys::logging;
-use crate::wire::{self, ActiveMessage, Credentials, HEAD_BYTES, Head, Refusal, Reply};
+use crate::wire::{
+    self, ActiveMessage, Credentials, HEAD_BYTES, Head, MAX_TAGGED_NOTE_BYTES, NoteTag, Refusal,
+    Reply,
+};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// More than the windows of all the lanes of one initiator.
@@ -75,6 +76,7 @@ pub(super) struct Serving {
     /// The exposed regions. Some may already be closed to new copies.
     pub regions: FxHashMap<u64, Arc<LocalRegion>>,
     own: Credentials,
+    inbox: Arc<Inbox>,
     /// For each rail, the largest message that it sends.
     message_bytes: Vec<usize>,
     initiators: FxHashMap<u64, RemoteInitiator>,
@@ -89,12 +91,18 @@ pub(super) struct Serving {
 }
 
 impl Serving {
-    pub fn new(own: Credentials, message_bytes: Vec<usize>, now: Instant) -> Self {
+    pub fn new(
+        own: Credentials,
+        inbox: Arc<Inbox>,
+        message_bytes: Vec<usize>,
+        now: Instant,
+    ) -> Self {
         let (regions, initiators, reading, evicting, spare_extents, busy_ports) =
             Default::default();
         Self {
             regions,
             own,
+            inbox,
             message_bytes,
             initiators,
             reading,
@@ -172,23 +180,42 @@ impl Serving {
         let mut extents = self.spare_extents.pop().unwrap_or_default();
         let region = self.regions.get(&active_message.region).ok_or(Refusal::NoSuchRegion);
         let checked = region.and_then(|region| {
-            match check(region, active_message, Packing::Scatter, &buffer, &mut extents)? {
-                (total, given) if total != given.len() => Err(Refusal::OutOfRange),
-                (total, _) => {
-                    region.in_flight.enter().then_some((region, total)).ok_or(Refusal::NoSuchRegion)
-                }
-            }
+            let (total, given) =
+                check(region, active_message, Packing::Scatter, &buffer, &mut extents)?;
+            let note_len =
+                given.len().checked_sub(total).filter(|&len| len <= MAX_TAGGED_NOTE_BYTES);
+            Ok((region, total, &given[..note_len.ok_or(Refusal::OutOfRange)?]))
         });
-        let (region, total) = match checked {
-            Ok(checked) => checked,
-            Err(refusal) => {
-                self.refuse(port, head.epoch, active_message, refusal, ports);
+        let (initiator, epoch, operation) = (head.sender, head.epoch, active_message.operation);
+        let (region, total, note_len) = match checked {
+            // The application may have reused the memory since it was notified.
+            Ok((.., note))
+                if NoteTag::at_end_of(note)
+                    .is_some_and(|tag| self.inbox.has_delivered(initiator, tag)) =>
+            {
+                ports.send_or_queue(
+                    port,
+                    self.own.reply(epoch, Reply::WrittenAndNotified { operation }),
+                    None,
+                );
+                return Some(buffer);
+            }
+            Ok((region, total, note)) if region.in_flight.enter() => (region, total, note.len()),
+            refused => {
+                self.refuse(
+                    port,
+                    epoch,
+                    active_message,
+                    refused.err().unwrap_or(Refusal::NoSuchRegion),
+                    ports,
+                );
                 return Some(buffer);
             }
         };
-        let (initiator, epoch, operation) = (head.sender, head.epoch, active_message.operation);
-        let owner = CopyOwner::Target { initiator, epoch, operation, region: region.clone() };
-        let packed_at = PackedAt::Tail(buffer.bytes().len() - total);
+        let data = buffer.bytes().len() - total;
+        let note = if note_len > NoteTag::BYTES { data - note_len..data } else { 0..0 };
+        let owner = CopyOwner::Target { initiator, epoch, operation, region: region.clone(), note };
+        let packed_at = PackedAt::Tail(data);
         let copy_request =
             CopyRequest { owner, packing: Packing::Scatter, port, buffer, packed_at };
         // SAFETY: the extents were checked against the region, which counts this copy as in flight.
@@ -197,6 +224,22 @@ impl Serving {
         }
         self.spare(extents);
         None
+    }
+
+    pub fn on_notify(
+        &self,
+        head: &Head,
+        operation: u64,
+        port: Port,
+        note: &[u8],
+        ports: &mut Ports,
+    ) {
+        let had_room = self.inbox.try_deliver(head.sender, note);
+        ports.send_or_queue(
+            port,
+            self.own.reply(head.epoch, Reply::Notified { operation, had_room }),
+            None,
+        );
     }
 
     pub fn on_read(
@@ -287,6 +330,7 @@ impl Serving {
                     epoch,
                     operation: active_message.operation,
                     region: region.clone(),
+                    note: 0..0,
                 };
                 let copy_request = CopyRequest {
                     owner,
@@ -312,7 +356,7 @@ impl Serving {
 
     pub fn on_copied(&mut self, Copied { copy_request, error }: Copied, ports: &mut Ports) {
         let CopyRequest { owner, packing, port, buffer, packed_at } = copy_request;
-        let CopyOwner::Target { initiator, epoch, operation, region } = owner else { return };
+        let CopyOwner::Target { initiator, epoch, operation, region, note } = owner else { return };
         region.in_flight.exit();
         let refusal = error.map(|error| match (error, packing) {
             (error @ (Error::Device(_) | Error::System { .. }), _) => {
@@ -322,8 +366,13 @@ impl Serving {
             (_, Packing::Gather) => Refusal::Unreadable,
             (_, Packing::Scatter) => Refusal::Unwritable,
         });
-        let head = self.own.reply(epoch, Reply::Completed { operation, refusal });
         let is_awaited = self.is_admitted(initiator, epoch);
+        let notifies = !note.is_empty() && is_awaited && refusal.is_none();
+        let reply = match notifies && self.inbox.try_deliver(initiator, &buffer.bytes()[note]) {
+            true => Reply::WrittenAndNotified { operation },
+            false => Reply::Completed { operation, refusal },
+        };
+        let head = self.own.reply(epoch, reply);
         if is_awaited && refusal.is_none() && packing == Packing::Gather {
             let head = match packed_at {
                 PackedAt::Tail(_) => head,

@@ -19,6 +19,7 @@ impl<T, M> CombiningLock<T, M> {
         self.queue.push(event);
     }
 
+    #[inline]
     pub fn has_queued(&self) -> bool {
         !self.queue.is_empty()
     }
@@ -34,6 +35,7 @@ impl<T, M> CombiningLock<T, M> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    #[inline]
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
         match self.state.try_lock() {
             Ok(guard) => Some(guard),

@@ -4,13 +4,14 @@
 //! it. The runtime may also block the workers in its calls, so that no deadline is checked. So this
 //! watchdog has its own thread while any stream is held, and takes none of the workers' locks.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::pool::WorkerPool;
+use super::{EXPRESS_WORKER, ProgressEngine};
 use crate::device::Latch;
 use crate::error::{Error, Result};
-use crate::route::Job;
+use crate::request::Job;
 use crate::sys::sync::lock;
 
 const ROUND: Duration = Duration::from_millis(50);
@@ -26,11 +27,13 @@ struct Hold {
 
 impl Hold {
     /// Returns whether the hold still needs watching.
-    fn examine(&mut self, time_limit: Duration, is_unattended: bool) -> bool {
+    fn examine(&mut self, time_limit: Duration, blocked_workers: u64) -> bool {
         let Some(latch) = self.latch.upgrade() else { return false };
         // Once the job has ended, only the flush of its writes can be stuck in the runtime.
         let job = self.job.upgrade().filter(|_| !latch.is_flushing());
-        let is_still = job.as_ref().is_none_or(|job| is_unattended || job.is_stuck());
+        let is_blocked =
+            |job: &Job| (job.workers.load(Relaxed) | 1 << EXPRESS_WORKER) & blocked_workers != 0;
+        let is_still = job.as_ref().is_none_or(|job| is_blocked(job) || job.is_stuck());
         self.still_for = if is_still { self.still_for + ROUND } else { Duration::ZERO };
         if self.still_for >= time_limit {
             job.inspect(|job| job.force_error(Error::StreamDeadlock));
@@ -42,7 +45,7 @@ impl Hold {
 
 /// The watchdog's thread runs exactly while the list of holds is not empty.
 #[derive(Default)]
-pub(super) struct DeadlockWatchdog(Arc<Mutex<Vec<Hold>>>);
+pub(crate) struct DeadlockWatchdog(Arc<Mutex<Vec<Hold>>>);
 
 impl DeadlockWatchdog {
     pub fn watch(
@@ -50,14 +53,14 @@ impl DeadlockWatchdog {
         job: &Arc<Job>,
         latch: &Arc<Latch>,
         timeout: Duration,
-        pool: &Arc<WorkerPool>,
+        engine: &Arc<ProgressEngine>,
     ) -> Result<()> {
         let mut holds = lock(&self.0);
         if holds.is_empty() {
             let (holds, time_limit) = (self.0.clone(), timeout.max(LEAST_TIMEOUT));
-            let weak = Arc::downgrade(pool);
+            let weak = Arc::downgrade(engine);
             let watch_holds = move || watch_holds(&holds, time_limit, &weak);
-            pool.blocking_pool.spawn(watch_holds).map_err(Error::system("start a thread"))?;
+            engine.blocking_pool.spawn(watch_holds).map_err(Error::system("start a thread"))?;
         }
         let (job, latch) = (Arc::downgrade(job), Arc::downgrade(latch));
         holds.push(Hold { job, latch, still_for: Duration::ZERO });
@@ -65,15 +68,13 @@ impl DeadlockWatchdog {
     }
 }
 
-fn watch_holds(holds: &Mutex<Vec<Hold>>, time_limit: Duration, pool: &Weak<WorkerPool>) {
+fn watch_holds(holds: &Mutex<Vec<Hold>>, time_limit: Duration, engine: &Weak<ProgressEngine>) {
     loop {
         std::thread::sleep(ROUND);
-        // A control plane that is overdue by a whole round is not checking its deadlines.
-        let is_late =
-            |pool: Arc<WorkerPool>| pool.progress.time_limit(Instant::now() - ROUND).is_zero();
-        let is_unattended = pool.upgrade().is_none_or(is_late);
+        let blocked_workers =
+            engine.upgrade().map_or(u64::MAX, |it| it.blocked_workers.load(Relaxed));
         let mut holds = lock(holds);
-        holds.retain_mut(|hold| hold.examine(time_limit, is_unattended));
+        holds.retain_mut(|hold| hold.examine(time_limit, blocked_workers));
         if holds.is_empty() {
             return;
         }

@@ -1,9 +1,6 @@
 //! Measures the transfers to one peer, to predict the next.
 
-use std::sync::Mutex;
 use std::time::Duration;
-
-use crate::sys::sync::lock;
 
 /// Transfers below this size measure latency, and the others a rate.
 const LARGE_BYTES: u64 = 256 << 10;
@@ -49,16 +46,15 @@ struct Averages {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Meter(Mutex<Option<Box<Averages>>>);
+pub(crate) struct Meter(Option<Box<Averages>>);
 
 fn class(bytes: u64, pieces: usize) -> usize {
     (bytes / pieces.max(1) as u64).max(1).ilog2().min(20) as usize
 }
 
 impl Meter {
-    pub fn record(&self, bytes: u64, pieces: usize, took: Duration) {
-        let mut averages = lock(&self.0);
-        let averages = averages.get_or_insert_default();
+    pub fn record(&mut self, bytes: u64, pieces: usize, took: Duration) {
+        let averages = self.0.get_or_insert_default();
         if bytes < LARGE_BYTES {
             Average::add(&mut averages.latency, took.as_secs_f64());
         } else {
@@ -69,9 +65,13 @@ impl Meter {
         }
     }
 
-    pub fn estimate(&self, bytes: u64, pieces: usize, bits_per_second: Option<u64>) -> Estimate {
-        let mut averages = lock(&self.0);
-        let (averages, class) = (averages.get_or_insert_default(), class(bytes, pieces));
+    pub fn estimate(
+        &mut self,
+        bytes: u64,
+        pieces: usize,
+        bits_per_second: Option<u64>,
+    ) -> Estimate {
+        let (averages, class) = (self.0.get_or_insert_default(), class(bytes, pieces));
         let nearest = averages
             .seconds_per_byte
             .iter()
@@ -103,14 +103,14 @@ mod tests {
 
     #[test]
     fn measurements_replace_the_link_speed_for_their_piece_size() {
-        let (meter, gigabyte) = (Meter::default(), 1_000_000_000);
+        let (mut meter, gigabyte) = (Meter::default(), 1_000_000_000);
         let guess = meter.estimate(gigabyte, 1, Some(200 * gigabyte));
         assert_eq!((guess.duration.as_millis(), guess.margin), (40, guess.duration));
         for _ in 0..20 {
             meter.record(gigabyte, 1, Duration::from_millis(100));
             meter.record(gigabyte, 4_000_000, Duration::from_millis(500));
         }
-        let millis = |pieces| {
+        let mut millis = |pieces| {
             meter.estimate(2 * gigabyte, pieces, None).duration.as_secs_f64().mul_add(1e3, 0.5)
                 as u64
         };

@@ -1,0 +1,226 @@
+//! A prepared transfer: its plan, its routes, and the outcome of its latest posting.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use super::fast_path::FastRoute;
+use super::mapped::MappedStretch;
+use super::peer::LoadedPeer;
+use super::region::{LocalRegion, PeerRegion};
+use crate::error::{Error, Result};
+use crate::plan::{Few, Operation};
+use crate::route::{Leg, Mode, SizeClass, Stretch};
+use crate::sys::critical;
+use crate::sys::sync::lock;
+use crate::wire::NoteTag;
+
+const UNPOSTED: u8 = 0;
+const RUNNING: u8 = 1;
+const DONE: u8 = 2;
+const FAILED: u8 = 3;
+
+/// A prepared transfer with one peer: its plan, and the state of its latest posting. The plan never
+/// changes, and the job can be posted any number of times, once at a time.
+#[derive(Debug)]
+pub(crate) struct Job {
+    pub peer: Arc<LoadedPeer>,
+    pub operation: Operation,
+    pub locals: Few<Arc<LocalRegion>>,
+    pub remotes: Few<Arc<PeerRegion>>,
+    pub legs: Few<Leg>,
+    pub stretches: Few<Stretch>,
+    /// These cover the job's first bytes, and replace the stretches there for as long as mapping works.
+    pub mapped: Vec<MappedStretch>,
+    pub bytes: u64,
+    pub pieces: usize,
+    pub size_class: SizeClass,
+    /// Present if the job is small and all of it travels in one way.
+    pub fast_route: Option<FastRoute>,
+    /// The thread that posts the operations copies none of the bytes: a NIC or a GPU does.
+    pub is_offloaded: bool,
+    /// The thread that posts the operations copies all the bytes, and the peer does nothing.
+    pub is_cpu_copy: bool,
+    /// The key of the job's request in its session, and later the number of its notification.
+    pub place: AtomicU64,
+    /// The set of workers that the latest posting has given work.
+    pub workers: AtomicU64,
+    /// The latest posting has yet to begin, since it waits for a GPU stream.
+    pub is_deferred: AtomicBool,
+    /// The tag of the running posting's notification, or zero.
+    pub(super) note_tag: AtomicU64,
+    state: AtomicU8,
+    ending: Mutex<Ending>,
+}
+
+#[derive(Debug, Default)]
+struct Ending {
+    last_failure: Option<Error>,
+    /// The running posting waits for GPU copies, and no deadline will end that wait.
+    is_stuck: bool,
+    /// The error that the running posting ends in, whatever its real result.
+    forced_error: Option<Box<Error>>,
+    wakers: Vec<Waker>,
+}
+
+impl Job {
+    pub const PEER_REMOVED: &str = "its peer was removed";
+    pub const REGION_DEREGISTERED: &str = "one of its local regions was deregistered";
+
+    /// A job with no bytes.
+    pub(super) fn new(peer: Arc<LoadedPeer>, operation: Operation) -> Self {
+        let (locals, remotes, legs, stretches, place, workers, note_tag, ending) =
+            Default::default();
+        Self {
+            peer,
+            operation,
+            locals,
+            remotes,
+            legs,
+            stretches,
+            mapped: Vec::new(),
+            bytes: 0,
+            pieces: 0,
+            size_class: SizeClass::Small,
+            fast_route: None,
+            is_offloaded: true,
+            is_cpu_copy: true,
+            place,
+            workers,
+            is_deferred: AtomicBool::new(false),
+            note_tag,
+            state: AtomicU8::new(UNPOSTED),
+            ending,
+        }
+    }
+
+    /// The number of the leg that holds the byte at `offset`.
+    #[inline]
+    pub fn leg_at(&self, offset: u64) -> usize {
+        self.legs.partition_point(|leg| leg.start <= offset) - 1
+    }
+
+    #[inline]
+    pub fn stretch_at(&self, offset: u64) -> Stretch {
+        self.stretches[self.stretches.partition_point(|stretch| stretch.end <= offset)]
+    }
+
+    #[inline]
+    pub fn mapped_at(&self, offset: u64) -> Option<&MappedStretch> {
+        self.mapped.get(self.mapped.partition_point(|stretch| stretch.bytes.end <= offset))
+    }
+
+    /// Whether some bytes can be moved only through a mapping.
+    pub fn has_to_map(&self) -> bool {
+        self.stretches.iter().any(|stretch| stretch.mode == Mode::Mapped)
+    }
+
+    /// The first `size` bytes of `rest`, or a few more to avoid splitting a piece or leaving a
+    /// short tail.
+    pub fn first_slice(&self, rest: Range<u64>, size: u64) -> Range<u64> {
+        if rest.end - rest.start <= size + size / 4 {
+            return rest;
+        }
+        let leg = &self.legs[self.leg_at(rest.start + size)];
+        rest.start..leg.start + leg.group.cut_near(rest.start + size - leg.start, size / 4)
+    }
+
+    pub fn local(&self, leg: &Leg) -> &LocalRegion {
+        &self.locals[leg.group.segments.regions.local as usize]
+    }
+
+    pub fn remote(&self, leg: &Leg) -> &PeerRegion {
+        &self.remotes[leg.group.segments.regions.remote as usize]
+    }
+
+    pub fn uses(&self, local: &LocalRegion) -> bool {
+        self.locals.iter().any(|region| region.id == local.id)
+    }
+
+    /// Marks the job as running. Fails if it already is.
+    pub fn begin(&self) -> Result<()> {
+        if self.state.swap(RUNNING, AcqRel) == RUNNING { Err(Error::StillRunning) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub fn note_tag(&self) -> Option<NoteTag> {
+        NoteTag::from_bits(self.note_tag.load(Relaxed))
+    }
+
+    /// Ends the running posting. Wakers and drops wait until the thread holds no lock.
+    pub fn finish(self: Arc<Self>, result: Result<()>) {
+        self.set_outcome(result);
+        if let Some(job) = Arc::into_inner(self) {
+            critical::defer(move || drop(job));
+        }
+    }
+
+    #[inline]
+    pub(super) fn set_outcome(&self, result: Result<()>) {
+        if let Some(tag) = self.note_tag() {
+            self.note_tag.store(0, Relaxed);
+            self.peer.state.release_tag(tag);
+        }
+        let mut ending = lock(&self.ending);
+        ending.is_stuck = false;
+        let result = ending.forced_error.take().map_or(result, |forced_error| Err(*forced_error));
+        let state = if result.is_ok() { DONE } else { FAILED };
+        if let Err(error) = result {
+            ending.last_failure = Some(error);
+        }
+        self.state.store(state, Release);
+        let wakers = std::mem::take(&mut ending.wakers);
+        drop(ending);
+        wakers.into_iter().for_each(|waker| critical::defer(move || waker.wake()));
+    }
+
+    pub fn mark_stuck(&self) {
+        lock(&self.ending).is_stuck = true;
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        lock(&self.ending).is_stuck
+    }
+
+    /// Makes the running posting, if there is one, end in `error`.
+    pub fn force_error(&self, error: Error) {
+        let mut ending = lock(&self.ending);
+        ending.forced_error = self.is_running().then(|| error.into());
+    }
+
+    /// Has `waker` woken when the job ends. Returns false if the job is not running.
+    pub fn wake_at_end(&self, waker: &Waker) -> bool {
+        let wakers = &mut lock(&self.ending).wakers;
+        let is_running = self.is_running();
+        if is_running && !wakers.iter().any(|other| other.will_wake(waker)) {
+            wakers.push(waker.clone());
+        }
+        is_running
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state.load(Acquire) == RUNNING
+    }
+
+    /// The result of the latest posting, or `None` while that runs.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        match self.state.load(Acquire) {
+            RUNNING => None,
+            DONE => Some(Ok(())),
+            _ => Some(Err(lock(&self.ending).last_failure.clone().unwrap_or(Error::NotPosted))),
+        }
+    }
+
+    /// Fails if the job's peer was removed or one of its local regions deregistered.
+    pub fn check_is_current(&self) -> Result<()> {
+        if self.peer.is_removed.load(Relaxed) {
+            Err(Error::Cancelled(Self::PEER_REMOVED))
+        } else if self.locals.iter().any(|region| region.in_flight.is_closed()) {
+            Err(Error::Cancelled(Self::REGION_DEREGISTERED))
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The worker's part in the fast path: it finishes a request, or hands it to the control plane.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use slotmap::{Key, KeyData, SlotMap};
+
+use super::Outgoing;
+use super::state::{EndpointKey, Task};
+use crate::request::{FastRequest, HandOver, HandOverStage, Job, Opening, Serial, WorkerEvent};
+use crate::wire::{Body, HEAD_BYTES, Head};
+use crate::worker::ports::Ports;
+
+/// After this a request is handed over, so that it has deadlines and can be cancelled.
+const LONGEST_STAY: Duration = Duration::from_millis(2);
+
+slotmap::new_key_type! {
+    struct NoteKey;
+}
+
+/// A request whose bytes have been delivered, and whose notification has yet to be confirmed.
+struct Notifying {
+    job: Arc<Job>,
+    request: FastRequest,
+    endpoint: EndpointKey,
+}
+
+pub(super) struct FastPath {
+    last_serial: Serial,
+    /// How many of the tasks are on the fast path.
+    tasks: usize,
+    notifying: SlotMap<NoteKey, Notifying>,
+    unsent: Vec<NoteKey>,
+}
+
+impl FastPath {
+    pub fn new(worker: usize) -> Self {
+        // The control plane's serials count up from zero, and never get here.
+        let last_serial = 1 << 63 | (worker as Serial) << 56;
+        Self { last_serial, tasks: 0, notifying: SlotMap::default(), unsent: Vec::new() }
+    }
+
+    /// Counts a new task, and returns its serial.
+    #[inline]
+    pub fn admit(&mut self) -> Serial {
+        self.tasks += 1;
+        self.last_serial += 1;
+        self.last_serial
+    }
+
+    pub fn is_notifying(&self) -> bool {
+        !self.notifying.is_empty()
+    }
+
+    /// Takes the task off the fast path, if it is on it.
+    pub fn hand_over(
+        &mut self,
+        serial: Serial,
+        task: &mut Task,
+        opening: Opening,
+    ) -> Option<WorkerEvent> {
+        let FastRequest { started, note } = task.fast.take()?;
+        self.tasks -= 1;
+        let stage = HandOverStage::Moving { opening, serial, mode: task.mode };
+        Some(WorkerEvent::HandOver(HandOver { job: task.job.clone(), note, started, stage }))
+    }
+}
+
+impl Outgoing {
+    /// Takes a task of the fast path whose bytes have all been delivered.
+    #[inline]
+    pub(super) fn on_delivered(&mut self, task: Task, request: FastRequest) {
+        let (job, endpoint) = (task.job, &mut self.endpoints[task.turn.endpoint]);
+        self.fast.tasks -= 1;
+        let mut totals = job.peer.state.totals();
+        totals.count(endpoint.opening.lane, &std::mem::take(&mut endpoint.counters));
+        totals.count_delivery(&job, self.clock.real().saturating_duration_since(request.started));
+        totals.fast_lanes |= 1 << endpoint.opening.lane;
+        drop(totals);
+        if request.note.is_none() || task.is_notified {
+            return job.finish_fast_path();
+        }
+        let key =
+            self.fast.notifying.insert(Notifying { job, request, endpoint: task.turn.endpoint });
+        self.fast.unsent.push(key);
+    }
+
+    /// Sends the notifications of the requests that have just been delivered.
+    #[inline]
+    pub(super) fn send_notes(&mut self, ports: &mut Ports) {
+        while let Some(key) = self.fast.unsent.pop() {
+            if self.try_send_note(key, ports).is_none() {
+                self.hand_over_note(key);
+            }
+        }
+    }
+
+    fn try_send_note(&self, key: NoteKey, ports: &mut Ports) -> Option<()> {
+        let Notifying { request, endpoint, .. } = self.fast.notifying.get(key)?;
+        let (note, endpoint) = (request.note.as_ref()?, self.endpoints.get(*endpoint)?);
+        let port = endpoint.port.filter(|_| !endpoint.is_stopped)?;
+        let mut buffer = ports.reserve(port, note.len()).ok()?;
+        buffer.bytes_mut()[HEAD_BYTES..].copy_from_slice(note);
+        let body = Body::Notify { operation: key.data().as_ffi() };
+        ports.send(port, &endpoint.head(self.instance, body), buffer);
+        Some(())
+    }
+
+    pub fn on_notified(&mut self, head: &Head, operation: u64, had_room: bool) {
+        let key = KeyData::from_ffi(operation).into();
+        let endpoint = self.fast.notifying.get(key).and_then(|it| self.endpoints.get(it.endpoint));
+        if !endpoint.is_some_and(|endpoint| endpoint.is_answered_by(head)) {
+            return;
+        }
+        if !had_room {
+            self.hand_over_note(key);
+        } else if let Some(Notifying { job, .. }) = self.fast.notifying.remove(key) {
+            job.finish_fast_path();
+        }
+    }
+
+    fn hand_over_note(&mut self, key: NoteKey) {
+        if let Some(Notifying { job, request: FastRequest { started, note }, .. }) =
+            self.fast.notifying.remove(key)
+        {
+            let stage = HandOverStage::Delivered;
+            self.reports.push(WorkerEvent::HandOver(HandOver { job, note, started, stage }));
+        }
+    }
+
+    /// Hands over the tasks on the fast path that pass `test`.
+    pub(super) fn hand_over_tasks(&mut self, test: impl Fn(&Task) -> bool) {
+        if self.fast.tasks == 0 {
+            return;
+        }
+        for (&serial, task) in
+            self.tasks.iter_mut().filter(|(_, task)| task.fast.is_some() && test(task))
+        {
+            let endpoint = &mut self.endpoints[task.turn.endpoint];
+            endpoint.start_reporting(task.turn.endpoint, &mut self.reporting);
+            self.reports.extend(self.fast.hand_over(serial, task, endpoint.opening));
+        }
+    }
+
+    pub(super) fn hand_over_slow_requests(&mut self) {
+        let now = self.clock.real();
+        self.hand_over_requests(|request| {
+            now.saturating_duration_since(request.started) >= LONGEST_STAY
+        });
+    }
+
+    pub fn hand_over_requests(&mut self, test: impl Fn(&FastRequest) -> bool) {
+        self.hand_over_tasks(|task| task.fast.as_ref().is_some_and(&test));
+        let notes = self.fast.notifying.iter().filter(|(_, it)| test(&it.request));
+        let keys: Vec<_> = notes.map(|(key, _)| key).collect();
+        keys.into_iter().for_each(|key| self.hand_over_note(key));
+    }
+}
