@@ -31,10 +31,12 @@ from ._peer import Peer
 from ._tensors import Tensors
 from ._transfer import Transfer
 
-__all__ = ["register"]
+__all__ = ["register", "unfetched"]
 
 # The connections to this many of the latest sources stay open.
 _KEPT_PEERS = 1000
+# The metadata follows a result within microseconds, on a machine that is not overloaded.
+_METADATA_SECONDS = 10
 
 
 @functools.cache
@@ -55,6 +57,20 @@ def register() -> None:
         return make_actor(actor_class, *arguments, **options)
 
     ray.actor.ActorClass._remote = make_marked_actor
+
+
+def unfetched(reference: Any) -> list[Any]:
+    """Waits for a method's result, and returns `[reference]`, which an actor is given unfetched.
+
+    Ray can pass it that way only once it has the transport's metadata, which is after `ray.wait`.
+    """
+    ray.wait([reference], fetch_local=False)
+    manager = ray._private.worker.global_worker.rdt_manager
+    if manager.is_managed_object(reference.hex()) and not manager.wait_for_tensor_transport_metadata(
+        reference.hex(), _METADATA_SECONDS
+    ):
+        ray.get(reference)  # The method has failed, and this raises its error.
+    return [reference]
 
 
 class _RegistersWhenLoaded:

@@ -156,8 +156,7 @@ def test_an_actor_receives_in_place(workers):
         return found["weight"].data_ptr() == model.weight.data_ptr(), model.weight.tolist()
 
     weights = offer(workers[0], lambda _: {"weight": torch.ones(4, 3).T, "bias": torch.ones(3)})
-    ray.wait([weights], fetch_local=False)
-    assert run(workers[1], load, [weights]) == (True, [[1] * 4] * 3)
+    assert run(workers[1], load, slingrail.ray.unfetched(weights)) == (True, [[1] * 4] * 3)
 
 
 def test_restarted_actors_keep_the_transport_even_for_a_task_that_is_tried_again(workers, tmp_path):
