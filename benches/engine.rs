@@ -166,7 +166,7 @@ fn operations_per_second(total: usize) -> Result<f64> {
 /// Reposts one READ of 4 KiB. With a notification, this thread also does the target's part.
 fn small_transfers(count: usize, notification: Option<&[u8]>) -> Result<()> {
     let (near, far) = (Side::new()?, Side::new()?);
-    let (peer, remote) = near.meet(&far)?;
+    let (peer, remote) = near.connect(&far)?;
     let piece = Descriptor {
         local: &near.pool,
         local_offset: 0,
