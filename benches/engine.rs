@@ -177,12 +177,12 @@ fn small_transfers(count: usize, notification: Option<&[u8]>) -> Result<()> {
     let transfer = peer.prepare(Operation::Read, [piece])?;
     for _ in 0..count {
         transfer.post(notification)?;
-        if notification.is_some() {
-            // The first poll completes the read, and sends the notification.
-            while transfer.wait_for(Duration::from_nanos(1)).is_pending()
-                && far.engine.wait_for_notifications(Duration::from_nanos(1))?.is_empty()
-            {
-            }
+        // Each of these waits is one turn. The first completes the read, and sends the notification.
+        while notification.is_some()
+            && transfer.wait_for(Duration::from_nanos(1)).is_pending()
+            && far.engine.wait_for_notifications(Duration::from_nanos(1))?.is_empty()
+        {
+            std::thread::yield_now();
         }
         transfer.wait()?;
     }

@@ -32,6 +32,7 @@ use crate::request::{Clock, Command, Inbox, Job, LoadedPeer, LocalRegion, Port, 
 use crate::route::{Lane, PeerInfo};
 use crate::status::PeerStatus;
 use crate::sys::bits;
+use crate::sys::time::Nanos;
 use crate::wire::{Body, Credentials, EngineMetadata};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(5);
@@ -107,9 +108,9 @@ impl Control {
         }
     }
 
-    pub fn tick(&mut self, now: Instant) {
+    pub fn tick(&mut self, now: Nanos) {
         let Self { sessions, context, .. } = self;
-        let gap = now.saturating_duration_since(context.clock.real());
+        let gap = Duration::from(now - context.clock.real);
         context.clock.tick(now);
         if let Some(error) = session::suspension_error(gap) {
             sessions.with_working(|session| session.on_long_suspension(&error, context));

@@ -18,6 +18,7 @@ use crate::settings::Settings;
 use crate::sys::blocking::BlockingPool;
 use crate::sys::fork;
 use crate::sys::process::random;
+use crate::sys::time::Nanos;
 use crate::sys::warnings::Warnings;
 use crate::wire::{self, Credentials, MAX_NOTIFICATION_BYTES};
 use crate::worker::Worker;
@@ -69,7 +70,7 @@ impl Core {
         let registrations = opened.iter().map(keep).map(Arc::new).collect();
         let locality = Locality::new(&settings, &rails)?;
 
-        let clock = Clock::new(Instant::now(), settings.timeout);
+        let clock = Clock::new(Instant::now(), Nanos::now(), settings.timeout);
         let inbox = Arc::new(
             Inbox::new(settings.notification_limit).with_overflow(settings.notification_overflow),
         );

@@ -1,11 +1,12 @@
 //! Collecting notifications: by polling, by waiting, or by `await`.
 
 use std::task::{Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Engine;
 use crate::error::{Error, Result};
 use crate::request::{Inbox, Notification};
+use crate::sys::time::Nanos;
 
 impl Engine {
     /// Takes the notifications that have arrived, each sender's in order. It does not wait.
@@ -29,14 +30,20 @@ impl Engine {
     /// The list is empty once `timeout` has passed.
     pub fn wait_for_notifications(&self, timeout: Duration) -> Result<Vec<Notification>> {
         self.check_not_inherited()?;
-        let (progress, began) = (&self.0.progress, Instant::now());
+        let (progress, deadline, mut left) =
+            (&self.0.progress, Nanos::now() + timeout.into(), timeout);
         loop {
-            progress.wait_for_notification(timeout.saturating_sub(began.elapsed()));
+            progress.wait_for_notification(left);
             // Another thread may have taken them.
-            match self.collect() {
-                none if none.is_empty() && progress.inbox.is_closed() => return Err(Error::Closed),
-                none if none.is_empty() && began.elapsed() < timeout => {}
-                notifications => return Ok(notifications),
+            let notifications = self.collect();
+            if !notifications.is_empty() {
+                return Ok(notifications);
+            } else if progress.inbox.is_closed() {
+                return Err(Error::Closed);
+            }
+            left = (deadline - Nanos::now()).into();
+            if left.is_zero() {
+                return Ok(notifications);
             }
         }
     }

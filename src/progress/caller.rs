@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
 use super::handover::{Effort, Runner, WakeSet};
 use super::{EXPRESS_WORKER, ProgressEngine};
@@ -12,24 +11,25 @@ use crate::error::{Error, Result};
 use crate::request::{Job, LoadedPeer};
 use crate::route::SizeClass;
 use crate::sys::bits;
+use crate::sys::time::Nanos;
 use crate::wire::MAX_TAGGED_NOTE_BYTES;
-use crate::worker::Input;
 
 /// About as long as a small transfer takes.
-const ROUND_TRIP: Duration = Duration::from_micros(15);
+const ROUND_TRIP: Nanos = Nanos::from_micros(15);
 
 impl ProgressEngine {
     /// Starts a job that has begun.
     #[inline]
     pub fn post(&self, job: &Arc<Job>, mut note: Option<Vec<u8>>) {
-        let now = Instant::now();
+        let now = Nanos::now();
         match job.enter_fast_path(&mut note, now) {
-            Some((worker, command)) => self.planes.submit(worker, Input::Command(command), now),
+            Some((worker, request)) => self.planes.submit(worker, request, now),
             None => self.post_by_control(job, note, now),
         }
     }
 
-    fn post_by_control(&self, job: &Arc<Job>, note: Option<Vec<u8>>, now: Instant) {
+    #[inline(never)]
+    fn post_by_control(&self, job: &Arc<Job>, note: Option<Vec<u8>>, now: Nanos) {
         let mut to_wake = self.planes.send(ControlEvent::Start(job.clone(), note, None), now);
         let is_one_offload = job.is_offloaded && job.workers.load(Relaxed).is_power_of_two();
         if job.size_class == SizeClass::Small || is_one_offload {
@@ -47,7 +47,7 @@ impl ProgressEngine {
     ) {
         let trigger = Trigger::new(&job.peer);
         let start = ControlEvent::Start(job.clone(), note, Some(trigger));
-        self.planes.wake(self.planes.send(start, Instant::now()));
+        self.planes.wake(self.planes.send(start, Nanos::now()));
         self.trigger_after(streams, trigger);
     }
 
@@ -56,7 +56,7 @@ impl ProgressEngine {
         let (result, mut to_wake) =
             self.planes.with_control(|control| control.notify(peer, note, None));
         if is_one_message {
-            self.start_commands(&mut to_wake, Instant::now());
+            self.start_commands(&mut to_wake, Nanos::now());
         }
         self.planes.wake(to_wake);
         result.unwrap_or(Err(Error::Closed))
@@ -87,13 +87,10 @@ impl ProgressEngine {
     }
 
     /// Starts the commands that have just been given to workers without bulk.
-    fn start_commands(&self, to_wake: &mut WakeSet, now: Instant) {
-        let commanded = to_wake.0;
-        for number in bits::members(commanded).filter(|&it| !self.planes.slots[it].has_bulk()) {
-            to_wake.0 &= !(1 << number);
-            self.planes.take_turn(number, Runner::Caller, Effort::Post, &mut None, now, to_wake);
+    fn start_commands(&self, to_wake: &mut WakeSet, now: Nanos) {
+        for number in bits::members(to_wake.0).filter(|&it| !self.planes.slots[it].has_bulk()) {
+            self.planes.take_turn(number, Runner::Caller, Effort::Post, now, to_wake);
         }
-        to_wake.0 |= commanded;
     }
 
     /// The set of workers that a caller who awaits the job may borrow.
@@ -107,6 +104,9 @@ impl ProgressEngine {
             _ => false,
         };
         let others = job.workers.load(Relaxed) & !(1 << EXPRESS_WORKER);
+        if others == 0 {
+            return 1 << EXPRESS_WORKER;
+        }
         bits::members(others)
             .filter(suits)
             .fold(1 << EXPRESS_WORKER, |set, worker| set | 1 << worker)
@@ -116,63 +116,56 @@ impl ProgressEngine {
     ///
     /// A small job that the caller `awaits` is about to end, so it gets a few more turns.
     pub fn poll(&self, awaits: Option<&Arc<Job>>) {
-        if !self.is_inherited() {
-            self.take_turns(awaits, false, Instant::now());
+        if self.is_inherited() {
+            return;
         }
+        let (began, small) =
+            (Nanos::now(), awaits.filter(|job| job.size_class == SizeClass::Small));
+        let mut now = began;
+        while self.take_turns(awaits, false, &mut now).is_some()
+            && small.is_some_and(|job| job.is_running())
+            && now - began < ROUND_TRIP
+        {}
     }
 
-    /// Returns whether anything happened, and the time. A caller that `is_waiting` always gets its turn.
+    /// Returns whether anything happened, if the caller got a turn. One that `is_waiting` always does.
     #[inline]
     pub(super) fn take_turns(
         &self,
         awaits: Option<&Arc<Job>>,
         is_waiting: bool,
-        mut now: Instant,
-    ) -> (bool, Instant) {
-        let began = self.stamp(now);
-        let is_granted = |&worker: &usize| self.loans[worker].request(began, is_waiting);
-        let workers = bits::members(self.workers_for(awaits))
-            .filter(is_granted)
-            .fold(0, |set, it| set | 1 << it);
-        if workers == 0 {
-            return (false, now);
-        }
-        let mut to_wake = WakeSet::default();
-        let is_small = |job: &&Arc<Job>| job.size_class == SizeClass::Small;
-        if let Some(job) =
-            awaits.filter(|job| self.is_short_of_cores && job.is_cpu_copy && !is_small(job))
-        {
-            to_wake = self.planes.send(ControlEvent::Lend(job.clone()), now);
-        }
-        let mut is_active = false;
-        let ended = loop {
-            for worker in bits::members(workers) {
-                let turn = self.planes.take_turn(
-                    worker,
-                    Runner::Caller,
-                    Effort::Full,
-                    &mut None,
-                    now,
-                    &mut to_wake,
-                );
-                is_active |= turn.unwrap_or(true);
+        now: &mut Nanos,
+    ) -> Option<bool> {
+        let (mut is_active, mut to_wake) = (None, WakeSet::default());
+        for worker in bits::members(self.workers_for(awaits)) {
+            let loan = &self.loans[worker];
+            if !loan.request(*now, is_waiting || is_active.is_some()) {
+                continue;
             }
-            now = Instant::now();
-            let ended = self.stamp(now);
-            if !awaits.filter(is_small).is_some_and(|job| job.is_running())
-                || ended.since(began) >= ROUND_TRIP
-            {
-                break ended;
+            if let Some(job) = awaits.filter(|job| {
+                job.is_cpu_copy && job.size_class != SizeClass::Small && self.is_short_of_cores
+            }) {
+                self.lend(job, *now, &mut to_wake);
             }
-        };
-        bits::members(workers).for_each(|worker| self.loans[worker].renew(ended));
+            let turn =
+                self.planes.take_turn(worker, Runner::Caller, Effort::Full, *now, &mut to_wake);
+            is_active = Some(is_active == Some(true) || turn == Some(true));
+            *now = Nanos::now();
+            loan.renew(*now);
+        }
         self.planes.wake(to_wake);
-        (is_active, now)
+        is_active
+    }
+
+    /// Has the express worker copy a slice of a bulk job, since this thread is there to run it.
+    #[inline(never)]
+    fn lend(&self, job: &Arc<Job>, now: Nanos, to_wake: &mut WakeSet) {
+        to_wake.0 |= self.planes.send(ControlEvent::Lend(job.clone()), now).0;
     }
 
     /// Gives the workers back to their threads, since this caller stops polling.
     pub fn stop_polling(&self, awaits: Option<&Arc<Job>>) {
-        let now = self.stamp(Instant::now());
+        let now = Nanos::now();
         for worker in bits::members(self.workers_for(awaits)).filter(|&it| self.loans[it].end(now))
         {
             self.planes.slots[worker].thread.interrupt();

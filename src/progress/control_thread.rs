@@ -10,6 +10,7 @@ use super::ProgressEngine;
 use super::handover::BlockingCalls;
 use crate::control::ControlEvent;
 use crate::sys::critical::Section;
+use crate::sys::time::Nanos;
 
 /// A call that is seen at two looks this far apart counts as blocked.
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
@@ -47,10 +48,12 @@ pub(super) fn run(engine: &Arc<ProgressEngine>) {
             look_at_slots(engine, &mut looks);
         }
         let blocked_workers = engine.blocked_workers.load(Relaxed);
-        planes.wake(planes.send(ControlEvent::Tick { blocked_workers }, now));
+        planes.wake(planes.send(ControlEvent::Tick { blocked_workers }, Nanos::now()));
         section.end_with(|deferred| drop(engine.blocking_pool.start(move || deferred.run())));
         if is_watching {
-            planes.control_thread.nap(planes.time_to_due(now).clamp(SHORTEST_NAP, LONGEST_NAP));
+            planes
+                .control_thread
+                .nap(planes.time_to_due(Nanos::now()).clamp(SHORTEST_NAP, LONGEST_NAP));
         } else if looks.iter().any(Look::is_open) {
             planes.control_thread.nap(LOOK_INTERVAL);
         } else {

@@ -5,28 +5,13 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
-/// Polls that are closer than this, in nanoseconds, come from a caller that does nothing else.
-const POLL_GAP: u64 = 50_000;
+use crate::sys::time::Nanos;
+
+/// Polls that are closer than this come from a caller that does nothing else.
+const POLL_GAP: Nanos = Nanos::from_micros(50);
 /// How long the thread leaves the worker to a caller that is in a turn.
-const LONGEST_TURN: u64 = 2_000_000;
-
-/// A time, in nanoseconds since the engine was opened.
-#[derive(Clone, Copy)]
-pub(super) struct Stamp(u64);
-
-impl Stamp {
-    #[inline]
-    pub fn new(born: Instant, now: Instant) -> Self {
-        Self(now.saturating_duration_since(born).as_nanos() as u64)
-    }
-
-    #[inline]
-    pub fn since(self, earlier: Self) -> Duration {
-        Duration::from_nanos(self.0.saturating_sub(earlier.0))
-    }
-}
+const LONGEST_TURN: Nanos = Nanos::from_micros(2000);
 
 #[derive(Default)]
 #[repr(align(128))]
@@ -38,28 +23,27 @@ pub(super) struct Loan {
 impl Loan {
     /// Records a poll. Returns whether its caller gets a turn, after which it calls `renew`.
     #[inline]
-    pub fn request(&self, now: Stamp, is_waiting: bool) -> bool {
-        let is_granted =
-            is_waiting || now.0.saturating_sub(self.last_poll.load(Relaxed)) < POLL_GAP;
+    pub fn request(&self, now: Nanos, is_waiting: bool) -> bool {
+        let is_granted = is_waiting || now - Nanos(self.last_poll.load(Relaxed)) < POLL_GAP;
         self.last_poll.store(now.0, Relaxed);
         if is_granted {
-            self.until.store(now.0 + LONGEST_TURN, Relaxed);
+            self.until.store(now.0 + LONGEST_TURN.0, Relaxed);
         }
         is_granted
     }
 
     #[inline]
-    pub fn renew(&self, now: Stamp) {
+    pub fn renew(&self, now: Nanos) {
         self.last_poll.store(now.0, Relaxed);
-        self.until.store(now.0 + POLL_GAP, Relaxed);
+        self.until.store(now.0 + POLL_GAP.0, Relaxed);
     }
 
     /// Ends the loan. Returns whether the thread may be napping on its account.
-    pub fn end(&self, now: Stamp) -> bool {
-        now.0 < self.until.swap(0, Relaxed).saturating_add(LONGEST_TURN)
+    pub fn end(&self, now: Nanos) -> bool {
+        now < Nanos(self.until.swap(0, Relaxed)) + LONGEST_TURN
     }
 
-    pub fn is_running(&self, now: Stamp) -> bool {
+    pub fn is_running(&self, now: Nanos) -> bool {
         now.0 < self.until.load(Relaxed)
     }
 }

@@ -13,11 +13,10 @@ mod worker_thread;
 
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Instant;
 
 pub(crate) use self::deadlock::DeadlockWatchdog;
 use self::handover::Planes;
-use self::loan::{Loan, Stamp};
+use self::loan::Loan;
 use self::pool::WorkerPool;
 use crate::control::Control;
 use crate::error::{Error, Result};
@@ -56,7 +55,6 @@ pub(crate) struct ProgressEngine {
     cleanups: Mutex<Vec<Cleanup>>,
     /// The blocking calls that close the workers, once those have been started.
     closings: OnceLock<Vec<BlockingCall>>,
-    born: Instant,
     fork_generation: u64,
 }
 
@@ -84,7 +82,6 @@ impl ProgressEngine {
             is_closing,
             cleanups,
             closings,
-            born: Instant::now(),
             fork_generation: fork::generation(),
         });
         engine.start_threads().inspect_err(|_| engine.close(None)).map(|()| engine)
@@ -118,10 +115,5 @@ impl ProgressEngine {
     /// Has `cleanup` run once the express worker has closed. It may block.
     pub fn at_close(&self, cleanup: impl FnOnce() + Send + 'static) {
         lock(&self.cleanups).push(Box::new(cleanup));
-    }
-
-    #[inline]
-    fn stamp(&self, now: Instant) -> Stamp {
-        Stamp::new(self.born, now)
     }
 }

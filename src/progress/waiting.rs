@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::ProgressEngine;
 use crate::control::Control;
 use crate::request::Job;
+use crate::sys::time::Nanos;
 
 /// How long a caller polls in vain before it sleeps. Waking it takes about a tenth of this.
 const CALLER_SPIN: Duration = Duration::from_micros(500);
@@ -38,35 +39,42 @@ impl ProgressEngine {
         &self,
         awaits: Option<&Arc<Job>>,
         time_limit: Duration,
-        mut is_over: impl FnMut() -> bool,
+        is_over: impl Fn() -> bool,
         register: impl Fn(&Waker) -> bool,
     ) {
         if is_over() || time_limit.is_zero() {
             return;
         }
-        let began = Instant::now();
-        let (mut now, mut last_active) = (began, began);
+        let mut now = Nanos::now();
+        let (deadline, mut last_active) = (now + time_limit.into(), now);
         loop {
-            let is_active;
-            (is_active, now) = self.take_turns(awaits, true, now);
-            if is_over() || now - began >= time_limit {
+            let is_active = self.take_turns(awaits, true, &mut now) == Some(true);
+            if is_over() || now >= deadline {
                 return;
             } else if is_active {
                 last_active = now;
-            } else if now - last_active < CALLER_SPIN {
+            } else if now - last_active < CALLER_SPIN.into() {
                 // A worker may be waiting for this core.
                 thread::yield_now();
             } else {
-                break;
+                return self.sleep(awaits, deadline, &is_over, &register);
             }
         }
+    }
+
+    #[cold]
+    fn sleep(
+        &self,
+        awaits: Option<&Arc<Job>>,
+        deadline: Nanos,
+        is_over: &dyn Fn() -> bool,
+        register: &dyn Fn(&Waker) -> bool,
+    ) {
         self.stop_polling(awaits);
         let waker = thread_waker();
-        while !is_over()
-            && let Some(left) = time_limit.checked_sub(began.elapsed())
-        {
+        while !is_over() && Nanos::now() < deadline {
             if register(&waker) {
-                thread::park_timeout(left);
+                thread::park_timeout((deadline - Nanos::now()).into());
             }
         }
     }

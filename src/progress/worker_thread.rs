@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::ProgressEngine;
 use super::handover::{Effort, Runner, WakeSet};
 use super::spin::Spin;
+use crate::sys::time::Nanos;
 use crate::sys::waker::WokenBy;
 
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
@@ -21,16 +22,9 @@ pub(super) fn run(engine: &ProgressEngine, number: usize, thread: u64) {
     let (mut spin, mut nap, mut descriptors) =
         (Spin::new(Instant::now()), SHORTEST_NAP, Vec::new());
     while !engine.is_closing.load(Relaxed) && engine.pool.is_current(number, thread) {
-        let (now, mut to_wake) = (Instant::now(), WakeSet::default());
-        let turn = (!engine.loans[number].is_running(engine.stamp(now))).then(|| {
-            planes.take_turn(
-                number,
-                Runner::Thread(thread),
-                Effort::Full,
-                &mut None,
-                now,
-                &mut to_wake,
-            )
+        let (now, mut to_wake) = (Nanos::now(), WakeSet::default());
+        let turn = (!engine.loans[number].is_running(now)).then(|| {
+            planes.take_turn(number, Runner::Thread(thread), Effort::Full, now, &mut to_wake)
         });
         let Some(is_active) = turn.flatten() else {
             slot.thread.nap(nap);
@@ -44,6 +38,7 @@ pub(super) fn run(engine: &ProgressEngine, number: usize, thread: u64) {
             spin.on_active(Instant::now());
             continue;
         }
+        let now = Instant::now();
         let Some(idle) = (if engine.may_spin { spin.over(now) } else { Some(spin.idle(now)) })
         else {
             continue;

@@ -6,13 +6,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use super::job::Job;
-use super::messages::{Command, Slice, SliceOwner};
+use super::messages::{Move, Slice, SliceOwner};
 use super::routes::Admission;
 use crate::route::{Mode, SizeClass};
 use crate::sys::critical;
+use crate::sys::time::Nanos;
 use crate::wire::{self, MAX_TAGGED_NOTE_BYTES};
 
 /// The express lanes hold at most this many of the largest small transfers.
@@ -46,19 +46,19 @@ impl FastRoute {
 /// The state of a request on the fast path, beside its job.
 pub(crate) struct FastRequest {
     /// By the real clock.
-    pub started: Instant,
+    pub started: Nanos,
     pub note: Option<Vec<u8>>,
 }
 
 impl Job {
-    /// Starts a job that has begun, if its routes are published. Takes `note`, and returns the command
+    /// Starts a job that has begun, if its routes are published. Takes `note`, and returns the slice
     /// with its worker. With `None`, the job has to go to the control plane.
     #[inline]
     pub fn enter_fast_path(
         self: &Arc<Self>,
         note: &mut Option<Vec<u8>>,
-        now: Instant,
-    ) -> Option<(usize, Command)> {
+        now: Nanos,
+    ) -> Option<(usize, Move)> {
         let (route, routes) = (self.fast_route?, &self.peer.state.routes);
         let Admission { lane, opening, generation } =
             routes.enter(route.lanes, route.most_in_flight)?;
@@ -79,7 +79,7 @@ impl Job {
         self.is_deferred.store(false, Relaxed);
         let owner = SliceOwner::Worker(FastRequest { started: now, note: note.take() });
         let slice = Slice { job: self.clone(), bytes: 0..self.bytes, mode: route.mode, owner };
-        Some((worker, Command::Move { on: opening, slice }))
+        Some((worker, Move { on: opening, slice }))
     }
 
     /// Gives the note a tag, if a worker may send it. Returns whether it did.

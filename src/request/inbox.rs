@@ -43,12 +43,13 @@ struct Waiting {
     /// By sender, the highest tag number that has been delivered in each slot.
     tags: FxHashMap<u64, [u64; NoteTag::SLOTS]>,
     wakers: Vec<Waker>,
-    is_closed: bool,
 }
 
 impl Waiting {
     fn wake_all(&mut self) {
-        self.wakers.drain(..).for_each(|waker| critical::defer(move || waker.wake()));
+        while let Some(waker) = self.wakers.pop() {
+            critical::defer(move || waker.wake());
+        }
     }
 }
 
@@ -62,6 +63,7 @@ pub(crate) struct Inbox {
     used: AtomicUsize,
     waiting: Mutex<Waiting>,
     has_any: AtomicBool,
+    is_closed: AtomicBool,
     /// A sender has been acknowledged with little room, and needs an update once there is more.
     pub was_short: AtomicBool,
     pub has_made_room: AtomicBool,
@@ -176,7 +178,7 @@ impl Inbox {
         // Cloning and dropping a waker run the application's code.
         let mut waker = Some(waker.clone());
         let mut waiting = lock(&self.waiting);
-        let waits = waiting.notifications.is_empty() && !waiting.is_closed;
+        let waits = waiting.notifications.is_empty() && !self.is_closed();
         let new =
             waker.take_if(|it| waits && !waiting.wakers.iter().any(|other| other.will_wake(it)));
         waiting.wakers.extend(new);
@@ -194,18 +196,17 @@ impl Inbox {
     pub fn close(&self) {
         let _section = critical::Section::enter();
         let mut waiting = lock(&self.waiting);
-        waiting.is_closed = true;
+        self.is_closed.store(true, SeqCst);
         waiting.wake_all();
     }
 
     /// Whether a notification waits, or none can come.
     pub fn is_ready(&self) -> bool {
-        let waiting = lock(&self.waiting);
-        !waiting.notifications.is_empty() || waiting.is_closed
+        self.has_any.load(SeqCst) || self.is_closed()
     }
 
     pub fn is_closed(&self) -> bool {
-        lock(&self.waiting).is_closed
+        self.is_closed.load(SeqCst)
     }
 
     /// Takes all waiting notifications. The flag is set if senders now need an update of the room.

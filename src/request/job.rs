@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 
 use super::fast_path::FastRoute;
@@ -18,9 +18,11 @@ use crate::sys::sync::lock;
 use crate::wire::NoteTag;
 
 const UNPOSTED: u8 = 0;
-const RUNNING: u8 = 1;
-const DONE: u8 = 2;
-const FAILED: u8 = 3;
+const DONE: u8 = 1;
+const FAILED: u8 = 2;
+const RUNNING: u8 = 3;
+/// Running, and with something in `ending`, so that even a success takes that lock.
+const WATCHED: u8 = 4;
 
 /// A prepared transfer with one peer: its plan, and the state of its latest posting. The plan never
 /// changes, and the job can be posted any number of times, once at a time.
@@ -140,8 +142,14 @@ impl Job {
     }
 
     /// Marks the job as running. Fails if it already is.
+    #[inline]
     pub fn begin(&self) -> Result<()> {
-        if self.state.swap(RUNNING, AcqRel) == RUNNING { Err(Error::StillRunning) } else { Ok(()) }
+        let begin = |state| (state < RUNNING).then_some(RUNNING);
+        if self.state.fetch_update(AcqRel, Acquire, begin).is_ok() {
+            Ok(())
+        } else {
+            Err(Error::StillRunning)
+        }
     }
 
     #[inline]
@@ -163,6 +171,13 @@ impl Job {
             self.note_tag.store(0, Relaxed);
             self.peer.state.release_tag(tag);
         }
+        if result.is_err() || self.state.compare_exchange(RUNNING, DONE, Release, Relaxed).is_err()
+        {
+            self.set_watched_outcome(result);
+        }
+    }
+
+    fn set_watched_outcome(&self, result: Result<()>) {
         let mut ending = lock(&self.ending);
         ending.is_stuck = false;
         let result = ending.forced_error.take().map_or(result, |forced_error| Err(*forced_error));
@@ -176,8 +191,17 @@ impl Job {
         wakers.into_iter().for_each(|waker| critical::defer(move || waker.wake()));
     }
 
+    /// The running posting's ending, if there is one. It does not end while this is held.
+    fn watch(&self) -> Option<MutexGuard<'_, Ending>> {
+        let ending = lock(&self.ending);
+        let watch = |state| (state >= RUNNING).then_some(WATCHED);
+        self.state.fetch_update(Acquire, Acquire, watch).is_ok().then_some(ending)
+    }
+
     pub fn mark_stuck(&self) {
-        lock(&self.ending).is_stuck = true;
+        if let Some(mut ending) = self.watch() {
+            ending.is_stuck = true;
+        }
     }
 
     pub fn is_stuck(&self) -> bool {
@@ -186,28 +210,32 @@ impl Job {
 
     /// Makes the running posting, if there is one, end in `error`.
     pub fn force_error(&self, error: Error) {
-        let mut ending = lock(&self.ending);
-        ending.forced_error = self.is_running().then(|| error.into());
+        if let Some(mut ending) = self.watch() {
+            ending.forced_error = Some(error.into());
+        }
     }
 
     /// Has `waker` woken when the job ends. Returns false if the job is not running.
     pub fn wake_at_end(&self, waker: &Waker) -> bool {
-        let wakers = &mut lock(&self.ending).wakers;
-        let is_running = self.is_running();
-        if is_running && !wakers.iter().any(|other| other.will_wake(waker)) {
-            wakers.push(waker.clone());
+        // Cloning and dropping a waker run the application's code, so both are done outside the lock.
+        let waker = waker.clone();
+        let Some(mut ending) = self.watch() else { return false };
+        if !ending.wakers.iter().any(|other| other.will_wake(&waker)) {
+            ending.wakers.push(waker);
         }
-        is_running
+        true
     }
 
+    #[inline]
     pub fn is_running(&self) -> bool {
-        self.state.load(Acquire) == RUNNING
+        self.state.load(Acquire) >= RUNNING
     }
 
     /// The result of the latest posting, or `None` while that runs.
+    #[inline]
     pub fn outcome(&self) -> Option<Result<()>> {
         match self.state.load(Acquire) {
-            RUNNING => None,
+            RUNNING | WATCHED => None,
             DONE => Some(Ok(())),
             _ => Some(Err(lock(&self.ending).last_failure.clone().unwrap_or(Error::NotPosted))),
         }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::fast_path::FastRequest;
 use super::job::Job;
@@ -11,6 +10,7 @@ use crate::error::Error;
 use crate::rail::{Fault, LinkId, LinkStats};
 use crate::route::{Mode, PeerInfo};
 use crate::status::Counters;
+use crate::sys::time::Nanos;
 use crate::wire::{Body, Head, RmaTarget};
 
 /// Addresses one link from any thread: its worker, that worker's rail, and the link on that rail.
@@ -71,7 +71,7 @@ pub(crate) struct HandOver {
     pub job: Arc<Job>,
     pub note: Option<Vec<u8>>,
     /// By the real clock.
-    pub started: Instant,
+    pub started: Nanos,
     pub stage: HandOverStage,
 }
 
@@ -93,6 +93,19 @@ impl Slice {
     }
 }
 
+/// A slice, and the serial of the opening on which it is to be moved.
+pub(crate) struct Move {
+    pub on: Serial,
+    pub slice: Slice,
+}
+
+impl Move {
+    #[cfg(any(test, fuzzing))]
+    pub fn is_fast(&self) -> bool {
+        matches!(self.slice.owner, SliceOwner::Worker(_))
+    }
+}
+
 pub(crate) enum Command {
     Open {
         opening: Opening,
@@ -101,10 +114,7 @@ pub(crate) enum Command {
     },
     /// The last command for an opening. Its slices end once none of their operations is in flight.
     Close(Serial),
-    Move {
-        on: Serial,
-        slice: Slice,
-    },
+    Move(Move),
     /// Posts no more operations of a slice.
     Halt(Serial),
     Send {

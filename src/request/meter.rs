@@ -53,14 +53,15 @@ fn class(bytes: u64, pieces: usize) -> usize {
 }
 
 impl Meter {
-    pub fn record(&mut self, bytes: u64, pieces: usize, took: Duration) {
+    #[inline]
+    pub fn record(&mut self, bytes: u64, pieces: usize, seconds: f64) {
         let averages = self.0.get_or_insert_default();
         if bytes < LARGE_BYTES {
-            Average::add(&mut averages.latency, took.as_secs_f64());
+            Average::add(&mut averages.latency, seconds);
         } else {
             Average::add(
                 &mut averages.seconds_per_byte[class(bytes, pieces)],
-                took.as_secs_f64() / bytes as f64,
+                seconds / bytes as f64,
             );
         }
     }
@@ -107,8 +108,8 @@ mod tests {
         let guess = meter.estimate(gigabyte, 1, Some(200 * gigabyte));
         assert_eq!((guess.duration.as_millis(), guess.margin), (40, guess.duration));
         for _ in 0..20 {
-            meter.record(gigabyte, 1, Duration::from_millis(100));
-            meter.record(gigabyte, 4_000_000, Duration::from_millis(500));
+            meter.record(gigabyte, 1, 0.1);
+            meter.record(gigabyte, 4_000_000, 0.5);
         }
         let mut millis = |pieces| {
             meter.estimate(2 * gigabyte, pieces, None).duration.as_secs_f64().mul_add(1e3, 0.5)

@@ -3,7 +3,6 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
 
 use super::job::Job;
 use super::meter::Meter;
@@ -12,6 +11,7 @@ use crate::error::Error;
 use crate::route::PeerInfo;
 use crate::status::{Counters, Latency, TransferCounts};
 use crate::sys::sync::lock;
+use crate::sys::time::Nanos;
 use crate::wire::NoteTag;
 
 /// One of the application's handles to a peer. A peer that is loaded twice has two.
@@ -87,10 +87,10 @@ impl Totals {
     }
 
     #[inline]
-    pub fn count_delivery(&mut self, job: &Job, took: Duration) {
+    pub fn count_delivery(&mut self, job: &Job, took: Nanos) {
         self.transfers.done += 1;
-        self.latency.record(took);
-        self.meter.record(job.bytes, job.pieces, took);
+        self.latency.record(took.0);
+        self.meter.record(job.bytes, job.pieces, took.0 as f64 * 1e-9);
     }
 
     pub fn count_failure(&mut self, error: &Error) {

@@ -21,6 +21,7 @@ use crate::request::{
 };
 use crate::route::pair_rails;
 use crate::sys::bits;
+use crate::sys::time::Nanos;
 use crate::wire::{Credentials, EngineMetadata, RegionKind};
 use crate::worker::{GpuResource, Input, Worker};
 
@@ -45,7 +46,6 @@ pub(super) struct Process {
     rails: Arc<[RailAttributes]>,
     registrars: Vec<Arc<dyn Registrar>>,
     network: Rc<RefCell<Network>>,
-    born: Instant,
     regions: u64,
     /// The rail and handle of each registration that has outlived its region, as shared ones do.
     shared: Vec<(usize, usize)>,
@@ -91,7 +91,7 @@ impl Process {
             rails: rails.iter().map(|attributes| attributes.address.clone()).collect(),
         };
         let (inbox, born) = (Arc::new(Inbox::new(inbox_bytes)), Instant::now());
-        let clock = Clock::new(born + network.borrow().now, TIMEOUT);
+        let clock = Clock::new(born + network.borrow().now, network.borrow().now.into(), TIMEOUT);
         let with_gpu = |mut worker: Worker| {
             worker.accept(Input::Gpu(GpuResource::Copies(Box::new(SimulatedGpu::new(network)))));
             worker.accept(Input::Gpu(GpuResource::Launcher(Box::new(Unmappable::new(network)))));
@@ -108,7 +108,6 @@ impl Process {
             rails,
             registrars,
             network: network.clone(),
-            born,
             fast_requests: 0,
             regions: 0,
             shared: Vec::new(),
@@ -117,7 +116,7 @@ impl Process {
     }
 
     pub fn tick(&mut self) -> &mut Control {
-        self.control.tick(self.born + self.network.borrow().now);
+        self.control.tick(Nanos::from(self.network.borrow().now));
         &mut self.control
     }
 
@@ -138,9 +137,13 @@ impl Process {
             .filter(|&number| bits::has(workers, number))
         {
             let (worker, commands) = &mut self.workers[number];
-            worker.tick(self.born + self.network.borrow().now);
+            worker.tick(Nanos::from(self.network.borrow().now));
             active |= (listens && worker.poll_rails()) | !commands.is_empty();
-            commands.drain(..).for_each(|command| worker.accept(Input::Command(command)));
+            commands.drain(..).for_each(|command| match command {
+                // As a caller does, which finds the worker free.
+                Command::Move(request) if request.is_fast() && !listens => worker.start(request),
+                command => worker.accept(Input::Command(command)),
+            });
             active |= worker.progress(budget);
             while let Some(copy) = worker.take_copy() {
                 worker.accept(Input::Copied(copy.run()));
@@ -298,11 +301,11 @@ impl Process {
 
     pub fn post(&mut self, job: &Arc<Job>, mut note: Option<Vec<u8>>) {
         job.begin().unwrap();
-        let now = self.born + self.network.borrow().now;
+        let now = Nanos::from(self.network.borrow().now);
         match job.enter_fast_path(&mut note, now) {
-            Some((worker, command)) => {
+            Some((worker, request)) => {
                 self.fast_requests += 1;
-                self.workers[worker].1.push_back(command)
+                self.workers[worker].1.push_back(Command::Move(request))
             }
             None => self.tick().handle(ControlEvent::Start(job.clone(), note, None)),
         }

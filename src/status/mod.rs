@@ -112,15 +112,15 @@ impl Latency {
     const FIRST_POWER: u32 = 10;
 
     #[inline]
-    pub(crate) fn record(&mut self, time: Duration) {
-        let below = (time.as_nanos() as u64).saturating_sub(1).max(1 << Self::FIRST_POWER);
+    pub(crate) fn record(&mut self, nanoseconds: u64) {
+        let below = nanoseconds.saturating_sub(1).max(1 << Self::FIRST_POWER);
         let power = below.ilog2();
         let bucket = 4 * (power - Self::FIRST_POWER) as usize + (below >> (power - 2)) as usize % 4;
         if self.counts.len() <= bucket {
             self.counts.resize(bucket + 1, 0);
         }
         self.counts[bucket] += 1;
-        self.seconds += time.as_secs_f64();
+        self.seconds += nanoseconds as f64 * 1e-9;
     }
 
     pub(crate) fn add(&mut self, more: &Self) {
@@ -165,9 +165,9 @@ impl Latency {
 fn a_quantile_is_at_most_a_quarter_too_long() {
     for nanoseconds in (10..50).flat_map(|power| [0, 1, 700].map(|more| (1 << power) + more)) {
         let (time, mut latency) = (Duration::from_nanos(nanoseconds), Latency::default());
-        (0..98).for_each(|_| latency.record(time));
+        (0..98).for_each(|_| latency.record(nanoseconds));
         let earlier = latency.clone();
-        (0..2).for_each(|_| latency.record(4 * time));
+        (0..2).for_each(|_| latency.record(4 * nanoseconds));
         assert!((time..=time * 5 / 4).contains(&latency.quantile(0.98).unwrap()));
         assert!(latency.quantile(0.99) >= Some(4 * time));
         assert_eq!(latency.since(&earlier).quantile(0.0), latency.quantile(1.0));

@@ -28,6 +28,11 @@ impl Section {
         Self(PhantomData)
     }
 
+    #[inline]
+    pub fn has_deferred(&self) -> bool {
+        STATE.get() & HAS_DEFERRED != 0
+    }
+
     /// Ends the section. If work is then due, `runner` is given it to run.
     #[inline]
     pub fn end_with(self, runner: impl FnOnce(Deferred)) {
@@ -46,14 +51,20 @@ impl Drop for Section {
 #[inline]
 fn exit(runner: impl FnOnce(Deferred)) {
     if STATE.with(|state| state.replace(state.get() - SECTION)) == SECTION + HAS_DEFERRED {
-        STATE.set(0);
-        runner(Deferred(DEFERRED.take()));
+        runner(take_deferred());
     }
+}
+
+#[cold]
+fn take_deferred() -> Deferred {
+    STATE.set(0);
+    Deferred(DEFERRED.take())
 }
 
 pub(crate) struct Deferred(Vec<Work>);
 
 impl Deferred {
+    #[cold]
     pub fn run(self) {
         self.0.into_iter().for_each(run_caught);
     }

@@ -31,5 +31,6 @@ pub mod sync;
 pub mod task;
 pub mod tcp;
 pub mod threads;
+pub mod time;
 pub mod waker;
 pub mod warnings;

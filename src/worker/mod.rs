@@ -13,7 +13,7 @@ mod stall_timer;
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub(crate) use self::gpu::StreamCopies;
 use self::host_copy::Finished;
@@ -28,9 +28,13 @@ use self::serving::{FETCH, Serving};
 pub(crate) use self::staging::GpuCopies;
 use self::staging::{Copied, CopyOwner, Staging};
 use crate::rail::{Event, MessageBuffer, Opened, Rail};
-use crate::request::{Clock, Command, Inbox, Port, WorkerEvent};
+use crate::request::{Clock, Command, Inbox, Move, Port, WorkerEvent};
 use crate::sys::logging;
+use crate::sys::time::Nanos;
 use crate::wire::{Body, Credentials, HEAD_BYTES, Head, Reply};
+
+/// About how many bytes a caller posts that only starts its request.
+pub(crate) const POST_BYTES: usize = 32 << 10;
 
 /// What a worker needs for one GPU.
 pub(crate) enum GpuResource {
@@ -45,11 +49,17 @@ pub(crate) enum Input {
     Copied(HostCopyResult),
 }
 
+impl From<Move> for Input {
+    fn from(request: Move) -> Self {
+        Self::Command(Command::Move(request))
+    }
+}
+
 impl Input {
     /// For an input to a worker that has closed, the event that the control plane needs, if any.
     pub fn into_refusal(self) -> Option<WorkerEvent> {
         match self {
-            Self::Command(Command::Move { slice, .. }) => slice.into_refusal(),
+            Self::Command(Command::Move(request)) => request.slice.into_refusal(),
             _ => None,
         }
     }
@@ -91,7 +101,6 @@ impl Worker {
         })
     }
 
-    #[inline]
     pub fn accept(&mut self, input: Input) {
         match input {
             Input::Command(command) => self.handle(command),
@@ -116,13 +125,15 @@ impl Worker {
         }
     }
 
-    pub fn tick(&mut self, now: Instant) {
-        self.outgoing.clock.tick(now);
+    #[inline]
+    pub fn tick(&mut self, now: Nanos) {
+        self.outgoing.clock.tick_roughly(now);
     }
 
     /// Polls the rails for events, which `progress` handles. Returns whether anything happened.
     ///
     /// Commands are handled in between, since a message can name a region that has just been exposed.
+    #[inline]
     pub fn poll_rails(&mut self) -> bool {
         let rails = self.ports.rails.iter_mut().zip(&mut self.events);
         rails.fold(false, |active, (rail, events)| {
@@ -130,7 +141,6 @@ impl Worker {
         })
     }
 
-    #[inline]
     fn handle(&mut self, command: Command) {
         let Self { outgoing, serving, ports, .. } = self;
         let now = outgoing.clock.now;
@@ -145,8 +155,8 @@ impl Worker {
                 }
                 outgoing.close(opening, ports);
             }
-            Command::Move { on, slice } => outgoing.accept(on, slice),
-            Command::Halt(slice) => outgoing.halt(slice),
+            Command::Move(request) => outgoing.accept(request),
+            Command::Halt(slice) => outgoing.halt_serial(slice),
             Command::Send { on, body, tail } => outgoing.send(on, body, tail, ports),
             Command::Reprobe { on, probe } => outgoing.reprobe(on, probe, ports),
             Command::SetRmaTarget { on, target } => {
@@ -181,6 +191,16 @@ impl Worker {
                 self.events[place] = events;
             }
         }
+        let has_more =
+            !self.staging.is_idle() || !self.outgoing.launches.is_idle() || self.serving.has_work();
+        let active = has_more && self.copy_and_serve(budget);
+        self.budget = budget as u64;
+        self.resume() || active
+    }
+
+    /// Takes the results of the GPUs' copies, and starts the copies that remote initiators wait for.
+    #[inline(never)]
+    fn copy_and_serve(&mut self, budget: usize) -> bool {
         let clock = self.outgoing.clock;
         let mut active = self.outgoing.collect_launches(clock);
         while let Some(copied) = self.staging.poll(clock) {
@@ -189,23 +209,29 @@ impl Worker {
         }
         let Self { outgoing, serving, ports, staging, .. } = self;
         // The target's and the initiator's half each have a budget, so that neither starves the other.
-        if serving.has_work() {
-            active |= serving.answer_reads(budget, clock.now, ports, staging);
-            active |= serving.start_bounce_requests(clock.now, ports, staging);
-        }
-        active |= staging.expects_completion(clock.now)
-            || outgoing.launches.expects_completion(clock.now);
-        self.budget = budget as u64;
-        self.resume() || active
+        active |= serving.answer_reads(budget, clock.now, ports, staging);
+        active |= serving.start_bounce_requests(clock.now, ports, staging);
+        active
+            || staging.expects_completion(clock.now)
+            || outgoing.launches.expects_completion(clock.now)
     }
 
-    /// Goes on with the turn that `progress` began, after a host copy. Returns whether anything moved.
+    /// Begins a turn in which only this slice is new. `resume` goes on with it.
+    #[inline]
+    pub fn start(&mut self, request: Move) {
+        self.budget = POST_BYTES as u64;
+        self.outgoing.start(request, self.budget, &mut self.ports, &mut self.staging);
+    }
+
+    /// Goes on with a turn, as after a host copy. Returns whether anything moved.
     #[inline]
     pub fn resume(&mut self) -> bool {
         let Self { outgoing, serving, ports, staging, budget, .. } = self;
         let active = outgoing.post(budget, ports, staging);
         ports.flush();
-        serving.report(outgoing.clock, ports, staging, &mut outgoing.reports);
+        if serving.may_report() {
+            serving.report(outgoing.clock, ports, staging, &mut outgoing.reports);
+        }
         outgoing.report();
         active
     }
@@ -244,6 +270,7 @@ impl Worker {
     }
 
     /// Returns the buffer unless it has been consumed.
+    #[inline(never)]
     fn on_message(&mut self, port: Port, buffer: MessageBuffer) -> Option<MessageBuffer> {
         let Self { outgoing, serving, ports, staging, .. } = self;
         let head = match Head::decode(buffer.bytes()) {
@@ -313,6 +340,7 @@ impl Worker {
     }
 
     /// Whether work is pending that no file descriptor would signal.
+    #[inline]
     pub fn has_work(&self) -> bool {
         self.outgoing.has_work()
             || self.serving.has_work()
@@ -348,7 +376,7 @@ impl Worker {
             let (copied, launched) = (self.staging.poll(clock), self.outgoing.launches.poll(clock));
             if copied.is_none() && launched.is_none() {
                 std::thread::sleep(Duration::from_micros(100));
-                clock.tick(Instant::now());
+                clock.tick(Nanos::now());
             }
         }
         self.ports.rails.extract_if(.., |rail| rail.close_registrations()).collect()

@@ -81,19 +81,25 @@ impl Ports {
     }
 
     /// Sends the waiting messages and flushes the rails, at the end of a turn.
+    #[inline]
     pub fn flush(&mut self) {
         if self.has_waiting() {
-            let mut waiting = std::mem::take(&mut self.waiting);
-            waiting.retain(|&port, messages| {
-                while let Some((head, tail)) = messages.front()
-                    && self.try_send(port, head, tail.as_ref())
-                {
-                    messages.pop_front();
-                }
-                !messages.is_empty()
-            });
-            self.waiting = waiting;
+            self.send_waiting();
         }
         self.rails.iter_mut().for_each(|rail| rail.flush());
+    }
+
+    #[cold]
+    fn send_waiting(&mut self) {
+        let mut waiting = std::mem::take(&mut self.waiting);
+        waiting.retain(|&port, messages| {
+            while let Some((head, tail)) = messages.front()
+                && self.try_send(port, head, tail.as_ref())
+            {
+                messages.pop_front();
+            }
+            !messages.is_empty()
+        });
+        self.waiting = waiting;
     }
 }

@@ -195,8 +195,10 @@ impl Staging {
         self.gpus.iter().flat_map(GpuQueue::copy_requests)
     }
 
+    #[inline]
     pub fn is_idle(&self) -> bool {
-        self.host.is_idle() && self.copy_requests().next().is_none()
+        self.host.is_idle()
+            && self.gpus.iter().all(|gpu| gpu.started.is_empty() && gpu.waiting.is_empty())
     }
 
     pub fn copies_for(&self, id: u64) -> bool {

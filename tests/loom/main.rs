@@ -28,6 +28,7 @@ mod request {
 mod sys {
     pub mod bits;
     pub mod critical;
+    pub mod time;
 }
 
 /// Every interleaving with up to this many preemptions.

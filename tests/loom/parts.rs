@@ -1,9 +1,13 @@
 //! A control plane and a worker that do no more than pass a request on, and end it.
 
 use std::os::fd::RawFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use loom::sync::mpsc::Sender;
+
+use crate::sys::time::Nanos;
+
+pub const POST_BYTES: usize = 1;
 
 #[derive(Debug, PartialEq)]
 pub enum End {
@@ -55,7 +59,7 @@ pub struct Control {
 }
 
 impl Control {
-    pub fn tick(&mut self, _: Instant) {}
+    pub fn tick(&mut self, _: Nanos) {}
 
     pub fn handle(&mut self, event: ControlEvent) {
         if let ControlEvent::Start(request) | ControlEvent::Worker(request) = event {
@@ -86,6 +90,14 @@ pub enum Input {
     Copied(Request),
 }
 
+pub type Move = Request;
+
+impl From<Move> for Input {
+    fn from(request: Move) -> Self {
+        Self::Command(Command(request))
+    }
+}
+
 impl Input {
     pub fn into_refusal(self) -> Option<Request> {
         match self {
@@ -112,7 +124,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn tick(&mut self, _: Instant) {}
+    pub fn tick(&mut self, _: Nanos) {}
 
     pub fn poll_rails(&mut self) -> bool {
         false
@@ -126,6 +138,10 @@ impl Worker {
                 request.finish(End::Done);
             }
         }
+    }
+
+    pub fn start(&mut self, request: Move) {
+        self.accepted.push(request);
     }
 
     pub fn progress(&mut self, _: usize) -> bool {

@@ -1,16 +1,17 @@
 //! Callers, a worker's thread, the control thread and closing, together. Every request has to end.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use loom::sync::atomic::AtomicBool;
 use loom::sync::mpsc::{self, Receiver};
 use loom::thread::{self, JoinHandle};
 
-use crate::handover::planes::{Planes, WakeSet};
-use crate::handover::slot::{Effort, Runner};
+use crate::handover::planes::{Effort, Planes, WakeSet};
+use crate::handover::slot::Runner;
 use crate::model;
-use crate::parts::{Command, Control, ControlEvent, End, Input, Request, Worker};
+use crate::parts::{Control, ControlEvent, End, Request, Worker};
+use crate::sys::time::Nanos;
 
 const FOR_EVER: Duration = Duration::from_secs(3600);
 
@@ -39,7 +40,7 @@ impl Engine {
 
     fn turn(&self, runner: Runner) -> Option<bool> {
         let mut to_wake = WakeSet::default();
-        let turn = self.take_turn(0, runner, Effort::Full, &mut None, Instant::now(), &mut to_wake);
+        let turn = self.take_turn(0, runner, Effort::Full, Nanos::now(), &mut to_wake);
         self.wake(to_wake);
         turn
     }
@@ -56,13 +57,13 @@ impl Engine {
 
     fn control_thread(self) {
         while !self.0.1.load(SeqCst) {
-            self.wake(self.send(ControlEvent::Tick, Instant::now()));
+            self.wake(self.send(ControlEvent::Tick, Nanos::now()));
             self.sleep_until_due(FOR_EVER);
         }
     }
 
     fn post(&self, request: Request) {
-        self.submit(0, Input::Command(Command(request)), Instant::now());
+        self.submit(0, request, Nanos::now());
     }
 
     fn end_threads(&self, threads: impl IntoIterator<Item = JoinHandle<()>>) {
@@ -98,7 +99,7 @@ fn requests_on_the_fast_path_and_through_the_control_plane_both_end() {
             (Engine::new(), request(true, true), request(false, false));
         let worker = engine.spawn(Engine::worker_thread);
         let caller = engine
-            .spawn(|engine| engine.wake(engine.send(ControlEvent::Start(slow), Instant::now())));
+            .spawn(|engine| engine.wake(engine.send(ControlEvent::Start(slow), Nanos::now())));
         engine.post(fast);
         assert_eq!([fast_ended.recv(), slow_ended.recv()], [Ok(End::Done), Ok(End::Done)]);
         engine.end_threads([worker, caller]);

@@ -179,7 +179,7 @@ mod tests {
     /// Each reading is the bytes, the retransmissions, the packets out of order, and whether a
     /// retransmission is unacknowledged. They come every half second.
     fn recovers(readings: &[(u64, u32, u32, bool)]) -> bool {
-        let mut clock = Clock::new(Instant::now(), Duration::from_secs(10));
+        let mut clock = Clock::new(Instant::now(), Default::default(), Duration::from_secs(10));
         let mut losses = Losses::since(clock.now);
         readings.iter().any(|&(bytes, retransmissions, out_of_order, is_retransmitting)| {
             clock.now += Duration::from_millis(500);

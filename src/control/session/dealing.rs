@@ -8,7 +8,7 @@ use super::{Context, Session};
 use crate::control::outbox::Outbox;
 use crate::error::Error;
 use crate::rail::Role;
-use crate::request::{Command, EXPRESS_LOAD, Job, Slice, SliceOwner};
+use crate::request::{Command, EXPRESS_LOAD, Job, Move, Slice, SliceOwner};
 use crate::route::{Mode, SizeClass, Stretch};
 use crate::sys::bits;
 use crate::wire::{Body, HEAD_BYTES};
@@ -133,7 +133,7 @@ impl Session {
         job.workers.store(job.workers.load(Relaxed) | 1 << worker, Relaxed);
         let owner = SliceOwner::Control { serial, is_retry: request.is_failing };
         let slice = Slice { job, bytes, mode, owner };
-        out.command(worker, Command::Move { on, slice });
+        out.command(worker, Command::Move(Move { on, slice }));
     }
 
     /// Puts one slice of a job that the CPU copies on an express lane, unless that has work already.

@@ -2,6 +2,7 @@
 //! a worker cannot finish.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use super::requests::{Dealt, Request};
 use super::{Context, Session};
@@ -46,7 +47,7 @@ impl Session {
         context: &mut Context,
     ) {
         job.exit_fast_path();
-        let age = context.clock.real().saturating_duration_since(started);
+        let age = Duration::from(context.clock.real - started);
         let (has_note, now) = (note.is_some(), context.clock.now);
         let key = self.requests.insert(Request::new(
             job.clone(),

@@ -240,7 +240,7 @@ impl Session {
             };
         }
         if !is_counted {
-            self.state.totals().count_delivery(&job, context.clock.now - started);
+            self.state.totals().count_delivery(&job, (context.clock.now - started).into());
         }
         match note {
             Some(note) => self.queue_note(note, Some(job), context),

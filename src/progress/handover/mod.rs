@@ -8,8 +8,8 @@ mod planes;
 mod slot;
 mod wake_flag;
 
-pub(crate) use planes::{Planes, WakeSet};
-pub(crate) use slot::{BlockingCalls, Effort, Runner};
+pub(crate) use planes::{Effort, Planes, WakeSet};
+pub(crate) use slot::{BlockingCalls, Runner};
 
 mod primitives {
     pub use std::sync::atomic::{AtomicBool, AtomicU64, fence};
@@ -24,5 +24,6 @@ mod primitives {
 /// The state machines that the hand-over runs, and what passes between them.
 mod parts {
     pub(super) use crate::control::{Control, ControlEvent};
-    pub(super) use crate::worker::{HostCopy, Input, Worker};
+    pub(super) use crate::request::Move;
+    pub(super) use crate::worker::{HostCopy, Input, POST_BYTES, Worker};
 }

@@ -5,18 +5,30 @@
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::combining_lock::CombiningLock;
-use super::parts::{Control, ControlEvent, Input, Worker};
+use super::parts::{Control, ControlEvent, Input, Move, POST_BYTES, Worker};
 use super::primitives::{AtomicBool, AtomicU64};
-use super::slot::{Effort, Runner, WorkerSlot};
+use super::slot::{Runner, Step, WorkerSlot};
 use super::wake_flag::WakeFlag;
 use crate::sys::bits;
 use crate::sys::critical::Section;
+use crate::sys::time::Nanos;
 
 /// How often the control plane is run without events, while it has no work.
 const IDLE_PERIOD: Duration = Duration::from_secs(1);
+
+/// About how many bytes one turn posts.
+const TURN_BYTES: usize = 2 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Effort {
+    /// Only starts what has just been commanded.
+    Post,
+    /// Also polls the rails.
+    Full,
+}
 
 /// The set of slots whose threads have yet to be woken.
 #[must_use]
@@ -30,8 +42,7 @@ pub(crate) struct Planes {
     pub control_thread: WakeFlag,
     /// A close deadline has been set or a blocking call has begun, since the control thread last looked.
     needs_watching: AtomicBool,
-    born: Instant,
-    /// When the control plane has to be run next, in nanoseconds since `born`.
+    /// When the control plane has to be run next, as `Nanos`.
     due: AtomicU64,
 }
 
@@ -42,7 +53,6 @@ impl Planes {
             slots: workers.map(WorkerSlot::new).collect::<io::Result<_>>()?,
             control_thread: WakeFlag::new()?,
             needs_watching: AtomicBool::new(false),
-            born: Instant::now(),
             due: AtomicU64::new(0),
         })
     }
@@ -51,7 +61,7 @@ impl Planes {
     fn run_control<T>(
         &self,
         control: &mut Option<Control>,
-        now: Instant,
+        now: Nanos,
         to_wake: &mut WakeSet,
         work: impl FnOnce(&mut Control) -> T,
     ) -> Option<T> {
@@ -67,9 +77,8 @@ impl Planes {
             to_wake.0 |= u64::from(!command.can_wait()) << worker;
             self.slots[worker].push(Input::Command(command));
         }
-        let due =
-            now.saturating_duration_since(self.born) + control.period().unwrap_or(IDLE_PERIOD);
-        self.due.store(due.as_nanos() as u64, Relaxed);
+        let due = now + control.period().unwrap_or(IDLE_PERIOD).into();
+        self.due.store(due.0, Relaxed);
         if control.is_busy() {
             self.ask_to_be_watched();
         }
@@ -77,12 +86,12 @@ impl Planes {
     }
 
     /// Handles the queued events, unless another thread does. The caller is in a section.
-    fn drain(&self, now: Instant, to_wake: &mut WakeSet) {
+    fn drain(&self, now: Nanos, to_wake: &mut WakeSet) {
         self.control.drain(|control| _ = self.run_control(control, now, to_wake, |_| ()));
     }
 
     /// Gives the control plane an event. It never waits.
-    pub fn send(&self, event: ControlEvent, now: Instant) -> WakeSet {
+    pub fn send(&self, event: ControlEvent, now: Nanos) -> WakeSet {
         let (_section, mut to_wake) = (Section::enter(), WakeSet::default());
         self.control.push(event);
         self.drain(now, &mut to_wake);
@@ -97,7 +106,7 @@ impl Planes {
 
     /// Runs `work` on the control plane, which nobody holds for more than microseconds, unless it has closed.
     pub fn with_control<T>(&self, work: impl FnOnce(&mut Control) -> T) -> (Option<T>, WakeSet) {
-        let (_section, now, mut to_wake) = (Section::enter(), Instant::now(), WakeSet::default());
+        let (_section, now, mut to_wake) = (Section::enter(), Nanos::now(), WakeSet::default());
         let result = self.run_control(&mut self.control.lock(), now, &mut to_wake, work);
         self.drain(now, &mut to_wake);
         (result, to_wake)
@@ -115,9 +124,8 @@ impl Planes {
     }
 
     /// How long the control plane can do without being run.
-    pub fn time_to_due(&self, now: Instant) -> Duration {
-        Duration::from_nanos(self.due.load(Relaxed))
-            .saturating_sub(now.saturating_duration_since(self.born))
+    pub fn time_to_due(&self, now: Nanos) -> Duration {
+        (Nanos(self.due.load(Relaxed)) - now).into()
     }
 
     /// For the control thread, while there is nothing to watch.
@@ -125,95 +133,140 @@ impl Planes {
         self.control_thread.announce_sleep();
         let limit = match self.needs_watching.load(Relaxed) {
             true => Duration::ZERO,
-            false => self.time_to_due(Instant::now()).max(shortest),
+            false => self.time_to_due(Nanos::now()).max(shortest),
         };
         self.control_thread.sleep(&[], limit);
     }
 
     /// Runs a worker for one turn, unless another thread does. Returns whether anything happened.
     ///
-    /// The slot is free during each host copy. It is among those to wake if the turn has left it work,
-    /// or has undone its thread's preparations for sleep.
+    /// The slot is free during each host copy. It is among those to wake afterwards, since the turn
+    /// may have undone its thread's preparations for sleep.
     #[inline]
     pub fn take_turn(
         &self,
         number: usize,
         runner: Runner,
-        mut effort: Effort,
-        input: &mut Option<Input>,
-        mut now: Instant,
+        effort: Effort,
+        now: Nanos,
         to_wake: &mut WakeSet,
     ) -> Option<bool> {
-        let (slot, has_polled, mut is_active) =
-            (&self.slots[number], effort == Effort::Full, false);
-        let announce = || self.ask_to_be_watched();
+        let (slot, section, mut is_active) = (&self.slots[number], Section::enter(), false);
+        let work = |worker: &mut Worker, ()| {
+            is_active = effort == Effort::Full && worker.poll_rails();
+            is_active |= slot.feed(worker);
+            is_active |=
+                worker.progress(if effort == Effort::Full { TURN_BYTES } else { POST_BYTES });
+        };
+        let step = slot.try_step(now, (), work, |event| self.control.push(event)).ok()?;
+        is_active |= step.copy.is_some();
+        self.end_turn(number, runner, step, section, to_wake);
+        to_wake.0 |= 1 << number;
+        Some(is_active)
+    }
+
+    /// Gives a worker a slice. If the worker is free and has no bulk, this thread starts on it, which
+    /// is quicker than waking another.
+    #[inline]
+    pub fn submit(&self, number: usize, request: Move, now: Nanos) {
+        let (slot, section, mut to_wake) =
+            (&self.slots[number], Section::enter(), WakeSet::default());
+        let work = |worker: &mut Worker, request| {
+            // What control has queued comes first, as if the slice had been queued behind it.
+            slot.feed(worker);
+            worker.start(request);
+            worker.resume();
+        };
+        let step = match slot.has_bulk() {
+            true => Err(request),
+            false => slot.try_step(now, request, work, |event| self.control.push(event)),
+        };
+        match step.map(|step| self.end_turn(number, Runner::Caller, step, section, &mut to_wake)) {
+            Ok(has_work) => to_wake.0 |= u64::from(has_work) << number,
+            Err(request) => self.queue_input(number, request.into()),
+        }
+        self.wake(to_wake);
+    }
+
+    /// Does what a step has left to do outside the slot's lock. Returns whether the worker still has work.
+    #[inline(always)]
+    fn end_turn(
+        &self,
+        number: usize,
+        runner: Runner,
+        step: Step,
+        section: Section,
+        to_wake: &mut WakeSet,
+    ) -> bool {
+        if step.has_events || step.copy.is_some() || section.has_deferred() {
+            return self.follow_up(number, runner, step, section, to_wake);
+        }
+        step.has_work
+    }
+
+    #[inline(never)]
+    fn follow_up(
+        &self,
+        number: usize,
+        runner: Runner,
+        mut step: Step,
+        mut section: Section,
+        to_wake: &mut WakeSet,
+    ) -> bool {
+        let (slot, announce) = (&self.slots[number], || self.ask_to_be_watched());
         loop {
-            let section = Section::enter();
-            let Some(step) = slot.try_step(effort, input, now, |event| self.control.push(event))
-            else {
-                if effort != Effort::Resume {
-                    return None;
-                }
-                self.queue_input(number, input.take());
-                return Some(true);
-            };
             if step.has_events {
-                // The step may have been long, and transfers are timed by this.
-                self.drain(if has_polled { Instant::now() } else { now }, to_wake);
+                self.drain(Nanos::now(), to_wake);
             }
             section.end_with(|deferred| {
-                self.wake(WakeSet(to_wake.0));
+                self.wake(*to_wake);
                 slot.run_blocking(runner, announce, || deferred.run());
             });
-            is_active |= step.is_active;
-            let Some(copy) = step.copy else {
-                to_wake.0 |= u64::from(has_polled || step.has_work) << number;
-                return Some(is_active);
-            };
+            let Some(copy) = step.copy else { return step.has_work };
             self.wake(std::mem::take(to_wake));
-            *input = Some(Input::Copied(slot.run_blocking(runner, announce, || copy.run())));
-            (effort, now) = (Effort::Resume, Instant::now());
+            let result = Input::Copied(slot.run_blocking(runner, announce, || copy.run()));
+            let work = |worker: &mut Worker, result| {
+                worker.accept(result);
+                slot.feed(worker);
+                worker.resume();
+            };
+            section = Section::enter();
+            step = match slot.try_step(Nanos::now(), result, work, |event| self.control.push(event))
+            {
+                Ok(step) => step,
+                Err(result) => {
+                    self.queue_input(number, result);
+                    return true;
+                }
+            };
         }
     }
 
     /// Leaves an input to whoever runs the worker next.
     #[cold]
-    fn queue_input(&self, number: usize, input: Option<Input>) {
+    fn queue_input(&self, number: usize, input: Input) {
         let (_section, slot, mut to_wake) =
             (Section::enter(), &self.slots[number], WakeSet::default());
-        input.into_iter().for_each(|input| slot.push(input));
+        slot.push(input);
         slot.thread.wake();
         if slot.refuse_if_closed(|event| self.control.push(event)) {
-            self.drain(Instant::now(), &mut to_wake);
-        }
-        self.wake(to_wake);
-    }
-
-    /// Gives a worker an input. If the worker is free and has no bulk, this thread starts on it, which
-    /// is quicker than waking another.
-    #[inline]
-    pub fn submit(&self, number: usize, input: Input, now: Instant) {
-        let (mut input, mut to_wake) = (Some(input), WakeSet::default());
-        if self.slots[number].has_bulk()
-            || self
-                .take_turn(number, Runner::Caller, Effort::Post, &mut input, now, &mut to_wake)
-                .is_none()
-        {
-            self.queue_input(number, input);
+            self.drain(Nanos::now(), &mut to_wake);
         }
         self.wake(to_wake);
     }
 
     #[inline]
     pub fn wake(&self, to_wake: WakeSet) {
-        bits::members(to_wake.0).for_each(|slot| self.slots[slot].thread.wake());
+        for slot in bits::members(to_wake.0) {
+            self.slots[slot].thread.wake();
+        }
     }
 
     /// Stops a worker, and takes it out of its slot. The control plane has its requests from then on.
     pub fn take_worker(&self, number: usize) -> Option<Worker> {
         let (_section, mut to_wake) = (Section::enter(), WakeSet::default());
         let worker = self.slots[number].take_worker(|event| self.control.push(event));
-        self.drain(Instant::now(), &mut to_wake);
+        self.drain(Nanos::now(), &mut to_wake);
         self.wake(to_wake);
         worker
     }
@@ -223,6 +276,6 @@ impl Planes {
         let _section = Section::enter();
         let control = self.control.lock().take();
         control.into_iter().for_each(Control::close);
-        self.drain(Instant::now(), &mut WakeSet::default());
+        self.drain(Nanos::now(), &mut WakeSet::default());
     }
 }

@@ -3,27 +3,15 @@
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::combining_lock::CombiningLock;
 use super::parts::{ControlEvent, HostCopy, Input, Worker};
 use super::primitives::{AtomicBool, AtomicU64, WokenBy, fence, sleep};
 use super::wake_flag::WakeFlag;
+use crate::sys::time::Nanos;
 
-/// About how many bytes one turn posts, and how many a caller that only starts its request does.
-const TURN_BYTES: usize = 2 << 20;
-const POST_BYTES: usize = 32 << 10;
 const CLOSING_POLL: Duration = Duration::from_micros(100);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Effort {
-    /// Only starts what has just been commanded.
-    Post,
-    /// Also polls the rails.
-    Full,
-    /// Goes on with a turn after a host copy.
-    Resume,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Runner {
@@ -41,10 +29,14 @@ pub(crate) struct BlockingCalls {
 
 /// What one holding of a slot's lock has led to.
 pub(super) struct Step {
-    pub is_active: bool,
     pub has_events: bool,
     pub has_work: bool,
     pub copy: Option<HostCopy>,
+}
+
+#[inline(never)]
+fn queue_events(worker: &mut Worker, queue_event: impl FnMut(ControlEvent)) {
+    worker.reports().drain(..).map(ControlEvent::Worker).for_each(queue_event);
 }
 
 /// On cache lines of its own, since each turn writes to it.
@@ -119,40 +111,44 @@ impl WorkerSlot {
         result
     }
 
-    /// Runs the worker, and takes `input`, unless another thread runs it or it is closing. The events
-    /// are queued before the next step can begin, which keeps them in order.
+    /// Takes the queued inputs. Returns whether there were any. It is for the `work` of a step.
     #[inline]
-    pub(super) fn try_step(
+    pub(super) fn feed(&self, worker: &mut Worker) -> bool {
+        self.has_queued() && self.feed_all(worker)
+    }
+
+    #[inline(never)]
+    fn feed_all(&self, worker: &mut Worker) -> bool {
+        std::iter::from_fn(|| self.worker.pop()).map(|input| worker.accept(input)).count() > 0
+    }
+
+    /// Runs `work` on the worker, unless another thread runs it or it is closing. Then `given` comes
+    /// back. The events are queued before the next step can begin, which keeps them in order.
+    #[inline(always)]
+    pub(super) fn try_step<T>(
         &self,
-        effort: Effort,
-        input: &mut Option<Input>,
-        now: Instant,
+        now: Nanos,
+        given: T,
+        work: impl FnOnce(&mut Worker, T),
         queue_event: impl FnMut(ControlEvent),
-    ) -> Option<Step> {
-        let mut guard = self.worker.try_lock()?;
-        let worker = guard.as_mut().filter(|_| !self.is_closing.load(Relaxed))?;
+    ) -> Result<Step, T> {
+        let Some(mut guard) = self.worker.try_lock() else { return Err(given) };
+        let Some(worker) = guard.as_mut().filter(|_| !self.is_closing.load(Relaxed)) else {
+            return Err(given);
+        };
         let steps = self.steps.load(Relaxed);
         self.steps.store(steps + 1, Relaxed);
         worker.tick(now);
-        let mut is_active = effort == Effort::Full && worker.poll_rails();
-        while let Some(input) = self.worker.pop().or_else(|| input.take()) {
-            worker.accept(input);
-            is_active = true;
-        }
-        is_active |= match effort {
-            Effort::Post => worker.progress(POST_BYTES),
-            Effort::Full => worker.progress(TURN_BYTES),
-            Effort::Resume => worker.resume(),
-        };
+        work(worker, given);
         if worker.has_bulk() != self.has_bulk() {
             self.has_bulk.store(worker.has_bulk(), Relaxed);
         }
         let has_events = !worker.reports().is_empty();
         if has_events {
-            worker.reports().drain(..).map(ControlEvent::Worker).for_each(queue_event);
+            queue_events(worker, queue_event);
         }
         self.steps.store(steps + 2, Relaxed);
-        Some(Step { is_active, has_events, has_work: worker.has_work(), copy: worker.take_copy() })
+        Ok(Step { has_events, has_work: worker.has_work(), copy: worker.take_copy() })
     }
 
     /// Sleeps until there is input or traffic. `limit` is told whether the worker has work.
@@ -193,9 +189,9 @@ impl WorkerSlot {
         loop {
             let mut guard = self.worker.lock();
             let worker = guard.as_mut()?;
-            std::iter::from_fn(|| self.worker.pop()).for_each(|input| worker.accept(input));
+            self.feed(worker);
             let has_stopped = worker.stop();
-            worker.reports().drain(..).map(ControlEvent::Worker).for_each(&mut queue_event);
+            queue_events(worker, &mut queue_event);
             if has_stopped {
                 return guard.take();
             }

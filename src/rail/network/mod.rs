@@ -250,6 +250,7 @@ impl NetworkRail {
     /// Enforces the deadlines of the links that no owner watches: inbound and closed ones. When
     /// stalled links together hold all the buffers, it also breaks those that an owner still waits
     /// for.
+    #[cold]
     fn upkeep(&mut self, now: Instant) {
         self.next_upkeep = Some(now + UPKEEP_INTERVAL);
         self.regions.0.poll();
@@ -279,6 +280,30 @@ impl NetworkRail {
                 self.transport.give_up(&mut self.traffic, link);
             }
         }
+    }
+
+    #[cold]
+    fn poll_key_change(&mut self, events: &mut Vec<Event>) {
+        match self.new_target.as_ref().map(Receiver::try_recv) {
+            None | Some(Err(TryRecvError::Empty)) => {}
+            Some(target) => {
+                (self.rma_target, self.new_target) = (target.ok().flatten(), None);
+                events.push(Event::KeysChanged);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn deliver_messages(&mut self, now: Instant, events: &mut Vec<Event>) {
+        let mut arrived = std::mem::take(&mut self.traffic.arrived);
+        self.traffic.order.release(now, &mut arrived);
+        for (envelope, buffer) in arrived.drain(..) {
+            match self.transport.link_of(&mut self.traffic, &envelope) {
+                Some(link) => events.push(Event::Received { link, buffer }),
+                None => self.traffic.release(buffer.slot),
+            }
+        }
+        self.traffic.arrived = arrived;
     }
 }
 
@@ -393,24 +418,19 @@ impl Rail for NetworkRail {
         if self.next_upkeep.is_none_or(|next| now >= next) {
             self.upkeep(now);
         }
-        match self.new_target.as_ref().map(Receiver::try_recv) {
-            None | Some(Err(TryRecvError::Empty)) => {}
-            Some(target) => {
-                (self.rma_target, self.new_target) = (target.ok().flatten(), None);
-                events.push(Event::KeysChanged);
-            }
+        if self.new_target.is_some() {
+            self.poll_key_change(events);
         }
-        let mut arrived = std::mem::take(&mut self.traffic.arrived);
-        self.traffic.order.release(now, &mut arrived);
-        for (envelope, buffer) in arrived.drain(..) {
-            match self.transport.link_of(&mut self.traffic, &envelope) {
-                Some(link) => events.push(Event::Received { link, buffer }),
-                None => self.traffic.release(buffer.slot),
-            }
+        if !self.traffic.arrived.is_empty() || self.traffic.order.is_holding() {
+            self.deliver_messages(now, events);
         }
-        self.traffic.arrived = arrived;
-        self.traffic.receive_on(self.transport.receiver());
-        events.append(&mut self.traffic.events);
+        if self.traffic.wants_receives() {
+            self.traffic.receive_on(self.transport.receiver());
+        }
+        match events.is_empty() {
+            true => std::mem::swap(events, &mut self.traffic.events),
+            false => events.append(&mut self.traffic.events),
+        }
         active
     }
 

@@ -5,27 +5,23 @@
 
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
-
-pub(super) struct PollGap {
-    shortest: Duration,
-    last_poll: Duration,
-}
+use crate::sys::time::Nanos;
 
 /// The engine's own clock skips suspensions, so this reads the cheapest system clock.
-fn now() -> Duration {
-    clock_gettime(ClockId::MonotonicCoarse).try_into().unwrap_or_default()
+pub(super) struct PollGap {
+    shortest: Nanos,
+    last_poll: Nanos,
 }
 
 impl PollGap {
     pub fn of_at_least(shortest: Duration) -> Self {
-        Self { shortest, last_poll: now() }
+        Self { shortest: shortest.into(), last_poll: Nanos::coarse() }
     }
 
     /// Whether at least `shortest` has passed since the last call.
     #[inline]
     pub fn has_ended(&mut self) -> bool {
-        let now = now();
-        now.saturating_sub(std::mem::replace(&mut self.last_poll, now)) >= self.shortest
+        let now = Nanos::coarse();
+        now - std::mem::replace(&mut self.last_poll, now) >= self.shortest
     }
 }

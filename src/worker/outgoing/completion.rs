@@ -42,13 +42,13 @@ impl Outgoing {
 
     #[inline]
     pub(super) fn retire(&mut self, key: OpKey, delivered: bool) {
-        let Some(Op { task: serial, turn, leg, span, stage }) = self.ops.remove(key) else {
+        let Some(Op { task: id, turn, leg, span, stage }) = self.ops.remove(key) else {
             return;
         };
         if !self.stored.is_empty() {
             self.stored.remove(&key);
         }
-        let Some(task) = self.tasks.get_mut(&serial) else { return };
+        let Some(task) = self.tasks.get_mut(&id) else { return };
         let (endpoint, bytes) = (&mut self.endpoints[turn.endpoint], span.bytes());
         let (queue, counters) = (&mut endpoint.queues[turn.queue], &mut endpoint.counters);
         queue.bytes -= bytes;
@@ -82,7 +82,7 @@ impl Outgoing {
         }
         let is_stopped = endpoint.is_stopped;
         if task.is_over() {
-            self.end(serial);
+            self.end(id);
         }
         if is_stopped {
             self.finish_closing(turn.endpoint);
@@ -98,11 +98,11 @@ impl Outgoing {
 
     /// Ends an operation whose transfer cannot succeed.
     pub(super) fn fail(&mut self, key: OpKey, error: Error) {
-        let serial = self.ops[key].task;
-        let task = self.tasks.get_mut(&serial).filter(|task| !task.is_halted);
+        let id = self.ops[key].task;
+        let task = self.tasks.get_mut(&id).filter(|task| !task.is_halted);
         task.into_iter()
             .for_each(|task| task.error_kind = Some(Box::new(SliceError::Fatal(error.clone()))));
-        self.halt(serial);
+        self.halt(id);
         self.retire(key, false);
     }
 
@@ -155,7 +155,10 @@ impl Outgoing {
             Reply::Repeat { poll_gaps, .. } => {
                 let known = &mut self.endpoints[turn.endpoint].poll_gaps;
                 *known = poll_gaps.max(*known);
-                self.tasks.entry(self.ops[key].task).and_modify(|task| task.repeats = true);
+                self.tasks
+                    .get_mut(&self.ops[key].task)
+                    .into_iter()
+                    .for_each(|task| task.repeats = true);
                 self.retire(key, false);
             }
             Reply::Completed { refusal: Some(Refusal::NoBouncePool), .. }
@@ -168,7 +171,10 @@ impl Outgoing {
                 self.fail(key, refused(refusal.to_string()))
             }
             Reply::WrittenAndNotified { .. } if is_write => {
-                self.tasks.entry(self.ops[key].task).and_modify(|task| task.is_notified = true);
+                self.tasks
+                    .get_mut(&self.ops[key].task)
+                    .into_iter()
+                    .for_each(|task| task.is_notified = true);
                 self.retire(key, true)
             }
             _ if is_write => self.retire(key, true),

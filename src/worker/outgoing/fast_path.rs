@@ -1,18 +1,18 @@
 //! The worker's part in the fast path: it finishes a request, or hands it to the control plane.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use slotmap::{Key, KeyData, SlotMap};
 
 use super::Outgoing;
 use super::state::{EndpointKey, Task};
 use crate::request::{FastRequest, HandOver, HandOverStage, Job, Opening, Serial, WorkerEvent};
+use crate::sys::time::Nanos;
 use crate::wire::{Body, HEAD_BYTES, Head};
 use crate::worker::ports::Ports;
 
 /// After this a request is handed over, so that it has deadlines and can be cancelled.
-const LONGEST_STAY: Duration = Duration::from_millis(2);
+const LONGEST_STAY: Nanos = Nanos::from_micros(2000);
 
 slotmap::new_key_type! {
     struct NoteKey;
@@ -28,7 +28,7 @@ struct Notifying {
 pub(super) struct FastPath {
     last_serial: Serial,
     /// How many of the tasks are on the fast path.
-    tasks: usize,
+    pub tasks: usize,
     notifying: SlotMap<NoteKey, Notifying>,
     unsent: Vec<NoteKey>,
 }
@@ -40,28 +40,21 @@ impl FastPath {
         Self { last_serial, tasks: 0, notifying: SlotMap::default(), unsent: Vec::new() }
     }
 
-    /// Counts a new task, and returns its serial.
     #[inline]
-    pub fn admit(&mut self) -> Serial {
-        self.tasks += 1;
-        self.last_serial += 1;
-        self.last_serial
+    pub fn has_unsent(&self) -> bool {
+        !self.unsent.is_empty()
     }
 
     pub fn is_notifying(&self) -> bool {
         !self.notifying.is_empty()
     }
 
-    /// Takes the task off the fast path, if it is on it.
-    pub fn hand_over(
-        &mut self,
-        serial: Serial,
-        task: &mut Task,
-        opening: Opening,
-    ) -> Option<WorkerEvent> {
+    /// Takes the task off the fast path, if it is on it, and gives it a serial.
+    pub fn hand_over(&mut self, task: &mut Task, opening: Opening) -> Option<WorkerEvent> {
         let FastRequest { started, note } = task.fast.take()?;
-        self.tasks -= 1;
-        let stage = HandOverStage::Moving { opening, serial, mode: task.mode };
+        (self.tasks, self.last_serial) = (self.tasks - 1, self.last_serial + 1);
+        task.serial = self.last_serial;
+        let stage = HandOverStage::Moving { opening, serial: task.serial, mode: task.mode };
         Some(WorkerEvent::HandOver(HandOver { job: task.job.clone(), note, started, stage }))
     }
 }
@@ -74,7 +67,7 @@ impl Outgoing {
         self.fast.tasks -= 1;
         let mut totals = job.peer.state.totals();
         totals.count(endpoint.opening.lane, &std::mem::take(&mut endpoint.counters));
-        totals.count_delivery(&job, self.clock.real().saturating_duration_since(request.started));
+        totals.count_delivery(&job, self.clock.real - request.started);
         totals.fast_lanes |= 1 << endpoint.opening.lane;
         drop(totals);
         if request.note.is_none() || task.is_notified {
@@ -86,7 +79,7 @@ impl Outgoing {
     }
 
     /// Sends the notifications of the requests that have just been delivered.
-    #[inline]
+    #[inline(never)]
     pub(super) fn send_notes(&mut self, ports: &mut Ports) {
         while let Some(key) = self.fast.unsent.pop() {
             if self.try_send_note(key, ports).is_none() {
@@ -133,20 +126,19 @@ impl Outgoing {
         if self.fast.tasks == 0 {
             return;
         }
-        for (&serial, task) in
-            self.tasks.iter_mut().filter(|(_, task)| task.fast.is_some() && test(task))
-        {
+        let tasks = self.tasks.iter().filter(|(_, task)| task.fast.is_some() && test(task));
+        for id in tasks.map(|(id, _)| id).collect::<Vec<_>>() {
+            let Some(task) = self.tasks.get_mut(&id) else { continue };
             let endpoint = &mut self.endpoints[task.turn.endpoint];
             endpoint.start_reporting(task.turn.endpoint, &mut self.reporting);
-            self.reports.extend(self.fast.hand_over(serial, task, endpoint.opening));
+            self.reports.extend(self.fast.hand_over(task, endpoint.opening));
+            self.tasks.set_serial(id, self.fast.last_serial);
         }
     }
 
     pub(super) fn hand_over_slow_requests(&mut self) {
-        let now = self.clock.real();
-        self.hand_over_requests(|request| {
-            now.saturating_duration_since(request.started) >= LONGEST_STAY
-        });
+        let now = self.clock.real;
+        self.hand_over_requests(|request| now - request.started >= LONGEST_STAY);
     }
 
     pub fn hand_over_requests(&mut self, test: impl Fn(&FastRequest) -> bool) {

@@ -6,10 +6,10 @@ mod fast_path;
 mod mapped;
 mod posting;
 mod state;
+mod tasks;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
@@ -17,23 +17,26 @@ use slotmap::SlotMap;
 use self::bounce::Stored;
 use self::fast_path::FastPath;
 use self::state::{Endpoint, EndpointKey, Op, OpKey, Stage, Task, TurnKey};
+use self::tasks::{TaskId, Tasks};
 use super::launches::Launches;
 use super::ports::Ports;
+use super::staging::Staging;
 use crate::device::Extent;
 use crate::plan::Operation;
 use crate::rail::Fault;
-use crate::request::{Clock, Opening, Payload, Port, Serial, Slice, SliceOwner, WorkerEvent};
+use crate::request::{Clock, Move, Opening, Payload, Port, Serial, Slice, SliceOwner, WorkerEvent};
 use crate::route::{Lane, PeerInfo, SizeClass};
+use crate::sys::time::Nanos;
 use crate::wire::{Body, RemoteKey};
 
 /// How often a busy lane reports progress to the control plane.
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(2);
+const PROGRESS_INTERVAL: Nanos = Nanos::from_micros(2000);
 
 pub(super) struct Outgoing {
     instance: u64,
     endpoints: SlotMap<EndpointKey, Endpoint>,
     by_serial: FxHashMap<Serial, EndpointKey>,
-    tasks: FxHashMap<Serial, Task>,
+    tasks: Tasks,
     ops: SlotMap<OpKey, Op>,
     fast: FastPath,
     pub launches: Launches,
@@ -46,7 +49,7 @@ pub(super) struct Outgoing {
     schedule: VecDeque<TurnKey>,
     /// The endpoints that have had tasks since the last progress report.
     reporting: Vec<EndpointKey>,
-    next_report: Instant,
+    next_report: Nanos,
     /// The worker's, as of its last tick.
     pub clock: Clock,
     /// All of the worker's events for the control plane, in order.
@@ -74,7 +77,7 @@ impl Outgoing {
             schedule,
             reporting,
             clock,
-            next_report: clock.now,
+            next_report: clock.real,
             reports,
             busy_queues,
             extents,
@@ -139,7 +142,7 @@ impl Outgoing {
             let is_writing = |task: &Task| {
                 task.turn.endpoint == key && task.ops > 0 && task.job.operation == Operation::Write
             };
-            if endpoint.tasks > 0 && self.tasks.values().any(is_writing) {
+            if endpoint.tasks > 0 && self.tasks.iter().any(|(_, task)| is_writing(task)) {
                 ports.rail(port).withdraw_writes(port.link);
             }
             ports.close(port);
@@ -194,29 +197,42 @@ impl Outgoing {
         }
     }
 
-    #[inline]
-    pub fn accept(&mut self, opening: Serial, slice: Slice) {
-        let Some(&key) = self.by_serial.get(&opening) else {
-            return self.reports.extend(slice.into_refusal());
+    /// Makes a task of a slice, unless its lane has closed.
+    #[inline(always)]
+    fn add_task(&mut self, Move { on, slice }: Move) -> Option<(TaskId, TurnKey)> {
+        let Some(&key) = self.by_serial.get(&on) else {
+            self.reports.extend(slice.into_refusal());
+            return None;
         };
         let (endpoint, Slice { job, bytes, mode, owner }) = (&mut self.endpoints[key], slice);
         let mut task = Task::new(job, bytes, mode, key);
-        let serial = match owner {
+        let turn = task.turn;
+        endpoint.tasks += 1;
+        let id = match owner {
+            SliceOwner::Worker(request) => {
+                task.fast = Some(request);
+                self.fast.tasks += 1;
+                self.tasks.insert(task)
+            }
             SliceOwner::Control { serial, is_retry } => {
                 task.is_retry = is_retry;
                 endpoint.start_reporting(key, &mut self.reporting);
-                serial
-            }
-            SliceOwner::Worker(request) => {
-                task.fast = Some(request);
-                self.fast.admit()
+                self.bulk += usize::from(task.is_bulk());
+                let id = self.tasks.insert(task);
+                self.tasks.set_serial(id, serial);
+                id
             }
         };
-        let queue = &mut endpoint.queues[task.turn.queue];
+        Some((id, turn))
+    }
+
+    fn enqueue(&mut self, id: TaskId) {
+        let task = &self.tasks[&id];
+        let queue = &mut self.endpoints[task.turn.endpoint].queues[task.turn.queue];
         if task.is_retry {
-            queue.tasks.push_front(serial)
+            queue.tasks.push_front(id)
         } else {
-            queue.tasks.push_back(serial)
+            queue.tasks.push_back(id)
         }
         if !std::mem::replace(&mut queue.is_scheduled, true) {
             match task.job.size_class {
@@ -224,51 +240,77 @@ impl Outgoing {
                 _ => self.schedule.push_back(task.turn),
             }
         }
-        endpoint.tasks += 1;
-        self.bulk += usize::from(task.is_bulk());
-        self.tasks.insert(serial, task);
     }
 
-    pub fn halt(&mut self, serial: Serial) {
-        self.tasks.get_mut(&serial).into_iter().for_each(|task| task.is_halted = true);
-        self.stop(serial);
+    /// Queues a slice for its turn.
+    pub fn accept(&mut self, request: Move) {
+        if let Some((id, _)) = self.add_task(request) {
+            self.enqueue(id);
+        }
+    }
+
+    /// Posts up to `budget` bytes of a slice at once, unless others wait in its queue. The rest is queued.
+    #[inline]
+    pub fn start(&mut self, request: Move, budget: u64, ports: &mut Ports, staging: &mut Staging) {
+        let Some((id, turn)) = self.add_task(request) else { return };
+        let endpoint = &self.endpoints[turn.endpoint];
+        let is_first = !endpoint.is_stopped && endpoint.queues[turn.queue].tasks.is_empty();
+        if let Some(port) = endpoint.port.filter(|_| is_first) {
+            self.post_task(id, port, &mut 0, budget, ports, staging);
+        }
+        if self.tasks.get(&id).is_some_and(|task| !task.cursor.is_at_end()) {
+            self.enqueue(id);
+        }
+    }
+
+    pub fn halt_serial(&mut self, serial: Serial) {
+        self.tasks.with_serial(serial).into_iter().for_each(|id| self.halt(id));
+    }
+
+    fn halt(&mut self, id: TaskId) {
+        self.tasks.get_mut(&id).into_iter().for_each(|task| task.is_halted = true);
+        self.stop(id);
     }
 
     /// Posts no more of a task. Its queue drops the entry when that reaches the front.
-    fn stop(&mut self, serial: Serial) {
-        if let Some(task) = self.tasks.get_mut(&serial) {
+    fn stop(&mut self, id: TaskId) {
+        if let Some(task) = self.tasks.get_mut(&id) {
             task.drop_rest();
             if task.is_over() {
-                self.end(serial);
+                self.end(id);
             }
         }
     }
 
-    fn end(&mut self, serial: Serial) {
-        let Some(mut task) = self.tasks.remove(&serial) else { return };
-        let endpoint = &mut self.endpoints[task.turn.endpoint];
-        endpoint.tasks -= 1;
-        if task.undone.is_empty()
-            && let Some(request) = task.fast.take()
-        {
-            return self.on_delivered(task, request);
+    #[inline]
+    fn end(&mut self, id: TaskId) {
+        let Some(mut task) = self.tasks.remove(&id) else { return };
+        self.endpoints[task.turn.endpoint].tasks -= 1;
+        match task.fast.take_if(|_| task.undone.is_empty()) {
+            Some(request) => self.on_delivered(task, request),
+            None => self.report_end(task),
         }
-        self.reports.extend(self.fast.hand_over(serial, &mut task, endpoint.opening));
+    }
+
+    #[inline(never)]
+    fn report_end(&mut self, mut task: Task) {
+        let endpoint = &mut self.endpoints[task.turn.endpoint];
+        self.reports.extend(self.fast.hand_over(&mut task, endpoint.opening));
         self.bulk -= usize::from(task.is_bulk());
-        self.reports.push(WorkerEvent::Ended(task.into_report(serial, endpoint)));
+        self.reports.push(WorkerEvent::Ended(task.into_report(endpoint)));
     }
 
     /// Reports the progress of the lanes, and hands slow requests over, if that is due.
     #[inline]
     pub fn report(&mut self) {
-        if self.clock.now >= self.next_report {
+        if self.clock.real >= self.next_report {
             self.report_now();
         }
     }
 
     #[cold]
     fn report_now(&mut self) {
-        self.next_report = self.clock.now + PROGRESS_INTERVAL;
+        self.next_report = self.clock.real + PROGRESS_INTERVAL;
         self.hand_over_slow_requests();
         self.reporting.retain(|&key| {
             let Some(endpoint) = self.endpoints.get_mut(key) else { return false };

@@ -5,10 +5,11 @@ use slotmap::Key;
 use super::Outgoing;
 use super::bounce::{self, Stored};
 use super::state::{Op, OpKey, Stage, TurnKey};
+use super::tasks::TaskId;
 use crate::device::{Extent, Packing};
 use crate::plan::Operation;
 use crate::rail::{MessageBuffer, Posted, Registration, Rma, Role};
-use crate::request::{Port, Serial, Vacancy};
+use crate::request::{Port, Vacancy};
 use crate::route::Mode;
 use crate::sys::checked_copy;
 use crate::sys::maps::Protection;
@@ -36,13 +37,21 @@ pub(super) enum Pause {
 impl Outgoing {
     /// Posts about `budget` bytes, and takes them from it. Returns whether anything was posted.
     #[inline]
-    pub fn post(
+    pub fn post(&mut self, budget: &mut u64, ports: &mut Ports, staging: &mut Staging) -> bool {
+        if self.fast.has_unsent() {
+            self.send_notes(ports);
+        }
+        !(self.schedule.is_empty() && self.fetches.is_empty())
+            && self.post_queued(budget, ports, staging)
+    }
+
+    #[inline(never)]
+    fn post_queued(
         &mut self,
         budget_left: &mut u64,
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> bool {
-        self.send_notes(ports);
         let has_fetched = self.post_fetches(ports);
         let (budget, mut spent) = (*budget_left, 0);
         while let Some(turn) = (spent < budget).then(|| self.schedule.pop_front()).flatten() {
@@ -87,22 +96,16 @@ impl Outgoing {
             let endpoint = &mut self.endpoints[turn.endpoint];
             let (port, queue) =
                 (endpoint.port.filter(|_| !endpoint.is_stopped), &mut endpoint.queues[turn.queue]);
-            let (Some(port), Some(&serial)) = (port, queue.tasks.front()) else {
+            let (Some(port), Some(&id)) = (port, queue.tasks.front()) else {
                 return Pause::Idle;
             };
-            let pause = match self.tasks.get(&serial).filter(|task| !task.cursor.is_at_end()) {
+            let pause = match self.tasks.get(&id).filter(|task| !task.cursor.is_at_end()) {
                 None => {
                     queue.tasks.pop_front();
                     continue;
                 }
                 Some(_) if *spent >= until => return Pause::None,
-                Some(task) if task.mode.uses_messages() => {
-                    self.post_message(serial, port, spent, ports, staging)
-                }
-                Some(task) if task.mode == Mode::Mapped => {
-                    self.post_mapped(serial, spent, self.clock)
-                }
-                Some(_) => self.post_rma(serial, port, spent, until, ports, staging),
+                Some(_) => self.post_task(id, port, spent, until, ports, staging),
             };
             if pause != Pause::None {
                 return pause;
@@ -110,18 +113,36 @@ impl Outgoing {
         }
     }
 
-    /// Posts a task's operations, as far as the end of its current leg.
+    /// Posts the next operations of a task that has some left.
     #[inline]
-    fn post_rma(
+    pub(super) fn post_task(
         &mut self,
-        serial: Serial,
+        id: TaskId,
         port: Port,
         spent: &mut u64,
         until: u64,
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> Pause {
-        let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Idle };
+        match self.tasks[&id].mode {
+            Mode::Direct { .. } => self.post_rma(id, port, spent, until, ports, staging),
+            Mode::Packed | Mode::Staged => self.post_message(id, port, spent, ports, staging),
+            Mode::Mapped => self.post_mapped(id, spent, self.clock),
+        }
+    }
+
+    /// Posts a task's operations, as far as the end of its current leg.
+    #[inline]
+    fn post_rma(
+        &mut self,
+        id: TaskId,
+        port: Port,
+        spent: &mut u64,
+        until: u64,
+        ports: &mut Ports,
+        staging: &mut Staging,
+    ) -> Pause {
+        let Some(task) = self.tasks.get_mut(&id) else { return Pause::Idle };
         let (job, turn, number) = (&*task.job, task.turn, task.cursor.leg);
         let (endpoint, leg) = (&mut self.endpoints[turn.endpoint], &job.legs[number]);
         let (lane, attributes) =
@@ -156,8 +177,7 @@ impl Outgoing {
                 attributes.max_pieces,
             );
             (rma.span, rma.is_last) = (span, after.bytes() == 0);
-            let key =
-                self.ops.insert(Op { task: serial, turn, leg: number, span, stage: Stage::Rma });
+            let key = self.ops.insert(Op { task: id, turn, leg: number, span, stage: Stage::Rma });
             let is_sound = span.bytes() > checked_bytes
                 || checked_copy::can_read(rma.pieces().map(|(local, _, len)| (local, len)));
             // SAFETY: a job's regions are not deregistered until its slices have ended.
@@ -193,15 +213,16 @@ impl Outgoing {
 
     /// Sends an active message that has the target copy some pieces. Their bytes travel in the
     /// message or in its reply.
+    #[inline(never)]
     fn post_message(
         &mut self,
-        serial: Serial,
+        id: TaskId,
         port: Port,
         spent: &mut u64,
         ports: &mut Ports,
         staging: &mut Staging,
     ) -> Pause {
-        let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Idle };
+        let Some(task) = self.tasks.get_mut(&id) else { return Pause::Idle };
         let (job, turn, number) = (&*task.job, task.turn, task.cursor.leg);
         let (endpoint, leg) = (&mut self.endpoints[turn.endpoint], &job.legs[number]);
         let lane = endpoint.opening.lane;
@@ -241,13 +262,8 @@ impl Outgoing {
             return Pause::Busy;
         };
 
-        let key = self.ops.insert(Op {
-            task: serial,
-            turn,
-            leg: number,
-            span,
-            stage: Stage::AwaitingReply,
-        });
+        let key =
+            self.ops.insert(Op { task: id, turn, leg: number, span, stage: Stage::AwaitingReply });
         *spent += OPERATION_COST.max(carried + table_bytes as u64);
         endpoint.skips_bounce_pools = endpoint.skips_bounce_pools.saturating_sub(1);
         let queue = &mut endpoint.queues[turn.queue];

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::tasks::TaskId;
 use crate::plan::Span;
 use crate::rail::Token;
 use crate::request::{Ended, FastRequest, Job, Opening, Port, Serial, SliceError};
@@ -34,7 +35,7 @@ pub(super) struct TurnKey {
 #[derive(Default)]
 pub(super) struct TaskQueue {
     /// Some of these tasks may have ended.
-    pub tasks: VecDeque<Serial>,
+    pub tasks: VecDeque<TaskId>,
     /// The bytes and the operations in flight.
     pub bytes: u64,
     pub ops: usize,
@@ -118,6 +119,7 @@ pub(super) struct Cursor {
 }
 
 impl Cursor {
+    #[inline]
     fn new(job: &Job, Range { start, end }: Range<u64>) -> Self {
         let number = job.leg_at(start);
         let leg = &job.legs[number];
@@ -162,6 +164,8 @@ impl Cursor {
 
 /// A worker's state for one slice: what is left to post, the operations in flight, and the result.
 pub(super) struct Task {
+    /// The control plane's name for it, or zero on the fast path.
+    pub serial: Serial,
     pub job: Arc<Job>,
     /// Present while the worker, and not the control plane, has the request.
     pub fast: Option<FastRequest>,
@@ -182,6 +186,7 @@ pub(super) struct Task {
 }
 
 impl Task {
+    #[inline]
     pub fn new(job: Arc<Job>, bytes: Range<u64>, mode: Mode, endpoint: EndpointKey) -> Self {
         let cursor = Cursor::new(&job, bytes);
         let queue = match mode {
@@ -192,6 +197,7 @@ impl Task {
         let (ops, undone, error_kind, has_failed, has_abandoned_ops, is_halted) =
             Default::default();
         Self {
+            serial: 0,
             job,
             fast: None,
             is_notified: false,
@@ -226,9 +232,16 @@ impl Task {
         self.ops == 0 && self.cursor.is_at_end()
     }
 
-    pub fn into_report(self, serial: Serial, endpoint: &mut Endpoint) -> Ended {
+    pub fn into_report(self, endpoint: &mut Endpoint) -> Ended {
         let Self {
-            job, is_notified, mut undone, error_kind, has_failed, has_abandoned_ops, ..
+            serial,
+            job,
+            is_notified,
+            mut undone,
+            error_kind,
+            has_failed,
+            has_abandoned_ops,
+            ..
         } = self;
         undone.sort_unstable_by_key(|range| range.start);
         undone
@@ -260,7 +273,7 @@ pub(super) enum Stage {
 
 #[derive(Clone, Copy)]
 pub(super) struct Op {
-    pub task: Serial,
+    pub task: TaskId,
     pub turn: TurnKey,
     pub leg: usize,
     pub span: Span,

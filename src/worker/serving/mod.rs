@@ -136,6 +136,12 @@ impl Serving {
         head.secret == self.own.secret && self.is_admitted(head.sender, head.epoch)
     }
 
+    #[inline]
+    pub fn may_report(&self) -> bool {
+        self.has_work() || !self.evicting.is_empty()
+    }
+
+    #[inline]
     pub fn has_work(&self) -> bool {
         !self.reading.is_empty() || !self.bounce_requests.is_idle()
     }
@@ -391,7 +397,7 @@ impl Serving {
     }
 
     /// Reports the evictions that are complete, and the remote initiators that take no replies.
-    #[inline]
+    #[inline(never)]
     pub fn report(
         &mut self,
         clock: Clock,

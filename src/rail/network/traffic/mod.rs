@@ -316,10 +316,16 @@ impl Traffic {
         }
     }
 
+    #[inline]
     pub fn flush(&mut self) {
-        let mut waiting = std::mem::take(&mut self.waiting);
-        waiting.retain(|&link| !self.flush_link(link));
-        self.waiting = waiting;
+        let mut place = 0;
+        while let Some(&link) = self.waiting.get(place) {
+            match self.flush_link(link) {
+                true if place + 1 == self.waiting.len() => drop(self.waiting.pop()),
+                true => drop(self.waiting.remove(place)),
+                false => place += 1,
+            }
+        }
     }
 
     /// Whether the provider has refused a post that is ready to go.

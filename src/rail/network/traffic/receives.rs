@@ -6,13 +6,19 @@ use crate::rail::network::pool::{ENVELOPE_BYTES, SlotKind};
 
 impl Traffic {
     /// Few receives are kept posted, but more than stalled links can tie up in mid-message.
+    #[inline]
     fn lacks_receives(&self) -> bool {
         self.receives < 2 + self.links.len().max(2)
     }
 
+    #[inline]
+    pub fn wants_receives(&self) -> bool {
+        self.profile.rnr.is_some() || self.lacks_receives()
+    }
+
     /// Posts the missing receives. With RNR, posts every free receive buffer.
     pub fn receive_on(&mut self, endpoint: &Endpoint) {
-        while self.profile.rnr.is_some() || self.lacks_receives() {
+        while self.wants_receives() {
             let kinds = [SlotKind::Receive, SlotKind::SmallReceive];
             let slot = kinds.into_iter().find_map(|kind| self.pool.take(kind));
             if !slot.is_some_and(|slot| self.post_receive(endpoint, slot)) {

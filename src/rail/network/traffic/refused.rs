@@ -37,9 +37,13 @@ impl Traffic {
     /// Sends the waiting messages that are due.
     #[inline]
     pub fn resend(&mut self) {
-        if self.next_resend.take_if(|next| *next <= self.now).is_none() {
-            return;
+        if self.next_resend.take_if(|next| *next <= self.now).is_some() {
+            self.resend_now();
         }
+    }
+
+    #[cold]
+    fn resend_now(&mut self) {
         let mut lacks_slot = false;
         for id in std::mem::take(&mut self.resending) {
             let Some(link) = self.links.get_mut(id) else { continue };
