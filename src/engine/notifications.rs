@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Engine;
 use crate::error::{Error, Result};
 use crate::request::{Inbox, Notification};
+use crate::sys::logging;
 use crate::sys::time::Nanos;
 
 impl Engine {
@@ -20,6 +21,9 @@ impl Engine {
 
     fn collect(&self) -> Vec<Notification> {
         let (notifications, has_made_room) = self.0.progress.inbox.collect();
+        if !notifications.is_empty() {
+            logging::catch_up();
+        }
         if has_made_room {
             let _ = self.0.progress.with_control(|_| ());
         }

@@ -11,7 +11,7 @@ use super::core::Core;
 use crate::device::{BusyStreams, Stream};
 use crate::error::Result;
 use crate::request::{Estimate, Job, Meter};
-use crate::sys::bits;
+use crate::sys::{bits, logging};
 
 /// A planned transfer. Dropping it cancels it.
 ///
@@ -74,9 +74,12 @@ impl Transfer {
     }
 
     /// How it stands, without driving the engine.
+    #[inline]
     pub(crate) fn status(&self) -> Poll<Result<()>> {
         self.core.check_not_inherited()?;
-        self.job.outcome().map_or(Poll::Pending, Poll::Ready)
+        let Some(outcome) = self.job.outcome() else { return Poll::Pending };
+        logging::catch_up();
+        Poll::Ready(outcome)
     }
 
     /// How it stands. Success means that the bytes are in the memory that they were meant for.

@@ -131,6 +131,17 @@ impl Group {
         max_pieces: usize,
     ) -> (Span, usize, Span) {
         let (rows, mut rest, mut count) = (self.rows(), span, 0);
+        if rows.len() == 1
+            && span.bytes() > 0
+            && span.bytes() + overhead <= budget
+            && max_pieces > 0
+        {
+            return (
+                span,
+                1,
+                Span { row: u32::from(span.end == self.bytes), start: span.end, ..span },
+            );
+        }
         if max_pieces > FEW_PIECES {
             count = self.whole_pieces_within(span, budget, overhead, max_pieces);
             if let Some(last) = count.checked_sub(1) {

@@ -10,8 +10,8 @@ use crate::device::BusyStreams;
 use crate::error::{Error, Result};
 use crate::request::{Job, LoadedPeer};
 use crate::route::SizeClass;
-use crate::sys::bits;
 use crate::sys::time::Nanos;
+use crate::sys::{bits, logging};
 use crate::wire::MAX_TAGGED_NOTE_BYTES;
 
 /// About as long as a small transfer takes.
@@ -59,6 +59,7 @@ impl ProgressEngine {
             self.start_commands(&mut to_wake, Nanos::now());
         }
         self.planes.wake(to_wake);
+        logging::catch_up();
         result.unwrap_or(Err(Error::Closed))
     }
 

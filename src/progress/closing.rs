@@ -9,8 +9,8 @@ use crate::control::Control;
 use crate::sys::logging;
 use crate::sys::sync::lock;
 
-/// How long closing waits for operations to drain, then for endpoints to close and memory to be
-/// unpinned and freed, and then for the log.
+/// How long closing waits for operations to drain, and then for endpoints to close and memory to be
+/// unpinned and freed.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long it waits for a NIC to give up an operation, which is longer than any profile says that takes.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(660);
@@ -33,7 +33,7 @@ impl ProgressEngine {
         });
         self.shut_down(time_limit);
         self.blocking_pool.wait(CLOSING_TIMEOUT);
-        logging::flush(CLOSING_TIMEOUT);
+        logging::catch_up();
     }
 
     /// No lock is held while it waits, so a caller with a time limit is not kept by one without.

@@ -22,8 +22,8 @@ use crate::control::Control;
 use crate::error::{Error, Result};
 use crate::request::Inbox;
 use crate::sys::blocking::{BlockingCall, BlockingPool};
-use crate::sys::fork;
 use crate::sys::sync::lock;
+use crate::sys::{fork, logging};
 use crate::worker::{GpuResource, Input, Worker};
 
 /// The worker that has the express rails, and launches on the GPUs.
@@ -104,6 +104,7 @@ impl ProgressEngine {
         }
         let (result, to_wake) = self.planes.with_control(work);
         self.planes.wake(to_wake);
+        logging::catch_up();
         result.ok_or(Error::Closed)
     }
 

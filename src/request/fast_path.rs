@@ -100,7 +100,7 @@ impl Job {
     }
 
     /// Follows `enter_fast_path` once the bytes and the notification have been delivered.
-    #[inline]
+    #[inline(always)]
     pub fn finish_fast_path(self: Arc<Self>) {
         // In this order, a deregistration that has returned leaves no transfer pending.
         self.set_outcome(Ok(()));

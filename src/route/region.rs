@@ -27,8 +27,14 @@ impl<K: Copy> Registered<K> {
     /// `rail` must be in `self.rails`.
     #[inline]
     pub fn key(&self, segment: u32, rail: usize) -> K {
-        self.keys
-            [segment as usize * self.rails.count_ones() as usize + bits::rank(self.rails, rail)]
+        // Counting bits takes a dozen instructions on the CPUs that a portable build allows for.
+        match (segment, self.rails & (self.rails.wrapping_add(1))) {
+            (0, 0) => self.keys[rail],
+            _ => {
+                self.keys[segment as usize * self.rails.count_ones() as usize
+                    + bits::rank(self.rails, rail)]
+            }
+        }
     }
 
     pub fn is_gpu(&self) -> bool {

@@ -6,6 +6,8 @@
 #![cfg_attr(fuzzing, allow(dead_code))]
 
 mod bounce;
+#[cfg(test)]
+mod fast_path;
 pub mod fuzz;
 mod gpu;
 mod memory;

@@ -14,16 +14,16 @@ use crate::request::{Job, LoadedPeer};
 use crate::wire::{Body, Reply, encode_note};
 
 /// The initiator has the first `rails` NICs, and the target the others.
-struct Pair {
-    initiator: Process,
-    target: Process,
-    peer_info: Arc<LoadedPeer>,
-    network: Rc<RefCell<Network>>,
+pub(super) struct Pair {
+    pub initiator: Process,
+    pub target: Process,
+    pub peer_info: Arc<LoadedPeer>,
+    pub network: Rc<RefCell<Network>>,
     target_runs: bool,
 }
 
 impl Pair {
-    fn new(kind: Medium, rails: usize) -> Self {
+    pub fn new(kind: Medium, rails: usize) -> Self {
         Self::with_streams(kind, rails, 1)
     }
 
@@ -52,18 +52,18 @@ impl Pair {
         job
     }
 
-    fn notify(&mut self) {
+    pub fn notify(&mut self) {
         self.initiator
             .tick()
             .notify(&self.peer_info, encode_note("initiator", b"hello"), None)
             .unwrap();
     }
 
-    fn set(&mut self, nic: usize, outage: Option<Outage>) {
+    pub fn set(&mut self, nic: usize, outage: Option<Outage>) {
         self.network.borrow_mut().outages[nic] = outage;
     }
 
-    fn run(&mut self, time: Duration) {
+    pub fn run(&mut self, time: Duration) {
         for _ in 0..time.as_millis() / 10 {
             self.network.borrow_mut().advance(millis(10));
             self.initiator.turn();
@@ -73,7 +73,7 @@ impl Pair {
         }
     }
 
-    fn arrived(&self) -> usize {
+    pub fn arrived(&self) -> usize {
         self.target.inbox.collect().0.len()
     }
 }

@@ -6,15 +6,18 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Condvar, Mutex};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::fork::{self, PerProcess};
 use super::sync::lock;
-use super::threads;
+use super::{critical, threads};
 
 /// More lines wait only if the log is blocked. Those are counted and dropped.
 const MAX_QUEUED: usize = 4096;
+const LONGEST_WAIT: Duration = Duration::from_millis(200);
 
 type Line = Box<dyn FnOnce() + Send>;
 
@@ -23,14 +26,20 @@ struct Queue {
     lines: VecDeque<Line>,
     dropped: u64,
     has_writer: bool,
+    /// A wait for the writer has timed out, so nobody waits again until it has caught up.
+    is_blocked: bool,
 }
 
 /// The condition is signalled as the writer ends.
 static QUEUE: PerProcess<(Mutex<Queue>, Condvar)> = PerProcess::new();
 
+/// Lines have been queued that nobody has waited for yet.
+static IS_BEHIND: AtomicBool = AtomicBool::new(false);
+
 #[cold]
 pub(crate) fn enqueue(line: Line) {
     let mut queue = lock(&QUEUE.get().0);
+    IS_BEHIND.store(!queue.is_blocked, Relaxed);
     match queue.lines.len() < MAX_QUEUED {
         true => queue.lines.push_back(line),
         false => queue.dropped += 1,
@@ -57,7 +66,8 @@ fn write_queued() {
                 })
             }
             None => {
-                queue.has_writer = false;
+                (queue.has_writer, queue.is_blocked) = (false, false);
+                IS_BEHIND.store(false, Relaxed);
                 return ended.notify_all();
             }
         };
@@ -66,10 +76,23 @@ fn write_queued() {
     }
 }
 
-/// Waits for the queued lines to be written, for up to `time_limit`.
-pub(crate) fn flush(time_limit: Duration) {
+/// Waits briefly for the queued lines, so that the log has the cause of an outcome before the
+/// application has the outcome.
+#[inline]
+pub(crate) fn catch_up() {
+    if IS_BEHIND.load(Relaxed) && !critical::is_inside() {
+        wait_for_writer();
+    }
+}
+
+#[cold]
+fn wait_for_writer() {
     let (queue, ended) = QUEUE.get();
-    drop(ended.wait_timeout_while(lock(queue), time_limit, |queue| queue.has_writer));
+    let waited =
+        ended.wait_timeout_while(lock(queue), LONGEST_WAIT, |it| it.has_writer && !it.is_blocked);
+    let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
+    queue.is_blocked = queue.has_writer;
+    IS_BEHIND.store(false, Relaxed);
 }
 
 macro_rules! event {

@@ -18,6 +18,7 @@ mod memory;
 mod nics;
 mod openmp;
 mod order;
+mod progress;
 mod read_only;
 mod registrations;
 mod rig;
@@ -51,6 +52,7 @@ fn main() -> ExitCode {
             (Needs::Nothing, lifetimes::TESTS),
             (Needs::Nothing, read_only::TESTS),
             (Needs::Nothing, openmp::TESTS),
+            (Needs::Nothing, progress::TESTS),
             (Needs::Nothing, signals::TESTS),
             (Needs::Nothing, stalls::TESTS),
         ],

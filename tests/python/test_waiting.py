@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import resource
 import signal
 import threading
 
@@ -120,3 +121,43 @@ def test_handles_that_outlive_their_engine_raise(engines, join):
     ):
         with pytest.raises(slingrail.ClosedError):
             use()
+
+
+def test_a_wait_for_notifications_sleeps_until_one_arrives(engines):
+    a, b = engines
+    peer = a.connect(b.metadata)
+    threading.Timer(0.5, peer.notify, [b"late"]).start()
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    assert b.notifications(timeout=None) == [("a", b"late")]
+    # Naps of a millisecond would make that hundreds.
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before < 100
+
+
+def test_notifications_can_be_awaited_and_a_cancelled_task_loses_none(engines):
+    a, b = engines
+    peer = a.connect(b.metadata)
+
+    async def main():
+        for _ in range(3):
+            with pytest.raises(asyncio.TimeoutError):
+                await asyncio.wait_for(b.next_notifications(), 0.01)
+        tasks, found = [asyncio.create_task(b.next_notifications()) for _ in range(2)], []
+        for message in b"one", b"two":
+            await asyncio.sleep(0.01)
+            peer.notify(message)
+            [done], tasks = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            found += done.result()
+        return found
+
+    assert asyncio.run(main()) == [("a", b"one"), ("a", b"two")]
+
+
+def test_closing_ends_the_waits_for_notifications(engines):
+    engine = engines[0]
+
+    async def main():
+        waits = engine.next_notifications(), asyncio.to_thread(engine.notifications, None)
+        threading.Timer(0.2, engine.close).start()
+        return await asyncio.gather(*waits, return_exceptions=True)
+
+    assert [type(it) for it in asyncio.run(main())] == [slingrail.ClosedError] * 2

@@ -12,12 +12,14 @@ const TIME_LIMIT: Duration = Duration::from_millis(20);
 pub(super) struct Order<T> {
     /// The receives' slots in posting order, each with its message once that has completed.
     receives: VecDeque<(usize, Option<T>)>,
+    /// How many of them have their message.
+    held: usize,
     held_since: Option<Instant>,
 }
 
 impl<T> Order<T> {
     pub fn new() -> Self {
-        Self { receives: VecDeque::new(), held_since: None }
+        Self { receives: VecDeque::new(), held: 0, held_since: None }
     }
 
     pub fn expect(&mut self, slot: usize) {
@@ -30,14 +32,14 @@ impl<T> Order<T> {
             return message;
         };
         match message {
-            Some(message) => self.receives[place].1 = Some(message),
+            Some(message) => (self.receives[place].1, self.held) = (Some(message), self.held + 1),
             None => drop(self.receives.remove(place)),
         }
         None
     }
 
     pub fn is_holding(&self) -> bool {
-        self.receives.iter().any(|(_, message)| message.is_some())
+        self.held > 0
     }
 
     /// Appends the messages that are now in order.
@@ -48,6 +50,7 @@ impl<T> Order<T> {
                 return;
             }
             messages.extend(self.receives.pop_front().and_then(|(_, message)| message));
+            self.held -= usize::from(is_whole);
             self.held_since.take_if(|_| is_whole);
         }
         self.held_since = None;

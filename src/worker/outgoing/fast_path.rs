@@ -60,21 +60,26 @@ impl FastPath {
 }
 
 impl Outgoing {
-    /// Takes a task of the fast path whose bytes have all been delivered.
+    /// Takes a request whose bytes have all been delivered.
     #[inline]
-    pub(super) fn on_delivered(&mut self, task: Task, request: FastRequest) {
-        let (job, endpoint) = (task.job, &mut self.endpoints[task.turn.endpoint]);
+    pub(super) fn on_delivered(
+        &mut self,
+        job: Arc<Job>,
+        request: FastRequest,
+        key: EndpointKey,
+        is_notified: bool,
+    ) {
+        let endpoint = &mut self.endpoints[key];
         self.fast.tasks -= 1;
         let mut totals = job.peer.state.totals();
         totals.count(endpoint.opening.lane, &std::mem::take(&mut endpoint.counters));
         totals.count_delivery(&job, self.clock.real - request.started);
         totals.fast_lanes |= 1 << endpoint.opening.lane;
         drop(totals);
-        if request.note.is_none() || task.is_notified {
+        if request.note.is_none() || is_notified {
             return job.finish_fast_path();
         }
-        let key =
-            self.fast.notifying.insert(Notifying { job, request, endpoint: task.turn.endpoint });
+        let key = self.fast.notifying.insert(Notifying { job, request, endpoint: key });
         self.fast.unsent.push(key);
     }
 

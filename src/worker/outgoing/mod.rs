@@ -284,16 +284,21 @@ impl Outgoing {
 
     #[inline]
     fn end(&mut self, id: TaskId) {
-        let Some(mut task) = self.tasks.remove(&id) else { return };
-        self.endpoints[task.turn.endpoint].tasks -= 1;
-        match task.fast.take_if(|_| task.undone.is_empty()) {
-            Some(request) => self.on_delivered(task, request),
-            None => self.report_end(task),
+        let Some(task) = self.tasks.get_mut(&id) else { return };
+        let (endpoint, is_notified) = (task.turn.endpoint, task.is_notified);
+        self.endpoints[endpoint].tasks -= 1;
+        let Some(request) = task.fast.take_if(|_| task.undone.is_empty()) else {
+            return self.report_end(id);
+        };
+        if let Some(Task { job, .. }) = self.tasks.remove(&id) {
+            self.on_delivered(job, request, endpoint, is_notified);
         }
     }
 
     #[inline(never)]
-    fn report_end(&mut self, mut task: Task) {
+    fn report_end(&mut self, id: TaskId) {
+        let Some(mut task) = self.tasks.remove(&id) else { return };
+        self.tasks.forget_serial(task.serial);
         let endpoint = &mut self.endpoints[task.turn.endpoint];
         self.reports.extend(self.fast.hand_over(&mut task, endpoint.opening));
         self.bulk -= usize::from(task.is_bulk());

@@ -47,11 +47,12 @@ impl Tasks {
 
     #[inline]
     pub fn remove(&mut self, id: &TaskId) -> Option<Task> {
-        self.all.remove(key(*id)).inspect(|task| {
-            if task.serial != 0 {
-                self.by_serial.remove(&task.serial);
-            }
-        })
+        self.all.remove(key(*id))
+    }
+
+    /// Follows the removal of a task that has a serial.
+    pub fn forget_serial(&mut self, serial: Serial) {
+        self.by_serial.remove(&serial);
     }
 
     pub fn is_empty(&self) -> bool {

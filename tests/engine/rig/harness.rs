@@ -113,6 +113,11 @@ impl Write for Log {
     }
 }
 
+/// Whoever logs waits until the result is dropped, as on a full pipe.
+pub fn block_log() -> impl Sized {
+    LOG.lock().unwrap()
+}
+
 /// How many warnings of this process contain `words`.
 pub fn warnings(words: &str) -> usize {
     logged("WARN", words)

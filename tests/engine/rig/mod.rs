@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use harness::tests;
-pub use harness::{Needs, Test, logged, main, run_with, unusual_warnings, warnings};
+pub use harness::{Needs, Test, block_log, logged, main, run_with, unusual_warnings, warnings};
 pub use remote::Remote;
 use slingrail::vmm::{Allocation, Allocator, Mapping, Reservation};
 use slingrail::{

@@ -207,7 +207,7 @@ impl Traffic {
         self.pool.trim(self.now);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, slot: usize) {
         if let Some(link) = self.links.get_mut(self.slots[slot].link) {
             link.held[self.pool.kind(slot) as usize] -= 1;
@@ -303,7 +303,7 @@ impl Traffic {
         Posted::Pending
     }
 
-    #[inline]
+    #[inline(always)]
     fn enqueue(&mut self, id: LinkId, slot: usize) {
         let Some(link) = self.links.get_mut(id) else { return };
         if link.queue.is_empty() && !self.waiting.contains(&id) {
@@ -384,7 +384,7 @@ impl Traffic {
         cq.poll(|completion| self.complete(completion))
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, completion: Completion) {
         let Some(slot) = self.pool.slot_of(completion.context) else { return };
         if self.pool.kind(slot).is_receive() {
@@ -442,7 +442,7 @@ impl Traffic {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, slot: usize, result: Result<(), Fault>) {
         let (id, was_posted) =
             (self.slots[slot].link, std::mem::take(&mut self.slots[slot].posted_on) != 0);
