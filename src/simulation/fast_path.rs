@@ -33,6 +33,19 @@ fn post_with_note(pair: &mut Pair, job: &Arc<Job>) {
     assert_eq!(pair.initiator.fast_requests, before + 1);
 }
 
+/// Runs both ends until the target has one notification, and cuts the first NIC off before the reply.
+fn deliver_and_lose_the_reply(pair: &mut Pair) {
+    for _ in 0..100 {
+        pair.initiator.turn();
+        pair.network.borrow_mut().advance(millis(1));
+        pair.target.turn();
+        if pair.arrived() == 1 {
+            return pair.set(0, Some(Outage::Silent));
+        }
+    }
+    panic!("no notification has arrived");
+}
+
 #[test]
 fn a_write_in_a_message_and_its_notification_take_one_round_trip() {
     let mut pair = Pair::new(Medium::Connected, 1);
@@ -51,12 +64,7 @@ fn a_write_whose_reply_is_lost_does_not_land_again_behind_its_notification() {
     let mut pair = Pair::new(Medium::Connected, 2);
     let (job, place) = warm_write(&mut pair);
     post_with_note(&mut pair, &job);
-    pair.initiator.turn();
-    pair.network.borrow_mut().advance(millis(20));
-    // The request is at the target's NIC, and the reply will get nowhere.
-    pair.set(0, Some(Outage::Silent));
-    pair.target.turn();
-    assert_eq!(pair.arrived(), 1);
+    deliver_and_lose_the_reply(&mut pair);
     let heap = pair.network.borrow().heap.clone();
     heap.store(&place, &[0xAB; LEN as usize]);
     pair.run(TIMEOUT);
@@ -77,15 +85,13 @@ fn a_sender_that_was_suspended_for_an_hour_gets_an_error_and_repeats_nothing() {
         } else {
             post_with_note(&mut pair, &job)
         }
-        pair.initiator.turn();
-        pair.network.borrow_mut().advance(millis(20));
-        pair.set(0, Some(Outage::Silent));
+        deliver_and_lose_the_reply(&mut pair);
         for _ in 0..10_000 {
             pair.target.turn();
             pair.network.borrow_mut().advance(Duration::from_millis(400));
         }
+        pair.initiator.turn();
         pair.set(0, None);
-        assert_eq!(pair.arrived(), 1);
         pair.run(TIMEOUT);
         assert_eq!(pair.arrived(), 0);
         let note = encode_note("initiator", b"later");

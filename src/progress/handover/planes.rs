@@ -114,7 +114,8 @@ impl Planes {
 
     #[inline]
     fn ask_to_be_watched(&self) {
-        self.needs_watching.store(true, Relaxed);
+        // See `WakeFlag::announce_sleep` for why this is no store.
+        self.needs_watching.swap(true, Relaxed);
         self.control_thread.wake();
     }
 

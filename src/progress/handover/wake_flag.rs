@@ -19,7 +19,8 @@ impl WakeFlag {
 
     /// The thread calls this before its last check for work, and then `sleep`.
     pub fn announce_sleep(&self) {
-        self.is_asleep.store(true, Relaxed);
+        // A store would do, but loom lets a concurrent swap overwrite one that it has not read.
+        self.is_asleep.swap(true, Relaxed);
         fence(SeqCst);
     }
 
@@ -28,7 +29,7 @@ impl WakeFlag {
     pub fn sleep(&self, descriptors: &[RawFd], limit: Duration) -> WokenBy {
         let woken =
             if limit.is_zero() { WokenBy::Waker } else { self.waker.sleep(descriptors, limit) };
-        self.is_asleep.store(false, Relaxed);
+        self.is_asleep.swap(false, Relaxed);
         woken
     }
 
