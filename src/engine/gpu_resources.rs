@@ -10,11 +10,12 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::progress::EXPRESS_WORKER;
 use crate::rail::Role;
+use crate::rail::device::Launcher;
 use crate::request::BouncePool;
 use crate::settings::GpuPath;
 use crate::sys::bits;
 use crate::sys::sync::lock;
-use crate::worker::{GpuLauncher, GpuResource, StreamCopies};
+use crate::worker::{GpuResource, StreamCopies};
 
 #[derive(Clone)]
 pub(super) struct Equipped {
@@ -48,10 +49,12 @@ impl Core {
         };
         let mut resource = bits::members(workers).map(copies).collect::<Result<Vec<_>>>()?;
         let maps = path != GpuPath::Staged && self.exporter.open(&progress.blocking_pool);
-        if maps {
-            let launcher =
-                GpuLauncher::new(device, &self.importer, &progress.blocking_pool, &self.warnings)?;
-            resource.push((EXPRESS_WORKER, GpuResource::Launcher(Box::new(launcher))));
+        let host =
+            self.rails.iter().find(|it| it.role == Role::Host && it.worker == EXPRESS_WORKER);
+        if let Some(host) = host.filter(|_| maps) {
+            let (pool, timeout) = (&progress.blocking_pool, self.settings.timeout);
+            let launcher = Launcher::new(device, &self.importer, pool, &self.warnings, timeout)?;
+            resource.push((host.worker, GpuResource::Mapping(host.place, Box::new(launcher))));
         }
         resource.into_iter().for_each(|(worker, resource)| progress.add_gpu(worker, resource));
 

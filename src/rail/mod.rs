@@ -1,7 +1,7 @@
 //! Rails: the transports out of this process, each a state machine owned by one worker.
 //!
-//! A rail offers links, which carry RMA and messages and can be cut off one by one. It knows
-//! nothing of peers, transfers or retries.
+//! A rail offers links, which carry RMA and messages and can be cut off one by one. Within a host it
+//! can also have our own GPU move a peer's memory. It knows nothing of sessions, routes or retries.
 
 mod buffer;
 mod choice;
@@ -25,6 +25,7 @@ use std::time::{Duration, Instant};
 pub(crate) use buffer::Arena;
 pub(crate) use buffer::MessageBuffer;
 pub(crate) use choice::{is_missed, slingshot_fallback};
+use device::{Launcher, Mapped, NotPosted};
 pub(crate) use list_entries::ListEntries;
 use network::Acceptor;
 pub(crate) use nic::prepare_nic;
@@ -33,6 +34,7 @@ use slingrail_topology::PciAddress;
 pub(crate) use worker_layout::Threads;
 
 use crate::addresses::Interface;
+use crate::error::Error;
 use crate::fabric::{MemoryRange, Profile, Tuning};
 use crate::plan::{Group, Operation, Piece, Span};
 use crate::wire::{RailAddress, RemoteKey, RmaTarget};
@@ -228,6 +230,8 @@ impl Fault {
 pub(crate) enum Event {
     /// The operation will touch memory no more, unless it was abandoned.
     Completed { token: Token, result: Result<(), Fault> },
+    /// The operation will touch memory no more, and has failed through no fault of its link.
+    Failed { token: Token, error: Box<Error> },
     /// The buffer has to be recycled. Replies go out on `link`.
     Received { link: LinkId, buffer: MessageBuffer },
     /// Messages may have been lost, so the link has to be closed. Inbound links have no owner.
@@ -303,6 +307,19 @@ pub(crate) trait Rail: Send {
     /// The local pieces stay registered until the operation has completed.
     unsafe fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted;
 
+    /// Lets the rail move mapped memory with one more GPU. Dropping the rail then waits for that GPU.
+    fn add_gpu(&mut self, _launcher: Launcher) {}
+
+    /// Has our own GPU move a first part of the bytes, and gives the offset at which that part ends.
+    /// Closing a link does not cut the operation off.
+    ///
+    /// # Safety
+    ///
+    /// The stretch's local regions stay registered until the operation has completed.
+    unsafe fn post_mapped(&mut self, _mapped: &Mapped, _token: Token) -> Result<u64, NotPosted> {
+        Err(NotPosted::Declined("its rail has no GPU".into()))
+    }
+
     /// Where peers now reach the rail's registrations, if it can change their rkeys.
     fn rma_target(&self) -> Option<RmaTarget> {
         None
@@ -343,7 +360,7 @@ pub(crate) trait Rail: Send {
     /// Posts the operations that were held back to share a doorbell.
     fn flush(&mut self) {}
 
-    /// Makes progress. Returns whether there was any that produced no event.
+    /// Makes progress. Returns whether there was any that produced no event, or a GPU is about to finish.
     fn poll(&mut self, now: Instant, events: &mut Vec<Event>) -> bool;
 
     /// Prepares for sleep: adds the descriptors to wait on, and gives the longest allowed sleep.

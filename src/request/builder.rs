@@ -4,12 +4,12 @@ use std::sync::{Arc, Mutex};
 
 use super::fast_path::FastRoute;
 use super::job::Job;
-use super::mapped::MappedStretch;
 use super::peer::LoadedPeer;
 use super::region::{LocalRegion, PeerRegion};
 use crate::error::Result;
 use crate::plan::{Operation, Pattern, Piece, Planner, Regions, TinyMap};
 use crate::rail::Role;
+use crate::rail::device::MappedStretch;
 use crate::route::{Leg, Mode, SizeClass, Stretch, Ways};
 use crate::sys::pages::prefer_huge_pages;
 
@@ -138,7 +138,7 @@ impl Job {
                 legs: first..first + legs.len(),
                 bytes: legs[0].start..last.start + last.group.bytes,
                 pieces: legs.iter().map(|leg| leg.group.piece_count()).sum(),
-                resident: Mutex::default(),
+                cache: Mutex::default(),
             });
         }
         self.is_offloaded |= self.mapped_at(self.bytes - 1).is_some();

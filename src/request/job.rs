@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 
 use super::fast_path::FastRoute;
-use super::mapped::MappedStretch;
 use super::peer::LoadedPeer;
 use super::region::{LocalRegion, PeerRegion};
 use crate::error::{Error, Result};
 use crate::plan::{Few, Operation};
+use crate::rail::device::MappedStretch;
 use crate::route::{Leg, Mode, SizeClass, Stretch};
 use crate::sys::critical;
 use crate::sys::sync::lock;

@@ -2,15 +2,15 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
 use super::network::Network;
 use crate::device::{DeviceError, Extent, Packed, Packing};
 use crate::rail::MessageBuffer;
-use crate::request::{Clock, Job, LocalRegion};
-use crate::worker::{GpuCopies, Launched, Launcher, stream_for};
+use crate::rail::device::{Mapped, NotPosted};
+use crate::request::LocalRegion;
+use crate::worker::GpuCopies;
 
 const DEPTH: usize = 2;
 
@@ -81,35 +81,18 @@ impl GpuCopies for SimulatedGpu {
 
 /// A GPU that is slow to map a peer's memory, and then fails to. Mapping itself is tested on the
 /// simulated ROCm. This only tests that mapped slices fall back to another mode.
+#[derive(Default)]
 pub(super) struct Unmappable {
-    network: Rc<RefCell<Network>>,
     due: [Option<Duration>; 2],
 }
 
-// SAFETY: a simulation never leaves the thread that made it.
-unsafe impl Send for Unmappable {}
-
 impl Unmappable {
-    pub fn new(network: &Rc<RefCell<Network>>) -> Self {
-        Self { network: network.clone(), due: [None; 2] }
-    }
-}
-
-impl Launcher for Unmappable {
-    fn serves(&self, _: &LocalRegion) -> bool {
-        true
-    }
-
-    unsafe fn launch(&mut self, job: &Job, _: Range<u64>, _: Clock) -> Launched {
-        let (network, due) = (&mut *self.network.borrow_mut(), &mut self.due[stream_for(job)]);
+    pub fn post(&mut self, mapped: &Mapped, network: &mut Network) -> NotPosted {
+        let due = &mut self.due[usize::from(mapped.is_brief)];
         if *due.get_or_insert_with(|| network.due()) > network.now {
-            return Launched::Waiting;
+            return NotPosted::Waiting;
         }
         *due = None;
-        Launched::Declined("it is simulated".into())
-    }
-
-    fn poll(&mut self, _: usize) -> Option<Result<(), DeviceError>> {
-        None
+        NotPosted::Declined("it is simulated".into())
     }
 }

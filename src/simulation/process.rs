@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use super::TIMEOUT;
 use super::bounce::{SLOT_BYTES, SimulatedSlots};
-use super::gpu::{SimulatedGpu, Unmappable};
+use super::gpu::SimulatedGpu;
 use super::network::{Network, open_rail};
 use crate::control::{Control, ControlEvent, Deregistration};
 use crate::error::Result;
@@ -94,7 +94,6 @@ impl Process {
         let clock = Clock::new(born + network.borrow().now, network.borrow().now.into(), TIMEOUT);
         let with_gpu = |mut worker: Worker| {
             worker.accept(Input::Gpu(GpuResource::Copies(Box::new(SimulatedGpu::new(network)))));
-            worker.accept(Input::Gpu(GpuResource::Launcher(Box::new(Unmappable::new(network)))));
             (worker, VecDeque::new())
         };
         let workers =

@@ -3,13 +3,10 @@
 
 mod gpu;
 mod host_copy;
-mod launcher;
-mod launches;
 mod outgoing;
 mod ports;
 mod serving;
 mod staging;
-mod stall_timer;
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -18,15 +15,12 @@ use std::time::Duration;
 pub(crate) use self::gpu::StreamCopies;
 use self::host_copy::Finished;
 pub(crate) use self::host_copy::{HostCopy, HostCopyResult};
-pub(crate) use self::launcher::GpuLauncher;
-pub(crate) use self::launches::Launcher;
-#[cfg(any(test, fuzzing))]
-pub(crate) use self::launches::{Launched, stream_for};
 use self::outgoing::Outgoing;
 use self::ports::Ports;
 use self::serving::{FETCH, Serving};
 pub(crate) use self::staging::GpuCopies;
 use self::staging::{Copied, CopyOwner, Staging};
+use crate::rail::device::Launcher;
 use crate::rail::{Event, MessageBuffer, Opened, Rail};
 use crate::request::{Clock, Command, Inbox, Move, Port, WorkerEvent};
 use crate::sys::logging;
@@ -39,7 +33,8 @@ pub(crate) const POST_BYTES: usize = 32 << 10;
 /// What a worker needs for one GPU.
 pub(crate) enum GpuResource {
     Copies(Box<dyn GpuCopies>),
-    Launcher(Box<dyn Launcher>),
+    /// For the rail at this place.
+    Mapping(usize, Box<Launcher>),
 }
 
 /// What other threads queue for a worker.
@@ -105,7 +100,7 @@ impl Worker {
         match input {
             Input::Command(command) => self.handle(command),
             Input::Gpu(GpuResource::Copies(copies)) => self.staging.add_gpu(copies),
-            Input::Gpu(GpuResource::Launcher(launcher)) => self.outgoing.launches.add_gpu(launcher),
+            Input::Gpu(GpuResource::Mapping(place, gpu)) => self.ports.rails[place].add_gpu(*gpu),
             Input::Copied(HostCopyResult(Finished::Rma(token, result))) => {
                 self.staging.host.on_rma_finished();
                 self.outgoing.on_completed(token, result, &mut self.ports);
@@ -191,8 +186,7 @@ impl Worker {
                 self.events[place] = events;
             }
         }
-        let has_more =
-            !self.staging.is_idle() || !self.outgoing.launches.is_idle() || self.serving.has_work();
+        let has_more = !self.staging.is_idle() || self.serving.has_work();
         let active = has_more && self.copy_and_serve(budget);
         self.budget = budget as u64;
         self.resume() || active
@@ -202,18 +196,16 @@ impl Worker {
     #[inline(never)]
     fn copy_and_serve(&mut self, budget: usize) -> bool {
         let clock = self.outgoing.clock;
-        let mut active = self.outgoing.collect_launches(clock);
+        let mut active = false;
         while let Some(copied) = self.staging.poll(clock) {
             active = true;
             self.on_copied(copied);
         }
-        let Self { outgoing, serving, ports, staging, .. } = self;
+        let Self { serving, ports, staging, .. } = self;
         // The target's and the initiator's half each have a budget, so that neither starves the other.
         active |= serving.answer_reads(budget, clock.now, ports, staging);
         active |= serving.start_bounce_requests(clock.now, ports, staging);
-        active
-            || staging.expects_completion(clock.now)
-            || outgoing.launches.expects_completion(clock.now)
+        active || staging.expects_completion(clock.now)
     }
 
     /// Begins a turn in which only this slice is new. `resume` goes on with it.
@@ -251,6 +243,7 @@ impl Worker {
             Event::Completed { token, result } => {
                 self.outgoing.on_completed(token, result, &mut self.ports)
             }
+            Event::Failed { token, error } => self.outgoing.on_failed(token, *error),
             Event::Received { link, buffer } => {
                 let port = self.ports.port(place, link);
                 if let Some(buffer) = self.on_message(port, buffer) {
@@ -372,9 +365,8 @@ impl Worker {
     /// Returns the rails that are done with the application's memory, and may yet take long to close.
     pub fn close(mut self) -> Vec<Box<dyn Rail>> {
         let mut clock = self.outgoing.clock;
-        while !self.staging.is_idle() || !self.outgoing.launches.is_idle() {
-            let (copied, launched) = (self.staging.poll(clock), self.outgoing.launches.poll(clock));
-            if copied.is_none() && launched.is_none() {
+        while !self.staging.is_idle() {
+            if self.staging.poll(clock).is_none() {
                 std::thread::sleep(Duration::from_micros(100));
                 clock.tick(Nanos::now());
             }

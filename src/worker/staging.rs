@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::host_copy::HostCopies;
-use super::stall_timer::StallTimer;
 use crate::device::{DeviceError, Extent, Packed, Packing};
 use crate::error::Error;
+use crate::rail::device::StallTimer;
 use crate::rail::{MessageBuffer, Token};
 use crate::request::{BounceSlot, Clock, LocalRegion, Port};
 
@@ -134,7 +134,7 @@ impl GpuQueue {
             });
         }
         if self.copy_requests().next().is_some() {
-            self.stall_timer.go_on(clock);
+            self.stall_timer.go_on(clock.now, clock.timeout);
         }
         None
     }

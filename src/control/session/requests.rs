@@ -12,7 +12,8 @@ use smallvec::SmallVec;
 use super::deferred::Trigger;
 use super::leases::LeaseCheck;
 use crate::error::Error;
-use crate::request::{Job, MappedStretch, Serial};
+use crate::rail::device::MappedStretch;
+use crate::request::{Job, Serial};
 use crate::route::{Mode, Route, Stretch};
 
 slotmap::new_key_type! {

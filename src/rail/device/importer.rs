@@ -40,7 +40,7 @@ impl Importer {
     }
 
     /// Creates a mover that reports to the fence page, and gives its index there. Can block on the GPU.
-    pub fn mover(&self, device: &Device) -> Result<(Mover, usize)> {
+    pub(super) fn mover(&self, device: &Device) -> Result<(Mover, usize)> {
         let number = self.streams.fetch_add(1, Relaxed);
         Error::check_limit("the number of an engine's GPU streams", MAX_STREAMS, number + 1)?;
         let fence_page = self.fence_page().map_err(Error::system("make a shared page"))?;
@@ -51,7 +51,7 @@ impl Importer {
     }
 
     /// The link to `peer`, started if necessary. Never blocks.
-    pub fn link_to(&self, peer: &EngineMetadata) -> Result<Arc<Link>, MapError> {
+    pub(super) fn link_to(&self, peer: &EngineMetadata) -> Result<Arc<Link>, MapError> {
         let mut links = lock(&self.links);
         if let Some(link) = links.get(&peer.instance).filter(|link| !link.has_ended()) {
             return Ok(link.clone());

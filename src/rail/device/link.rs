@@ -27,7 +27,7 @@ use crate::wire::sharing::{self, Hello};
 
 /// Why memory is not mapped.
 #[derive(Clone, Debug)]
-pub(crate) enum MapError {
+pub(super) enum MapError {
     NoSuchRegion,
     /// The peer may have exited, which other rails detect too.
     NoAnswer,
@@ -61,14 +61,14 @@ impl From<DeviceError> for MapError {
 
 /// Where one of our GPUs finds a segment of the peer's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Mapping {
+pub(super) struct Mapping {
     pub address: usize,
     pub needs_kernel: bool,
     /// The exporter allows only reads.
     pub is_read_only: bool,
 }
 
-pub(crate) enum Lookup {
+pub(super) enum Lookup {
     Mapped(Mapping),
     /// The mapping has been requested.
     Pending,
@@ -93,7 +93,7 @@ struct MappingTable {
     unmappings: Sender<Unmapping>,
 }
 
-pub(crate) struct Link {
+pub(super) struct Link {
     /// A random id, unique to this link.
     id: u64,
     revocation_page: RevocationPage,

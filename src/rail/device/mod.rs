@@ -1,7 +1,8 @@
 //! The device rail: an initiator maps the GPU memory of a peer on its host, and its own GPU moves it.
 //!
-//! The rail has no links of its own, since the host rail detects a peer's death. Each importer has
-//! a socket to the exporter, over which it requests a chunk on first use.
+//! The rail has no links of its own, since the host rail detects a peer's death. So the host rail holds
+//! a [`Launcher`] for each GPU, and passes `Rail::post_mapped` and `Rail::poll` on to it. Each importer
+//! has a socket to the exporter, over which it requests a chunk on first use.
 //!
 //! A GPU checks no rkeys and cannot be stopped. So an importer publishes each launch's ticket in
 //! the revocation page, and only then checks that nothing has been revoked. The exporter revokes
@@ -11,12 +12,17 @@
 mod exporter;
 mod importer;
 mod initiator;
+mod launcher;
 mod link;
 mod opener;
+mod operation;
 mod pages;
+mod stall_timer;
 
 pub(crate) use exporter::Exporter;
 pub(crate) use importer::Importer;
-pub(crate) use link::{Link, Lookup, MapError, Mapping};
+pub(crate) use launcher::Launcher;
+pub(crate) use operation::{Mapped, MappedLeg, MappedStretch, NotPosted};
+pub(crate) use stall_timer::StallTimer;
 
 const SOCKET: &str = "-gpu";

@@ -19,6 +19,7 @@ use self::mailbox::{Address, Label, Mailbox, MailboxLayout, MessageKind, OwnMail
 use self::presence::Presence;
 use self::rkey_table::Keys;
 use self::shm::Shm;
+use super::device::{Launcher, Mapped, NotPosted};
 use super::{
     Cause, Event, Fault, LinkId, MessageBuffer, NoBuffer, Opened, Posted, Rail, RailAttributes,
     Rma, Role, SocketPath, Token,
@@ -69,6 +70,7 @@ struct HostLink {
 
 struct HostRail {
     backend: Box<dyn RmaBackend>,
+    gpus: Vec<Launcher>,
     links: SlotMap<LinkId, HostLink>,
     by_nonce: FxHashMap<u64, LinkId>,
     mapped: FxHashMap<Address, Weak<Mailbox>>,
@@ -198,6 +200,7 @@ impl HostRail {
         let (links, by_nonce, pending_closes, collected) = Default::default();
         Box::new(Self {
             backend,
+            gpus: Vec::new(),
             links,
             by_nonce,
             mapped,
@@ -303,6 +306,8 @@ impl HostRail {
 
 impl Drop for HostRail {
     fn drop(&mut self) {
+        // A closed link tells the peer that nothing of ours moves in its memory any more.
+        self.gpus.clear();
         let links: Vec<_> = self.links.keys().collect();
         links.into_iter().for_each(|link| self.close(link));
     }
@@ -360,6 +365,18 @@ impl Rail for HostRail {
         unsafe { self.backend.post(link, peer, rma, token) }
     }
 
+    fn add_gpu(&mut self, launcher: Launcher) {
+        self.gpus.push(launcher);
+    }
+
+    unsafe fn post_mapped(&mut self, mapped: &Mapped, token: Token) -> Result<u64, NotPosted> {
+        match self.gpus.iter_mut().find(|gpu| gpu.serves(mapped)) {
+            // SAFETY: the caller's promise.
+            Some(gpu) => unsafe { gpu.post(mapped, token) },
+            None => Err(NotPosted::Declined("its GPU has no stream for that".into())),
+        }
+    }
+
     fn reserve(&mut self, link: LinkId, len: usize) -> Result<MessageBuffer, NoBuffer> {
         let peer =
             self.links.get(link).and_then(|link| link.peer.as_ref()).ok_or(NoBuffer::Closed)?;
@@ -404,7 +421,8 @@ impl Rail for HostRail {
         let broken = |(link, fault)| Event::Broken { link, owner: self.links[link].owner, fault };
         events.extend(dead.into_iter().map(broken));
         self.send_closes();
-        self.backend.poll(now, events) || notified
+        let is_soon = self.gpus.iter_mut().fold(false, |any, gpu| any | gpu.poll(now, events));
+        self.backend.poll(now, events) || notified || is_soon
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration {

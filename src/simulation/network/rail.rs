@@ -8,11 +8,13 @@ use std::time::{Duration, Instant};
 
 use super::{Arrival, LinkEnd, Medium, Network, NicStream, Outage, Packet, RmaAccess, datagram};
 use crate::fabric::{HOST, MemoryRange, Profile, Tuning};
+use crate::rail::device::{Mapped, NotPosted};
 use crate::rail::{
     Arena, Cause, Event, Fault, LinkId, MessageBuffer, NoBuffer, Opened, Posted, Rail,
     RailAttributes, Registrar, Registration, Rma, Role, SocketPath, Token,
 };
 use crate::simulation::RETRY_WINDOW;
+use crate::simulation::gpu::Unmappable;
 use crate::sys::pages::Pages;
 use crate::wire::{Body, Head, MIN_MESSAGE_BYTES, RailAddress, RemoteKey, RmaTarget};
 
@@ -57,6 +59,7 @@ struct SimulatedRail {
     arena: Arc<Arena>,
     last_look: Duration,
     poll_gaps: u32,
+    gpu: Unmappable,
 }
 
 /// Gives the NIC to the process `user`.
@@ -96,8 +99,14 @@ pub(in super::super) fn open_rail(network: &Rc<RefCell<Network>>, nic: usize, us
     };
     let arena = Arena::new(Pages::anonymous(BUFFERS * TUNING.message_bytes).unwrap());
     let (end, last_look, poll_gaps) = (LinkEnd { nic, user }, Duration::ZERO, 0);
-    let rail =
-        Box::new(SimulatedRail { network: network.clone(), end, arena, last_look, poll_gaps });
+    let rail = Box::new(SimulatedRail {
+        network: network.clone(),
+        end,
+        arena,
+        last_look,
+        poll_gaps,
+        gpu: Unmappable::default(),
+    });
     Opened {
         attributes,
         rail,
@@ -189,6 +198,10 @@ impl Rail for SimulatedRail {
         if !stays {
             network.close(link);
         }
+    }
+
+    unsafe fn post_mapped(&mut self, mapped: &Mapped, _: Token) -> Result<u64, NotPosted> {
+        Err(self.gpu.post(mapped, &mut self.network.borrow_mut()))
     }
 
     unsafe fn post(&mut self, link: LinkId, rma: &Rma, token: Token) -> Posted {

@@ -40,6 +40,10 @@ impl Outgoing {
         self.retire(key_of(token), false);
     }
 
+    pub fn on_failed(&mut self, token: Token, error: Error) {
+        self.fail(key_of(token), error);
+    }
+
     #[inline]
     pub(super) fn retire(&mut self, key: OpKey, delivered: bool) {
         let Some(Op { task: id, turn, leg, span, stage }) = self.ops.remove(key) else {

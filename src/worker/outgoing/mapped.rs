@@ -1,34 +1,70 @@
-//! Mapped tasks, each of whose operations is one launch on our own GPU.
+//! Mapped tasks, whose operations our own GPU carries out.
 
 use slotmap::Key;
 
 use super::Outgoing;
 use super::posting::{OPERATION_COST, Pause};
-use super::state::{Cursor, Op, Stage, key_of};
+use super::state::{Cursor, Op, Stage};
+use super::tasks::TaskId;
 use crate::error::Error;
-use crate::request::{Clock, Serial, SliceError};
-use crate::worker::launches::Launched;
+use crate::rail::Rail;
+use crate::rail::device::{Mapped, MappedLeg, NotPosted};
+use crate::request::{Job, SliceError};
 
-/// Keeps the runtime's own queue from filling, where a launch would block.
-const MOST_LAUNCHES: usize = 32;
+/// Keeps the GPU runtime's own queue from filling, where posting would block.
+const MOST_OPERATIONS: usize = 32;
+/// A transfer up to this size waits for no larger one.
+const BRIEF_BYTES: u64 = 8 << 20;
+
+pub(super) fn is_brief(job: &Job) -> bool {
+    job.bytes <= BRIEF_BYTES
+}
+
+fn mapped_leg(job: &Job, number: usize) -> MappedLeg<'_> {
+    let leg = &job.legs[number];
+    let (local, remote) =
+        (job.local(leg).segment(leg.group.segments.local_segment), job.remote(leg));
+    MappedLeg {
+        group: &leg.group,
+        start: leg.start,
+        local: local.map_or(0, |segment| segment.address),
+        region: remote.id,
+        unmappable: &remote.unmappable,
+    }
+}
 
 impl Outgoing {
-    pub(super) fn post_mapped(&mut self, serial: Serial, spent: &mut u64, clock: Clock) -> Pause {
-        let Some(task) = self.tasks.get_mut(&serial) else { return Pause::Idle };
+    pub(super) fn post_mapped(
+        &mut self,
+        id: TaskId,
+        spent: &mut u64,
+        rail: &mut dyn Rail,
+    ) -> Pause {
+        let Some(task) = self.tasks.get_mut(&id) else { return Pause::Idle };
         let (job, turn, Cursor { leg, span, .. }) = (&*task.job, task.turn, task.cursor);
         let (endpoint, bytes) = (&mut self.endpoints[turn.endpoint], task.cursor.rest(job));
         let window = job.peer.rail(endpoint.opening.lane).tuning.launch_bytes as u64;
         let queue = &mut endpoint.queues[turn.queue];
-        if queue.bytes > window || queue.ops >= MOST_LAUNCHES {
+        if queue.bytes > window || queue.ops >= MOST_OPERATIONS {
             return Pause::Idle;
         }
-        let key = self.ops.insert(Op { task: serial, turn, leg, span, stage: Stage::Copying });
-        // SAFETY: a slice lies in one stretch, and its job's regions stay until it has ended.
-        let launched =
-            unsafe { self.launches.launch(job, bytes.clone(), key.data().as_ffi(), clock) };
-        let error_kind = match launched {
-            Launched::Until(end) => {
-                // A launch's span can extend past its first leg.
+        let Some(stretch) = job.mapped_at(bytes.start) else { return Pause::Busy };
+        let mapped = Mapped {
+            operation: job.operation,
+            peer: &job.peer.metadata,
+            device: job.local(&job.legs[leg]).device.as_ref(),
+            stretch,
+            leg: &|number| mapped_leg(job, number),
+            bytes: bytes.clone(),
+            first_leg: leg,
+            is_brief: is_brief(job),
+            has_fallback: !job.has_to_map(),
+        };
+        let key = self.ops.insert(Op { task: id, turn, leg, span, stage: Stage::Copying });
+        // SAFETY: a job's regions are not deregistered until its slices have ended.
+        let error_kind = match unsafe { rail.post_mapped(&mapped, key.data().as_ffi()) } {
+            Ok(end) => {
+                // The operation's span can extend past its first leg.
                 self.ops[key].span.end = span.start + (end - bytes.start);
                 *spent += OPERATION_COST;
                 queue.bytes += end - bytes.start;
@@ -38,34 +74,20 @@ impl Outgoing {
                 task.cursor.skip_to(job, end);
                 return Pause::None;
             }
-            Launched::Preparing | Launched::Waiting => {
-                endpoint.is_preparing |= matches!(launched, Launched::Preparing);
+            Err(wait @ (NotPosted::Preparing | NotPosted::Waiting)) => {
+                endpoint.is_preparing |= matches!(wait, NotPosted::Preparing);
                 self.ops.remove(key);
                 return Pause::Busy;
             }
-            Launched::Declined(reason) if job.has_to_map() => {
+            Err(NotPosted::Declined(reason)) if job.has_to_map() => {
                 SliceError::Fatal(Error::StagingForbidden(reason))
             }
-            Launched::Declined(_) => SliceError::Unmapped,
-            Launched::Failed(error) => SliceError::Fatal(error),
+            Err(NotPosted::Declined(_)) => SliceError::Unmapped,
+            Err(NotPosted::Failed(error)) => SliceError::Fatal(error),
         };
         task.error_kind = Some(Box::new(error_kind));
         self.ops.remove(key);
-        self.stop(serial);
+        self.stop(id);
         Pause::None
-    }
-
-    /// Ends the operations whose launches have ended. Returns whether there were any.
-    #[inline]
-    pub fn collect_launches(&mut self, clock: Clock) -> bool {
-        let mut any = false;
-        while let Some((token, result)) = self.launches.poll(clock) {
-            any = true;
-            match result {
-                Ok(()) => self.retire(key_of(token), true),
-                Err(error) => self.fail(key_of(token), error.into()),
-            }
-        }
-        any
     }
 }

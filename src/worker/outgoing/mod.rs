@@ -18,7 +18,6 @@ use self::bounce::Stored;
 use self::fast_path::FastPath;
 use self::state::{Endpoint, EndpointKey, Op, OpKey, Stage, Task, TurnKey};
 use self::tasks::{TaskId, Tasks};
-use super::launches::Launches;
 use super::ports::Ports;
 use super::staging::Staging;
 use crate::device::Extent;
@@ -39,7 +38,6 @@ pub(super) struct Outgoing {
     tasks: Tasks,
     ops: SlotMap<OpKey, Op>,
     fast: FastPath,
-    pub launches: Launches,
     stored: FxHashMap<OpKey, Stored>,
     /// The operations whose bytes wait in a peer's bounce pool.
     fetches: VecDeque<(OpKey, RemoteKey)>,
@@ -70,7 +68,6 @@ impl Outgoing {
             tasks,
             ops,
             fast: FastPath::new(worker),
-            launches: Launches::default(),
             stored: FxHashMap::default(),
             fetches: VecDeque::new(),
             bulk: 0,

@@ -127,7 +127,7 @@ impl Outgoing {
         match self.tasks[&id].mode {
             Mode::Direct { .. } => self.post_rma(id, port, spent, until, ports, staging),
             Mode::Packed | Mode::Staged => self.post_message(id, port, spent, ports, staging),
-            Mode::Mapped => self.post_mapped(id, spent, self.clock),
+            Mode::Mapped => self.post_mapped(id, spent, ports.rail(port)),
         }
     }
 

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::mapped::is_brief;
 use super::tasks::TaskId;
 use crate::plan::Span;
 use crate::rail::Token;
@@ -12,7 +13,6 @@ use crate::request::{Ended, FastRequest, Job, Opening, Port, Serial, SliceError}
 use crate::route::{Mode, PeerInfo, SizeClass};
 use crate::status::Counters;
 use crate::wire::{Body, Head};
-use crate::worker::launches::stream_for;
 
 slotmap::new_key_type! {
     pub(super) struct EndpointKey;
@@ -30,8 +30,8 @@ pub(super) struct TurnKey {
     pub queue: usize,
 }
 
-/// The tasks of one size class that all use RMA or all use active messages, or the mapped ones of
-/// one stream. Each queue has its own window.
+/// The tasks of one size class that all use RMA or all use active messages, or the mapped ones that
+/// are all brief or all not. Each queue has its own window.
 #[derive(Default)]
 pub(super) struct TaskQueue {
     /// Some of these tasks may have ended.
@@ -190,7 +190,7 @@ impl Task {
     pub fn new(job: Arc<Job>, bytes: Range<u64>, mode: Mode, endpoint: EndpointKey) -> Self {
         let cursor = Cursor::new(&job, bytes);
         let queue = match mode {
-            Mode::Mapped => 6 + stream_for(&job),
+            Mode::Mapped => 6 + usize::from(is_brief(&job)),
             _ => 2 * job.size_class as usize + usize::from(mode.uses_messages()),
         };
         let turn = TurnKey { endpoint, queue };

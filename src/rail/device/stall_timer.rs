@@ -2,27 +2,25 @@
 
 use std::time::{Duration, Instant};
 
-use crate::request::Clock;
 use crate::sys::logging;
 
 /// A GPU's copy has no descriptor to sleep on, and is usually over within this.
 const USUAL: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
-pub(super) struct StallTimer {
+pub(crate) struct StallTimer {
     since: Option<Instant>,
     has_warned: bool,
 }
 
 impl StallTimer {
-    pub fn go_on(&mut self, clock: Clock) {
-        if clock.now - *self.since.get_or_insert(clock.now) >= clock.timeout
+    pub fn go_on(&mut self, now: Instant, timeout: Duration) {
+        if now - *self.since.get_or_insert(now) >= timeout
             && !std::mem::replace(&mut self.has_warned, true)
         {
             logging::warn!(
-                "a GPU has finished no copy for {:?}; a copy cannot be stopped, so its transfer, and \
-                 whatever releases that or its memory, waits for the GPU",
-                clock.timeout
+                "a GPU has finished no copy for {timeout:?}; a copy cannot be stopped, so its \
+                 transfer, and whatever releases that or its memory, waits for the GPU"
             );
         }
     }
