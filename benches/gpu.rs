@@ -1,5 +1,6 @@
-//! On a real GPU: copying against remapping, the gather kernel against a copy for each piece, and
-//! packing on the device.
+//! On a real GPU: copying against remapping, the gather kernel against a copy for each piece,
+//! packing on the device, and what VMM chunks cost the host. The argument `chunks` runs only the last,
+//! whose first column also holds on a simulated GPU.
 
 #[path = "../tests/gpu/private.rs"]
 mod private;
@@ -21,8 +22,8 @@ use device::{Copier, Extent, Packed, Packing};
 use private::{device, sys, twin};
 use pure::plan::{Group, Piece, Planner, Regions, SegmentBounds};
 use pure::wire;
-use slingrail::vmm::{Allocator, Cutoff, Stream, Window};
-use slingrail::{Device, DeviceBuffer, Memory};
+use slingrail::vmm::{Allocation, Allocator, Cutoff, Reservation, Stream, Window};
+use slingrail::{Descriptor, Device, DeviceBuffer, Engine, Memory, Operation, Region, Settings};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
@@ -35,9 +36,12 @@ fn main() -> Result {
         return Ok(());
     };
     println!("{device:?}, version {}", device.runtime().probe()?.version);
-    copy_against_remap(&device)?;
-    kernel_against_copies(&device)?;
-    through_a_bounce_pool(&device)
+    if !std::env::args().any(|argument| argument == "chunks") {
+        copy_against_remap(&device)?;
+        kernel_against_copies(&device)?;
+        through_a_bounce_pool(&device)?;
+    }
+    chunks_against_ordinary_memory(&device)
 }
 
 /// The median time of `runs` calls, after one warm-up call.
@@ -236,5 +240,63 @@ fn through_a_bounce_pool(device: &Device) -> Result {
     {
         assert!(source[origin + near..][..len] == landed[origin + far..][..len], "wrong bytes");
     }
+    Ok(())
+}
+
+/// Reads half the blocks of a pool, in random order, through a mapping and with a new transfer each
+/// time. Only the start of each block moves, so that the times are the host's.
+fn chunks_against_ordinary_memory(device: &Device) -> Result {
+    const POOL: usize = 640 * MIB;
+    const BLOCK: usize = 32 * KIB;
+    const RUNS: usize = 21;
+    let mut settings = Settings::default();
+    settings.set("provider", "shm")?;
+    let (ours, theirs) = (Engine::new("ours", settings.clone())?, Engine::new("theirs", settings)?);
+    let (peer, mut random) = (ours.add_peer(&theirs.metadata())?, fastrand::Rng::with_seed(1));
+    let [near, far] = [(); 2].map(|()| {
+        let mut places: Vec<_> = (0..POOL).step_by(BLOCK).collect();
+        random.shuffle(&mut places);
+        places[..places.len() / 2].to_vec()
+    });
+
+    println!(
+        "\n| 10,240 random blocks | Prepare and drop, µs | With one run, µs | Run again, µs |"
+    );
+    println!("|---|---|---|---|");
+    for chunk in [None, Some(20 * MIB), Some(2 * MIB)] {
+        let pool = |engine: &Engine| -> Result<Region> {
+            let Some(chunk) = chunk else {
+                return Ok(engine.register(Arc::new(DeviceBuffer::new(device, POOL)?))?);
+            };
+            let allocate = |_| Ok(Arc::new(Allocation::new(device, chunk)?));
+            let chunks = (0..POOL / chunk).map(allocate).collect::<Result<Vec<_>>>()?;
+            Ok(engine.register(Arc::new(Reservation::new(device, POOL)?.map(0, &chunks)?))?)
+        };
+        let (local, exposed) = (&pool(&ours)?, pool(&theirs)?);
+        let remote = &peer.load_region(&exposed.metadata())?;
+        let block = |(&local_offset, &remote_offset)| Descriptor {
+            local,
+            local_offset,
+            remote,
+            remote_offset,
+            len: 16,
+        };
+        let prepare = || peer.prepare(Operation::Read, near.iter().zip(&far).map(block));
+        let run = |transfer: &slingrail::Transfer| -> Result {
+            transfer.post(None)?;
+            Ok(transfer.wait()?)
+        };
+        let kept = prepare()?;
+        let [planned, fresh, again] = [
+            median(RUNS, || Ok(prepare().map(drop)?))?,
+            median(RUNS, || run(&prepare()?))?,
+            median(RUNS, || run(&kept))?,
+        ]
+        .map(|time| time.as_micros());
+        let memory = chunk.map_or("Ordinary".into(), |chunk| format!("Chunks of {}", label(chunk)));
+        println!("| {memory} | {planned} | {fresh} | {again} |");
+    }
+    let counters = peer.counters();
+    assert_eq!(counters.mapped_bytes, counters.bytes, "some bytes were not mapped");
     Ok(())
 }

@@ -13,7 +13,8 @@ use super::{Stream, Ticket, Timeline};
 use crate::sys::logging;
 
 const UPLOADS: usize = 4;
-const UPLOAD_WORDS: usize = 64 << 10;
+/// A whole number of rows.
+const UPLOAD_WORDS: usize = 63 << 10;
 /// Enough threads to keep memory busy, on a part of the GPU, so that the model keeps the rest.
 const MAX_BLOCKS: u64 = 256;
 /// The bounds of a tile: the bytes that a group of GPU threads copies between two table searches.
@@ -81,35 +82,19 @@ impl Mover {
         self.resources.slabs.take(words)
     }
 
-    /// Uploads as much more of a table as the free buffers hold. `parts` are all of the table's
-    /// words, in order.
-    pub fn upload<'a>(
+    /// Uploads as much more of a table as the free buffers hold. `fill` gets the index of a word, and
+    /// has to write the table's words from there on. No call begins or ends within a row.
+    pub fn upload(
         &mut self,
         table: &mut Table,
-        parts: impl Iterator<Item = &'a [u64]>,
+        mut fill: impl FnMut(usize, &mut [u64]),
     ) -> Result<()> {
-        let mut skipped = table.filled;
-        let mut parts = parts.map(|part| {
-            let done = skipped.min(part.len());
-            skipped -= done;
-            &part[done..]
-        });
-        let mut part: &[u64] = &[];
         for _ in 0..UPLOADS {
             let is_free = |(_, ticket): &&(_, Ticket)| self.timeline.has_passed(*ticket);
             let Some((buffer, _)) = self.uploads.front().filter(is_free) else { break };
-            let (from, mut words) = (buffer.address(), 0);
+            let (from, words) = (buffer.address(), UPLOAD_WORDS.min(table.missing()));
             // SAFETY: the buffer has that size, and the GPU is done with it.
-            let room = unsafe { std::slice::from_raw_parts_mut(from as *mut u64, UPLOAD_WORDS) };
-            while words < UPLOAD_WORDS {
-                if part.is_empty() {
-                    let Some(next) = parts.next() else { break };
-                    part = next;
-                }
-                let (now, later) = part.split_at(part.len().min(UPLOAD_WORDS - words));
-                room[words..][..now.len()].copy_from_slice(now);
-                (words, part) = (words + now.len(), later);
-            }
+            fill(table.filled, unsafe { std::slice::from_raw_parts_mut(from as *mut u64, words) });
             let [offset, len] = [table.filled, words].map(|words| words * size_of::<u64>());
             let to = table.address + offset;
             // SAFETY: the table has room for its words, and the buffer is not used before the ticket.

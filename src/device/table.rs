@@ -94,7 +94,12 @@ impl Slabs {
 
 impl Table {
     pub fn is_complete(&self) -> bool {
-        self.filled == self.words.len()
+        self.missing() == 0
+    }
+
+    /// The number of words that have yet to be uploaded.
+    pub(super) fn missing(&self) -> usize {
+        self.words.len() - self.filled
     }
 }
 

@@ -3,16 +3,19 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Few, Piece, Segments};
+use super::{Few, Piece, RECENT, Segments};
 
 /// One piece: its local and remote offsets, each minus the piece's start within the group, and its
 /// end within the group. GPU kernels read this layout directly.
-pub(super) type Row = [u64; 3];
+pub(crate) type Row = [u64; 3];
 const END: usize = 2;
 /// Up to this many pieces, a linear scan beats a binary search.
 const FEW_PIECES: usize = 16;
 
 /// Pieces between one pair of segments. Their offsets count from the segments' starts.
+///
+/// Both segments of a spanning group are [`WHOLE_REGION`](super::WHOLE_REGION). Each of its pieces
+/// still lies in one true segment on each side.
 #[derive(Debug)]
 pub(crate) struct Group {
     pub segments: Segments,
@@ -23,6 +26,19 @@ pub(crate) struct Group {
     own_rows: Few<Row>,
     /// Replaces `own_rows` where many groups differ only in their segments and origins.
     shared_rows: Option<Arc<[Row]>>,
+    spread: Option<Box<Spread>>,
+}
+
+/// A segment's number, and the offset at which the segment starts, as a group's pieces count them.
+pub(crate) type SegmentStart = (u32, u64);
+
+/// The remote segments of a spanning group.
+#[derive(Debug, Default)]
+struct Spread {
+    /// The segments that hold pieces. One can be listed again.
+    segments: Vec<SegmentStart>,
+    /// For each piece, its index in `segments`.
+    slots: Vec<u32>,
 }
 
 /// Consecutive bytes of one group.
@@ -50,7 +66,15 @@ fn next_row(bytes: &mut u64, Piece { local, remote, len }: Piece) -> Row {
 impl Group {
     /// `room` is an empty list with spare capacity.
     pub(super) fn new(segments: Segments, small: bool, room: Few<Row>) -> Self {
-        Self { segments, small, bytes: 0, origin: [0; 2], own_rows: room, shared_rows: None }
+        Self {
+            segments,
+            small,
+            bytes: 0,
+            origin: [0; 2],
+            own_rows: room,
+            shared_rows: None,
+            spread: None,
+        }
     }
 
     #[inline(always)]
@@ -67,15 +91,70 @@ impl Group {
         (self.own_rows, self.bytes) = (rows.into(), bytes);
     }
 
+    /// Adds pieces, each with its remote segment. `recent` has `RECENT` guesses of slots, which all
+    /// groups share, and `number` tells this group from the others.
+    #[inline(always)]
+    pub(super) fn extend_spanning(
+        &mut self,
+        pieces: impl Iterator<Item = (Piece, SegmentStart)>,
+        recent: &mut [u32],
+        number: usize,
+    ) {
+        let (mut spread, recent) = (self.spread.take().unwrap_or_default(), &mut recent[..RECENT]);
+        let Spread { segments, slots } = &mut *spread;
+        slots.reserve(self.own_rows.capacity() - slots.len());
+        self.extend(pieces.map(|(piece, segment)| {
+            let slot = &mut recent[(segment.0 as usize + number * 67) % RECENT];
+            if segments.get(*slot as usize).is_none_or(|known| known.0 != segment.0) {
+                *slot = segments.len() as u32;
+                segments.push(segment);
+            }
+            slots.push(*slot);
+            piece
+        }));
+        self.spread = Some(spread);
+    }
+
+    /// Gives up the spare capacity, as an empty list.
+    pub(super) fn take_room(&mut self) -> Few<Row> {
+        let rows = Few::from_slice(&self.own_rows);
+        let mut room = std::mem::replace(&mut self.own_rows, rows);
+        room.clear();
+        room
+    }
+
+    #[inline]
+    pub fn is_spanning(&self) -> bool {
+        self.spread.is_some()
+    }
+
+    /// The true remote segments that hold the pieces.
+    pub fn remote_segments(&self) -> impl Iterator<Item = SegmentStart> {
+        let only = (!self.is_spanning()).then_some((self.segments.remote_segment, 0));
+        only.into_iter().chain(self.spread.iter().flat_map(|it| it.segments.iter().copied()))
+    }
+
+    /// For each piece of a spanning group, its index in `remote_segments`. Empty for other groups.
+    pub fn slots(&self) -> &[u32] {
+        self.spread.as_ref().map_or(&[], |spread| &spread.slots)
+    }
+
+    /// As `pieces`, each with its index in `remote_segments`.
+    pub fn pieces_with_slots(&self, span: Span) -> impl Iterator<Item = (Piece, usize)> {
+        let slot = |row| self.slots().get(row).map_or(0, |&slot: &u32| slot as usize);
+        self.pieces(span).zip((span.row as usize..).map(slot))
+    }
+
     /// A group that shares this one's rows, with other segments and another origin.
     pub(super) fn moved_to(&mut self, segments: Segments, origin: [u64; 2]) -> Self {
         let own_rows = std::mem::take(&mut self.own_rows);
         let shared_rows = Some(self.shared_rows.get_or_insert_with(|| own_rows[..].into()).clone());
-        Self { segments, origin, own_rows: Few::new(), shared_rows, ..*self }
+        Self { segments, origin, own_rows: Few::new(), shared_rows, spread: None, ..*self }
     }
 
+    /// The rows, without `origin` added.
     #[inline]
-    fn rows(&self) -> &[Row] {
+    pub fn rows(&self) -> &[Row] {
         self.shared_rows.as_deref().unwrap_or(&self.own_rows)
     }
 
@@ -88,11 +167,6 @@ impl Group {
         let mut group = Self::new(Segments::default(), false, Few::new());
         group.push(Piece { len, ..Piece::default() });
         group
-    }
-
-    /// The rows as flat words, without `origin` added.
-    pub fn words(&self) -> &[u64] {
-        self.rows().as_flattened()
     }
 
     /// If all pieces have one length and are evenly spaced: the first row's offsets, and the local

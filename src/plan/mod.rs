@@ -2,6 +2,9 @@
 //!
 //! Adjacent descriptors are merged, and cut where a region's registrations meet. The pieces are
 //! grouped by their local and remote segment, and by whether they are small enough to pack.
+//!
+//! Pieces that hop between VMM chunks would make nearly a group each. Where the caller allows it, they
+//! go into one *spanning* group for their two regions instead.
 
 #![forbid(unsafe_code)]
 
@@ -16,8 +19,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use group::Row;
-pub(crate) use group::{Group, Span};
+pub(crate) use group::{Group, Row, Span};
 pub use pattern::Pattern;
 pub(crate) use tiny_map::TinyMap;
 
@@ -33,6 +35,9 @@ pub enum Operation {
     Write,
 }
 
+/// The segment number that stands for all of a region.
+pub(crate) const WHOLE_REGION: u32 = u32::MAX;
+
 /// Where each segment of a region ends, as ascending offsets. A segment is one registration.
 #[derive(Clone, Debug)]
 pub(crate) struct SegmentBounds(pub Arc<[u64]>);
@@ -44,8 +49,16 @@ impl SegmentBounds {
 
     /// The segment's first and one-past-last offsets.
     pub fn bounds(&self, segment: usize) -> Option<(u64, u64)> {
-        let end = *self.0.get(segment)?;
+        let Some(&end) = self.0.get(segment) else {
+            return (segment == WHOLE_REGION as usize).then(|| (0, self.len()));
+        };
         Some((segment.checked_sub(1).map_or(0, |before| self.0[before]), end))
+    }
+
+    /// The segment that holds `offset`, and the offset at which that segment starts.
+    pub fn segment_at(&self, offset: u64) -> (u32, u64) {
+        let (segment, bounds) = Locator::new(self).locate(offset);
+        (segment, bounds.start)
     }
 }
 
@@ -53,13 +66,19 @@ impl SegmentBounds {
 #[derive(Clone, Copy)]
 struct Locator<'a> {
     ends: &'a [u64],
-    segments_per_byte: f64,
+    /// By how much the first segment is shorter than the usual one, with wrapping.
+    shortfall: u64,
+    /// In units of 2^-64.
+    segments_per_byte: u64,
 }
 
 impl<'a> Locator<'a> {
     fn new(SegmentBounds(ends): &'a SegmentBounds) -> Self {
-        let usual = ends.get(1).map_or(f64::INFINITY, |second| (second - ends[0]) as f64);
-        Self { ends, segments_per_byte: usual.recip() }
+        let [first, second, ..] = ends[..] else {
+            return Self { ends, shortfall: 0, segments_per_byte: 0 };
+        };
+        let usual = (second - first).max(2);
+        Self { ends, shortfall: usual.wrapping_sub(first), segments_per_byte: u64::MAX / usual + 1 }
     }
 
     /// The segment that holds `offset`, and its bounds.
@@ -69,12 +88,13 @@ impl<'a> Locator<'a> {
             let start = self.ends.get(segment.wrapping_sub(1)).copied().unwrap_or(0);
             start..self.ends.get(segment).copied().unwrap_or(u64::MAX)
         };
-        let past_first = offset as i64 - self.ends.first().map_or(0, |&end| end as i64);
-        let guess = (past_first as f64 * self.segments_per_byte + 1.0) as u32 as usize;
-        let segment = match guess < self.ends.len() && bounds(guess).contains(&offset) {
-            true => guess,
-            false => self.ends.partition_point(|&end| end <= offset),
-        };
+        let scaled =
+            u128::from(offset.wrapping_add(self.shortfall)) * u128::from(self.segments_per_byte);
+        let guess = (scaled >> 64) as usize;
+        if guess < self.ends.len() && bounds(guess).contains(&offset) {
+            return (guess as u32, bounds(guess));
+        }
+        let segment = self.ends.partition_point(|&end| end <= offset);
         (segment as u32, bounds(segment))
     }
 }
@@ -110,6 +130,9 @@ pub(crate) struct Segments {
 }
 
 const RECENT: usize = 4096;
+/// Pieces count as scattered from this many groups on, if those hold fewer than so many on average.
+const SCATTERED_GROUPS: usize = 4;
+const SCATTERED_PIECES: usize = 32;
 
 /// The group that took the last piece, and the bounds within which the next piece joins it too.
 #[derive(Clone, Default)]
@@ -119,6 +142,8 @@ struct CurrentGroup {
     local: Range<u64>,
     remote: Range<u64>,
     lens: Range<u64>,
+    /// The group is a spanning one, and `local` and `remote` are empty.
+    spans: bool,
 }
 
 impl CurrentGroup {
@@ -149,6 +174,11 @@ pub(crate) struct Planner<'a> {
     /// A direct-mapped cache of `group_of`, for pieces that hop between many VMM segments.
     recent: Vec<u32>,
     groups: Few<Group>,
+    /// The region pairs whose pieces go into spanning groups once `is_scattered` is set.
+    may_span: TinyMap<Regions, ()>,
+    is_scattered: bool,
+    /// A direct-mapped cache of the slots that remote segments have in spanning groups.
+    recent_slots: Vec<u32>,
     /// Planned patterns, by the pattern's address and the size below which pieces are small.
     patterns: FxHashMap<(usize, u64), Few<Group>>,
     repeated: Vec<Group>,
@@ -177,6 +207,14 @@ impl<'a> Planner<'a> {
         self.remotes.len() as u32 - 1
     }
 
+    /// Lets the pieces between two regions go into spanning groups, if they prove to be scattered.
+    pub fn allow_spanning(&mut self, regions: Regions) {
+        let ends = [self.locals[regions.local as usize], self.remotes[regions.remote as usize]];
+        if ends.iter().any(|locator| locator.ends.len() > 1) {
+            self.may_span.get_or_insert_with(regions, || ());
+        }
+    }
+
     /// Adds descriptors that lie inside their regions. `small_below` must depend only on `regions`.
     #[inline]
     pub fn extend(
@@ -193,10 +231,15 @@ impl<'a> Planner<'a> {
             if *last_regions == regions && last.len > 0 && last.leads_into(piece) {
                 last.len += piece.len;
             } else if piece.len > 0 {
-                has_followed = self.flush() && self.current.regions == regions;
+                has_followed =
+                    (self.flush() || self.current.spans) && self.current.regions == regions;
                 (self.pending, self.pending_small_below) = ((regions, piece), small_below);
             }
-            next = if has_followed { self.follow(&mut pieces) } else { pieces.next() };
+            next = match has_followed {
+                true if self.current.spans => self.follow_spanning(&mut pieces),
+                true => self.follow(&mut pieces),
+                false => pieces.next(),
+            };
         }
     }
 
@@ -215,6 +258,31 @@ impl<'a> Planner<'a> {
             }
             taken
         }));
+        self.pending.1 = last;
+        other
+    }
+
+    /// As `follow`, for a spanning group, which takes any piece that crosses no segment bound.
+    #[inline(never)]
+    fn follow_spanning(&mut self, pieces: &mut impl Iterator<Item = Piece>) -> Option<Piece> {
+        let CurrentGroup { group, regions, lens, .. } = self.current.clone();
+        let (locals, remotes) =
+            (self.locals[regions.local as usize], self.remotes[regions.remote as usize]);
+        let (mut last, mut other) = (self.pending.1, None);
+        let taken = std::iter::from_fn(|| {
+            let piece = pieces.next()?;
+            let ((_, local), (segment, remote)) =
+                (locals.locate(last.local), remotes.locate(last.remote));
+            let fits = lens.contains(&last.len)
+                && last.local + last.len <= local.end
+                && last.remote + last.len <= remote.end;
+            if fits && piece.len > 0 && !last.leads_into(piece) {
+                return Some((std::mem::replace(&mut last, piece), (segment, remote.start)));
+            }
+            other = Some(piece);
+            None
+        });
+        self.groups[group].extend_spanning(taken, &mut self.recent_slots, group);
         self.pending.1 = last;
         other
     }
@@ -277,10 +345,17 @@ impl<'a> Planner<'a> {
             let (remote_segment, remote) =
                 self.remotes[regions.remote as usize].locate(rest.remote);
             let len = rest.len.min(local.end - rest.local).min(remote.end - rest.remote);
-            let (segments, below) =
-                (Segments { regions, local_segment, remote_segment }, self.pending_small_below);
+            let spans = self.is_scattered && self.may_span.get(&regions).is_some();
+            let segments = match spans {
+                true => {
+                    Segments { regions, local_segment: WHOLE_REGION, remote_segment: WHOLE_REGION }
+                }
+                false => Segments { regions, local_segment, remote_segment },
+            };
+            let below = self.pending_small_below;
             let small = len < below;
-            let place = (local_segment as usize * 67 + remote_segment as usize) % RECENT;
+            let place =
+                (segments.local_segment as usize * 67 + segments.remote_segment as usize) % RECENT;
             let is_its = |&group: &usize| {
                 self.groups
                     .get(group)
@@ -288,10 +363,18 @@ impl<'a> Planner<'a> {
             };
             let guess = self.recent.get(place).map(|&group| group as usize).filter(is_its);
             let group = guess.unwrap_or_else(|| self.find_group(segments, small, place));
-            let (at, there) = (rest.local - local.start, rest.remote - remote.start);
-            self.groups[group].push(Piece { local: at, remote: there, len });
             let lens = if small { 1..below } else { below.max(1)..u64::MAX };
-            self.current = CurrentGroup { group, regions, local, remote, lens };
+            if spans {
+                let piece =
+                    std::iter::once((Piece { len, ..rest }, (remote_segment, remote.start)));
+                self.groups[group].extend_spanning(piece, &mut self.recent_slots, group);
+                self.current =
+                    CurrentGroup { group, regions, lens, spans, local: 0..0, remote: 0..0 };
+            } else {
+                let (at, there) = (rest.local - local.start, rest.remote - remote.start);
+                self.groups[group].push(Piece { local: at, remote: there, len });
+                self.current = CurrentGroup { group, regions, local, remote, lens, spans };
+            }
             rest =
                 Piece { local: rest.local + len, remote: rest.remote + len, len: rest.len - len };
         }
@@ -299,14 +382,30 @@ impl<'a> Planner<'a> {
 
     #[inline(never)]
     fn find_group(&mut self, segments: Segments, small: bool, place: usize) -> usize {
+        let before = self.groups.len();
         let group = self.group_of.get_or_insert_with((segments, small), || {
             self.groups.push(Group::new(segments, small, std::mem::take(&mut self.room)));
             self.groups.len() - 1
         });
+        // The count doubles between two checks, so that they cost little in all.
+        if group == before && before >= SCATTERED_GROUPS && before.is_power_of_two() {
+            self.check_if_scattered();
+        }
         if self.groups.len() > 8 {
             self.recent.resize(RECENT, 0);
             self.recent[place] = group as u32;
         }
         group
+    }
+
+    fn check_if_scattered(&mut self) {
+        let pieces = || self.groups.iter().map(Group::piece_count).sum::<usize>();
+        if !self.is_scattered
+            && !self.may_span.is_empty()
+            && pieces() < SCATTERED_PIECES * self.groups.len()
+        {
+            (self.is_scattered, self.recent_slots) = (true, vec![0; RECENT]);
+            self.room = self.groups[0].take_room();
+        }
     }
 }

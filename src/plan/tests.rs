@@ -112,10 +112,47 @@ proptest! {
                     planner.extend(regions, run.iter().copied(), small_below);
                 }
             }
-            let describe = |group: &Group| (group.segments, group.small, group.words().to_vec());
+            let describe = |group: &Group| (group.segments, group.small, group.rows().to_vec());
             planner.finish().iter().map(describe).collect::<Vec<_>>()
         });
         prop_assert_eq!(&plans[0], &plans[1]);
+    }
+
+    #[test]
+    fn spanning_groups_keep_each_piece_in_the_segments_that_they_list(
+        (local, remote) in (segment_bounds(), segment_bounds()),
+        descriptors in descriptors(),
+        small_below in 0..100u64,
+        at_once in prop_oneof![Just(1), Just(40)],
+    ) {
+        let mut planner = Planner::new(descriptors.len());
+        let regions = Regions { local: planner.add_local(&local), remote: planner.add_remote(&remote) };
+        planner.allow_spanning(regions);
+        for run in descriptors.chunks(at_once) {
+            planner.extend(regions, run.iter().map(|&(_, piece)| piece), small_below);
+        }
+
+        let (groups, mut moved) = (planner.finish(), Vec::new());
+        prop_assert!(groups.len() <= SCATTERED_GROUPS + 3);
+        for group in &groups {
+            let here = local.bounds(group.segments.local_segment as usize).unwrap().0;
+            let there = remote.bounds(group.segments.remote_segment as usize).unwrap().0;
+            let listed: Vec<_> = group.remote_segments().collect();
+            let halves = [0..group.bytes / 2, group.bytes / 2..group.bytes];
+            for (piece, slot) in halves.into_iter().flat_map(|half| group.pieces_with_slots(group.span(half))) {
+                let piece = Piece { local: here + piece.local, remote: there + piece.remote, ..piece };
+                prop_assert_eq!(local.segment_at(piece.local), local.segment_at(piece.local + piece.len - 1));
+                for offset in [piece.remote, piece.remote + piece.len - 1] {
+                    prop_assert_eq!(remote.segment_at(offset), (listed[slot].0, there + listed[slot].1));
+                }
+                moved.extend(bytes_of(regions, piece));
+            }
+            prop_assert!(group.pieces(whole(group)).all(|piece| (piece.len < small_below) == group.small));
+        }
+        let mut wanted: Vec<_> = descriptors.iter().flat_map(|&(_, piece)| bytes_of(regions, piece)).collect();
+        wanted.sort_unstable();
+        moved.sort_unstable();
+        prop_assert_eq!(moved, wanted);
     }
 
     #[test]
@@ -212,4 +249,23 @@ fn only_even_steps_of_equal_pieces_are_strides() {
     assert_eq!(strides(&[(5, 90, 10), (25, 70, 10), (46, 50, 10)]), None);
     assert_eq!(strides(&[(5, 90, 10), (25, 70, 10), (45, 50, 9)]), None);
     assert_eq!(strides(&[(5, 90, 9), (25, 70, 10), (45, 50, 10)]), None);
+}
+
+#[test]
+fn long_runs_within_segments_keep_their_strides() {
+    let segment_bounds = SegmentBounds((1..=20).map(|segment| segment * 1000).collect());
+    let mut planner = Planner::new(0);
+    let regions = Regions {
+        local: planner.add_local(&segment_bounds),
+        remote: planner.add_remote(&segment_bounds),
+    };
+    planner.allow_spanning(regions);
+    planner.extend(
+        regions,
+        (0..2000).map(|at| Piece { local: at * 10, remote: at * 10, len: 4 }),
+        0,
+    );
+    let groups = planner.finish();
+    assert_eq!(groups.len(), 20);
+    assert!(groups.iter().all(|group| !group.is_spanning() && group.strides().is_some()));
 }

@@ -16,6 +16,10 @@ impl<K, V> Default for TinyMap<K, V> {
 }
 
 impl<K: Eq + Hash, V: Copy> TinyMap<K, V> {
+    pub fn is_empty(&self) -> bool {
+        self.first.is_none()
+    }
+
     pub fn get(&self, key: &K) -> Option<V> {
         match &self.first {
             Some((first, value)) if first == key => Some(*value),

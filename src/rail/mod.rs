@@ -171,7 +171,7 @@ impl Rma<'_> {
         let place = |piece: Piece| {
             (
                 self.local + piece.local as usize,
-                self.remote.origin + piece.remote,
+                self.remote.origin.wrapping_add(piece.remote),
                 piece.len as usize,
             )
         };

@@ -64,6 +64,10 @@ impl<'a> JobBuilder<'a> {
             Some(found) => found,
             None => {
                 let found = job.peer.ways(local, remote, job.operation, remote.unmappable.get())?;
+                // A GPU takes any mix of segments in one launch, whereas RMA needs each one's keys.
+                if found.maps {
+                    planner.allow_spanning(regions);
+                }
                 ways.get_or_insert_with(regions, || found)
             }
         };

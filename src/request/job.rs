@@ -10,12 +10,13 @@ use super::fast_path::FastRoute;
 use super::peer::LoadedPeer;
 use super::region::{LocalRegion, PeerRegion};
 use crate::error::{Error, Result};
-use crate::plan::{Few, Operation};
+use crate::plan::{Few, Operation, Span};
+use crate::rail::Registration;
 use crate::rail::device::MappedStretch;
-use crate::route::{Leg, Mode, SizeClass, Stretch};
+use crate::route::{Lane, Leg, Mode, SizeClass, Stretch};
 use crate::sys::critical;
 use crate::sys::sync::lock;
-use crate::wire::NoteTag;
+use crate::wire::{NoteTag, RemoteKey};
 
 const UNPOSTED: u8 = 0;
 const DONE: u8 = 1;
@@ -135,6 +136,22 @@ impl Job {
 
     pub fn remote(&self, leg: &Leg) -> &PeerRegion {
         &self.remotes[leg.group.segments.regions.remote as usize]
+    }
+
+    /// The keys for RMA on a span's pieces. In a spanning group they are those of the first piece only.
+    #[inline]
+    pub fn keys(&self, leg: &Leg, span: Span, lane: &Lane) -> (Registration, RemoteKey) {
+        let (local, remote, segments) = (self.local(leg), self.remote(leg), leg.group.segments);
+        let first = leg.group.is_spanning().then(|| leg.group.pieces(span).next()).flatten();
+        let ((here, _), (there, start)) = match first {
+            Some(it) => (
+                local.segment_bounds.segment_at(it.local),
+                remote.segment_bounds.segment_at(it.remote),
+            ),
+            None => ((segments.local_segment, 0), (segments.remote_segment, 0)),
+        };
+        let key = remote.key(there, lane.remote);
+        (local.key(here, lane.local), RemoteKey { origin: key.origin.wrapping_sub(start), ..key })
     }
 
     pub fn uses(&self, local: &LocalRegion) -> bool {

@@ -141,6 +141,7 @@ pub(crate) struct RmaTarget {
 pub(crate) struct ActiveMessage {
     pub operation: u64,
     pub region: u64,
+    /// The segment from whose start the rows count, or `u32::MAX` for the whole region.
     pub segment: u32,
     pub rows: u32,
     /// How many of the target's polling gaps the sender knows of. See `Reply::Repeat`.

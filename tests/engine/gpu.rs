@@ -15,6 +15,7 @@ use crate::{bad_pages, read_only};
 rig::tests![
     gpu_memory_moves_between_engines,
     vmm_memory_moves_between_engines,
+    pieces_that_hop_between_chunks_arrive_when_mapping_fails,
     gpu_memory_is_staged_on_request,
     read_only_gpu_memory_is_never_written,
     bad_pages_at_the_other_end_are_an_error,
@@ -41,6 +42,17 @@ fn vmm_memory_moves_between_engines() {
     let (a, b) = (engine("a", &[]), engine("b", &[]));
     for kinds in [(Vmm(1), Vmm(6)), (Gpu(1), Vmm(1))] {
         Pair::new(&a, &b, kinds, 6 * MIB).check_every_shape();
+    }
+}
+
+/// A region is known to be unmappable after its first transfer, so each transfer has new regions.
+pub fn pieces_that_hop_between_chunks_arrive_when_mapping_fails() {
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    sim::cut_link(0, 1);
+    for (operation, len) in [(Read, 700), (Write, 700), (Read, 90_000), (Write, 90_000)] {
+        let pair = Pair::new(&a, &b, (Vmm(0), Vmm(1)), 8 * MIB);
+        pair.check(operation, &rig::hopping(8 * MIB, len));
+        assert_eq!(pair.way.peer.counters().mapped_bytes, 0);
     }
 }
 

@@ -12,8 +12,8 @@ use slingrail::{Descriptor, Engine, Peer};
 use crate::read_only;
 use crate::rig::Kind::{self, Gpu, Vmm};
 use crate::rig::{
-    self, Area, Buffer, KIB, MIB, Pair, Remote, Way, assert_same, engine, eventually, scattered,
-    sim,
+    self, Area, Buffer, KIB, MIB, Pair, Remote, Way, assert_same, engine, eventually, hopping,
+    scattered, sim,
 };
 
 rig::tests![
@@ -36,6 +36,7 @@ rig::tests![
     a_mapping_does_not_wait_for_the_null_stream,
     a_transfer_is_one_launch_and_its_table_is_sent_once,
     random_pieces_between_many_regions_arrive,
+    pieces_that_hop_between_chunks_share_one_leg,
     views_of_one_allocation_share_a_mapping_until_the_last_goes { SIM_ROCM_VERSION = "6.4" },
     nothing_is_exported_until_a_peer_asks { SIM_ROCM_VERSION = "6.4" },
     a_new_allocation_at_an_old_address_is_mapped_anew,
@@ -352,6 +353,30 @@ fn random_pieces_between_many_regions_arrive() {
             .for_each(|(pair, bytes)| assert_same(&pair.there.bytes(), bytes));
     }
     assert_all_mapped(&pairs[0].way.peer);
+}
+
+fn pieces_that_hop_between_chunks_share_one_leg() {
+    const SIZE: usize = 16 * MIB;
+    let (a, b) = (engine("a", &[]), engine("b", &[]));
+    let pair = Pair::new(&a, &b, (Vmm(0), Vmm(4)), SIZE);
+    // The table takes several uploads.
+    let pieces = hopping(SIZE, 300);
+    pair.check_both_ways(&pieces);
+    let before = sim::rocm_counter(c"hip_bytes");
+    pair.way.run(Read, &pair.here, &pieces).unwrap();
+    let legs = sim::rocm_counter(c"hip_bytes") - before - 24 * pieces.len() as u64;
+    assert!(legs < 1000, "{legs} bytes beside the rows");
+    assert_all_mapped(&pair.way.peer);
+
+    // Another process's chunks are each mapped at an address of their own.
+    let (mut remote, here) = (Remote::with(Vmm(5), SIZE, &[]), Area::new(&a, Vmm(0), SIZE));
+    let (way, source, mut expected) = (remote.way_from(&a), here.fill(), remote.bytes());
+    way.run(Write, &here, &pieces).unwrap();
+    for &(local, far, len) in &pieces {
+        expected[far..][..len].copy_from_slice(&source[local..][..len]);
+    }
+    assert_same(&remote.bytes(), &expected);
+    assert_all_mapped(&way.peer);
 }
 
 fn views_of_one_allocation_share_a_mapping_until_the_last_goes() {

@@ -30,6 +30,7 @@ rig::tests![
     a_traffic_class_that_nobody_vouches_for_is_warned_of { SLINGSHOT_TCS = "" },
     a_dead_key_is_called_that,
     only_peers_on_other_nodes_take_the_nics { SLINGRAIL_PROVIDER = "cxi" },
+    pieces_that_were_planned_for_a_mapping_can_take_the_nics { SLINGRAIL_PROVIDER = "cxi" },
     a_message_whose_link_dies_on_the_way_is_sent_again,
     a_profile_sets_the_sizes,
     an_endpoint_that_will_not_close_holds_up_no_drop { SIM_CXI_CLOSE_WAIT_MS = "600000", SIM_CXI_ERROR_DELAY_MS = "600000" },
@@ -220,6 +221,13 @@ fn only_peers_on_other_nodes_take_the_nics() {
         assert_eq!(carried.iter().sum::<u64>(), expected);
     }
     assert_eq!(rig::unusual_warnings(), 0);
+}
+
+fn pieces_that_were_planned_for_a_mapping_can_take_the_nics() {
+    let run = crate::gpu::pieces_that_hop_between_chunks_arrive_when_mapping_fails;
+    let carried = sim::rise(|nic| nic.rma_bytes_out, run);
+    assert!(carried.iter().sum::<u64>() > 7 * MIB as u64, "{carried:?}");
+    assert_eq!(warnings("no link leads"), 1);
 }
 
 fn a_dead_key_is_called_that() {

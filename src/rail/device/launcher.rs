@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use super::importer::Importer;
 use super::link::{Link, Lookup, MapError};
-use super::operation::{Cache, Mapped, MappedLeg, NotPosted};
+use super::operation::{Cache, Mapped, MappedLeg, NotPosted, RemoteSegment};
 use super::pages::wait_until;
 use super::stall_timer::StallTimer;
-use crate::device::{Device, DeviceError, Mover, TableLeg, Ticket};
+use super::table::TableHead;
+use crate::device::{Device, DeviceError, Mover, Ticket};
 use crate::error::Result;
-use crate::plan::{Operation, TinyMap};
+use crate::plan::Operation;
 use crate::rail::{Event, Token};
 use crate::sys::blocking::BlockingPool;
 use crate::sys::sync::lock;
@@ -106,17 +107,19 @@ impl Launcher {
     fn find(&self, link: &Link, mapped: &Mapped, cache: &mut Cache) -> Result<(), NotPosted> {
         if cache.stamp != link.stamp() {
             (cache.stamp, cache.checked, cache.has_asked) = (link.stamp(), 0, false);
-            cache.remotes.resize(mapped.stretch.legs.len(), Default::default());
         }
-        let look_up = |leg: &MappedLeg| {
-            link.look_up(leg.region, leg.group.segments.remote_segment, &self.device)
+        if cache.remotes.is_empty() {
+            cache.remotes = mapped.remote_segments();
+        }
+        let look_up = |remote: &RemoteSegment| {
+            link.look_up((mapped.leg)(remote.leg).region, remote.segment, &self.device)
         };
-        let mut legs = mapped.stretch.legs.clone().skip(cache.checked).map(mapped.leg);
-        while let Some(leg) = &legs.next() {
+        while let Some(remote) = cache.remotes.get(cache.checked) {
+            let leg = &(mapped.leg)(remote.leg);
             if let Some(reason) = leg.unmappable.get() {
                 return Err(NotPosted::Declined(reason.clone()));
             }
-            let mapping = match look_up(leg) {
+            let mapping = match link.look_up(leg.region, remote.segment, &self.device) {
                 Lookup::Mapped(mapping)
                     if mapping.is_read_only && mapped.operation == Operation::Write =>
                 {
@@ -126,7 +129,7 @@ impl Launcher {
                 Lookup::Failed(error) => return Err(self.on_obstacle(error, mapped, leg)),
                 Lookup::Pending => {
                     if !std::mem::replace(&mut cache.has_asked, true) {
-                        legs.for_each(|leg| drop(look_up(&leg)));
+                        cache.remotes[cache.checked + 1..].iter().for_each(|it| drop(look_up(it)));
                     }
                     let time_limit = self.timeout / TIMEOUT_DIVISOR;
                     return Err(match link.delay() {
@@ -138,7 +141,7 @@ impl Launcher {
                     });
                 }
             };
-            if std::mem::replace(&mut cache.remotes[cache.checked], mapping) != mapping {
+            if std::mem::replace(&mut cache.remotes[cache.checked].mapping, mapping) != mapping {
                 (cache.table, cache.head) = Default::default();
             }
             cache.needs_kernel |= mapping.needs_kernel;
@@ -170,30 +173,20 @@ impl Launcher {
         if cache.table.as_ref().is_some_and(|table| table.is_complete()) {
             return Ok(true);
         }
-        if cache.head.0.is_empty() {
-            cache.head = table_head(mapped, cache);
-        }
-        let (head, has_rows) = &cache.head;
-        let rows = mapped.legs().zip(has_rows).filter(|(_, has_rows)| **has_rows);
-        let parts = [&head[..]].into_iter().chain(rows.map(|(leg, _)| leg.group.words()));
+        let head = cache.head.get_or_insert_with(|| TableHead::new(mapped, &cache.remotes));
         let table = match &mut cache.table {
             Some(table) => table,
-            None => {
-                let words = parts.clone().map(<[u64]>::len).sum();
-                match launch_stream.mover.take_table(words) {
-                    Some(table) => cache.table.insert(table),
-                    None => return Err(self.grow(stream, words)),
-                }
-            }
+            None => match launch_stream.mover.take_table(head.words) {
+                Some(table) => cache.table.insert(table),
+                None => return Err(self.grow(stream, head.words)),
+            },
         };
-        launch_stream
-            .mover
-            .upload(table, parts)
-            .map_err(|error| NotPosted::Failed(error.into()))?;
+        let fill = |first, room: &mut [u64]| head.write(mapped, &cache.remotes, first, room);
+        launch_stream.mover.upload(table, fill).map_err(|error| NotPosted::Failed(error.into()))?;
         if !table.is_complete() {
             return Err(NotPosted::Preparing);
         }
-        cache.head = Default::default();
+        cache.head = None;
         Ok(true)
     }
 
@@ -248,7 +241,7 @@ impl Launcher {
                 Some(table) => mover.launch(table, mapped.stretch.legs.len(), bytes, reads),
                 None => {
                     end = bytes.start;
-                    let pieces = pieces(mapped, cache).take(MOST_COPY_CALLS);
+                    let pieces = mapped.pieces(&cache.remotes).take(MOST_COPY_CALLS);
                     mover.copy(pieces.map(|(local, remote, len)| {
                         end += len as u64;
                         if reads { (local, remote, len) } else { (remote, local, len) }
@@ -290,43 +283,6 @@ impl LaunchStream {
         }
         false
     }
-}
-
-/// The local address, remote address and length of each of the operation's pieces.
-fn pieces(mapped: &Mapped, cache: &Cache) -> impl Iterator<Item = (usize, usize, usize)> {
-    let (bytes, numbers) = (&mapped.bytes, &mapped.stretch.legs);
-    let legs = (mapped.first_leg..numbers.end).map(mapped.leg);
-    let legs = legs.zip(&cache.remotes[mapped.first_leg - numbers.start..]);
-    legs.take_while(|(leg, _)| leg.start < bytes.end).flat_map(|(leg, remote)| {
-        let (start, end) = (bytes.start.saturating_sub(leg.start), bytes.end - leg.start);
-        leg.group.pieces(leg.group.span(start..end.min(leg.group.bytes))).map(move |piece| {
-            let remote = remote.address.wrapping_add(piece.remote as usize);
-            (leg.local + piece.local as usize, remote, piece.len as usize)
-        })
-    })
-}
-
-/// The words of a table's legs, and for each whether its rows have to follow.
-fn table_head(mapped: &Mapped, cache: &Cache) -> (Vec<u64>, Vec<bool>) {
-    let (mut words, mut has_rows) = (Vec::new(), Vec::new());
-    let (mut next_rows, mut known) =
-        (mapped.stretch.legs.len() * TableLeg::WORDS, TinyMap::default());
-    for (leg, remote) in mapped.legs().zip(&cache.remotes) {
-        let (group, rows_before) = (leg.group, next_rows);
-        // Legs that share their rows share them on the device too.
-        let (rows, [first, gaps]) = known.get_or_insert_with(group.words().as_ptr(), || {
-            let strides = group.strides();
-            next_rows += if strides.is_none() { group.words().len() } else { 0 };
-            (strides.is_none().then_some(rows_before), strides.unwrap_or_default())
-        });
-        let bases = [leg.local as u64, remote.address as u64];
-        let [local, remote] = [0, 1]
-            .map(|side| bases[side].wrapping_add(group.origin[side]).wrapping_add(first[side]));
-        let (start, end, pieces) = (leg.start, leg.start + group.bytes, group.piece_count() as u64);
-        words.extend(TableLeg { local, remote, start, end, pieces, rows, gaps }.words());
-        has_rows.push(next_rows > rows_before);
-    }
-    (words, has_rows)
 }
 
 impl Drop for Launcher {

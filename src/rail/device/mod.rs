@@ -18,6 +18,7 @@ mod opener;
 mod operation;
 mod pages;
 mod stall_timer;
+mod table;
 
 pub(crate) use exporter::Exporter;
 pub(crate) use importer::Importer;

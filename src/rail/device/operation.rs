@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::{Mutex, OnceLock};
 
 use super::link::Mapping;
+use super::table::TableHead;
 use crate::device::{Device, Table};
 use crate::error::Error;
 use crate::plan::{Few, Group, Operation};
@@ -21,8 +22,8 @@ pub(crate) struct MappedStretch {
 /// The rail's state for one stretch. It keeps no mapping alive.
 #[derive(Debug, Default)]
 pub(crate) struct Cache {
-    /// Where each leg's remote segment was last found.
-    pub(super) remotes: Few<Mapping>,
+    /// The remote segments of each leg in turn.
+    pub(super) remotes: Few<RemoteSegment>,
     /// The link's stamp at which the first `checked` of `remotes` were valid.
     pub(super) stamp: (u64, u64),
     pub(super) checked: usize,
@@ -30,8 +31,26 @@ pub(crate) struct Cache {
     pub(super) has_asked: bool,
     pub(super) needs_kernel: bool,
     pub(super) table: Option<Table>,
-    /// Until the table is uploaded: the words of its legs, and for each leg whether its rows follow.
-    pub(super) head: (Vec<u64>, Vec<bool>),
+    /// Present until the table is uploaded.
+    pub(super) head: Option<TableHead>,
+}
+
+#[derive(Debug)]
+pub(super) struct RemoteSegment {
+    pub leg: usize,
+    pub segment: u32,
+    /// The remote offset, as the leg's pieces count them, at which the segment starts.
+    pub start: u64,
+    /// Where the segment was last found.
+    pub mapping: Mapping,
+}
+
+impl RemoteSegment {
+    /// Added to a piece's remote offset, with wrapping, to get its address.
+    #[inline]
+    pub fn base(&self) -> u64 {
+        (self.mapping.address as u64).wrapping_sub(self.start)
+    }
 }
 
 pub(crate) struct MappedLeg<'a> {
@@ -63,8 +82,40 @@ pub(crate) struct Mapped<'a> {
 }
 
 impl<'a> Mapped<'a> {
-    pub(super) fn legs(&self) -> impl Iterator<Item = MappedLeg<'a>> + Clone {
-        self.stretch.legs.clone().map(self.leg)
+    /// The stretch's remote segments, none of them found yet.
+    pub(super) fn remote_segments(&self) -> Few<RemoteSegment> {
+        let mut remotes = Few::with_capacity(self.stretch.legs.len());
+        for leg in self.stretch.legs.clone() {
+            (self.leg)(leg).group.remote_segments().for_each(|(segment, start)| {
+                remotes.push(RemoteSegment { leg, segment, start, mapping: Mapping::default() })
+            });
+        }
+        remotes
+    }
+
+    /// The legs that `remotes` belong to, each with its part of them.
+    pub(super) fn legs<'b>(
+        &self,
+        remotes: &'b [RemoteSegment],
+    ) -> impl Iterator<Item = (MappedLeg<'a>, &'b [RemoteSegment])> {
+        remotes.chunk_by(|a, b| a.leg == b.leg).map(|its| ((self.leg)(its[0].leg), its))
+    }
+
+    /// The local address, remote address and length of each of the operation's pieces.
+    pub(super) fn pieces(
+        &self,
+        remotes: &[RemoteSegment],
+    ) -> impl Iterator<Item = (usize, usize, usize)> {
+        let (bytes, first) = (&self.bytes, remotes.partition_point(|it| it.leg < self.first_leg));
+        let legs = self.legs(&remotes[first..]).take_while(|(leg, _)| leg.start < bytes.end);
+        legs.flat_map(|(MappedLeg { group, start, local, .. }, remotes)| {
+            let span =
+                group.span(bytes.start.saturating_sub(start)..group.bytes.min(bytes.end - start));
+            group.pieces_with_slots(span).map(move |(piece, slot)| {
+                let remote = remotes[slot].base().wrapping_add(piece.remote);
+                (local + piece.local as usize, remote as usize, piece.len as usize)
+            })
+        })
     }
 
     pub(super) fn refused(&self, refusal: Refusal) -> NotPosted {

@@ -149,7 +149,10 @@ impl Outgoing {
             (&job.peer.lanes[endpoint.opening.lane], job.peer.rail(endpoint.opening.lane));
         let (local, segments, queue) =
             (job.local(leg), leg.group.segments, &mut endpoint.queues[turn.queue]);
-        let Registration { descriptor, shift, .. } = local.key(segments.local_segment, lane.local);
+        let (Registration { descriptor, shift, .. }, remote) =
+            job.keys(leg, task.cursor.span, lane);
+        // Each piece of a spanning group can have other keys, and so takes a call of its own.
+        let is_spanning = leg.group.is_spanning();
         let start = local.segment(segments.local_segment).map_or(0, |segment| segment.address);
         let mut rma = Rma {
             operation: job.operation,
@@ -157,7 +160,7 @@ impl Outgoing {
             span: task.cursor.span,
             local: start.wrapping_add(shift),
             descriptor,
-            remote: job.remote(leg).key(segments.remote_segment, lane.remote),
+            remote,
             is_last: false,
         };
         let (rail, mut rest) = (ports.rail(port), task.cursor.span);
@@ -174,9 +177,9 @@ impl Outgoing {
                 rest,
                 attributes.tuning.operation_bytes as u64,
                 0,
-                attributes.max_pieces,
+                if is_spanning { 1 } else { attributes.max_pieces },
             );
-            (rma.span, rma.is_last) = (span, after.bytes() == 0);
+            (rma.span, rma.is_last) = (span, after.bytes() == 0 || is_spanning);
             let key = self.ops.insert(Op { task: id, turn, leg: number, span, stage: Stage::Rma });
             let is_sound = span.bytes() > checked_bytes
                 || checked_copy::can_read(rma.pieces().map(|(local, _, len)| (local, len)));
@@ -200,8 +203,8 @@ impl Outgoing {
                 break (Pause::Copy, None);
             }
             endpoint.in_stage[Stage::Rma as usize] += 1;
-            if posted.is_none() {
-                break (Pause::None, Some(key));
+            if posted.is_none() || is_spanning {
+                break (Pause::None, posted.is_none().then_some(key));
             }
         };
         task.cursor.advance(job, rest);

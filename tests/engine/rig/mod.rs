@@ -70,6 +70,13 @@ pub fn scattered(count: usize, len: usize) -> Vec<Piece> {
     places.into_iter().enumerate().map(piece).collect()
 }
 
+/// Pieces of `len` bytes that fill most of `size`, in random order on both sides.
+pub fn hopping(size: usize, len: usize) -> Vec<Piece> {
+    let mut pieces = scattered(size / (len + 8), len);
+    fastrand::Rng::with_seed(7).shuffle(&mut pieces);
+    pieces
+}
+
 #[track_caller]
 pub fn assert_same(found: &[u8], expected: &[u8]) {
     if found != expected {
