@@ -29,19 +29,18 @@ pub(super) fn threads(settings: &Settings) -> Threads {
     }
 }
 
-/// Two fifths of the CPUs that this process may use, or of its share of the node if that is less. With
-/// half, two engines on the same CPUs would leave none to the model's own threads.
+/// Half the CPUs that this process may use, or half its share of the node if that is less.
 fn fair_share(allowed: usize, online: usize, ranks: Option<&str>) -> usize {
     let ranks = ranks.and_then(|ranks| ranks.trim().split(['(', ',']).next()?.parse().ok());
-    (2 * allowed.min(online / ranks.unwrap_or(1).max(1)) + 2) / 5
+    allowed.min(online / ranks.unwrap_or(1).max(1)) / 2
 }
 
 #[test]
-fn ranks_on_one_node_take_less_than_half_of_it_between_them() {
-    assert_eq!(fair_share(64, 64, None), 26);
-    assert_eq!(fair_share(64, 64, Some("8")), 3);
-    assert_eq!(fair_share(64, 64, Some("8(x2),4")), 3);
+fn ranks_on_one_node_take_half_of_it_between_them() {
+    assert_eq!(fair_share(64, 64, None), 32);
+    assert_eq!(fair_share(64, 64, Some("8")), 4);
+    assert_eq!(fair_share(64, 64, Some("8(x2),4")), 4);
     assert_eq!(fair_share(7, 64, Some("8")), 3);
-    assert_eq!(fair_share(16, 64, Some("0")), 6);
+    assert_eq!(fair_share(16, 64, Some("0")), 8);
     assert_eq!(fair_share(2, 64, Some("many")), 1);
 }

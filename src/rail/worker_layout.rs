@@ -24,6 +24,8 @@ pub(crate) enum Threads {
 pub(super) struct WorkerLayout {
     /// The number of workers other than worker 0.
     workers: usize,
+    /// How many of those have streams on the NICs.
+    streaming: usize,
     nics: usize,
     /// The NICs move the bytes themselves, so that one stream fills each.
     offloaded: bool,
@@ -41,16 +43,21 @@ impl WorkerLayout {
             Threads::AtMost(limit) => limit.clamp(1, useful),
             Threads::Exactly(count) => count.clamp(1, most),
         };
-        Self { workers, nics, offloaded }
+        // A stream keeps a thread busy at both ends. If those share their CPUs, the model needs some left.
+        let streaming = match threads {
+            Threads::AtMost(limit) if !offloaded => workers.min(limit - limit / 4).max(1),
+            _ => workers,
+        };
+        Self { workers: if same_host { workers } else { streaming }, streaming, nics, offloaded }
     }
 
     /// The worker of each stream on a NIC. Only the first stream is essential.
     pub fn streams(&self, nic: usize) -> Vec<usize> {
         let each = if self.offloaded { 1 } else { MAX_STREAMS / self.nics };
-        match each.max(1).min(self.workers) {
+        match each.max(1).min(self.streaming) {
             0 => vec![0],
             each => {
-                let bulk = (0..each).map(|stream| 1 + (nic * each + stream) % self.workers);
+                let bulk = (0..each).map(|stream| 1 + (nic * each + stream) % self.streaming);
                 bulk.chain((!self.offloaded).then_some(0)).collect()
             }
         }
@@ -96,6 +103,14 @@ mod tests {
         let all = vec![1, 2, 3, 4, 5, 6, 7, 8, 0];
         assert_eq!(layout(Threads::AtMost(32), 2, false), (vec![all.clone(); 2], all));
         assert_eq!(layout(Threads::Exactly(8), 8, false).0[5], [3, 4, 0]);
+    }
+
+    #[test]
+    fn streams_take_three_quarters_of_a_share_that_was_not_asked_for() {
+        let (streams, copiers) = layout(Threads::AtMost(8), 1, false);
+        assert_eq!((&streams[0][..], copiers.len()), (&[1, 2, 3, 4, 5, 6, 0][..], 9));
+        assert_eq!(layout(Threads::Exactly(8), 1, false).0[0].len(), 9);
+        assert_eq!(WorkerLayout::new(Threads::AtMost(8), 1, false, false).dedicated_worker(), 7);
     }
 
     #[test]
