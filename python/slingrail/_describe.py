@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import _native, _storage, _streams
@@ -40,6 +40,14 @@ def flatten(tensors: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[st
         items = dict(zip(tensors, _storage.parameters_for(tensors.values()), strict=True)).items()
     for key, value in items:
         yield from flatten(value, f"{prefix}.{key}" if prefix else str(key), depth + 1)
+
+
+def is_of_a_model(tensors: Any, flattened: Iterable[Any]) -> bool:
+    """Whether `tensors` is a state dict, or a collection with parameters."""
+    return isinstance(tensors, Mapping | list | tuple) and any(
+        hasattr(tensors, "_metadata") or isinstance(it, sys.modules["torch"].nn.Parameter)
+        for it in flattened
+    )
 
 
 def _is_a(tensor: object, library: str, kind: str) -> bool:

@@ -1,6 +1,7 @@
 """The engine."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from . import _arguments, _events, _native, _process
@@ -91,15 +92,24 @@ class Engine(Closing):
 
         If there are none, it waits for up to `timeout` seconds, or for ever if that is `None`.
         """
-        return [Notification(*it) for it in self._native.notifications(_arguments.seconds(timeout))]
+        return self._take(self._native.notifications, _arguments.seconds(timeout))
 
     async def next_notifications(self) -> list[Notification]:
         """As `notifications(timeout=None)`, for asyncio. Cancelling the task loses none."""
         while True:
             with _events.awaiting(self._number) as event:
-                if arrived := self._native.watch_notifications(self._number):
-                    return [Notification(*it) for it in arrived]
+                if arrived := self._take(self._native.watch_notifications, self._number):
+                    return arrived
                 await event.wait()
+
+    def _take(self, collect: Callable[..., None], argument: float) -> list[Notification]:
+        taken: list[tuple[str, bytes]] = []
+        try:
+            collect(argument, taken)
+            return [Notification(*it) for it in taken]
+        except BaseException:  # Such as Ctrl-C, which must lose none.
+            self._native.put_back(taken)
+            raise
 
     @property
     def rails(self) -> dict[str, dict[str, int]]:

@@ -4,9 +4,9 @@ import time
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from . import _arguments, _events, _native, _storage
+from . import _arguments, _events, _models, _native, _storage
 from ._closing import Resource
-from ._describe import Description, describe, flatten
+from ._describe import Description, describe, flatten, is_of_a_model
 from ._errors import ArgumentError, MovedError
 from ._streams import After, Framework, to_follow
 
@@ -24,6 +24,8 @@ class Registration(Resource):
         self.frameworks: dict[Hashable, Framework] = {}
         # Each PyTorch tensor, with the address and the strides that it had.
         self.movable: dict[str, tuple[Any, int, tuple[int, ...]]] = {}
+        # Where a model holds them.
+        self._slots: dict[str, _models.Slot] = {}
         # The error message, if the registration has closed because a tensor moved.
         self.moved: str | None = None
         self._guards: set[_storage.Guard] = set()
@@ -44,6 +46,9 @@ class Registration(Resource):
                 self.frameworks[it.framework.key] = it.framework
             if it.is_movable:
                 self.movable[name] = tensor, it.address, tensor.stride()
+        movable = {name: it[0] for name, it in self.movable.items()}
+        if is_of_a_model(tensors, movable.values()):
+            self._slots = _models.find_slots(movable)
         self.registry.add(self)
         _native.synchronize(*to_follow(list(self.frameworks.values()), after))
         self.check(())
@@ -56,11 +61,14 @@ class Registration(Resource):
 
     def look_for_moves(self, names: Iterable[str]) -> None:
         """Compares addresses: a guard misses `param.data = ...` if the old storage lives on."""
-        movable = self.movable
+        movable, slots = self.movable, self._slots
         for name in names if movable else ():
             tensor, address, strides = movable[name]
             if tensor.data_ptr() != address or tensor.stride() != strides:
                 self.on_moved(name, _storage.NEW_DATA)
+                break
+            if name in slots and slots[name].has_left():
+                self.on_moved(name, _storage.REPLACED)
                 break
 
     def check(self, names: Iterable[str]) -> None:
@@ -83,7 +91,7 @@ class Registration(Resource):
         self.registry.remove(self)
         for guard in list(self._guards):
             guard.release(self)
-        self.members, self.frameworks, self.movable = {}, {}, {}
+        self.members, self.frameworks, self.movable, self._slots = {}, {}, {}, {}
 
 
 class Selection:

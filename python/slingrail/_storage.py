@@ -22,6 +22,7 @@ _MOVES = {
     "_swap_data_ptr_": "its storage was given other memory",
 }
 NEW_DATA = "it was given other data"
+REPLACED = "its module was given another in its place"
 
 
 class Listener(Protocol):
@@ -146,6 +147,19 @@ def guard(tensor: Any, listener: Listener, name: str) -> Guard:
     return found
 
 
+# By a module's id and a name in it, the guard and the place of a registered tensor that it has held.
+_slots: dict[int, dict[str, tuple[Guard, object]]] = {}
+
+
+def watch_slot(module: Any, name: str, tensor: Any) -> None:
+    """Has the tensor's guard told if the module is given another of that name."""
+    if id(module) not in _slots:
+        _slots[id(module)] = {}
+        weakref.finalize(module, _slots.pop, id(module), None).atexit = False
+    if found := _guards.get(tensor.untyped_storage()._cdata):
+        _slots[id(module)][name] = found, place(tensor)
+
+
 @functools.cache
 def _watch_modules() -> None:
     torch = _torch()
@@ -155,18 +169,21 @@ def _watch_modules() -> None:
             return
         try:
             old = getattr(module, slots)[name]
-            found = _guards[old.untyped_storage()._cdata]
+            found, old_place = _guards[old.untyped_storage()._cdata], place(old)
         except (AttributeError, KeyError, RuntimeError, ValueError):
-            return
-        if new is None or _place(new) != _place(old):
-            found.announce("its module was given another in its place")
+            # The old one may have been deleted first.
+            if (watched := _slots.get(id(module), {}).get(name)) is None:
+                return
+            found, old_place = watched
+        if new is None or place(new) != old_place:
+            found.announce(REPLACED)
 
     hooks = torch.nn.modules.module
     hooks.register_module_parameter_registration_hook(functools.partial(on_assigned, "_parameters"))
     hooks.register_module_buffer_registration_hook(functools.partial(on_assigned, "_buffers"))
 
 
-def _place(tensor: Any) -> object:
+def place(tensor: Any) -> object:
     try:
         return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
     except (RuntimeError, ValueError):
@@ -184,5 +201,5 @@ def parameters_for(aliases: Iterable[Any]) -> list[Any]:
     for kind in kinds:
         kinds += kind.__subclasses__()
     wanted = set(kinds)
-    found = {_place(it): it for it in gc.get_objects() if type(it) in wanted}
-    return [found.get(_place(it), it) if type(it) is torch.Tensor else it for it in aliases]
+    found = {place(it): it for it in gc.get_objects() if type(it) in wanted}
+    return [found.get(place(it), it) if type(it) is torch.Tensor else it for it in aliases]

@@ -66,9 +66,9 @@ def unfetched(reference: Any) -> list[Any]:
     """
     ray.wait([reference], fetch_local=False)
     manager = ray._private.worker.global_worker.rdt_manager
-    if manager.is_managed_object(reference.hex()) and not manager.wait_for_tensor_transport_metadata(
-        reference.hex(), _METADATA_SECONDS
-    ):
+    name = reference.hex()
+    is_managed = manager.is_managed_object(name)
+    if is_managed and not manager.wait_for_tensor_transport_metadata(name, _METADATA_SECONDS):
         ray.get(reference)  # The method has failed, and this raises its error.
     return [reference]
 

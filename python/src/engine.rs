@@ -1,16 +1,18 @@
 //! Engines and peers.
 
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use slingrail::{Counters, Notification, Settings};
 
 use crate::closable::Closable;
 use crate::errors::Result;
 use crate::events::CompletionWaker;
+use crate::lock;
 use crate::streams::{self, RawStream};
 use crate::transfer::{SIGNAL_INTERVAL, duration};
 
@@ -29,13 +31,32 @@ fn named(counters: Counters) -> HashMap<&'static str, u64> {
 /// Each notification's sender and message.
 type Pairs = Vec<(String, Vec<u8>)>;
 
-fn pairs(notifications: Vec<Notification>) -> Pairs {
-    notifications.into_iter().map(|it| (it.sender, it.message)).collect()
+#[derive(Default)]
+struct Collecting {
+    /// That of all who await the notifications.
+    waker: OnceLock<Waker>,
+    /// Notifications whose caller was interrupted. The lock is taken only with the GIL held.
+    put_back: Mutex<Pairs>,
 }
 
-/// The waker is that of all who await its notifications.
 #[pyclass(frozen)]
-pub struct Engine(pub Closable<slingrail::Engine>, OnceLock<Waker>);
+pub struct Engine(pub Closable<slingrail::Engine>, Collecting);
+
+impl Engine {
+    fn take(
+        &self,
+        py: Python,
+        taken: &Bound<PyList>,
+        collect: impl FnOnce(&slingrail::Engine) -> slingrail::Result<Vec<Notification>> + Send,
+    ) -> Result<()> {
+        let mut pairs = std::mem::take(&mut *lock(&self.1.put_back));
+        if pairs.is_empty() {
+            let arrived = py.detach(|| Result::Ok(collect(&*self.0.get()?)?))?;
+            pairs.extend(arrived.into_iter().map(|it| (it.sender, it.message)));
+        }
+        Ok(pairs.into_iter().try_for_each(|pair| taken.append(pair))?)
+    }
+}
 
 #[pymethods]
 impl Engine {
@@ -44,7 +65,7 @@ impl Engine {
         let mut settings = Settings::default();
         given.iter().try_for_each(|(name, value)| settings.set(name, value))?;
         let engine = py.detach(|| slingrail::Engine::new(name, settings))?;
-        Ok(Self(Closable::new(engine, "the engine has"), OnceLock::new()))
+        Ok(Self(Closable::new(engine, "the engine has"), Collecting::default()))
     }
 
     fn metadata(&self) -> Result<Vec<u8>> {
@@ -69,31 +90,38 @@ impl Engine {
         Ok(Peer(Closable::new(peer, "the peer has")))
     }
 
-    /// Waits for up to `seconds` if there are none.
-    fn notifications(&self, py: Python, seconds: f64) -> Result<Pairs> {
+    /// Waits for up to `seconds` if there are none. They are added to `taken` and not returned, since
+    /// a signal handler's exception would drop a result.
+    fn notifications(&self, py: Python, seconds: f64, taken: &Bound<PyList>) -> Result<()> {
         if seconds <= 0.0 {
-            return py.detach(|| Ok(pairs(self.0.get()?.notifications())));
+            return self.take(py, taken, |engine| Ok(engine.notifications()));
         }
         let (timeout, began) = (duration(seconds), Instant::now());
         loop {
             let left = timeout.saturating_sub(began.elapsed());
-            let arrived = py.detach(|| {
-                Result::Ok(self.0.get()?.wait_for_notifications(left.min(SIGNAL_INTERVAL))?)
+            self.take(py, taken, |engine| {
+                engine.wait_for_notifications(left.min(SIGNAL_INTERVAL))
             })?;
-            if !arrived.is_empty() || left <= SIGNAL_INTERVAL {
-                return Ok(pairs(arrived));
+            if !taken.is_empty() || left <= SIGNAL_INTERVAL {
+                return Ok(());
             }
             py.check_signals()?;
         }
     }
 
     /// If there are none, `number` is among the events once there are. It is the same at each call.
-    fn watch_notifications(&self, py: Python, number: u64) -> Result<Pairs> {
-        let waker = self.1.get_or_init(|| Arc::new(CompletionWaker(number)).into());
-        py.detach(|| match self.0.get()?.poll_notifications(waker) {
-            Poll::Ready(arrived) => Ok(pairs(arrived?)),
+    fn watch_notifications(&self, py: Python, number: u64, taken: &Bound<PyList>) -> Result<()> {
+        let waker = self.1.waker.get_or_init(|| Arc::new(CompletionWaker(number)).into());
+        self.take(py, taken, |engine| match engine.poll_notifications(waker) {
+            Poll::Ready(arrived) => arrived,
             Poll::Pending => Ok(Vec::new()),
         })
+    }
+
+    /// The next call takes these first.
+    fn put_back(&self, taken: Pairs) {
+        lock(&self.1.put_back).splice(..0, taken);
+        self.1.waker.get().into_iter().for_each(Waker::wake_by_ref);
     }
 
     fn rails(&self, py: Python) -> Result<Vec<(String, HashMap<&'static str, u64>)>> {

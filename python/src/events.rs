@@ -114,7 +114,13 @@ pub fn open_events(threshold: u8) -> Result<Option<RawFd>> {
 }
 
 #[pyfunction]
-pub fn take_events() -> (Vec<(u8, String)>, Vec<u64>) {
+pub fn take_lines() -> Vec<(u8, String)> {
+    std::mem::take(&mut queue().lines)
+}
+
+/// The numbers that have been woken, and whether lines wait too.
+#[pyfunction]
+pub fn take_events() -> (Vec<u64>, bool) {
     let Queue { lines, ended, .. } = &mut *queue();
-    (std::mem::take(lines), std::mem::take(ended))
+    (std::mem::take(ended), !lines.is_empty())
 }

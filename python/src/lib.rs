@@ -28,7 +28,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         engine::{Engine, Peer},
-        events::{open_events, take_events},
+        events::{open_events, take_events, take_lines},
         foreign::{DLPack, buffer_address},
         fork::after_fork,
         memory::{Arena, allocator_functions},

@@ -272,6 +272,7 @@ impl Control {
 
     fn start(&mut self, job: Arc<Job>, note: Option<Vec<u8>>, trigger: Option<Trigger>) {
         match self.sessions.schedule(job.peer.metadata.instance) {
+            Some(_) if self.context.is_closing => job.finish(Err(Error::Closed)),
             Some(session) => session.start(job, note, trigger, &mut self.context),
             None => job.finish(Err(Error::Cancelled(Job::PEER_REMOVED))),
         }
@@ -300,6 +301,9 @@ impl Control {
         note: Vec<u8>,
         trigger: Option<Trigger>,
     ) -> Result<()> {
+        if self.context.is_closing {
+            return Err(Error::Closed);
+        }
         self.sessions
             .with(peer_info.metadata.instance, |session| {
                 session.notify(note, trigger, &mut self.context)

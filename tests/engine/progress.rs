@@ -22,6 +22,7 @@ rig::tests![
     a_waker_that_panics_does_not_cut_a_deregistration_short,
     a_waker_may_block_and_call_the_engine,
     a_log_that_blocks_holds_up_nothing,
+    a_notification_that_is_accepted_beside_a_close_arrives,
     exit_does_not_wait_for_a_thread_that_closes_for_ever,
 ];
 
@@ -191,6 +192,18 @@ fn a_log_that_blocks_holds_up_nothing() {
     assert!((1..200).contains(&b.notifications().len()));
     drop(blocked);
     eventually("the warning is written", || rig::warnings("nobody collects") == 1);
+}
+
+fn a_notification_that_is_accepted_beside_a_close_arrives() {
+    for _ in 0..10 {
+        let (a, b) = (engine("a", &[]), engine("b", &[]));
+        let peer = a.add_peer(&b.metadata()).unwrap();
+        let sender =
+            thread::spawn(move || (0..100_000).take_while(|_| peer.notify(b"n").is_ok()).count());
+        let first = b.wait_for_notifications(NEVER).unwrap().len();
+        drop(a);
+        assert_eq!(sender.join().unwrap(), first + b.notifications().len());
+    }
 }
 
 fn exit_does_not_wait_for_a_thread_that_closes_for_ever() {

@@ -1,5 +1,6 @@
 """Whatever a framework does to a registered tensor, no other memory is touched, and none is stale."""
 
+import copy
 import gc
 import weakref
 
@@ -30,7 +31,19 @@ def replace(model):
     model.weight = torch.nn.Parameter(model.weight.detach().clone())
 
 
+def delete_and_replace(model):
+    del model.weight
+    model.weight = torch.nn.Parameter(torch.ones(64, 64))
+
+
+def clear_and_replace(model):
+    model.weight = None
+    model.weight = torch.nn.Parameter(torch.ones(64, 64))
+
+
 MOVES = {
+    "a deleted parameter": delete_and_replace,
+    "a cleared parameter": clear_and_replace,
     "new data": lambda model: setattr(model.weight, "data", model.weight.data.clone()),
     "a cast": lambda model: model.double(),
     "set_": lambda model: model.weight.requires_grad_(False).set_(torch.ones(64, 64)),
@@ -178,3 +191,35 @@ def test_a_compiled_module_may_assign_a_buffer_while_others_are_registered(engin
     with engines[0].register(torch.ones(1)):
         counter = torch.compile(Counter(), backend="eager", fullgraph=True)
         assert [counter().item() for _ in range(2)] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        lambda model: model.__setitem__(0, torch.nn.BatchNorm1d(4)),
+        lambda model: model[0]._parameters.update(weight=torch.nn.Parameter(torch.ones(4))),
+        lambda model: model.to("meta").to_empty(device="cpu"),
+        lambda model: model[0]._buffers.update(running_mean=torch.ones(4)),
+        lambda model: model.__delitem__(0),
+    ],
+)
+def test_a_tensor_that_leaves_its_model_is_noticed_at_the_next_call(join, leave):
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(4))
+    local, remote = join(model.state_dict(), copy.deepcopy(model).state_dict())
+    local.write(remote).wait()
+    leave(model)
+    with pytest.raises(slingrail.MovedError, match="was given another"):
+        local.write(remote)
+
+
+def test_a_tensor_that_moves_within_its_model_or_outlives_it_stays_registered(join):
+    model, theirs = torch.nn.Sequential(torch.nn.Linear(4, 4, bias=False)), torch.zeros(4, 4)
+    local, remote = join(model.state_dict(), {"0.weight": theirs})
+    model[0] = torch.nn.Sequential(torch.nn.ReLU(), model[0])
+    torch.nn.init.ones_(model[0][1].weight)
+    local.write(remote).wait()
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    local.write(remote).wait()
+    assert alive() is None and theirs.all()

@@ -5,6 +5,7 @@ import logging
 import os
 import resource
 import signal
+import sys
 import threading
 
 import pytest
@@ -161,3 +162,55 @@ def test_closing_ends_the_waits_for_notifications(engines):
         return await asyncio.gather(*waits, return_exceptions=True)
 
     assert [type(it) for it in asyncio.run(main())] == [slingrail.ClosedError] * 2
+
+
+def test_an_interrupted_wait_loses_no_notification(engines):
+    a, b = engines
+    peer, sent = a.connect(b.metadata), [b"%d" % number for number in range(500)]
+
+    class Interrupt(Exception):
+        pass
+
+    def raise_after_the_native_call(_frame, event, function):
+        if event == "c_return" and function.__name__ == "notifications":
+            raise Interrupt
+
+    for message in sent:
+        peer.notify(message)
+    a._native.flush()
+    sys.setprofile(raise_after_the_native_call)
+    with pytest.raises(Interrupt):
+        b.notifications(timeout=60)
+    peer.notify(b"later")
+    found = b.notifications() + b.notifications(timeout=60)
+    assert [it.message for it in found] == [*sent, b"later"]
+
+
+def test_a_log_handler_that_blocks_holds_up_no_await():
+    entered, release = threading.Event(), threading.Event()
+
+    class Blocks(logging.Handler):
+        def emit(self, _):
+            entered.set()
+            release.wait(120)
+
+    async def main():
+        threading.Timer(0.05, own.notify, [b"awaited"]).start()
+        return await asyncio.wait_for(other.next_notifications(), 60)
+
+    settings = {"notification_limit": "4KiB", "notification_overflow": "drop_oldest"}
+    with (
+        slingrail.Engine("full", provider="shm", **settings) as full,
+        slingrail.Engine("other", provider="shm") as other,
+    ):
+        peer, own = other.connect(full.metadata), other.connect(other.metadata)
+        logging.getLogger("slingrail").addHandler(handler := Blocks())
+        try:
+            for _ in range(100):
+                peer.notify(bytes(100))
+                other._native.flush()
+            assert entered.wait(60)
+            assert asyncio.run(main()) == [("other", b"awaited")]
+        finally:
+            release.set()
+            logging.getLogger("slingrail").removeHandler(handler)
