@@ -47,6 +47,22 @@ pub enum Error {
     #[error("{0}")]
     InvalidArgument(String),
 
+    /// A tensor's name, shape, type or pages differ between the two sides. Nothing has moved.
+    #[error("{0}")]
+    Mismatch(String),
+
+    #[error("there is no tensor {0:?}")]
+    UnknownTensor(String),
+
+    #[error("the index does not fit {name:?}, of shape {shape:?}")]
+    IndexOutOfRange { name: String, shape: Vec<usize> },
+
+    #[error("the tensors have been closed")]
+    TensorsClosed,
+
+    #[error("tensor {name:?}: {cause}")]
+    Registration { name: String, cause: Box<Error> },
+
     #[error("unusable metadata: {0}")]
     Metadata(String),
 

@@ -48,6 +48,7 @@ mod settings;
 mod simulation;
 mod status;
 mod sys;
+pub mod tensor;
 pub mod vmm;
 mod wire;
 mod worker;
@@ -55,7 +56,7 @@ mod worker;
 pub use device::{Device, DeviceBuffer, DeviceError, Memory, Runtime, RuntimeInfo};
 pub use engine::{
     Descriptor, Engine, Heap, HostBuffer, Path, Peer, RailInfo, Region, RemoteRegion, Repeat, Slot,
-    Transfer,
+    Transfer, wait_all,
 };
 pub use error::{Error, Result};
 pub use plan::{Operation, Pattern};

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 /// Each module may use only those after it.
-const ORDER: [&str; 20] = [
+const ORDER: [&str; 21] = [
     "nixl",
     "diagnostics",
     "simulation",
+    "tensor",
     "engine",
     "progress",
     "control",

@@ -34,7 +34,7 @@ from ._errors import (
 )
 from ._peer import Peer
 from ._tensors import RemoteTensors, TensorInfo, Tensors
-from ._transfer import Transfer
+from ._transfer import Transfer, wait_all
 
 __version__: str = _native.VERSION
 
@@ -63,4 +63,5 @@ __all__ = [
     "Transfer",
     "UnknownNameError",
     "WaitTimeoutError",
+    "wait_all",
 ]

@@ -10,7 +10,8 @@ from ._closing import Closing, when_collected
 from ._peer import Peer
 from ._registration import Registration, Selection
 from ._streams import After
-from ._tensors import Owner, RemoteTensors, Tensors
+from ._tensors import Owner, Pairs, RemoteTensors, Tensors, checked_pairs, start
+from ._transfer import Transfer
 
 
 class Notification(NamedTuple):
@@ -82,10 +83,24 @@ class Engine(Closing):
     def load(self, metadata: bytes) -> RemoteTensors:
         """The tensors with this `Tensors.metadata`. Their peer is connected, unless it has been."""
         metadata = _arguments.binary("metadata", metadata)
-        peer = self.connect(engine := _native.engine_of(metadata))
-        return RemoteTensors(
-            _native.Remote(peer._native, metadata, engine in _process.engines), peer
-        )
+        peer = self.connect(_native.engine_of(metadata))
+        return RemoteTensors(_native.Remote(peer._native, metadata), peer)
+
+    def read(
+        self, pairs: Pairs, *, notify: bytes | None = None, after: After = None, post: bool = True
+    ) -> Transfer:
+        """Starts one transfer for all the pairs `(ours, theirs)`, each as `ours.read(theirs)`.
+
+        Ours may be views of several registrations. Theirs are all of one peer, which gets `notify`
+        once every pair has been delivered.
+        """
+        return start(False, checked_pairs(pairs, self._open), None, notify, after, post)
+
+    def write(
+        self, pairs: Pairs, *, notify: bytes | None = None, after: After = None, post: bool = True
+    ) -> Transfer:
+        """As `read`, with each pair as `ours.write(theirs)`."""
+        return start(True, checked_pairs(pairs, self._open), None, notify, after, post)
 
     def notifications(self, timeout: Timeout = 0) -> list[Notification]:
         """Takes the notifications that have arrived, each sender's in order.

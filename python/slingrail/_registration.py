@@ -114,6 +114,20 @@ class Selection:
         return filter(None, map(self.registration.frameworks.get, self._keys))
 
 
+class Selections:
+    """The selections of a list of pairs, which act as one."""
+
+    def __init__(self, selections: Iterable[Selection]) -> None:
+        self._all = set(selections)
+
+    def check(self) -> None:
+        for selection in self._all:
+            selection.check()
+
+    def frameworks(self) -> Iterable[Framework]:
+        return {it.key: it for selection in self._all for it in selection.frameworks()}.values()
+
+
 class Registry:
     """An engine's open registrations. A notification may refer to any of them."""
 

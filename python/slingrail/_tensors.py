@@ -1,5 +1,6 @@
 """Named tensors in registered memory, ours and a peer's."""
 
+from collections.abc import Iterable
 from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -7,7 +8,7 @@ from . import _arguments, _native
 from ._closing import Closing, Handle, Resource, when_collected
 from ._errors import ArgumentError
 from ._peer import Peer
-from ._registration import Registration, Selection
+from ._registration import Registration, Selection, Selections
 from ._streams import After, to_follow
 from ._transfer import Transfer
 
@@ -148,18 +149,62 @@ class Tensors(Closing):
             raise _arguments.wrong_type("`remote`", "what Engine.load gives", remote)
         if ours is None and theirs is not None:
             raise ArgumentError("`remote_pages` needs `pages`")
-        if not post and (notify is not None or after is not None):
-            raise ArgumentError("with post=False, give `notify` and `after` to Transfer.post")
         pages = None
         if ours is not None:
             here = _arguments.pages(ours)
             there = here if theirs is None else _arguments.pages(theirs)
             pages = _arguments.integer("`axis`", axis), here, there
-        self._selection.registration.check(())
-        native = self._native.prepare(writes, remote.peer._native, remote._native, pages)
-        resources = self._owner.opened, self._resource, remote.peer._resource
-        transfer = Transfer(native, self._selection, writes, resources, (self._owner, remote.peer))
-        return transfer.post(notify, after=after) if post else transfer
+        return start(writes, [(self, remote)], pages, notify, after, post)
 
     def __repr__(self) -> str:
         return f"<slingrail.Tensors: {len(self.info)}>"
+
+
+Pairs: TypeAlias = Iterable[tuple[Tensors, RemoteTensors]]
+
+
+def checked_pairs(given: Any, engine: Resource) -> list[tuple[Tensors, RemoteTensors]]:
+    takes = "a list of (Tensors, RemoteTensors)"
+    try:
+        pairs = [(ours, theirs) for ours, theirs in given]
+    except (TypeError, ValueError):
+        raise _arguments.wrong_type("`pairs`", takes, given) from None
+    if not pairs:
+        raise ArgumentError("`pairs` is empty, so it names no peer; use Peer.notify instead")
+    for ours, theirs in pairs:
+        if not isinstance(ours, Tensors) or not isinstance(theirs, RemoteTensors):
+            wrong = theirs if isinstance(ours, Tensors) else ours
+            raise _arguments.wrong_type("each pair", "(Tensors, RemoteTensors)", wrong)
+        if ours._owner.opened is not engine:
+            raise ArgumentError("a pair's own tensors are registered with another engine")
+        if theirs.peer is not pairs[0][1].peer:
+            raise ArgumentError(
+                f"one transfer has one peer, not {pairs[0][1].peer.name!r} and "
+                f"{theirs.peer.name!r}; start one for each, and use slingrail.wait_all"
+            )
+    return pairs
+
+
+def start(
+    writes: bool,
+    pairs: list[tuple[Tensors, RemoteTensors]],
+    pages: Any,
+    notify: bytes | None,
+    after: After,
+    post: bool,
+) -> Transfer:
+    """Plans one transfer for pairs of one engine and one peer."""
+    if not post and (notify is not None or after is not None):
+        raise ArgumentError("with post=False, give `notify` and `after` to Transfer.post")
+    first, peer = pairs[0][0], pairs[0][1].peer
+    owners = {ours._resource: ours._owner for ours, _ in pairs}
+    for ours, _ in pairs:
+        ours._selection.registration.check(())
+    natives = [(ours._native, theirs._native) for ours, theirs in pairs]
+    native = _native.prepare(writes, peer._native, natives, pages)
+    selection = (
+        first._selection if len(pairs) == 1 else Selections(it._selection for it, _ in pairs)
+    )
+    resources = first._owner.opened, *owners, peer._resource
+    transfer = Transfer(native, selection, writes, resources, (owners, peer))
+    return transfer.post(notify, after=after) if post else transfer

@@ -1,14 +1,15 @@
 """A planned transfer."""
 
 import functools
-from collections.abc import Generator
+import time
+from collections.abc import Generator, Iterable
 from typing import Any
 
 from . import _arguments, _events, _native
 from ._arguments import Timeout
 from ._closing import Handle, Resource
-from ._errors import WaitTimeoutError
-from ._registration import Selection
+from ._errors import Error, WaitTimeoutError
+from ._registration import Selection, Selections
 from ._streams import After, Stream, raw, to_follow
 
 # For each transfer, the resources whose `close` waits for it, and the handles that it needs. This
@@ -33,7 +34,7 @@ class Transfer(Handle):
     def __init__(
         self,
         native: _native.Transfer,
-        selection: Selection,
+        selection: Selection | Selections,
         writes: bool,
         resources: tuple[Resource, ...],
         handles: object,
@@ -125,3 +126,24 @@ class Transfer(Handle):
                 return
             del _events.waiters[number]
         _forget(native)
+
+
+def wait_all(transfers: Iterable[Transfer], timeout: Timeout = None) -> None:
+    """Waits until all the transfers have ended, and then raises the first failure in the list.
+
+    `timeout` is for them all. After it, which is a `WaitTimeoutError`, or Ctrl-C, they go on.
+    """
+    seconds = _arguments.seconds(timeout)
+    listed = list(transfers) if isinstance(transfers, Iterable) else None
+    if listed is None or not all(isinstance(it, Transfer) for it in listed):
+        raise _arguments.wrong_type("`transfers`", "a list of transfers", transfers)
+    deadline, failure = time.monotonic() + seconds, None
+    for transfer in listed:
+        try:
+            transfer.wait(deadline - time.monotonic())
+        except WaitTimeoutError:
+            raise WaitTimeoutError(f"a transfer is still running after {seconds} s") from failure
+        except Error as error:
+            failure = failure or error
+    if failure:
+        raise failure

@@ -12,10 +12,6 @@ pub enum Failure {
     Python(PyErr),
 }
 
-pub fn mismatch(message: String) -> Failure {
-    Failure::Ours("MismatchError", message)
-}
-
 pub fn invalid(message: String) -> Failure {
     Failure::Ours("ArgumentError", message)
 }
@@ -24,23 +20,23 @@ pub fn closed(what: &str) -> Failure {
     Failure::Ours("ClosedError", format!("{what} been closed"))
 }
 
-impl Failure {
-    pub fn about(self, tensor: &str) -> Self {
-        match self {
-            Self::Ours(class, message) => Self::Ours(class, format!("{tensor:?}: {message}")),
-            other => other,
-        }
-    }
-}
-
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
+        if let Error::Registration { name, cause } = error {
+            return match Self::from(*cause) {
+                Self::Ours(class, message) => Self::Ours(class, format!("{name:?}: {message}")),
+                other => other,
+            };
+        }
         let class = match error {
             Error::Setting { .. }
             | Error::UnknownSetting(_)
             | Error::Topology(_)
             | Error::Profile(_) => "SettingError",
             Error::InvalidArgument(_) | Error::Limit { .. } => "ArgumentError",
+            Error::Mismatch(_) => "MismatchError",
+            Error::UnknownTensor(_) => "UnknownNameError",
+            Error::IndexOutOfRange { .. } => "OutOfRangeError",
             Error::Metadata(_) => "MetadataError",
             Error::Device(_) | Error::StagingForbidden(_) | Error::StreamDeadlock => "DeviceError",
             Error::Library(_)
@@ -52,7 +48,7 @@ impl From<Error> for Failure {
             Error::Refused { .. } => "RefusedError",
             Error::NotificationsFull(_) => "NotificationsFullError",
             Error::Cancelled(_) => "CancelledError",
-            Error::Closed => "ClosedError",
+            Error::Closed | Error::TensorsClosed => "ClosedError",
             _ => "Error",
         };
         Self::Ours(class, error.to_string())

@@ -8,11 +8,7 @@ mod errors;
 mod events;
 mod foreign;
 mod fork;
-mod layout;
 mod memory;
-mod overlap;
-mod pages;
-mod plan;
 mod streams;
 mod tensors;
 mod transfer;
@@ -33,7 +29,7 @@ mod _native {
         fork::after_fork,
         memory::{Arena, allocator_functions},
         streams::{new_stream, synchronize},
-        tensors::{Remote, Tensors, engine_of},
+        tensors::{Remote, Tensors, engine_of, prepare},
         transfer::{Transfer, finish},
     };
 

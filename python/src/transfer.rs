@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use slingrail::Error;
+use slingrail::tensor::RemoteTensors;
 
 use crate::errors::{Failure, Result};
 use crate::events::CompletionWaker;
 use crate::fork::ProcessLocal;
-use crate::layout::Layouts;
 use crate::streams::{self, RawStream};
 
 /// How often a wait lets Python handle its signals.
@@ -25,16 +25,27 @@ pub fn duration(seconds: f64) -> Duration {
 pub struct Transfer {
     inner: ProcessLocal<slingrail::Transfer>,
     /// The peer's tensors.
-    remote: Arc<Layouts>,
+    remote: Vec<RemoteTensors>,
     postings: AtomicU64,
     /// The result of the latest posting has been neither returned to a caller nor logged.
     is_unreported: AtomicBool,
 }
 
 impl Transfer {
-    pub fn new(inner: slingrail::Transfer, remote: Arc<Layouts>) -> Self {
+    pub fn new(inner: slingrail::Transfer, remote: Vec<RemoteTensors>) -> Self {
         let (postings, is_unreported) = Default::default();
         Self { inner: ProcessLocal::new(inner), remote, postings, is_unreported }
+    }
+
+    /// The first few names, for an error message.
+    fn summary(&self) -> String {
+        const SHOWN: usize = 8;
+        let mut names = self.remote.iter().flat_map(RemoteTensors::names);
+        let shown: Vec<_> = names.by_ref().take(SHOWN).map(|it| format!("{it:?}")).collect();
+        match names.count() {
+            0 => shown.join(", "),
+            more => format!("{} and {more} more", shown.join(", ")),
+        }
     }
 
     fn is_done(&self, poll: Poll<slingrail::Result<()>>) -> Result<bool> {
@@ -43,7 +54,7 @@ impl Transfer {
         result.map(|()| true).map_err(|error| match error {
             Error::Refused { .. } => {
                 let cause = "a peer's log says if one has moved";
-                let names = self.remote.summary();
+                let names = self.summary();
                 Failure::Ours("RefusedError", format!("{error} (it was for {names}; {cause})"))
             }
             error => error.into(),

@@ -29,7 +29,7 @@ pub use self::host_buffer::HostBuffer;
 pub use self::peer::{Descriptor, Peer, Repeat};
 pub use self::region::{Region, RemoteRegion};
 pub use self::register::Path;
-pub use self::transfer::Transfer;
+pub use self::transfer::{Transfer, wait_all};
 use crate::device::{Device, Memory};
 use crate::error::{Error, Result};
 use crate::fabric::Access;

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::core::Core;
 use crate::device::{BusyStreams, Stream};
@@ -154,6 +154,22 @@ impl Transfer {
             false => peer.state.totals().meter.estimate(*bytes, *pieces, speed),
         }
     }
+}
+
+/// Waits until all the transfers have ended, for up to `time_limit` in all.
+///
+/// The error is that of the first in the list that failed. It comes only once the others have ended
+/// too, so nothing moves after it.
+pub fn wait_all<'a>(
+    transfers: impl IntoIterator<Item = &'a Transfer>,
+    time_limit: Duration,
+) -> Poll<Result<()>> {
+    let (began, mut outcome) = (Instant::now(), Ok(()));
+    for transfer in transfers {
+        let left = time_limit.saturating_sub(began.elapsed());
+        outcome = outcome.and(std::task::ready!(transfer.wait_for(left)));
+    }
+    Poll::Ready(outcome)
 }
 
 /// Ends with the running posting. Any executor will do, and dropping the future leaves the transfer running.

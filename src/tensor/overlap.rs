@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use crate::layout::Layout;
+use super::layout::Layout;
 
 /// A tensor's bytes, whatever the order of its elements.
 #[derive(Clone)]
-pub struct Extent {
+pub(super) struct Extent {
     /// The tensor's index in the transfer.
     tensor: usize,
     start: usize,
@@ -51,7 +51,7 @@ impl Extent {
 
 /// Adds the tensors that may share a byte with themselves or another. The strides alone prove
 /// interleaved tensors disjoint, such as a cache's keys and values.
-pub fn find_possible_overlaps(extents: &mut [Extent], overlapping: &mut Vec<usize>) {
+pub(super) fn find_possible_overlaps(extents: &mut [Extent], overlapping: &mut Vec<usize>) {
     extents.sort_unstable_by_key(|it| it.start);
     let mut end = 0;
     let is_joined = |last: &Extent, next: &Extent| {
@@ -72,13 +72,13 @@ pub fn find_possible_overlaps(extents: &mut [Extent], overlapping: &mut Vec<usiz
 }
 
 /// The addresses from the extent's first byte to its last.
-pub fn span(extent: &Extent) -> Span {
+pub(super) fn span(extent: &Extent) -> Span {
     Span { start: extent.start, end: extent.end(), tensor: extent.tensor, shift: 0 }
 }
 
 /// Contiguous bytes of one tensor.
 #[derive(Clone, Copy)]
-pub struct Span {
+pub(super) struct Span {
     pub start: usize,
     pub end: usize,
     pub tensor: usize,
@@ -88,7 +88,7 @@ pub struct Span {
 }
 
 /// Two tensors that get the same byte from different sources.
-pub fn find_conflict(destinations: &mut [Span]) -> Option<[usize; 2]> {
+pub(super) fn find_conflict(destinations: &mut [Span]) -> Option<[usize; 2]> {
     destinations.sort_unstable_by_key(|it| it.start);
     let mut furthest = *destinations.first()?;
     for next in destinations {
@@ -102,7 +102,7 @@ pub fn find_conflict(destinations: &mut [Span]) -> Option<[usize; 2]> {
 }
 
 /// Two tensors, one from each side, that share a byte.
-pub fn find_common(mut sides: [Vec<Span>; 2]) -> Option<[usize; 2]> {
+pub(super) fn find_common(mut sides: [Vec<Span>; 2]) -> Option<[usize; 2]> {
     sides.iter_mut().for_each(|side| side.sort_unstable_by_key(|it| Reverse(it.start)));
     loop {
         let (first, second) = (sides[0].last()?, sides[1].last()?);

@@ -1,20 +1,20 @@
 //! Turns two sets of tensors into patterns of pieces, or says which tensor does not fit.
 
 use rustc_hash::FxHashMap;
-use slingrail::{Operation, Pattern};
 use smallvec::SmallVec;
 
-use crate::errors::{Result, invalid, mismatch};
-use crate::layout::Layout;
-use crate::overlap::{self, Extent, Span};
-use crate::pages::{Pages, SIDES};
+use super::layout::Layout;
+use super::overlap::{self, Extent, Span};
+use super::pages::{Pages, SIDES};
+use crate::error::{Error, Result};
+use crate::plan::{Operation, Pattern};
 
 const MAX_PIECES: usize = 16 << 20;
 /// A pattern with fewer pieces is not worth repeating within a tensor.
 const FEW_PIECES: usize = 64;
 
 /// The base addresses of the two sides' regions.
-pub struct Addresses<'a> {
+pub(super) struct Addresses<'a> {
     /// Maps a side (0 is local, 1 remote) and a region's index to that region's address.
     pub of: &'a dyn Fn(usize, usize) -> usize,
     pub are_in_one_process: bool,
@@ -32,14 +32,14 @@ struct Form {
     page_strides: Option<[isize; 2]>,
 }
 
-pub struct Placement {
+pub(super) struct Placement {
     pub pattern: usize,
     pub regions: [usize; 2],
     pub offsets: [usize; 2],
 }
 
 #[derive(Default)]
-pub struct Plan {
+pub(super) struct Plan {
     pub patterns: Vec<Pattern>,
     pub placements: Vec<Placement>,
     /// Each form's index in `patterns`, and that pattern's offsets from the first element.
@@ -47,7 +47,8 @@ pub struct Plan {
     pieces: usize,
 }
 
-fn pair<'a>(local: &'a [Layout], remote: &'a [Layout]) -> Result<Vec<[&'a Layout; 2]>> {
+/// Pairs the tensors by name, unless each side has only one.
+pub(super) fn pair<'a>(local: &'a [Layout], remote: &'a [Layout]) -> Result<Vec<[&'a Layout; 2]>> {
     let is_aligned = |(ours, theirs): (&Layout, &Layout)| ours.name == theirs.name;
     if local.len() == remote.len() && (local.len() == 1 || local.iter().zip(remote).all(is_aligned))
     {
@@ -56,7 +57,10 @@ fn pair<'a>(local: &'a [Layout], remote: &'a [Layout]) -> Result<Vec<[&'a Layout
     let by_name =
         |all: &'a [Layout]| all.iter().map(|it| (&*it.name, it)).collect::<FxHashMap<_, _>>();
     let lacks = |who, it: &Layout| {
-        mismatch(format!("{who} no tensor {:?}; select() the same names on both sides", it.name))
+        Error::Mismatch(format!(
+            "{who} no tensor {:?}; select() the same names on both sides",
+            it.name
+        ))
     };
     let (ours, theirs) = (by_name(local), by_name(remote));
     let with_theirs =
@@ -73,12 +77,14 @@ fn check([ours, theirs]: [&Layout; 2], pages: Option<&Pages>) -> Result<()> {
     let (name, count) = (&ours.name, ours.dimensions.len());
     if (&ours.dtype, ours.item_bytes) != (&theirs.dtype, theirs.item_bytes) {
         let [here, there] = [ours, theirs].map(|it| it.dtype.escape_debug());
-        return Err(mismatch(format!("{name:?} is of {here} here, and of {there} at the peer")));
+        return Err(Error::Mismatch(format!(
+            "{name:?} is of {here} here, and of {there} at the peer"
+        )));
     }
     let differs = |at: usize| Some(at) != axis && ours.dimensions[at].0 != theirs.dimensions[at].0;
     if count != theirs.dimensions.len() || (0..count).any(differs) {
         let [here, there] = [ours, theirs].map(Layout::shape);
-        return Err(mismatch(format!(
+        return Err(Error::Mismatch(format!(
             "{name:?} has the shape {here:?} here, and {there:?} at the peer"
         )));
     }
@@ -179,7 +185,7 @@ fn check_overlaps(
     overlap::find_possible_overlaps(&mut destinations, &mut overlapping);
     if let Some(tensors) = overlap::find_conflict(&mut pieces(sink, &overlapping)?) {
         let ([first, second], place) = (tensors.map(|at| &pairs[at][sink].name), SIDES[sink]);
-        return Err(invalid(match tensors[0] == tensors[1] {
+        return Err(Error::InvalidArgument(match tensors[0] == tensors[1] {
             true => format!(
                 "elements of {first:?} share memory {place}, as when it is expanded, and would get different values; make it contiguous"
             ),
@@ -197,7 +203,7 @@ fn check_overlaps(
         changed.retain(|piece| piece.shift != 0);
         if let Some([from, to]) = overlap::find_common([pieces(source, &all)?, changed]) {
             let (from, to) = (&pairs[from][source].name, &pairs[to][sink].name);
-            return Err(invalid(format!(
+            return Err(Error::InvalidArgument(format!(
                 "the source {from:?} overlaps the destination {to:?}; go by way of another tensor"
             )));
         }
@@ -209,22 +215,24 @@ impl Plan {
     /// Each layout's span lies in its region, so that no offset overflows.
     pub fn new(
         operation: Operation,
-        local: &[Layout],
-        remote: &[Layout],
+        pairs: &[[&Layout; 2]],
         mut pages: Option<Pages>,
         addresses: &Addresses,
     ) -> Result<Self> {
-        let (pairs, sink) = (pair(local, remote)?, usize::from(operation == Operation::Write));
+        let sink = usize::from(operation == Operation::Write);
         pairs.iter().try_for_each(|&pair| check(pair, pages.as_ref()))?;
         if let Some(pages) = pages.as_mut().filter(|_| !pairs.is_empty()) {
-            pages.check(&pairs)?;
+            pages.check(pairs)?;
             pages.keep_last(sink);
         }
         let pages = pages.as_ref();
         if let Some(pair) =
             pairs.iter().find(|pair| !pair[sink].is_writable && !pair[sink].is_empty())
         {
-            return Err(mismatch(format!("{:?} is read-only {}", pair[sink].name, SIDES[sink])));
+            return Err(Error::Mismatch(format!(
+                "{:?} is read-only {}",
+                pair[sink].name, SIDES[sink]
+            )));
         }
         // Tied tensors move once. As in `load_state_dict`, the last name wins.
         let place =
@@ -247,7 +255,7 @@ impl Plan {
         let page_count = pages.map_or(1, |pages| pages.numbers[0].len());
         self.pieces = self.pieces.saturating_add(count(&all).saturating_mul(page_count));
         if self.pieces > MAX_PIECES {
-            return Err(invalid(format!(
+            return Err(Error::InvalidArgument(format!(
                 "with {:?} the transfer has over {MAX_PIECES} pieces; split it, or lay that tensor out alike on both sides",
                 pair[0].name
             )));

@@ -2,18 +2,18 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::errors::{Result, mismatch};
-use crate::layout::Layout;
+use super::layout::Layout;
+use crate::error::{Error, Result};
 
-pub const SIDES: [&str; 2] = ["here", "at the peer"];
+pub(super) const SIDES: [&str; 2] = ["here", "at the peer"];
 
-/// Page indexes along one axis, local and remote.
+/// The pages that a transfer moves: indexes along one axis of every tensor, local and remote.
+#[derive(Clone, Debug)]
 pub struct Pages {
-    /// A negative axis counts from the last.
-    pub axis: isize,
-    pub numbers: [Vec<i64>; 2],
+    pub(super) axis: isize,
+    pub(super) numbers: [Vec<i64>; 2],
     /// The mask's length, for a side whose page numbers came from a mask.
-    pub masks: [Option<usize>; 2],
+    masks: [Option<usize>; 2],
 }
 
 /// A fast check for duplicate numbers, with rare false positives.
@@ -28,7 +28,18 @@ fn may_repeat(numbers: &[i64]) -> bool {
 }
 
 impl Pages {
-    pub fn axis_of(&self, layout: &Layout) -> Result<usize> {
+    /// Pairs each local page with the remote one at its position. A negative axis counts from the
+    /// last.
+    pub fn new(axis: isize, local: Vec<i64>, remote: Vec<i64>) -> Self {
+        Self { axis, numbers: [local, remote], masks: [None; 2] }
+    }
+
+    /// Says that a side's numbers came from a mask of that length, which its tensors' axis must have.
+    pub fn with_mask_lengths(self, local: Option<usize>, remote: Option<usize>) -> Self {
+        Self { masks: [local, remote], ..self }
+    }
+
+    pub(super) fn axis_of(&self, layout: &Layout) -> Result<usize> {
         let count = layout.dimensions.len();
         let axis = if self.axis < 0 {
             count.checked_add_signed(self.axis)
@@ -36,14 +47,16 @@ impl Pages {
             Some(self.axis as usize)
         };
         axis.filter(|&axis| axis < count).ok_or_else(|| {
-            mismatch(format!("{:?} has no axis {} for its pages", layout.name, self.axis))
+            Error::Mismatch(format!("{:?} has no axis {} for its pages", layout.name, self.axis))
         })
     }
 
-    pub fn check(&self, pairs: &[[&Layout; 2]]) -> Result<()> {
+    pub(super) fn check(&self, pairs: &[[&Layout; 2]]) -> Result<()> {
         let [here, there] = [0, 1].map(|side| self.numbers[side].len());
         if here != there {
-            return Err(mismatch(format!("there are {here} pages here, and {there} at the peer")));
+            return Err(Error::Mismatch(format!(
+                "there are {here} pages here, and {there} at the peer"
+            )));
         }
         for (side, place) in SIDES.into_iter().enumerate() {
             let worst = self.numbers[side].iter().max_by_key(|&&page| page as u64);
@@ -56,7 +69,7 @@ impl Pages {
                     }
                     _ => continue,
                 };
-                return Err(mismatch(format!("{name:?} has {len} pages {place}, {fault}")));
+                return Err(Error::Mismatch(format!("{name:?} has {len} pages {place}, {fault}")));
             }
         }
         Ok(())
@@ -64,7 +77,7 @@ impl Pages {
 
     /// As in NumPy, a page of `side` that is named twice gets the last value. No page number may be
     /// negative.
-    pub fn keep_last(&mut self, side: usize) {
+    pub(super) fn keep_last(&mut self, side: usize) {
         if may_repeat(&self.numbers[side]) {
             let mut seen = FxHashSet::default();
             let is_last: Vec<_> =
