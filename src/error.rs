@@ -63,6 +63,15 @@ pub enum Error {
     #[error("tensor {name:?}: {cause}")]
     Registration { name: String, cause: Box<Error> },
 
+    #[error("cannot use the store: {0}")]
+    Store(String),
+
+    #[error("the pull has timed out: {0}")]
+    PullTimedOut(String),
+
+    #[error("the pull has failed: {0}")]
+    PullFailed(String),
+
     #[error("unusable metadata: {0}")]
     Metadata(String),
 

@@ -50,6 +50,7 @@ mod status;
 mod sys;
 pub mod tensor;
 pub mod vmm;
+pub mod weights;
 mod wire;
 mod worker;
 

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 /// Each module may use only those after it.
-const ORDER: [&str; 21] = [
+const ORDER: [&str; 22] = [
     "nixl",
     "diagnostics",
     "simulation",
+    "weights",
     "tensor",
     "engine",
     "progress",

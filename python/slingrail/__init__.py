@@ -7,8 +7,8 @@ application has. A peer that has loaded it can then read and write those tensors
         weights = engine.register(model.state_dict())
         weights.read(engine.load(metadata_from_the_trainer)).wait()
 
-`slingrail.torch` has GPU memory that grows in place, and `slingrail.ray` a transport for Ray.
-The log goes to the logger `slingrail`.
+`slingrail.weights` moves a model from its trainers to its samplers. `slingrail.torch` has GPU memory
+that grows in place, and `slingrail.ray` a transport for Ray. The log goes to the logger `slingrail`.
 """
 
 from . import _native
@@ -29,6 +29,7 @@ from ._errors import (
     PeerLostError,
     RefusedError,
     SettingError,
+    StoreError,
     UnknownNameError,
     WaitTimeoutError,
 )
@@ -58,6 +59,7 @@ __all__ = [
     "RefusedError",
     "RemoteTensors",
     "SettingError",
+    "StoreError",
     "TensorInfo",
     "Tensors",
     "Transfer",

@@ -27,9 +27,11 @@ class Description(NamedTuple):
     is_movable: bool = False
 
 
-def flatten(tensors: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Yields the tensors in nested dicts, lists and tuples, each with its dotted name."""
-    if not isinstance(tensors, Mapping | list | tuple):
+def flatten(
+    tensors: Any, prefix: str = "", depth: int = 0, leaves: type | tuple[()] = ()
+) -> Iterator[tuple[str, Any]]:
+    """Yields the tensors and `leaves` in nested dicts, lists and tuples, with their dotted names."""
+    if not isinstance(tensors, Mapping | list | tuple) or isinstance(tensors, leaves):
         yield prefix, tensors
         return
     if depth > _DEEPEST_NESTING:
@@ -39,7 +41,7 @@ def flatten(tensors: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[st
     if isinstance(tensors, dict) and hasattr(tensors, "_metadata") and "torch" in sys.modules:
         items = dict(zip(tensors, _storage.parameters_for(tensors.values()), strict=True)).items()
     for key, value in items:
-        yield from flatten(value, f"{prefix}.{key}" if prefix else str(key), depth + 1)
+        yield from flatten(value, f"{prefix}.{key}" if prefix else str(key), depth + 1, leaves)
 
 
 def is_of_a_model(tensors: Any, flattened: Iterable[Any]) -> bool:
@@ -50,7 +52,7 @@ def is_of_a_model(tensors: Any, flattened: Iterable[Any]) -> bool:
     )
 
 
-def _is_a(tensor: object, library: str, kind: str) -> bool:
+def is_a(tensor: object, library: str, kind: str) -> bool:
     """`isinstance`, without importing the library."""
     return isinstance(tensor, getattr(sys.modules.get(library), kind, ()))
 
@@ -58,12 +60,12 @@ def _is_a(tensor: object, library: str, kind: str) -> bool:
 def describe(name: str, tensor: Any, guard: Callable[[str, Any], None]) -> Description:
     """`guard` is given the PyTorch tensor that owns the memory, if there is one."""
     try:
-        if _is_a(tensor, "torch", "Tensor"):
+        if is_a(tensor, "torch", "Tensor"):
             return _of_torch(name, tensor, guard)
-        if _is_a(tensor, "jax", "Array"):
+        if is_a(tensor, "jax", "Array"):
             return _of_jax(tensor)
         try:
-            found = _of_numpy(tensor) if _is_a(tensor, "numpy", "ndarray") else _of_buffer(tensor)
+            found = _of_numpy(tensor) if is_a(tensor, "numpy", "ndarray") else _of_buffer(tensor)
         except (TypeError, BufferError):
             if not hasattr(tensor, "__dlpack__"):
                 raise
@@ -115,17 +117,17 @@ def _with_its_base(
         if base is None:
             break
         view = base
-    if _is_a(view, "torch", "Tensor"):
+    if is_a(view, "torch", "Tensor"):
         guard(name, view)
         return found._replace(framework=_framework_of(view))
-    if _is_a(view, "numpy", "ndarray"):
+    if is_a(view, "numpy", "ndarray"):
         # Even `resize(refcheck=False)` refuses an array that has a weak reference.
         return found._replace(owner=(found.owner, weakref.ref(view)))
     return found
 
 
 def _of_numpy(array: Any) -> Description:
-    if _is_a(array, "numpy.ma", "MaskedArray"):
+    if is_a(array, "numpy.ma", "MaskedArray"):
         raise ValueError("its memory alone does not hold its values")
     if array.dtype.hasobject:
         raise ValueError("it holds pointers")

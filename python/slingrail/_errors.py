@@ -36,6 +36,10 @@ class MetadataError(Error, ValueError):
     """Metadata is cut short, altered, of another kind, or from another release."""
 
 
+class StoreError(Error, OSError):
+    """The store of a publisher or a subscriber cannot be read or written, or is not private."""
+
+
 class DeviceError(Error):
     """A GPU or its runtime failed, or its memory cannot take the path that it would have to."""
 
@@ -57,7 +61,7 @@ class NotificationsFullError(Error):
 
 
 class WaitTimeoutError(Error, TimeoutError):
-    """A wait has timed out. The transfer keeps running."""
+    """A wait has timed out. A transfer keeps running, and a pull of weights has been stopped."""
 
 
 class CancelledError(Error):

@@ -16,8 +16,15 @@ class OpenEngine(Resource):
         super().__init__(native, native.timeout())
         self._engine, self.metadata = native, native.metadata()
         self.registry = Registry(self.timeout)
+        # The publishers and subscribers, which hold the native engine until they are closed.
+        self.users: set[Resource] = set()
         engines[self.metadata] = self
         _finish_with_a_child(os.getpid())
+
+    def close(self, is_interrupted: bool = False) -> None:
+        for user in list(self.users):
+            user.close()
+        super().close(is_interrupted)
 
     def flush(self) -> None:
         self._engine.flush()

@@ -37,12 +37,15 @@ impl From<Error> for Failure {
             Error::Mismatch(_) => "MismatchError",
             Error::UnknownTensor(_) => "UnknownNameError",
             Error::IndexOutOfRange { .. } => "OutOfRangeError",
+            Error::Store(_) => "StoreError",
+            Error::PullTimedOut(_) => "WaitTimeoutError",
             Error::Metadata(_) => "MetadataError",
             Error::Device(_) | Error::StagingForbidden(_) | Error::StreamDeadlock => "DeviceError",
             Error::Library(_)
             | Error::NoProvider(_)
             | Error::Fabric { .. }
             | Error::Unreachable { .. }
+            | Error::PullFailed(_)
             | Error::Stalled { .. } => "NetworkError",
             Error::PeerLost { .. } => "PeerLostError",
             Error::Refused { .. } => "RefusedError",

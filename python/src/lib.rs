@@ -12,6 +12,7 @@ mod memory;
 mod streams;
 mod tensors;
 mod transfer;
+mod weights;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -31,6 +32,7 @@ mod _native {
         streams::{new_stream, synchronize},
         tensors::{Remote, Tensors, engine_of, prepare},
         transfer::{Transfer, finish},
+        weights::{Publisher, Subscriber},
     };
 
     #[pymodule_export]

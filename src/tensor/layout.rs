@@ -89,6 +89,14 @@ impl Layout {
             && self.span().is_some_and(|(_, end)| self.is_empty() || end <= size)
     }
 
+    /// Whether the elements lie in row-major order, with no gaps.
+    pub fn is_contiguous(&self) -> bool {
+        let follow = |bytes: usize, &(len, stride): &Dimension| {
+            (len == 1 || stride == bytes as isize).then(|| bytes.saturating_mul(len))
+        };
+        self.dimensions.iter().rev().try_fold(self.item_bytes, follow).is_some()
+    }
+
     /// The view that an index of integers, slices and an ellipsis selects, as in NumPy.
     pub fn index(&self, index: &[Index]) -> Result<Self> {
         let given = index.iter().filter(|&&part| part != Index::Ellipsis).count();

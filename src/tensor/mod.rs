@@ -35,6 +35,10 @@
 //! # Ok::<(), slingrail::Error>(())
 //! ```
 
+mod access;
+mod bounds;
+mod cast;
+mod checksum;
 mod export;
 mod layout;
 mod overlap;
@@ -43,6 +47,8 @@ mod plan;
 mod prepare;
 mod registered;
 mod remote;
+mod reshard;
+mod shard;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -53,4 +59,12 @@ pub use pages::Pages;
 pub use prepare::prepare;
 pub use registered::Tensors;
 pub use remote::RemoteTensors;
+pub use shard::Shard;
 pub use view::{DType, Tensor};
+
+pub(crate) use access::Access;
+pub(crate) use bounds::Bounds;
+pub(crate) use cast::Cast;
+pub(crate) use checksum::hash;
+pub(crate) use reshard::{Chunk, Piece, cut_into_chunks, reshard};
+pub(crate) use shard::Place;

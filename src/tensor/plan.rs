@@ -157,6 +157,20 @@ impl Form {
     }
 }
 
+/// Adds the contiguous runs of a tensor whose offset is an address, each as from a source of its own.
+pub(super) fn add_runs(layout: &Layout, tensor: usize, runs: &mut Vec<Span>) -> Result<()> {
+    let (steps, bytes) = steps([layout; 2], None);
+    let asked = runs.len().saturating_add(count(&steps));
+    Error::check_limit("the number of pieces of interleaved tensors", MAX_PIECES, asked)?;
+    // `steps` leaves out an expanded dimension, whose elements all lie in the same place.
+    let is_expanded = layout.dimensions.iter().any(|&(len, stride)| len > 1 && stride == 0);
+    for [offset, _] in walk(vec![[0; 2]; 1 + usize::from(is_expanded)], &steps) {
+        let start = layout.offset.wrapping_add_signed(offset);
+        runs.push(Span { start, end: start + bytes, tensor, shift: runs.len() });
+    }
+    Ok(())
+}
+
 /// Refuses a transfer in which a byte gets two values, or is overwritten while it is a source.
 fn check_overlaps(
     pairs: &[[&Layout; 2]],

@@ -103,6 +103,26 @@ impl Tensors {
         Self::register_spans(engine, named, spans)
     }
 
+    /// Registers tensors under the names that they have, which may repeat. With `has_all_memory`,
+    /// the whole of each tensor's memory is one region.
+    pub(crate) fn register_unchecked(
+        engine: &Engine,
+        tensors: Vec<Tensor>,
+        has_all_memory: bool,
+    ) -> Result<Self> {
+        let span = |it: &Tensor| match it.owner.as_ref().filter(|_| has_all_memory) {
+            Some(memory) => Ok((memory.address(), memory.address() + memory.size())),
+            None => span(it),
+        };
+        let spans = tensors.iter().map(span).collect::<Result<_>>()?;
+        Self::register_spans(engine, tensors, spans)
+    }
+
+    /// A view of layouts that are parts of these tensors' own.
+    pub(crate) fn with_layouts(&self, layouts: Vec<Layout>) -> Self {
+        Self { registration: self.registration.clone(), layouts: Layouts::new(layouts) }
+    }
+
     /// Each span holds its tensor, and lies in the memory that the tensor keeps alive.
     fn register_spans(
         engine: &Engine,

@@ -11,7 +11,7 @@ use crate::error::Result;
 /// A peer's tensors, or a view of them. Cheap to clone.
 #[derive(Clone)]
 pub struct RemoteTensors {
-    pub(super) regions: Arc<[RemoteRegion]>,
+    pub(crate) regions: Arc<[RemoteRegion]>,
     pub(crate) layouts: Arc<Layouts>,
     pub(super) is_in_this_process: bool,
 }
@@ -27,6 +27,11 @@ impl RemoteTensors {
         export.layouts.iter().all(is_inside).then_some(()).ok_or_else(damaged)?;
         let is_in_this_process = export.is_of_this_process();
         Ok(Self { regions, layouts: Layouts::new(export.layouts), is_in_this_process })
+    }
+
+    /// A view of layouts that are parts of these tensors' own.
+    pub(crate) fn with_layouts(&self, layouts: Vec<Layout>) -> Self {
+        Self { regions: self.regions.clone(), layouts: Layouts::new(layouts), ..*self }
     }
 
     /// Each tensor's name, shape and type.

@@ -61,13 +61,32 @@ impl Tensor {
         dtype: DType,
         shape: &[usize],
     ) -> Result<Self> {
+        Self::within(memory, offset, dtype, shape)
+    }
+
+    pub(crate) fn within(
+        memory: Arc<dyn Memory>,
+        offset: usize,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Self> {
         let strides = row_major(shape, dtype.bytes);
-        Self::strided(memory, offset, dtype, shape, &strides)
+        Self::owning(memory, offset, dtype, shape, &strides)
     }
 
     /// A tensor whose first element is `offset` bytes into `memory`. The strides are in bytes.
     pub fn strided(
         memory: Arc<impl Memory>,
+        offset: usize,
+        dtype: DType,
+        shape: &[usize],
+        strides: &[isize],
+    ) -> Result<Self> {
+        Self::owning(memory, offset, dtype, shape, strides)
+    }
+
+    fn owning(
+        memory: Arc<dyn Memory>,
         offset: usize,
         dtype: DType,
         shape: &[usize],
@@ -126,7 +145,7 @@ impl fmt::Debug for Tensor {
 }
 
 /// The strides of a row-major tensor. They saturate, so that an absurd shape lies outside memory.
-pub(crate) fn row_major(shape: &[usize], item_bytes: usize) -> Vec<isize> {
+pub(super) fn row_major(shape: &[usize], item_bytes: usize) -> Vec<isize> {
     let (mut strides, mut stride) = (vec![0; shape.len()], item_bytes);
     for (at, &len) in shape.iter().enumerate().rev() {
         strides[at] = isize::try_from(stride).unwrap_or(isize::MAX);

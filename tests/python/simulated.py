@@ -52,7 +52,8 @@ class Record(ctypes.Structure):
         ("ndim", c_int32),
         ("dtype", c_uint8 * 4),
         ("shape", POINTER(c_int64)),
-        ("unused", c_void_p * 4),
+        ("strides", POINTER(c_int64)),
+        ("unused", c_void_p * 3),
     )
 
 
@@ -69,6 +70,14 @@ class OnGpu:
         self.address, self.size, self.gpu = address, size, gpu
         self.record = Record(address, (10, gpu), 1, (1, 8, 1, 0), (c_int64 * 1)(size))
         _records.append(self.record)
+
+    def typed(self, dtype, shape, strides=None):
+        """`dtype` is DLPack's code and the number of bits."""
+        record, sizes = self.record, c_int64 * len(shape)
+        record.dtype, record.ndim, record.shape = (*dtype, 1, 0), len(shape), sizes(*shape)
+        if strides:
+            record.strides = sizes(*strides)
+        return self
 
     def __dlpack_device__(self):
         return 10, self.gpu

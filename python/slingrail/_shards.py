@@ -1,0 +1,108 @@
+"""Finds the boxes that this process holds of a model, however the model is sharded."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from . import _arguments
+from ._describe import Description, describe, flatten, is_a
+from ._errors import ArgumentError
+
+# What `torch.compile` and activation checkpointing add to the names of parameters.
+_WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module"
+
+
+class Shard(NamedTuple):
+    """`tensor` is the box at `offset` of the whole tensor `name`, whose shape is `shape`."""
+
+    name: str
+    tensor: Any
+    offset: Sequence[int]
+    shape: Sequence[int]
+
+
+class Found(NamedTuple):
+    name: str
+    description: Description
+    offset: Sequence[int]
+    shape: Sequence[int]
+
+    def native(self) -> Any:
+        name, it, offset, shape = self
+        tensor = name, it.address, it.dtype, it.item_bytes, it.shape, it.strides, it.is_writable
+        return tensor, offset, shape
+
+
+def find(model: Any, guard: Callable[[str, Any], None] = lambda name, tensor: None) -> list[Found]:
+    """`guard` is as for `describe`."""
+    found = []
+    for name, tensor in _named(model):
+        name = _arguments.text("a tensor's name", name)
+        for part, offset, shape in _boxes(name, tensor):
+            it = describe(name, part, guard)
+            if offset is None:
+                offset, shape = [0] * len(it.shape), it.shape
+            found.append(
+                Found(name, it, _sizes(name, "offset", offset), _sizes(name, "shape", shape))
+            )
+    return found
+
+
+def _named(model: Any) -> Iterator[tuple[str, Any]]:
+    if is_a(model, "torch.nn", "Module"):
+        # Unlike `state_dict()`, these have the buffers that are not persistent.
+        for members in (model.named_parameters, model.named_buffers):
+            for name, tensor in members(remove_duplicate=False):
+                yield ".".join(it for it in name.split(".") if it not in _WRAPPERS), tensor
+    else:
+        for name, it in flatten(model, leaves=Shard):
+            yield it.name if isinstance(it, Shard) else name, it
+
+
+def _sizes(name: str, what: str, given: Any) -> list[int]:
+    try:
+        sizes = [_arguments.integer(what, it) for it in given]
+    except TypeError:
+        raise _arguments.wrong_type(f"the {what} of {name!r}", "integers", given) from None
+    if sizes and min(sizes) < 0:
+        raise ArgumentError(f"the {what} of {name!r} cannot be negative, as {sizes} is")
+    return sizes
+
+
+def _boxes(name: str, tensor: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Each local tensor with its offset and the whole shape, which are `None` if it is whole."""
+    if isinstance(tensor, Shard):
+        yield tensor.tensor, _sizes(name, "offset", tensor.offset), tensor.shape
+    elif is_a(tensor, "torch.distributed.tensor", "DTensor"):
+        yield from _of_dtensor(name, tensor)
+    elif is_a(tensor, "jax", "Array"):
+        parts = {tuple(at.start or 0 for at in it.index): it for it in tensor.addressable_shards}
+        for offset, part in parts.items():
+            yield part.data, offset, tensor.shape
+    else:
+        yield tensor, None, None
+
+
+def _of_dtensor(name: str, tensor: Any) -> Iterator[tuple[Any, Any, Any]]:
+    mesh, placements = tensor.device_mesh, list(enumerate(tensor.placements))
+    for at, placement in placements:
+        # Beside tensor parallelism, FSDP2 has strided shards, which the later placements complete.
+        factor = getattr(placement, "split_factor", 1)
+        later = (mesh.size(its) for its, it in placements[at + 1 :] if it.is_shard(placement.dim))
+        if placement.is_partial() or (factor > 1 and factor != math.prod(later)):
+            raise ArgumentError(
+                f"with the placement {placement!r}, a rank's part of {name!r} is no box of its "
+                "values; redistribute it to Shard or Replicate"
+            )
+    with sys.modules["torch"].no_grad():
+        local = tensor.to_local()
+    if mesh.get_coordinate() is not None and local.numel():
+        # This is how a DTensor tells PyTorch's own checkpoints where its part lies.
+        (chunk,) = tensor.__create_chunk_list__()
+        if chunk.sizes != local.shape:
+            raise ArgumentError(
+                f"this rank's part of {name!r} has the shape {list(local.shape)}, and its placements "
+                f"say {list(chunk.sizes)}; give it as a Shard"
+            )
+        yield local, chunk.offsets, tensor.shape

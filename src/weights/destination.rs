@@ -1,0 +1,82 @@
+//! A subscriber's shards: registered, and cut into chunks.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+
+use super::manifest;
+use super::protocol::{Manifest, STRIPES};
+use crate::engine::{Engine, HostBuffer, Region};
+use crate::error::{Error, Result};
+use crate::tensor::{self, Access, Chunk, Place, Shard, Tensors};
+
+/// Each relay delays a version by the time of a few chunks, and each chunk costs a transfer and a
+/// message. So there are about this many, within these sizes.
+const CHUNKS: usize = 512;
+const CHUNK_BYTES: [usize; 2] = [64 << 10, 8 << 20];
+
+pub(super) struct Destination {
+    pub places: Vec<Place>,
+    pub chunks: Vec<Chunk>,
+    pub layout: u64,
+    pub tensors: Tensors,
+    /// Of a second registration, by which others can read the tensors and not write them.
+    pub manifest: Manifest,
+    _offered: Tensors,
+    /// Takes the bytes that are read only to make a connection.
+    pub scratch: Region,
+    shards: Vec<Access>,
+}
+
+impl Destination {
+    pub fn new(engine: &Engine, shards: &[Shard]) -> Result<Self> {
+        // Tied tensors arrive once. As in `load_state_dict`, the last name wins.
+        let mut seen = FxHashSet::default();
+        let is_wanted = |it: &&Shard| it.place.bytes() > 0 && seen.insert(it.identity());
+        let mut shards: Vec<_> = shards.iter().rev().filter(is_wanted).cloned().collect();
+        if shards.is_empty() {
+            return Err(Error::InvalidArgument(
+                "a subscriber needs a tensor that is not empty".into(),
+            ));
+        }
+        shards.sort_by(|a, b| {
+            (&a.place.name, &a.place.bounds).cmp(&(&b.place.name, &b.place.bounds))
+        });
+        Shard::check_destinations(&shards)?;
+        let (places, tensors): (Vec<_>, Vec<_>) =
+            shards.iter().map(|it| (it.place.clone(), it.tensor.clone())).unzip();
+        let read_only = tensors.iter().map(|it| it.clone().read_only()).collect();
+        let tensors = Tensors::register_unchecked(engine, tensors, false)?;
+        let _offered = Tensors::register_unchecked(engine, read_only, false)?;
+        Ok(Self {
+            chunks: chunks_of(&places),
+            layout: manifest::layout_of(&places),
+            manifest: manifest::describe(&places, &_offered)?,
+            shards: shards.into_iter().map(Access::new).collect::<Result<_>>()?,
+            places,
+            tensors,
+            _offered,
+            scratch: engine.register(Arc::new(HostBuffer::new(1)?))?,
+        })
+    }
+
+    pub fn checksum(&self, chunk: usize, buffer: &mut Vec<u8>) -> Result<u64> {
+        self.chunks[chunk].iter().try_fold(0u64, |sum, (shard, bounds)| {
+            Ok(sum.wrapping_add(self.shards[*shard].checksum(bounds, buffer)?))
+        })
+    }
+}
+
+/// The stripes get equal shares of the bytes, since a relay sends one of them twice.
+fn chunks_of(places: &[Place]) -> Vec<Chunk> {
+    let bytes = places.iter().map(Place::bytes).fold(0, usize::saturating_add);
+    let limit = (bytes / CHUNKS).clamp(CHUNK_BYTES[0], CHUNK_BYTES[1]);
+    let (mut chunks, mut loads) = (tensor::cut_into_chunks(places, limit), [0; STRIPES]);
+    for pair in chunks.as_chunks_mut::<STRIPES>().0 {
+        if (pair[0].1 > pair[1].1) == (loads[0] > loads[1]) {
+            pair.swap(0, 1);
+        }
+        loads = [0, 1].map(|stripe| loads[stripe] + pair[stripe].1);
+    }
+    chunks.into_iter().map(|(chunk, _)| chunk).collect()
+}

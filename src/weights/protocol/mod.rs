@@ -1,0 +1,45 @@
+//! Who reads which version from whom: state machines with no I/O, no clock and no tensors.
+//!
+//! Publishers and subscribers exchange small messages. Rank 0 *coordinates* the ranks' snapshots, and
+//! *tracks* the pulls: it gives each a version, and a source for each stripe of its chunks. A source
+//! announces each chunk's checksum once it has the chunk, and the subscriber then reads it one-sidedly.
+//! Requests are repeated at every heartbeat, so a message that is lost costs only time.
+
+mod coordinator;
+mod feed;
+mod followers;
+mod message;
+mod pulling;
+mod rank;
+mod search;
+mod swarm;
+mod tracker;
+
+use std::time::Duration;
+
+pub(super) use message::{Manifest, Member, Message, Outbox, Part, Parts, STRIPES, Stamp, Trainer};
+pub(super) use pulling::{Fault, Outcome, Pulling, Task};
+pub(super) use rank::{Publishing, SumRequest};
+
+/// The time since a member started.
+pub(super) type Time = Duration;
+
+/// It is the same for all members, since each relies on the others' heartbeats.
+pub(super) const HEARTBEAT: Duration = Duration::from_millis(400);
+/// A member that has been silent for this long is passed over.
+pub(super) const SILENCE: Duration = Duration::from_secs(2);
+
+pub(super) trait Machine {
+    fn on_message(&mut self, now: Time, from: Member, message: Message, out: &mut Outbox);
+
+    /// Messages to that member have been lost.
+    fn on_unreachable(&mut self, now: Time, member: u64, out: &mut Outbox);
+
+    /// Follows every other call. Returns when it has to be called again.
+    fn advance(&mut self, now: Time, out: &mut Outbox) -> Time;
+}
+
+/// The number of chunks in a stripe. Chunk `n` is at position `n / STRIPES` of stripe `n % STRIPES`.
+fn stripe_len(chunks: usize, stripe: usize) -> usize {
+    chunks.saturating_sub(stripe).div_ceil(STRIPES)
+}

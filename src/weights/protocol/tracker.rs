@@ -1,0 +1,221 @@
+//! Gives each pull a version and its sources. Rank 0 does this, or else a subscriber that holds a
+//! version.
+
+use std::collections::BTreeMap;
+
+use super::message::{Assignment, Member, Message, Outbox, Run, Source, Stamp, Status, Want};
+use super::swarm::Swarm;
+use super::{HEARTBEAT, SILENCE, Time};
+
+/// What the origin can serve.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Offer {
+    pub origin: Source,
+    pub run: Run,
+    pub whole: Vec<u64>,
+    /// The newest version that the run has had whole. A new pull gets none older.
+    pub newest_ever: u64,
+    /// The version that will not be overwritten.
+    pub kept: Option<u64>,
+}
+
+impl Offer {
+    fn has(&self, stamp: Stamp) -> bool {
+        stamp.run == self.run && self.whole.contains(&stamp.number)
+    }
+
+    fn newest(&self) -> Option<u64> {
+        self.whole.iter().copied().max()
+    }
+}
+
+struct Reader {
+    member: Member,
+    want: Want,
+    /// The oldest version that it may get, and the run in which that was worked out.
+    floor: (u64, Option<Run>),
+    heard: Time,
+    stamp: Option<Stamp>,
+    assignment: Option<Assignment>,
+    /// A version has been overwritten under this pull.
+    has_lost: bool,
+}
+
+impl Reader {
+    /// The version to join, or what to say in its place.
+    fn choose(&self, offer: Option<&Offer>) -> Result<Stamp, Status> {
+        let offer = offer.ok_or(Status::Waiting(None))?;
+        let (stamp, floor) = (|number| Stamp { run: offer.run, number }, self.floor.0);
+        if self.want.holds == Some(stamp(offer.newest_ever)) && offer.newest_ever >= floor {
+            return Err(Status::Current(stamp(offer.newest_ever)));
+        }
+        match (offer.kept.filter(|_| self.has_lost), offer.newest()) {
+            (Some(kept), _) if kept >= floor => Ok(stamp(kept)),
+            (_, newest) if newest < Some(floor) => {
+                Err(Status::Waiting(newest.filter(|&it| it >= offer.newest_ever)))
+            }
+            // It would only lose the next version too, and slow down those that can finish.
+            (Some(_), _) => Err(Status::Queued),
+            (None, newest) => newest.map(stamp).ok_or(Status::Waiting(None)),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Tracker {
+    offer: Option<Offer>,
+    readers: BTreeMap<u64, Reader>,
+    /// By version and layout.
+    swarms: BTreeMap<(Stamp, u64), Swarm>,
+    /// The readers whose last message has no answer yet.
+    asking: Vec<u64>,
+    serial: u64,
+    has_changed: bool,
+    next_sweep: Time,
+    next_batch: Option<Time>,
+}
+
+impl Tracker {
+    pub fn set_offer(&mut self, offer: Option<Offer>) {
+        self.has_changed |= self.offer != offer;
+        self.offer = offer;
+    }
+
+    /// For each pull, the oldest version that it may get, and the one that it reads.
+    pub fn demand(&self) -> impl Iterator<Item = (u64, Option<Stamp>)> {
+        self.readers.values().map(|reader| (reader.floor.0, reader.stamp))
+    }
+
+    pub fn on_want(&mut self, now: Time, member: Member, want: Want) {
+        let id = member.id;
+        self.asking.push(id);
+        let Some(reader) = self.readers.get_mut(&id).filter(|it| it.want.pull == want.pull) else {
+            self.remove(id);
+            let (floor, has_lost) = ((want.at_least, None), false);
+            let reader =
+                Reader { member, want, floor, heard: now, stamp: None, assignment: None, has_lost };
+            self.readers.insert(id, reader);
+            return self.has_changed = true;
+        };
+        (reader.want, reader.heard) = (want, now);
+        let has_failed =
+            |it: &mut Assignment| it.serial == want.serial && want.failed.contains(&true);
+        if let Some(Assignment { stamp, .. }) = reader.assignment.take_if(has_failed) {
+            self.swarms.entry((stamp, want.layout)).and_modify(|it| it.accuse(id, want.failed));
+            self.has_changed = true;
+        }
+    }
+
+    pub fn on_leave(&mut self, id: u64, pull: u64, holds: Option<Stamp>) {
+        let Some(reader) = self.readers.get_mut(&id).filter(|it| it.want.pull == pull) else {
+            return;
+        };
+        if let Some(stamp) = reader.stamp.take_if(|it| Some(*it) == holds) {
+            self.swarms.entry((stamp, reader.want.layout)).and_modify(|it| it.finish(id));
+        }
+        self.remove(id);
+    }
+
+    /// Forgets a pull. If it is still running, its next heartbeat brings it back.
+    pub fn remove(&mut self, id: u64) {
+        if let Some(Reader { stamp, want, .. }) = self.readers.remove(&id) {
+            let swarm = stamp.and_then(|stamp| self.swarms.get_mut(&(stamp, want.layout)));
+            swarm.into_iter().for_each(|swarm| swarm.remove(id));
+            self.has_changed = true;
+        }
+    }
+
+    /// Returns whether `demand` may have changed.
+    pub fn advance(&mut self, now: Time, out: &mut Outbox) -> bool {
+        if now >= self.next_sweep {
+            self.next_sweep = now + HEARTBEAT / 2;
+            let silent = self.readers.iter().filter(|(_, it)| now > it.heard + SILENCE);
+            Vec::from_iter(silent.map(|(&id, _)| id)).into_iter().for_each(|id| self.remove(id));
+        }
+        let is_due = self.next_batch.is_some_and(|it| it <= now);
+        let has_changed = std::mem::take(&mut self.has_changed) || is_due;
+        if has_changed {
+            self.dissolve_lost_swarms();
+            self.admit(now, out);
+            self.arrange(now, out);
+        }
+        for reader in self.asking.drain(..).filter_map(|id| self.readers.get(&id)) {
+            let status = match (&reader.assignment, reader.stamp) {
+                (Some(it), _) if it.serial == reader.want.serial => Status::Unchanged,
+                (Some(it), _) => Status::Assigned(it.clone()),
+                (None, Some(_)) => Status::Queued,
+                (None, None) => reader.choose(self.offer.as_ref()).err().unwrap_or(Status::Queued),
+            };
+            out.push((reader.member.clone(), Message::Status { pull: reader.want.pull, status }));
+        }
+        has_changed
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.next_batch.map_or(self.next_sweep, |it| it.min(self.next_sweep))
+    }
+
+    /// A swarm whose version is gone goes on for as long as its relays serve it.
+    fn dissolve_lost_swarms(&mut self) {
+        let has = |stamp| self.offer.as_ref().is_some_and(|offer| offer.has(stamp));
+        let is_viable = |it: &Swarm| !it.is_broken() && it.deadline().is_none() && it.is_pulling();
+        self.swarms.retain(|&(stamp, _), swarm| has(stamp) || is_viable(swarm));
+        for reader in self.readers.values_mut() {
+            let layout = reader.want.layout;
+            if reader.stamp.take_if(|it| !self.swarms.contains_key(&(*it, layout))).is_some() {
+                (reader.assignment, reader.has_lost) = (None, true);
+            }
+        }
+    }
+
+    fn admit(&mut self, now: Time, out: &mut Outbox) {
+        self.readers.retain(|&id, reader| {
+            if let Some(offer) = self.offer.as_ref().filter(|it| reader.floor.1 != Some(it.run)) {
+                reader.floor = (reader.want.at_least.max(offer.newest_ever), Some(offer.run));
+            }
+            let Want { pull, layout, host, last_time, .. } = reader.want;
+            match reader.stamp.is_none().then(|| reader.choose(self.offer.as_ref())) {
+                Some(Ok(stamp)) => {
+                    let others = self.swarms.iter_mut().filter(|(key, _)| **key != (stamp, layout));
+                    others.for_each(|(_, swarm)| swarm.remove(id));
+                    self.swarms.entry((stamp, layout)).or_default().join(
+                        now,
+                        reader.member.clone(),
+                        host,
+                        last_time,
+                    );
+                    reader.stamp = Some(stamp);
+                }
+                Some(Err(status @ Status::Current(_))) => {
+                    out.push((reader.member.clone(), Message::Status { pull, status }));
+                    return false;
+                }
+                _ => {}
+            }
+            true
+        });
+    }
+
+    fn arrange(&mut self, now: Time, out: &mut Outbox) {
+        self.next_batch = None;
+        let Some(offer) = &self.offer else { return };
+        let mut answered = Vec::new();
+        for (&(stamp, _), swarm) in &mut self.swarms {
+            for (id, parents) in swarm.arrange(now) {
+                let Some(reader) = self.readers.get_mut(&id) else { continue };
+                let relay = |parent: Option<u64>| swarm.member(parent?).cloned().map(Source::Relay);
+                let sources = parents.map(|it| relay(it).unwrap_or_else(|| offer.origin.clone()));
+                self.serial += 1;
+                let assignment = Assignment { serial: self.serial, stamp, sources };
+                let status = Status::Assigned(reader.assignment.insert(assignment).clone());
+                out.push((
+                    reader.member.clone(),
+                    Message::Status { pull: reader.want.pull, status },
+                ));
+                answered.push(id);
+            }
+        }
+        self.asking.retain(|id| !answered.contains(id));
+        self.next_batch = self.swarms.values().filter_map(Swarm::deadline).min();
+    }
+}

@@ -1,0 +1,238 @@
+//! Plans and runs a subscriber's reads. Plans and transfers are kept, so a later version plans nothing.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use rustc_hash::FxHashMap;
+
+use super::destination::Destination;
+use super::manifest::Holder;
+use super::protocol::{Manifest, Part, Parts, STRIPES};
+use crate::engine::{Descriptor, Engine, Region, Transfer};
+use crate::error::{Error, Result};
+use crate::plan::Operation;
+use crate::tensor::{self, Piece, Place};
+
+/// A source's memory is forgotten after this many versions without it.
+const REMEMBERED_VERSIONS: u64 = 4;
+
+/// How our chunks come from some sources.
+struct Route {
+    /// The sources' layouts.
+    layouts: Vec<u64>,
+    places: Vec<Vec<Place>>,
+    /// Each chunk's pieces, sorted by source.
+    pieces: Vec<Vec<Piece>>,
+    /// For each stripe and source, what the source has to checksum, or `None` if it sends nothing.
+    shares: [Vec<Option<Parts>>; STRIPES],
+}
+
+impl Route {
+    fn from_ranks(to: &Destination, holders: &[&Holder]) -> Result<Self> {
+        let places = holders.iter().map(|it| it.places()).collect::<Result<Vec<_>>>()?;
+        let held: Vec<_> = places.iter().map(Vec::as_slice).collect();
+        let mut pieces = tensor::reshard(&to.places, &to.chunks, &held, to.layout as usize)?;
+        let mut parts = [(); STRIPES].map(|()| vec![Vec::new(); holders.len()]);
+        for (chunk, pieces) in pieces.iter_mut().enumerate() {
+            pieces.sort_by_key(|it| it.holder);
+            for Piece { holder, theirs, bounds, .. } in pieces {
+                let part =
+                    Part { position: chunk / STRIPES, shard: *theirs, bounds: bounds.clone() };
+                parts[chunk % STRIPES][*holder].push(part);
+            }
+        }
+        let share = |parts: Vec<Part>| (!parts.is_empty()).then(|| parts.into());
+        let shares = parts.map(|it| it.into_iter().map(share).collect());
+        Ok(Self { layouts: holders.iter().map(|it| it.layout).collect(), places, pieces, shares })
+    }
+
+    /// A relay has our chunks, and their checksums.
+    fn from_relay(to: &Destination) -> Self {
+        let piece = |(at, bounds): (usize, _)| Piece { holder: 0, theirs: at, ours: at, bounds };
+        let pieces = to.chunks.iter().map(|it| it.iter().cloned().map(piece).collect()).collect();
+        let shares = [(); STRIPES].map(|()| vec![Some(Parts::default())]);
+        Self { layouts: vec![to.layout], places: vec![to.places.clone()], pieces, shares }
+    }
+}
+
+/// One manifest's memory. The transfers come first, so that they are dropped before their peer.
+struct Source {
+    /// By chunk, for `route`.
+    transfers: FxHashMap<usize, Arc<Transfer>>,
+    route: Option<Arc<Route>>,
+    warm_up: Option<Transfer>,
+    holder: Holder,
+    used: u64,
+}
+
+impl Source {
+    /// Checks that the manifest has the boxes that its layout stands for.
+    fn adopt(&mut self, route: &Arc<Route>, at: usize) -> Result<()> {
+        if self.route.as_ref().is_none_or(|it| !Arc::ptr_eq(it, route)) {
+            if self.holder.places()? != route.places[at] {
+                return Err(Error::Metadata("a source has other boxes than it claims".into()));
+            }
+            (self.route, self.transfers) = (Some(route.clone()), FxHashMap::default());
+        }
+        Ok(())
+    }
+
+    /// Reads one byte, so that the connection is made while the first chunk is still on its way to the
+    /// source. Otherwise each level of a tree would wait for the handshakes of those above it.
+    fn warm_up(&mut self, local: &Region) {
+        let Holder { tensors, peer, .. } = &self.holder;
+        let remote = tensors.regions.first().filter(|it| self.warm_up.is_none() && !it.is_gpu());
+        let Some(remote) = remote else { return };
+        let byte = Descriptor { local, local_offset: 0, remote, remote_offset: 0, len: 1 };
+        // A failure shows again at the first real read.
+        self.warm_up =
+            peer.prepare(Operation::Read, [byte]).ok().filter(|it| it.post(None).is_ok());
+    }
+
+    fn transfer(
+        &mut self,
+        to: &Destination,
+        route: &Route,
+        chunk: usize,
+        pieces: &[Piece],
+    ) -> Result<Arc<Transfer>> {
+        if let Some(transfer) = self.transfers.get(&chunk) {
+            return Ok(transfer.clone());
+        }
+        let Holder { tensors, peer, .. } = &self.holder;
+        let views = |&Piece { holder, theirs, ours, ref bounds }: &Piece| {
+            let here = to.places[ours].view(&to.tensors.layouts[ours], bounds);
+            (here, route.places[holder][theirs].view(&tensors.layouts[theirs], bounds))
+        };
+        let (ours, theirs): (Vec<_>, Vec<_>) = pieces.iter().map(views).unzip();
+        // A transfer with a piece for each element is larger than its chunk, and is not kept.
+        let is_small = ours.iter().chain(&theirs).all(|it| {
+            it.dimensions
+                .iter()
+                .rfind(|it| it.0 > 1)
+                .is_none_or(|&(_, its)| its == it.item_bytes as isize)
+        });
+        let pair = (&to.tensors.with_layouts(ours), &tensors.with_layouts(theirs));
+        let transfer = Arc::new(tensor::prepare(peer, Operation::Read, &[pair], None)?);
+        self.transfers.extend(is_small.then(|| (chunk, transfer.clone())));
+        Ok(transfer)
+    }
+}
+
+/// A chunk on its way. Dropping it returns once nothing of it moves any more.
+pub(super) struct Read {
+    pub feed: u64,
+    pub chunk: usize,
+    pub sum: u64,
+    transfers: Vec<Arc<Transfer>>,
+}
+
+impl Drop for Read {
+    fn drop(&mut self) {
+        self.transfers.iter().for_each(|transfer| transfer.cancel());
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Reader {
+    reads: Vec<Read>,
+    /// Each feed's route, and the ids of its sources' manifests.
+    feeds: FxHashMap<u64, (Arc<Route>, Vec<u64>)>,
+    /// By the id of the manifest.
+    sources: FxHashMap<u64, Source>,
+    /// The last routes from the ranks and from a relay.
+    routes: [Option<Arc<Route>>; 2],
+    versions: u64,
+}
+
+impl Reader {
+    /// Returns what each source has to announce.
+    pub fn plan(
+        &mut self,
+        (engine, to): (&Engine, &Destination),
+        (feed, stripe, is_relay): (u64, usize, bool),
+        manifests: &[Manifest],
+    ) -> Result<Vec<Option<Parts>>> {
+        for manifest in manifests {
+            let source = match self.sources.entry(manifest.id) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    let (transfers, route, warm_up, used) = Default::default();
+                    let holder = Holder::load(engine, manifest)?;
+                    new.insert(Source { transfers, route, warm_up, holder, used })
+                }
+            };
+            source.used = self.versions;
+        }
+        let ids: Vec<_> = manifests.iter().map(|it| it.id).collect();
+        let holders: Vec<_> = ids.iter().map(|id| &self.sources[id].holder).collect();
+        let known = &mut self.routes[usize::from(is_relay)];
+        let fits =
+            |it: &Arc<Route>| is_relay || holders.iter().map(|it| &it.layout).eq(&it.layouts);
+        let route = match known.take().filter(fits) {
+            Some(route) => route,
+            None if is_relay => Arc::new(Route::from_relay(to)),
+            None => Arc::new(Route::from_ranks(to, &holders)?),
+        };
+        *known = Some(route.clone());
+        for (at, id) in ids.iter().enumerate() {
+            let Some(source) = self.sources.get_mut(id) else { continue };
+            source.adopt(&route, at)?;
+            route.shares[stripe][at].iter().for_each(|_| source.warm_up(&to.scratch));
+        }
+        let shares = route.shares[stripe].clone();
+        self.feeds.insert(feed, (route, ids));
+        Ok(shares)
+    }
+
+    pub fn start(&mut self, to: &Destination, feed: u64, chunk: usize, sum: u64) -> Result<()> {
+        let lost = || Error::Cancelled("its source has failed another read");
+        let (route, ids) = self.feeds.get(&feed).ok_or_else(lost)?;
+        let mut read = Read { feed, chunk, sum, transfers: Vec::new() };
+        for pieces in route.pieces[chunk].chunk_by(|a, b| a.holder == b.holder) {
+            let is_current =
+                |it: &&mut Source| it.route.as_ref().is_some_and(|it| Arc::ptr_eq(it, route));
+            let source = self.sources.get_mut(&ids[pieces[0].holder]).filter(is_current);
+            let transfer = source.ok_or_else(lost)?.transfer(to, route, chunk, pieces)?;
+            transfer.post(None)?;
+            read.transfers.push(transfer);
+        }
+        self.reads.push(read);
+        Ok(())
+    }
+
+    /// A read that has ended. If there is none, `waker` is woken when there may be.
+    pub fn poll(&mut self, waker: &Waker) -> Option<(Read, Result<()>)> {
+        let poll = |read: &Read| {
+            for transfer in &read.transfers {
+                std::task::ready!(transfer.poll_with(waker))?;
+            }
+            Poll::Ready(Ok(()))
+        };
+        let (at, result) = self.reads.iter().enumerate().find_map(|(at, it)| match poll(it) {
+            Poll::Ready(result) => Some((at, result)),
+            Poll::Pending => None,
+        })?;
+        Some((self.reads.remove(at), result))
+    }
+
+    /// Stops the reads of all other feeds.
+    pub fn keep_only(&mut self, feeds: &[Option<u64>]) {
+        self.reads.retain(|read| feeds.contains(&Some(read.feed)));
+        self.feeds.retain(|&feed, _| feeds.contains(&Some(feed)));
+    }
+
+    /// Forgets the feed's peers, since one that was lost has to be loaded again.
+    pub fn forget_sources(&mut self, feed: u64) {
+        self.reads.retain(|read| read.feed != feed);
+        for id in self.feeds.remove(&feed).into_iter().flat_map(|(_, ids)| ids) {
+            self.sources.remove(&id);
+        }
+    }
+
+    pub fn end_version(&mut self) {
+        self.versions += 1;
+        self.sources.retain(|_, source| source.used + REMEMBERED_VERSIONS >= self.versions);
+    }
+}

@@ -1,0 +1,290 @@
+//! One rank of a sampler.
+
+use std::fmt;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use super::destination::Destination;
+use super::messenger::Messenger;
+use super::protocol::{Fault, HEARTBEAT, Outcome, Pulling, SILENCE, Stamp, Task};
+use super::reader::{Read, Reader};
+use super::records::Records;
+use super::store::Store;
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::sys::{logging, process};
+use crate::tensor::{self, Shard};
+
+/// Equal for the engines that reach each other without a NIC.
+fn host_of(engine: &Engine) -> u64 {
+    let identify = || {
+        engine.rails().iter().find(|rail| !rail.is_network)?;
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok()?;
+        let shm = std::fs::metadata("/dev/shm").ok()?.dev();
+        Some(tensor::hash(&[&boot[..], &shm.to_le_bytes()].concat()))
+    };
+    identify().unwrap_or_else(process::random)
+}
+
+/// Brings versions into its shards, and serves them to other subscribers until it is dropped.
+pub struct Subscriber {
+    messenger: Messenger<Pulling>,
+    // The reads stop before their destination is deregistered.
+    reader: Reader,
+    destination: Option<Destination>,
+    engine: Arc<Engine>,
+    records: Records,
+    /// The `at_least` of the pull that is running.
+    running: Option<u64>,
+    /// Why the running pull last had to change a source.
+    last_fault: Option<String>,
+    /// The version under which the store lists us.
+    listed: Option<Stamp>,
+    stall_limit: Duration,
+    buffer: Vec<u8>,
+}
+
+impl Subscriber {
+    /// `name` is the publishers', `weights` by default. They need not exist yet.
+    pub fn new(engine: Arc<Engine>, store: Arc<dyn Store>, name: &str) -> Result<Self> {
+        let records = Records::new(store, name)?;
+        let stall_limit = (3 * engine.settings().timeout).max(5 * SILENCE);
+        let messenger =
+            Messenger::new(&engine, |me| Pulling::new(me, host_of(&engine), stall_limit))?;
+        let (reader, destination, running, last_fault, listed, buffer) = Default::default();
+        Ok(Self {
+            messenger,
+            reader,
+            destination,
+            engine,
+            records,
+            running,
+            last_fault,
+            listed,
+            stall_limit,
+            buffer,
+        })
+    }
+
+    /// Registers the shards that pulls fill, in place of any earlier ones. They hold no version yet.
+    ///
+    /// Of tied tensors, only the last name is pulled. Other shards must not share memory.
+    pub fn attach(&mut self, shards: &[Shard]) -> Result<()> {
+        self.engine.check_not_inherited()?;
+        self.detach();
+        let it = self.destination.insert(Destination::new(&self.engine, shards)?);
+        self.messenger
+            .with(|machine, _, _| machine.attach(it.layout, it.chunks.len(), it.manifest.clone()));
+        Ok(())
+    }
+
+    /// Deregisters the shards. Once this returns, nobody reads or writes them any more.
+    pub fn detach(&mut self) {
+        if self.engine.check_not_inherited().is_ok() {
+            self.cancel();
+            self.messenger.with(|machine, _, out| machine.detach(out));
+            (self.reader, self.listed) = Default::default();
+            self.destination = None;
+        }
+    }
+
+    /// The version that the shards hold, or `None` while they hold none whole.
+    pub fn version(&self) -> Option<u64> {
+        self.engine.check_not_inherited().ok()?;
+        self.messenger.with(|machine, _, _| machine.version()).map(|it| it.number)
+    }
+
+    /// Waits for a version of `at_least` or higher, brings the newest whole one into the shards, and
+    /// returns its number. It follows no GPU stream: synchronize those that use the shards first.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Mismatch`] names a tensor that the publishers lack or have otherwise, before anything
+    /// moves. [`Error::PullFailed`] means that no source delivers, and [`Error::PullTimedOut`] that
+    /// `time_limit` has passed. After any error nothing moves, and [`version`](Self::version) says
+    /// whether the shards still hold the old version.
+    pub fn pull(&mut self, at_least: u64, time_limit: Duration) -> Result<u64> {
+        match self.pull_for(at_least, time_limit) {
+            Poll::Ready(result) => result,
+            Poll::Pending => Err(self.time_out()),
+        }
+    }
+
+    /// As [`pull`](Self::pull), but after `time_limit` the pull stays open, and bytes may still land.
+    /// Soon call this again with the same `at_least`, or [`cancel`](Self::cancel).
+    pub fn pull_for(&mut self, at_least: u64, time_limit: Duration) -> Poll<Result<u64>> {
+        self.engine.check_not_inherited()?;
+        if self.running.replace(at_least) != Some(at_least) {
+            self.last_fault = None;
+            self.messenger.with(|machine, now, out| machine.begin(now, at_least, out));
+        }
+        let (began, waker) = (Instant::now(), Waker::from(self.messenger.news.clone()));
+        loop {
+            let seen = self.messenger.news.count();
+            match self.step(&waker) {
+                Ok(Step::Done(number)) => return Poll::Ready(Ok(number)),
+                Err(error) => {
+                    self.cancel();
+                    return Poll::Ready(Err(error));
+                }
+                Ok(_) if began.elapsed() >= time_limit => return Poll::Pending,
+                Ok(Step::Busy) => {}
+                Ok(Step::Idle) => self
+                    .messenger
+                    .news
+                    .wait(seen, time_limit.saturating_sub(began.elapsed()).min(HEARTBEAT)),
+            }
+        }
+    }
+
+    /// Ends the pull that [`pull_for`](Self::pull_for) has left open. Nothing moves after it.
+    pub fn cancel(&mut self) {
+        if self.engine.check_not_inherited().is_ok() && self.running.take().is_some() {
+            self.messenger.with(|machine, _, out| machine.cancel(out));
+            self.reader.keep_only(&[]);
+        }
+    }
+
+    /// As [`cancel`](Self::cancel), and gives the error that says what the pull was waiting for.
+    pub fn time_out(&mut self) -> Error {
+        if let Err(error) = self.engine.check_not_inherited() {
+            return error;
+        }
+        let obstacle = self.messenger.with(|machine, now, _| machine.obstacle(now));
+        self.cancel();
+        Error::PullTimedOut(self.with_last_fault(obstacle))
+    }
+
+    fn with_last_fault(&self, words: String) -> String {
+        self.last_fault
+            .iter()
+            .fold(words, |words, fault| format!("{words}; the last fault: {fault}"))
+    }
+
+    fn step(&mut self, waker: &Waker) -> Result<Step> {
+        let (outcome, task, live) = self.messenger.with(|machine, now, _| {
+            (machine.take_outcome(), machine.next_task(now), machine.live_feeds())
+        });
+        self.reader.keep_only(&live);
+        match (outcome, task) {
+            (Some(outcome), _) => return self.finish(outcome).map(Step::Done),
+            (None, Some(task)) => self.run(task)?,
+            (None, None) => match self.reader.poll(waker) {
+                Some((read, result)) => self.verify(&read, result)?,
+                None => return Ok(Step::Idle),
+            },
+        }
+        Ok(Step::Busy)
+    }
+
+    fn run(&mut self, task: Task) -> Result<()> {
+        let to = self.destination.as_ref().ok_or_else(unattached)?;
+        match task {
+            Task::FindTrainer => {
+                if let Some(trainer) = self.records.trainer()? {
+                    self.messenger.with(|machine, now, _| machine.on_trainer(now, trainer));
+                }
+            }
+            Task::FindHolders { generation } => {
+                let holders = self.records.holders(to.layout, generation)?;
+                self.messenger.with(|machine, now, out| machine.on_holders(now, holders, out));
+            }
+            Task::Plan { feed, stripe, is_relay, manifests } => {
+                match self.reader.plan((&self.engine, to), (feed, stripe, is_relay), &manifests) {
+                    Ok(shares) => {
+                        self.messenger.with(|it, now, out| it.on_planned(now, feed, shares, out))
+                    }
+                    Err(error) => self.on_error(feed, error)?,
+                }
+            }
+            Task::Read { feed, chunk, sum } => self
+                .reader
+                .start(to, feed, chunk, sum)
+                .or_else(|error| self.on_error(feed, error))?,
+            Task::Check { sums } => {
+                let mut is_intact = true;
+                for (chunk, sum) in sums.into_iter().enumerate() {
+                    is_intact = is_intact && to.checksum(chunk, &mut self.buffer)? == sum;
+                }
+                self.messenger.with(|machine, now, out| machine.on_checked(now, is_intact, out));
+            }
+        }
+        Ok(())
+    }
+
+    fn verify(&mut self, &Read { feed, chunk, sum, .. }: &Read, result: Result<()>) -> Result<()> {
+        let to = self.destination.as_ref().ok_or_else(unattached)?;
+        match result {
+            Err(error) => self.on_error(feed, error)?,
+            Ok(()) if to.checksum(chunk, &mut self.buffer)? == sum => {
+                self.messenger.with(|machine, now, _| machine.on_verified(now, feed, chunk))
+            }
+            Ok(()) => {
+                let name = &to.places[to.chunks[chunk][0].0].name;
+                self.on_fault(feed, format!("the bytes at {name:?} did not match their checksum"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the errors that no other source would cure.
+    fn on_error(&mut self, feed: u64, error: Error) -> Result<()> {
+        if matches!(error, Error::Mismatch(_) | Error::Closed | Error::InvalidArgument(_)) {
+            return Err(error);
+        }
+        self.reader.forget_sources(feed);
+        // A read is cancelled when the other stripe's has failed, which has the cause.
+        let cause = self.last_fault.take().filter(|_| matches!(error, Error::Cancelled(_)));
+        self.on_fault(feed, cause.unwrap_or_else(|| error.to_string()));
+        Ok(())
+    }
+
+    fn on_fault(&mut self, feed: u64, words: String) {
+        logging::info!("a pull turns to another source: {words}");
+        self.last_fault = Some(words);
+        self.messenger.with(|machine, now, out| machine.on_fault(now, feed, Fault::Data, out));
+    }
+
+    fn finish(&mut self, outcome: Outcome) -> Result<u64> {
+        self.running = None;
+        let reason = match (outcome, &self.destination) {
+            (Outcome::Done(stamp), Some(to)) => {
+                if self.listed.replace(stamp) != Some(stamp) {
+                    self.records.set_holder(to.layout, stamp, &self.messenger.me);
+                    self.reader.end_version();
+                }
+                return Ok(stamp.number);
+            }
+            (Outcome::Stalled, _) => format!(
+                "nothing has arrived for {:?}, as when the publishers end midway; pull again once they are back, or raise `timeout`",
+                self.stall_limit
+            ),
+            _ => "its bytes have failed to arrive, time after time".into(),
+        };
+        Err(Error::PullFailed(self.with_last_fault(reason)))
+    }
+}
+
+enum Step {
+    Busy,
+    Idle,
+    Done(u64),
+}
+
+fn unattached() -> Error {
+    Error::InvalidArgument("the subscriber has no shards; attach some first".into())
+}
+
+impl Drop for Subscriber {
+    fn drop(&mut self) {
+        self.detach();
+    }
+}
+
+impl fmt::Debug for Subscriber {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "subscriber with version {:?}", self.version())
+    }
+}
