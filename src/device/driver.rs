@@ -56,7 +56,7 @@ pub(crate) struct Launch {
     pub function: usize,
     pub blocks: u32,
     pub threads: u32,
-    pub arguments: [u64; 6],
+    pub arguments: [u64; 8],
 }
 
 /// A stream callback, run on the runtime's own thread. Its argument is whether the stream's earlier

@@ -91,7 +91,7 @@ impl Kernel {
             function: self.module.function,
             blocks: (count * LANES).div_ceil(THREADS_PER_BLOCK) as u32,
             threads: THREADS_PER_BLOCK as u32,
-            arguments: [table as u64, count as u64, packed as u64, gathers.into(), 0, 0],
+            arguments: [table as u64, count as u64, packed as u64, gathers.into(), 0, 0, 0, 0],
         };
         // SAFETY: the caller vouches for the pieces and the packed bytes; the rest is ours.
         unsafe { driver.launch(timeline.stream().handle(), launch) }?;

@@ -100,3 +100,66 @@ extern "C" __global__ void move_legs(u64 table, u64 count, u64 start, u64 end, u
     }
   }
 }
+
+// Matrices, by their first item and the bytes between two of them, two rows and two columns.
+struct Side {
+  u64 first, batch, row, column;
+  __device__ __forceinline__ u64 at(unsigned matrix, unsigned y, unsigned x) const {
+    return first + matrix * batch + y * row + x * column;
+  }
+};
+
+// Transposes N vectors of N items in registers.
+template <class Item, class Items, unsigned N>
+__device__ __forceinline__ void transpose_tile(u64 to, u64 to_pitch, u64 from, u64 from_pitch) {
+  Items loaded[N];
+#pragma unroll
+  for (unsigned y = 0; y < N; y++) loaded[y] = *(const Items*)(from + y * from_pitch);
+#pragma unroll
+  for (unsigned x = 0; x < N; x++) {
+    Items stored = {};
+#pragma unroll
+    for (unsigned y = 0; y < N; y++) stored[y] = (Item)loaded[y][x];
+    *(Items*)(to + x * to_pitch) = stored;
+  }
+}
+
+typedef unsigned char Bytes __attribute__((vector_size(8)));
+typedef unsigned short Shorts __attribute__((vector_size(16)));
+
+template <class Unit> __device__ __forceinline__ void copy_item(u64 to, u64 from, unsigned len) {
+  for (unsigned at = 0; at < len; at += sizeof(Unit)) *(Unit*)(to + at) = *(const Unit*)(from + at);
+}
+
+// Copies between a strided tensor and a buffer. `transposer.rs` packs the arguments. Each thread takes a square
+// tile, and each group of lanes 4 rows of 8 tiles.
+extern "C" __global__ void transpose(u64 tensor, u64 batch_stride, u64 row_stride, u64 column_stride, u64 buffer,
+                                     u64 buffer_strides, u64 shape, u64 form) {
+  const unsigned rows = shape >> 32, columns = shape, count = form >> 32;
+  const unsigned item = form >> 16 & 0xffff, tile = form >> 8 & 0xff, gathers = form & 1;
+  const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, lane = thread % kLanes, group = thread / kLanes;
+  const unsigned across = (columns + 8 * tile - 1) / (8 * tile), down = (rows + 4 * tile - 1) / (4 * tile);
+  const unsigned left = (group % across * 8 + lane % 8) * tile, top = (group / across % down * 4 + lane / 8) * tile;
+  const unsigned matrix = group / across / down;
+  if (matrix >= count) return;
+  const Side strided{tensor, batch_stride, row_stride, column_stride};
+  const Side dense{buffer, buffer_strides >> 32, (unsigned)buffer_strides, item};
+  if (tile > 1 && top + tile <= rows && left + tile <= columns) {
+    const u64 here = strided.at(matrix, top, left), there = dense.at(matrix, top, left);
+    const u64 to = gathers ? there : here, to_pitch = gathers ? dense.row : strided.column;
+    const u64 from = gathers ? here : there, from_pitch = gathers ? strided.column : dense.row;
+    if (item == 1) transpose_tile<unsigned char, Bytes, 8>(to, to_pitch, from, from_pitch);
+    else if (item == 2) transpose_tile<unsigned short, Shorts, 8>(to, to_pitch, from, from_pitch);
+    else transpose_tile<unsigned, Vector, 4>(to, to_pitch, from, from_pitch);
+    return;
+  }
+  for (unsigned y = top; y < top + tile && y < rows; y++) {
+    for (unsigned x = left; x < left + tile && x < columns; x++) {
+      const u64 here = strided.at(matrix, y, x), there = dense.at(matrix, y, x);
+      const u64 to = gathers ? there : here, from = gathers ? here : there, bits = to | from | item;
+      if (bits % 4 == 0) copy_item<unsigned>(to, from, item);
+      else if (bits % 2 == 0) copy_item<short>(to, from, item);
+      else copy_item<char>(to, from, item);
+    }
+  }
+}

@@ -23,6 +23,7 @@ mod share;
 mod stream;
 mod table;
 mod timeline;
+mod transposer;
 
 pub use buffer::DeviceBuffer;
 pub use driver::Access;
@@ -40,6 +41,7 @@ pub(crate) use order::{BusyStreams, Latch};
 pub(crate) use share::{Handle, Import, Share};
 pub(crate) use table::{Table, TableLeg};
 pub(crate) use timeline::{Ticket, Timeline};
+pub(crate) use transposer::Transposer;
 pub(crate) use {
     alias::Alias,
     copier::{Copier, Packed},

@@ -151,7 +151,7 @@ impl Mover {
             .next_power_of_two()
             .clamp(TILES.start, TILES.end);
         let blocks = (end - start).div_ceil(tile * groups).min(MAX_BLOCKS) as u32;
-        let arguments = [table.address as u64, legs as u64, start, end, tile, reads.into()];
+        let arguments = [table.address as u64, legs as u64, start, end, tile, reads.into(), 0, 0];
         let function =
             self.resources.kernel.get().and_then(|kernel| Some(kernel.as_ref()?.function));
         self.queue(|driver, stream| {

@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::gpu_resources::Gpus;
 use super::placement::Locality;
 use super::registrations::Registrations;
+use super::transposed::Transposing;
 use super::vmm_route::Aliases;
 use super::{cores, exit, monitor};
 use crate::control::Control;
@@ -37,6 +38,7 @@ pub(super) struct Core {
     pub gpus: Gpus,
     pub warnings: Warnings,
     pub deadlock_watchdog: DeadlockWatchdog,
+    pub transposing: Arc<Transposing>,
     /// Looked up only once, since the check reads the list of the process's mappings.
     pub rocr_mismatch: OnceLock<Option<String>>,
 }
@@ -85,10 +87,12 @@ impl Core {
         let (exporter, importer) =
             (Exporter::new(&rails, credentials.secret), Importer::new(&progress.blocking_pool));
         monitor::start(&progress, name, &rails);
-        let device_rail = (exporter.clone(), importer.clone());
+        let transposing = Arc::new(Transposing::new(progress.workers()));
+        let parts = (transposing.clone(), importer.clone(), exporter.clone());
         progress.at_close(move || {
-            device_rail.1.close();
-            device_rail.0.close();
+            parts.0.close();
+            parts.1.close();
+            parts.2.close();
         });
         exit::close_at_exit(&progress);
         let (name, (gpus, warnings, deadlock_watchdog)) = (name.into(), Default::default());
@@ -106,6 +110,7 @@ impl Core {
             gpus,
             warnings,
             deadlock_watchdog,
+            transposing,
             rocr_mismatch: OnceLock::new(),
         })
     }

@@ -16,6 +16,7 @@ mod region;
 mod register;
 mod registrations;
 mod transfer;
+mod transposed;
 mod vmm_route;
 
 use std::fmt;
@@ -179,9 +180,8 @@ impl Engine {
         device: Option<Device>,
         access: Access,
     ) -> Result<Region> {
-        // SAFETY: the caller's promise, and the region withdraws it when dropped.
-        let (inner, path, _aliases) = unsafe { self.0.register(address, size, device, access) }?;
-        let region = Region { core: self.0.clone(), inner, path, _aliases, _owner: None };
+        // SAFETY: the caller's promise.
+        let region = unsafe { self.0.region(address, size, device, access) }?;
         logging::info!("registered {region:?}");
         Ok(region)
     }
@@ -245,6 +245,7 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         if !self.0.leak_if_inherited(&self.0.progress) {
+            self.0.transposing.free_buffers();
             self.0.progress.close(None);
         }
     }

@@ -9,7 +9,7 @@ use super::transfer::Transfer;
 use crate::device::{BusyStreams, Stream};
 use crate::error::{Error, Result};
 use crate::plan::{Operation, Pattern, Piece};
-use crate::request::{JobBuilder, LoadedPeer};
+use crate::request::{Job, JobBuilder, LoadedPeer};
 use crate::status::Counters;
 use crate::wire::{Metadata, RegionMetadata};
 
@@ -144,7 +144,7 @@ impl Peer {
             builder.extend(region_pair, [first.piece()]);
             builder.extend(region_pair, batch);
         }
-        Ok(Transfer { core: self.core.clone(), job: builder.finish() })
+        Ok(Transfer::new(self.core.clone(), builder.finish()))
     }
 
     /// As [`prepare`](Self::prepare), where each pattern costs its pieces only once, unless it crosses
@@ -178,10 +178,10 @@ impl Peer {
                 builder.repeat(region_pair, pattern, [local_offset as u64, remote_offset as u64]);
             }
         }
-        Ok(Transfer { core: self.core.clone(), job: builder.finish() })
+        Ok(Transfer::new(self.core.clone(), builder.finish()))
     }
 
-    fn check_owners(&self, local: &Region, remote: &RemoteRegion) -> Result<()> {
+    pub(super) fn check_owners(&self, local: &Region, remote: &RemoteRegion) -> Result<()> {
         if !Arc::ptr_eq(&local.core, &self.core) {
             return Err(Error::InvalidArgument("a local region belongs to another engine".into()));
         }
@@ -252,6 +252,9 @@ impl Drop for Peer {
         let progress = &self.core.progress;
         let was_last = progress.with_control(|control| control.remove_peer(&self.loaded));
         progress.wait_for_control(|control| !control.is_in_use(&self.loaded));
+        self.core
+            .transposing
+            .cancel_all(Job::PEER_REMOVED, |it| Arc::ptr_eq(&it.peer, &self.loaded));
         if let Ok(true) = was_last {
             self.core.importer.forget(self.loaded.metadata.instance);
         }

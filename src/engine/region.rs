@@ -6,6 +6,8 @@ use std::sync::Arc;
 use super::core::Core;
 use super::register::Path;
 use crate::device::{Alias, Device, Memory};
+use crate::error::Result;
+use crate::fabric::Access;
 use crate::request::{LocalRegion, PeerRegion};
 use crate::wire::Metadata;
 
@@ -50,6 +52,23 @@ impl Region {
     /// How the region's bytes reach the network.
     pub fn path(&self) -> Path {
         self.path
+    }
+}
+
+impl Core {
+    /// # Safety
+    ///
+    /// As for `Engine::register_raw`, and `device` is the memory's.
+    pub(super) unsafe fn region(
+        self: &Arc<Self>,
+        address: usize,
+        size: usize,
+        device: Option<Device>,
+        access: Access,
+    ) -> Result<Region> {
+        // SAFETY: the caller's promise, and the region withdraws it when dropped.
+        let (inner, path, _aliases) = unsafe { self.register(address, size, device, access) }?;
+        Ok(Region { core: self.clone(), inner, path, _aliases, _owner: None })
     }
 }
 

@@ -8,6 +8,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::core::Core;
+use super::transposed::{Steps, Transposing};
 use crate::device::{BusyStreams, Stream};
 use crate::error::Result;
 use crate::request::{Estimate, Job, Meter};
@@ -19,17 +20,36 @@ use crate::sys::{bits, logging};
 pub struct Transfer {
     pub(super) core: Arc<Core>,
     pub(super) job: Arc<Job>,
+    /// Present if it transposes. These then move the bytes, and `job` has only the posting's state.
+    pub(super) steps: Option<Arc<Steps>>,
 }
 
 impl Transfer {
+    pub(super) fn new(core: Arc<Core>, job: Arc<Job>) -> Self {
+        Self { core, job, steps: None }
+    }
+
     /// Starts it, and returns at once, whatever its size.
     ///
     /// The peer gets `notification` after all the bytes have been delivered, and never otherwise.
     pub fn post(&self, notification: Option<&[u8]>) -> Result<()> {
         self.core.check_not_inherited()?;
         let note = notification.map(|message| self.core.seal(message)).transpose()?;
+        self.post_sealed(note, None)
+    }
+
+    #[inline(always)]
+    pub(super) fn post_sealed(
+        &self,
+        note: Option<Vec<u8>>,
+        after: Option<BusyStreams>,
+    ) -> Result<()> {
         self.job.begin()?;
-        self.core.progress.post(&self.job, note);
+        match (&self.steps, after) {
+            (None, None) => self.core.progress.post(&self.job, note),
+            (None, Some(streams)) => self.core.progress.post_after(streams, &self.job, note),
+            (Some(steps), after) => Transposing::post(&self.core, (&self.job, steps), note, after),
+        }
         Ok(())
     }
 
@@ -42,11 +62,9 @@ impl Transfer {
     /// The same for several streams. If one's work fails, so does the transfer, with nothing moved.
     pub fn post_after_all(&self, streams: &[Stream], notification: Option<&[u8]>) -> Result<()> {
         self.core.check_not_inherited()?;
-        let Some(streams) = BusyStreams::among(streams)? else { return self.post(notification) };
+        let streams = BusyStreams::among(streams)?;
         let note = notification.map(|message| self.core.seal(message)).transpose()?;
-        self.job.begin()?;
-        self.core.progress.post_after(streams, &self.job, note);
-        Ok(())
+        self.post_sealed(note, streams)
     }
 
     /// Whether it has been posted, and waits for a stream before it begins.
@@ -123,10 +141,16 @@ impl Transfer {
 
     /// Stops it, and returns once nothing of it moves in local memory. It can be posted again.
     pub fn cancel(&self) {
-        if self.job.is_running() {
+        const REASON: &str = "its owner cancelled or released it";
+        if !self.job.is_running() || self.core.progress.is_inherited() {
+            return;
+        }
+        if self.steps.is_some() {
+            self.core.transposing.cancel(&self.job, REASON);
+        } else {
             // Cancelled anew on each turn, since another thread may post it again meanwhile.
             self.core.progress.wait_for_control(|control| {
-                control.cancel(&self.job, "its owner cancelled or released it");
+                control.cancel(&self.job, REASON);
                 !self.job.is_running()
             });
         }
@@ -135,6 +159,11 @@ impl Transfer {
     /// The bytes that one posting moves.
     pub fn size(&self) -> usize {
         self.job.bytes as usize
+    }
+
+    /// The number of pieces in its plan, each of which takes memory.
+    pub(crate) fn pieces(&self) -> usize {
+        self.job.pieces
     }
 
     /// How long it should take, going by the transfers with this peer so far.

@@ -10,6 +10,7 @@
 
 mod group;
 mod pattern;
+mod strided;
 #[cfg(test)]
 mod tests;
 mod tiny_map;
@@ -21,6 +22,7 @@ use rustc_hash::FxHashMap;
 
 pub(crate) use group::{Group, Row, Span};
 pub use pattern::Pattern;
+pub(crate) use strided::{Step, Strided};
 pub(crate) use tiny_map::TinyMap;
 
 /// A list that allocates nothing for its first item, which is the only one in most transfers.

@@ -23,6 +23,7 @@ struct Hold {
     latch: Weak<Latch>,
     /// Counted in rounds, so that a suspension does not count.
     still_for: Duration,
+    gpu_call: Option<u32>,
 }
 
 impl Hold {
@@ -33,7 +34,10 @@ impl Hold {
         let job = self.job.upgrade().filter(|_| !latch.is_flushing());
         let is_blocked =
             |job: &Job| (job.workers.load(Relaxed) | 1 << EXPRESS_WORKER) & blocked_workers != 0;
-        let is_still = job.as_ref().is_none_or(|job| is_blocked(job) || job.is_stuck());
+        let gpu_call = job.as_ref().and_then(|job| job.open_gpu_call());
+        let is_in_one_call = std::mem::replace(&mut self.gpu_call, gpu_call) == gpu_call;
+        let is_still = (is_in_one_call && gpu_call.is_some())
+            || job.as_ref().is_none_or(|job| is_blocked(job) || job.is_stuck());
         self.still_for = if is_still { self.still_for + ROUND } else { Duration::ZERO };
         if self.still_for >= time_limit {
             job.inspect(|job| job.force_error(Error::StreamDeadlock));
@@ -63,7 +67,7 @@ impl DeadlockWatchdog {
             engine.blocking_pool.spawn(watch_holds).map_err(Error::system("start a thread"))?;
         }
         let (job, latch) = (Arc::downgrade(job), Arc::downgrade(latch));
-        holds.push(Hold { job, latch, still_for: Duration::ZERO });
+        holds.push(Hold { job, latch, still_for: Duration::ZERO, gpu_call: None });
         Ok(())
     }
 }

@@ -63,6 +63,9 @@ struct Ending {
     last_failure: Option<Error>,
     /// The running posting waits for GPU copies, and no deadline will end that wait.
     is_stuck: bool,
+    /// The calls into a GPU's runtime that are made for the job outside the workers.
+    gpu_calls_begun: u32,
+    gpu_calls_ended: u32,
     /// The error that the running posting ends in, whatever its real result.
     forced_error: Option<Box<Error>>,
     wakers: Vec<Waker>,
@@ -223,6 +226,21 @@ impl Job {
 
     pub fn is_stuck(&self) -> bool {
         lock(&self.ending).is_stuck
+    }
+
+    /// Runs a call that may wait for a stream, where the deadlock watchdog sees it.
+    pub fn calling_gpu<T>(&self, call: impl FnOnce() -> T) -> T {
+        let count = |calls: &mut u32| *calls = calls.wrapping_add(1);
+        count(&mut lock(&self.ending).gpu_calls_begun);
+        let result = call();
+        count(&mut lock(&self.ending).gpu_calls_ended);
+        result
+    }
+
+    /// While there is such a call, a number that changes whenever one returns.
+    pub fn open_gpu_call(&self) -> Option<u32> {
+        let ending = lock(&self.ending);
+        (ending.gpu_calls_begun != ending.gpu_calls_ended).then_some(ending.gpu_calls_ended)
     }
 
     /// Makes the running posting, if there is one, end in `error`.

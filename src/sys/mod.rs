@@ -32,5 +32,6 @@ pub mod task;
 pub mod tcp;
 pub mod threads;
 pub mod time;
+pub mod transpose;
 pub mod waker;
 pub mod warnings;

@@ -12,6 +12,7 @@ use super::view::row_major;
 use crate::device::{Device, Stream};
 use crate::error::Result;
 use crate::sys::racy;
+use crate::sys::transpose::{Axis, Matrices};
 
 /// The bytes that are worked on at once: few enough for a CPU's cache, or enough for a GPU's copy.
 const HOST_BLOCK: usize = 256 << 10;
@@ -119,23 +120,15 @@ impl Access {
 ///
 /// The runs that the steps reach from `from` are readable host memory.
 unsafe fn gather_from_host(from: usize, steps: &[Step], run: usize, to: &mut [u8]) {
-    let at = |index: usize, stride: isize| from.wrapping_add_signed(index as isize * stride);
-    // SAFETY: the caller's promise, and each destination is a slice of the run's length.
-    unsafe {
-        match *steps {
-            [] => racy::copy(from as *const u8, to[..run].as_mut_ptr(), run),
-            [(len, stride, gap)] if run < 256 => {
-                for index in 0..len {
-                    let to = to[index * gap..][..run].as_mut_ptr();
-                    racy::copy_short(at(index, stride) as *const u8, to, run);
-                }
-            }
-            [(len, stride, gap), ref inner @ ..] => {
-                for index in 0..len {
-                    gather_from_host(at(index, stride), inner, run, &mut to[index * gap..]);
-                }
-            }
-        }
+    if steps.is_empty() {
+        // SAFETY: the caller's promise, and the destination has the run's length.
+        return unsafe { racy::copy(from as *const u8, to[..run].as_mut_ptr(), run) };
+    }
+    let axis =
+        |&(len, tensor_stride, buffer_stride): &Step| Axis { len, tensor_stride, buffer_stride };
+    for matrices in Matrices::of(from, 0, run, steps.iter().map(axis).collect()) {
+        // SAFETY: the caller's promise. Only a checked copy can fail.
+        let _ = unsafe { matrices.copy(to, true, None) };
     }
 }
 

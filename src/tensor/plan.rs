@@ -7,7 +7,7 @@ use super::layout::Layout;
 use super::overlap::{self, Extent, Span};
 use super::pages::{Pages, SIDES};
 use crate::error::{Error, Result};
-use crate::plan::{Operation, Pattern};
+use crate::plan::{Operation, Pattern, Step, Strided};
 
 const MAX_PIECES: usize = 16 << 20;
 /// A pattern with fewer pieces is not worth repeating within a tensor.
@@ -20,8 +20,6 @@ pub(super) struct Addresses<'a> {
     pub are_in_one_process: bool,
 }
 
-/// A length, and the strides on the two sides.
-type Step = (usize, [isize; 2]);
 type Steps = SmallVec<[Step; 4]>;
 
 /// All that a pattern depends on, but for the page numbers.
@@ -42,6 +40,8 @@ pub(super) struct Placement {
 pub(super) struct Plan {
     pub patterns: Vec<Pattern>,
     pub placements: Vec<Placement>,
+    /// The items that are transposed on the way, with their local and remote region.
+    pub transposed: Vec<([usize; 2], Strided)>,
     /// Each form's index in `patterns`, and that pattern's offsets from the first element.
     forms: FxHashMap<Form, (usize, [isize; 2])>,
     pieces: usize,
@@ -186,6 +186,9 @@ fn check_overlaps(
         let mut all = Vec::new();
         for &tensor in tensors {
             let (pair, form) = (pairs[tensor], Form::new(pairs[tensor], pages)?);
+            let more = count(&form.steps).saturating_mul(pages.map_or(1, |it| it.numbers[0].len()));
+            let what = "the number of pieces of tensors that may overlap";
+            Error::check_limit(what, MAX_PIECES, all.len().saturating_add(more))?;
             let first = [0, 1].map(|it| (addresses.of)(it, pair[it].region) + pair[it].offset);
             all.extend(form.places(pages).into_iter().map(|place| {
                 let at = [0, 1].map(|it| first[it].wrapping_add_signed(place[it]));
@@ -226,12 +229,14 @@ fn check_overlaps(
 }
 
 impl Plan {
-    /// Each layout's span lies in its region, so that no offset overflows.
+    /// Each layout's span lies in its region, so that no offset overflows. `can_transpose` takes a
+    /// local region.
     pub fn new(
         operation: Operation,
         pairs: &[[&Layout; 2]],
         mut pages: Option<Pages>,
         addresses: &Addresses,
+        can_transpose: &dyn Fn(usize) -> bool,
     ) -> Result<Self> {
         let sink = usize::from(operation == Operation::Write);
         pairs.iter().try_for_each(|&pair| check(pair, pages.as_ref()))?;
@@ -260,20 +265,35 @@ impl Plan {
         };
         let moving: Vec<_> = pairs.iter().enumerate().filter(moves).map(|(_, &it)| it).collect();
         let mut plan = Self::default();
-        moving.iter().try_for_each(|&pair| plan.add(pair, pages))?;
+        moving.iter().try_for_each(|&pair| plan.add(pair, pages, can_transpose))?;
         check_overlaps(&moving, sink, pages, addresses).map(|()| plan)
     }
 
-    fn add(&mut self, pair: [&Layout; 2], pages: Option<&Pages>) -> Result<()> {
+    fn add(
+        &mut self,
+        pair: [&Layout; 2],
+        pages: Option<&Pages>,
+        can_transpose: &dyn Fn(usize) -> bool,
+    ) -> Result<()> {
         let Form { piece_bytes, steps: all, page_strides } = Form::new(pair, pages)?;
         let page_count = pages.map_or(1, |pages| pages.numbers[0].len());
-        self.pieces = self.pieces.saturating_add(count(&all).saturating_mul(page_count));
+        let (regions, first) = (pair.map(|it| it.region), pair.map(|it| it.offset));
+        let items = |offsets| Strided::new(offsets, piece_bytes, &all);
+        let transposes = items(first).is_worth_transposing() && can_transpose(regions[0]);
+        let each = if transposes { 1 } else { count(&all) };
+        self.pieces = self.pieces.saturating_add(each.saturating_mul(page_count));
         if self.pieces > MAX_PIECES {
             return Err(Error::InvalidArgument(format!(
-                "with {:?} the transfer has over {MAX_PIECES} pieces; split it, or lay that tensor out alike on both sides",
+                "with {:?} the transfer has over {MAX_PIECES} pieces; split it, or make that tensor contiguous at the peer",
                 pair[0].name
             )));
         } else if page_count == 0 {
+            return Ok(());
+        }
+        let offsets = |start: [isize; 2]| [0, 1].map(|it| first[it].wrapping_add_signed(start[it]));
+        if transposes {
+            let starts = Form { piece_bytes, steps: Steps::new(), page_strides }.places(pages);
+            self.transposed.extend(starts.into_iter().map(|it| (regions, items(offsets(it)))));
             return Ok(());
         }
         // Dimensions with a wider stride than the pages', such as layers, repeat the pages'
@@ -291,8 +311,8 @@ impl Plan {
         });
         self.placements.extend(walk(vec![low], outer).into_iter().map(|start| Placement {
             pattern,
-            regions: pair.map(|it| it.region),
-            offsets: [0, 1].map(|side| pair[side].offset.wrapping_add_signed(start[side])),
+            regions,
+            offsets: offsets(start),
         }));
         Ok(())
     }

@@ -71,7 +71,9 @@ fn finish<'a>(
     are_in_one_process: bool,
 ) -> Result<Transfer> {
     let of = &|side, at| if side == 0 { local(at).address() } else { remote(at).address() };
-    let plan = Plan::new(operation, layouts, pages, &Addresses { of, are_in_one_process })?;
+    let addresses = Addresses { of, are_in_one_process };
+    let plan =
+        Plan::new(operation, layouts, pages, &addresses, &|at| peer.can_transpose(local(at)))?;
     let repeats = plan.placements.iter().map(|&Placement { pattern, regions, offsets }| Repeat {
         local: local(regions[0]),
         local_offset: offsets[0],
@@ -79,5 +81,10 @@ fn finish<'a>(
         remote_offset: offsets[1],
         pattern: &plan.patterns[pattern],
     });
-    peer.prepare_repeated(operation, repeats)
+    let plain = peer.prepare_repeated(operation, repeats)?;
+    if plan.transposed.is_empty() {
+        return Ok(plain);
+    }
+    let place = |([here, there], items): ([usize; 2], _)| (local(here), remote(there), items);
+    peer.with_transposed(plain, plan.transposed.into_iter().map(place))
 }

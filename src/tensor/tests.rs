@@ -5,10 +5,14 @@ use std::task::Poll;
 use std::time::Duration;
 
 use super::*;
-use crate::engine::{Engine, HostBuffer, wait_all};
+use crate::engine::{Engine, HostBuffer, Peer, Transfer, wait_all};
 use crate::error::Error;
 use crate::plan::Operation;
 use crate::settings::Settings;
+
+fn shm() -> Settings {
+    Settings { provider: Some("shm".into()), ..Settings::default() }
+}
 
 fn vector(bytes: &[u8]) -> (Arc<HostBuffer>, Tensor) {
     let memory = Arc::new(HostBuffer::new(bytes.len()).unwrap());
@@ -43,8 +47,7 @@ fn slices_are_clipped_as_in_numpy() {
 
 #[test]
 fn pairs_of_several_registrations_move_in_one_transfer() {
-    let settings = Settings { provider: Some("shm".into()), ..Settings::default() };
-    let engine = Engine::new("pairs", settings).unwrap();
+    let engine = Engine::new("pairs", shm()).unwrap();
     let peer = engine.add_peer(&engine.metadata()).unwrap();
     let (memory, tensors): (Vec<_>, Vec<_>) =
         [b"abcd", b"efgh", b"....", b"...."].map(|it| vector(it)).into_iter().unzip();
@@ -69,4 +72,59 @@ fn pairs_of_several_registrations_move_in_one_transfer() {
     assert!(matches!(refused, Err(Error::InvalidArgument(_))));
     ours[1].close();
     assert!(matches!(prepare(&peer, Operation::Write, &pairs, None), Err(Error::TensorsClosed)));
+}
+
+/// An engine, its peer, and 64 x 64 bytes that it has transposed.
+struct Transposed {
+    engine: Engine,
+    peer: Peer,
+    ours: Tensors,
+    theirs: RemoteTensors,
+    _offered: Tensors,
+}
+
+impl Transposed {
+    fn new(target: &Engine) -> Self {
+        let engine = Engine::new("reader", shm()).unwrap();
+        let peer = engine.add_peer(&target.metadata()).unwrap();
+        let matrix = |engine, strides: [isize; 2]| {
+            let memory = Arc::new(HostBuffer::new(4096).unwrap());
+            let tensor = Tensor::strided(memory, 0, DType::UINT8, &[64, 64], &strides).unwrap();
+            Tensors::register(engine, [("w", tensor)]).unwrap()
+        };
+        let (ours, _offered) = (matrix(&engine, [1, 64]), matrix(target, [64, 1]));
+        let theirs = RemoteTensors::load(&peer, &_offered.metadata().unwrap()).unwrap();
+        Self { engine, peer, ours, theirs, _offered }
+    }
+
+    fn start(&self, count: usize) -> Vec<Transfer> {
+        let one = |_| prepare(&self.peer, Operation::Read, &[(&self.ours, &self.theirs)], None);
+        let all: Vec<_> = (0..count).map(one).map(Result::unwrap).collect();
+        assert!(all.iter().all(|it| it.pieces() == 1 && it.post(Some(b"read")).is_ok()));
+        all
+    }
+}
+
+#[test]
+fn transposing_transfers_end_with_whatever_they_need() {
+    let target = Engine::new("target", shm()).unwrap();
+    for lost in ["transfer", "tensors", "peer", "engine"] {
+        let it = Transposed::new(&target);
+        let (transfers, Transposed { engine, peer, ours, _offered, .. }) = (it.start(200), it);
+        match lost {
+            "transfer" => transfers.iter().for_each(Transfer::cancel),
+            "tensors" => ours.close(),
+            "peer" => drop(peer),
+            _ => drop(engine),
+        }
+        for transfer in &transfers {
+            let outcome = transfer.wait_for(Duration::from_secs(60));
+            assert!(
+                matches!(outcome, Poll::Ready(Ok(()) | Err(Error::Cancelled(_) | Error::Closed))),
+                "{lost}: {outcome:?}"
+            );
+        }
+        let again = transfers[0].post(None).and_then(|()| transfers[0].wait());
+        assert_eq!(again.is_ok(), lost == "transfer", "{lost}: {again:?}");
+    }
 }

@@ -106,15 +106,10 @@ impl Source {
             (here, route.places[holder][theirs].view(&tensors.layouts[theirs], bounds))
         };
         let (ours, theirs): (Vec<_>, Vec<_>) = pieces.iter().map(views).unzip();
-        // A transfer with a piece for each element is larger than its chunk, and is not kept.
-        let is_small = ours.iter().chain(&theirs).all(|it| {
-            it.dimensions
-                .iter()
-                .rfind(|it| it.0 > 1)
-                .is_none_or(|&(_, its)| its == it.item_bytes as isize)
-        });
         let pair = (&to.tensors.with_layouts(ours), &tensors.with_layouts(theirs));
         let transfer = Arc::new(tensor::prepare(peer, Operation::Read, &[pair], None)?);
+        // A plan with a piece for each element would be larger than its chunk.
+        let is_small = transfer.pieces() <= pieces.len().max(transfer.size() / 128);
         self.transfers.extend(is_small.then(|| (chunk, transfer.clone())));
         Ok(transfer)
     }

@@ -27,6 +27,14 @@ pub(super) fn bad_page(packing: Packing) -> Error {
     })
 }
 
+/// The error for a checked copy of local memory.
+pub(crate) fn copy_failed(error: std::io::Error, packing: Packing) -> Error {
+    match checked_copy::is_bad_page(&error) {
+        true => bad_page(packing),
+        false => Error::system("copy memory that is mapped from a file")(error),
+    }
+}
+
 /// A copy between registered memory and the tail of a message. It is boxed and reused.
 #[derive(Default)]
 pub(super) struct StagedCopy {
@@ -52,10 +60,7 @@ impl StagedCopy {
                 None => return scatter::scatter(packed, pieces),
             }
         };
-        self.error = result.err().map(|error| match checked_copy::is_bad_page(&error) {
-            true => bad_page(*packing),
-            false => Error::system("copy memory that is mapped from a file")(error),
-        });
+        self.error = result.err().map(|error| copy_failed(error, *packing));
     }
 
     /// The remote initiator whose bytes it writes to our memory.

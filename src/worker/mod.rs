@@ -14,6 +14,7 @@ use std::time::Duration;
 
 pub(crate) use self::gpu::StreamCopies;
 use self::host_copy::Finished;
+pub(crate) use self::host_copy::copy_failed;
 pub(crate) use self::host_copy::{HostCopy, HostCopyResult};
 use self::outgoing::Outgoing;
 use self::ports::Ports;

@@ -169,7 +169,11 @@ fn a_real_rocm_6_compiles_the_kernel_for_gfx90a_and_gfx942() -> Outcome {
             let (symbols, names) = object.dynamic_symbol_table()?.unwrap();
             let names: Vec<_> =
                 symbols.iter().flat_map(|one| names.get(one.st_name as _)).collect();
-            assert!(names.contains(&"move_pieces.kd") && names.contains(&"move_legs.kd"));
+            assert!(
+                ["move_pieces.kd", "move_legs.kd", "transpose.kd"]
+                    .iter()
+                    .all(|it| names.contains(it))
+            );
         }
         Ok(())
     })
@@ -186,7 +190,12 @@ fn compiled_for(target: &str) -> Outcome<String> {
 /// No packaged hiprtc is new enough to know that GPU.
 fn clang_compiles_the_kernels_for_gfx950() -> Outcome {
     let assembly = compiled_for("gfx950")?;
-    for expected in ["amdhsa--gfx950", ".amdhsa_kernel move_pieces", ".amdhsa_kernel move_legs"] {
+    for expected in [
+        "amdhsa--gfx950",
+        ".amdhsa_kernel move_pieces",
+        ".amdhsa_kernel move_legs",
+        ".amdhsa_kernel transpose",
+    ] {
         assert!(assembly.contains(expected), "{expected}");
     }
     Ok(())

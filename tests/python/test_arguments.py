@@ -165,8 +165,8 @@ def test_pages_that_are_no_list_of_integers_are_refused(join):
     for pages in [0.5], np.zeros(2), np.zeros((1, 1), int), 3, [1 << 70], {1, 0}, b"\1", [[0]]:
         with pytest.raises(slingrail.ArgumentError, match="pages are one list or array"):
             local.read(remote, pages)
-    local, remote = join(np.zeros((5000, 5000), "u1"), np.zeros((5000, 5000), "u1").T)
-    with pytest.raises(slingrail.ArgumentError, match="lay that tensor out alike"):
+    local, remote = join(np.zeros(17 << 20, "u1"), np.zeros(34 << 20, "u1")[::2])
+    with pytest.raises(slingrail.ArgumentError, match="contiguous at the peer"):
         local.read(remote)
 
 

@@ -159,3 +159,16 @@ def test_a_cache_grows_in_place_under_a_peers_transfer(engine):
             cache.grow(1 << 28)
         assert [it.data_ptr() for it in cache.tensors] == [it.data_ptr() for it in before]
         assert torch.equal(torch.stack(cache.tensors), source) and cache.pages == SHAPE[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32, torch.int64])
+@pytest.mark.parametrize("shape", [(4096, 14336), (1001, 333), (6, 96, 40)])
+def test_a_weight_is_transposed_both_ways(engine, dtype, shape):
+    theirs = torch.randint(-100, 100, shape, dtype=dtype, device="cuda")
+    ours, wanted = torch.zeros_like(theirs.mT.contiguous()).mT, theirs.clone()
+    with engine.register(ours) as local, engine.register(theirs) as offered:
+        local.read(remote := engine.load(offered.metadata)).wait()
+        assert torch.equal(ours, wanted)
+        theirs.zero_()
+        local.write(remote).wait()
+        assert torch.equal(theirs, wanted)
