@@ -163,3 +163,108 @@ extern "C" __global__ void transpose(u64 tensor, u64 batch_stride, u64 row_strid
     }
   }
 }
+
+// Described in run_kernels.rs. One group of lanes works on each.
+struct Runs {
+  u64 address, stride, other, other_stride, detail;
+  unsigned count, len;
+};
+
+// The checksum is defined in tensor/checksum.rs.
+__device__ __forceinline__ u64 mix(u64 number) {
+  number = (number + 1) * 0x9e3779b97f4a7c15;
+  number = (number ^ number >> 30) * 0xbf58476d1ce4e5b9;
+  number = (number ^ number >> 27) * 0x94d049bb133111eb;
+  return number ^ number >> 31;
+}
+
+__device__ __forceinline__ u64 keyed(unsigned bytes, u64 position) {
+  return (u64)(bytes << position % 4 * 8) * (unsigned)(mix(position % 4096 / 4) >> 32 | 1);
+}
+
+__device__ __forceinline__ u64 keyed(Vector words, u64 position) {
+  return keyed(words[0], position) + keyed(words[1], position + 4) + keyed(words[2], position + 8) +
+         keyed(words[3], position + 12);
+}
+
+template <class Unit> __device__ __forceinline__ u64 sum_in(const Runs& runs, unsigned lane) {
+  const unsigned units = runs.len / sizeof(Unit);
+  u64 sum = 0;
+  for (unsigned at = lane; at < runs.count * units; at += kLanes) {
+    const u64 run = at / units, offset = at % units * sizeof(Unit), position = runs.other + run * runs.other_stride + offset;
+    const Unit bytes = *(const Unit*)(runs.address + run * runs.stride + offset);
+    sum += keyed(bytes, position) * (mix(runs.detail + position / 4096) | 1);
+  }
+  return sum;
+}
+
+// Each thread writes its share of the checksum to `sums`.
+extern "C" __global__ void sum_runs(u64 table, u64 count, u64 sums) {
+  const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, lane = thread % kLanes;
+  if (thread / kLanes >= count) return;
+  const Runs runs = ((const Runs*)table)[thread / kLanes];
+  const u64 bits = runs.address | runs.stride | runs.other | runs.other_stride | runs.len;
+  ((u64*)sums)[thread] = bits % 16 == 0  ? sum_in<Vector>(runs, lane)
+                         : bits % 2 == 0 ? sum_in<unsigned short>(runs, lane)
+                                         : sum_in<unsigned char>(runs, lane);
+}
+
+// Matches `Float` in run_kernels.rs.
+enum { kFloat16 = 1, kBfloat16, kFloat32, kFloat64 };
+
+// Shifts right, and rounds to nearest even.
+__device__ __forceinline__ unsigned round_off(unsigned bits, unsigned shift) {
+  return (bits + (1u << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
+}
+
+// Takes the bits of a float32.
+__device__ __forceinline__ unsigned narrow(unsigned bits, unsigned type) {
+  const unsigned sign = bits >> 16 & 0x8000, size = bits & 0x7fffffff, exponent = size >> 23;
+  if (type == kBfloat16) return size > 0x7f800000 ? bits >> 16 | 0x40 : round_off(bits, 16);
+  if (size > 0x7f800000) return sign | 0x7e00 | (size >> 13 & 0x3ff);
+  if (exponent > 142) return sign | 0x7c00;
+  if (exponent > 112) return sign | round_off(size - (112u << 23), 13);
+  return exponent < 102 ? sign : sign | round_off((size & 0x7fffff) | 0x800000, 126 - exponent);
+}
+
+// Gives the bits of a float32.
+__device__ __forceinline__ unsigned widen(u64 address, unsigned type) {
+  if (type == kFloat64) return __builtin_bit_cast(unsigned, (float)*(const double*)address);
+  if (type == kFloat32) return *(const unsigned*)address;
+  const unsigned bits = *(const unsigned short*)address, sign = (bits & 0x8000) << 16, size = bits & 0x7fff;
+  if (type == kBfloat16) return bits << 16;
+  if (size < 0x400) return sign | __builtin_bit_cast(unsigned, size * 0x1p-24f);
+  return sign | ((size << 13) + ((size < 0x7c00 ? 112u : 224u) << 23));
+}
+
+// `detail` has the two types, or is zero for a plain copy.
+extern "C" __global__ void cast_runs(u64 table, u64 count) {
+  const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, lane = thread % kLanes;
+  if (thread / kLanes >= count) return;
+  const Runs runs = ((const Runs*)table)[thread / kLanes];
+  const unsigned from_type = runs.detail >> 8, to_type = runs.detail & 0xff;
+  if (!from_type && runs.len >= kLanes) {
+    for (u64 run = 0; run < runs.count; run++)
+      copy(runs.other + run * runs.other_stride, runs.address + run * runs.stride, runs.len, lane);
+    return;
+  }
+  const u64 bits = runs.address | runs.stride | (runs.other | runs.other_stride) * 2 | runs.len;
+  const bool by_vectors = from_type == kFloat32 && bits % 16 == 0;
+  const unsigned from_size = !from_type ? runs.len : by_vectors ? 16 : from_type < kFloat32 ? 2 : from_type == kFloat32 ? 4 : 8;
+  const unsigned to_size = by_vectors ? 8 : to_type == kFloat32 ? 4 : 2, units = runs.len / from_size;
+  for (unsigned at = lane; at < runs.count * units; at += kLanes) {
+    const u64 run = at / units, unit = at % units;
+    const u64 from = runs.address + run * runs.stride + unit * from_size, to = runs.other + run * runs.other_stride + unit * to_size;
+    if (!from_type) {
+      copy_item<char>(to, from, runs.len);
+    } else if (by_vectors) {
+      const Vector words = *(const Vector*)from;
+      const unsigned low = narrow(words[0], to_type) | narrow(words[1], to_type) << 16;
+      *(u64*)to = low | (u64)(narrow(words[2], to_type) | narrow(words[3], to_type) << 16) << 32;
+    } else if (to_type == kFloat32) {
+      *(unsigned*)to = widen(from, from_type);
+    } else {
+      *(unsigned short*)to = narrow(widen(from, from_type), to_type);
+    }
+  }
+}

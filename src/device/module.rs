@@ -47,6 +47,12 @@ impl Module {
             Ok(Some(module))
         })
     }
+
+    /// Another of its kernels.
+    pub fn function_named(&self, kernel: &CStr) -> Result<usize> {
+        // SAFETY: the module is live.
+        self.device.enter(|driver| unsafe { driver.function(self.raw, kernel) })
+    }
 }
 
 impl Drop for Module {

@@ -1,5 +1,5 @@
-//! Reads and writes shards with the CPU, to copy, cast and checksum them. GPU memory passes through
-//! the host for that, except in a plain copy.
+//! Reads and writes shards with the CPU, to copy, cast and checksum them. The memory of a GPU without
+//! kernels passes through the host for that, except in a plain copy.
 
 use smallvec::SmallVec;
 
@@ -46,7 +46,7 @@ impl Access {
         bounds.split(bytes / self.shard.place.item_bytes)
     }
 
-    fn view(&self, bounds: &Bounds) -> Layout {
+    pub(super) fn view(&self, bounds: &Bounds) -> Layout {
         self.shard.place.view(&self.shard.tensor.layout, bounds)
     }
 
@@ -74,7 +74,7 @@ impl Access {
     }
 
     /// The checksum of a box that lies in the shard. `buffer` is scratch space.
-    pub fn checksum(&self, bounds: &Bounds, buffer: &mut Vec<u8>) -> Result<u64> {
+    pub(super) fn checksum(&self, bounds: &Bounds, buffer: &mut Vec<u8>) -> Result<u64> {
         self.blocks(bounds).iter().try_fold(0u64, |sum, block| {
             let bytes = self.gather(block, buffer)?;
             Ok(sum.wrapping_add(checksum::of_box(&self.shard.place, block, bytes)))
@@ -83,7 +83,12 @@ impl Access {
 
     /// Copies all of the shard. `to` is the same box on the same device, contiguous, in memory that it
     /// owns and shares with no source, and of the type that `cast` gives.
-    pub fn copy_to(&self, to: &Self, cast: Option<Cast>, buffers: &mut [Vec<u8>; 2]) -> Result<()> {
+    pub(super) fn copy_to(
+        &self,
+        to: &Self,
+        cast: Option<Cast>,
+        buffers: &mut [Vec<u8>; 2],
+    ) -> Result<()> {
         let ([gathered, converted], place) = (buffers, &to.shard.place);
         let [from_layout, to_layout] = [self, to].map(|it| &it.shard.tensor.layout);
         if cast.is_none() && from_layout.is_contiguous() {

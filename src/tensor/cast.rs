@@ -3,15 +3,8 @@
 use half::{bf16, f16};
 
 use super::view::DType;
+use crate::device::{Float, Runs};
 use crate::error::{Error, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Float {
-    F16,
-    Bf16,
-    F32,
-    F64,
-}
 
 impl Float {
     fn of(name: &str, bytes: usize) -> Option<Self> {
@@ -43,6 +36,10 @@ impl Cast {
     pub fn between(from: &str, from_bytes: usize, to: &DType) -> Option<Self> {
         let (from, to) = (Float::of(from, from_bytes)?, Float::of(to.name(), to.bytes())?);
         (from != to).then_some(Self(from, to))
+    }
+
+    pub fn for_kernel(self) -> u64 {
+        Runs::cast(self.0, self.1)
     }
 
     /// PyTorch too rounds a float64 to float32 first.

@@ -2,7 +2,7 @@
 //!
 //! Each word of the whole tensor, in row-major order, is multiplied by an odd key that depends on its
 //! position and on the tensor's name. So any one wrong word is found, and other damage but for a chance
-//! of about 2^-32. It guards against accidents, not against forgery.
+//! of about 2^-32. It guards against accidents, not against forgery. `kernels.hip` computes the same.
 
 use super::bounds::Bounds;
 use super::shard::Place;
@@ -71,9 +71,13 @@ fn of_run(salt: u64, mut position: usize, mut bytes: &[u8]) -> u64 {
     sum
 }
 
+pub(super) fn salt(place: &Place) -> u64 {
+    hash(place.name.as_bytes())
+}
+
 /// The checksum of a box of the place's whole tensor. `bytes` are the box's, in row-major order.
 pub(super) fn of_box(place: &Place, bounds: &Bounds, bytes: &[u8]) -> u64 {
-    let (salt, strides) = (hash(place.name.as_bytes()), row_major(&place.whole, place.item_bytes));
+    let (salt, strides) = (salt(place), row_major(&place.whole, place.item_bytes));
     // The dimensions after the last that is cut lie together in the whole tensor too.
     let is_cut = |(range, &len): (&(usize, usize), &usize)| *range != (0, len);
     let outer = bounds.0.iter().zip(&place.whole).rposition(is_cut).unwrap_or(0);

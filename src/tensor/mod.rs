@@ -48,6 +48,7 @@ mod prepare;
 mod registered;
 mod remote;
 mod reshard;
+mod scratch;
 mod shard;
 #[cfg(test)]
 mod tests;
@@ -67,4 +68,5 @@ pub(crate) use bounds::Bounds;
 pub(crate) use cast::Cast;
 pub(crate) use checksum::hash;
 pub(crate) use reshard::{Chunk, Piece, cut_into_chunks, reshard};
+pub(crate) use scratch::Scratch;
 pub(crate) use shard::Place;

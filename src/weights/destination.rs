@@ -8,7 +8,7 @@ use super::manifest;
 use super::protocol::{Manifest, STRIPES};
 use crate::engine::{Engine, HostBuffer, Region};
 use crate::error::{Error, Result};
-use crate::tensor::{self, Access, Chunk, Place, Shard, Tensors};
+use crate::tensor::{self, Access, Chunk, Place, Scratch, Shard, Tensors};
 
 /// Each relay delays a version by the time of a few chunks, and each chunk costs a transfer and a
 /// message. So there are about this many, within these sizes.
@@ -60,10 +60,8 @@ impl Destination {
         })
     }
 
-    pub fn checksum(&self, chunk: usize, buffer: &mut Vec<u8>) -> Result<u64> {
-        self.chunks[chunk].iter().try_fold(0u64, |sum, (shard, bounds)| {
-            Ok(sum.wrapping_add(self.shards[*shard].checksum(bounds, buffer)?))
-        })
+    pub fn checksum(&self, chunk: usize, scratch: &mut Scratch) -> Result<u64> {
+        scratch.checksum(self.chunks[chunk].iter().map(|(at, bounds)| (&self.shards[*at], bounds)))
     }
 }
 

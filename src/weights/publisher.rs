@@ -14,7 +14,7 @@ use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::sys::logging;
 use crate::sys::sync::lock;
-use crate::tensor::{Cast, DType, Shard};
+use crate::tensor::{Cast, DType, Scratch, Shard};
 use crate::wire::MAX_PEERS;
 
 type Snapshots = Mutex<[Option<Arc<Snapshot>>; 2]>;
@@ -46,6 +46,7 @@ pub struct Publisher {
     engine: Arc<Engine>,
     records: Records,
     options: PublishOptions,
+    scratch: Scratch,
     last_version: Option<u64>,
     is_coordinating: bool,
 }
@@ -80,6 +81,7 @@ impl Publisher {
             engine,
             records,
             options,
+            scratch: Scratch::default(),
             last_version: None,
             is_coordinating: false,
         })
@@ -107,7 +109,7 @@ impl Publisher {
             None => Arc::new(Snapshot::new(&self.engine, &mut sources)?),
         };
         lock(&self.snapshots)[slot] = Some(snapshot.clone());
-        snapshot.fill(&sources)?;
+        snapshot.fill(&sources, &mut self.scratch)?;
         self.messenger
             .with(|machine, _, _| machine.end_snapshot(slot, version, snapshot.manifest.clone()));
         self.last_version = Some(version);
@@ -145,7 +147,7 @@ impl Publisher {
 }
 
 fn serve_checksums(shared: &Shared<Publishing>, snapshots: &Snapshots) {
-    let mut buffer = Vec::new();
+    let mut scratch = Scratch::default();
     loop {
         let seen = shared.news.count();
         if shared.is_closing.load(Relaxed) {
@@ -157,7 +159,7 @@ fn serve_checksums(shared: &Shared<Publishing>, snapshots: &Snapshots) {
         };
         let snapshot = lock(snapshots)[request.slot].clone();
         let warn = |error| logging::warn!("a subscriber's checksums cannot be computed: {error}");
-        let sums = snapshot.and_then(|it| it.sums(&request, &mut buffer).map_err(warn).ok());
+        let sums = snapshot.and_then(|it| it.sums(&request, &mut scratch).map_err(warn).ok());
         shared.with(|machine, now, out| machine.on_sums(now, request.key, sums, out));
     }
 }

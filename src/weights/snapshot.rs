@@ -9,7 +9,7 @@ use super::protocol::{Manifest, SumRequest};
 use crate::device::{Device, DeviceBuffer, Memory};
 use crate::engine::{Engine, HostBuffer};
 use crate::error::{Error, Result};
-use crate::tensor::{Access, Cast, DType, Place, Shard, Tensor, Tensors};
+use crate::tensor::{Access, Cast, DType, Place, Scratch, Shard, Tensor, Tensors};
 
 const ALIGNMENT: usize = 256;
 /// One announcement covers chunks with about this many of our bytes, or one chunk.
@@ -96,14 +96,14 @@ impl Snapshot {
     }
 
     /// The sources are ones that it fits, or was made for.
-    pub fn fill(&self, sources: &Sources) -> Result<()> {
-        let (all, mut buffers) = (sources.shards.iter().zip(&self.copies), Default::default());
-        let mut untied = all.zip(&self.entries).filter(|(_, entry)| !entry.is_tied);
-        untied.try_for_each(|(((source, cast), copy), _)| source.copy_to(copy, *cast, &mut buffers))
+    pub fn fill(&self, sources: &Sources, scratch: &mut Scratch) -> Result<()> {
+        let all = sources.shards.iter().zip(&self.copies).zip(&self.entries);
+        let untied = all.filter(|(_, entry)| !entry.is_tied);
+        scratch.copy(untied.map(|(((source, cast), copy), _)| (source, copy, *cast)))
     }
 
     /// Our share in the checksums of the first few chunks that are asked for.
-    pub fn sums(&self, request: &SumRequest, buffer: &mut Vec<u8>) -> Result<Vec<u64>> {
+    pub fn sums(&self, request: &SumRequest, scratch: &mut Scratch) -> Result<Vec<u64>> {
         let (first, mut bytes, mut sums) = (request.positions.start, 0, Vec::new());
         let mut parts = &request.parts[request.parts.partition_point(|it| it.position < first)..];
         // The bound is for a request whose end is absurd.
@@ -112,16 +112,16 @@ impl Snapshot {
             if count > 0 && bytes >= BYTES_PER_ANNOUNCEMENT {
                 break;
             }
-            let mut sum = 0u64;
+            let mut boxes = Vec::new();
             for part in parts.split_off(..count).unwrap_or_default() {
                 let copy = self.copies.get(part.shard);
                 let copy = copy.filter(|it| it.shard.place.bounds.contains(&part.bounds));
                 let copy =
                     copy.ok_or_else(|| Error::Metadata("it names a box that we lack".into()))?;
-                sum = sum.wrapping_add(copy.checksum(&part.bounds, buffer)?);
+                boxes.push((copy, &part.bounds));
                 bytes += part.bounds.elements() * copy.shard.place.item_bytes;
             }
-            sums.push(sum);
+            sums.push(scratch.checksum(boxes)?);
         }
         Ok(sums)
     }

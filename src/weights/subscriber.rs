@@ -15,7 +15,7 @@ use super::store::Store;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::sys::{logging, process};
-use crate::tensor::{self, Shard};
+use crate::tensor::{self, Scratch, Shard};
 
 /// Equal for the engines that reach each other without a NIC.
 fn host_of(engine: &Engine) -> u64 {
@@ -43,7 +43,7 @@ pub struct Subscriber {
     /// The version under which the store lists us.
     listed: Option<Stamp>,
     stall_limit: Duration,
-    buffer: Vec<u8>,
+    scratch: Scratch,
 }
 
 impl Subscriber {
@@ -53,7 +53,7 @@ impl Subscriber {
         let stall_limit = (3 * engine.settings().timeout).max(5 * SILENCE);
         let messenger =
             Messenger::new(&engine, |me| Pulling::new(me, host_of(&engine), stall_limit))?;
-        let (reader, destination, running, last_fault, listed, buffer) = Default::default();
+        let (reader, destination, running, last_fault, listed, scratch) = Default::default();
         Ok(Self {
             messenger,
             reader,
@@ -64,7 +64,7 @@ impl Subscriber {
             last_fault,
             listed,
             stall_limit,
-            buffer,
+            scratch,
         })
     }
 
@@ -206,7 +206,7 @@ impl Subscriber {
             Task::Check { sums } => {
                 let mut is_intact = true;
                 for (chunk, sum) in sums.into_iter().enumerate() {
-                    is_intact = is_intact && to.checksum(chunk, &mut self.buffer)? == sum;
+                    is_intact = is_intact && to.checksum(chunk, &mut self.scratch)? == sum;
                 }
                 self.messenger.with(|machine, now, out| machine.on_checked(now, is_intact, out));
             }
@@ -218,7 +218,7 @@ impl Subscriber {
         let to = self.destination.as_ref().ok_or_else(unattached)?;
         match result {
             Err(error) => self.on_error(feed, error)?,
-            Ok(()) if to.checksum(chunk, &mut self.buffer)? == sum => {
+            Ok(()) if to.checksum(chunk, &mut self.scratch)? == sum => {
                 self.messenger.with(|machine, now, _| machine.on_verified(now, feed, chunk))
             }
             Ok(()) => {

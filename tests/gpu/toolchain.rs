@@ -170,7 +170,7 @@ fn a_real_rocm_6_compiles_the_kernel_for_gfx90a_and_gfx942() -> Outcome {
             let names: Vec<_> =
                 symbols.iter().flat_map(|one| names.get(one.st_name as _)).collect();
             assert!(
-                ["move_pieces.kd", "move_legs.kd", "transpose.kd"]
+                ["move_pieces.kd", "move_legs.kd", "transpose.kd", "sum_runs.kd", "cast_runs.kd"]
                     .iter()
                     .all(|it| names.contains(it))
             );

@@ -2,11 +2,18 @@
 
 import ctypes
 import functools
+import os
 import threading
 from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_uint8, c_void_p
 from pathlib import Path
 
+import pytest
+
 from slingrail import _native
+
+needs_rocm = pytest.mark.skipif(
+    "SIM_ROCM_VERSION" not in os.environ, reason="needs scripts/with-sim rocm"
+)
 
 
 @functools.cache
@@ -94,3 +101,21 @@ class OnGpu:
         make = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, c_void_p)
         address = ctypes.addressof(self.record)
         return make(("PyCapsule_New", ctypes.pythonapi))(address, b"dltensor", None)
+
+
+class SimulatedCopy:
+    """The memory and the view again, on a simulated GPU. `code` is DLPack's, for the type."""
+
+    def __init__(self, memory, view, code=1):
+        self.memory, self.address = memory, ctypes.c_void_p()
+        assert not loaded_hip().hipMalloc(ctypes.byref(self.address), memory.nbytes)
+        self._copy(self.address, ctypes.c_void_p(memory.ctypes.data), 1)
+        first = self.address.value + view.ctypes.data - memory.ctypes.data
+        strides = [it // view.itemsize for it in view.strides]
+        self.tensor = OnGpu(first, memory.nbytes).typed((code, 8 * view.itemsize), view.shape, strides)
+
+    def _copy(self, to, source, kind):
+        assert not loaded_hip().hipMemcpy(to, source, ctypes.c_size_t(self.memory.nbytes), kind)
+
+    def fetch(self):
+        self._copy(ctypes.c_void_p(self.memory.ctypes.data), self.address, 2)

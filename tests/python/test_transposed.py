@@ -1,37 +1,19 @@
 """Tensors whose elements lie in different orders on the two sides."""
 
-import ctypes
 import itertools
 import mmap
-import os
 import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
-from simulated import OnGpu, Stream, loaded_hip
+from simulated import SimulatedCopy, Stream, needs_rocm
+from views import noise, scrambled
 
 import slingrail
 
 MIB = 1 << 20
-needs_rocm = pytest.mark.skipif(
-    "SIM_ROCM_VERSION" not in os.environ, reason="needs scripts/with-sim rocm"
-)
-
-
-def noise(*shape, dtype="u2", seed=0):
-    size = np.prod(shape) * np.dtype(dtype).itemsize
-    return np.frombuffer(bytearray(np.random.default_rng(seed).bytes(size)), dtype).reshape(shape)
-
-
-def scrambled(random, shape, dtype):
-    """Some memory, and a view of it with this shape: permuted, padded, and sometimes reversed."""
-    order = random.permutation(len(shape))
-    pads = random.choice([0, 0, 0, 1, 8], len(shape))
-    memory = noise(*(np.array(shape) + pads)[order], dtype=dtype, seed=random.integers(1 << 30))
-    view = memory.transpose(np.argsort(order))[tuple(slice(pad, None) for pad in pads)]
-    return memory, view[tuple(slice(None, None, random.choice([1] * 5 + [-1])) for _ in shape)]
 
 
 def cases(seed, count):
@@ -46,24 +28,6 @@ def the_same_view_of_a_copy(memory, view):
     copy = memory.copy()
     first = (view.ctypes.data - memory.ctypes.data) // view.itemsize
     return copy, as_strided(copy.reshape(-1)[first:], view.shape, view.strides)
-
-
-class SimulatedCopy:
-    """The memory and the view again, on a simulated GPU."""
-
-    def __init__(self, memory, view):
-        self.memory, self.address = memory, ctypes.c_void_p()
-        assert not loaded_hip().hipMalloc(ctypes.byref(self.address), memory.nbytes)
-        self._copy(self.address, ctypes.c_void_p(memory.ctypes.data), 1)
-        first = self.address.value + view.ctypes.data - memory.ctypes.data
-        strides = [it // view.itemsize for it in view.strides]
-        self.tensor = OnGpu(first, memory.nbytes).typed((1, 8 * view.itemsize), view.shape, strides)
-
-    def _copy(self, to, source, kind):
-        assert not loaded_hip().hipMemcpy(to, source, ctypes.c_size_t(self.memory.nbytes), kind)
-
-    def fetch(self):
-        self._copy(ctypes.c_void_p(self.memory.ctypes.data), self.address, 2)
 
 
 @pytest.mark.parametrize("gpus", [0, pytest.param(1, marks=needs_rocm), pytest.param(2, marks=needs_rocm)])
