@@ -21,8 +21,8 @@ pub(crate) struct Lane {
     pub remote: usize,
     /// The set of lanes on the same path, this one included. They fail together.
     pub path: u64,
-    /// The order in which a path's bulk lanes are taken into use. An express lane has none.
-    pub rank: Option<u8>,
+    /// The order in which a path's bulk lanes are taken into use, from 1. An express lane has 0.
+    pub rank: u8,
     pub role: Role,
     pub rma: bool,
     pub path_rank: PathRank,
@@ -94,13 +94,13 @@ pub(crate) fn pair_rails(
             streams.bulk[(start as u16 as usize + rank) % streams.bulk.len()]
         };
         let mut lanes: Vec<_> = (0..near.bulk.len())
-            .map(|n| lane(stream(near, peer.instance, n), stream(far, own, n), Some(n as u8)))
+            .map(|n| lane(stream(near, peer.instance, n), stream(far, own, n), n as u8 + 1))
             .collect();
         if near.express.or(far.express).is_some() {
             let Lane { local, remote, .. } = lanes[0];
             lanes.insert(
                 1,
-                lane(near.express.unwrap_or(local), far.express.unwrap_or(remote), None),
+                lane(near.express.unwrap_or(local), far.express.unwrap_or(remote), 0),
             );
         }
         // Subnets can be routed; virtual networks cannot.
@@ -153,7 +153,7 @@ fn interleave(paths: Vec<Vec<Lane>>) -> Vec<Lane> {
     let mut lanes: Vec<_> = (paths.into_iter().enumerate())
         .flat_map(|(path, lanes)| lanes.into_iter().map(move |lane| (path, lane)))
         .collect();
-    lanes.sort_by_key(|(path, lane)| (lane.rank != Some(0) || *path >= MAX_LANES / 2, *path));
+    lanes.sort_by_key(|(path, lane)| (lane.rank != 1 || *path >= MAX_LANES / 2, *path));
     lanes.truncate(MAX_LANES);
     let with_path =
         |&(path, lane)| Lane { path: set_of(&lanes, |&(other, _)| other == path), ..lane };

@@ -74,8 +74,8 @@ pub(crate) struct PeerInfo {
 
 impl PeerInfo {
     pub fn new(rails: &Arc<[RailAttributes]>, metadata: EngineMetadata, lanes: Vec<Lane>) -> Self {
-        let highest = lanes.iter().map(|lane| lane.rank.unwrap_or(0)).max().unwrap_or(0);
-        let tier = |last| set_of(&lanes, |lane| lane.rank.is_some_and(|rank| rank <= last));
+        let highest = lanes.iter().map(|lane| lane.rank).max().unwrap_or(0).max(1);
+        let tier = |last| set_of(&lanes, |lane| (1..=last).contains(&lane.rank));
         let network = set_of(&lanes, |lane| lane.role.is_network());
         let mapping =
             set_of(&lanes, |lane| lane.role == Role::Host && rails[lane.local].worker == 0);
@@ -84,12 +84,12 @@ impl PeerInfo {
             reserve: set_of(&lanes, |lane| mailboxes != 0 && lane.role == Role::Software),
             mapping: Route { preferred: mapping, allowed: mapping },
             metadata,
-            express: set_of(&lanes, |lane| lane.rank.is_none()),
+            express: set_of(&lanes, |lane| lane.rank == 0),
             network,
             advertised: set_of(&lanes, |lane| lane.way.is_some_and(|way| way.is_advertised)),
             messages: bits::or_else(mailboxes, network),
             rails: rails.clone(),
-            tiers: (0..=highest).map(tier).collect(),
+            tiers: (1..=highest).map(tier).collect(),
             within_host: set_of(&lanes, |lane| !lane.role.is_network()),
             lanes,
         }
