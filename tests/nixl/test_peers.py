@@ -121,16 +121,18 @@ def busy_pair(lab, place):
     """The buffers of two agents on one host that are each writing to the other."""
     settings = {"tcp": {"provider": "tcp"}, "host": {}, "gpu": {"gpu_path": "direct"}}
     if place == "gpu":
+        # With this, large pieces go to the copy engines. On a busy machine, the simulated kernel can
+        # take longer over the launches in flight than an exit waits for a GPU.
         lab.simulate("rocm")
+        lab.environment["HSA_ENABLE_IPC_MODE_LEGACY"] = "1"
     agents = lab.pair("host", **settings[place])
     allocate = memory.on_gpu if place == "gpu" else memory.on_host
-    buffers = [allocate(agent, 4 * MIB).register() for agent in agents]
+    size = (16 if place == "gpu" else 4) * MIB
+    buffers = [allocate(agent, size).register() for agent in agents]
     agents[0].meet(agents[1])
     agents[1].meet(agents[0])
     check_one(*buffers)
-    return [
-        Transfer("WRITE", *sides, endless(4 * MIB)).post() for sides in (buffers, buffers[::-1])
-    ]
+    return [Transfer("WRITE", *sides, endless(size)).post() for sides in (buffers, buffers[::-1])]
 
 
 @pytest.mark.parametrize("place", ["tcp", "host", "gpu"])
