@@ -49,7 +49,9 @@ def measure(provider: str, device: str, rounds: int, owner: Connection) -> float
             tensors = torch.zeros_like(wanted), torch.zeros_like(wanted.T.contiguous()).T
             with engine.register(tensors[0]) as plain, engine.register(tensors[1]) as transposed:
                 for operation in "read", "write":
-                    both = [getattr(it, operation)(theirs, post=False) for it in (plain, transposed)]
+                    both = [
+                        getattr(it, operation)(theirs, post=False) for it in (plain, transposed)
+                    ]
                     alike, turned = (median_seconds(it, rounds) for it in both)
                     plain.read(theirs).wait()
                     assert all(torch.equal(it, wanted) for it in tensors), "the bytes are wrong"

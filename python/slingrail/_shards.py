@@ -1,9 +1,10 @@
 """Finds the boxes that this process holds of a model, however the model is sharded."""
 
 import math
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from . import _arguments
 from ._describe import Description, describe, flatten, is_a
@@ -34,10 +35,19 @@ class Found(NamedTuple):
         return tensor, offset, shape
 
 
-def find(model: Any, guard: Callable[[str, Any], None] = lambda name, tensor: None) -> list[Found]:
+Named: TypeAlias = list[tuple[str, Any]]
+
+
+def named(model: Any) -> Named:
+    return list(_named(model))
+
+
+def find(
+    tensors: Named, guard: Callable[[str, Any], None] = lambda name, tensor: None
+) -> list[Found]:
     """`guard` is as for `describe`."""
     found = []
-    for name, tensor in _named(model):
+    for name, tensor in tensors:
         name = _arguments.text("a tensor's name", name)
         for part, offset, shape in _boxes(name, tensor):
             it = describe(name, part, guard)
@@ -47,6 +57,35 @@ def find(model: Any, guard: Callable[[str, Any], None] = lambda name, tensor: No
                 Found(name, it, _sizes(name, "offset", offset), _sizes(name, "shape", shape))
             )
     return found
+
+
+def fingerprint(tensors: Named) -> list[object] | None:
+    """Equal to an earlier one only if `find` would give the same, and several times quicker.
+
+    It is `None` where only `find` can tell.
+    """
+    try:
+        return [(name, _fingerprint(tensor)) for name, tensor in tensors]
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return None
+
+
+def _fingerprint(it: Any) -> object:
+    kind, torch = type(it), sys.modules.get("torch")
+    if kind is Shard:
+        return _fingerprint(it.tensor), *map(operator.index, (*it.offset, -1, *it.shape))
+    if torch and (kind is torch.Tensor or issubclass(kind, torch.nn.Parameter)):
+        memory = it.data_ptr(), it.untyped_storage().nbytes(), it.storage_offset()
+        return memory, it.shape, it.stride(), it.dtype, it.is_conj(), it.is_neg()
+    if _is_sharded(it):
+        return _fingerprint(it._local_tensor), it._spec
+    if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+        return it.__array_interface__["data"], it.shape, it.strides, it.dtype
+    raise TypeError(kind)
+
+
+def _is_sharded(it: Any) -> bool:
+    return is_a(it, "torch.distributed.tensor", "DTensor")
 
 
 def _named(model: Any) -> Iterator[tuple[str, Any]]:
@@ -74,7 +113,7 @@ def _boxes(name: str, tensor: Any) -> Iterator[tuple[Any, Any, Any]]:
     """Each local tensor with its offset and the whole shape, which are `None` if it is whole."""
     if isinstance(tensor, Shard):
         yield tensor.tensor, _sizes(name, "offset", tensor.offset), tensor.shape
-    elif is_a(tensor, "torch.distributed.tensor", "DTensor"):
+    elif _is_sharded(tensor):
         yield from _of_dtensor(name, tensor)
     elif is_a(tensor, "jax", "Array"):
         parts = {tuple(at.start or 0 for at in it.index): it for it in tensor.addressable_shards}

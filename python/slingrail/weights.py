@@ -24,7 +24,7 @@ from ._closing import Closing, Resource, when_collected
 from ._engine import Engine
 from ._errors import ArgumentError, MovedError
 from ._shards import Found, Shard
-from ._streams import to_follow
+from ._streams import Framework, to_follow
 
 __all__ = ["Publisher", "Shard", "Subscriber"]
 
@@ -69,9 +69,13 @@ def _native_engine(engine: Any) -> _native.Engine:
     return engine._native
 
 
-def _follow_streams(found: list[Found]) -> None:
+def _frameworks(found: list[Found]) -> list[Framework]:
     frameworks = filter(None, (it.description.framework for it in found))
-    _native.synchronize(*to_follow({it.key: it for it in frameworks}.values(), None))
+    return list({it.key: it for it in frameworks}.values())
+
+
+def _follow_streams(frameworks: list[Framework]) -> None:
+    _native.synchronize(*to_follow(frameworks, None))
 
 
 class _User(Resource):
@@ -93,25 +97,31 @@ class _Attachment(_User):
         super().__init__(native, engine)
         self._subscriber = native
         self.found: list[Found] = []
+        self.frameworks: list[Framework] = []
         self._listed: list[Any] = []
+        self._fingerprint: object = None
         self._guards: set[_storage.Guard] = set()
         # The error message, if a tensor has moved since the last look at the model.
         self.moved: str | None = None
 
     def refresh(self, model: Any) -> None:
         """Registers the model's tensors, unless they are where they were."""
-        if self._listed and [it.native() for it in _shards.find(model)] == self._listed:
+        fingerprint = _shards.fingerprint(tensors := _shards.named(model))
+        if self._listed and (
+            (fingerprint and fingerprint == self._fingerprint)
+            or [it.native() for it in _shards.find(tensors)] == self._listed
+        ):
             return
         self._detach()
         self.moved = None
         try:
-            self.found = found = _shards.find(model, self._guard)
+            self.found = found = _shards.find(tensors, self._guard)
             self._subscriber.attach(listed := [it.native() for it in found])
             self.check()
         except BaseException:
             self._detach()
             raise
-        self._listed = listed
+        self._listed, self._fingerprint, self.frameworks = listed, fingerprint, _frameworks(found)
 
     def check(self) -> None:
         if self.moved:
@@ -130,7 +140,7 @@ class _Attachment(_User):
         self._subscriber.detach()
         for guard in list(self._guards):
             guard.release(self)
-        self.found, self._listed, self._guards = [], [], set()
+        self.found, self.frameworks, self._listed, self._guards = [], [], [], set()
 
     def release(self) -> None:
         self._detach()
@@ -163,6 +173,7 @@ class Publisher(Closing):
             _native_engine(engine), _store(store), name, *place, _dtype(dtype)
         )
         self._engine, self._model, self._resource = engine, model, _User(self._native, engine)
+        self._last: tuple[object, list[Any], list[Framework]] = None, [], []
         when_collected(self, self._resource.close)
 
     def publish(self, version: int) -> None:
@@ -171,10 +182,17 @@ class Publisher(Closing):
         The version exists once every rank has published it, and has to be higher than the last.
         This waits for no subscriber.
         """
-        version, found = _count("a version", version), _shards.find(self._model)
-        _follow_streams(found)
+        version, tensors = _count("a version", version), _shards.named(self._model)
+        fingerprint = _shards.fingerprint(tensors)
+        known, listed, frameworks = self._last
+        if fingerprint is None or fingerprint != known:
+            found = _shards.find(tensors)
+            listed, frameworks = [it.native() for it in found], _frameworks(found)
+            # The frameworks of other libraries' tensors would keep those alive.
+            self._last = fingerprint, listed, frameworks if fingerprint else []
+        _follow_streams(frameworks)
         try:
-            self._native.publish(version, [it.native() for it in found])
+            self._native.publish(version, listed)
         finally:
             _events.deliver()
 
@@ -207,7 +225,7 @@ class Subscriber(Closing):
             raise ArgumentError("this subscriber is already pulling; let one thread pull at a time")
         try:
             self._attachment.refresh(self._model)
-            _follow_streams(self._attachment.found)
+            _follow_streams(self._attachment.frameworks)
             version = None
             while version is None:
                 left = deadline - time.monotonic()

@@ -112,7 +112,9 @@ class SimulatedCopy:
         self._copy(self.address, ctypes.c_void_p(memory.ctypes.data), 1)
         first = self.address.value + view.ctypes.data - memory.ctypes.data
         strides = [it // view.itemsize for it in view.strides]
-        self.tensor = OnGpu(first, memory.nbytes).typed((code, 8 * view.itemsize), view.shape, strides)
+        self.tensor = OnGpu(first, memory.nbytes).typed(
+            (code, 8 * view.itemsize), view.shape, strides
+        )
 
     def _copy(self, to, source, kind):
         assert not loaded_hip().hipMemcpy(to, source, ctypes.c_size_t(self.memory.nbytes), kind)

@@ -7,6 +7,7 @@ import torch
 
 import slingrail
 import slingrail.torch
+from slingrail.weights import Publisher, Subscriber
 
 SHAPE = (4096, 1024)
 # About a third of a second.
@@ -172,3 +173,23 @@ def test_a_weight_is_transposed_both_ways(engine, dtype, shape):
         theirs.zero_()
         local.write(remote).wait()
         assert torch.equal(theirs, wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_are_cast_as_pytorch_does_and_a_cpu_confirms_their_checksums(
+    engine, tmp_path, dtype
+):
+    values = torch.arange(-(1 << 31), 1 << 31, 1 << 11, device="cuda").int().view(torch.float32)
+    model = {"all": values, "odd": values[1:], "transposed": values.view(2048, -1).T}
+    model |= {"double": values.double(), "half": values.half(), "bfloat": values.bfloat16()}
+    with Publisher(engine, model, tmp_path, dtype=dtype) as publisher:
+        publisher.publish(1)
+        for device in "cuda", "cpu":
+            found = {
+                key: torch.zeros(it.shape, dtype=dtype, device=device) for key, it in model.items()
+            }
+            Subscriber(engine, found, tmp_path).pull(timeout=120)
+            for name, it in found.items():
+                torch.testing.assert_close(
+                    it.cuda(), model[name].to(dtype), rtol=0, atol=0, equal_nan=True
+                )

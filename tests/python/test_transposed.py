@@ -30,7 +30,9 @@ def the_same_view_of_a_copy(memory, view):
     return copy, as_strided(copy.reshape(-1)[first:], view.shape, view.strides)
 
 
-@pytest.mark.parametrize("gpus", [0, pytest.param(1, marks=needs_rocm), pytest.param(2, marks=needs_rocm)])
+@pytest.mark.parametrize(
+    "gpus", [0, pytest.param(1, marks=needs_rocm), pytest.param(2, marks=needs_rocm)]
+)
 @pytest.mark.parametrize("operation", ["read", "write"])
 def test_any_two_orders_give_numpys_result_and_touch_nothing_else(join, operation, gpus):
     for sides in cases(gpus, 36 if gpus else 150):
@@ -57,8 +59,14 @@ def test_a_large_weight_is_transposed_both_ways(join, shape):
     assert np.array_equal(theirs, wanted)
 
 
-def test_pages_plain_tensors_and_odd_elements_share_one_transfer_and_one_notification(engines, join):
-    source = {"plain": noise(8, 99), "turned": noise(8, 64, 48), "rgb": noise(8, 70, 50, 3, dtype="u1")}
+def test_pages_plain_tensors_and_odd_elements_share_one_transfer_and_one_notification(
+    engines, join
+):
+    source = {
+        "plain": noise(8, 99),
+        "turned": noise(8, 64, 48),
+        "rgb": noise(8, 70, 50, 3, dtype="u1"),
+    }
     sink = {
         "plain": np.zeros((8, 99), "u2"),
         "turned": np.zeros((8, 48, 64), "u2").swapaxes(1, 2),
@@ -104,9 +112,16 @@ def test_a_read_only_side_is_refused_at_once(join):
 
 
 def test_a_silent_peer_holds_up_no_other_and_fails_all_of_its_own(start_target):
-    silent, healthy, sink = start_target("silent"), start_target("healthy"), noise(2 * MIB, dtype="u1")
+    silent, healthy, sink = (
+        start_target("silent"),
+        start_target("healthy"),
+        noise(2 * MIB, dtype="u1"),
+    )
     with slingrail.Engine("reader", provider="tcp", timeout="3s") as engine:
-        local, remotes = engine.register(sink[::2]), [engine.load(it.metadata) for it in (silent, healthy)]
+        local, remotes = (
+            engine.register(sink[::2]),
+            [engine.load(it.metadata) for it in (silent, healthy)],
+        )
         silent.suspend()
         stalled = [local.read(remotes[0]) for _ in range(200)]
         local.read(remotes[1]).wait()

@@ -280,3 +280,20 @@ def test_gpu_shards_follow_their_stream_and_are_cast(engines, tmp_path, monkeypa
         assert (found[MIB : MIB + 4096] == 9).all()
     for it in subscribers:
         it.close()
+
+
+def test_a_view_that_changes_in_place_is_looked_at_anew(engine, tmp_path):
+    source, array = torch.arange(16.0).view(4, 4), np.arange(4)
+    model, found = {"w": source, "a": array}, {"w": torch.zeros(4, 4), "a": np.zeros(4, int)}
+    with Publisher(engine, model, tmp_path) as publisher, Subscriber(engine, found, tmp_path) as it:
+        changes = (
+            source.t_,
+            found["w"].t_,
+            lambda: model.update(a=array[::-1]),
+            lambda: array.fill(7),
+        )
+        for version, change in enumerate([lambda: None, *changes]):
+            change()
+            publisher.publish(version)
+            it.pull(at_least=version, timeout=LONG)
+            assert torch.equal(found["w"], source) and np.array_equal(found["a"], model["a"])

@@ -49,7 +49,10 @@ def test_a_gpu_and_a_cpu_agree_on_the_checksum_of_any_box(engine, tmp_path, gpu)
     for name, shape in enumerate([(70_001,), (64, 256), (37, 301), (3, 40, 48), (9, 8, 3, 3)] * 6):
         dtype = random.choice(["u1", "u2", "u4", "u8"])
         offset = [int(random.choice([0, 0, 1, length // 2])) for length in shape]
-        sides = scrambled(random, shape, dtype), scrambled(random, np.subtract(shape, offset), dtype)
+        sides = (
+            scrambled(random, shape, dtype),
+            scrambled(random, np.subtract(shape, offset), dtype),
+        )
         copy = SimulatedCopy(*sides[gpu == "subscriber"])
         tensors = [side[1] for side in sides]
         checks.append((copy, tensors[0][tuple(slice(it, None) for it in offset)], tensors[1]))
