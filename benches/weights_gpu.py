@@ -5,6 +5,7 @@ of one GPU for both sides: float32, two snapshots in bfloat16, and the sampler's
 """
 
 import argparse
+import importlib
 import multiprocessing
 import os
 import tempfile
@@ -41,8 +42,9 @@ def train(source: str, provider: str, store: str, options: Any, sampler: Connect
     library: Any = torch
     if source == "JAX":
         os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
-        import jax.numpy as library
-    model, place = {}, {"device": options.device} if library is torch else {}
+        library = importlib.import_module("jax.numpy")
+    model: dict[str, Any] = {}
+    place = {"device": options.device} if library is torch else {}
     with (
         slingrail.Engine("trainer", provider=provider, nics="lo") as engine,
         Publisher(engine, model, store, dtype="bfloat16") as publisher,

@@ -69,6 +69,6 @@ fn tile_side(matrices: &Matrices, buffer: usize) -> usize {
     let of_batch = batch.tensor_stride as usize | batch.buffer_stride;
     let starts = address | (buffer + offset) | if batch.len > 1 { of_batch } else { 0 };
     let bits = starts | columns.tensor_stride as usize | rows.buffer_stride;
-    let is_aligned = bits % (side * item_bytes) == 0;
+    let is_aligned = bits.is_multiple_of(side * item_bytes);
     if is_aligned && rows.tensor_stride == item_bytes as isize { side } else { 1 }
 }

@@ -98,10 +98,7 @@ pub(crate) fn pair_rails(
             .collect();
         if near.express.or(far.express).is_some() {
             let Lane { local, remote, .. } = lanes[0];
-            lanes.insert(
-                1,
-                lane(near.express.unwrap_or(local), far.express.unwrap_or(remote), 0),
-            );
+            lanes.insert(1, lane(near.express.unwrap_or(local), far.express.unwrap_or(remote), 0));
         }
         // Subnets can be routed; virtual networks cannot.
         (!(spare && ours.profile.virtual_networks)).then_some(lanes)
