@@ -8,8 +8,6 @@ mod private;
 #[allow(dead_code, unused_imports, reason = "only a part is used")]
 #[path = "../src"]
 mod pure {
-    #[path = "sys/pages.rs"]
-    pub mod pages;
     pub mod plan;
     pub mod wire;
 }
@@ -156,7 +154,7 @@ fn through_a_bounce_pool(device: &Device) -> Result {
     let plan = |as_pattern: bool| {
         let (pattern, mut planner) =
             (pages().collect(), Planner::new(if as_pattern { 0 } else { LAYERS * TOKENS }));
-        pure::pages::prefer_huge_pages(planner.room());
+        sys::pages::prefer_huge_pages(planner.room());
         let regions = Regions {
             local: planner.add_local(&segment_bounds),
             remote: planner.add_remote(&segment_bounds),

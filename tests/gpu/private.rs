@@ -9,19 +9,26 @@ pub mod device;
 #[path = "../../src/sys"]
 pub mod sys {
     pub mod affinity;
+    pub mod cache;
+    pub mod checked_copy;
     pub mod critical;
     pub mod cuda;
+    pub mod files;
     pub mod fork;
     pub mod hip;
     pub mod library;
     pub mod loaded;
     pub mod logging;
     pub mod openmp;
+    pub mod pages;
     pub mod process;
+    pub mod racy;
+    pub mod scatter;
     pub mod signals;
     pub mod soname;
     pub mod sync;
     pub mod threads;
+    pub mod transpose;
 }
 
 /// The same GPU, as this copy knows it.
