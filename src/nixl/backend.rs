@@ -11,6 +11,7 @@ use crate::device::{Device, DeviceError, Runtime};
 use crate::fabric::Access;
 use crate::sys::logging;
 use crate::sys::sync::lock;
+use crate::wire::{EngineMetadata, Metadata};
 use crate::{Descriptor, Engine, Error, Operation, Peer, Region, RemoteRegion, Settings, Transfer};
 
 pub(super) type Result<T> = std::result::Result<T, Rejection>;
@@ -147,6 +148,17 @@ impl Backend {
 
     pub fn add_peer(&self, agent: &[u8], metadata: &[u8]) -> Result<()> {
         let metadata = metadata.strip_prefix(EMPTY_UCX_ADDRESS).unwrap_or(metadata);
+        let name = host::backend_name().to_string_lossy();
+        if name != "SLINGRAIL" && !metadata.starts_with(&EngineMetadata::MAGIC) {
+            return Err(Rejection(
+                Status::Mismatch,
+                format!(
+                    "agent {:?} has the real {name} backend, and here slingrail answers to that name; \
+                     give every agent the NIXL_PLUGIN_DIR that `slingrail install --as {name}` printed",
+                    String::from_utf8_lossy(agent)
+                ),
+            ));
+        }
         let peer = Arc::new(self.engine.add_peer(metadata)?);
         let replaced =
             self.peers.write().unwrap_or_else(PoisonError::into_inner).insert(agent.to_vec(), peer);

@@ -161,6 +161,6 @@ def test_a_real_ucx_agent_and_one_of_ours_refuse_each_other(
         real.meet(ours)
     with pytest.raises(NixlError, match="Mismatch"):
         ours.meet(real)
-    assert real.metadata()
+    assert real.metadata() and "has the real UCX backend" in ours.log()
     # With NIXL's own UCX backend this process crashes as it ends, whomever it has met.
     real.kill()

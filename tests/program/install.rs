@@ -275,6 +275,16 @@ fn an_alias_goes_into_its_own_directory_and_overwrites_nothing() {
 }
 
 #[test]
+fn several_wheels_get_one_line_to_export() {
+    let site = Site::new();
+    let _ = ["nixl_cu12", "nixl_cu13", "nixl_rocm"].map(|name| site.wheel(name));
+    let output = site.install("--nixl venv --as UCX").succeeds().stdout;
+    let lines: Vec<_> = output.lines().filter(|it| it.contains("export")).collect();
+    assert!(matches!(lines[..], [only] if only.contains("/nixl_cu13-")), "{output}");
+    assert_eq!(output.matches("Installed").count(), 3);
+}
+
+#[test]
 fn a_chosen_directory_can_be_refilled_and_keeps_the_users_files() {
     let site = Site::new();
     let own = site.wheel("nixl_cu12");

@@ -57,3 +57,15 @@ def test_doctor_imports_nixl_and_compares_it_with_pytorch(tmp_path, version, lev
     assert (
         finding["level"] == level and found in finding["found"] and cure in (finding["cure"] or "")
     )
+
+
+def test_doctor_notices_that_only_a_build_of_nixl_is_there(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['nixl'] = None")
+    variables = {name: value for name, value in os.environ.items() if name != "LD_LIBRARY_PATH"}
+    variables["PYTHONPATH"] = str(tmp_path)
+    report = subprocess.run(
+        ["slingrail", "doctor", "--json"], env=variables, capture_output=True, check=False
+    )
+    findings = {it["check"]: it for it in json.loads(report.stdout)["findings"]}
+    assert findings["import nixl"]["level"] == "warning"
+    assert "pip install nixl`" in findings["import nixl"]["cure"]

@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod failure;
+mod import_nixl;
 mod info;
 mod install;
 mod log;

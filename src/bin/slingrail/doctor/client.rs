@@ -1,36 +1,21 @@
 //! Whether a client can import NIXL, and gets the build that suits its PyTorch.
 
-use std::process::{Command, Stdio};
-
-use serde::Deserialize;
-
 use super::finding::Finding;
+use crate::import_nixl::{self, Import};
 use crate::nixl;
 
 const CHECK: &str = "import nixl";
 
-#[derive(Deserialize)]
-struct Import {
-    package: Option<String>,
-    /// What PyTorch was built for, and the package that suits that.
-    torch: Option<String>,
-    wanted: Option<String>,
-    imported: Option<String>,
-    error: Option<String>,
-}
-
 pub fn examine() -> Option<Finding> {
     let python = nixl::python()?;
-    let mut command = Command::new(&python);
-    let answer =
-        command.args(["-c", include_str!("import_nixl.py")]).stdin(Stdio::null()).output().ok()?;
     let reinstall = "install NIXL again in that environment, with the packages that it needs";
-    let python = python.display();
-    // NIXL and PyTorch may print before and after the JSON line.
-    let mut lines = answer.stdout.split(|&byte| byte == b'\n');
-    let Some(import) = lines.find_map(|line| serde_json::from_slice::<Import>(line).ok()) else {
-        let found = format!("{python} ended as it imported NIXL ({})", answer.status);
-        return Some(Finding::problem(CHECK, found, reinstall));
+    let (answer, python) = (import_nixl::run(&python)?, python.display());
+    let import = match answer {
+        Ok(import) => import,
+        Err(status) => {
+            let found = format!("{python} ended as it imported NIXL ({status})");
+            return Some(Finding::problem(CHECK, found, reinstall));
+        }
     };
     let Import { package, torch, wanted, imported, error } = import;
     let (package, torch) = (package?, torch.unwrap_or_default());
@@ -51,6 +36,12 @@ pub fn examine() -> Option<Finding> {
                 format!("{python} imports {imported}, but its PyTorch is built for {torch}");
             Finding::warning(CHECK, found, cure)
         }
+        // vLLM imports `nixl_rocm` by that name, and any other build as `nixl`.
+        (Some(imported), _) if !["nixl", "nixl_rocm"].contains(&&*package) => Finding::warning(
+            CHECK,
+            format!("{python} imports {imported}, but has no package `nixl`, which clients import"),
+            "run `pip install nixl`, then `slingrail install`",
+        ),
         (Some(imported), _) => Finding::ok(CHECK, format!("{python} imports {imported}")),
         (None, error) => {
             let error = error.unwrap_or_default().replace(char::is_control, " ");

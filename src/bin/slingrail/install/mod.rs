@@ -14,6 +14,7 @@ use serde::Serialize;
 
 pub use self::plugin::{BACKEND, Plugin};
 use crate::failure::Failure;
+use crate::import_nixl;
 use crate::nixl::{self, Installation};
 use crate::output::{GOOD, HEADING, Output, Painter};
 
@@ -103,8 +104,22 @@ pub fn run(arguments: &InstallOptions, output: &Output) -> Result<(), Failure> {
     warn_if_hidden(&installed, output);
     let report = InstallReport { installed };
     output.report(&report, |painter| {
-        report.installed.iter().map(|installed| installed.describe(painter)).collect()
+        let used = used_by_clients(&report.installed, arguments);
+        let (last, others): (Vec<_>, Vec<_>) =
+            report.installed.iter().partition(|it| Some(&it.plugin_dir) == used);
+        let others = others.into_iter().map(|it| it.describe(painter, false));
+        others.chain(last.into_iter().map(|it| it.describe(painter, true))).collect()
     })
+}
+
+/// `NIXL_PLUGIN_DIR` takes one directory, so of several wheels it has to be that which clients load.
+fn used_by_clients<'a>(all: &'a [Installed], arguments: &InstallOptions) -> Option<&'a PathBuf> {
+    let is_open = all.len() > 1 && all.iter().any(|it| it.separate) && arguments.nixl.is_none();
+    let imported = is_open.then(|| import_nixl::run(&nixl::python()?)?.ok()?.imported).flatten();
+    // The others are what `import nixl` tries where it finds no GPU.
+    let mut names = imported.as_deref().into_iter().chain(["nixl_cu13", "nixl_cu12"]);
+    let named = names.find_map(|name| all.iter().find(|it| it.nixl == name));
+    named.or(all.first()).map(|it| &it.plugin_dir)
 }
 
 fn backend_name(text: &str) -> Result<String, &'static str> {
@@ -199,10 +214,10 @@ fn warn_if_hidden(installed: &[Installed], output: &Output) {
 }
 
 impl Installed {
-    fn describe(&self, painter: Painter) -> String {
+    fn describe(&self, painter: Painter, is_used: bool) -> String {
         let Self { nixl, backend, plugin_dir, separate } = self;
         let done = painter.paint(GOOD, "Installed");
-        if !separate {
+        if !(*separate && is_used) {
             return format!(
                 "{done} the backend {backend} for {nixl} in {}\n",
                 plugin_dir.display()

@@ -1,4 +1,4 @@
-"""Imports NIXL as a client would, and prints a line of JSON about it for `slingrail doctor`."""
+"""Imports NIXL as a client would, and prints a line of JSON about it."""
 
 import importlib
 import importlib.util
