@@ -54,7 +54,7 @@ need_build_tools() {
   pkg-config --exists hwloc 2>/dev/null || need_packages pkg-config libhwloc-dev
   PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
   command -v cargo >/dev/null && return
-  say "installing Rust"
+  say "installing Rust with rustup, into ${CARGO_HOME:-$HOME/.cargo}; to use another, put its cargo on PATH"
   command -v curl >/dev/null || need_packages curl ca-certificates
   curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path >&2
 }
@@ -101,6 +101,9 @@ apt_13() {
     -o "Dir::State=$PWD/apt" -o "Dir::State::status=$PWD/apt/status" -o "Dir::Cache=$PWD/apt" \
     -o Acquire::Languages=none -o Debug::NoLocking=true -o "APT::Sandbox::User=$(id -un)" "$@"
 }
+
+# ran_some LOG: Rust's tests pass when their filter matches none.
+ran_some() { grep -q '^test result: ok\. [1-9]' "$1" || die "no test matches"; }
 
 # test_program NAME: builds an integration test, and prints its path.
 test_program() {

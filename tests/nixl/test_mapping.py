@@ -162,22 +162,23 @@ def read_all_of_a_large_buffer(node):
     return local, remote, lambda: does(local, "free_bytes") > free + remote.size * 0.9
 
 
+def within_a_second(condition):
+    """The second is counted in pauses, so that it stretches as a busy machine slows every process."""
+    return any(time.sleep(0.001) or condition() for _ in range(1000))
+
+
 def test_freed_memory_comes_back_although_its_reader_idles(node):
     local, remote, has_come_back = read_all_of_a_large_buffer(node)
     remote.deregister()
     does(remote, "free")
-    began = time.monotonic()
-    wait_until(has_come_back, "the memory")
-    print(f"it came back within {time.monotonic() - began:.3f} s")
+    assert within_a_second(has_come_back)
     assert_all_was_mapped(local.agent)
 
 
 def test_a_dead_exporters_memory_is_let_go(node):
     local, remote, has_come_back = read_all_of_a_large_buffer(node)
     remote.agent.kill()
-    began = time.monotonic()
-    wait_until(has_come_back, "the memory")
-    print(f"it came back within {time.monotonic() - began:.3f} s")
+    assert within_a_second(has_come_back)
     with pytest.raises(NixlError, match="RemoteDisconnect"):
         Transfer("READ", local, remote, whole(KIB)).post().wait()
 

@@ -15,6 +15,11 @@ def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="run test_real_gpu*.py")
 
 
+def pytest_configure():
+    # In a background job SIGINT starts out ignored, and Python then installs no handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def eventually(condition):
     deadline = time.monotonic() + 60
     while not condition():
