@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde::Deserialize;
+use slingrail_topology::text::printable;
 use toml::Spanned;
 
 use crate::error::{Error, Result};
@@ -66,7 +67,7 @@ impl TuningFile {
         }
         let at = |offset: usize, reason: &str| {
             let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
-            let reason = reason.replace(char::is_control, " ");
+            let reason = printable(reason);
             format!("line {line}: {reason}; correct it, or run `slingrail tune` again")
         };
         let explain =

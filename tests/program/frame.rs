@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 
+use crate::node::Node;
 use crate::{Outcome, PROGRAM, isolated};
 
 #[test]
@@ -51,4 +52,27 @@ fn colour_needs_a_terminal_and_yields_to_no_color() {
     assert!(on_terminal("").contains('\x1b'));
     assert!(!on_terminal("1").contains('\x1b'));
     assert!(!Outcome::of(isolated(PROGRAM).arg("topo")).succeeds().stdout.contains('\x1b'));
+}
+
+#[test]
+fn variables_and_paths_stay_text_in_a_pipe_and_on_a_terminal() {
+    let node = Node::new();
+    let commands = [
+        "SLINGRAIL_NICS=$TEXT slingrail info",
+        "SLINGRAIL_NICS=$TEXT slingrail doctor",
+        "env SLINGRAIL_$TEXT=1 NIXL_PLUGIN_DIR=$TEXT slingrail doctor",
+        "SLINGRAIL_PROVIDER=tcp SLINGRAIL_NICS=$TEXT slingrail selftest",
+    ];
+    for command in commands {
+        for line in [command.into(), format!("script -qec '{command}' /dev/null")] {
+            let outcome =
+                node.run(&format!("export TERM=xterm TEXT='a\x1b[2J\u{202e}\x07b'; {line}"));
+            let text = (outcome.stdout + &outcome.stderr).to_lowercase();
+            assert!(text.contains("a\u{fffd}[2j\u{fffd}\u{fffd}b"), "{line}: {text:?}");
+            assert!(
+                !text.contains("\x1b[2j") && !text.contains(['\u{202e}', '\x07']),
+                "{line}: {text:?}"
+            );
+        }
+    }
 }

@@ -14,7 +14,7 @@ import slingrail
 from slingrail.weights import Publisher, Subscriber
 
 HOSTILE = 'peer "x"\\\n\x1b[2J\u202e} 1'
-ESCAPED = r"peer \"x\"\\\n\\u{1b}[2J" + "\u202e} 1"
+ESCAPED = r"peer \"x\"\\\n\\u{1b}[2J\\u{202e}} 1"
 
 
 def run(*arguments):

@@ -20,7 +20,7 @@ mod ex235a;
 mod hwloc;
 mod model;
 mod pairing;
-mod text;
+pub mod text;
 mod topology;
 mod tree;
 mod xml;

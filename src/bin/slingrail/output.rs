@@ -10,6 +10,7 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 use clap::builder::styling::{AnsiColor, Style};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
+use slingrail::topology::text::is_printable;
 
 use crate::failure::Failure;
 
@@ -18,6 +19,8 @@ pub const FAINT: Style = Style::new().dimmed();
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const WARNING: Style = AnsiColor::Yellow.on_default().bold();
 pub const ERROR: Style = AnsiColor::Red.on_default().bold();
+
+const ESCAPE: char = '\x1b';
 
 /// Styles text for one stream, or leaves it plain.
 #[derive(Clone, Copy)]
@@ -36,6 +39,21 @@ impl Painter {
 
     pub fn paint(self, style: Style, text: impl Display) -> String {
         if self.colour { format!("{style}{text}{style:#}") } else { text.to_string() }
+    }
+
+    /// Text quotes variables, paths and peers, so only line ends, tabs and our own styles are kept as codes.
+    pub fn finish(self, text: &str) -> String {
+        let ours = [HEADING, FAINT, GOOD, WARNING, ERROR].map(|it| format!("{it}{it:#}")).concat();
+        let is_style = |rest: &str| {
+            self.colour && ours.split(ESCAPE).skip(1).any(|code| rest.starts_with(code))
+        };
+        let kept = |(at, letter): (usize, char)| match letter {
+            '\n' | '\t' => letter,
+            ESCAPE if is_style(&text[at + 1..]) => letter,
+            _ if is_printable(letter) => letter,
+            _ => char::REPLACEMENT_CHARACTER,
+        };
+        text.char_indices().map(kept).collect()
     }
 }
 
@@ -66,7 +84,8 @@ impl Output {
                 Failure::Failed(format!("cannot write the result as JSON: {error}"))
             })?
         } else {
-            text(Painter::for_stream(&stdout))
+            let painter = Painter::for_stream(&stdout);
+            painter.finish(&text(painter))
         };
         match writeln!(stdout, "{}", text.trim_end()).and_then(|()| stdout.flush()) {
             // A reader such as `head` has all that it wants.
@@ -105,6 +124,7 @@ impl Output {
 fn print_to_stderr(style: Style, label: &str, message: impl Display) {
     let mut stderr = io::stderr().lock();
     let label = Painter::for_stream(&stderr).paint(style, label);
+    let message = Painter::PLAIN.finish(&message.to_string());
     // There is nowhere left to report a failure to write here.
     let _ = writeln!(stderr, "{label} {message}");
 }

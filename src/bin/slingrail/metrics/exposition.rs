@@ -12,6 +12,7 @@ use slingrail::Counters;
 use slingrail::diagnostics::{
     EngineStatus, Latency, PeerStatus, RailStatus, TransferCounts, WeightsStatus,
 };
+use slingrail::topology::text::is_printable;
 
 use super::bytes_by_path;
 use crate::failure::Failure;
@@ -29,9 +30,9 @@ fn with(labels: &Labels, name: &'static str, value: impl ToString) -> Labels {
     for letter in value.to_string().chars() {
         // The format has no escape for other control characters, and the text is often read on a
         // terminal.
-        match letter.is_control() && letter != '\n' {
-            true => visible.extend(letter.escape_unicode()),
-            false => visible.push(letter),
+        match is_printable(letter) || letter == '\n' {
+            true => visible.push(letter),
+            false => visible.extend(letter.escape_unicode()),
         }
     }
     labels.iter().cloned().chain([(name, visible)]).collect()
