@@ -7,7 +7,7 @@ use super::ProgressEngine;
 use super::handover::{Effort, Runner, WakeSet};
 use super::naps::{self, Naps};
 use super::spin::Spin;
-use crate::sys::time::{Nanos, thread_cpu_time};
+use crate::sys::time::{Nanos, ThreadUsage};
 use crate::sys::waker::WokenBy;
 
 /// While a caller has the worker. The longer its polls have gone on, the less likely they are to end.
@@ -18,10 +18,8 @@ pub(super) fn run(engine: &ProgressEngine, number: usize, thread: u64) {
     let (planes, slot) = (&engine.planes, &engine.planes.slots[number]);
     let (mut spin, mut nap, mut descriptors) =
         (Spin::new(Instant::now()), naps::SHORTEST, Vec::new());
-    // The thread's CPU time at the start of a long spin that no nap has interrupted.
+    // The thread's usage at the start of a long spin that no nap has interrupted.
     let mut long_spin = None;
-    // Whether a rail ended the last sleep, and nothing has come of that.
-    let mut is_woken_in_vain = false;
     let (mut naps, mut is_time_up) = (Naps::default(), false);
     while !engine.is_closing.load(Relaxed) && engine.pool.is_current(number, thread) {
         let (now, mut to_wake) = (Nanos::now(), WakeSet::default());
@@ -41,7 +39,7 @@ pub(super) fn run(engine: &ProgressEngine, number: usize, thread: u64) {
             naps.on_time_up(is_active);
         }
         if is_active {
-            is_woken_in_vain = false;
+            naps.on_active();
             spin.on_active(Instant::now());
             continue;
         }
@@ -50,20 +48,19 @@ pub(super) fn run(engine: &ProgressEngine, number: usize, thread: u64) {
         else {
             continue;
         };
-        if let Some(began) = long_spin.take() {
-            spin.on_long_spin(now, thread_cpu_time().saturating_sub(began));
+        if let Some(cpu_time) = long_spin.take().and_then(ThreadUsage::runnable_since) {
+            spin.on_long_spin(now, cpu_time);
         }
-        if std::mem::take(&mut is_woken_in_vain) && spin.is_crowded(now) {
-            // A long message is arriving packet by packet, and a wake-up for each takes a whole CPU.
+        if naps.should_ignore_rails() && spin.is_crowded(now) {
             slot.thread.nap(naps::SPARING);
             continue;
         }
         let limit = |pending| naps.limit(pending, idle, spin.is_crowded(now));
         match slot.sleep(&mut descriptors, limit) {
             WokenBy::Descriptor => {
-                is_woken_in_vain = true;
+                naps.on_traffic();
                 spin.on_traffic(now, Instant::now());
-                long_spin = (engine.may_spin && spin.is_long()).then(thread_cpu_time);
+                long_spin = (engine.may_spin && spin.is_long()).then(ThreadUsage::now);
             }
             WokenBy::Waker => spin.on_active(Instant::now()),
             WokenBy::Limit => {

@@ -69,7 +69,45 @@ impl Sub for Nanos {
     }
 }
 
-/// For how long the calling thread has run. This takes a system call.
-pub(crate) fn thread_cpu_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+/// What the scheduler has counted for a thread.
+#[derive(Clone, Copy)]
+pub(crate) struct ThreadUsage {
+    cpu_time: Duration,
+    voluntary_switches: libc::c_long,
+}
+
+impl ThreadUsage {
+    /// The calling thread's. This takes two system calls.
+    pub fn now() -> Self {
+        // SAFETY: all zeros are a valid `rusage`, and the call writes only to that.
+        let usage = unsafe {
+            let mut usage = std::mem::zeroed();
+            libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+            usage
+        };
+        let cpu_time = clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default();
+        Self { cpu_time, voluntary_switches: usage.ru_nvcsw }
+    }
+
+    /// The CPU time since then, if the thread has wanted its CPU throughout: it has neither blocked
+    /// nor been suspended.
+    pub fn runnable_since(self) -> Option<Duration> {
+        let now = Self::now();
+        (now.voluntary_switches == self.voluntary_switches)
+            .then(|| now.cpu_time.saturating_sub(self.cpu_time))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_that_has_slept_was_not_waiting_for_its_cpu() {
+        // A page fault can block it too.
+        assert!((0..100).any(|_| ThreadUsage::now().runnable_since().is_some()));
+        let before = ThreadUsage::now();
+        std::thread::sleep(Duration::from_millis(20));
+        assert_eq!(before.runnable_since(), None);
+    }
 }
