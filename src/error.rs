@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use slingrail_topology::text::printable;
+
 use crate::device::DeviceError;
 
 /// The result of a call into this crate.
@@ -17,7 +19,7 @@ pub enum Error {
     #[error("setting `{name}` cannot be {value:?}: it takes {takes}")]
     Setting { name: String, value: String, takes: &'static str },
 
-    #[error("there is no setting `{0}`; the settings are {SETTING_NAMES}")]
+    #[error("there is no setting `{}`; the settings are {SETTING_NAMES}", printable(.0))]
     UnknownSetting(String),
 
     #[error(
@@ -26,7 +28,7 @@ pub enum Error {
     )]
     Library(String),
 
-    #[error("no usable network: {0}; `slingrail info` shows what libfabric offers")]
+    #[error("no usable network: {}; `slingrail info` shows what libfabric offers", printable(.0))]
     NoProvider(String),
 
     #[error("cannot use the setting `topology`: {0}")]

@@ -100,7 +100,8 @@ impl MakeWriter<'_> for Log {
 pub fn open_events(threshold: u8) -> Result<Option<RawFd>> {
     THRESHOLD.store(threshold, Relaxed);
     let is_wanted = dynamic_filter_fn(|metadata, _| number(metadata) >= THRESHOLD.load(Relaxed));
-    let log = tracing_subscriber::fmt().with_writer(Log(0)).with_max_level(Level::TRACE);
+    let log =
+        tracing_subscriber::fmt().with_ansi(false).with_writer(Log(0)).with_max_level(Level::TRACE);
     let log = log.without_time().with_level(false).with_target(false).finish().with(is_wanted);
     // The call fails only if an earlier one has set the subscriber.
     let _ = tracing::subscriber::set_global_default(log);

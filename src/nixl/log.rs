@@ -16,8 +16,10 @@ pub(super) fn start() {
     let _delay = fork::delay();
     let is_wanted =
         dynamic_filter_fn(|metadata, _| fork::delayed(|| *metadata.level() <= *lock(&LEVEL)));
-    let log =
-        tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(LevelFilter::TRACE);
+    let log = tracing_subscriber::fmt()
+        .with_ansi(false)
+        .with_writer(std::io::stderr)
+        .with_max_level(LevelFilter::TRACE);
     // The call fails only if `start` has run before.
     let _ = tracing::subscriber::set_global_default(
         log.log_internal_errors(false).finish().with(is_wanted),

@@ -62,6 +62,7 @@ fn variables_and_paths_stay_text_in_a_pipe_and_on_a_terminal() {
         "SLINGRAIL_NICS=$TEXT slingrail doctor",
         "env SLINGRAIL_$TEXT=1 NIXL_PLUGIN_DIR=$TEXT slingrail doctor",
         "SLINGRAIL_PROVIDER=tcp SLINGRAIL_NICS=$TEXT slingrail selftest",
+        "FI_CXI_X=$TEXT slingrail selftest --report report >/dev/null; cat report",
     ];
     for command in commands {
         for line in [command.into(), format!("script -qec '{command}' /dev/null")] {
@@ -75,4 +76,24 @@ fn variables_and_paths_stay_text_in_a_pipe_and_on_a_terminal() {
             );
         }
     }
+}
+
+#[test]
+fn a_refused_argument_stays_text() {
+    let line = "script -qec 'slingrail top --interval $TEXT' /dev/null";
+    let outcome = Node::new().run(&format!("TERM=xterm TEXT='a\x1b[2J\u{202e}\rb' {line}"));
+    assert_eq!(outcome.code, Some(2));
+    let text = outcome.stdout.replace("\r\n", "");
+    assert!(
+        text.contains("invalid value") && !text.contains(['\x1b', '\r', '\u{202e}']),
+        "{text:?}"
+    );
+}
+
+#[test]
+fn a_line_break_starts_no_finding_and_the_log_has_no_colours() {
+    let outcome =
+        Node::new().run("SLINGRAIL_LOG=info NIXL_PLUGIN_DIR='/x\nok forged' slingrail doctor");
+    assert!(outcome.stdout.contains("  ok forged") && !outcome.stdout.contains("\nok forged"));
+    assert!(outcome.stderr.contains("INFO") && !outcome.stderr.contains('\x1b'));
 }

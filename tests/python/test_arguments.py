@@ -227,3 +227,10 @@ def test_durations_and_levels_are_taken_as_users_hold_them(level, number):
             assert engine.notifications(np.timedelta64(10_000_000, "ns")) == []
     finally:
         logger.setLevel(logging.NOTSET)
+
+
+@pytest.mark.parametrize("keyword", ["nics", "a\x1b[2J\r\u202e"])
+def test_a_setting_that_an_error_quotes_stays_text(keyword):
+    with pytest.raises(slingrail.Error, match=r"(?i)a.\[2J") as raised:
+        slingrail.Engine("engine", **{keyword: "a\x1b[2J\r\u202e"})
+    assert str(raised.value).isprintable()

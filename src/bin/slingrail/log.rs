@@ -36,8 +36,10 @@ impl<S: Subscriber> Layer<S> for WarningCollector {
 pub fn start() {
     // A bad setting is reported by the command that needs it.
     let level = Settings::default().with_environment().unwrap_or_default().log;
-    let printer =
-        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    let printer = tracing_subscriber::fmt::layer()
+        .with_ansi(false)
+        .with_writer(std::io::stderr)
+        .log_internal_errors(false);
     let printer = (level > LevelFilter::WARN).then_some(printer);
     let log = tracing_subscriber::registry().with(WarningCollector).with(printer).with(level);
     let _ = tracing::subscriber::set_global_default(log);

@@ -76,7 +76,11 @@ fn main() -> ExitCode {
         // SAFETY: No other thread exists yet.
         unsafe { env::set_var("HWLOC_HIDE_ERRORS", "2") };
     }
-    let cli = Cli::parse();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(help) if !help.use_stderr() => help.exit(),
+        Err(error) => return output::fail_usage(&error),
+    };
     let output = Output::new(cli.json);
     log::start();
     let outcome = match &cli.command {

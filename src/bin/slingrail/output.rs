@@ -6,6 +6,7 @@ use std::cell::Cell;
 use std::env;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::process::ExitCode;
 
 use clap::builder::styling::{AnsiColor, Style};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -29,8 +30,6 @@ pub struct Painter {
 }
 
 impl Painter {
-    pub const PLAIN: Self = Self { colour: false };
-
     fn for_stream(stream: &impl IsTerminal) -> Self {
         let declined = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
             || env::var_os("TERM").is_some_and(|term| term == "dumb");
@@ -42,7 +41,7 @@ impl Painter {
     }
 
     /// Text quotes variables, paths and peers, so only line ends, tabs and our own styles are kept as codes.
-    pub fn finish(self, text: &str) -> String {
+    fn finish(self, text: &str) -> String {
         let ours = [HEADING, FAINT, GOOD, WARNING, ERROR].map(|it| format!("{it}{it:#}")).concat();
         let is_style = |rest: &str| {
             self.colour && ours.split(ESCAPE).skip(1).any(|code| rest.starts_with(code))
@@ -121,10 +120,22 @@ impl Output {
     }
 }
 
+/// clap would print the arguments that it quotes with their control characters.
+pub fn fail_usage(error: &clap::Error) -> ExitCode {
+    let _ = write!(io::stderr(), "{}", plain(|_| error.render().to_string()));
+    ExitCode::from(2)
+}
+
+/// Text with no styles, as for a file.
+pub fn plain(text: impl FnOnce(Painter) -> String) -> String {
+    let painter = Painter { colour: false };
+    painter.finish(&text(painter))
+}
+
 fn print_to_stderr(style: Style, label: &str, message: impl Display) {
     let mut stderr = io::stderr().lock();
     let label = Painter::for_stream(&stderr).paint(style, label);
-    let message = Painter::PLAIN.finish(&message.to_string());
+    let message = plain(|_| message.to_string());
     // There is nowhere left to report a failure to write here.
     let _ = writeln!(stderr, "{label} {message}");
 }

@@ -46,10 +46,12 @@ impl Finding {
             Level::Warning => (WARNING, "warning"),
             Level::Problem => (ERROR, "problem"),
         };
-        let mut text =
-            format!("{}  {:13}  {}\n", painter.paint(style, label), self.check, self.found);
+        // A line break in a quoted value must not look like the start of another finding.
+        let indented = |text: &str| text.replace('\n', &format!("\n{:24}", ""));
+        let (label, found) = (painter.paint(style, label), indented(&self.found));
+        let mut text = format!("{label}  {:13}  {found}\n", self.check);
         if let Some(cure) = &self.cure {
-            text += &format!("{:24}{} {cure}\n", "", painter.paint(HEADING, "cure:"));
+            text += &format!("{:24}{} {}\n", "", painter.paint(HEADING, "cure:"), indented(cure));
         }
         text
     }

@@ -12,7 +12,7 @@ use clap::ValueEnum;
 use self::report::Skipped;
 pub use self::report::{Case, Outcome, SelftestReport, facts};
 use crate::failure::Failure;
-use crate::output::{Output, Painter};
+use crate::output::{self, Output};
 use crate::pair::{self, Direction, Layout, Machine, MemoryKind, Pair, Placement, Rails};
 
 const AFTER_HELP: &str = "\
@@ -69,7 +69,7 @@ pub fn run(arguments: &SelftestOptions, output: &Output) -> Result<(), Failure> 
     let print = |report: &SelftestReport| {
         output.report(report, |painter| report.describe(painter))?;
         let Some(path) = &arguments.report else { return Ok(()) };
-        fs::write(path, report.describe(Painter::PLAIN)).map_err(|error| {
+        fs::write(path, output::plain(|painter| report.describe(painter))).map_err(|error| {
             Failure::Failed(format!("cannot write the report to {path:?}: {error}"))
         })
     };

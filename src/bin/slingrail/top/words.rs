@@ -2,6 +2,7 @@
 
 use bytesize::ByteSize;
 use slingrail::diagnostics::{EngineStatus, PeerStatus, RailStatus, WeightsStatus};
+use slingrail::topology::text::is_printable;
 
 pub const NO_ENGINE: &str = "No engine of this user runs in this network namespace.";
 pub const NO_ANSWER: &str = "does not answer: it is suspended or stuck";
@@ -11,7 +12,9 @@ const MOST_SOURCES: usize = 4;
 
 /// Anyone can name an engine, so a name is escaped before it reaches the terminal.
 pub fn escaped(name: &str) -> String {
-    let mut text: String = name.chars().take(NAME_WIDTH).flat_map(char::escape_debug).collect();
+    let visible =
+        |it: char| if is_printable(it) { it.into() } else { it.escape_debug().to_string() };
+    let mut text: String = name.chars().take(NAME_WIDTH).map(visible).collect();
     text.extend(name.chars().nth(NAME_WIDTH).map(|_| '…'));
     text
 }
@@ -123,4 +126,16 @@ fn numbers_and_names_keep_to_their_width() {
         [0, 1, 6, 13].map(|it| fitted("vllm wörker 7", it)),
         ["…", "…", "vll… 7", "vllm wörker 7"]
     );
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_keeps_its_joiners_and_accents_but_no_control_character() {
+        let ordinary = "می\u{200c}خواهم-e\u{301}";
+        assert_eq!(escaped(ordinary), ordinary);
+        assert_eq!(escaped("a\r\u{202e}"), r"a\r\u{202e}");
+    }
 }

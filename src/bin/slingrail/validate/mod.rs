@@ -26,7 +26,7 @@ use slingrail::Settings;
 use self::nodes::Nodes;
 pub use self::probe::{ProbeOptions, run as probe};
 use crate::failure::Failure;
-use crate::output::{Output, Painter};
+use crate::output::{self, Output};
 use crate::pair::{self, Rank};
 
 const AFTER_HELP: &str = "\
@@ -83,7 +83,7 @@ pub fn run(arguments: &ValidateOptions, output: &Output) -> Result<(), Failure> 
     let report = leader::lead(&mut nodes, start, arguments.time_limit, output);
     output.report(&report, |painter| text::describe(&report, painter))?;
     if let Some((path, mut file)) = file {
-        let text = Painter::PLAIN.finish(&text::describe(&report, Painter::PLAIN));
+        let text = output::plain(|painter| text::describe(&report, painter));
         file.write_all(text.as_bytes()).map_err(|error| cannot_write(path, error))?;
     }
     if report.passed { Ok(()) } else { Err(Failure::Failed(report.summary)) }
