@@ -128,14 +128,9 @@ fn numbers_and_names_keep_to_their_width() {
     );
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_name_keeps_its_joiners_and_accents_but_no_control_character() {
-        let ordinary = "می\u{200c}خواهم-e\u{301}";
-        assert_eq!(escaped(ordinary), ordinary);
-        assert_eq!(escaped("a\r\u{202e}"), r"a\r\u{202e}");
-    }
+#[test]
+fn a_name_keeps_its_joiners_and_accents_but_no_control_character() {
+    let ordinary = "می\u{200c}خواهم-e\u{301}";
+    assert_eq!(escaped(ordinary), ordinary);
+    assert_eq!(escaped("a\r\u{202e}"), r"a\r\u{202e}");
 }
