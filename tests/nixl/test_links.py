@@ -62,15 +62,45 @@ def test_an_only_link_that_drops_large_frames_is_named_as_the_cause(lab):
     assert "the MTUs on the way differ" in local.agent.log()
 
 
-@pytest.mark.parametrize(("operation", "rails"), [("READ", 1), ("WRITE", 2)])
-def test_a_link_on_which_one_operation_outlasts_the_timeout_is_not_given_up(lab, operation, rails):
-    local, remote = host_buffers(*lab.pair("tcp", rails, timeout=f"{SHORT_TIMEOUT}s"), 480 * KIB)
+def slow_down(lab, rails):
     for host in lab.hosts:
         for rail in range(rails):
             host.run(f"tc qdisc add dev rail{rail} root tbf rate 100kbps burst 4k limit 1m")
+
+
+@pytest.mark.parametrize(("operation", "rails"), [("READ", 1), ("WRITE", 2)])
+def test_a_link_on_which_one_operation_outlasts_the_timeout_is_not_given_up(lab, operation, rails):
+    local, remote = host_buffers(*lab.pair("tcp", rails, timeout=f"{SHORT_TIMEOUT}s"), 480 * KIB)
+    slow_down(lab, rails)
     start = time.monotonic()
     Transfer(operation, local, remote, whole(local.size)).check()
     assert time.monotonic() - start > SHORT_TIMEOUT and local.agent.warnings() == []
+
+
+def test_a_new_connection_that_queues_behind_our_data_does_not_fail_its_link(lab):
+    agents, host = lab.pair("tcp", 2, timeout=f"{SHORT_TIMEOUT}s"), lab.hosts[0]
+    pairs = [host_buffers(*agents, 480 * KIB) for _ in range(2)]
+    transfers = [Transfer("WRITE", *pair, whole(480 * KIB)) for pair in pairs]
+
+    def uses_both_links():
+        before = [host.carried(f"rail{rail}") for rail in range(2)]
+        for transfer in transfers:
+            transfer.expect()
+        for transfer in [transfer.post() for transfer in transfers]:
+            transfer.wait()
+            transfer.verify()
+        return all(host.carried(f"rail{rail}") > before[rail] + 480 * KIB for rail in range(2))
+
+    wait_until(uses_both_links, "both links")
+    # A link that is seen to be slow gets another connection, for heartbeats. As behind a full
+    # queue, that one gets nothing through.
+    slow_down(lab, 2)
+    lab.hosts[1].run(
+        """nft add table ip full
+        nft add chain ip full input '{ type filter hook input priority 0; }'
+        nft add rule ip full input tcp flags syn drop"""
+    )
+    assert uses_both_links() and agents[0].warnings() == []
 
 
 @pytest.mark.parametrize("when", ["idle", "while reading"])

@@ -9,6 +9,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::watchdog::FAILOVER_DIVISOR;
 use super::{Context, Session};
 use crate::rail::LinkStats;
 use crate::request::{Clock, Command};
@@ -77,6 +78,8 @@ pub(super) struct PathState {
     slow_at: Option<Instant>,
     /// When the peer's host last acknowledged or sent something on a quiet or a spare lane.
     pub last_arrival: Option<Instant>,
+    /// When a lane was last seen to connect while another had something under way.
+    contended_at: Option<Instant>,
     next_heartbeat: Option<Instant>,
 }
 
@@ -139,6 +142,22 @@ impl Session {
     pub(super) fn stall_limit(&self, clock: Clock) -> Duration {
         let is_slow = (0..self.lanes.states.len()).any(|lane| self.is_slow(lane, clock));
         clock.timeout * if is_slow { CONGESTED_TIMEOUTS } else { 1 }
+    }
+
+    /// Notes whether `lane`, which is connecting, shares its path with a lane that is up and busy.
+    pub(super) fn note_contention(&mut self, lane: usize, now: Instant) {
+        if self.peer_info.lanes[lane].path & self.lanes.up() & !self.spare_lanes(lane) != 0 {
+            self.update_path(lane, |path| path.contended_at = Some(now));
+        }
+    }
+
+    /// Whether a lane that is not up may only be queued behind our own data. It then says nothing
+    /// of its path, which the busy lane judges.
+    pub(super) fn may_be_queued(&self, lane: usize, clock: Clock) -> bool {
+        let is_recent = |at| clock.now - at < clock.timeout / FAILOVER_DIVISOR;
+        !self.lanes.is_up(lane)
+            && self.peer_info.lanes[lane].path & self.lanes.up() != 0
+            && self.lanes.states[lane].path.contended_at.is_some_and(is_recent)
     }
 
     fn spare_lanes(&self, lane: usize) -> u64 {

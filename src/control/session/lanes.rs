@@ -281,9 +281,8 @@ impl Lanes {
         (state.quiet_since, state.readings.asked, state.backoff) = (Some(now), 0, Duration::ZERO);
     }
 
-    /// Marks the lane and its path as failed, so that work no longer waits for them.
+    /// Marks the lane as failed, so that work no longer waits for it.
     pub fn mark_failed(&mut self, lane: usize) {
-        self.degrade_path(lane, PathHealth::Failed);
         let state = &mut self.states[lane];
         state.phase = if state.opening == 0 { Phase::Failed } else { Phase::Reprobing };
     }

@@ -111,6 +111,13 @@ impl Session {
             (self.peer_info.lanes[lane], self.lanes.is_up(lane));
         let to = way.map(|way| format!(" to {}", way.to.ip())).unwrap_or_default();
         let reason = format!("{}{to}: {}", self.peer_info.rail(lane).name, fault.reason);
+        let is_timeout = matches!(fault.cause, Cause::Unreachable | Cause::Aborted);
+        if is_timeout && self.may_be_queued(lane, context.clock) {
+            logging::debug!("lane from {} did not come up: {}", self.describe(lane), fault.reason);
+            self.lanes.fail(lane, context.clock.now);
+            self.requests.retry_waiting = true;
+            return self.lanes.close(lane, false, &mut context.outbox);
+        }
         let is_failover = match was_up {
             true => {
                 bits::members(path).any(|lane| self.is_busy(lane)) && fault.cause != Cause::Rejected
@@ -128,6 +135,7 @@ impl Session {
             logging::debug!("lane from {} failed: {}", self.describe(lane), fault.reason);
         }
         self.lanes.fail(lane, context.clock.now);
+        self.lanes.degrade_path(lane, PathHealth::Failed);
         let is_likeliest = bits::has(self.lanes.proven() | self.peer_info.advertised, lane);
         let path_rank = match path_rank {
             _ if is_likeliest => PathRank::OnLink,

@@ -16,7 +16,7 @@ use crate::sys::descriptors::EXHAUSTED;
 /// How long a failed or cancelled request may take to drain before its peer's links are cut.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
 /// The part of the timeout after which a lane is given up, if there is another.
-const FAILOVER_DIVISOR: u32 = 5;
+pub(super) const FAILOVER_DIVISOR: u32 = 5;
 /// The part of the timeout after which a peer that owes a reply is first probed again.
 const REPROBE_DIVISOR: u32 = 10;
 /// How long a connection may take before the peer's other addresses are tried beside it.
@@ -207,6 +207,9 @@ impl Session {
             if way.is_some() && self.lanes.up() & path == 0 && now - since >= HEAD_START {
                 self.lanes.degrade_path(lane, PathHealth::Slow);
             }
+            if !is_up {
+                self.note_contention(lane, now);
+            }
             self.request_link_stats(lane, since, context);
             let (quiet, is_congested) = (now - since, self.is_congested(lane, context.clock));
             let is_suspect =
@@ -233,16 +236,23 @@ impl Session {
                     };
                 self.on_lane_failed(lane, fault, context);
             } else if is_suspect {
-                // A lane that delivers the probe is healthy, and its peer is slow.
-                let is_healthy =
-                    self.lanes.states[lane].readings.last.is_some_and(|it| it.is_acknowledged);
-                if self.would_be_missed(lane) && !(is_healthy && way.is_none()) {
-                    self.report_failover(lane, "its probe has no answer");
+                if !self.may_be_queued(lane, context.clock) {
+                    self.fail_unanswered_path(lane);
                 }
                 // The lane stays open, so its probe can still be answered.
                 self.lanes.mark_failed(lane);
             }
         }
+    }
+
+    fn fail_unanswered_path(&mut self, lane: usize) {
+        // A lane that delivers the probe is healthy, and its peer is slow.
+        let is_healthy = self.peer_info.lanes[lane].way.is_none()
+            && self.lanes.states[lane].readings.last.is_some_and(|it| it.is_acknowledged);
+        if self.would_be_missed(lane) && !is_healthy {
+            self.report_failover(lane, "its probe has no answer");
+        }
+        self.lanes.degrade_path(lane, PathHealth::Failed);
     }
 
     /// The requests that have been unable to go on for the whole `limit`, whatever the others did.
