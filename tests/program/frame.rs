@@ -79,6 +79,14 @@ fn variables_and_paths_stay_text_in_a_pipe_and_on_a_terminal() {
 }
 
 #[test]
+fn json_escapes_what_controls_a_terminal_and_keeps_the_value() {
+    let text = "a\u{7f}\u{9b}2J\u{202e}b";
+    let json = Node::new().run(&format!("NIXL_PLUGIN_DIR='{text}' slingrail doctor --json")).stdout;
+    assert!(!json.contains(['\u{7f}', '\u{9b}', '\u{202e}']), "{json:?}");
+    assert!(serde_json::from_str::<serde_json::Value>(&json).unwrap().to_string().contains(text));
+}
+
+#[test]
 fn a_refused_argument_stays_text() {
     let line = "script -qec 'slingrail top --interval $TEXT' /dev/null";
     let outcome = Node::new().run(&format!("TERM=xterm TEXT='a\x1b[2J\u{202e}\rb' {line}"));

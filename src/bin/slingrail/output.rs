@@ -79,9 +79,10 @@ impl Output {
         self.reported.set(true);
         let mut stdout = io::stdout().lock();
         let text = if self.json {
-            serde_json::to_string_pretty(value).map_err(|error| {
+            let json = serde_json::to_string_pretty(value).map_err(|error| {
                 Failure::Failed(format!("cannot write the result as JSON: {error}"))
-            })?
+            })?;
+            escape_unprintable(&json)
         } else {
             let painter = Painter::for_stream(&stdout);
             painter.finish(&text(painter))
@@ -118,6 +119,18 @@ impl Output {
                 .report(&serde_json::json!({ "error": failure.to_string() }), |_| String::new());
         }
     }
+}
+
+/// serde_json escapes only the control characters of ASCII.
+fn escape_unprintable(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for letter in json.chars() {
+        match letter == '\n' || is_printable(letter) {
+            true => escaped.push(letter),
+            false => escaped += &format!("\\u{:04x}", u32::from(letter)),
+        }
+    }
+    escaped
 }
 
 /// clap would print the arguments that it quotes with their control characters.
