@@ -5,7 +5,8 @@ mod rewrite;
 
 use std::fs;
 use std::path::PathBuf;
-use std::time::SystemTime;
+use std::thread;
+use std::time::{Duration, SystemTime};
 
 use clap::ValueEnum;
 
@@ -30,6 +31,8 @@ Exit codes:
 
 const MIB: usize = 1 << 20;
 const BUFFER_BYTES: usize = 8 * MIB;
+/// How long NICs that have carried nothing get to connect, before each further try.
+const CONNECTING_PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(700)];
 
 /// Each layout takes a different path through the engine, and nothing is aligned. The first crosses
 /// the edges of VMM chunks, the second is small enough for a provider to copy, and the third may be
@@ -168,7 +171,11 @@ fn test(pair: &mut Pair, rails: &[Rails; 2], case: &mut Case) -> Result<(), Fail
     let is_apart = rails[0] == Rails::Usual && pair.machines[0].host == pair.machines[1].host;
     case.places = Some(pair.expose_on([case.memory; 2], BUFFER_BYTES, is_apart)?);
     for direction in [Direction::Write, Direction::Read] {
-        let outcome = move_and_verify(pair, direction).and_then(|outcome| match case.memory {
+        let outcome = match (&rails[0], direction) {
+            (Rails::Usual, Direction::Write) => move_once_connected(pair, direction),
+            _ => move_and_verify(pair, direction),
+        };
+        let outcome = outcome.and_then(|outcome| match case.memory {
             MemoryKind::Host => Ok(outcome),
             _ => Ok(Outcome { rewrites: rewrite::run(pair, direction)?, ..outcome }),
         });
@@ -178,6 +185,23 @@ fn test(pair: &mut Pair, rails: &[Rails; 2], case: &mut Case) -> Result<(), Fail
         );
     }
     Ok(())
+}
+
+/// A first transfer does not wait for NICs that are still connecting, so it may not be spread over
+/// those that later ones take.
+fn move_once_connected(pair: &mut Pair, direction: Direction) -> Result<Outcome, Failure> {
+    let mut outcome = move_and_verify(pair, direction)?;
+    for pause in CONNECTING_PAUSES {
+        let nics = &pair.machines[0].nics;
+        let used = nics.iter().filter(|nic| outcome.rails.contains(nic)).count();
+        if used == 0 || used == nics.len() {
+            break;
+        }
+        thread::sleep(pause);
+        let again = move_and_verify(pair, direction)?;
+        outcome = Outcome { retries: outcome.retries + again.retries, ..again };
+    }
+    Ok(outcome)
 }
 
 fn move_and_verify(pair: &mut Pair, direction: Direction) -> Result<Outcome, Failure> {
