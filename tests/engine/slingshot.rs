@@ -234,8 +234,13 @@ fn a_dead_key_is_called_that() {
     let (a, b) = (engine("a", &[]), engine("b", &[]));
     let Pair { way, here, there: _there } = Pair::new(&a, &b, (Host, Host), MIB);
     way.round_trip(&here);
-    sim::fail_transmits(1, 18, false);
-    assert_refused(way.run(Read, &here, &[(0, 0, 8)]), &["ENTRY_NOT_FOUND", "no such key"]);
+    // The fault may hit the probe of a lane that is still coming up, and not the read.
+    let mut reads = (0..20).map(|_| {
+        sim::fail_transmits(1, 18, false);
+        way.run(Read, &here, &[(0, 0, 8)])
+    });
+    let failed = reads.find(Result::is_err).expect("no read was hit");
+    assert_refused(failed, &["ENTRY_NOT_FOUND", "no such key"]);
 }
 
 fn a_message_whose_link_dies_on_the_way_is_sent_again() {
