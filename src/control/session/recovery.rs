@@ -87,6 +87,12 @@ impl Session {
             && self.peer_info.lanes[lane].path_rank == PathRank::OnLink
     }
 
+    /// Whether a quiet lane is healthy and its peer slow: the peer's NIC acknowledges its datagrams.
+    pub(super) fn is_peer_slow(&self, lane: usize) -> bool {
+        self.peer_info.lanes[lane].way.is_none()
+            && self.lanes.states[lane].readings.last.is_some_and(|it| it.is_acknowledged)
+    }
+
     pub(super) fn report_failover(&mut self, lane: usize, reason: &str) {
         // Expendable notifications also go to peers that have ended, whose lanes fail one by one.
         if !self.has_expendable_notes {
@@ -125,10 +131,7 @@ impl Session {
             // The path was down from the start, or the peer noticed before we did.
             false => fault.cause == Cause::Unreachable && self.would_be_missed(lane),
         };
-        // A lane whose packets are acknowledged is healthy, and its peer is slow.
-        let is_healthy = way.is_none()
-            && fault.cause == Cause::Aborted
-            && self.lanes.states[lane].readings.last.is_some_and(|it| it.is_acknowledged);
+        let is_healthy = fault.cause == Cause::Aborted && self.is_peer_slow(lane);
         if is_failover && !is_healthy && self.has_alternative(lane) {
             self.report_failover(lane, &fault.reason);
         } else {

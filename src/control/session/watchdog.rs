@@ -246,10 +246,7 @@ impl Session {
     }
 
     fn fail_unanswered_path(&mut self, lane: usize) {
-        // A lane that delivers the probe is healthy, and its peer is slow.
-        let is_healthy = self.peer_info.lanes[lane].way.is_none()
-            && self.lanes.states[lane].readings.last.is_some_and(|it| it.is_acknowledged);
-        if self.would_be_missed(lane) && !is_healthy {
+        if self.would_be_missed(lane) && !self.is_peer_slow(lane) {
             self.report_failover(lane, "its probe has no answer");
         }
         self.lanes.degrade_path(lane, PathHealth::Failed);
